@@ -1,0 +1,55 @@
+"""Faults that a user can mend. Each message names the cause and the remedy."""
+
+
+class LaplaceServeError(Exception):
+    """Base of every error that is shown as one message, with no traceback."""
+
+    code = "error"
+
+
+class SettingsError(LaplaceServeError):
+    """An option or a settings file is wrong."""
+
+    code = "invalid_setting"
+
+
+class MissingExtraError(LaplaceServeError):
+    """An optional package is not installed."""
+
+    code = "missing_extra"
+
+
+class ImageError(LaplaceServeError):
+    """One image cannot be read or scored."""
+
+    code = "invalid_image"
+
+
+class ImageTooLargeError(ImageError):
+    """An image has more pixels than the limit."""
+
+    code = "image_too_large"
+
+
+class DataError(LaplaceServeError):
+    """A data set, table or class list cannot be used."""
+
+    code = "invalid_data"
+
+
+class ModelError(LaplaceServeError):
+    """A network cannot be loaded, or is not one that can be calibrated."""
+
+    code = "invalid_model"
+
+
+class DeviceError(LaplaceServeError):
+    """The device or engine that was asked for is not available."""
+
+    code = "device_unavailable"
+
+
+class BundleError(LaplaceServeError):
+    """A bundle is missing, damaged or too new."""
+
+    code = "invalid_bundle"
