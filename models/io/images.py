@@ -1,0 +1,118 @@
+"""Image files, arrays and Pillow images, read as an image viewer shows them."""
+
+import io
+import warnings
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from ..errors import ImageError, ImageTooLargeError, MissingExtraError
+from . import extra_decoders
+from .pictures import DeepPicture, Picture, check_pixel_count, from_pillow, from_samples
+from .signatures import REFUSALS, file_kind
+
+ImageInput = bytes | np.ndarray | Image.Image
+
+MAX_PIXELS = 120_000_000
+
+# Some of these are only ever refused: listing them tells the user why they were left out.
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".gif", ".webp", ".bmp", ".ico"}
+    | {".tif", ".tiff", ".avif", ".heic", ".heif", ".hif", ".jp2", ".j2k"}
+    | {".pbm", ".pgm", ".ppm", ".pnm", ".dcm", ".dicom", ".jxl"}
+)
+
+# Pillow is only ever offered these: some of its other plugins start outside programs.
+_PILLOW_PLUGINS = {
+    **{kind: kind.upper() for kind in ("JPEG", "PNG", "GIF", "WebP", "TIFF", "BMP", "ICO", "AVIF")},
+    "JPEG 2000": "JPEG2000",
+    "PNM": "PPM",
+}
+
+
+def decode_image(data: bytes, *, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    """The first frame, upright and on white, in mode L or RGB. Raises only ImageError.
+
+    Deeper images are scaled to 8 bits. To keep their depth, use `read_picture`.
+    """
+    picture = read_picture(data, max_pixels=max_pixels)
+    image = picture.to_8_bits() if isinstance(picture, DeepPicture) else picture
+    image.info = {}  # A stale orientation would turn the picture a second time.
+    return image if type(image) is Image.Image else image.copy()
+
+
+def read_picture(
+    image: ImageInput, *, max_pixels: int = MAX_PIXELS, deep_colour: bool = False
+) -> Picture:
+    """The picture at its own depth. Raises only ImageError.
+
+    Pillow cuts colour files to 8 bits, as it did in training; `deep_colour` avoids that.
+    """
+    if isinstance(image, np.ndarray):
+        return _from_array(image, max_pixels)
+    kind = file_kind(image) if isinstance(image, bytes) else image.format or "Pillow"
+    if kind in REFUSALS:
+        raise ImageError(REFUSALS[kind])
+    _silence_pillow()
+    try:
+        if isinstance(image, bytes):
+            return _decode(image, kind, max_pixels, deep_colour)
+        return _load(image, max_pixels)
+    except ImageError:
+        raise
+    except MissingExtraError as error:
+        raise ImageError(str(error)) from error
+    except (Image.DecompressionBombError, MemoryError) as error:
+        raise ImageTooLargeError(
+            "The image has too many pixels to decode. Scale it down first."
+        ) from error
+    except Exception as error:  # Decoders raise nearly every built-in type on damaged input.
+        detail = "unreadable header" if isinstance(error, UnidentifiedImageError) else error
+        raise ImageError(
+            f"The {kind} image is truncated or damaged ({str(detail).strip()}). "
+            "Copy it again, or export it afresh as PNG or JPEG."
+        ) from error
+
+
+def _decode(data: bytes, kind: str, max_pixels: int, deep_colour: bool) -> Picture:
+    if kind == "HEIC":
+        return extra_decoders.decode_heic(data, max_pixels)
+    image = Image.open(io.BytesIO(data), formats=[_PILLOW_PLUGINS[kind]])
+    return _load(image, max_pixels)
+
+
+def _load(image: Image.Image, max_pixels: int) -> Picture:
+    check_pixel_count(*image.size, max_pixels)
+    image.load()
+    return from_pillow(image)
+
+
+def _from_array(array: np.ndarray, max_pixels: int) -> Picture:
+    has_image_shape = array.ndim == 2 or (array.ndim == 3 and 1 <= array.shape[2] <= 4)
+    if not has_image_shape:
+        raise ImageError(
+            f"An array of shape {array.shape} is not one image. "
+            "Give (height, width) or (height, width, channels), with 1 to 4 channels."
+        )
+    if array.dtype.kind != "u" or array.dtype.itemsize > 2:
+        raise ImageError(
+            f"An array of {array.dtype} has no fixed white level. "
+            "Give the pixels as uint8 (0–255) or uint16, not normalised."
+        )
+    check_pixel_count(array.shape[1], array.shape[0], max_pixels)
+    return from_samples(array)
+
+
+_leading_filter: object = None
+
+
+def _silence_pillow() -> None:
+    """Keep Pillow's remarks on metadata from being printed, or raised under -W error.
+
+    catch_warnings is not thread-safe, so one lasting filter is set, and set anew only after
+    other code has displaced it.
+    """
+    global _leading_filter
+    if not warnings.filters or warnings.filters[0] is not _leading_filter:
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        _leading_filter = warnings.filters[0]

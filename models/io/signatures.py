@@ -1,0 +1,67 @@
+"""What a file is, told from its first bytes, and what to say when it is no readable image."""
+
+import re
+
+_SIGNATURES = {
+    # First, because the 128 free bytes before the mark may hold a TIFF header.
+    "DICOM": rb".{128}DICM",
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG",
+    "GIF": rb"GIF8[79]a",
+    "WebP": rb"RIFF....WEBP",
+    "camera RAW": rb"II\*\0....CR\x02|....ftypcrx |FUJIFILMCCD-RAW|IIRO|IIU\0",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    "BMP": rb"BM.{12}[\x0c-\x7c]\0\0\0",
+    "ICO": rb"\0\0\x01\0[^\0]\0",
+    "AVIF": rb"....ftyp(avi[fs]|m[is]f1(....){1,5}avi[fs])",
+    "HEIC": rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)",
+    "JPEG 2000": rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51",
+    "JPEG XL": rb"\0\0\0\x0cJXL |\xff\x0a",
+    "PNM": rb"P[1-6f]\s+[#\d]",
+    "video": rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI ",
+    "PDF": rb"%PDF-",
+    "PostScript": rb"%!PS|\xc5\xd0\xd3\xc6",
+    "Photoshop": rb"8BPS",
+    "archive": rb"PK\x03\x04|\x1f\x8b",
+    "HTML": rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html)",
+    "SVG": rb"(\xef\xbb\xbf)?\s*(?=<).*<svg",
+    "Git LFS": rb"version https://git-lfs",
+    "base64": rb"data:image/|/9j/|iVBORw0KGgo",
+    "URL": rb"https?://",
+    "text": rb"[^\0-\x08\x0e-\x1f]+\Z",
+}
+_PATTERNS = {kind: re.compile(pattern, re.DOTALL) for kind, pattern in _SIGNATURES.items()}
+
+_EXPORT = "Export it as PNG or JPEG."
+REFUSALS = {
+    "empty": "The file is empty (0 bytes). Send or copy the image again.",
+    "DICOM": (
+        "This is a DICOM file, whose pixels depend on a window that only you can choose. Convert "
+        "it as the training images were, for instance with DCMTK: dcmj2pnm +on +Wm in.dcm out.png"
+    ),
+    "camera RAW": f"This is a camera RAW file, which has to be developed first. {_EXPORT}",
+    "JPEG XL": "This is a JPEG XL file, which is not read. Convert it: djxl in.jxl out.png",
+    "video": "This is a video, not an image. Extract a frame: ffmpeg -i in -frames:v 1 out.png",
+    "PDF": "This is a PDF document, not an image. Render its pages: pdftoppm -png in.pdf page",
+    "PostScript": f"This is a PostScript (EPS) drawing, not a raster image. {_EXPORT}",
+    "Photoshop": f"This is a Photoshop document. {_EXPORT}",
+    "archive": "This is a ZIP or gzip archive, not an image. Unpack it first.",
+    "HTML": "This is an HTML page, not an image, as a failed download leaves. Fetch it again.",
+    "SVG": f"This is an SVG drawing, not a raster image. {_EXPORT}",
+    "Git LFS": "This is a Git LFS pointer, not the image itself. Run: git lfs pull",
+    "base64": "This is an image written as base64 text. Decode it, and use the bytes.",
+    "URL": "This is a URL, and URLs are not fetched. Download the image, and use its bytes.",
+    "text": "This is text, not an image. Use the image file's content (in curl, @ before its name).",
+    "unknown": (
+        "This is not an image in a known format. Use JPEG, PNG, WebP, AVIF, HEIC, TIFF, GIF, BMP, "
+        "ICO, JPEG 2000 or PNM."
+    ),
+}
+
+
+def file_kind(data: bytes) -> str:
+    """The name of an image format that is read, or else a key of REFUSALS."""
+    if not data:
+        return "empty"
+    head = data[:1024]
+    return next((kind for kind, pattern in _PATTERNS.items() if pattern.match(head)), "unknown")

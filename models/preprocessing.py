@@ -1,0 +1,207 @@
+"""From an image to the network's input, by the rule that the network was trained with."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from .errors import SettingsError
+from .io.images import MAX_PIXELS, ImageInput, read_picture
+from .io.pictures import DeepPicture
+from .resizing import Filter, Span, resize_window
+from .settings_files import check_keys, read_settings_file
+
+__all__ = ["ImageInput", "Preprocessing", "build_preprocessing", "read_preprocessing_file"]
+
+_Side = Annotated[int, Field(ge=1, le=16384)]
+
+_EXPECTED = {
+    "size": "a number of pixels from 1 to 16384, or [height, width]",
+    "resize_to": "the shorter side in pixels from 1 to 16384, or [height, width]",
+    "mean": "one number or one for each channel, such as [0.485, 0.456, 0.406]",
+    "std": "one number or one for each channel, such as [0.229, 0.224, 0.225]",
+    "pad": "one number from 0 to 1, or one for each channel",
+    "intensity_range": "[black, white], such as [0, 4095]",
+}
+
+
+class Preprocessing(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    size: tuple[_Side, _Side]  # height, width
+    resize: Literal["stretch", "crop", "letterbox"] = "stretch"
+    # Before the centre crop: the shorter side, or (height, width). None just covers `size`.
+    resize_to: _Side | tuple[_Side, _Side] | None = None
+    filter: Filter = "bilinear"
+    # An odd margin is halved by round() in torchvision and timm, and by // in Hugging Face.
+    crop_rounding: Literal["round", "floor"] = "round"
+    channels: Literal["rgb", "bgr", "gray"] = "rgb"
+    # These three are on the 0–1 scale: one value, or one for each of the network's channels.
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    pad: tuple[float, ...] = (0.0,)
+    # The values that become 0 and 1 in images of more than 8 bits.
+    intensity_range: tuple[float, float] | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (1 if self.channels == "gray" else 3, *self.size)
+
+    def prepare(self, image: ImageInput, *, max_pixels: int = MAX_PIXELS) -> NDArray[np.float32]:
+        """The network's input for one image, CHW."""
+        return self.normalise(self.scaled(image, max_pixels=max_pixels))
+
+    def scaled(self, image: ImageInput, *, max_pixels: int = MAX_PIXELS) -> NDArray[np.float32]:
+        """The image at the network's size and in its channel order, CHW in 0–1."""
+        deep_colour = self.intensity_range is not None
+        picture = read_picture(image, max_pixels=max_pixels, deep_colour=deep_colour)
+        if isinstance(picture, DeepPicture):
+            rows, columns = self._spans(*picture.planes[0].size)
+            window, white = self._deep_window(picture, rows, columns), 1
+        else:
+            if self.channels == "gray" and picture.mode != "L":
+                picture = picture.convert("L")
+            rows, columns = self._spans(*picture.size)
+            window, white = resize_window(picture, rows, columns, self.filter), 255
+        planes = window.transpose(2, 0, 1)[:: -1 if self.channels == "bgr" else 1]
+
+        pixels = np.empty(self.shape, np.float32)
+        if planes.shape[1:] != self.size:
+            pixels[:] = _per_channel(self.pad)
+        covered = pixels[:, rows.target, columns.target]
+        covered[:] = planes  # One grey plane fills all three channels.
+        covered /= white
+        return pixels
+
+    def normalise(self, pixels: np.ndarray) -> NDArray[np.float32]:
+        """(pixels − mean) / std for CHW or NCHW, in a new array."""
+        centred = np.subtract(pixels, _per_channel(self.mean), dtype=np.float32)
+        centred /= _per_channel(self.std)
+        return centred
+
+    def describe(self) -> str:
+        size = "{}×{}".format(*self.size)
+        if self.resize != "crop":
+            steps = [f"{self.resize} to {size} ({self.filter})"]
+        else:
+            if isinstance(self.resize_to, tuple):
+                resize = "resize to {}×{}".format(*self.resize_to)
+            else:
+                resize = (
+                    f"shorter side to {self.resize_to}" if self.resize_to else "resize to cover"
+                )
+            rounding = " (floor)" if self.crop_rounding == "floor" else ""
+            steps = [f"{resize} ({self.filter})", f"centre crop {size}{rounding}"]
+        if self.resize == "letterbox" or any(self.pad):
+            steps.append(f"pad {_listed(self.pad)}")
+        if self.intensity_range:
+            steps.append("intensities {:g} to {:g}".format(*self.intensity_range))
+        channels = "gray" if self.channels == "gray" else self.channels.upper()
+        return ", ".join(
+            [*steps, channels, f"mean {_listed(self.mean)}", f"std {_listed(self.std)}"]
+        )
+
+    def _deep_window(self, picture: DeepPicture, rows: Span, columns: Span) -> np.ndarray:
+        planes = picture.unit_planes(self.intensity_range)
+        window = np.dstack([resize_window(plane, rows, columns, self.filter) for plane in planes])
+        if self.channels == "gray" and len(planes) == 3:
+            window = window @ np.array([[0.299], [0.587], [0.114]], np.float32)  # as Pillow's L
+        return window.clip(0, 1)  # Bicubic and Lanczos overshoot.
+
+    def _spans(self, width: int, height: int) -> tuple[Span, Span]:
+        resized_height, resized_width = self._resized_size(width, height)
+        return self._centred(resized_height, self.size[0]), self._centred(
+            resized_width, self.size[1]
+        )
+
+    def _resized_size(self, width: int, height: int) -> tuple[int, int]:
+        if self.resize == "stretch":
+            return self.size
+        if self.resize == "letterbox":
+            scale = min(self.size[0] / height, self.size[1] / width)
+            return max(round(height * scale), 1), max(round(width * scale), 1)
+        if isinstance(self.resize_to, tuple):
+            return self.resize_to
+        least_height, least_width = (self.resize_to,) * 2 if self.resize_to else self.size
+        # The longer side is rounded down, as in torchvision.
+        if least_height * width >= least_width * height:
+            return least_height, least_height * width // height
+        return least_width * height // width, least_width
+
+    def _centred(self, resized: int, length: int) -> Span:
+        margin = resized - length
+        if self.resize == "crop" and self.crop_rounding == "floor":
+            return Span(resized, margin // 2, length)
+        return Span(resized, round(margin / 2) if margin > 0 else -(-margin // 2), length)
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _square(cls, value: Any) -> Any:
+        return (value, value) if isinstance(value, int | float | str | np.integer) else value
+
+    @field_validator("mean", "std", "pad", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, int | float | str | np.number) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, values in (("mean", self.mean), ("std", self.std), ("pad", self.pad)):
+            if len(values) not in (1, self.shape[0]):
+                needed = "one" if self.channels == "gray" else "one or three"
+                raise ValueError(
+                    f"{name} has {len(values)} values, but channels is {self.channels}: "
+                    f"give {needed}"
+                )
+        if min(self.std) < 1e-8:
+            raise ValueError("std must be above 0; for no normalisation, give mean 0 and std 1")
+        if max(map(abs, self.mean + self.std)) > 1:
+            raise ValueError(
+                "mean and std apply to pixels scaled to 0–1, but these look like the 0–255 scale. "
+                f"If so, divide both by 255: mean {_listed(self.mean, 255)} and "
+                f"std {_listed(self.std, 255)}"
+            )
+        if not all(0 <= value <= 1 for value in self.pad):
+            raise ValueError("pad goes from 0 (black) to 1 (white): divide a 0–255 level by 255")
+        if self.resize_to is not None and self.resize != "crop":
+            raise ValueError(
+                f"resize_to is the size before a centre crop, but resize is {self.resize}: "
+                "set resize to crop, or leave resize_to out"
+            )
+        if self.intensity_range and self.intensity_range[0] >= self.intensity_range[1]:
+            raise ValueError("intensity_range must rise from black to white, such as [0, 4095]")
+        return self
+
+
+def read_preprocessing_file(path: str | Path) -> dict[str, Any]:
+    """The settings in a --preprocess file, which may give only some of them."""
+    return read_settings_file(path, keys=list(Preprocessing.model_fields))
+
+
+def build_preprocessing(settings: dict[str, Any]) -> Preprocessing:
+    """Check the settings, and name every fault in one SettingsError."""
+    check_keys(settings, list(Preprocessing.model_fields), where="The preprocessing")
+    try:
+        return Preprocessing.model_validate(settings)
+    except ValidationError as error:
+        faults = dict.fromkeys(_explain(fault, settings) for fault in error.errors())
+        raise SettingsError(f"The preprocessing is wrong: {'; '.join(faults)}.") from None
+
+
+def _explain(fault: Any, settings: dict[str, Any]) -> str:
+    if not fault["loc"]:
+        return str(fault["ctx"]["error"])
+    name = fault["loc"][0]
+    if name not in settings:
+        return f"{name} is missing (give --{name}, or set it in the --preprocess file)"
+    return f"{name} is {settings[name]!r}, but must be {_EXPECTED.get(name) or fault['ctx']['expected']}"
+
+
+def _per_channel(values: tuple[float, ...]) -> NDArray[np.float32]:
+    return np.array(values, np.float32).reshape(-1, 1, 1)
+
+
+def _listed(values: tuple[float, ...], divisor: float = 1) -> str:
+    return ",".join(f"{value / divisor:.6g}" for value in values)

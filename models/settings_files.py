@@ -1,0 +1,85 @@
+"""Small files of named settings, in JSON, TOML or YAML, as people and editors save them."""
+
+import codecs
+import difflib
+import json
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .errors import SettingsError
+
+_SYNTAX_OF_SUFFIX = {".json": "JSON", ".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}
+
+
+def read_settings_file(path: str | Path, *, keys: list[str]) -> dict[str, Any]:
+    """The file's settings, under the spelling that `keys` gives their names."""
+    path = Path(path).expanduser()
+    try:
+        text = _decode(path.read_bytes())
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    syntax = _SYNTAX_OF_SUFFIX.get(path.suffix.lower()) or _guess_syntax(text)
+    try:
+        pairs = _parse(text, syntax)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        detail = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise SettingsError(f"{path} is not valid {syntax}: {detail}") from error
+    if not pairs:
+        raise SettingsError(
+            f"{path} holds no settings. Write names with values, such as {keys[0]}: …"
+        )
+    settings = {}
+    for name, value in pairs:
+        key = re.sub(r"[-\s]+", "_", str(name).strip().lower())
+        if key in settings:
+            raise SettingsError(f"{path} sets {key} twice. Keep one of them.")
+        settings[key] = value.strip().lower() if isinstance(value, str) else value
+    check_keys(settings, keys, where=str(path))
+    return settings
+
+
+def check_keys(given: Iterable[str], keys: list[str], *, where: str) -> None:
+    for name in given:
+        if name not in keys:
+            close = difflib.get_close_matches(str(name), keys, n=1)
+            hint = f"Did you mean {close[0]!r}? " if close else ""
+            raise SettingsError(
+                f"{where} has an unknown setting {name!r}. {hint}The settings are {', '.join(keys)}."
+            )
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    else:
+        encoding = "utf-8-sig"
+    # Names and values are ASCII, so a legacy code page can only show in comments.
+    text = data.decode(encoding, errors="replace")
+    return "\n".join(text.replace("\N{NO-BREAK SPACE}", " ").expandtabs(4).splitlines())
+
+
+def _guess_syntax(text: str) -> str:
+    if text.lstrip().startswith("{"):
+        return "JSON"
+    return "TOML" if re.search(r"^\s*[\w-]+\s*=", text, re.MULTILINE) else "YAML"
+
+
+def _parse(text: str, syntax: str) -> list[tuple[Any, Any]]:
+    """Pairs rather than a dict, in which a repeated name would win in silence."""
+    if syntax == "TOML":
+        return list(tomllib.loads(text).items())
+    if syntax == "JSON":
+        parsed = json.loads(text, object_pairs_hook=tuple)
+        return list(parsed) if isinstance(parsed, tuple) else []
+    loader = yaml.SafeLoader(text)
+    root = loader.get_single_node()
+    return loader.construct_pairs(root, deep=True) if isinstance(root, yaml.MappingNode) else []
