@@ -1,0 +1,7 @@
+"""Engines run a backbone on a device."""
+
+from .base import Engine
+from .choice import open_engine
+from .devices import available_cpus
+
+__all__ = ["Engine", "available_cpus", "open_engine"]

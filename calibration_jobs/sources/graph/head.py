@@ -1,0 +1,144 @@
+"""Find a classifier's last linear layer, by walking back from its outputs."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from ....models.backbone import LastLayer
+from ....models.errors import ModelError
+from .dataflow import Dataflow
+from .linear import LINEAR_OPS, fold, is_affine, read_linear
+
+_CLOSING_OPS = ("Softmax", "LogSoftmax", "Sigmoid")
+_RESHAPING_OPS = (
+    *("Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose"),
+    *("Identity", "Dropout", "Cast", "CastLike"),
+)
+# A mean over positions commutes with a linear layer that is applied at each of them.
+_AVERAGING_OPS = ("GlobalAveragePool", "AveragePool", "ReduceMean")
+_QUANTISED_OP = re.compile(r"QLinear|QGemm|Integer|QuantizeLinear|Dequantize|Quantize|NBits")
+
+
+@dataclass(frozen=True)
+class Head:
+    linear: onnx.NodeProto
+    last_layer: LastLayer
+    closing: str | None
+    features: str  # the tensor that the linear node takes
+    logits: str  # the tensor that should equal Wφ + b
+    output: str  # the same after the closing op
+
+
+def find_head(flow: Dataflow) -> Head:
+    heads: list[Head] = []
+    faults: list[ModelError] = []
+    for output in flow.outputs:
+        try:
+            heads.append(_head_behind(flow, output))
+        except ModelError as fault:
+            faults.append(fault)
+    # An embedding may come out of a linear layer too, but not out of the last one.
+    hidden = _tensors_before_a_layer(flow)
+    heads = [head for head in heads if head.linear.output[0] not in hidden]
+    if not heads:
+        raise faults[0] if faults else ModelError("The model has no output. Export it again.")
+    head = _only_classifier(heads)
+    _check_single_label(head)
+    return head
+
+
+def _head_behind(flow: Dataflow, output: str) -> Head:
+    def step_back(tensor: str, *op_types: str) -> str:
+        while (node := flow.producer.get(tensor)) and node.op_type in op_types:
+            tensor = node.input[0]
+        return tensor
+
+    def op_of(tensor: str) -> str | None:
+        return flow.producer[tensor].op_type if tensor in flow.producer else None
+
+    scores = output
+    if op_of(label := step_back(output, *_RESHAPING_OPS)) == "ArgMax":
+        scores = flow.producer[label].input[0]
+    last = step_back(scores, *_RESHAPING_OPS)
+    closing, logits = None, scores
+    if op_of(last) in _CLOSING_OPS:
+        closing, logits = op_of(last), flow.producer[last].input[0]
+    elif op_of(last) == "Log" and op_of(inner := flow.producer[last].input[0]) == "Softmax":
+        closing, logits = "LogSoftmax", flow.producer[inner].input[0]
+
+    affine: list[onnx.NodeProto] = []
+    tensor = step_back(logits, *_RESHAPING_OPS, *_AVERAGING_OPS)
+    while (node := flow.producer.get(tensor)) and is_affine(flow, node):
+        affine.insert(0, node)
+        tensor = step_back(flow.varying_inputs(node)[0], *_RESHAPING_OPS, *_AVERAGING_OPS)
+    layer = read_linear(flow, node) if node else None
+    if node is None or layer is None:
+        raise _no_head(flow, output, node)
+    for after in affine:
+        layer = fold(flow, layer, after)
+    return Head(node, _as_float32(layer), closing, flow.varying_inputs(node)[0], logits, scores)
+
+
+def _as_float32(layer: LastLayer) -> LastLayer:
+    bias = None if layer.bias is None else np.ascontiguousarray(layer.bias, np.float32)
+    return LastLayer(np.ascontiguousarray(layer.weight, np.float32), bias)
+
+
+def _tensors_before_a_layer(flow: Dataflow) -> set[str]:
+    before: set[str] = set()
+    for node in reversed(flow.nodes):
+        if _is_layer(node) or before.intersection(node.output):
+            before.update(flow.varying_inputs(node))
+    return before
+
+
+def _is_layer(node: onnx.NodeProto) -> bool:
+    return any(op_type in node.op_type for op_type in LINEAR_OPS)  # MatMulInteger, QGemm, …
+
+
+def _only_classifier(heads: list[Head]) -> Head:
+    # Logits and probabilities may both be outputs, of one layer.
+    closed = [head for head in heads if head.closing]
+    named = [head for head in heads if head.output.lower() == "logits"]
+    for group in (closed, heads, named):
+        if len({head.linear.output[0] for head in group}) == 1:
+            return group[0]
+    raise ModelError(
+        f"The model has several heads ({', '.join(head.output for head in heads)}), and a bundle "
+        "calibrates one. Keep only its output, for instance with onnx.utils.extract_model."
+    )
+
+
+def _check_single_label(head: Head) -> None:
+    count = len(head.last_layer.weight)
+    if head.closing == "Sigmoid" and count > 1:
+        raise ModelError(
+            f"The model ends in a Sigmoid over {count} logits, so it is multi-label, and only "
+            "models that choose one class can be calibrated. If it does choose one, export it "
+            "without the Sigmoid."
+        )
+    if head.closing in ("Softmax", "LogSoftmax") and count == 1:
+        raise ModelError(
+            f"The model ends in a {head.closing} over one logit, which gives the same answer to "
+            "every image. Export it with a Sigmoid, or with nothing after the logit."
+        )
+
+
+def _no_head(flow: Dataflow, output: str, obstacle: onnx.NodeProto | None) -> ModelError:
+    for node in reversed(flow.varying_nodes(output)):
+        if _QUANTISED_OP.search(node.op_type):
+            return ModelError(
+                f"The model's last layer is quantised to integers ({node.op_type}), so its logits "
+                "are not linear in its features. Use the float model, or leave the last layer "
+                "out of the quantisation (nodes_to_exclude)."
+            )
+        if _is_layer(node):
+            break
+    source = f"comes from {obstacle.op_type}" if obstacle else "is not computed"
+    return ModelError(
+        f"The model's output {output!r} {source}, not from a last linear layer (Gemm, MatMul or "
+        "1×1 convolution, with constant weights). Detectors, segmenters and feature extractors "
+        "cannot be calibrated. If this is a classifier, export it so that it ends at its logits."
+    )

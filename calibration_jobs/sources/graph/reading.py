@@ -1,0 +1,110 @@
+"""ONNX files, and what their metadata declares."""
+
+import ast
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper
+from onnx.checker import ValidationError
+
+from ....models.errors import ModelError
+from .dataflow import graphs_within
+
+MAX_BYTES = 2**31 - 1  # protobuf's limit on one message
+_CLASS_KEYS = ("names", "classes", "class_names", "labels", "class_labels", "id2label")
+
+
+def read_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
+    """Load a model together with the weights that it keeps in side files."""
+    path = Path(path)
+    try:
+        _check_size(path, path.stat().st_size)
+        _refuse_lfs_pointer(path)
+        model = onnx.load_model_from_string(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.node or not model.opset_import:
+        raise ModelError(
+            f"{path} is not an ONNX model, or is cut short. Copy or export it again. "
+            "A torch checkpoint goes to --weights, with its architecture as --model."
+        )
+    _load_side_files(model, path)
+    return model
+
+
+def _load_side_files(model: onnx.ModelProto, path: Path) -> None:
+    tensors = [tensor for tensor in _tensors(model) if tensor.data_location == tensor.EXTERNAL]
+    try:
+        places = [path.parent / external_data_helper.ExternalDataInfo(t).location for t in tensors]
+        for file in set(places):
+            if not file.is_file():
+                raise ModelError(
+                    f"{path} keeps its weights in {file.name}, which is missing. "
+                    f"Copy that file to {file}."
+                )
+            _refuse_lfs_pointer(file)
+        _check_size(path, sum(file.stat().st_size for file in {path, *places}))
+        external_data_helper.load_external_data_for_model(model, str(path.parent))
+    except (OSError, ValueError, ValidationError) as error:
+        raise ModelError(
+            f"Cannot read the weights that {path} keeps in a side file: {error} "
+            "Copy the model and its side file again, as plain files in one folder."
+        ) from error
+
+
+def _tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    tensors: list[onnx.TensorProto] = []
+    for graph in graphs_within(model.graph):
+        tensors += graph.initializer
+        tensors += (attribute.t for node in graph.node for attribute in node.attribute)
+    return tensors
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise ModelError(
+            f"{path} takes {size / 2**30:.1f} GB with its weights, and a bundle holds a network "
+            "of up to 2 GB. Export it in float16, or use a smaller flow."
+        )
+
+
+def _refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise ModelError(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")
+
+
+def declared_classes(model: onnx.ModelProto) -> list[str] | None:
+    """The class names in the model's metadata, in the order of its outputs."""
+    metadata = {entry.key.lower(): entry.value for entry in model.metadata_props}
+    declared = (_class_list(_parse(metadata[key])) for key in _CLASS_KEYS if key in metadata)
+    return next(filter(None, declared), None)
+
+
+def _parse(text: str) -> Any:
+    # Ultralytics writes a Python dict; others write JSON, lines or a comma-separated list.
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError):
+            continue
+    text = text.strip()
+    if text.startswith(("{", "[")):
+        return None
+    names = [name.strip() for name in text.split("\n" if "\n" in text else ",")]
+    return names if len(names) > 1 else None
+
+
+def _class_list(value: Any) -> list[str] | None:
+    if isinstance(value, dict):
+        by_index = {str(index): name for index, name in value.items()}
+        value = [by_index.get(str(index)) for index in range(len(value))]
+    if isinstance(value, list | tuple) and all(isinstance(name, str | int) for name in value):
+        return [str(name) for name in value]
+    return None

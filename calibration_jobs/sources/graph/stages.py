@@ -1,0 +1,97 @@
+"""Find the earlier stages of a convolutional flow, and pool them."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import onnx
+from onnx import TensorProto
+
+from ....models.backbone import STAGES
+from .dataflow import Additions, Dataflow, attribute
+
+_POOLING_OPS = (
+    *("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", "AveragePool", "MaxPool"),
+    *("ReduceMean", "ReduceMax", "ReduceSum"),
+)
+# ONNX defines these on NCHW only, so they reveal where the channels are.
+_CONVOLUTIONS = ("Conv", "FusedConv", "ConvInteger", "QLinearConv")
+# A padded or quantised tensor only restates the one before it.
+_RESTATING_OPS = ("Pad", "QuantizeLinear")
+_AXIS_LOSING_OPS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Gather", "SplitToSequence")
+_NCHW = (0, 1, 2, 3)
+
+
+@dataclass(frozen=True)
+class Tap:
+    tensor: str
+    to_nchw: tuple[int, ...]  # the Transpose that would put its axes in that order
+    pooled: bool  # whether a pooling node made it
+
+    def shape(self, shapes: dict[str, tuple[int, ...]]) -> tuple[int, int, int]:
+        _, channels, height, width = (shapes[self.tensor][axis] for axis in self.to_nchw)
+        return channels, height, width
+
+
+def possible_taps(flow: Dataflow, features: str) -> list[Tap]:
+    """The feature maps that the whole computation passes through, in order."""
+    nodes = flow.varying_nodes(features)
+    orders = _axis_orders(flow, nodes)
+    readers = Counter(name for node in nodes for name in flow.varying_inputs(node))
+    readers[features] += 1
+    unread = {name for name in readers if name not in flow.producer}
+    taps = []
+    for node in nodes:
+        for name in flow.varying_inputs(node):
+            readers[name] -= 1
+        unread = {name for name in (*unread, *node.output) if readers[name]}
+        name = node.output[0]
+        if unread == {name} and name in orders and node.op_type not in _RESTATING_OPS:
+            taps.append(Tap(name, orders[name], node.op_type in _POOLING_OPS))
+    return taps
+
+
+def _axis_orders(flow: Dataflow, nodes: list[onnx.NodeProto]) -> dict[str, tuple[int, ...]]:
+    """Where n, c, h and w lie in each tensor that follows a convolution."""
+    orders: dict[str, tuple[int, ...]] = {}
+    for node in nodes:
+        known = [orders[name] for name in flow.varying_inputs(node) if name in orders]
+        if node.op_type in _CONVOLUTIONS:
+            orders[node.output[0]] = _NCHW
+        elif known and node.op_type == "Transpose":
+            if len(permutation := attribute(node, "perm", [])) == 4:
+                orders[node.output[0]] = tuple(permutation.index(axis) for axis in known[0])
+        elif known and node.op_type not in _AXIS_LOSING_OPS:
+            orders.update(dict.fromkeys(node.output, known[0]))
+    return orders
+
+
+def earlier_stages(taps: list[Tap], shapes: dict[str, tuple[int, ...]]) -> list[Tap]:
+    """The last tap at each resolution but the final one, which the features already sum up."""
+    last_at: dict[tuple[int, int], Tap] = {}
+    for tap in taps:
+        if len(shapes[tap.tensor]) != 4:
+            continue
+        resolution = tap.shape(shapes)[1:]
+        if tap.pooled and resolution == (1, 1):  # the global pooling
+            break
+        last_at.pop(resolution, None)
+        last_at[resolution] = tap
+    return list(last_at.values())[:-1]
+
+
+def stage_nodes(stages: list[Tap]) -> list[onnx.NodeProto]:
+    """Nodes from the tapped tensors to STAGES."""
+    new = Additions("stages")
+    statistics = []
+    for tap in stages:
+        maps = new.add("Cast", tap.tensor, to=TensorProto.FLOAT)
+        if tap.to_nchw != _NCHW:
+            maps = new.add("Transpose", maps, perm=tap.to_nchw)
+        statistics.append(_pool(new, maps))
+    new.add("Concat", *statistics, output=STAGES, axis=1)
+    return new.nodes
+
+
+def _pool(new: Additions, maps: str) -> str:
+    # Unlike ReduceMean, this runs in ONNX Runtime's blocked layout, with no copy of the maps.
+    return new.add("Flatten", new.add("GlobalAveragePool", maps))

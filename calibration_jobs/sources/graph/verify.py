@@ -1,0 +1,87 @@
+"""Check that a backbone and its last layer give the source's answers."""
+
+import numpy as np
+from onnx import TensorProto
+from scipy import special
+
+from ....models.backbone import Backbone
+from ....models.engines import available_cpus
+from ....models.engines.onnx_runtime import OnnxRuntimeEngine
+from ....models.errors import ModelError
+from .dataflow import Dataflow, attribute
+from .head import Head
+from .probe import Probe
+
+_EXPORT_IN_EVAL_MODE = "Export the model in evaluation mode, so that it ends at its logits."
+
+
+def tolerance_for(flow: Dataflow) -> float:
+    """Relative to the logits: taps change which nodes are fused, and so how they round."""
+    is_coarse = any(
+        tensor.data_type == TensorProto.FLOAT16 for tensor in flow.initializers.values()
+    ) or any(
+        node.op_type == "QuantizeLinear" or attribute(node, "to") == TensorProto.FLOAT16
+        for node in flow.nodes
+    )
+    return 2e-2 if is_coarse else 2e-4
+
+
+def check_answers(head: Head, probe: Probe) -> None:
+    """Stop unless the source gives one finite row of class scores an image."""
+    logits, output = probe.values[head.logits], probe.values[head.output]
+    count = len(head.last_layer.weight)
+    if logits.shape[1] != count:
+        raise ModelError(
+            f"The model gives {logits.shape[1]} values an image from a last layer of {count}, so "
+            "it scores positions, as a segmenter or detector does. Only a classifier of whole "
+            "images can be calibrated."
+        )
+    if not np.isfinite(logits).all():
+        raise ModelError(
+            "The model's logits are not finite on test images. Check its weights for NaN; "
+            "if it is float16, export it in float32."
+        )
+    expected = _probabilities(head.closing, logits.astype(np.float64))
+    found = np.exp(output) if head.closing == "LogSoftmax" else output
+    if not np.allclose(found, expected, rtol=5e-3, atol=5e-3):
+        raise ModelError(
+            f"The model's output {head.output!r} is not the {head.closing or 'value'} of each "
+            "image's logits. Check the axis and type of its last nodes, or export it so that it "
+            "ends at its logits."
+        )
+
+
+def _probabilities(closing: str | None, logits: np.ndarray) -> np.ndarray:
+    if closing is None:
+        return logits
+    return special.expit(logits) if closing == "Sigmoid" else special.softmax(logits, axis=1)
+
+
+def check_backbone(graph: bytes, head: Head, probe: Probe, tolerance: float) -> None:
+    """Compare before the closing op, where a saturated softmax cannot hide a difference."""
+    engine = OnnxRuntimeEngine(
+        Backbone(graph), device="cpu", threads=available_cpus(), piece_pixels=probe.pixels.size
+    )
+    try:
+        # In other batches than the source's, to expose a graph that mixes its images.
+        parts = [engine.run(pixels) for pixels in (probe.pixels[:1], probe.pixels[1:4])]
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise ModelError(
+            f"The model does not run without its last layer: {error}. {_EXPORT_IN_EVAL_MODE}"
+        ) from error
+    if [(len(part.features), len(part.stages)) for part in parts] != [(1, 1), (3, 3)]:
+        raise ModelError(
+            "The model's last layer does not take one feature vector an image. Export it with "
+            "the pooling before that layer."
+        )
+    features = np.concatenate([part.features for part in parts]).astype(np.float64)
+    expected = probe.values[head.logits][:4].astype(np.float64)
+    difference = np.abs(head.last_layer.logits(features) - expected).max()
+    # The terms of a sum set its rounding error, even where they cancel.
+    terms = np.sqrt(features**2 @ head.last_layer.weight.T.astype(np.float64) ** 2)
+    if not difference <= tolerance * max(np.abs(expected).max(), terms.max()):
+        raise ModelError(
+            f"The last layer that was found does not reproduce the model's logits: they differ "
+            f"by up to {difference:.3g}. The model may be random, mix the images of a batch, or "
+            f"rearrange its logits. {_EXPORT_IN_EVAL_MODE}"
+        )

@@ -1,0 +1,14 @@
+"""What every engine offers."""
+
+from typing import Protocol
+
+from ..arrays import Activations, Floats
+
+
+class Engine(Protocol):
+    name: str  # "onnxruntime" or "torch"
+    device: str  # "cpu" or "cuda:N"
+
+    def run(self, pixels: Floats) -> Activations:
+        """Run the backbone on float32 (n, c, h, w), n ≥ 1. Safe to call from several threads."""
+        ...
