@@ -1,0 +1,18 @@
+"""Images with their labels, class lists, and the mapping from one to the other."""
+
+from .class_lists import ClassList, read_class_list
+from .dataset import Dataset
+from .expectations import Expectations, read_expectations
+from .labels import class_indices, classes_from_data
+from .opening import open_dataset
+
+__all__ = [
+    "ClassList",
+    "Dataset",
+    "Expectations",
+    "class_indices",
+    "classes_from_data",
+    "open_dataset",
+    "read_class_list",
+    "read_expectations",
+]

@@ -1,0 +1,45 @@
+"""What every form of DATA has in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ...models.errors import ImageError
+
+Item = bytes | np.ndarray | ImageError
+
+
+class Dataset(ABC):
+    """Images in a fixed order, read one at a time and left undecoded."""
+
+    path: Path
+    names: Sequence[str]
+    labels: Sequence[str | None] | None = None
+    groups: Sequence[str] | None = None
+    # Files that were passed over because they are not images.
+    ignored: Sequence[str] = ()
+    # Why the labels cannot be trusted. It stops only the work that needs them, so that any
+    # tree of images can still be scored.
+    label_fault: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A hash that changes with the images and their order, but not with the labels."""
+
+    @abstractmethod
+    def items(self, start: int = 0) -> Iterator[Item]:
+        """Each image from `start` on, with an error in place of one that cannot be read."""
+
+    @abstractmethod
+    def item(self, index: int) -> Item:
+        """One image. For many, `items` is faster."""
+
+    def locate(self, index: int) -> str:
+        """Where the user finds an item, for messages."""
+        return f"{self.path}, {self.names[index]}"

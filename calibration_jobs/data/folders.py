@@ -1,0 +1,103 @@
+"""A folder of class folders, or a flat folder of unlabelled images."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ...models.errors import DataError
+from .files import FileDataset, has_image_suffix, printable, starts_like_image
+
+_CLUTTER_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
+_CLUTTER_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+
+
+def open_folder(path: Path) -> FileDataset:
+    root = path.resolve()
+    above = frozenset(_identity(folder) for folder in root.parents)
+    names, files, ignored = [], [], []
+    for name, file in sorted(_walk(root, "", above)):
+        if has_image_suffix(name) or starts_like_image(file):
+            names.append(printable(name))
+            files.append(file)
+        else:
+            ignored.append(printable(name))
+    if not names:
+        others = f" (only other files, such as {ignored[0]})" if ignored else ""
+        raise DataError(
+            f"{path} holds no images{others}. Give a folder of images, a CSV file or an .npz file."
+        )
+    labels = [sys.intern(name.partition("/")[0]) if "/" in name else None for name in names]
+    if not any(labels):
+        return FileDataset(path, names, files, ignored=ignored)
+    fault = _split_fault(path, names, labels) or _loose_image_fault(path, names, labels)
+    return FileDataset(path, names, files, labels, ignored=ignored, label_fault=fault)
+
+
+def _walk(
+    folder: Path, prefix: str, above: frozenset[tuple[int, int]]
+) -> Iterator[tuple[str, str]]:
+    """The relative name and the path of every file that is not clutter."""
+    try:
+        identity = _identity(folder)
+        if identity in above:  # A link that leads back up.
+            return
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if not _is_folder(entry):
+                    if not _is_clutter_file(entry.name):
+                        yield prefix + entry.name, entry.path
+                elif not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER_FOLDERS:
+                    yield from _walk(Path(entry), f"{prefix}{entry.name}/", above | {identity})
+    except OSError as error:
+        raise DataError(
+            f"Cannot list {printable(str(folder))}: {error.strerror}. "
+            "Make it readable, or move it out of the data."
+        ) from error
+
+
+def _identity(folder: Path) -> tuple[int, int]:
+    status = folder.stat()
+    return status.st_dev, status.st_ino
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link to itself.
+        return False
+
+
+def _is_clutter_file(name: str) -> bool:
+    if name.startswith("."):
+        return name.startswith("._") or not has_image_suffix(name)
+    return name.lower() in _CLUTTER_FILES
+
+
+def _split_fault(path: Path, names: Sequence[str], labels: Sequence[str | None]) -> str | None:
+    folders = {label for label in labels if label}
+    splits = sorted(folder for folder in folders if folder.lower() in _SPLIT_NAMES)
+    # One such name among others is a class: CIFAR-100 has "train".
+    wraps_class_folders = len(folders) == 1 and any(name.count("/") > 1 for name in names)
+    if len(splits) > 1 or (splits and wraps_class_folders):
+        return (
+            f"{path} holds the splits of a data set ({', '.join(splits)}), not class folders. "
+            f"Give one split, such as {path / splits[-1]}. "
+            "If these really are classes, list the images in a CSV file."
+        )
+    return None
+
+
+def _loose_image_fault(
+    path: Path, names: Sequence[str], labels: Sequence[str | None]
+) -> str | None:
+    loose = [name for name, label in zip(names, labels, strict=True) if label is None]
+    if not loose:
+        return None
+    folder = next(label for label in labels if label)
+    return (
+        f"{path} holds both folders (such as {folder}) and {len(loose)} loose image(s) (such as "
+        f"{loose[0]}), so its labels are unclear. Move each image into its class folder, "
+        "or list the images in a CSV file."
+    )

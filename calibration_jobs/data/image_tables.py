@@ -1,0 +1,160 @@
+"""Tables that list an image a row: finding the header and the column of paths."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+
+from ...models.errors import DataError
+from .files import FileDataset, has_image_suffix
+from .paths import FileFinder
+from .tables import Row, find_column, header_key, parse_rows, read_text, whole_number
+
+PATH_TITLES = (
+    *("path", "filepath", "imagepath", "imgpath", "relativepath", "fullpath", "paths"),
+    *("file", "filename", "fname", "imagefile", "imagefilename", "files", "filenames"),
+    *("image", "img", "imagename", "imgname", "images", "photo", "picture", "input", "imageid"),
+)
+LABEL_TITLES = (
+    *("label", "class", "classname", "labelname", "classlabel", "truelabel", "trueclass"),
+    *("groundtruth", "gt", "category", "categoryname", "target", "labels", "classes", "wnid"),
+    *("synset", "classindex", "classidx", "classid", "labelindex", "labelidx", "labelid"),
+    *("categoryid", "y"),
+)
+# What R, pandas, databases and spreadsheets write for no value. "None" is often a class.
+_NO_VALUE = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
+_SAMPLE_ROWS = 100
+
+
+class ImageTable:
+    """A table's layout, judged from its first rows, and one pass over all of them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._finder = FileFinder(path.parent)
+        self._rest = parse_rows(read_text(path), path)
+        self.header, self.sample = self._split_off_header(list(islice(self._rest, _SAMPLE_ROWS)))
+        if not self.sample:
+            raise DataError(f"{path} lists no images. Write one row of path and label for each.")
+        width = len(self.header or ()) or max(len(row.cells) for row in self.sample)
+        self.path_column = max(range(width), key=self._evidence_of_paths)
+        self.other_columns = [
+            column
+            for column in range(width)
+            if column != self.path_column and self._is_in_use(column)
+        ]
+
+    def column(self, titles: Iterable[str]) -> int | None:
+        """The column, other than that of the paths, with the earliest of `titles`."""
+        header = list(self.header or ())
+        if header:
+            header[self.path_column] = ""
+        column = find_column(header, titles)
+        if column is not None:
+            key = header_key(header[column])
+            if [header_key(title) for title in header].count(key) > 1:
+                raise DataError(
+                    f"{self.path} has several columns headed {header[column]!r}. Keep one of them."
+                )
+        return column
+
+    def rows(self) -> Iterator[Row]:
+        for row in chain(self.sample, self._rest):
+            if row.cells == self.header or _is_comment(row):  # Joined files repeat the header.
+                continue
+            if self.header and len(row.cells) > len(self.header):
+                raise DataError(
+                    f"{self.path}, line {row.line}: {row.cells[-1]!r} lies beyond the header's "
+                    f"{len(self.header)} column(s). Give every column a title, and put quotation "
+                    "marks around values that hold the delimiter."
+                )
+            if not row.cell(self.path_column):
+                raise DataError(
+                    f"{self.path}, line {row.line}: the row of {row.cells[-1]!r} has no path. "
+                    "Fill it in, or delete the row."
+                )
+            yield row
+
+    def dataset(
+        self, rows: Iterable[Row], label_column: int | None, group_column: int | None = None
+    ) -> FileDataset:
+        names, files, lines, labels, groups = [], [], [], [], []
+        known_labels: dict[str, str | None] = dict.fromkeys(_NO_VALUE)
+        any_found = False
+        for row in rows:
+            written = row.cell(self.path_column)
+            file = self._finder.find(written)
+            any_found = any_found or file is not None
+            names.append(written.replace("\\", "/"))
+            files.append(file or self._finder.literal(written))
+            lines.append(row.line)
+            if label_column is not None:
+                label = row.cell(label_column)
+                if label not in known_labels:
+                    known_labels[label] = _without_decimals(label)
+                labels.append(known_labels[label])
+            if group_column is not None:
+                group = row.cell(group_column)
+                # Images of no known group have nothing in common, so each is its own.
+                groups.append(names[-1] if group in _NO_VALUE else _without_decimals(group))
+        if not any_found:
+            first = (
+                f" Line {lines[0]} has {names[0]!r}, and there is no {files[0]}." if names else ""
+            )
+            raise DataError(
+                f"None of the {len(names)} paths in {self.path} leads to a file.{first} Write "
+                "paths that are absolute or relative to the table's folder, in a column headed "
+                "'path'."
+            )
+        return FileDataset(
+            self.path, names, files, labels if any(labels) else None, groups or None, lines=lines
+        )
+
+    def _split_off_header(self, rows: list[Row]) -> tuple[list[str] | None, list[Row]]:
+        """The header, if there is one, and the rows below it. Titles above it are dropped."""
+        first = next((at for at, row in enumerate(rows) if self._names_an_image(row)), len(rows))
+        for titles in (PATH_TITLES, LABEL_TITLES):
+            for at in reversed(range(first)):
+                if find_column(rows[at].cells, titles) is not None:
+                    return rows[at].cells, rows[at + 1 :]
+        if first == len(rows):
+            return None, rows
+        if first and len(rows[first - 1].cells) >= max(len(rows[first].cells), 2):
+            return rows[first - 1].cells, rows[first:]
+        return None, rows[first:]
+
+    def _names_an_image(self, row: Row) -> bool:
+        return any(has_image_suffix(cell) or self._is_file(cell) for cell in row.cells)
+
+    def _is_file(self, cell: str) -> bool:
+        return bool(cell) and self._finder.find(cell) is not None
+
+    def _is_in_use(self, column: int) -> bool:
+        if self.header:
+            return bool(self.header[column])  # pandas leaves its row numbers untitled.
+        return any(row.cell(column) for row in self.sample)
+
+    def _evidence_of_paths(self, column: int) -> tuple[bool, bool, bool, int]:
+        cells = [row.cell(column) for row in self.sample]
+        titled = column == find_column(self.header or (), PATH_TITLES)
+        return any(map(self._is_file, cells)), titled, any(map(has_image_suffix, cells)), -column
+
+
+def is_number(cell: str) -> bool:
+    try:
+        float(cell.replace(",", ".").replace("\u2212", "-"))
+    except ValueError:
+        return False
+    return True
+
+
+def holds_numbers(rows: Sequence[Row], column: int) -> bool:
+    return all(is_number(row.cell(column)) for row in rows if row.cell(column) not in _NO_VALUE)
+
+
+def _is_comment(row: Row) -> bool:
+    return row.cells[0].startswith("# ") and not any(map(has_image_suffix, row.cells))
+
+
+def _without_decimals(text: str) -> str:
+    """pandas writes 3 as "3.0" once a column has a gap. Leading zeros are the user's own."""
+    return text if whole_number(text) is None else text.replace(",", ".").partition(".")[0]

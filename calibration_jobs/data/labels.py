@@ -1,0 +1,218 @@
+"""From the labels of a data set to the classes of a model."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ...models.errors import DataError
+from .class_lists import WORDNET_ID, ClassList
+from .dataset import Dataset
+from .files import FileDataset
+from .npz import UNLABELLED, NpzDataset
+from .tables import whole_number
+
+_LISTED_LABELS = 5
+
+
+class ClassFinder:
+    """Looks a label up among the classes, from the strictest spelling to the loosest."""
+
+    def __init__(self, classes: ClassList) -> None:
+        aliases = classes.aliases or [()] * len(classes.names)
+        self._names = _lookup([name] for name in classes.names)
+        self._ids = _lookup([_plain(identifier)] for identifier in classes.ids or ())
+        self._plain_names = _lookup([_plain(name)] for name in classes.names)
+        self._first_synonyms = _lookup(_synonyms(name)[:1] for name in classes.names)
+        self._synonyms = _lookup(
+            [*map(_plain, others), *_synonyms(name)]
+            for name, others in zip(classes.names, aliases, strict=True)
+        )
+
+    def by_id(self, label: str) -> list[int]:
+        wordnet = WORDNET_ID.match(label)  # Also the start of "n02085620-Chihuahua".
+        return self._ids.get(_plain(label)) or self._ids.get(
+            _plain(wordnet[0]) if wordnet else "", []
+        )
+
+    def find(self, label: str) -> list[int]:
+        """Every class that fits equally well."""
+        plain = _plain(label)
+        return (
+            self._names.get(label)
+            or self._plain_names.get(plain)
+            or self.by_id(label)
+            or self._first_synonyms.get(plain)
+            or self._synonyms.get(plain)
+            or self._plain_names.get(_synonyms(label)[0], [])
+        )
+
+
+def class_indices(dataset: Dataset, classes: ClassList) -> np.ndarray:
+    """The model's class for each item, or -1 for an item with no label."""
+    if dataset.label_fault:
+        raise DataError(dataset.label_fault)
+    if dataset.labels is None:
+        return np.full(len(dataset), UNLABELLED, np.int64)
+    distinct = [label for label in dict.fromkeys(dataset.labels) if label is not None]
+    if isinstance(dataset, NpzDataset) and dataset.label_numbers is not None:
+        if dataset.class_names is None:
+            mapping = _by_index(dataset, distinct, classes)
+        elif _shares_numbering(dataset.class_names, classes):
+            return dataset.label_numbers.copy()
+        else:
+            mapping = _by_name(dataset, distinct, classes)
+    elif None in map(whole_number, distinct):
+        mapping = _by_name(dataset, distinct, classes)
+    else:
+        mapping = _by_number(dataset, distinct, classes)
+    indices = (UNLABELLED if label is None else mapping[label] for label in dataset.labels)
+    return np.fromiter(indices, np.int64, len(dataset))
+
+
+def classes_from_data(
+    datasets: Sequence[Dataset], class_count: int
+) -> tuple[ClassList, str] | None:
+    """Classes for a model that names none, and a sentence that says what was assumed."""
+    for dataset in datasets:
+        if dataset.label_fault:
+            raise DataError(dataset.label_fault)
+        if isinstance(dataset, NpzDataset) and len(dataset.class_names or ()) == class_count:
+            assumed = f"Class names are taken from 'classes' in {dataset.path}, in that order."
+            return ClassList(dataset.class_names or ()), assumed
+    labels = sorted({label for dataset in datasets for label in dataset.labels or () if label})
+    numbers = [whole_number(label) for label in labels]
+    if labels and all(number is not None and 0 <= number < class_count for number in numbers):
+        assumed = f"Labels are read as the model's output indices, 0 to {class_count - 1}."
+        in_folders = any(isinstance(each, FileDataset) and not each.lines for each in datasets)
+        if in_folders and numbers != sorted(number or 0 for number in numbers):
+            assumed += (
+                " If it was trained with ImageFolder, which puts 10 before 2, give --classes."
+            )
+        return ClassList(_numbered(class_count)), assumed
+    if len(labels) != class_count:
+        return None
+    listed = ", ".join(f"{at} = {label}" for at, label in enumerate(labels[:_LISTED_LABELS]))
+    assumed = (
+        f"The {class_count} labels are taken as the model's classes in sorted order, as "
+        f"torchvision's ImageFolder numbers them ({listed}{_and_more(class_count)}); "
+        "give --classes if its order is another."
+    )
+    # As ids, numbers keep standing for these classes in a set that has only some of them.
+    return ClassList(tuple(labels), None if None in numbers else tuple(labels)), assumed
+
+
+def _shares_numbering(names: Sequence[str], classes: ClassList) -> bool:
+    """Whether positions among an .npz file's `classes` are also the model's indices."""
+    count = len(classes.names)
+    if classes.names == _numbered(count):
+        return len(names) == count or (len(names) < count and None in map(whole_number, names))
+    finder = ClassFinder(classes)
+    return len(names) == count and all(at in finder.find(name) for at, name in enumerate(names))
+
+
+def _by_name(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> dict[str, int]:
+    finder = ClassFinder(classes)
+    matches = {label: finder.find(label) for label in labels}
+    if unknown := [label for label, found in matches.items() if not found]:
+        listed = ", ".join(_with_suggestion(label, classes) for label in unknown[:_LISTED_LABELS])
+        raise DataError(
+            f"{_locate(dataset, unknown[0])}: {len(unknown)} of {len(labels)} labels name none of "
+            f"the model's classes: {listed}{_and_more(len(unknown))}. Its classes are "
+            f"{', '.join(map(repr, classes.names[:_LISTED_LABELS]))}"
+            f"{_and_more(len(classes.names))}. Mend the labels, or list the classes as the data "
+            "names them, in the order of the model's outputs, with --classes FILE."
+        )
+    for label, found in matches.items():
+        if len(found) > 1:
+            options = [f"{at} ({classes.ids[at]})" if classes.ids else str(at) for at in found]
+            raise DataError(
+                f"{_locate(dataset, label)}: the label {label!r} fits the classes "
+                f"{' and '.join(options)}. Label the images by index or id, or give these "
+                "classes different names with --classes FILE."
+            )
+    return {label: found[0] for label, found in matches.items()}
+
+
+def _by_number(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> dict[str, int]:
+    """Whole numbers may be ids, names or indices. All labels of a set are read the same way."""
+    finder = ClassFinder(classes)
+    if all(len(finder.by_id(label)) == 1 for label in labels):
+        return {label: finder.by_id(label)[0] for label in labels}
+    if not all(map(finder.find, labels)):
+        return _by_index(dataset, labels, classes)
+    named = _by_name(dataset, labels, classes)
+    if all(0 <= _number(label) < len(classes.names) for label in labels):
+        for label, index in named.items():
+            if index != _number(label):
+                raise DataError(
+                    f"{_locate(dataset, label)}: the label {label!r} is the name of class {index}, "
+                    f"but also the index of the class named {classes.names[_number(label)]!r}. "
+                    "Settle it with --classes FILE: a CSV file with the columns index, id and "
+                    "name, where id is the label as the data writes it."
+                )
+    return named
+
+
+def _by_index(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> dict[str, int]:
+    mapping = {label: _number(label) for label in labels}
+    count = len(classes.names)
+    for label, index in mapping.items():
+        if not 0 <= index < count:
+            from_one = min(mapping.values()) >= 1 and max(mapping.values()) == count
+            remedy = (
+                "The labels seem to count from 1: subtract 1 from each"
+                if from_one
+                else "Check that the data belongs to this model"
+            )
+            raise DataError(
+                f"{_locate(dataset, label)}: the label {label} is not among the model's class "
+                f"indices, 0 to {count - 1}. {remedy}, or list the classes as the data names them "
+                "with --classes FILE."
+            )
+    return mapping
+
+
+def _plain(text: str) -> str:
+    """Text without the differences of case, spacing, Unicode form and number format."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'").strip()
+    number = whole_number(text)
+    # Only between letters is a hyphen a space: "A-" and "A" are different grades.
+    spaced = re.sub(r"[\s_]+|(?<=\w)-(?=[^\W\d])", " ", text).strip()
+    return (spaced or text) if number is None else str(number)
+
+
+def _synonyms(name: str) -> list[str]:
+    return [_plain(part) for part in re.split(r",(?!\d)", name)]
+
+
+def _lookup(spellings: Iterable[Iterable[str]]) -> dict[str, list[int]]:
+    lookup: dict[str, list[int]] = {}
+    for index, keys in enumerate(spellings):
+        for key in set(keys) - {""}:
+            lookup.setdefault(key, []).append(index)
+    return lookup
+
+
+def _with_suggestion(label: str, classes: ClassList) -> str:
+    names = {_synonyms(name)[0]: name for name in classes.names}
+    close = difflib.get_close_matches(_plain(label), names, n=1)
+    return f"{label!r} (did you mean {names[close[0]]!r}?)" if close else repr(label)
+
+
+def _locate(dataset: Dataset, label: str) -> str:
+    return dataset.locate((dataset.labels or ()).index(label))
+
+
+def _number(label: str) -> int:
+    return whole_number(label) or 0
+
+
+def _numbered(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
+
+
+def _and_more(count: int) -> str:
+    return ", …" if count > _LISTED_LABELS else ""

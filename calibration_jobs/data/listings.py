@@ -1,0 +1,50 @@
+"""A CSV file of path, label and group."""
+
+import logging
+from pathlib import Path
+
+from ...models.errors import DataError
+from .files import FileDataset
+from .image_tables import LABEL_TITLES, ImageTable, holds_numbers
+
+logger = logging.getLogger(__name__)
+
+_GROUP_TITLES = (
+    *("group", "groupid", "groups", "patient", "patientid", "subject", "subjectid"),
+    *("lot", "lotid", "lotnumber", "case", "caseid", "study", "studyid"),
+)
+
+
+def open_listing(path: Path) -> FileDataset:
+    table = ImageTable(path)
+    if table.header is None:
+        label, group = _columns_by_position(table)
+    else:
+        label, group = _columns_by_title(table, table.header)
+    return table.dataset(table.rows(), label, group)
+
+
+def _columns_by_position(table: ImageTable) -> tuple[int | None, int | None]:
+    others = table.other_columns
+    if len(others) > 2 or (len(others) == 2 and others[0] < table.path_column):
+        raise DataError(
+            f"{table.path} has {len(others) + 1} columns and no header, so it is unclear which "
+            "holds the labels. Add a header line with 'path', 'label' and, if wanted, 'group'."
+        )
+    label, group, *_ = *others, None, None
+    return label, group
+
+
+def _columns_by_title(table: ImageTable, header: list[str]) -> tuple[int | None, int | None]:
+    label, group = table.column(LABEL_TITLES), table.column(_GROUP_TITLES)
+    unknown = [column for column in table.other_columns if column != group]
+    if label is None and unknown:
+        # Names are checked against the model's classes, but any numbers would pass as indices.
+        if len(unknown) == 1 and not holds_numbers(table.sample, unknown[0]):
+            return unknown[0], group
+        logger.warning(
+            "%s is read as unlabelled. If one of its columns (%s) holds labels, head it 'label'.",
+            table.path,
+            ", ".join(header[column] for column in unknown[:8]),
+        )
+    return label, group

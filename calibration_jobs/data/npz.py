@@ -1,0 +1,196 @@
+"""An .npz file, whose images are streamed out of the archive."""
+
+import hashlib
+import math
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from ...models.errors import DataError
+from .dataset import Dataset
+
+_IMAGES = "images.npy"
+_CHANNEL_COUNTS = (1, 3, 4)
+_TRANSPOSED_BYTES = 16 << 20
+UNLABELLED = -1
+
+
+class NpzDataset(Dataset):
+    """`images`, with optional `labels` and `classes`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._archive() as archive:
+            if _IMAGES not in archive.namelist():
+                found = ", ".join(name.removesuffix(".npy") for name in archive.namelist()[:8])
+                raise DataError(
+                    f"{path} has no array named 'images' (it has: {found or 'nothing'}). "
+                    "Save it with numpy.savez(file, images=..., labels=...)."
+                )
+            member = archive.getinfo(_IMAGES)
+            with archive.open(member) as stream:
+                self._shape, self._fortran_order, dtype = _read_header(stream)
+                self._offset = stream.tell()
+            _check_images(path, self._shape, dtype)
+            if member.file_size < self._offset + math.prod(self._shape):
+                raise EOFError("'images' is cut short")
+            labels = self._small_array(archive, "labels")
+            classes = self._small_array(archive, "classes")
+        self._identity = f"{self._shape} {member.CRC} {member.file_size}"
+        self.names = [str(row) for row in range(self._shape[0])]
+        self.class_names = None if classes is None else tuple(_texts(classes.ravel()))
+        # The labels as positions in `class_names`, or among the model's classes without those.
+        self.label_numbers: np.ndarray | None = None
+        if labels is not None:
+            self._take_labels(labels)
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self._identity.encode()).hexdigest()
+
+    def items(self, start: int = 0) -> Generator[np.ndarray, None, None]:
+        read = self._read_by_columns if self._fortran_order else self._read_by_rows
+        with self._archive() as archive, archive.open(_IMAGES) as stream:
+            for image in read(stream, start):
+                yield (image[..., 0] if self._shape[3:] == (1,) else image).copy()
+
+    def item(self, index: int) -> np.ndarray:
+        with closing(self.items(range(len(self))[index])) as images:
+            return next(images)
+
+    def locate(self, index: int) -> str:
+        return f"{self.path}, row {index}"
+
+    def _read_by_rows(self, stream: IO[bytes], start: int) -> Iterator[np.ndarray]:
+        size = math.prod(self._shape[1:])
+        stream.seek(self._offset + start * size)
+        for _ in range(start, len(self)):
+            yield np.frombuffer(stream.read(size), np.uint8).reshape(self._shape[1:])
+
+    def _read_by_columns(self, stream: IO[bytes], start: int) -> Iterator[np.ndarray]:
+        """In Fortran order each image is spread over the whole array, so unpack that to disk."""
+        step = max(1, _TRANSPOSED_BYTES // math.prod(self._shape[1:]))
+        with tempfile.TemporaryFile() as unpacked:
+            shutil.copyfileobj(stream, unpacked)
+            unpacked.flush()
+            images = np.memmap(unpacked, np.uint8, "r", self._offset, self._shape, "F")
+            for first in range(start, len(self), step):
+                yield from np.array(images[first : first + step], order="C")
+
+    @contextmanager
+    def _archive(self) -> Iterator[zipfile.ZipFile]:
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                yield archive
+        except OSError as error:
+            raise DataError(f"Cannot read {self.path}: {error.strerror or error}.") from error
+        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+            raise DataError(
+                f"{self.path} is damaged or not an .npz file ({error}). "
+                "Copy it again, or save it again with numpy.savez."
+            ) from error
+
+    def _small_array(self, archive: zipfile.ZipFile, name: str) -> np.ndarray | None:
+        if f"{name}.npy" not in archive.namelist():
+            return None
+        with archive.open(f"{name}.npy") as stream:
+            if _read_header(stream)[2].hasobject:
+                raise DataError(
+                    f"{self.path}: '{name}' holds pickled Python objects, which are not safe to "
+                    f"load. Save it as numbers or text: numpy.array(list({name}))."
+                )
+            stream.seek(0)
+            return npy.read_array(stream, allow_pickle=False)
+
+    def _take_labels(self, labels: np.ndarray) -> None:
+        if labels.shape[:1] != (len(self),):
+            raise DataError(
+                f"{self.path} has {len(self)} images, but 'labels' has shape {labels.shape}. "
+                "Save one label for each image."
+            )
+        labels = labels.reshape(len(self), -1)
+        if labels.dtype.kind in "SU" and labels.shape[1] == 1:
+            self.labels = [text or None for text in _texts(labels[:, 0])]
+            return
+        self.label_numbers = numbers = _label_numbers(self.path, labels)
+        texts: dict[int, str | None] = {UNLABELLED: None}
+        for number in np.unique(numbers[numbers != UNLABELLED]).tolist():
+            if self.class_names is None:
+                texts[number] = str(number)
+            elif 0 <= number < len(self.class_names):
+                texts[number] = self.class_names[number]
+            else:
+                raise DataError(
+                    f"{self.locate(int(np.argmax(numbers == number)))}: label {number} is not a "
+                    f"position among the {len(self.class_names)} 'classes'. Count labels from 0."
+                )
+        self.labels = [texts[number] for number in numbers.tolist()] if len(texts) > 1 else None
+        if set(texts) == {UNLABELLED, 1} and UNLABELLED in numbers:
+            self.label_fault = (
+                f"{self.path} has the labels -1 and 1, but -1 stands for an unlabelled image. "
+                "Number two classes 0 and 1."
+            )
+
+
+def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    major, _ = npy.read_magic(stream)
+    return (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(stream)
+
+
+def _check_images(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    if dtype != np.uint8:
+        raise DataError(
+            f"{path}: 'images' is {dtype}, not uint8. Save the pixels as 0 to 255, before any "
+            "normalisation; for values from 0 to 1, that is (images * 255).round().astype('uint8')."
+        )
+    if 0 in shape:
+        raise DataError(f"{path}: 'images' has shape {shape} and is empty. Save it with images.")
+    if len(shape) == 4 and shape[3] in _CHANNEL_COUNTS:
+        return
+    if len(shape) == 3 and shape[2] != 3:
+        return
+    if len(shape) == 4 and shape[1] in _CHANNEL_COUNTS:
+        remedy = "Its channels come first (NCHW): save images.transpose(0, 2, 3, 1)."
+    elif len(shape) == 3:
+        remedy = "If this is one colour image, save images[None]."
+    else:
+        remedy = "Reshape it, with 1, 3 or 4 channels."
+    raise DataError(
+        f"{path}: 'images' has shape {shape}, not (N, height, width) or "
+        f"(N, height, width, channels). {remedy}"
+    )
+
+
+def _label_numbers(path: Path, labels: np.ndarray) -> np.ndarray:
+    """Class numbers from one column of them, or from one-hot rows."""
+    if labels.dtype.kind not in "biuf" or labels.shape[1] == 0:
+        valid, numbers = np.zeros(len(labels), bool), labels
+    elif labels.shape[1] == 1:
+        numbers = labels[:, 0].astype(np.float64)
+        numbers[np.isnan(numbers)] = UNLABELLED
+        valid = (numbers == numbers.round()) & (np.abs(numbers) < 2**53)
+    else:
+        valid = ((labels == 1).sum(axis=1) == 1) & (np.count_nonzero(labels, axis=1) == 1)
+        numbers = labels.argmax(axis=1)
+    if not valid.all():
+        row = int(valid.argmin())
+        raise DataError(
+            f"{path}, row {row}: the label {np.array2string(labels[row], threshold=12)} does not "
+            "name one class. Save a whole number, a name or a one-hot row for each image."
+        )
+    return numbers.astype(np.int64)
+
+
+def _texts(values: np.ndarray) -> list[str]:
+    return [
+        (value.decode("utf-8", "replace") if isinstance(value, bytes) else str(value)).strip()
+        for value in values.tolist()
+    ]

@@ -1,0 +1,45 @@
+"""Telling the forms of DATA apart."""
+
+from pathlib import Path
+
+from ...models.errors import DataError
+from .dataset import Dataset
+from .files import FileDataset, has_image_suffix, printable, starts_like_image
+from .folders import open_folder
+from .listings import open_listing
+from .npz import NpzDataset
+
+_FORMS = "a folder of images, an image, a CSV file or an .npz file"
+_ARCHIVE_SUFFIXES = {".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"}
+_OTHER_DATA_SUFFIXES = {
+    ".npy",
+    ".pt",
+    ".pth",
+    ".pkl",
+    ".h5",
+    ".hdf5",
+    ".parquet",
+    ".json",
+    ".jsonl",
+}
+
+
+def open_dataset(path: str | Path) -> Dataset:
+    """List a folder, an image, a table or an .npz file. No image is decoded yet."""
+    path = Path(path).expanduser()
+    try:
+        path.stat()
+    except OSError as error:
+        raise DataError(f"Cannot open {path}: {error.strerror}. Give {_FORMS}.") from error
+    if path.is_dir():
+        return open_folder(path)
+    suffix = path.suffix.lower()
+    if suffix == ".npz":
+        return NpzDataset(path)
+    if has_image_suffix(path.name) or starts_like_image(str(path)):
+        return FileDataset(path, [printable(path.name)], [str(path.resolve())])
+    if suffix in _ARCHIVE_SUFFIXES:
+        raise DataError(f"{path} is an archive. Unpack it, and give what it holds.")
+    if suffix in _OTHER_DATA_SUFFIXES:
+        raise DataError(f"{path}: data is not read from {suffix} files. Give {_FORMS}.")
+    return open_listing(path)

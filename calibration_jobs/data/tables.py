@@ -1,0 +1,149 @@
+"""Text files and tables, as people and spreadsheets save them."""
+
+import codecs
+import csv
+import io
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from ...models.errors import DataError
+
+# In order of preference: commas also occur inside names and numbers.
+_DELIMITERS = "\t;,|"
+_SAMPLE_LINES = 100
+_DELIMITER_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*', re.IGNORECASE)
+_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0+)?")
+_WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_LARGEST_TEXT_BYTES = 1 << 30
+_HEAD_BYTES = 4096
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+class Row(NamedTuple):
+    """Trimmed cells, of which the last is not empty."""
+
+    line: int
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+def read_text(path: Path) -> str:
+    """The file's text, whatever its encoding, with every line ending in a line feed."""
+    try:
+        with path.open("rb") as stream:
+            head = stream.read(_HEAD_BYTES)
+            encoding = _encoding(path, head)
+            if path.stat().st_size > _LARGEST_TEXT_BYTES:
+                raise DataError(f"{path} is larger than 1 GB. Split it into several files.")
+            content = head + stream.read()
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        if encoding != "utf-8":
+            raise DataError(f"{path} is not whole {encoding} text. Save it as UTF-8.") from error
+        text = content.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+    # Files that were joined carry byte-order marks in the middle too, and DOS ends with Ctrl-Z.
+    text = text.replace("\ufeff", "").removesuffix("\x1a")
+    return re.sub(r"\r\r\n|\r\n?", "\n", text)
+
+
+def parse_rows(text: str, path: Path) -> Iterator[Row]:
+    """The rows of a table that are not empty, whichever delimiter it uses."""
+    declared = _DELIMITER_LINE.fullmatch(next(_lines(text), "").rstrip("\n"))
+    delimiter = declared[1] if declared else _guess_delimiter(text)
+    # csv takes the rest of the file as one cell when a quote is never closed. An extra empty
+    # line shows that up, since it then lands in that cell.
+    lines = chain(_lines(text), ["\n"])
+    last_line = text.count("\n") + (not text.endswith("\n")) + 1
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    if declared:
+        next(reader)
+    line = reader.line_num + 1
+    try:
+        for cells in reader:
+            if cells and reader.line_num == last_line:
+                raise csv.Error("a quotation mark is never closed")
+            if trimmed := _trim(cells):
+                yield Row(line, trimmed)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(
+            f"{path}, line {line}: {error}. Check the quotation marks on this line."
+        ) from error
+
+
+def header_key(cell: str) -> str:
+    """A column's title without case, spaces or punctuation."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", cell).casefold()))
+
+
+def find_column(header: Sequence[str], titles: Iterable[str]) -> int | None:
+    """The column with the earliest of `titles`, which are written as `header_key` gives them."""
+    keys = [header_key(cell) for cell in header]
+    return next((keys.index(title) for title in titles if title in keys), None)
+
+
+def whole_number(text: str) -> int | None:
+    """The value of "3", "03" or "3.0"."""
+    match = _WHOLE_NUMBER.fullmatch(text)
+    return int(match[1]) if match else None
+
+
+def _encoding(path: Path, head: bytes) -> str:
+    if head.startswith(_WORKBOOK_SIGNATURES):
+        raise DataError(
+            f"{path} is a workbook or an archive, not text. "
+            "Save the sheet as CSV, or unpack the archive, and give that."
+        )
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if head.startswith(mark):
+            return encoding
+    if b"\0" not in head:
+        return "utf-8"
+    # In UTF-16, mostly Latin text has a zero in every second byte, and hardly any in the others.
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 50:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    raise DataError(f"{path} is not a text file. Give a table saved as CSV.")
+
+
+def _lines(text: str) -> Iterator[str]:
+    # StringIO would hold a second copy of the text at four bytes a character.
+    return (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
+
+
+def _guess_delimiter(text: str) -> str:
+    """The delimiter that splits the most lines into one and the same number of cells."""
+    sample = "".join(islice(filter(str.strip, _lines(text)), _SAMPLE_LINES))
+
+    def agreement(delimiter: str) -> int:
+        reader = csv.reader(io.StringIO(sample), delimiter=delimiter, skipinitialspace=True)
+        try:
+            widths = Counter(len(cells) for cells in reader if len(cells) > 1)
+        except csv.Error:
+            return 0
+        return max(widths.values(), default=0)
+
+    best = max(_DELIMITERS, key=agreement)
+    return best if agreement(best) else "\t"
+
+
+def _trim(cells: list[str]) -> list[str]:
+    trimmed = [cell.strip().strip("\u200b") for cell in cells]
+    while trimmed and not trimmed[-1]:
+        trimmed.pop()
+    return trimmed

@@ -1,0 +1,158 @@
+"""Results as JSON Lines, CSV or Parquet, written as they come."""
+
+import csv
+import io
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from types import ModuleType
+from typing import IO, Any
+
+import orjson
+
+from ..errors import SettingsError
+from ..extras import require
+
+Row = dict[str, Any]
+
+CSV_COLUMNS = (
+    *("input", "label", "class_index", "confidence", "map_confidence"),
+    *("ood", "ood_p_value", "ood_score", "ood_signals", "unusual_signals"),
+    *("top", "prediction_set", "entropy", "logit_std"),
+    *("id", "model", "version", "error_code", "error_message"),
+)
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_ROW_GROUP_SIZE = 8192
+
+
+def check_results_path(path: Path) -> None:
+    """Fail now, not after hours of scoring, if results cannot be written to `path`."""
+    if path.is_dir():
+        raise SettingsError(f"{path} is a folder. Name a file, such as {path / 'results.jsonl'}.")
+    if path.suffix.lower() not in _WRITERS:
+        raise SettingsError(
+            f"The name {path} does not say which format to write. "
+            f"End it in one of {', '.join(_WRITERS)}."
+        )
+    if path.suffix.lower() == ".parquet":
+        _pyarrow("pyarrow.parquet")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir():
+        raise SettingsError(f"Cannot write {path}: {folder} is a file. Choose another place.")
+
+
+def write_results(rows: Iterable[Row], path: Path) -> int:
+    """Write `rows` in the format of the suffix, whole or not at all. Returns how many."""
+    check_results_path(path)
+    count = 0
+
+    def counted() -> Iterator[Row]:
+        nonlocal count
+        for row in rows:
+            count += 1
+            yield row
+
+    target = path.resolve()  # Write through a link, and leave the link in place.
+    partial = target.with_name(f".{secrets.token_hex(6)}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        stream = partial.open("xb")
+    except OSError as error:
+        raise SettingsError(
+            f"Cannot write {path}: {error.strerror}. Choose another place."
+        ) from error
+    try:
+        with stream:
+            _WRITERS[path.suffix.lower()](counted(), stream)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    return count
+
+
+def jsonl_lines(rows: Iterable[Row]) -> Iterator[bytes]:
+    return (_json(row) + b"\n" for row in rows)
+
+
+def csv_lines(rows: Iterable[Row]) -> Iterator[bytes]:
+    """The header, then a line a row."""
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
+    for cells in chain([CSV_COLUMNS], map(_csv_cells, rows)):
+        writer.writerow(cells)
+        yield buffer.getvalue().encode("utf-8", "backslashreplace")
+        buffer.seek(0)
+        buffer.truncate()
+
+
+def _json(value: Any) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _csv_cells(row: Row) -> list[Any]:
+    error = {f"error_{key}": value for key, value in (row.get("error") or {}).items()}
+    flat = {**row, **(row.get("uncertainty") or {}), **error}
+    return [_csv_cell(flat.get(column)) for column in CSV_COLUMNS]
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, str):
+        # A spreadsheet would run a file named "=cmd|..." as a formula.
+        return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
+    return None if value is None else _json(value).decode()
+
+
+def _write_jsonl(rows: Iterator[Row], stream: IO[bytes]) -> None:
+    stream.writelines(jsonl_lines(rows))
+
+
+def _write_csv(rows: Iterator[Row], stream: IO[bytes]) -> None:
+    stream.writelines(csv_lines(rows))
+
+
+def _write_parquet(rows: Iterator[Row], stream: IO[bytes]) -> None:
+    arrow = _pyarrow("pyarrow")
+    schema = _parquet_schema(arrow)
+    with _pyarrow("pyarrow.parquet").ParquetWriter(stream, schema) as writer:
+        while group := list(islice(rows, _ROW_GROUP_SIZE)):
+            writer.write_table(arrow.Table.from_pylist(group, schema))
+
+
+def _parquet_schema(arrow: ModuleType) -> Any:
+    """Fixed, since a schema inferred from the first rows would be wrong if they are errors."""
+    text, number, index = arrow.string(), arrow.float64(), arrow.int64()
+    candidate = arrow.struct({"label": text, "class_index": index, "probability": number})
+    return arrow.schema(
+        {
+            "id": text,
+            "input": text,
+            "label": text,
+            "class_index": index,
+            "confidence": number,
+            "map_confidence": number,
+            "ood": arrow.bool_(),
+            "ood_p_value": number,
+            "ood_score": number,
+            "ood_signals": arrow.map_(text, number),
+            "unusual_signals": arrow.list_(text),
+            "top": arrow.list_(candidate),
+            "prediction_set": arrow.list_(text),
+            "uncertainty": arrow.struct({"entropy": number, "logit_std": number}),
+            "model": text,
+            "version": text,
+            "error": arrow.struct({"code": text, "message": text}),
+        }
+    )
+
+
+def _pyarrow(module: str) -> ModuleType:
+    return require(module, extra="parquet", purpose="Writing Parquet")
+
+
+_WRITERS: dict[str, Callable[[Iterator[Row], IO[bytes]], None]] = {
+    ".jsonl": _write_jsonl,
+    ".ndjson": _write_jsonl,
+    ".csv": _write_csv,
+    ".parquet": _write_parquet,
+}
