@@ -99,12 +99,13 @@ def _is_layer(node: onnx.NodeProto) -> bool:
 
 
 def _only_classifier(heads: list[Head]) -> Head:
-    # Logits and probabilities may both be outputs, of one layer.
-    closed = [head for head in heads if head.closing]
     named = [head for head in heads if head.output.lower() == "logits"]
-    for group in (closed, heads, named):
+    normalised = [head for head in heads if head.closing in ("Softmax", "LogSoftmax")]
+    for group in (heads, named, normalised):
         if len({head.linear.output[0] for head in group}) == 1:
-            return group[0]
+            # Where both logits and probabilities are outputs, the latter tell the closing op.
+            same_layer = [head for head in heads if head.linear is group[0].linear]
+            return next((head for head in same_layer if head.closing), group[0])
     raise ModelError(
         f"The model has several heads ({', '.join(head.output for head in heads)}), and a bundle "
         "calibrates one. Keep only its output, for instance with onnx.utils.extract_model."

@@ -104,5 +104,5 @@ def input_adapter(model: onnx.ModelProto, layout: InputLayout) -> list[onnx.Node
     return new.nodes
 
 
-def pixels_input(batch: int | None, shape: tuple[int, int, int]) -> onnx.ValueInfoProto:
+def pixels_input(batch: int | None, shape: tuple[int | None, ...]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, [batch or "n", *shape])

@@ -37,7 +37,8 @@ def run_probe(
     names = [new.add("Identity", name) for name in values]
     names += [new.add("Shape", name) for name in shapes]
     graph = flow.extract(
-        [pixels_input(layout.batch, shape)],
+        # The declared sizes, so that a size that does not fit is a failed run, not a bad graph.
+        [pixels_input(layout.batch, (layout.channels, layout.height, layout.width))],
         [onnx.ValueInfoProto(name=name) for name in names],
         [*input_adapter(flow.model, layout), *new.nodes],
     )

@@ -70,7 +70,7 @@ def _check_size(path: Path, size: int) -> None:
     if size > MAX_BYTES:
         raise ModelError(
             f"{path} takes {size / 2**30:.1f} GB with its weights, and a bundle holds a network "
-            "of up to 2 GB. Export it in float16, or use a smaller flow."
+            "of up to 2 GB. Export it in float16, or use a smaller network."
         )
 
 

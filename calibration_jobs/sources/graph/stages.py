@@ -1,4 +1,4 @@
-"""Find the earlier stages of a convolutional flow, and pool them."""
+"""Find the earlier stages of a convolutional network, and pool them."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -15,8 +15,6 @@ _POOLING_OPS = (
 )
 # ONNX defines these on NCHW only, so they reveal where the channels are.
 _CONVOLUTIONS = ("Conv", "FusedConv", "ConvInteger", "QLinearConv")
-# A padded or quantised tensor only restates the one before it.
-_RESTATING_OPS = ("Pad", "QuantizeLinear")
 _AXIS_LOSING_OPS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Gather", "SplitToSequence")
 _NCHW = (0, 1, 2, 3)
 
@@ -45,9 +43,16 @@ def possible_taps(flow: Dataflow, features: str) -> list[Tap]:
             readers[name] -= 1
         unread = {name for name in (*unread, *node.output) if readers[name]}
         name = node.output[0]
-        if unread == {name} and name in orders and node.op_type not in _RESTATING_OPS:
+        if unread == {name} and name in orders and not _restates(flow, node):
             taps.append(Tap(name, orders[name], node.op_type in _POOLING_OPS))
     return taps
+
+
+def _restates(flow: Dataflow, node: onnx.NodeProto) -> bool:
+    """Whether a node gives only a padded or quantised form of an earlier tensor."""
+    while node.op_type in ("Transpose", "Identity", "Cast") and node.input[0] in flow.producer:
+        node = flow.producer[node.input[0]]
+    return node.op_type in ("Pad", "QuantizeLinear")
 
 
 def _axis_orders(flow: Dataflow, nodes: list[onnx.NodeProto]) -> dict[str, tuple[int, ...]]:

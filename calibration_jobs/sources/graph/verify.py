@@ -20,7 +20,7 @@ def tolerance_for(flow: Dataflow) -> float:
     is_coarse = any(
         tensor.data_type == TensorProto.FLOAT16 for tensor in flow.initializers.values()
     ) or any(
-        node.op_type == "QuantizeLinear" or attribute(node, "to") == TensorProto.FLOAT16
+        "quantize" in node.op_type.lower() or attribute(node, "to") == TensorProto.FLOAT16
         for node in flow.nodes
     )
     return 2e-2 if is_coarse else 2e-4
