@@ -1,0 +1,140 @@
+"""Reading checkpoints as training scripts save them, without running any code in them."""
+
+import argparse
+import pickle
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import nn
+
+from ...models.errors import ModelError
+from ...models.networks.weights import Weights, load_weights
+from .torch_source import summary
+
+# Where training scripts put the weights, most usual first.
+WRAPPERS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "module")
+# Plain values that are often saved beside the weights: arguments, and a NumPy best accuracy.
+_NUMPY_SCALAR: Any = np.float64(0).__reduce__()[0]
+PLAIN_VALUES: list[Any] = [
+    argparse.Namespace,
+    _NUMPY_SCALAR,
+    (_NUMPY_SCALAR, "numpy.core.multiarray.scalar"),  # its name in NumPy 1
+    np.dtype,
+    *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64")),
+]
+# DataParallel and torch.compile, which may wrap the network or any part of it.
+WRAPPER_MODULES = re.compile(r"(?<![^.])(module|_orig_mod)\.")
+OLD_DENSENET_LAYER = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])\.")
+
+
+def load_checkpoint(network: nn.Module, path: Path) -> tuple[str, ...]:
+    """Load the file into `network`, and return a sentence for each assumption."""
+    weights, notes = read_checkpoint(path)
+    try:
+        return (*notes, *load_weights(network, align_keys(weights, network.state_dict().keys())))
+    except ModelError as error:
+        raise ModelError(f"{path.name}: {error}") from error
+
+
+def read_checkpoint(path: Path) -> tuple[Weights, list[str]]:
+    """The file's tensors on the CPU, and a note if it holds more than one set of them."""
+    found = _find_weights(_read(path))
+    if not found:
+        raise ModelError(
+            f"{path.name} holds no state dict. Save one: torch.save(network.state_dict(), FILE)"
+        )
+    chosen = next((place for place in WRAPPERS if place in found), next(iter(found)))
+    others = [place for place in found if place != chosen]
+    if others and chosen not in WRAPPERS:
+        raise ModelError(
+            f"{path.name} holds several sets of weights ({', '.join(found)}). "
+            "Save the deployed one in a file of its own."
+        )
+    weights = dict(found[chosen])
+    if broken := [key for key, tensor in weights.items() if tensor.isnan().any()]:
+        raise ModelError(f"{path.name} has NaN in {broken[0]}. Use an earlier checkpoint.")
+    note = f"The weights are those under {chosen!r} in {path.name}, not {', '.join(others)}."
+    return weights, [note] if others else []
+
+
+def align_keys(weights: Weights, expected: Collection[str]) -> Weights:
+    """`weights` under the names in `expected`, as far as they differ only by wrappers."""
+
+    def plain(key: str) -> str:
+        return OLD_DENSENET_LAYER.sub(r"\1\2.", WRAPPER_MODULES.sub("", key))
+
+    names = {plain(key): key for key in expected}
+    keys = [plain(key) for key in weights]
+    # A training harness keeps the network in an attribute: "model.", "net.", "backbone.".
+    prefixes = {"".join(f"{part}." for part in key.split(".")[:n]) for key in keys for n in (1, 2)}
+    prefix = max(
+        ["", *sorted(prefixes)],
+        key=lambda prefix: len(names.keys() & {key.removeprefix(prefix) for key in keys}),
+    )
+    bare = [key.removeprefix(prefix) for key in keys]
+    aligned = dict(zip((names.get(key, key) for key in bare), weights.values(), strict=True))
+    # Two tensors under one name would hide one of them from the check for unexpected keys.
+    return aligned if len(aligned) == len(weights) else weights
+
+
+def require_safe_torch() -> None:
+    release = tuple(int(number) for number in re.findall(r"\d+", torch.__version__)[:2])
+    if release < (2, 10):
+        raise ModelError(
+            f"With torch {torch.__version__}, a checkpoint can run code as it loads. "
+            'Run pip install "torch>=2.10", or use a .safetensors file.'
+        )
+
+
+def _read(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    if start.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{path.name} is only a Git LFS pointer. Fetch it: git lfs pull")
+    is_safetensors = start[8:9] == b"{"
+    if not is_safetensors:
+        require_safe_torch()
+    try:
+        if is_safetensors:
+            return safetensors.torch.load(path.read_bytes())
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.serialization.safe_globals(PLAIN_VALUES),
+        ):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise ModelError(_why_unreadable(path, error)) from error
+
+
+def _why_unreadable(path: Path, error: Exception) -> str:
+    remedy = "Where you trust it, load it and save only torch.save(network.state_dict(), FILE)"
+    if "TorchScript" in str(error):
+        return f"{path.name} is a TorchScript program. {remedy}, or export it to ONNX."
+    if isinstance(error, pickle.UnpicklingError) and (
+        culprit := re.search(r"GLOBAL ([\w.]+)", str(error))
+    ):
+        return f"{path.name} holds a Python object ({culprit[1]}) that could run code. {remedy}."
+    cause = "" if isinstance(error, pickle.UnpicklingError) else f" ({summary(error)})"
+    return f"{path.name} is not a whole torch or safetensors checkpoint{cause}. Copy it again."
+
+
+def _find_weights(content: Any, place: str = "") -> dict[str, Mapping[str, torch.Tensor]]:
+    """Every state dict in `content`, by the keys that lead to it."""
+    if not isinstance(content, Mapping) or not content:
+        return {}
+    if all(isinstance(key, str) and torch.is_tensor(value) for key, value in content.items()):
+        return {place: content}
+    found = {}
+    for key, value in content.items():
+        if isinstance(key, str) and not key.lower().startswith("optim"):
+            found |= _find_weights(value, f"{place}/{key}" if place else key)
+    return found

@@ -1,0 +1,94 @@
+"""From a torch network to a verified backbone and last layer."""
+
+import hashlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from ...models.arrays import Activations
+from ...models.backbone import Backbone
+from ...models.engines import open_engine
+from ...models.errors import ModelError
+from ...models.networks.recipe import Recipe
+from ...models.networks.weights import input_channels, serialise_weights
+from ...models.preprocessing import Preprocessing
+from .export import ScoresOnly, export_onnx, run_module
+from .graph import SplitModel, split_model
+from .matching import agree, find_taps
+from .network import Network, model_name, settle_classes, versions
+from .settings import settle_preprocessing
+from .torch_source import TorchSource
+
+CLOSINGS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
+    None: np.asarray,
+    "Softmax": partial(special.softmax, axis=1),
+    "LogSoftmax": partial(special.log_softmax, axis=1),
+    "Sigmoid": special.expit,
+}
+
+
+def convert(source: TorchSource, given: dict[str, Any]) -> Network:
+    channels = input_channels(source.module)
+    if source.architecture is None and channels not in (1, 3):
+        channels = None  # in unknown code, the first convolution listed need not see the image
+    title = source.checkpoint.name if source.checkpoint and not source.classes else source.title
+    preprocessing, notes = settle_preprocessing(
+        title, declared=source.preprocessing, given=given, channels=channels
+    )
+    network = ScoresOnly(source.module)
+    probes = _probes(preprocessing)
+    outputs = run_module(network, probes)
+    split = split_model(export_onnx(network, preprocessing.shape), shape=preprocessing.shape)
+    backbone = Backbone(split.onnx)
+    activations = open_engine(backbone, engine="onnxruntime", device="cpu").run(probes)
+    _verify(source.title, split, activations, outputs)
+
+    weights = serialise_weights(source.module)
+    if source.architecture is not None:
+        if taps := find_taps(source.module, probes, activations, split.stage_shapes):
+            backbone = Backbone(split.onnx, Recipe(source.architecture, *taps).to_json(), weights)
+        else:
+            notes.append("The torch engine cannot run this network; ONNX Runtime can.")
+    classes, class_note = settle_classes(title, source.classes, split.last_layer)
+    return Network(
+        backbone=backbone,
+        last_layer=split.last_layer,
+        preprocessing=preprocessing,
+        classes=classes,
+        name=model_name(source.name),
+        provenance=_provenance(source, weights),
+        notes=(*source.notes, *notes, class_note),
+    )
+
+
+def _probes(preprocessing: Preprocessing) -> np.ndarray:
+    """Noise of three contrasts: not as many images as were traced, nor the same ones."""
+    noise = np.random.default_rng(0).random((3, *preprocessing.shape), dtype=np.float32)
+    contrast = np.array([1.0, 0.4, 0.1], np.float32).reshape(3, 1, 1, 1)
+    return preprocessing.normalise(0.5 + contrast * (noise - 0.5))
+
+
+def _verify(title: str, split: SplitModel, activations: Activations, outputs: np.ndarray) -> None:
+    logits = split.last_layer.logits(activations.features)
+    if not agree(CLOSINGS[split.closing](logits), outputs):
+        raise ModelError(
+            f"The ONNX export of {title} does not give the network's own outputs. Its forward() "
+            "may branch on the image's values or the batch size, or be random in evaluation mode. "
+            "Make it compute one fixed function of each image."
+        )
+
+
+def _provenance(source: TorchSource, weights: bytes) -> dict[str, str]:
+    provenance = {"source": source.title}
+    if source.checkpoint is None:
+        digest = hashlib.sha256(weights)
+    else:
+        provenance["weights"] = source.checkpoint.name
+        with source.checkpoint.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+    return (
+        provenance | {"weights_sha256": digest.hexdigest()} | versions("torch", *source.libraries)
+    )

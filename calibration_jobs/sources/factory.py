@@ -1,0 +1,142 @@
+"""file.py:factory and package.module:factory: a network that the user's own code builds."""
+
+import difflib
+import importlib
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ...models.errors import ModelError
+from .checkpoint import load_checkpoint
+from .torch_source import TorchSource, did_you_mean, located
+
+# Stands in as the package of a file that is in none, so that its relative imports work.
+LOOSE_FILES = "_laplace_serve_factory"
+
+
+@contextmanager
+def open_factory(source: str, weights: Path | None) -> Iterator[TorchSource]:
+    """The user's code can be imported until the block ends, since forward() may import too."""
+    place, _, attribute = source.rpartition(":")
+    if place.endswith(".py"):
+        file = Path(place).expanduser().absolute()
+        if not file.is_file():
+            raise ModelError(f"There is no file {place}. Pass --model path/to/file.py:factory.")
+        module_name, folders = _locate(file)
+        _check_name_is_free(module_name.partition(".")[0], folders)
+        title, name = f"{file.name}:{attribute}", file.stem
+    else:
+        module_name, folders = place, [Path.cwd()]
+        title, name = source, attribute
+    with _importable(folders):
+        network = _build(title, _find(module_name, attribute))
+        notes = (f"No --weights were given, so the weights are those that {title} loads.",)
+        if weights is not None:
+            notes = load_checkpoint(network, weights)
+        yield TorchSource(network, title=title, name=name, checkpoint=weights, notes=notes)
+
+
+def _locate(file: Path) -> tuple[str, list[Path]]:
+    """The file's module name, and the folders in which its imports may start."""
+    root = file.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    parts = file.relative_to(root).with_suffix("").parts
+    if root == file.parent:
+        parts = (LOOSE_FILES, *parts)
+    return ".".join(parts).removesuffix(".__init__"), [root, file.parent, Path.cwd()]
+
+
+def _check_name_is_free(package: str, folders: list[Path]) -> None:
+    """Python would hand back the package that it already has, and so another network."""
+    if package in sys.modules and not _lies_in(package, folders[:1]):
+        raise ModelError(
+            f"The factory lies in {folders[0] / package}, but another package named {package} is "
+            "already imported. Rename the folder, or move the factory out of it."
+        )
+
+
+@contextmanager
+def _importable(folders: list[Path]) -> Iterator[None]:
+    """Put `folders` on the import path, and afterwards forget what was imported from them."""
+    path_before, modules_before = list(sys.path), set(sys.modules)
+    sys.path[:0] = map(str, folders)
+    package = ModuleSpec(LOOSE_FILES, None, is_package=True)
+    package.submodule_search_locations = [str(folders[0])]
+    sys.modules[LOOSE_FILES] = module_from_spec(package)
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        imported = set(sys.modules) - modules_before
+        own = {name for name in imported if "." not in name and _lies_in(name, folders)}
+        for name in imported:
+            if name.partition(".")[0] in own | {LOOSE_FILES}:
+                del sys.modules[name]
+        sys.path[:] = path_before
+
+
+def _lies_in(name: str, folders: list[Path]) -> bool:
+    spec = getattr(sys.modules[name], "__spec__", None)
+    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+    return any(place and Path(place).parent in folders for place in places)
+
+
+def _find(module_name: str, attribute: str) -> Any:
+    shown = module_name.removeprefix(f"{LOOSE_FILES}.")
+    try:
+        found = importlib.import_module(module_name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(
+            f"{error.name}."
+        ):
+            raise ModelError(_no_such_module(shown, attribute)) from error
+        remedy = ""
+        if isinstance(error, SystemExit):
+            remedy = ' Put its script part under if __name__ == "__main__".'
+        raise ModelError(f"Importing {shown} failed with {located(error)}.{remedy}") from error
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            raise ModelError(f"{shown} has no {part!r}.{did_you_mean(part, dir(found))}")
+        found = getattr(found, part)
+    return found
+
+
+def _no_such_module(name: str, attribute: str) -> str:
+    libraries = {"timm": "timm", "torchvision": "torchvision", "tv": "torchvision"}
+    libraries |= dict.fromkeys(("hf", "huggingface", "transformers"), "hf")
+    close = difflib.get_close_matches(name.lower(), libraries, n=1)
+    if close:
+        return f"There is no module {name!r}. Did you mean {libraries[close[0]]}:{attribute}?"
+    return (
+        f"There is no module {name!r} in the current folder or the installed packages. "
+        f"Run from the folder that holds it, or pass path/to/file.py:{attribute}."
+    )
+
+
+def _build(title: str, factory: Any) -> nn.Module:
+    network = factory
+    if callable(factory) and not isinstance(factory, nn.Module):
+        try:
+            inspect.signature(factory).bind()
+        except (TypeError, ValueError) as error:
+            raise ModelError(
+                f"{title} cannot be called without arguments ({error}). "
+                "Write a function that takes none and returns the network."
+            ) from error
+        try:
+            network = factory()
+        except (Exception, SystemExit) as error:
+            raise ModelError(f"{title} failed with {located(error)}.") from error
+    if not isinstance(network, nn.Module):
+        raise ModelError(f"{title} gives a {type(network).__name__}. Return a torch.nn.Module.")
+    # Neither torch.compile's wrapper nor DataParallel can be exported.
+    network = getattr(network, "_orig_mod", network)
+    return network.module if isinstance(network, nn.DataParallel) else network

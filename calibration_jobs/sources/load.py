@@ -1,0 +1,110 @@
+"""Telling the kinds of SOURCE apart. Torch is imported only for those that need it."""
+
+import difflib
+import re
+from pathlib import Path
+from typing import Any
+
+from ...models.errors import ModelError, SettingsError
+from ...models.extras import require
+from ...models.networks import ARCHITECTURES, DESCRIPTION_FILE
+from .network import Network
+from .onnx_file import load_onnx
+
+LIBRARIES = ("timm", "torchvision", "hf")
+CHECKPOINT_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".tar", ".pkl")
+FOREIGN_SUFFIXES = (".h5", ".keras", ".pb", ".tflite", ".engine", ".plan", ".mlmodel", ".pt2")
+FACTORY = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
+FORMS = (
+    "A model is one of: model.onnx, timm:NAME, torchvision:NAME, hf:REPOSITORY, file.py:factory, "
+    f"a trained network's folder, or, with --weights, {', '.join(ARCHITECTURES)}."
+)
+
+
+def load_network(
+    source: str, *, weights: Path | None = None, preprocessing: dict[str, Any] | None = None
+) -> Network:
+    """Read `source`. The settings in `preprocessing` overrule those that it declares."""
+    settings = preprocessing or {}
+    kind, name = _classify(source)
+    if weights is not None:
+        weights = Path(weights).expanduser()
+        if kind in ("onnx", "checkpoint", "folder"):
+            raise SettingsError(f"{source} holds its own weights. Leave out --weights.")
+        if not weights.is_file():
+            raise ModelError(f"There is no file {weights}. Pass a checkpoint file to --weights.")
+    if kind == "onnx":
+        return load_onnx(Path(name), settings)
+
+    require("torch", extra="torch", purpose=f"The model {source}")
+    from . import builtin, factory, huggingface, timm_models, torchvision_models
+    from .convert import convert
+
+    if kind == "factory":
+        with factory.open_factory(name, weights) as opened:
+            return convert(opened, settings)
+    if kind == "checkpoint":
+        return convert(builtin.open_checkpoint(Path(name)), settings)
+    if kind == "folder":
+        return convert(builtin.open_folder(Path(name)), settings)
+    open_named = {
+        "builtin": builtin.open_builtin,
+        "timm": timm_models.open_timm,
+        "torchvision": torchvision_models.open_torchvision,
+        "hf": huggingface.open_huggingface,
+    }[kind]
+    return convert(open_named(name, weights), settings)
+
+
+def _classify(source: str) -> tuple[str, str]:
+    """The kind of source, and its name or path."""
+    prefix, _, name = source.partition(":")
+    if prefix in LIBRARIES and name:
+        return prefix, name
+    path = Path(source).expanduser()
+    if (path / DESCRIPTION_FILE).is_file():
+        return "folder", str(path)
+    if source in ARCHITECTURES:
+        return "builtin", source
+    if source and path.is_dir():
+        raise ModelError(f"{source} is a folder, but not a trained network's. {_inside(path)}")
+    if path.is_file():
+        return _file_kind(path), str(path)
+    if FACTORY.fullmatch(source):
+        return "factory", source
+    raise ModelError(f"There is no model or file {source!r}. {_suggestion(source)}{FORMS}")
+
+
+def _file_kind(path: Path) -> str:
+    suffix = path.suffix.lower()
+    if suffix == ".py":
+        raise ModelError(f"Name the function that builds the network: --model {path}:FUNCTION")
+    if suffix in FOREIGN_SUFFIXES:
+        raise ModelError(f"{suffix} files cannot be read. Export {path.name} to ONNX first.")
+    return "checkpoint" if suffix in CHECKPOINT_SUFFIXES else "onnx"
+
+
+def _inside(folder: Path) -> str:
+    if (folder / "manifest.json").is_file():
+        return "It looks like a fitted bundle: pass the model that it was fitted on."
+    if graphs := sorted(folder.glob("*.onnx")):
+        return f"Did you mean {graphs[0]}?"
+    if (folder / "config.json").is_file():
+        return f"Did you mean hf:{folder}?"
+    return FORMS
+
+
+def _suggestion(source: str) -> str:
+    path = Path(source)
+    prefix, colon, name = source.partition(":")
+    if colon:
+        matches = [f"{library}:{name}" for library in difflib.get_close_matches(prefix, LIBRARIES)]
+    elif re.fullmatch(r"(resnet|densenet|resnext|wide_resnet)\d+\w*", source):
+        matches = [f"torchvision:{source}", f"timm:{source}"]
+    else:
+        names = [*ARCHITECTURES, *(file.name for file in path.parent.glob("*"))]
+        close = difflib.get_close_matches(path.name, names, n=2, cutoff=0.75)
+        matches = [name if name in ARCHITECTURES else str(path.parent / name) for name in close]
+        if not matches and re.fullmatch(r"[\w-]+/[\w-]+", source):
+            matches = [f"hf:{source}"]
+    return f"Did you mean {' or '.join(matches)}? " if matches else ""

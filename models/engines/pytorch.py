@@ -1,0 +1,82 @@
+"""The engine that rebuilds a bundle's network in torch."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from ..arrays import Activations, Floats
+from ..backbone import Backbone
+from ..errors import BundleError, DeviceError, ModelError
+from ..networks.recipe import Recipe
+from ..networks.taps import Tap, as_features, as_stage
+from ..networks.weights import load_weights
+
+
+class TorchEngine:
+    name = "torch"
+
+    def __init__(self, backbone: Backbone, *, device: str, threads: int) -> None:
+        if backbone.torch_recipe is None or backbone.torch_weights is None:
+            raise DeviceError(
+                "The torch engine runs only timm, torchvision and built-in networks, and cannot "
+                "rebuild this one. Use --engine onnxruntime."
+            )
+        if device != "cpu":
+            _prepare_cuda(device)
+        torch.set_num_threads(threads)
+        self.device = device
+        # Hooks run on the caller's thread, so each call collects its own tensors.
+        self._call = threading.local()
+        recipe = Recipe.from_json(backbone.torch_recipe)
+        self._stage_count = len(recipe.stages)
+        try:
+            self._network = recipe.architecture.build()
+            load_weights(self._network, safetensors.torch.load(backbone.torch_weights))
+            self._collect("features", recipe.features, as_features)
+            for index, tap in enumerate(recipe.stages):
+                self._collect(index, tap, as_stage)
+        except (ModelError, SafetensorError, AttributeError, RuntimeError) as error:
+            raise BundleError(
+                f"The torch engine cannot rebuild {recipe.architecture.name} with the installed "
+                f"libraries. Use --engine onnxruntime, or fit again. Cause: {error}"
+            ) from error
+        self._network.eval().to(device)
+
+    def _collect(
+        self, key: str | int, tap: Tap, reduce: Callable[[torch.Tensor], torch.Tensor]
+    ) -> None:
+        call = self._call
+        tap.attach(self._network, lambda tensor: call.tensors.update({key: reduce(tensor)}))
+
+    def run(self, pixels: Floats) -> Activations:
+        tensors = self._call.tensors = {}
+        # A copy, since the network may work in place and the array may be read-only.
+        batch = torch.from_numpy(np.array(pixels, dtype=np.float32, order="C"))
+        with torch.inference_mode():
+            self._network(batch.to(self.device))
+            features = tensors["features"]
+            stages = [tensors[index] for index in range(self._stage_count)]
+            pooled = torch.cat(stages, dim=1) if stages else features[:, :0]
+            return Activations(features.cpu().numpy(), pooled.cpu().numpy())
+
+
+def _prepare_cuda(device: str) -> None:
+    if not torch.cuda.is_available():
+        remedy = (
+            "this build of torch has no CUDA support. Install a CUDA build (see pytorch.org)"
+            if torch.version.cuda is None
+            else "torch finds no GPU. Check nvidia-smi, CUDA_VISIBLE_DEVICES and, in Docker, --gpus"
+        )
+        raise DeviceError(f"{device} was asked for, but {remedy}, or pass --device cpu.")
+    count = torch.cuda.device_count()
+    if int(device.partition(":")[2] or 0) >= count:
+        raise DeviceError(
+            f"{device} was asked for, but the last GPU is cuda:{count - 1}. Pass that to --device."
+        )
+    # TF32 keeps ten bits of mantissa, which is enough to change a close label.
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False

@@ -1,0 +1,63 @@
+"""How to rebuild a network from a bundle, with no download and none of the user's code."""
+
+import re
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple, Self
+
+from torch import nn
+
+from ..errors import BundleError, ModelError
+from ..extras import require
+from . import build_network
+from .taps import Tap
+
+# No colon or slash: timm reads such a name as a hub repository or a folder.
+PLAIN_NAME = re.compile(r"\w+(\.[\w-]+)?")
+
+
+class Architecture(NamedTuple):
+    library: str  # "builtin", "timm" or "torchvision"
+    name: str
+
+    def build(self) -> nn.Module:
+        """The network with untrained weights, which also decide its head and stem once loaded."""
+        if self.library == "builtin":
+            return build_network(self.name, class_count=10)
+        if self.library == "timm" and PLAIN_NAME.fullmatch(self.name):
+            timm = require("timm", extra="torch", purpose="A timm network")
+            if timm.is_model(self.name):
+                return timm.create_model(self.name, pretrained=False)
+        if self.library == "torchvision":
+            models = require("torchvision.models", extra="torch", purpose="A torchvision network")
+            if self.name in models.list_models(module=models):
+                return models.get_model(self.name, weights=None)
+        raise ModelError(f"{self.library!r} has no architecture named {self.name!r}.")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    architecture: Architecture
+    features: Tap
+    stages: tuple[Tap, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "library": self.architecture.library,
+            "architecture": self.architecture.name,
+            "features": asdict(self.features),
+            "stages": [asdict(tap) for tap in self.stages],
+        }
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        try:
+            return cls(
+                Architecture(str(values["library"]), str(values["architecture"])),
+                Tap(**values["features"]),
+                tuple(Tap(**tap) for tap in values["stages"]),
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise BundleError(
+                f"The bundle's torch recipe is damaged ({error!r}). "
+                "Use --engine onnxruntime, or fit again."
+            ) from error
