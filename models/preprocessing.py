@@ -82,12 +82,12 @@ class Preprocessing(BaseModel):
         return centred
 
     def describe(self) -> str:
-        size = "{}×{}".format(*self.size)
+        size = "{}x{}".format(*self.size)
         if self.resize != "crop":
             steps = [f"{self.resize} to {size} ({self.filter})"]
         else:
             if isinstance(self.resize_to, tuple):
-                resize = "resize to {}×{}".format(*self.resize_to)
+                resize = "resize to {}x{}".format(*self.resize_to)
             else:
                 resize = (
                     f"shorter side to {self.resize_to}" if self.resize_to else "resize to cover"
@@ -139,7 +139,8 @@ class Preprocessing(BaseModel):
     @field_validator("size", mode="before")
     @classmethod
     def _square(cls, value: Any) -> Any:
-        return (value, value) if isinstance(value, int | float | str | np.integer) else value
+        is_one_number = isinstance(value, int | float | str | np.integer) and value is not True
+        return (value, value) if is_one_number else value
 
     @field_validator("mean", "std", "pad", mode="before")
     @classmethod
@@ -159,12 +160,12 @@ class Preprocessing(BaseModel):
             raise ValueError("std must be above 0; for no normalisation, give mean 0 and std 1")
         if max(map(abs, self.mean + self.std)) > 1:
             raise ValueError(
-                "mean and std apply to pixels scaled to 0–1, but these look like the 0–255 scale. "
+                "mean and std apply to pixels scaled to 0-1, but these look like the 0-255 scale. "
                 f"If so, divide both by 255: mean {_listed(self.mean, 255)} and "
                 f"std {_listed(self.std, 255)}"
             )
         if not all(0 <= value <= 1 for value in self.pad):
-            raise ValueError("pad goes from 0 (black) to 1 (white): divide a 0–255 level by 255")
+            raise ValueError("pad goes from 0 (black) to 1 (white): divide a 0-255 level by 255")
         if self.resize_to is not None and self.resize != "crop":
             raise ValueError(
                 f"resize_to is the size before a centre crop, but resize is {self.resize}: "
@@ -196,7 +197,8 @@ def _explain(fault: Any, settings: dict[str, Any]) -> str:
     name = fault["loc"][0]
     if name not in settings:
         return f"{name} is missing (give --{name}, or set it in the --preprocess file)"
-    return f"{name} is {settings[name]!r}, but must be {_EXPECTED.get(name) or fault['ctx']['expected']}"
+    expected = _EXPECTED.get(name) or fault["ctx"]["expected"]
+    return f"{name} is {settings[name]!r}, but must be {expected}"
 
 
 def _per_channel(values: tuple[float, ...]) -> NDArray[np.float32]:

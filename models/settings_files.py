@@ -1,6 +1,7 @@
 """Small files of named settings, in JSON, TOML or YAML, as people and editors save them."""
 
 import codecs
+import contextlib
 import difflib
 import json
 import re
@@ -31,14 +32,14 @@ def read_settings_file(path: str | Path, *, keys: list[str]) -> dict[str, Any]:
         raise SettingsError(f"{path} is not valid {syntax}: {detail}") from error
     if not pairs:
         raise SettingsError(
-            f"{path} holds no settings. Write names with values, such as {keys[0]}: …"
+            f"{path} holds no settings. Give names, such as {keys[0]}, with their values."
         )
     settings = {}
     for name, value in pairs:
         key = re.sub(r"[-\s]+", "_", str(name).strip().lower())
         if key in settings:
             raise SettingsError(f"{path} sets {key} twice. Keep one of them.")
-        settings[key] = value.strip().lower() if isinstance(value, str) else value
+        settings[key] = _tidy(value) if isinstance(value, str) else value
     check_keys(settings, keys, where=str(path))
     return settings
 
@@ -49,8 +50,17 @@ def check_keys(given: Iterable[str], keys: list[str], *, where: str) -> None:
             close = difflib.get_close_matches(str(name), keys, n=1)
             hint = f"Did you mean {close[0]!r}? " if close else ""
             raise SettingsError(
-                f"{where} has an unknown setting {name!r}. {hint}The settings are {', '.join(keys)}."
+                f"{where} has an unknown setting {name!r}. {hint}"
+                f"The settings are {', '.join(keys)}."
             )
+
+
+def _tidy(text: str) -> str | list[float]:
+    """Numbers pasted from Python or a command line, such as (0.5, 0.4, 0.3), become a list."""
+    if "," in text:
+        with contextlib.suppress(ValueError):
+            return [float(number) for number in text.strip("()[], ").split(",")]
+    return text.strip().lower()
 
 
 def _decode(data: bytes) -> str:

@@ -1,14 +1,25 @@
 """Image files, arrays and Pillow images, read as an image viewer shows them."""
 
+import contextlib
 import io
 import warnings
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL.IcoImagePlugin import IcoFile
+from PIL.TiffImagePlugin import TiffImageFile
 
 from ..errors import ImageError, ImageTooLargeError, MissingExtraError
 from . import extra_decoders
-from .pictures import DeepPicture, Picture, check_pixel_count, from_pillow, from_samples
+from .pictures import (
+    DeepPicture,
+    Picture,
+    check_pixel_count,
+    exif_orientation,
+    from_pillow,
+    from_samples,
+    upright,
+)
 from .signatures import REFUSALS, file_kind
 
 ImageInput = bytes | np.ndarray | Image.Image
@@ -50,7 +61,12 @@ def read_picture(
     """
     if isinstance(image, np.ndarray):
         return _from_array(image, max_pixels)
-    kind = file_kind(image) if isinstance(image, bytes) else image.format or "Pillow"
+    if not isinstance(image, bytes | Image.Image):
+        raise ImageError(
+            f"A {type(image).__name__} is not an image. Give a file's bytes "
+            "(Path(name).read_bytes()), a NumPy array or a Pillow image."
+        )
+    kind = file_kind(image) if isinstance(image, bytes) else "Pillow"
     if kind in REFUSALS:
         raise ImageError(REFUSALS[kind])
     _silence_pillow()
@@ -77,8 +93,60 @@ def read_picture(
 def _decode(data: bytes, kind: str, max_pixels: int, deep_colour: bool) -> Picture:
     if kind == "HEIC":
         return extra_decoders.decode_heic(data, max_pixels)
-    image = Image.open(io.BytesIO(data), formats=[_PILLOW_PLUGINS[kind]])
-    return _load(image, max_pixels)
+    if kind == "TIFF":
+        return _decode_tiff(data, max_pixels, deep_colour)
+    if kind == "PNG":
+        return _decode_png(data, max_pixels, deep_colour)
+    if kind == "JPEG" and (frame := extra_decoders.jpeg_frame(data)) and frame.bits > 8:
+        return extra_decoders.decode_deep_jpeg(data, frame, max_pixels)
+    if kind == "JPEG 2000" and b"\xff\xd9" not in data:
+        raise EOFError("no end marker")
+    if kind == "ICO":  # Pillow decodes an icon as it opens it, and its PNG may have any size.
+        check_pixel_count(*IcoFile(io.BytesIO(data)).frame(0).size, max_pixels)
+    return _load(_open(data, kind), max_pixels)
+
+
+def _decode_tiff(data: bytes, max_pixels: int, deep_colour: bool) -> Picture:
+    with contextlib.suppress(OSError, ValueError):  # The other decoder knows more layouts.
+        image = _open(data, "TIFF")
+        assert isinstance(image, TiffImageFile)
+        if extra_decoders.pillow_suits_tiff(image, deep_colour):
+            return _load(image, max_pixels)
+    return extra_decoders.decode_tiff(data, max_pixels)
+
+
+def _decode_png(data: bytes, max_pixels: int, deep_colour: bool) -> Picture:
+    image, bits = _open(data, "PNG"), data[24]
+    # Pillow brings the pixels to 8 bits, but not the colour that stands for transparent.
+    key = image.info.get("transparency")
+    if key and image.mode == "L" and key < 2**bits:
+        image.info["transparency"] = key * 255 // (2**bits - 1)
+    if key and image.mode == "RGB" and bits == 16:
+        image.info["transparency"] = tuple(level >> 8 for level in key)
+    picture = _load(image, max_pixels)
+    if deep_colour and bits == 16 and not isinstance(picture, DeepPicture):
+        return upright(extra_decoders.decode_deep_png(data), exif_orientation(image))
+    return picture
+
+
+def _open(data: bytes, kind: str) -> Image.Image:
+    stream = _StrictStream(data)
+    stream.forbids_end = ImageFile.LOAD_TRUNCATED_IMAGES and kind == "ICO"
+    image = Image.open(stream, formats=[_PILLOW_PLUGINS[kind]])
+    stream.forbids_end = ImageFile.LOAD_TRUNCATED_IMAGES
+    return image
+
+
+class _StrictStream(io.BytesIO):
+    """Stops Pillow from padding a truncated file, which training code often tells it to do."""
+
+    forbids_end = False
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        chunk = super().read(size)
+        if self.forbids_end and size and not chunk:
+            raise EOFError("it ends early")
+        return chunk
 
 
 def _load(image: Image.Image, max_pixels: int) -> Picture:
@@ -97,7 +165,7 @@ def _from_array(array: np.ndarray, max_pixels: int) -> Picture:
     if array.dtype.kind != "u" or array.dtype.itemsize > 2:
         raise ImageError(
             f"An array of {array.dtype} has no fixed white level. "
-            "Give the pixels as uint8 (0–255) or uint16, not normalised."
+            "Give the pixels as uint8 (0-255) or uint16, not normalised."
         )
     check_pixel_count(array.shape[1], array.shape[0], max_pixels)
     return from_samples(array)

@@ -44,7 +44,7 @@ class DeepPicture(NamedTuple):
     def _check_displayable(self, values: np.ndarray) -> None:
         # Float images overshoot a little after filtering. More than that is another scale.
         low, high = values.min(), values.max()
-        if low < -0.25 or high > self.white + 1:
+        if low < -0.5 or high > self.white + 1:
             raise ImageError(
                 f"The image has values from {low:g} to {high:g}, where 0 to {self.white:g} was "
                 "expected. Rescale it, or fit with intensity_range in the --preprocess file."
@@ -58,11 +58,11 @@ Picture = Image.Image | DeepPicture
 def check_pixel_count(width: int, height: int, max_pixels: int) -> None:
     if width * height > max_pixels:
         raise ImageTooLargeError(
-            f"The image has {width}×{height} pixels, more than the limit of {max_pixels:,}. "
+            f"The image has {width}x{height} pixels, more than the limit of {max_pixels:,}. "
             "Scale it down first."
         )
     if width < 1 or height < 1:
-        raise ImageError(f"The image is empty ({width}×{height} pixels). Export it again.")
+        raise ImageError(f"The image is empty ({width}x{height} pixels). Export it again.")
 
 
 def from_pillow(image: Image.Image) -> Picture:

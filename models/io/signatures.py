@@ -13,8 +13,9 @@ _SIGNATURES = {
     "TIFF": rb"II[*+]\0|MM\0[*+]",
     "BMP": rb"BM.{12}[\x0c-\x7c]\0\0\0",
     "ICO": rb"\0\0\x01\0[^\0]\0",
+    "compact AVIF": rb"....ftypmif3avif",
     "AVIF": rb"....ftyp(avi[fs]|m[is]f1(....){1,5}avi[fs])",
-    "HEIC": rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)",
+    "HEIC": rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1|mif3)",
     "JPEG 2000": rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51",
     "JPEG XL": rb"\0\0\0\x0cJXL |\xff\x0a",
     "PNM": rb"P[1-6f]\s+[#\d]",
@@ -39,6 +40,10 @@ REFUSALS = {
         "This is a DICOM file, whose pixels depend on a window that only you can choose. Convert "
         "it as the training images were, for instance with DCMTK: dcmj2pnm +on +Wm in.dcm out.png"
     ),
+    "compact AVIF": (
+        "This AVIF has the new compact header (a 'mini' box), which Pillow's decoder does not "
+        f"read. {_EXPORT}"
+    ),
     "camera RAW": f"This is a camera RAW file, which has to be developed first. {_EXPORT}",
     "JPEG XL": "This is a JPEG XL file, which is not read. Convert it: djxl in.jxl out.png",
     "video": "This is a video, not an image. Extract a frame: ffmpeg -i in -frames:v 1 out.png",
@@ -51,7 +56,7 @@ REFUSALS = {
     "Git LFS": "This is a Git LFS pointer, not the image itself. Run: git lfs pull",
     "base64": "This is an image written as base64 text. Decode it, and use the bytes.",
     "URL": "This is a URL, and URLs are not fetched. Download the image, and use its bytes.",
-    "text": "This is text, not an image. Use the image file's content (in curl, @ before its name).",
+    "text": "This is text, not an image. Use the file's content (in curl, put @ before its name).",
     "unknown": (
         "This is not an image in a known format. Use JPEG, PNG, WebP, AVIF, HEIC, TIFF, GIF, BMP, "
         "ICO, JPEG 2000 or PNM."
