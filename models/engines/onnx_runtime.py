@@ -15,7 +15,8 @@ from ..errors import DeviceError, ModelError
 CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
-# The memory arena keeps the size of the largest run for good, so runs are bounded.
+# The memory arena keeps the size of the largest run for good, so runs are bounded. On a CPU,
+# larger pieces are no faster: the activations fall out of the cache.
 CPU_PIECE_PIXELS = 224 * 224
 CUDA_PIECE_PIXELS = 32 * 224 * 224
 

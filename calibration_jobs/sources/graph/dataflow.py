@@ -46,8 +46,8 @@ class Dataflow:
     def constant(self, name: str) -> np.ndarray:
         if name in self.initializers:
             return numpy_helper.to_array(self.initializers[name])
-        node = self.producer[name]
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
+        node = self.producer.get(name)
+        if node and node.op_type == "Constant" and node.attribute[0].name == "value":
             return numpy_helper.to_array(node.attribute[0].t)
         graph = self.extract([], [onnx.ValueInfoProto(name=name)])
         return np.asarray(open_session(graph, device="cpu", threads=1).run(None, {})[0])

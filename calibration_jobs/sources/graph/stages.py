@@ -9,10 +9,6 @@ from onnx import TensorProto
 from ....models.backbone import STAGES
 from .dataflow import Additions, Dataflow, attribute
 
-_POOLING_OPS = (
-    *("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", "AveragePool", "MaxPool"),
-    *("ReduceMean", "ReduceMax", "ReduceSum"),
-)
 # ONNX defines these on NCHW only, so they reveal where the channels are.
 _CONVOLUTIONS = ("Conv", "FusedConv", "ConvInteger", "QLinearConv")
 _AXIS_LOSING_OPS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Gather", "SplitToSequence")
@@ -44,7 +40,8 @@ def possible_taps(flow: Dataflow, features: str) -> list[Tap]:
         unread = {name for name in (*unread, *node.output) if readers[name]}
         name = node.output[0]
         if unread == {name} and name in orders and not _restates(flow, node):
-            taps.append(Tap(name, orders[name], node.op_type in _POOLING_OPS))
+            pooled = "Pool" in node.op_type or "Reduce" in node.op_type
+            taps.append(Tap(name, orders[name], pooled))
     return taps
 
 

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx.parser
 import pytest
 from numpy.testing import assert_allclose
 
@@ -58,6 +59,16 @@ def test_quantised_weights_are_read_as_floats(build):
     assert_allclose(split_model(model, SHAPE).last_layer.weight, CONSTANTS["codes"].T * 0.25)
 
 
+def test_a_layer_inside_a_local_function_is_found(build, pixels, run_source, run_split):
+    model = build("y = local.Linear(phi, w5x6, w5)")
+    model.opset_import.add(domain="local", version=1)
+    function = """<domain: "local", opset_import: ["": 17]>
+        Linear (v, weight, bias) => (f) { f = Gemm<transB=1>(v, weight, bias) }"""
+    model.functions.append(onnx.parser.parse_function(function))
+    logits, _ = run_split(split_model(model, SHAPE), pixels)
+    assert_allclose(logits, run_source(build(), pixels), atol=1e-4)
+
+
 def test_a_layer_without_a_bias_gets_none(build):
     split = split_model(build("m = MatMul(phi, w6x5)  y = Mul(m, step)", **CONSTANTS), SHAPE)
     assert split.last_layer.bias is None
@@ -113,6 +124,7 @@ def test_the_classifier_is_found_among_other_outputs(
         (LOGITS + "q = Gemm(phi, w6x1)  y = Sigmoid(q)", "f y", "several heads"),
         (LOGITS + "y = Gemm(phi, w6x4)", "f y", r"several heads \(f, y\)"),
         ("", "phi", "comes from Relu, not from a last linear layer"),
+        ("y = Gemm(phi, absent)", "y", "cannot load"),
         ("", "x", "is not computed"),
         (LOGITS + "y = Tanh(f)", "y", "comes from Tanh"),
         (LOGITS + "y = Concat<axis=1>(f, phi)", "y", "Detectors"),
