@@ -1,6 +1,7 @@
 """Images with their labels, class lists, and the mapping from one to the other."""
 
-from .class_lists import ClassList, read_class_list
+from .class_lists import read_class_list
+from .classes import ClassList
 from .dataset import Dataset
 from .expectations import Expectations, read_expectations
 from .labels import class_indices, classes_from_data

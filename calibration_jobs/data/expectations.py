@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ...models.errors import DataError
-from .class_lists import ClassList
+from .classes import ClassList
 from .dataset import Dataset
 from .image_tables import LABEL_TITLES, ImageTable, holds_numbers
 from .labels import ClassFinder, class_indices
@@ -22,6 +22,7 @@ _PREDICTION_TITLES = (
     *("pred", "predlabel", "predclass", "ypred", "productionlabel", "top1"),
 )
 _LOGIT_TITLE = re.compile(r"logits?[\W_]*(.*?)[\])]?|(.*?)[\W_]+logits?", re.IGNORECASE)
+_SUMMARY_TITLE = re.compile(r"^(max|min|mean|top1?)logit$|^logit(max|min|mean|std)$")
 _OUTPUT_TITLE = re.compile(r"(?:output|out|score|class|l|z|f)?(\d+)")
 
 
@@ -89,7 +90,7 @@ def _columns_by_title(
     owners = {
         column: match[1] or match[2] or ""
         for column, title in titles.items()
-        if (match := _LOGIT_TITLE.fullmatch(title))
+        if (match := _LOGIT_TITLE.fullmatch(title)) and not _SUMMARY_TITLE.search(header_key(title))
     }
     if len(owners) == 1:
         return label, list(owners)

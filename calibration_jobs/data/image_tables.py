@@ -18,7 +18,7 @@ LABEL_TITLES = (
     *("label", "class", "classname", "labelname", "classlabel", "truelabel", "trueclass"),
     *("groundtruth", "gt", "category", "categoryname", "target", "labels", "classes", "wnid"),
     *("synset", "classindex", "classidx", "classid", "labelindex", "labelidx", "labelid"),
-    *("categoryid", "y"),
+    *("categoryid", "y", "species", "breed", "diagnosis"),
 )
 # What R, pandas, databases and spreadsheets write for no value. "None" is often a class.
 _NO_VALUE = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
@@ -59,7 +59,7 @@ class ImageTable:
 
     def rows(self) -> Iterator[Row]:
         for row in chain(self.sample, self._rest):
-            if row.cells == self.header or _is_comment(row):  # Joined files repeat the header.
+            if row.cells == self.header or self._is_remark(row):  # Joined files repeat the header.
                 continue
             if self.header and len(row.cells) > len(self.header):
                 raise DataError(
@@ -125,6 +125,10 @@ class ImageTable:
     def _names_an_image(self, row: Row) -> bool:
         return any(has_image_suffix(cell) or self._is_file(cell) for cell in row.cells)
 
+    def _is_remark(self, row: Row) -> bool:
+        is_total = row.cells[0].lower() in ("total", "total:", "sum")
+        return (row.is_comment or is_total) and not self._names_an_image(row)
+
     def _is_file(self, cell: str) -> bool:
         return bool(cell) and self._finder.find(cell) is not None
 
@@ -139,7 +143,7 @@ class ImageTable:
         return any(map(self._is_file, cells)), titled, any(map(has_image_suffix, cells)), -column
 
 
-def is_number(cell: str) -> bool:
+def _is_number(cell: str) -> bool:
     try:
         float(cell.replace(",", ".").replace("\u2212", "-"))
     except ValueError:
@@ -148,13 +152,10 @@ def is_number(cell: str) -> bool:
 
 
 def holds_numbers(rows: Sequence[Row], column: int) -> bool:
-    return all(is_number(row.cell(column)) for row in rows if row.cell(column) not in _NO_VALUE)
-
-
-def _is_comment(row: Row) -> bool:
-    return row.cells[0].startswith("# ") and not any(map(has_image_suffix, row.cells))
+    return all(_is_number(row.cell(column)) for row in rows if row.cell(column) not in _NO_VALUE)
 
 
 def _without_decimals(text: str) -> str:
     """pandas writes 3 as "3.0" once a column has a gap. Leading zeros are the user's own."""
-    return text if whole_number(text) is None else text.replace(",", ".").partition(".")[0]
+    number = None if text.isdecimal() else whole_number(text)
+    return text if number is None else str(number)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ...models.errors import DataError
-from .class_lists import WORDNET_ID, ClassList
+from .classes import WORDNET_ID, ClassList
 from .dataset import Dataset
 from .files import FileDataset
 from .npz import UNLABELLED, NpzDataset
@@ -59,7 +59,7 @@ def class_indices(dataset: Dataset, classes: ClassList) -> np.ndarray:
     distinct = [label for label in dict.fromkeys(dataset.labels) if label is not None]
     if isinstance(dataset, NpzDataset) and dataset.label_numbers is not None:
         if dataset.class_names is None:
-            mapping = _by_index(dataset, distinct, classes)
+            mapping = _by_id(distinct, classes) or _by_index(dataset, distinct, classes)
         elif _shares_numbering(dataset.class_names, classes):
             return dataset.label_numbers.copy()
         else:
@@ -67,7 +67,7 @@ def class_indices(dataset: Dataset, classes: ClassList) -> np.ndarray:
     elif None in map(whole_number, distinct):
         mapping = _by_name(dataset, distinct, classes)
     else:
-        mapping = _by_number(dataset, distinct, classes)
+        mapping = _by_id(distinct, classes) or _by_number(dataset, distinct, classes)
     indices = (UNLABELLED if label is None else mapping[label] for label in dataset.labels)
     return np.fromiter(indices, np.int64, len(dataset))
 
@@ -117,6 +117,8 @@ def _by_name(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> dic
     finder = ClassFinder(classes)
     matches = {label: finder.find(label) for label in labels}
     if unknown := [label for label, found in matches.items() if not found]:
+        # Among indices, the few labels that are not numbers are the ones to mend.
+        unknown.sort(key=lambda label: whole_number(label) is not None)
         listed = ", ".join(_with_suggestion(label, classes) for label in unknown[:_LISTED_LABELS])
         raise DataError(
             f"{_locate(dataset, unknown[0])}: {len(unknown)} of {len(labels)} labels name none of "
@@ -136,11 +138,16 @@ def _by_name(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> dic
     return {label: found[0] for label, found in matches.items()}
 
 
-def _by_number(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> dict[str, int]:
-    """Whole numbers may be ids, names or indices. All labels of a set are read the same way."""
+def _by_id(labels: Sequence[str], classes: ClassList) -> dict[str, int] | None:
     finder = ClassFinder(classes)
-    if all(len(finder.by_id(label)) == 1 for label in labels):
-        return {label: finder.by_id(label)[0] for label in labels}
+    if any(len(finder.by_id(label)) != 1 for label in labels):
+        return None
+    return {label: finder.by_id(label)[0] for label in labels}
+
+
+def _by_number(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> dict[str, int]:
+    """Whole numbers may be names or indices. All labels of a set are read the same way."""
+    finder = ClassFinder(classes)
     if not all(map(finder.find, labels)):
         return _by_index(dataset, labels, classes)
     named = _by_name(dataset, labels, classes)

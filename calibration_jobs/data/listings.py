@@ -5,7 +5,8 @@ from pathlib import Path
 
 from ...models.errors import DataError
 from .files import FileDataset
-from .image_tables import LABEL_TITLES, ImageTable, holds_numbers
+from .image_tables import LABEL_TITLES, PATH_TITLES, ImageTable
+from .tables import find_column
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +40,8 @@ def _columns_by_title(table: ImageTable, header: list[str]) -> tuple[int | None,
     label, group = table.column(LABEL_TITLES), table.column(_GROUP_TITLES)
     unknown = [column for column in table.other_columns if column != group]
     if label is None and unknown:
-        # Names are checked against the model's classes, but any numbers would pass as indices.
-        if len(unknown) == 1 and not holds_numbers(table.sample, unknown[0]):
+        # Two columns with titles in another language are read as if they had none.
+        if len(header) == 2 and find_column(header, PATH_TITLES) is None:
             return unknown[0], group
         logger.warning(
             "%s is read as unlabelled. If one of its columns (%s) holds labels, head it 'label'.",

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,8 @@ from ...models.errors import DataError
 _DELIMITERS = "\t;,|"
 _SAMPLE_LINES = 100
 _DELIMITER_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*', re.IGNORECASE)
-_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0+)?")
+_NUMBER = re.compile(r"[+-]?\d{1,18}([.,]\d+)?([eE][+-]\d\d)?")
+_CODE_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _LARGEST_TEXT_BYTES = 1 << 30
 _HEAD_BYTES = 4096
@@ -37,6 +39,10 @@ class Row(NamedTuple):
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
+
+    @property
+    def is_comment(self) -> bool:
+        return self.cells[0].startswith("# ")
 
 
 def read_text(path: Path) -> str:
@@ -58,7 +64,7 @@ def read_text(path: Path) -> str:
         text = content.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
     # Files that were joined carry byte-order marks in the middle too, and DOS ends with Ctrl-Z.
     text = text.replace("\ufeff", "").removesuffix("\x1a")
-    return re.sub(r"\r\r\n|\r\n?", "\n", text)
+    return _CODE_FENCE.sub("", re.sub(r"\r\r\n|\r\n?", "\n", text))
 
 
 def parse_rows(text: str, path: Path) -> Iterator[Row]:
@@ -98,9 +104,11 @@ def find_column(header: Sequence[str], titles: Iterable[str]) -> int | None:
 
 
 def whole_number(text: str) -> int | None:
-    """The value of "3", "03" or "3.0"."""
-    match = _WHOLE_NUMBER.fullmatch(text)
-    return int(match[1]) if match else None
+    """The value of "3", "03", "3.0" or, as numpy.savetxt writes it, "3.00e+00"."""
+    if not _NUMBER.fullmatch(text):
+        return None
+    number = Decimal(text.replace(",", "."))
+    return int(number) if number == int(number) else None
 
 
 def _encoding(path: Path, head: bytes) -> str:
@@ -139,7 +147,8 @@ def _guess_delimiter(text: str) -> str:
         return max(widths.values(), default=0)
 
     best = max(_DELIMITERS, key=agreement)
-    return best if agreement(best) else "\t"
+    # A comma in the odd line of a plain list belongs to that line.
+    return best if agreement(best) > sample.count("\n") / 5 else "\t"
 
 
 def _trim(cells: list[str]) -> list[str]:

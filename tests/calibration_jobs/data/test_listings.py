@@ -1,0 +1,142 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from laplace_serve.calibration_jobs.data import open_dataset
+from laplace_serve.models.errors import DataError, ImageError
+
+CLEAN = "path,label,group\ncats/a.jpg,café,p1\ndogs/b é.jpg,3,p2\n"
+FILES = [b"cats/a.jpg", "dogs/b é.jpg".encode()]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("listed")
+    for content in [*FILES, b"a.jpg", b"x,y.jpg"]:
+        (folder / content.decode()).parent.mkdir(exist_ok=True)
+        (folder / content.decode()).write_bytes(content)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def listing(folder):
+    def listing(content, name="data.csv"):
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return open_dataset(folder / name)
+
+    return listing
+
+
+SAVED_FORMS = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "declared delimiter": "sep=;\n" + CLEAN.replace(",", ";"),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "cp1252": CLEAN.encode("cp1252"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line feed": CLEAN.strip(),
+    "padded": CLEAN.replace(",", " , "),
+    "empty rows and columns": "\n,,,,\n" + CLEAN.replace("\n", ",,\n\n"),
+    "title": "Images, spring 2024\n\n" + CLEAN,
+    "comment and total": CLEAN + "# checked\nTotal,2\n",
+    "repeated header": CLEAN.replace("p1\n", "p1\npath,label,group\n"),
+    "code fence": f"```csv\n{CLEAN}```\n",
+    "no header": CLEAN.partition("\n")[2],
+    "title and no header": "Spring\n" + CLEAN.partition("\n")[2],
+    "synonyms": CLEAN.replace("path,label,group", "File Name,CLASS,patient_id"),
+    "float label": CLEAN.replace("3", "3.0"),
+    "savetxt label": CLEAN.replace("3", "3.000000e+00"),
+    "backslashes": CLEAN.replace("/", "\\"),
+    "other case": CLEAN.replace("cats/a.jpg", "Cats\\A.JPG"),
+    "decomposed accent": CLEAN.replace("b é", "b e\u0301"),
+    "drive": CLEAN.replace("cats/", "C:\\my\\cats\\").replace("dogs/", "C:\\my\\dogs\\"),
+    "shuffled": ",group,note,label,path\n0,p1,x,café,cats/a.jpg\n1,p2,,3,dogs/b é.jpg\n",
+}
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS)
+def test_a_table_reads_alike_however_it_was_saved(listing, form):
+    data = listing(SAVED_FORMS[form])
+    assert list(data.items()) == FILES
+    assert list(data.labels) == ["café", "3"]
+    assert list(data.groups) == ["p1", "p2"]
+
+
+@given(
+    st.lists(st.text("ab ,;|\t\"'é", max_size=8).map("x{}x".format), min_size=1, max_size=6),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+)
+def test_labels_survive_any_delimiter_and_encoding(listing, labels, delimiter, encoding):
+    text = io.StringIO()
+    rows = [("path", "label"), *(("a.jpg", label) for label in labels)]
+    csv.writer(text, delimiter=delimiter).writerows(rows)
+    assert list(listing(text.getvalue().encode(encoding)).labels) == labels
+
+
+def test_absolute_paths_work(listing, folder):
+    assert list(listing(f"{folder}/cats/a.jpg,cat\n").items()) == FILES[:1]
+
+
+def test_a_missing_file_is_an_error_in_its_place(listing):
+    gone, found = listing("gone.jpg,cat\ncats/a.jpg,cat\n").items()
+    assert isinstance(gone, ImageError)
+    assert found == FILES[0]
+
+
+def test_a_missing_windows_path_does_not_borrow_a_file_of_the_same_name(listing):
+    _, gone = listing("C:\\d\\cats\\a.jpg,cat\nC:\\d\\dogs\\a.jpg,dog\n").items()
+    assert isinstance(gone, ImageError)
+
+
+def test_gaps_are_unlabelled_and_share_no_group(listing):
+    data = listing("path,label,group\na.jpg,,\ncats/a.jpg,NA,\ndogs/b é.jpg,None,p\n")
+    assert list(data.labels) == [None, None, "None"]
+    assert len(set(data.groups)) == 3
+
+
+def test_a_list_of_paths_is_unlabelled_even_with_a_comma_in_one(listing):
+    data = listing("a.jpg\n" * 9 + "x,y.jpg\n", "paths.txt")
+    assert (data.labels, data.item(9)) == (None, b"x,y.jpg")
+
+
+def test_an_unknown_column_is_not_taken_for_labels(listing, caplog):
+    assert listing("path,fold\na.jpg,1\n").labels is None
+    assert "fold" in caplog.text
+
+
+def test_two_columns_in_another_language_are_path_and_label(listing):
+    assert list(listing("Datei;Klasse\na.jpg;Katze\n").labels) == ["Katze"]
+
+
+def test_the_fingerprint_follows_the_order_but_not_the_labels(listing):
+    first = listing("a.jpg,cat\ncats/a.jpg,cat\n").fingerprint
+    assert listing("a.jpg,dog\ncats/a.jpg,cat\n").fingerprint == first
+    assert listing("cats/a.jpg,cat\na.jpg,cat\n").fingerprint != first
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "lists no images"),
+        ("path,label\n", "lists no images"),
+        ("path,label\nx.jpg,cat\n", "None of the 1 paths.*Line 2 has 'x.jpg'"),
+        ("path,label\na.jpg,cat\n,dog\n", "line 3.*'dog' has no path"),
+        ("path,label\na.jpg,cat\na.jpg,tench, Tinca\n", "line 3.*'Tinca'.*quotation"),
+        ('path,label\na.jpg,"cat\na.jpg,dog\n', "line 2.*never closed"),
+        ("path,label,Label\na.jpg,cat,dog\n", "several columns"),
+        ("0,a.jpg,cat\n", "Add a header"),
+        (b"PK\x03\x04workbook", "Save the sheet as CSV"),
+        (bytes(range(256)), "not a text file"),
+    ],
+)
+def test_a_table_that_cannot_be_trusted_is_refused_with_the_cause(listing, content, cause):
+    with pytest.raises(DataError, match=cause):
+        listing(content)
