@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
@@ -40,6 +41,8 @@ def check_results_path(path: Path) -> None:
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir():
         raise SettingsError(f"Cannot write {path}: {folder} is a file. Choose another place.")
+    if not os.access(folder, os.W_OK):
+        raise SettingsError(f"Cannot write {path}: {folder} is read-only. Choose another place.")
 
 
 def write_results(rows: Iterable[Row], path: Path) -> int:
