@@ -1,0 +1,82 @@
+"""laplace-serve serve"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from ..service.core import Core
+
+_THREADS, _LIMITS, _TIMES = "Threads and batching", "Limits", "Times, in seconds"
+
+
+def _option(help: str, default: str, panel: str | None = None, metavar: str | None = None) -> Any:
+    # The defaults are the settings' own. Here each is None, so that the environment has its turn.
+    return typer.Option(help=help, show_default=default, rich_help_panel=panel, metavar=metavar)
+
+
+def serve(
+    context: typer.Context,
+    bundle: Annotated[Path | None, typer.Argument(help="The folder that fit wrote.")] = None,
+    host: Annotated[str | None, _option("0.0.0.0 serves other machines too.", "127.0.0.1")] = None,
+    port: Annotated[int | None, _option("0 takes any free port.", "8000")] = None,
+    device: Annotated[str | None, _option("auto, cpu, cuda or cuda:N.", "auto")] = None,
+    engine: Annotated[str | None, _option("auto, onnxruntime or torch.", "auto")] = None,
+    log_level: Annotated[str | None, _option("debug, info, warning or error.", "info")] = None,
+    workers: Annotated[
+        int | None, _option("Threads that decode and score.", "one a CPU", _THREADS)
+    ] = None,
+    engine_workers: Annotated[
+        int | None, _option("Batches in the engine at once.", "one a CPU; 2 on a GPU", _THREADS)
+    ] = None,
+    engine_threads: Annotated[
+        int | None, _option("Threads for each batch. More cut a lone image's wait.", "1", _THREADS)
+    ] = None,
+    batch_size: Annotated[
+        int | None, _option("Most images in one engine call.", "by model and device", _THREADS)
+    ] = None,
+    max_body_bytes: Annotated[
+        str | None, _option("Of one request, also once unpacked.", "64MiB", _LIMITS, "SIZE")
+    ] = None,
+    max_pixels: Annotated[int | None, _option("Of one image.", "120000000", _LIMITS)] = None,
+    max_batch_images: Annotated[int | None, _option("In one request.", "256", _LIMITS)] = None,
+    max_queue_images: Annotated[
+        int | None, _option("Of all requests in progress.", "1024", _LIMITS)
+    ] = None,
+    max_queue_bytes: Annotated[
+        str | None, _option("Of all requests in progress.", "512MiB", _LIMITS, "SIZE")
+    ] = None,
+    upload_timeout: Annotated[float | None, _option("For a body to arrive.", "60", _TIMES)] = None,
+    request_timeout: Annotated[
+        float | None, _option("From the end of the upload to the answer.", "60", _TIMES)
+    ] = None,
+    idle_timeout: Annotated[
+        float | None, _option("For a connection's next request.", "75", _TIMES)
+    ] = None,
+    shutdown_grace: Annotated[
+        float | None, _option("To go on serving, unready, after SIGTERM.", "5", _TIMES)
+    ] = None,
+    drain_timeout: Annotated[
+        float | None, _option("To finish the requests in progress after that.", "20", _TIMES)
+    ] = None,
+) -> None:
+    """Serve a bundle over HTTP.
+
+    Each option is also an environment variable: --max-pixels is LAPLACE_SERVE_MAX_PIXELS.
+    """
+    from ..service.settings import load_settings
+
+    settings = load_settings(**context.params)
+
+    from ..service.server import run
+
+    run(settings, _announce)
+
+
+def _announce(url: str, core: "Core") -> None:
+    for predictor in core.models:
+        engine = predictor.engine
+        typer.echo(f"{predictor.name} {predictor.version}: {engine.name} on {engine.device}")
+    typer.echo(f"Ready at {url} (API documentation at /docs). Try:")
+    typer.echo(f"  curl -F file=@photo.jpg {url}/v1/predict")

@@ -1,0 +1,54 @@
+"""The ASGI application."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .core import Core
+from .descriptions import add_description_routes
+from .predictions import add_prediction_routes
+from .probes import add_probe_routes
+from .responses import handle_errors
+
+
+def create_app(core: Core) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        core.scheduler.start()
+        try:
+            yield
+        finally:
+            await core.scheduler.stop()
+
+    app = FastAPI(
+        title="laplace-serve",
+        summary="An image's label, a calibrated confidence and an out-of-distribution flag.",
+        version=version("laplace-serve"),
+        lifespan=lifespan,
+        redoc_url=None,
+    )
+    add_prediction_routes(app, core)  # First, because routes are tried in order.
+    add_description_routes(app, core)
+    add_probe_routes(app, core)
+    handle_errors(app)
+    # Pure ASGI middleware only: BaseHTTPMiddleware hides that a client has left.
+    app.add_middleware(_CloseWhenDraining, core=core)
+    return app
+
+
+class _CloseWhenDraining:
+    """Moves keep-alive clients to another replica before their connection is cut."""
+
+    def __init__(self, app: ASGIApp, core: Core) -> None:
+        self._app, self._core = app, core
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_and_close(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"connection", b"close")]
+            await send(message)
+
+        await self._app(scope, receive, send_and_close if self._core.draining else send)

@@ -1,0 +1,63 @@
+"""What a connection does outside a request, where the application cannot see it."""
+
+import asyncio
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+_MAX_HEADER_BYTES = 2**16
+
+
+class Connection(HttpToolsProtocol):
+    """Mends three things in Uvicorn's own protocol.
+
+    It takes headers of any size. Any byte stops its idle timer, so a client can hold a socket for
+    ever. And it loses the body of a request that offers HTTP/2, as Java's HttpClient does.
+    """
+
+    _header_bytes: int | None = None  # None except while headers are arriving
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        super().connection_made(transport)
+        self.timeout_keep_alive_task = self.loop.call_later(
+            self.timeout_keep_alive, self.timeout_keep_alive_handler
+        )
+
+    def timeout_keep_alive_handler(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parse(data)
+        except (HttpParserError, HttpParserUpgrade):
+            self.send_400_response("The request is not valid HTTP/1.1.")
+            return
+        if self._header_bytes is not None:
+            # Not all at once: most of this data may be the body of an earlier request.
+            self._header_bytes += min(len(data), _MAX_HEADER_BYTES // 2)
+            if self._header_bytes > _MAX_HEADER_BYTES:
+                self.send_400_response("The request's headers are too large.")
+
+    def on_message_begin(self) -> None:
+        self._header_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = None
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
+    def _parse(self, data: bytes) -> None:
+        try:
+            self.parser.feed_data(data)
+        except HttpParserUpgrade as upgrade:
+            # Read the request once more, as if it had made no offer.
+            lines = [b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)]
+            lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+            self.parser = HttpRequestParser(self)
+            self.parser.feed_data(b"\r\n".join([*lines, b"", data[upgrade.args[0] :]]))

@@ -1,0 +1,25 @@
+"""The parts of a running service, which every transport shares."""
+
+from .admission import Admission
+from .capacity import Capacity, uses_gpu
+from .catalog import Models
+from .metrics import Metrics
+from .scheduler import Scheduler
+from .settings import Settings
+
+
+class Core:
+    def __init__(self, settings: Settings, models: Models) -> None:
+        self.settings = settings
+        self.models = models
+        self.admission = Admission(settings.max_queue_images, settings.max_queue_bytes)
+        self.metrics = Metrics(self.admission)
+        for predictor in models:
+            self.metrics.add_model(predictor)
+        self.scheduler = Scheduler(
+            Capacity.plan(settings, on_gpu=any(map(uses_gpu, models))),
+            max_pixels=settings.max_pixels,
+            observer=self.metrics.observe,
+        )
+        # From the signal to stop onwards. Requests are still answered, but /readyz fails.
+        self.draining = False

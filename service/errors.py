@@ -1,0 +1,95 @@
+"""Why a request is refused. Each error carries its code and its HTTP status."""
+
+import difflib
+from collections.abc import Collection
+from typing import ClassVar
+
+from ..models.errors import ImageError, ImageTooLargeError, LaplaceServeError, SettingsError
+
+
+class ServiceError(LaplaceServeError):
+    code = "internal_error"
+    status = 500
+    headers: ClassVar[dict[str, str]] = {}
+
+
+class MalformedBodyError(ServiceError):
+    code = "malformed_body"
+    status = 400
+
+
+class UnknownModelError(ServiceError):
+    code = "model_not_found"
+    status = 404
+
+
+class SlowUploadError(ServiceError):
+    code = "upload_timeout"
+    status = 408
+    headers: ClassVar = {"Connection": "close"}
+
+
+class BodyTooLargeError(ServiceError):
+    code = "body_too_large"
+    status = 413
+
+
+class TooManyImagesError(ServiceError):
+    code = "too_many_images"
+    status = 413
+
+
+class UnsupportedEncodingError(ServiceError):
+    code = "unsupported_encoding"
+    status = 415
+    headers: ClassVar = {"Accept-Encoding": "gzip, deflate"}
+
+
+class InvalidRequestError(ServiceError):
+    code = "invalid_request"
+    status = 422
+
+
+class OverloadedError(ServiceError):
+    code = "overloaded"
+    status = 429
+    headers: ClassVar = {"Retry-After": "1"}
+
+
+class ClientLeftError(ServiceError):
+    code = "client_left"
+    status = 499  # As in nginx. Only logs and metrics ever see it.
+
+
+class ShuttingDownError(ServiceError):
+    code = "shutting_down"
+    status = 503
+    headers: ClassVar = {"Retry-After": "1"}
+
+
+class DeadlineError(ServiceError):
+    code = "deadline_exceeded"
+    status = 504
+
+
+def status_of(error: LaplaceServeError) -> int:
+    if isinstance(error, ServiceError):
+        return error.status
+    if isinstance(error, ImageTooLargeError):
+        return 413
+    return 422 if isinstance(error, ImageError | SettingsError) else 500
+
+
+def internal_error() -> ServiceError:
+    """For a fault of our own, whose details belong in the log and not in a reply."""
+    return ServiceError("The server failed unexpectedly. Its log has the cause.")
+
+
+def quoted(text: object) -> str:
+    """A caller's text, short enough to repeat in a message."""
+    text = str(text)
+    return repr(text if len(text) <= 60 else text[:60] + "…")
+
+
+def closest(name: str, known: Collection[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(name[:60].lower(), known, n=1, cutoff=0.8)), None)

@@ -1,0 +1,100 @@
+"""One image on its way through the scheduler, and the two steps that it takes."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..models.errors import ImageError, LaplaceServeError
+from ..models.predictor import TOP_K, Predictor
+from ..models.results import Prediction
+from .errors import internal_error
+
+logger = logging.getLogger(__name__)
+
+# An error is a value here, so that one image's fault cannot interrupt the wait for the others.
+Outcome = Prediction | LaplaceServeError
+
+
+@dataclass(slots=True, eq=False)
+class Item:
+    """Made and finished on the event loop. Await `outcome` after submitting it."""
+
+    predictor: Predictor
+    # An image file, or preprocessed float32 pixels (CHW). None once it is no longer needed.
+    image: bytes | np.ndarray | None
+    input: str | None = None
+    top_k: int = TOP_K
+    false_flag_rate: float | None = None
+    outcome: "asyncio.Future[Outcome]" = field(
+        init=False, default_factory=lambda: asyncio.get_running_loop().create_future()
+    )
+
+    def finish(self, outcome: Outcome) -> None:
+        """The first outcome stands. An item that is finished early is dropped unscored."""
+        self.image = None
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)
+
+
+def prepare(item: Item, *, max_pixels: int) -> np.ndarray | LaplaceServeError | None:
+    """The network's input, the reason why there is none, or None if nobody waits for it."""
+    image, item.image = item.image, None
+    if image is None or item.outcome.done():
+        return None
+    preprocessing = item.predictor.preprocessing
+    try:
+        if isinstance(image, np.ndarray):
+            return _checked_pixels(image, preprocessing.shape)
+        return preprocessing.prepare(image, max_pixels=max_pixels)
+    except ImageError as error:
+        return _detached(error)
+    except Exception:
+        logger.exception("Preparing an image failed")
+        return internal_error()
+
+
+def score(items: Sequence[Item], pixels: Sequence[np.ndarray]) -> list[Outcome]:
+    """One engine call for items that share a predictor. Never raises."""
+    predictor = items[0].predictor
+    try:
+        scores = predictor.score(np.stack(pixels))
+        outcomes: list[Outcome] = []
+        for row, item in enumerate(items):
+            try:
+                outcome = predictor.result(
+                    scores,
+                    row,
+                    input=item.input,
+                    top_k=item.top_k,
+                    false_flag_rate=item.false_flag_rate,
+                )
+            except LaplaceServeError as error:
+                outcome = _detached(error)
+            outcomes.append(outcome)
+    except Exception:
+        logger.exception("Scoring a batch of %d failed", len(items))
+        if len(items) == 1:
+            return [internal_error()]
+        # One by one, so that only the image at fault fails.
+        return [score([item], [alone])[0] for item, alone in zip(items, pixels, strict=True)]
+    return outcomes
+
+
+def _checked_pixels(pixels: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
+    if pixels.dtype != np.float32 or pixels.shape != shape:
+        raise ImageError(
+            f"The pixels are {pixels.dtype} of shape {pixels.shape}, "
+            f"but the model takes float32 of shape {shape}."
+        )
+    if not np.isfinite(pixels).all():
+        raise ImageError("The pixels hold NaN or infinity. Check the client's preprocessing.")
+    return pixels
+
+
+def _detached(error: LaplaceServeError) -> LaplaceServeError:
+    """Without its traceback, whose frames would keep a half-decoded picture in memory."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)

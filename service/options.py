@@ -1,0 +1,53 @@
+"""What a caller may choose for one request, in the query string or beside the images."""
+
+from contextlib import suppress
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
+
+from ..models.errors import SettingsError
+from ..models.predictor import TOP_K, Predictor
+from .errors import InvalidRequestError, closest, quoted
+
+
+class Options(NamedTuple):
+    top_k: int = TOP_K
+    false_flag_rate: float | None = None
+
+
+_QUERY_NAMES = (*Options._fields, "input", "version")
+
+
+def read_query(query_string: bytes) -> dict[str, str]:
+    query = dict(parse_qsl(query_string.decode(errors="replace"))) if query_string else {}
+    # Gateways add parameters of their own, so only what looks like a slip is refused.
+    for name in query.keys() - _QUERY_NAMES:
+        if meant := closest(name, _QUERY_NAMES):
+            raise InvalidRequestError(
+                f"There is no query parameter {quoted(name)}. Did you mean {meant!r}?"
+            )
+    return query
+
+
+def read_options(given: dict[str, Any], predictor: Predictor) -> Options:
+    """`given` holds text from a query string or a form, or values from JSON."""
+    top_k, rate = TOP_K, None
+    if "top_k" in given:
+        number = _number(given, "top_k")
+        if not (number >= 0 and number.is_integer()):
+            raise InvalidRequestError(f"top_k is {number:g}, but must be a whole number from 0 up.")
+        top_k = int(min(number, len(predictor.classes)))
+    if "false_flag_rate" in given:
+        rate = _number(given, "false_flag_rate")
+        try:
+            predictor.check_rate(rate)
+        except SettingsError as error:
+            raise InvalidRequestError(str(error)) from None
+    return Options(top_k, rate)
+
+
+def _number(given: dict[str, Any], name: str) -> float:
+    value = given[name]
+    if type(value) in (str, int, float):
+        with suppress(ValueError):
+            return float(value)
+    raise InvalidRequestError(f"{name} is {quoted(value)}, but must be a number.")

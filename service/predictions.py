@@ -1,0 +1,127 @@
+"""The routes that score images."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import orjson
+from fastapi import FastAPI
+from fastapi.routing import APIRoute
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ..models.errors import LaplaceServeError
+from ..models.results import failure
+from .admission import Ticket
+from .bodies import read_body
+from .core import Core
+from .errors import ServiceError
+from .items import Item, Outcome
+from .openapi import NDJSON, describe_prediction
+from .options import read_options, read_query
+from .responses import error_response, json_response
+from .uploads import read_contents
+from .waiting import submitted
+
+# Up to here, parsing a body on the event loop is quicker than handing it to a thread.
+_INLINE_BODY_BYTES = 2**19
+
+
+class PlainRoute(APIRoute):
+    """Listed in OpenAPI, but called with the bare request: FastAPI validates nothing."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        return self.endpoint
+
+
+def add_prediction_routes(app: FastAPI, core: Core) -> None:
+    async def predict(request: Request) -> Response:
+        with core.admission.ticket() as ticket:
+            items = await _read_items(core, request, ticket, batch=False)
+            with submitted(core, items, request.receive):
+                outcome = await items[0].outcome
+        if isinstance(outcome, LaplaceServeError):
+            return error_response(outcome)
+        return json_response(outcome)
+
+    async def predict_batch(request: Request) -> Response:
+        with ExitStack() as held:
+            ticket = held.enter_context(core.admission.ticket())
+            items = await _read_items(core, request, ticket, batch=True)
+            held.enter_context(submitted(core, items, request.receive))
+            if NDJSON in request.headers.get("accept", "").lower():
+                patience = core.settings.request_timeout + core.settings.idle_timeout
+                return _Lines(items, held.pop_all(), patience)
+            outcomes = [await item.outcome for item in items]
+        # Where the server answered nothing, a 200 would hide that from retries and monitoring.
+        if isinstance(outcomes[0], ServiceError) and all(each is outcomes[0] for each in outcomes):
+            return error_response(outcomes[0])
+        return json_response({"results": list(map(_result, items, outcomes))})
+
+    for prefix, named in (("/v1", False), ("/v1/models/{name}", True)):
+        for path, endpoint in (("/predict", predict), ("/predict/batch", predict_batch)):
+            app.router.add_api_route(
+                prefix + path,
+                endpoint,
+                methods=["POST"],
+                route_class_override=PlainRoute,
+                **describe_prediction(batch=endpoint is predict_batch, named=named),
+            )
+
+
+async def _read_items(core: Core, request: Request, ticket: Ticket, *, batch: bool) -> list[Item]:
+    query = read_query(request.scope["query_string"])
+    predictor = core.models.get(request.path_params.get("name"), query.get("version"))
+    options = read_options(query, predictor)  # A bad query is refused before the upload.
+
+    body = await read_body(request, ticket, core.settings)
+    content_type = request.headers.get("content-type", "")
+    parse = partial(
+        read_contents, body, content_type, batch=batch, max_images=core.settings.image_limit
+    )
+    contents = parse() if len(body) <= _INLINE_BODY_BYTES else await asyncio.to_thread(parse)
+    if contents.options:
+        options = read_options(query | contents.options, predictor)
+    ticket.take(images=len(contents.uploads))
+
+    items = []
+    for name, image in contents.uploads:
+        item = Item(predictor, None, name if batch else query.get("input", name), *options)
+        if isinstance(image, bytes):
+            item.image = image
+        else:
+            item.finish(image)
+        items.append(item)
+    return items
+
+
+def _result(item: Item, outcome: Outcome) -> Any:
+    return failure(item.input, outcome) if isinstance(outcome, LaplaceServeError) else outcome
+
+
+class _Lines(Response):
+    """One result a line, in order, each as soon as it is known. Releases `held` at the end."""
+
+    def __init__(self, items: list[Item], held: ExitStack, patience: float) -> None:
+        self._items, self._held, self._patience = items, held, patience
+        self.background = None
+        self.raw_headers = [(b"content-type", NDJSON.encode())]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A client that stops reading must not keep its share of the queue for ever.
+        with self._held, suppress(TimeoutError):
+            async with asyncio.timeout(self._patience):
+                await self._send_lines(send)
+
+    async def _send_lines(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        lines = bytearray()
+        for item in self._items:
+            if lines and not item.outcome.done():
+                await send({"type": "http.response.body", "body": bytes(lines), "more_body": True})
+                lines.clear()
+            lines += orjson.dumps(_result(item, await item.outcome)) + b"\n"
+        await send({"type": "http.response.body", "body": bytes(lines)})

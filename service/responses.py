@@ -1,0 +1,55 @@
+"""JSON replies, and the one shape that every error takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ..models.errors import LaplaceServeError
+from .errors import InvalidRequestError, ServiceError, internal_error, quoted, status_of
+
+
+def json_response(
+    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(orjson.dumps(content), status, headers, "application/json")
+
+
+def error_response(error: LaplaceServeError) -> Response:
+    headers = error.headers if isinstance(error, ServiceError) else None
+    return _error(status_of(error), error.code, str(error), headers)
+
+
+def handle_errors(app: FastAPI) -> None:
+    for kind in (LaplaceServeError, HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(kind, _respond)
+
+
+async def _respond(request: Request, error: Exception) -> Response:
+    if isinstance(error, LaplaceServeError):
+        # Its frames hold the body, in a cycle that only a late garbage collection would free.
+        return error_response(error.with_traceback(None))
+    if isinstance(error, RequestValidationError):
+        faults = (f"{fault['loc'][-1]}: {fault['msg']}." for fault in error.errors())
+        return error_response(InvalidRequestError(" ".join(faults)))
+    if not isinstance(error, HTTPException):
+        return error_response(internal_error())
+    path = quoted(request.scope["path"])
+    if error.status_code == 404:
+        return _error(404, "not_found", f"There is no route {path}. /docs lists the routes.")
+    if error.status_code == 405:
+        allowed = (error.headers or {}).get("Allow")
+        message = f"{path} does not take {request.method}. Use {allowed}."
+        return _error(405, "method_not_allowed", message, error.headers)
+    return _error(error.status_code, "http_error", error.detail, error.headers)
+
+
+def _error(
+    status: int, code: str, message: str, headers: Mapping[str, str] | None = None
+) -> Response:
+    return json_response({"error": {"code": code, "message": message}}, status, headers)

@@ -1,0 +1,162 @@
+"""Decodes and scores images off the event loop, in batches across requests.
+
+One pool of threads does both steps. No processor then idles while the other step is the slow one,
+and a lone image is decoded and scored by the same thread, with no wait for company.
+"""
+
+import asyncio
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..models.errors import LaplaceServeError
+from ..models.predictor import Predictor
+from ..models.results import Prediction
+from .capacity import Capacity
+from .errors import ShuttingDownError
+from .items import Item, Outcome, prepare, score
+
+# How long a decoded image may wait while others that are already queued are decoded for its batch.
+_FILL_SECONDS = 0.01
+
+# Told of each batch's predictions, on the event loop.
+Observer = Callable[[Predictor, Sequence[Prediction]], None]
+
+
+class _Decoded(NamedTuple):
+    item: Item
+    pixels: np.ndarray
+    since: float
+
+
+@dataclass
+class _Lane:
+    undecoded: deque[Item] = field(default_factory=deque)
+    decoded: deque[_Decoded] = field(default_factory=deque)
+
+    def __len__(self) -> int:
+        return len(self.undecoded) + len(self.decoded)
+
+    def take_batch(self, size: int) -> list[_Decoded]:
+        """The oldest decoded image, and the next ones for the same predictor."""
+        predictor = self.decoded[0].item.predictor
+        batch, others = [], []
+        while self.decoded and len(batch) < size:
+            entry = self.decoded.popleft()
+            (batch if entry.item.predictor is predictor else others).append(entry)
+        self.decoded.extendleft(reversed(others))
+        return batch
+
+
+class Scheduler:
+    """Knows no transport. Callers bound what they submit: live requests do so by `Admission`."""
+
+    def __init__(self, capacity: Capacity, *, max_pixels: int, observer: Observer) -> None:
+        self.capacity = capacity
+        self._max_pixels = max_pixels
+        self._observer = observer
+        self._threads: list[threading.Thread] = []
+        self._changed = threading.Condition(threading.Lock())  # guards all that follows
+        self._live, self._background = _Lane(), _Lane()
+        self._free_engines = capacity.engine_workers
+        self._closed = False
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        for number in range(self.capacity.workers):
+            thread = threading.Thread(target=self._work, name=f"worker-{number}", daemon=True)
+            self._threads.append(thread)
+            thread.start()
+
+    def submit(self, items: Sequence[Item], *, background: bool = False) -> None:
+        """Queue the items. Background ones are taken up only while no live one waits."""
+        with self._changed:
+            if not self._closed:
+                (self._background if background else self._live).undecoded.extend(items)
+                self._changed.notify()
+                return
+        _turn_away(items)
+
+    def close(self) -> None:
+        """Turn away all that waits. What is already in the engine still gets its answer."""
+        with self._changed:
+            self._closed = True
+            for lane in (self._live, self._background):
+                _turn_away([*lane.undecoded, *(entry.item for entry in lane.decoded)])
+                lane.undecoded.clear()
+                lane.decoded.clear()
+            self._changed.notify_all()
+
+    async def stop(self) -> None:
+        self.close()
+        for thread in self._threads:
+            await asyncio.to_thread(thread.join)
+
+    def _work(self) -> None:
+        while step := self._wait_for_step():
+            step()
+            del step  # An idle thread must not keep pixels, or a retired model, alive.
+
+    def _wait_for_step(self) -> Callable[[], None] | None:
+        with self._changed:
+            while not self._closed:
+                if step := self._take_step():
+                    if self._live or self._background:
+                        self._changed.notify()
+                    return step
+                self._changed.wait()
+        return None
+
+    def _take_step(self) -> Callable[[], None] | None:
+        lane = self._live or self._background
+        if lane.decoded:
+            oldest = lane.decoded[0]
+            batch_size = self.capacity.batch_size(oldest.item.predictor)
+            if self._free_engines:
+                # Share what waits among the free engines, rather than leave some of them idle.
+                share = min(batch_size, math.ceil(len(lane) / self._free_engines))
+                if len(lane.decoded) >= share or time.monotonic() - oldest.since > _FILL_SECONDS:
+                    self._free_engines -= 1
+                    return partial(self._score, lane.take_batch(share))
+            # Pixels are larger than files, so decode no further ahead than the engines need.
+            if len(lane.decoded) >= batch_size * self.capacity.engine_workers:
+                return None
+        return partial(self._decode, lane, lane.undecoded.popleft()) if lane.undecoded else None
+
+    def _decode(self, lane: _Lane, item: Item) -> None:
+        pixels = prepare(item, max_pixels=self._max_pixels)
+        if isinstance(pixels, LaplaceServeError):
+            self._loop.call_soon_threadsafe(item.finish, pixels)
+        elif pixels is not None:
+            with self._changed:
+                if self._closed:
+                    self._loop.call_soon_threadsafe(_turn_away, [item])
+                else:
+                    lane.decoded.append(_Decoded(item, pixels, time.monotonic()))
+
+    def _score(self, batch: list[_Decoded]) -> None:
+        if wanted := [entry for entry in batch if not entry.item.outcome.done()]:
+            items = [entry.item for entry in wanted]
+            outcomes = score(items, [entry.pixels for entry in wanted])
+            self._loop.call_soon_threadsafe(self._deliver, items, outcomes)
+        with self._changed:
+            self._free_engines += 1
+
+    def _deliver(self, items: list[Item], outcomes: list[Outcome]) -> None:
+        for item, outcome in zip(items, outcomes, strict=True):
+            item.finish(outcome)
+        predictions = [each for each in outcomes if not isinstance(each, LaplaceServeError)]
+        self._observer(items[0].predictor, predictions)
+
+
+def _turn_away(items: Sequence[Item]) -> None:
+    error = ShuttingDownError("The server is shutting down. Send the request again.")
+    for item in items:
+        item.finish(error)

@@ -1,0 +1,110 @@
+"""The server's settings. Each is also an environment variable, LAPLACE_SERVE_*."""
+
+import difflib
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import ByteSize, Field, PositiveInt, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from ..models.choices import EngineName
+from ..models.errors import SettingsError
+from ..models.io.images import MAX_PIXELS
+
+PREFIX = "LAPLACE_SERVE_"
+DEFAULT_PORT = 8000
+
+# Kubernetes sets these for each Service whose name is, or starts with, laplace-serve.
+_INJECTED_NAME = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)$")
+_INJECTED_VALUE = re.compile(r"(tcp|udp|sctp)://")
+
+Bytes = Annotated[ByteSize, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_ignore_empty=True, frozen=True, allow_inf_nan=False
+    )
+
+    bundle: Path
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = DEFAULT_PORT
+    device: str = "auto"
+    engine: EngineName = "auto"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    # None follows the processors, the device and the model: see capacity.py.
+    workers: PositiveInt | None = None
+    engine_workers: PositiveInt | None = None
+    engine_threads: PositiveInt = 1
+    batch_size: PositiveInt | None = None
+
+    max_body_bytes: Bytes = ByteSize(64 * 2**20)
+    max_pixels: PositiveInt = MAX_PIXELS
+    max_batch_images: PositiveInt = 256
+    max_queue_images: PositiveInt = 1024
+    max_queue_bytes: Bytes = ByteSize(512 * 2**20)
+
+    upload_timeout: Seconds = 60
+    request_timeout: Seconds = 60
+    # Above the 60 s of most load balancers, which must be the first to close a connection.
+    idle_timeout: Seconds = 75
+    # Together within the 30 s that Kubernetes allows.
+    shutdown_grace: Annotated[float, Field(ge=0)] = 5
+    drain_timeout: Seconds = 20
+
+    # A request that the empty queue could not hold is too large, and not one to retry.
+    @property
+    def body_limit(self) -> int:
+        return min(self.max_body_bytes, self.max_queue_bytes)
+
+    @property
+    def image_limit(self) -> int:
+        return min(self.max_batch_images, self.max_queue_images)
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _ignore_injected_port(cls, value: Any) -> Any:
+        return DEFAULT_PORT if _INJECTED_VALUE.match(str(value)) else value
+
+    @field_validator("device", "engine", "log_level", mode="before")
+    @classmethod
+    def _any_letter_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
+
+
+def load_settings(**options: Any) -> Settings:
+    """The options that are not None, then the environment, then the defaults."""
+    _refuse_unknown_variables()
+    given = {name: value for name, value in options.items() if value is not None}
+    try:
+        return Settings(**given)
+    except ValidationError as error:
+        raise SettingsError(" ".join(_explain(fault, given) for fault in error.errors())) from None
+
+
+def variable(setting: str) -> str:
+    return PREFIX + setting.upper()
+
+
+def _refuse_unknown_variables() -> None:
+    for name, value in os.environ.items():
+        setting = name.lower().removeprefix(PREFIX.lower())
+        if not name.upper().startswith(PREFIX) or setting in Settings.model_fields:
+            continue
+        if _INJECTED_NAME.search(name) or _INJECTED_VALUE.match(value):
+            continue
+        close = difflib.get_close_matches(setting, Settings.model_fields, n=1)
+        hint = f"Did you mean {variable(close[0])}?" if close else "See laplace-serve serve --help."
+        raise SettingsError(f"The environment variable {name} is not a setting. {hint}")
+
+
+def _explain(fault: Any, given: dict[str, Any]) -> str:
+    setting = fault["loc"][0]
+    if fault["type"] == "missing":
+        return f"Name what to serve: laplace-serve serve BUNDLE, or set {variable(setting)}."
+    source = f"--{setting.replace('_', '-')}" if setting in given else variable(setting)
+    return f"{source} is {fault['input']!r}: {fault['msg'][0].lower()}{fault['msg'][1:]}."
