@@ -118,7 +118,10 @@ def _read(path: Path) -> Any:
 def _why_unreadable(path: Path, error: Exception) -> str:
     remedy = "Where you trust it, load it and save only torch.save(network.state_dict(), FILE)"
     if "TorchScript" in str(error):
-        return f"{path.name} is a TorchScript program. {remedy}, or export it to ONNX."
+        return (
+            f"{path.name} is a TorchScript program, which is code. If you trust it, return "
+            "torch.jit.load(FILE) from a function of your own and pass --model file.py:factory."
+        )
     if isinstance(error, pickle.UnpicklingError) and (
         culprit := re.search(r"GLOBAL ([\w.]+)", str(error))
     ):

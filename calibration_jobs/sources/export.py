@@ -3,6 +3,7 @@
 import io
 from collections.abc import Mapping
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -71,10 +72,14 @@ def run_module(network: ScoresOnly, pixels: np.ndarray) -> np.ndarray:
 
 def export_onnx(network: ScoresOnly, shape: tuple[int, int, int]) -> onnx.ModelProto:
     content: Any = io.BytesIO()
+    # A TorchScript program cannot be traced from inside a wrapper, but exports by itself.
+    is_script = isinstance(network.network, torch.jit.ScriptModule)
+    # On a failure the exporter prints the whole graph from C++, whatever `verbose` says.
+    no_graph_dump = mock.patch("torch._C._jit_onnx_log", create=True)
     try:
-        with quiet():
+        with quiet(), no_graph_dump:
             torch.onnx.export(
-                network,
+                network.network if is_script else network,
                 (torch.zeros(2, *shape),),  # traced with one image, the batch axis may stay 1
                 content,
                 input_names=["images"],

@@ -1,6 +1,5 @@
 """file.py:factory and package.module:factory: a network that the user's own code builds."""
 
-import difflib
 import importlib
 import inspect
 import sys
@@ -15,7 +14,8 @@ from torch import nn
 
 from ...models.errors import ModelError
 from .checkpoint import load_checkpoint
-from .torch_source import TorchSource, did_you_mean, located
+from .suggestions import did_you_mean, similar_sources
+from .torch_source import TorchSource, located
 
 # Stands in as the package of a file that is in none, so that its relative imports work.
 LOOSE_FILES = "_laplace_serve_factory"
@@ -110,15 +110,10 @@ def _find(module_name: str, attribute: str) -> Any:
 
 
 def _no_such_module(name: str, attribute: str) -> str:
-    libraries = {"timm": "timm", "torchvision": "torchvision", "tv": "torchvision"}
-    libraries |= dict.fromkeys(("hf", "huggingface", "transformers"), "hf")
-    close = difflib.get_close_matches(name.lower(), libraries, n=1)
-    if close:
-        return f"There is no module {name!r}. Did you mean {libraries[close[0]]}:{attribute}?"
-    return (
-        f"There is no module {name!r} in the current folder or the installed packages. "
-        f"Run from the folder that holds it, or pass path/to/file.py:{attribute}."
+    remedy = similar_sources(f"{name}:{attribute}") or (
+        f" Run from the folder that holds it, or pass path/to/file.py:{attribute}."
     )
+    return f"There is no module {name!r} in the current folder or the installed packages.{remedy}"
 
 
 def _build(title: str, factory: Any) -> nn.Module:

@@ -25,6 +25,8 @@ def open_huggingface(place: str, weights: Path | None) -> TorchSource:
     if folder.is_dir():
         place, name = str(folder), folder.resolve().name
         title = f"hf:{name}"
+    elif folder.is_absolute() or place.startswith("."):
+        raise ModelError(f"There is no folder {place}. Name the one that save_pretrained wrote.")
     else:
         title, name = f"hf:{place}", place.rpartition("/")[2]
     with quiet(), _no_progress_bars(transformers):

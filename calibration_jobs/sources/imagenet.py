@@ -31,12 +31,12 @@ def classes_from_labels(labels: Sequence[str]) -> ClassList:
     if len(labels) == 1000:
         imagenet = imagenet_classes()
         known = zip(imagenet.names, imagenet.ids or (), imagenet.aliases or (), strict=True)
-        differences = sum(
-            label.partition(",")[0].strip() not in (name, wordnet_id, *aliases)
-            for label, (name, wordnet_id, aliases) in zip(labels, known, strict=True)
-        )
-        # Libraries reword the two pairs of namesakes: "crane bird", "maillot tank suit".
-        renamed = sum(name.endswith(")") for name in imagenet.names)
-        if differences <= renamed:
+        if all(_names_class(label, *each) for label, each in zip(labels, known, strict=True)):
             return imagenet
     return ClassList(tuple(labels))
+
+
+def _names_class(label: str, name: str, wordnet_id: str, aliases: Sequence[str]) -> bool:
+    if name.endswith(f"({wordnet_id})") and label.startswith(aliases[0]):
+        return True  # libraries tell namesakes apart in their own ways: "crane bird"
+    return label.partition(",")[0].strip() in (name, wordnet_id, *aliases)

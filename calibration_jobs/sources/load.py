@@ -1,6 +1,5 @@
 """Telling the kinds of SOURCE apart. Torch is imported only for those that need it."""
 
-import difflib
 import re
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from ...models.extras import require
 from ...models.networks import ARCHITECTURES, DESCRIPTION_FILE
 from .network import Network
 from .onnx_file import load_onnx
+from .suggestions import similar_sources
 
 LIBRARIES = ("timm", "torchvision", "hf")
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".tar", ".pkl")
@@ -72,7 +72,7 @@ def _classify(source: str) -> tuple[str, str]:
         return _file_kind(path), str(path)
     if FACTORY.fullmatch(source):
         return "factory", source
-    raise ModelError(f"There is no model or file {source!r}. {_suggestion(source)}{FORMS}")
+    raise ModelError(f"There is no model or file {source!r}.{similar_sources(source)} {FORMS}")
 
 
 def _file_kind(path: Path) -> str:
@@ -92,19 +92,3 @@ def _inside(folder: Path) -> str:
     if (folder / "config.json").is_file():
         return f"Did you mean hf:{folder}?"
     return FORMS
-
-
-def _suggestion(source: str) -> str:
-    path = Path(source)
-    prefix, colon, name = source.partition(":")
-    if colon:
-        matches = [f"{library}:{name}" for library in difflib.get_close_matches(prefix, LIBRARIES)]
-    elif re.fullmatch(r"(resnet|densenet|resnext|wide_resnet)\d+\w*", source):
-        matches = [f"torchvision:{source}", f"timm:{source}"]
-    else:
-        names = [*ARCHITECTURES, *(file.name for file in path.parent.glob("*"))]
-        close = difflib.get_close_matches(path.name, names, n=2, cutoff=0.75)
-        matches = [name if name in ARCHITECTURES else str(path.parent / name) for name in close]
-        if not matches and re.fullmatch(r"[\w-]+/[\w-]+", source):
-            matches = [f"hf:{source}"]
-    return f"Did you mean {' or '.join(matches)}? " if matches else ""

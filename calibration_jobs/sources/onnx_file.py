@@ -4,10 +4,13 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...models.backbone import Backbone
 from ...models.errors import SettingsError
+from ...models.preprocessing import Preprocessing
 from ..data import ClassList
-from .graph import declared_classes, input_layout, read_onnx, split_model
+from .graph import InputLayout, declared_classes, input_layout, read_onnx, split_model
 from .network import Network, model_name, settle_classes, versions
 from .settings import settle_preprocessing
 
@@ -16,20 +19,7 @@ def load_onnx(path: Path, given: dict[str, Any]) -> Network:
     model = read_onnx(path)
     # The whole model, so that weights in a side file count too.
     digest = hashlib.sha256(model.SerializeToString()).hexdigest()
-    layout = input_layout(model)
-    size = (layout.height, layout.width)
-    preprocessing, notes = settle_preprocessing(
-        path.name,
-        declared={} if None in size else {"size": size},
-        given=given,
-        channels=layout.channels,
-    )
-    if any(fixed not in (None, side) for fixed, side in zip(size, preprocessing.size, strict=True)):
-        fixed = "×".join(str(side or "any") for side in size)
-        raise SettingsError(
-            f"{path.name} takes only {fixed} images, but the size given is "
-            f"{preprocessing.size[0]}×{preprocessing.size[1]}. Correct --size, or leave it out."
-        )
+    preprocessing, notes = _preprocessing(path.name, input_layout(model), given)
     names = declared_classes(model)
     split = split_model(model, shape=preprocessing.shape)
     classes, class_note = settle_classes(
@@ -44,3 +34,27 @@ def load_onnx(path: Path, given: dict[str, Any]) -> Network:
         provenance={"source": path.name, "weights_sha256": digest, **versions()},
         notes=(*notes, class_note),
     )
+
+
+def _preprocessing(
+    title: str, layout: InputLayout, given: dict[str, Any]
+) -> tuple[Preprocessing, list[str]]:
+    size = (layout.height, layout.width)
+    declared: dict[str, Any] = {} if None in size else {"size": size}
+    takes_bytes = layout.dtype == np.uint8
+    if takes_bytes:
+        declared |= {"mean": 0, "std": 1}  # the backbone turns 0–1 back into bytes
+    preprocessing, notes = settle_preprocessing(
+        title, declared=declared, given=given, channels=layout.channels
+    )
+    if any(fixed not in (None, side) for fixed, side in zip(size, preprocessing.size, strict=True)):
+        fixed = "×".join(str(side or "any") for side in size)
+        raise SettingsError(
+            f"{title} takes only {fixed} images, but the size given is "
+            f"{preprocessing.size[0]}×{preprocessing.size[1]}. Correct --size, or leave it out."
+        )
+    if takes_bytes and (any(preprocessing.mean) or set(preprocessing.std) != {1}):
+        raise SettingsError(
+            f"{title} takes uint8 pixels and normalises them itself. Leave out --mean and --std."
+        )
+    return preprocessing, notes

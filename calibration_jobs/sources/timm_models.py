@@ -12,7 +12,8 @@ from ..data import ClassList
 from .checkpoint import load_checkpoint
 from .imagenet import imagenet_classes
 from .quiet import quiet
-from .torch_source import TorchSource, did_you_mean, summary
+from .suggestions import did_you_mean
+from .torch_source import TorchSource, summary
 
 
 def open_timm(name: str, weights: Path | None) -> TorchSource:

@@ -1,9 +1,7 @@
 """A torch network as its source hands it over, before it is exported."""
 
-import difflib
 import sysconfig
 import traceback
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,12 +23,6 @@ class TorchSource:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     classes: ClassList | None = None
     notes: tuple[str, ...] = ()
-
-
-def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence that offers the closest names, or nothing."""
-    matches = [prefix + match for match in difflib.get_close_matches(name, list(known))]
-    return f" Did you mean {' or '.join(matches)}?" if matches else ""
 
 
 def summary(error: BaseException) -> str:

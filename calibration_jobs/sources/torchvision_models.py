@@ -12,7 +12,8 @@ from ...models.networks.recipe import Architecture
 from .checkpoint import load_checkpoint, require_safe_torch
 from .imagenet import classes_from_labels
 from .quiet import quiet
-from .torch_source import TorchSource, did_you_mean, summary
+from .suggestions import did_you_mean
+from .torch_source import TorchSource, summary
 
 # Their weights come with arguments that change the computation but leave no trace in a checkpoint.
 NOT_REBUILDABLE = ("googlenet", "inception_v3")
