@@ -38,7 +38,8 @@ async def stream_body(request: Request, limit: int, seconds: float) -> AsyncGene
     """The body in pieces. `limit` holds both for the bytes as sent and for the unpacked ones."""
     _declared_size(request, limit)
     inflater = _inflater_for(request.headers.get("content-encoding", ""))
-    deadline = asyncio.get_running_loop().time() + seconds
+    now = asyncio.get_running_loop().time
+    deadline = now() + seconds
     received = unpacked = 0
     more = True
     while more:
@@ -46,9 +47,7 @@ async def stream_body(request: Request, limit: int, seconds: float) -> AsyncGene
             async with asyncio.timeout_at(deadline):
                 message = await request.receive()
         except TimeoutError:
-            raise SlowUploadError(
-                f"The body did not arrive within {seconds:g} s. Send less in one request."
-            ) from None
+            raise _too_slow(seconds) from None
         if message["type"] == "http.disconnect":
             raise ClientLeftError("The client left during its upload.")
         chunk, more = message.get("body", b""), message.get("more_body", False)
@@ -62,6 +61,8 @@ async def stream_body(request: Request, limit: int, seconds: float) -> AsyncGene
             _check_size(unpacked, limit)
             yield piece
             await asyncio.sleep(0)  # A few kilobytes can unpack to many megabytes.
+            if now() > deadline:
+                raise _too_slow(seconds)
     if inflater is not None and not inflater.is_whole:
         raise MalformedBodyError("The compressed body is cut short. Send it again.")
 
@@ -126,3 +127,9 @@ def _check_size(size: int, limit: int) -> None:
             f"The body is over the limit of {limit} bytes. Send fewer or smaller images, "
             "or raise the server's --max-body-bytes."
         )
+
+
+def _too_slow(seconds: float) -> SlowUploadError:
+    return SlowUploadError(
+        f"The body did not arrive within {seconds:g} s. Send less in one request."
+    )

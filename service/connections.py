@@ -9,13 +9,16 @@ _MAX_HEADER_BYTES = 2**16
 
 
 class Connection(HttpToolsProtocol):
-    """Mends three things in Uvicorn's own protocol.
+    """Mends these faults of Uvicorn's own protocol.
 
-    It takes headers of any size. Any byte stops its idle timer, so a client can hold a socket for
-    ever. And it loses the body of a request that offers HTTP/2, as Java's HttpClient does.
+    - It takes headers of any size.
+    - Any byte stops its idle timer, so a client can hold a socket for ever.
+    - It loses the body of a request that offers HTTP/2, as Java's HttpClient does.
+    - It obeys `Connection: close` during the upload, so urllib sees a reset and not our refusal.
     """
 
     _header_bytes: int | None = None  # None except while headers are arriving
+    _close_after_body = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         super().connection_made(transport)
@@ -47,10 +50,14 @@ class Connection(HttpToolsProtocol):
         self._header_bytes = None
         if not self.parser.should_upgrade():
             super().on_headers_complete()
+            self._close_after_body, self.cycle.keep_alive = not self.cycle.keep_alive, True
 
     def on_message_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            super().on_message_complete()
+        if self.parser.should_upgrade():
+            return
+        super().on_message_complete()
+        if self._close_after_body:
+            self.shutdown()  # now if the reply has been sent, and otherwise after it
 
     def _parse(self, data: bytes) -> None:
         try:

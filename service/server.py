@@ -123,4 +123,7 @@ def _url(listener: socket.socket) -> str:
 
 def _set_up_logging(settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
-    logging.getLogger("laplace_serve").setLevel(settings.log_level.upper())
+    # A server's lines need their time, which the other commands' plain handler leaves out.
+    own = logging.getLogger("laplace_serve")
+    own.handlers, own.propagate = [], True
+    own.setLevel(settings.log_level.upper())
