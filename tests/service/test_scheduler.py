@@ -1,0 +1,78 @@
+"""The scheduler with no transport, for what HTTP cannot ask of it."""
+
+import asyncio
+import copy
+
+import numpy as np
+
+from laplace_serve.models.errors import ImageError
+from laplace_serve.service.capacity import Capacity
+from laplace_serve.service.errors import ServiceError
+from laplace_serve.service.items import Item
+from laplace_serve.service.scheduler import Scheduler
+
+
+def run(live, background=()):
+    """Queue (predictor, image) pairs before the one worker starts.
+
+    Gives the outcomes, and the inputs of each engine call in order.
+    """
+    calls = []
+
+    def observe(predictor, predictions):
+        calls.append([prediction["input"] for prediction in predictions])
+
+    async def main():
+        scheduler = Scheduler(Capacity(1, 1, 4), max_pixels=10**6, observer=observe)
+        later = [Item(*pair, f"background {index}") for index, pair in enumerate(background)]
+        sooner = [Item(*pair, f"live {index}") for index, pair in enumerate(live)]
+        scheduler.submit(later, background=True)
+        scheduler.submit(sooner)
+        scheduler.start()
+        try:
+            async with asyncio.timeout(60):
+                return [await item.outcome for item in sooner + later]
+        finally:
+            await scheduler.stop()
+
+    return asyncio.run(main()), calls
+
+
+def test_background_work_yields_to_live_work_that_came_later(predictor, images):
+    _, calls = run([(predictor, images[0])] * 6, background=[(predictor, images[1])] * 6)
+    order = [name.split()[0] for call in calls for name in call]
+    assert order == ["live"] * 6 + ["background"] * 6
+    assert max(map(len, calls)) <= 4
+
+
+def test_pixels_score_as_their_image_and_bad_ones_are_refused(predictor, images, assert_answers):
+    pixels = predictor.preprocessing.prepare(images[0])
+    bad = [pixels * np.float32("nan"), pixels + np.float32("inf"), pixels[1:], pixels.astype(float)]
+    (*refused, good), _ = run([(predictor, each) for each in [*bad, pixels]])
+    assert_answers(good, images[0])
+    assert all(isinstance(outcome, ImageError) for outcome in refused)
+    assert "NaN" in str(refused[0])
+
+
+def test_each_item_is_scored_by_its_own_predictor(predictor, images):
+    other = copy.copy(predictor)
+    other.version = "other"
+    outcomes, _ = run([(each, images[0]) for each in [predictor, other] * 4])
+    assert [outcome["version"] for outcome in outcomes] == [predictor.version, "other"] * 4
+
+
+def test_an_image_that_breaks_the_engine_fails_alone(predictor, images, assert_answers):
+    poison = np.full(predictor.preprocessing.shape, 77, np.float32)
+
+    def score(pixels):
+        if (pixels == 77).any():
+            raise RuntimeError("a detail for the log")
+        return predictor.score(pixels)
+
+    fragile = copy.copy(predictor)
+    fragile.score = score
+    (before, broken, after), _ = run([(fragile, each) for each in (images[0], poison, images[1])])
+    assert_answers(before, images[0])
+    assert_answers(after, images[1])
+    assert isinstance(broken, ServiceError)
+    assert "detail" not in str(broken)
