@@ -26,3 +26,11 @@ def private_feature_cache(tmp_path_factory):
         # Downloaded models stay where they are.
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")))
         yield
+
+
+@pytest.fixture(scope="session")
+def tiny_bundle(tmp_path_factory, private_feature_cache):
+    """A fitted bundle of the three-class toy model. Tests must not change it."""
+    from support.toy import fit_toy
+
+    return fit_toy(tmp_path_factory.mktemp("tiny"))

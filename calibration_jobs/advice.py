@@ -1,0 +1,137 @@
+"""Warnings about a fit that succeeded, but whose bundle may mislead."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import bdtrc, chdtri
+
+from ..models.arrays import Floats, Ints
+from ..models.head import Head, decide
+from ..models.manifest import FitSettings
+from .head_fit import HeldOut
+from .rows import Rows, sample_mask
+
+_FEW_ERRORS = 10
+_COPY_SAMPLE = 256
+_LISTED_CLASSES = 5
+_TRAINING_HARM = (
+    "Calibrated on those, the confidence is too high and the flag fires too often on new images. "
+    "Give --val images that the network has never seen."
+)
+
+
+def validation_warnings(
+    held_out: HeldOut, settings: FitSettings, classes: Sequence[str]
+) -> Iterator[str]:
+    count, accuracy = len(held_out.labels), float(held_out.after.correct.mean())
+    chance = 1 / len(classes)
+    if accuracy < chance + max(
+        0.2 * min(2 * chance + 0.1, 1 - chance), 2 * (chance / count) ** 0.5
+    ):
+        yield (
+            f"Validation accuracy is {accuracy:.1%}, near chance ({chance:.1%}) or below it. The "
+            "preprocessing (--size, --mean, --std) or the class order (--classes) is probably "
+            "wrong, and then so is this bundle. --expect checks both against production."
+        )
+        return
+    errors = int((~held_out.after.correct).sum())
+    if errors < _FEW_ERRORS:
+        yield (
+            f"The network makes only {errors} error(s) on the validation set, too few to "
+            "calibrate on with any precision. Add validation images."
+        )
+    yield from _overflagged_classes(held_out, settings, classes)
+    yield from _calibration_hints(held_out, settings)
+
+
+def training_image_warnings(
+    head: Head, fit: Rows, fit_labels: Ints, validation: Rows, held_out: HeldOut
+) -> Iterator[str]:
+    copies = _share_of_copies(fit, validation)
+    if copies > 0.02:
+        yield (
+            f"The validation images look like training images: about {copies:.0%} of them are "
+            f"also in --data, or nearly so. {_TRAINING_HARM}"
+        )
+    elif _as_easy_as_training(head, fit, fit_labels, held_out):
+        yield (
+            "The validation images look like training images: the network gets "
+            f"{held_out.after.correct.mean():.1%} of them right, and finds them no harder than "
+            f"--data. {_TRAINING_HARM}"
+        )
+
+
+def _overflagged_classes(
+    held_out: HeldOut, settings: FitSettings, classes: Sequence[str]
+) -> Iterator[str]:
+    rate = settings.false_flag_rate
+    counts = np.bincount(held_out.labels, minlength=len(classes))
+    flags = np.bincount(held_out.labels[held_out.p_values <= rate], minlength=len(classes))
+    # With many small classes, some pass 3α by chance alone.
+    beyond_chance = bdtrc(flags - 1, counts, rate) < 0.1 / np.count_nonzero(counts)
+    found = np.flatnonzero((flags > 3 * rate * counts) & beyond_chance)
+    if len(found):
+        listed = [f"{classes[c]!r} ({flags[c]} of {counts[c]})" for c in found[:_LISTED_CLASSES]]
+        remedy = "Add images of them." if settings.per_class else "Fit with --per-class."
+        yield (
+            f"{len(found)} class(es) are flagged at over three times the false-flag rate: "
+            f"{', '.join(listed)}. {remedy}"
+        )
+
+
+def _calibration_hints(held_out: HeldOut, settings: FitSettings) -> Iterator[str]:
+    sample = held_out.sample
+    _, scaled_nll = sample.best_temperature()
+    count, logits = sample.logits.shape
+    # Offsets cannot be told from noise with only a few images a class.
+    if not settings.class_offsets and count >= 10 * logits:
+        shifted = replace(sample, logits=sample.logits + sample.best_offsets())
+        gain = scaled_nll - shifted.best_temperature()[1]
+        if gain > 0.05 * scaled_nll and 2 * count * gain > chdtri(max(logits - 1, 1), 0.001):
+            yield (
+                "The network favours some classes more than the validation set does, as after "
+                "training with class weights. If that set has production's class mix, fit with "
+                f"--class-offsets: it lowers the NLL by about {gain / scaled_nll:.0%}, and labels "
+                "stay as they are."
+            )
+    is_default = settings.link == "shared" and settings.prior == "nll"
+    after = held_out.after
+    shortfall = float(after.correct.mean() - after.confidence.mean())
+    if not is_default and shortfall > 0.02 and after.nll() > 1.05 * scaled_nll:
+        yield (
+            f"The bundle is underconfident, by {shortfall:.1%} on average. A posterior can only "
+            "lower confidence; --link shared with --prior nll also tunes a temperature."
+        )
+
+
+def _as_easy_as_training(head: Head, fit: Rows, fit_labels: Ints, held_out: HeldOut) -> bool:
+    count, errors = len(held_out.labels), int((~held_out.after.correct).sum())
+    known = fit_labels >= 0
+    if errors > 0.02 * count or not known.any():
+        return errors <= 0.005 * count
+    guesses = [
+        decide(head.layer.logits(b.features), head.decision_threshold) for b in fit.batches()
+    ]
+    fit_errors = (np.concatenate(guesses) != fit_labels)[known]
+    return bool(bdtrc(errors - 1, count, (fit_errors.sum() + 1) / (len(fit_errors) + 2)) > 0.01)
+
+
+def _share_of_copies(fit: Rows, validation: Rows) -> float:
+    """Of a validation sample, the share far nearer to a fit image than neighbours usually are."""
+    sample = np.hstack(validation.select(sample_mask(len(validation), _COPY_SAMPLE)).load())
+    centre, spread = sample.mean(axis=0), sample.std(axis=0)
+    spread = spread + 0.1 * spread.mean() + 1e-12
+    sample = (sample - centre) / spread
+    among_sample = _squared_distances(sample, sample)
+    np.fill_diagonal(among_sample, np.inf)
+    nearest = np.full(len(sample), np.inf)
+    for batch in fit.batches():
+        distances = _squared_distances(sample, (np.hstack(batch) - centre) / spread)
+        nearest = np.minimum(nearest, distances.min(axis=1))
+    return float(np.mean(nearest <= 0.2**2 * np.median(among_sample.min(axis=1))))
+
+
+def _squared_distances(first: Floats, second: Floats) -> Floats:
+    norms = np.square(first).sum(axis=1)[:, None] + np.square(second).sum(axis=1)
+    return np.maximum(norms - 2 * first @ second.T, 0)

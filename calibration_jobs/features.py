@@ -1,0 +1,163 @@
+"""Run the backbone over a data set once, and keep the activations on disk."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import PIL
+import safetensors.numpy
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+
+from ..models.arrays import Activations, Ints
+from ..models.engines import Engine
+from ..models.errors import DataError, ImageError, SettingsError
+from ..models.pipeline import run_in_order
+from ..models.preprocessing import Preprocessing
+from .data import Dataset
+from .progress import log, progress
+from .rows import Rows, joined
+
+# Raise it when the same image and settings would give other activations.
+_CACHE_LAYOUT = 1
+_CHUNK_IMAGES = 128
+_LISTED = 10
+
+
+@dataclass(frozen=True)
+class Extracted:
+    rows: Rows  # of the readable images
+    indices: Ints  # each row's position in the data set
+    skipped: dict[int, str]  # the cause, by position
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    file: Path
+    stop: int
+    skipped: dict[int, str]
+
+
+def default_cache() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(home) / "laplace-serve" / "features"
+
+
+@dataclass(frozen=True)
+class Extractor:
+    engine: Engine
+    backbone_hash: str
+    preprocessing: Preprocessing
+    cache: Path
+
+    def extract(self, dataset: Dataset) -> Extracted:
+        """Resumes after the last whole chunk that an earlier run left in the cache."""
+        folder = self.cache / self._key(dataset)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / "lock"):
+                chunks = _whole_chunks(folder)
+                done = chunks[-1].stop if chunks else 0
+                if done:
+                    log.info("%s: %d of %d images are cached", dataset.path, done, len(dataset))
+                if done < len(dataset):
+                    log.info(
+                        "%s: running the network on %d images", dataset.path, len(dataset) - done
+                    )
+                    chunks += self._compute(dataset, folder, done)
+        except OSError as error:
+            raise SettingsError(
+                f"Cannot write the feature cache {folder}: {error.strerror}. "
+                "Free some space, or give another folder with --cache."
+            ) from None
+        skipped = {index: cause for chunk in chunks for index, cause in chunk.skipped.items()}
+        _report_skipped(dataset, skipped, folder / "skipped.txt")
+        indices = np.delete(np.arange(len(dataset)), list(skipped))
+        rows = Rows(lambda: _read(chunks), np.ones(len(indices), bool))
+        return Extracted(rows, indices, skipped)
+
+    def _key(self, dataset: Dataset) -> str:
+        parts = [
+            _CACHE_LAYOUT,
+            self.backbone_hash,
+            self.preprocessing.model_dump_json(),
+            dataset.fingerprint,
+            self.engine.name,
+            self.engine.device.partition(":")[0],
+            PIL.__version__,
+        ]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+    def _compute(self, dataset: Dataset, folder: Path, start: int) -> Iterator[_Chunk]:
+        pieces: list[Activations] = []
+        skipped: dict[int, str] = {}
+        images = enumerate(dataset.items(start), start)
+        with progress(str(dataset.path), len(dataset), start) as advance:
+            for batch in run_in_order(images, self.preprocessing, self.engine.run):
+                finite = np.zeros(0, bool)
+                if batch.output is not None:
+                    finite = np.isfinite(np.hstack(batch.output)).all(axis=1)
+                    pieces.append(Activations(*(part[finite] for part in batch.output)))
+                for index, row in batch.rows:
+                    if isinstance(row, ImageError):
+                        skipped[index] = str(row)
+                    elif not finite[row]:
+                        skipped[index] = "The network gives NaN or infinite values for it."
+                advance(len(batch.rows))
+                stop = batch.rows[-1][0] + 1
+                if stop - start >= _CHUNK_IMAGES or stop == len(dataset):
+                    yield _save(_Chunk(_chunk_file(folder, start), stop, skipped), pieces)
+                    start, pieces, skipped = stop, [], {}
+
+
+def _chunk_file(folder: Path, start: int) -> Path:
+    return folder / f"{start:09d}.safetensors"
+
+
+def _save(chunk: _Chunk, pieces: list[Activations]) -> _Chunk:
+    arrays = joined(pieces)._asdict() if pieces else {"features": np.zeros(0, np.float32)}
+    metadata = {"stop": str(chunk.stop), "skipped": json.dumps(chunk.skipped)}
+    partial = chunk.file.with_suffix(".partial")
+    partial.write_bytes(safetensors.numpy.save(arrays, metadata))
+    partial.replace(chunk.file)
+    return chunk
+
+
+def _whole_chunks(folder: Path) -> list[_Chunk]:
+    chunks: list[_Chunk] = []
+    while True:
+        file = _chunk_file(folder, chunks[-1].stop if chunks else 0)
+        try:
+            with safe_open(file, "numpy") as opened:
+                metadata = opened.metadata()
+        except (FileNotFoundError, SafetensorError):
+            return chunks
+        skipped = {int(index): cause for index, cause in json.loads(metadata["skipped"]).items()}
+        chunks.append(_Chunk(file, int(metadata["stop"]), skipped))
+
+
+def _read(chunks: list[_Chunk]) -> Iterator[Activations]:
+    for chunk in chunks:
+        arrays = safetensors.numpy.load(chunk.file.read_bytes())
+        if len(arrays["features"]):
+            yield Activations(**arrays)
+
+
+def _report_skipped(dataset: Dataset, skipped: dict[int, str], listing: Path) -> None:
+    lines = [f"{dataset.names[index]}: {cause}" for index, cause in skipped.items()]
+    if len(lines) == len(dataset):
+        raise DataError(f"No image in {dataset.path} can be read. The first is {lines[0]}")
+    lines += [f"{name}: not an image" for name in dataset.ignored]
+    if not lines:
+        return
+    shown = lines[:_LISTED]
+    if len(lines) > _LISTED:
+        listing.write_text("\n".join(lines) + "\n", "utf-8", "backslashreplace")
+        shown.append(f"… all {len(lines)} are listed in {listing}")
+    log.warning(
+        "Skipped %d unreadable file(s) in %s:\n  %s", len(lines), dataset.path, "\n  ".join(shown)
+    )

@@ -1,0 +1,183 @@
+"""From activations to a fitted head. No image and no network is touched here."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..models.arrays import Floats, Ints
+from ..models.backbone import LastLayer
+from ..models.choices import Signal, Structure
+from ..models.errors import DataError, SettingsError
+from ..models.head import Head, decide, gather_evidence
+from ..models.head_arrays import in_float32
+from ..models.links import Predictive, class_logits, fixed_draws, softmax
+from ..models.manifest import FitSettings, Fitted
+from ..models.ood.conformal import images_needed, pool_classes
+from ..models.ood.signals import Signals
+from ..models.posteriors import Posterior, choose_structure, curvature_sum
+from ..models.sets import set_thresholds
+from .flag_fit import calibrate_flag, choose_signals, fit_signals
+from .likelihood import Likelihood
+from .metrics import Outcomes
+from .progress import log, progress
+from .rows import Rows, sample_mask
+from .tuning import Tuner
+
+# τ and T are two numbers: more images than this would only slow their search.
+_TUNING_VALUES = 10_000_000
+_LEAST_TUNING_ROWS = 2_000
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """All that the fit set contributes."""
+
+    layer: LastLayer
+    structure: Structure
+    posterior: Posterior
+    names: tuple[Signal, ...]
+    signals: Signals
+
+
+class HeldOut(NamedTuple):
+    """How the validation images fared."""
+
+    labels: Ints
+    before: Outcomes
+    after: Outcomes
+    p_values: Floats
+    sample: Likelihood  # the images that tuning saw
+
+
+class FittedHead(NamedTuple):
+    head: Head
+    fitted: Fitted
+    held_out: HeldOut
+
+
+def check_settings(settings: FitSettings, layer: LastLayer) -> Structure:
+    """Refuse what cannot work before any image is read, and settle the structure."""
+    for option in ("decision_threshold", "max_far_confidence"):
+        if getattr(settings, option) is not None and layer.class_count != 2:
+            raise SettingsError(
+                f"--{option.replace('_', '-')} is for binary models, and this one has "
+                f"{layer.class_count} classes. Leave it out."
+            )
+    if settings.max_far_confidence is not None and settings.link != "shared":
+        raise SettingsError("The bound of --max-far-confidence holds for --link shared only.")
+    if settings.prior == "marglik" and settings.structure == "isotropic":
+        raise SettingsError(
+            "--prior marglik has no optimum for --structure isotropic, which ignores the data. "
+            "Use --prior nll."
+        )
+    wanted = None if settings.structure == "auto" else settings.structure
+    return choose_structure(wanted, settings.damping, layer)
+
+
+def check_validation_size(count: int, settings: FitSettings) -> None:
+    needs = {
+        f"--false-flag-rate {settings.false_flag_rate:g}": images_needed(settings.false_flag_rate),
+        f"--coverage {settings.coverage:g}": _images_for_coverage(settings),
+    }
+    for option, needed in needs.items():
+        if count < needed:
+            raise DataError(
+                f"{option} needs at least {needed} labelled validation images, and there are "
+                f"{count}. Add images to --val (some hundreds are better), or relax that option."
+            )
+
+
+def fit_statistics(layer: LastLayer, rows: Rows, settings: FitSettings) -> Statistics:
+    structure = check_settings(settings, layer)
+    stage_width = next(rows.batches()).stages.shape[1]
+    names = choose_signals(settings.ood_score, stage_width)
+    log.info("Fitting a %s posterior on %d images", structure, len(rows))
+    curvature = curvature_sum(structure, settings.damping, layer)
+    class_counts = np.zeros(layer.class_count, np.int64)
+    with progress("Summing the curvature", len(rows)) as advance:
+        for batch in rows.batches():
+            features = batch.features.astype(np.float64)
+            curvature.add(features, softmax(layer.logits(features))[:, -len(layer.weight) :])
+            predicted = class_logits(layer.logits(batch.features)).argmax(axis=1)
+            class_counts += np.bincount(predicted, minlength=layer.class_count)
+            advance(len(features))
+    signals = fit_signals(layer, names, rows, stage_width, class_counts)
+    return Statistics(layer, structure, curvature.posterior(), names, signals)
+
+
+def calibrate(
+    statistics: Statistics, rows: Rows, labels: Ints, settings: FitSettings
+) -> FittedHead:
+    """Tune, scale and rank on the same validation images, in the float32 that is served."""
+    check_validation_size(len(rows), settings)
+    layer = statistics.layer
+    most = max(_TUNING_VALUES // sum(layer.weight.shape), _LEAST_TUNING_ROWS)
+    sampled = sample_mask(len(rows), most)
+    features = rows.select(sampled).load().features
+    sample = Likelihood(layer.logits(features), labels[sampled])
+    predictive = _tune(statistics, features, sample, settings)
+
+    values, guesses, before, after = [], [], [], []
+    for batch in rows.batches():
+        evidence = gather_evidence(layer, predictive, batch)
+        guess = decide(evidence.logits, settings.decision_threshold)
+        truth = labels[sum(map(len, guesses)) :][: len(guess)]
+        guesses.append(guess)
+        values.append(statistics.signals.measure(statistics.names, evidence))
+        before.append(Outcomes.of(softmax(evidence.logits), guess, truth))
+        after.append(Outcomes.of(evidence.probabilities, guess, truth))
+    values, predicted = np.concatenate(values), np.concatenate(guesses)
+    before, after = Outcomes.joined(before), Outcomes.joined(after)
+
+    def groups(classes: Ints, minimum: int) -> Ints:
+        counts = np.bincount(classes, minlength=layer.class_count)
+        return pool_classes(counts, minimum) if settings.per_class else np.zeros_like(counts)
+
+    flag_groups = groups(predicted, images_needed(settings.false_flag_rate))
+    flag = calibrate_flag(statistics.names, statistics.signals, values, predicted, flag_groups)
+    set_groups = groups(labels, _images_for_coverage(settings))
+    thresholds = set_thresholds(
+        after.true_probability, labels, predicted, set_groups, settings.coverage
+    )
+    fitted = Fitted(
+        structure=statistics.structure,
+        prior_precision=predictive.posterior.prior,
+        temperature=predictive.temperature,
+        covariance_scale=predictive.covariance_scale,
+        signals=statistics.names,
+        baseline_temperature=sample.best_temperature()[0],
+    )
+    p_values = flag.judge_values(values, predicted).p_value
+    head = Head(layer, settings.decision_threshold, predictive, flag, thresholds)
+    return FittedHead(head, fitted, HeldOut(labels, before, after, p_values, sample))
+
+
+def _tune(
+    statistics: Statistics, features: Floats, sample: Likelihood, settings: FitSettings
+) -> Predictive:
+    layer = statistics.layer
+    start = Predictive(
+        statistics.posterior,
+        settings.link,
+        offsets=sample.best_offsets() if settings.class_offsets else None,
+        draws=fixed_draws(len(layer.weight)) if settings.link == "mc" else None,
+    )
+    tuner = Tuner(layer, start, features, sample.labels)
+    tuned = tuner.tune(settings.prior)
+    if (cap := settings.max_far_confidence) is not None:
+        free, tuned = tuned, tuner.cap_confidence(tuned, cap, retune=settings.prior == "nll")
+        losses = [
+            sample.of_probabilities(p.probabilities(features, sample.logits, p.variance(features)))
+            for p in (free, tuned)
+        ]
+        log.info(
+            "Capping confidence at %g scales the covariance by %.3g, and takes the validation "
+            "NLL from %.3f to %.3f",
+            *(cap, tuned.covariance_scale, *losses),
+        )
+    return in_float32(replace(tuned, posterior=in_float32(tuned.posterior)))
+
+
+def _images_for_coverage(settings: FitSettings) -> int:
+    return images_needed(1 - settings.coverage + 1e-12)

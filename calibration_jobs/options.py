@@ -1,0 +1,84 @@
+"""Turn the options of `fit` into checked settings."""
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ..models.errors import DataError, SettingsError
+from ..models.manifest import NAME_PATTERN, FitSettings, Manifest
+from ..models.preprocessing import read_preprocessing_file
+from .data import ClassList, Dataset, classes_from_data
+from .progress import log
+
+
+def fit_settings(given: Mapping[str, Any], like: Manifest | None) -> FitSettings:
+    inherited = {} if like is None else like.settings.model_dump()
+    try:
+        return FitSettings(**inherited | _without_none(given))
+    except ValidationError as error:
+        faults = error.errors()
+        name = str(faults[0]["loc"][0])
+        if name not in FitSettings.model_fields:
+            close = difflib.get_close_matches(name, FitSettings.model_fields, n=1, cutoff=0)
+            raise SettingsError(f"fit has no option {name!r}. Did you mean {close[0]!r}?") from None
+        rules = [fault["msg"] for fault in faults if fault["loc"][0] == name]
+        wanted = ", or ".join(rule.removeprefix("Input should be ") for rule in rules)
+        raise SettingsError(
+            f"--{name.replace('_', '-')} is {given[name]!r}, and must be {wanted}."
+        ) from None
+
+
+def preprocessing_settings(
+    flags: Mapping[str, Any], file: Path | None, like: Manifest | None
+) -> dict[str, Any]:
+    """Flags overrule the file, and the file takes the place of an earlier bundle's settings."""
+    if file is not None:
+        return read_preprocessing_file(file) | _without_none(flags)
+    inherited = {} if like is None else like.preprocessing.model_dump()
+    if flags["size"] is not None:
+        for tied_to_size in ("resize", "resize_to"):
+            inherited.pop(tied_to_size, None)
+    return _without_none(inherited) | _without_none(flags)
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise SettingsError(
+            f"--name {name!r} cannot stand in a URL. Use up to 100 letters, digits, '.', '_' and "
+            "'-', starting with a letter or digit."
+        )
+
+
+def classes_of(manifest: Manifest) -> ClassList:
+    return ClassList(manifest.classes, manifest.class_ids, manifest.class_aliases)
+
+
+def settle_classes(
+    given: ClassList | None, declared: ClassList | None, count: int, datasets: Sequence[Dataset]
+) -> ClassList:
+    """The user's list, else the model's own, else what the data imply, said aloud."""
+    if given is not None:
+        if len(given.names) != count:
+            raise DataError(
+                f"The class list has {len(given.names)} classes, and the model has {count}. "
+                "Give --classes a file with one name for each output, in the model's order."
+            )
+        return given
+    if declared is not None:
+        return declared
+    implied = classes_from_data(datasets, count)
+    if implied is None:
+        raise DataError(
+            f"The model does not name its {count} classes, and the data do not show which is "
+            "which. Give --classes a file with one name a line, in the order of its outputs."
+        )
+    log.info("%s", implied[1])
+    return implied[0]
+
+
+def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,65 @@
+"""Score a data set into a result file."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..models.errors import DataError, SettingsError
+from ..models.io.writers import check_results_path, write_results
+from ..models.predictor import TOP_K, Predictor
+from .data import open_dataset
+from .progress import log, progress
+
+_LISTED = 10
+
+
+@dataclass
+class ScoreSummary:
+    scored: int = 0
+    flagged: int = 0
+    failed: int = 0
+
+
+def score(
+    bundle: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str],
+    top_k: int = TOP_K,
+    false_flag_rate: float | None = None,
+    device: str = "auto",
+    engine: str = "auto",
+) -> ScoreSummary:
+    """Write one row an image to a .jsonl, .csv or .parquet file, in the order of `data`."""
+    out = Path(out)
+    check_results_path(out)
+    dataset = open_dataset(Path(data))
+    if out.exists() and out.samefile(dataset.path):
+        raise SettingsError(f"--out would overwrite the input {out}. Give another name.")
+    predictor = Predictor.load(bundle, device=device, engine=engine)
+    predictor.check_options(top_k, false_flag_rate)
+    summary = ScoreSummary()
+
+    def rows() -> Iterator[dict[str, Any]]:
+        images = zip(dataset.names, dataset.items(), strict=True)
+        with progress(str(dataset.path), len(dataset)) as advance:
+            for result in predictor.stream(images, top_k=top_k, false_flag_rate=false_flag_rate):
+                if "error" in result:
+                    summary.failed += 1
+                    if summary.failed <= _LISTED:
+                        log.warning("%s: %s", result["input"], result["error"]["message"])
+                else:
+                    summary.scored += 1
+                    summary.flagged += result["ood"]
+                advance(1)
+                yield dict(result)
+        if not summary.scored:
+            raise DataError(f"No image in {dataset.path} can be read, so {out} was not written.")
+
+    write_results(rows(), out)
+    if dataset.ignored:
+        names = ", ".join(dataset.ignored[:_LISTED])
+        log.warning("Passed over %d file(s) that are not images: %s", len(dataset.ignored), names)
+    return summary

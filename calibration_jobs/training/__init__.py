@@ -1,0 +1,1 @@
+"""Training of torch networks. Its modules import torch."""

@@ -1,0 +1,51 @@
+from typing import Annotated
+
+import typer
+
+from .options import BundleArgument
+from .output import print_table, print_validation
+
+_LISTED_CLASSES = 10
+
+
+def inspect(
+    bundle: BundleArgument,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the manifest.")] = False,
+) -> None:
+    """Check a bundle's files, and show what it holds."""
+    from ..models.bundle import read_bundle
+
+    opened = read_bundle(bundle)
+    manifest = opened.manifest
+    if as_json:
+        print(manifest.model_dump_json(indent=2))
+        return
+    settings, fitted, classes = manifest.settings, manifest.fitted, manifest.classes
+    listed = ", ".join(classes[:_LISTED_CLASSES]) + (", …" if classes[_LISTED_CLASSES:] else "")
+    logits, features = opened.head.layer.weight.shape
+    threshold, cap = settings.decision_threshold, settings.max_far_confidence
+    scope = "for each class" if settings.per_class else "over all classes"
+    facts = {
+        "Model": f"{manifest.name}, version {manifest.version}, format {manifest.format_version}",
+        "Created": f"{manifest.created:%Y-%m-%d %H:%M} UTC",
+        "Made from": ", ".join(f"{key} {value}" for key, value in manifest.provenance.items()),
+        "Classes": f"{len(classes)}: {listed}",
+        "Preprocessing": manifest.preprocessing.describe(),
+        "Last layer": f"{features} features to {logits} logit(s)",
+        "Label": "the largest logit" if threshold is None else f"class 1 above {threshold:g}",
+        "Posterior": f"{fitted.structure} on {manifest.validation.fit_images} images, prior "
+        f"precision {fitted.prior_precision:.3g} ({settings.prior})"
+        + (", factored damping" if settings.damping == "factored" else ""),
+        "Link": f"{settings.link}, temperature {fitted.temperature:.3g}"
+        + (", class offsets" if settings.class_offsets else "")
+        + ("" if cap is None else f", confidence at most {cap:g} far from the data"),
+        "Flag": f"{' + '.join(fitted.signals)}, rate {settings.false_flag_rate:g} {scope}",
+        "Sets": f"coverage {settings.coverage:g} {scope}",
+        "Engines": "onnxruntime" + (", torch" if manifest.torch_recipe else ""),
+        "Files": f"{', '.join(manifest.files)}: all match their hashes",
+    }
+    print_table(["", ""], facts.items())
+    print()
+    print_validation(manifest)
+    for warning in manifest.validation.warnings:
+        print(f"Warning from the fit: {warning}")

@@ -1,0 +1,51 @@
+"""The `laplace-serve` command."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from ..models.errors import LaplaceServeError
+from .demo import demo
+from .fit import fit
+from .inspect import inspect
+from .output import show_logs
+from .score import score
+from .serve import serve
+
+app = typer.Typer(
+    help="Calibrated confidence and an out-of-distribution flag for a deployed image classifier.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo, fit, serve, score, inspect):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(version("laplace-serve"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    show_logs()
+
+
+def main() -> None:
+    try:
+        app()
+    except LaplaceServeError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename else ""
+        sys.exit(
+            f"Error: {error.strerror or error}{place}. Check the path, its rights and the disk."
+        )

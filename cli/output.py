@@ -1,0 +1,62 @@
+"""What the commands print. Results go to standard output, and progress to standard error."""
+
+import logging
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from ..models.manifest import Manifest
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        # Looked up each time: a live progress bar swaps the stream to print above itself.
+        print(prefix + self.format(record), file=sys.stderr, flush=True)
+
+
+def show_logs() -> None:
+    logger = logging.getLogger("laplace_serve")
+    logger.handlers = [_StderrHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=None, pad_edge=False, show_header=any(header))
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    # Class and file names are text, never markup.
+    width = None if sys.stdout.isatty() else 160
+    console = Console(markup=False, emoji=False, highlight=False, width=width)
+    with console.capture() as captured:
+        console.print(table)
+    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
+
+
+def command_line(*words: object) -> str:
+    return shlex.join(["laplace-serve", *map(str, words)])
+
+
+def print_validation(manifest: "Manifest") -> None:
+    validation, settings = manifest.validation, manifest.settings
+    figures = {"before (softmax)": validation.before, "after": validation.after}
+    print_table(
+        [f"{validation.images} validation images", "accuracy", "confidence", "ECE", "NLL"],
+        [
+            [title, f"{q.accuracy:.1%}", f"{q.mean_confidence:.1%}", f"{q.ece:.3f}", f"{q.nll:.3f}"]
+            for title, q in figures.items()
+        ],
+    )
+    low, high = validation.false_flag_interval
+    print(
+        f"\nThe flag fires on {100 * settings.false_flag_rate:g}% of in-distribution images "
+        f"(95% interval {low:.2%} to {high:.2%})."
+    )

@@ -1,0 +1,35 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .options import DATA_FORMS, BundleArgument, Device, Engine
+
+
+def score(
+    bundle: BundleArgument,
+    data: Annotated[Path, typer.Argument(help=f"One image, {DATA_FORMS}.")],
+    out: Annotated[Path, typer.Option(help="A .jsonl, .csv or .parquet file.")],
+    top_k: Annotated[int, typer.Option(help="How many classes `top` lists.")] = 5,
+    false_flag_rate: Annotated[
+        float | None, typer.Option(help="Flag at this rate in place of the bundle's.")
+    ] = None,
+    device: Device = "auto",
+    engine: Engine = "auto",
+) -> None:
+    """Score images into a file, one row each, in input order."""
+    from ..calibration_jobs import score as score_data
+
+    summary = score_data(
+        bundle,
+        data,
+        out=out,
+        top_k=top_k,
+        false_flag_rate=false_flag_rate,
+        device=device,
+        engine=engine,
+    )
+    print(
+        f"Wrote {out}: {summary.scored} scored, {summary.flagged} of them flagged "
+        f"({summary.flagged / summary.scored:.1%}), {summary.failed} unreadable."
+    )

@@ -1,0 +1,11 @@
+"""The values of each named option. Free of imports, so that `--help` is quick."""
+
+from typing import Literal
+
+Structure = Literal["full", "kron", "diag", "isotropic", "feature-covariance"]
+Damping = Literal["exact", "factored"]
+Link = Literal["shared", "probit", "mc"]
+PriorRule = Literal["nll", "marglik", "mmc"]
+Signal = Literal["confidence", "snr", "boundary", "mahalanobis", "stages"]
+OodScore = Literal["fused", Signal]
+EngineName = Literal["auto", "onnxruntime", "torch"]

@@ -1,0 +1,129 @@
+"""A head as flat, named arrays, which is how a bundle stores it."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+
+from .arrays import Floats
+from .backbone import LastLayer
+from .errors import BundleError
+from .head import Head
+from .links import Predictive
+from .manifest import Manifest
+from .ood.conformal import Reference
+from .ood.flag import Flag
+from .ood.gaussian import Gaussians
+from .ood.signals import Signals
+from .ood.tails import Tails
+from .posteriors import posterior_type
+
+Arrays = dict[str, np.ndarray]
+
+
+def in_float32(part: Any) -> Any:
+    """A copy of a dataclass with its arrays in the precision that is served."""
+    narrowed = {name: _narrow(array) for name, array in _own_arrays(part).items()}
+    return replace(part, **narrowed)
+
+
+def to_arrays(head: Head) -> Arrays:
+    parts = {
+        "head": head,
+        "layer": head.layer,
+        "posterior": head.predictive.posterior,
+        "link": head.predictive,
+        "signals": head.flag.signals,
+        "features": head.flag.signals.features,
+        "stages": head.flag.signals.stages,
+        "tails": head.flag.tails,
+        "reference": head.flag.reference,
+    }
+    return {
+        f"{prefix}.{name}": np.ascontiguousarray(array)
+        for prefix, part in parts.items()
+        if part is not None
+        for name, array in _own_arrays(part).items()
+    }
+
+
+def from_arrays(arrays: Arrays, manifest: Manifest) -> Head:
+    for name, array in arrays.items():
+        if not np.isfinite(array).all():
+            raise BundleError(f"its array {name} holds NaN or infinite values")
+    try:
+        head = _assemble(arrays, manifest)
+        expected = _expected_shapes(head, manifest)
+    except (KeyError, TypeError, ValueError, IndexError) as error:
+        raise BundleError(
+            f"its arrays are not those that the manifest describes ({error})"
+        ) from None
+    for name, shape in expected.items():
+        if name not in arrays:
+            raise BundleError(f"its array {name} is missing")
+        if arrays[name].shape != shape:
+            raise BundleError(f"its array {name} has shape {arrays[name].shape}, not {shape}")
+    return head
+
+
+def _assemble(arrays: Arrays, manifest: Manifest) -> Head:
+    def part(prefix: str) -> dict[str, Any]:
+        split = ((name.partition("."), array) for name, array in arrays.items())
+        return {name: array for (start, _, name), array in split if start == prefix}
+
+    settings, fitted = manifest.settings, manifest.fitted
+    layer = LastLayer(arrays["layer.weight"], arrays.get("layer.bias"))
+    posterior = posterior_type(fitted.structure, settings.damping)(
+        prior=fitted.prior_precision, has_bias=layer.bias is not None, **part("posterior")
+    )
+    predictive = Predictive(
+        posterior, settings.link, fitted.temperature, fitted.covariance_scale, **part("link")
+    )
+    signals = Signals(
+        layer,
+        features=Gaussians(**part("features")) if "mahalanobis" in fitted.signals else None,
+        stages=Gaussians(**part("stages")) if "stages" in fitted.signals else None,
+        **part("signals"),
+    )
+    flag = Flag(fitted.signals, signals, Tails(**part("tails")), Reference(**part("reference")))
+    return Head(layer, settings.decision_threshold, predictive, flag, **part("head"))
+
+
+def _expected_shapes(head: Head, manifest: Manifest) -> dict[str, tuple[int, ...]]:
+    classes = len(manifest.classes)
+    logits = 1 if classes == 2 and len(head.layer.weight) == 1 else classes
+    _, width = head.layer.weight.shape
+    signals, reference, link = head.flag.signals, head.flag.reference, head.predictive
+    shapes: dict[str, dict[str, tuple[int, ...]]] = {
+        "layer": {"weight": (logits, width)},
+        "head": {"set_thresholds": (classes,)},
+        "posterior": link.posterior.expected_shapes(logits, width),
+        "link": {},
+        "signals": {"mean_features": (width,)},
+        "tails": head.flag.tails.expected_shapes(len(head.flag.names)),
+        "reference": {
+            "scores": (int(reference.group_sizes.sum()),),
+            "group_sizes": (int(reference.class_groups.max()) + 1,),
+            "class_groups": (classes,),
+        },
+    }
+    if head.layer.bias is not None:
+        shapes["layer"]["bias"] = (logits,)
+    if manifest.settings.class_offsets:
+        shapes["link"]["offsets"] = (logits,)
+    if link.link == "mc":
+        shapes["link"]["draws"] = (0 if link.draws is None else len(link.draws), logits)
+    if signals.features is not None:
+        shapes["features"] = signals.features.expected_shapes(width)
+    if signals.stages is not None:
+        shapes["stages"] = signals.stages.expected_shapes(len(signals.stages.centre))
+    return {f"{part}.{name}": s for part, named in shapes.items() for name, s in named.items()}
+
+
+def _own_arrays(part: Any) -> Arrays:
+    values = {field.name: getattr(part, field.name) for field in fields(part)}
+    return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+
+
+def _narrow(array: np.ndarray) -> Floats:
+    return np.ascontiguousarray(array, np.float32) if array.dtype.kind == "f" else array

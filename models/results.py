@@ -1,0 +1,55 @@
+"""The answer for one image, the same over HTTP, in result files and in Python."""
+
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from .errors import LaplaceServeError
+
+
+class ClassProbability(TypedDict):
+    label: str
+    class_index: int
+    probability: float
+
+
+class Uncertainty(TypedDict):
+    """`entropy` of the probabilities in nats; `logit_std` of a difference between two logits."""
+
+    entropy: float
+    logit_std: float
+
+
+class Prediction(TypedDict):
+    """The network's own label, a calibrated confidence in it, and the out-of-distribution flag."""
+
+    id: str
+    input: str | None
+    label: str
+    class_index: int
+    confidence: float
+    map_confidence: float
+    ood: bool
+    ood_p_value: float
+    ood_score: float
+    ood_signals: dict[str, float]
+    unusual_signals: list[str]
+    top: list[ClassProbability]
+    prediction_set: list[str]
+    uncertainty: Uncertainty
+    model: str
+    version: str
+
+
+class Problem(TypedDict):
+    code: str
+    message: str
+
+
+class Failure(TypedDict):
+    """Stands in a batch in place of an image that could not be scored."""
+
+    input: str | None
+    error: Problem
+
+
+def failure(input: str | None, error: LaplaceServeError) -> Failure:
+    return {"input": input, "error": {"code": error.code, "message": str(error)}}

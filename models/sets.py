@@ -1,0 +1,31 @@
+"""Conformal prediction sets: the label, and every class that is probable enough."""
+
+import math
+
+import numpy as np
+
+from .arrays import Bools, Floats, Ints
+
+# Above any probability: the label alone already gives the coverage.
+_LABEL_ONLY = 2.0
+
+
+def set_thresholds(
+    true_probabilities: Floats, truth: Ints, predicted: Ints, class_groups: Ints, coverage: float
+) -> Floats:
+    """For each class, the probability that it needs, from held-out images of its group."""
+    needed = np.where(predicted == truth, _LABEL_ONLY, true_probabilities)
+    groups = class_groups[truth]
+    by_group = [_quantile(needed[groups == g], coverage) for g in range(class_groups.max() + 1)]
+    return np.array(by_group)[class_groups]
+
+
+def members(probabilities: Floats, predicted: Ints, thresholds: Floats) -> Bools:
+    inside = probabilities >= thresholds
+    inside[np.arange(len(inside)), predicted] = True
+    return inside
+
+
+def _quantile(needed: Floats, coverage: float) -> float:
+    rank = math.ceil((len(needed) + 1) * coverage - 1e-9)
+    return 0.0 if rank > len(needed) else float(np.sort(needed)[len(needed) - rank])
