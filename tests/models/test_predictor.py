@@ -1,0 +1,78 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy.special import softmax
+
+from laplace_serve.models import LaplaceServeError, Predictor
+from support.toy import CLASSES, png, toy_images, toy_logits
+
+
+@pytest.fixture(scope="module")
+def predictor(tiny_bundle):
+    return Predictor.load(tiny_bundle)
+
+
+def test_labels_and_plain_confidence_are_the_deployed_models_own(predictor):
+    images, _ = toy_images(300)
+    results, logits = predictor.predict_batch(images), toy_logits(images)
+    assert [r["label"] for r in results] == [CLASSES[c] for c in logits.argmax(axis=1)]
+    plain = softmax(logits, axis=1).max(axis=1)
+    np.testing.assert_allclose([r["map_confidence"] for r in results], plain, atol=1e-4)
+
+
+def test_a_result_is_plain_json_and_agrees_with_itself(predictor):
+    for result in predictor.predict_batch(toy_images(40)[0]):
+        assert json.loads(json.dumps(result, allow_nan=False)) == result
+        top = [entry["probability"] for entry in result["top"]]
+        assert top == sorted(top, reverse=True)
+        assert sum(top) == pytest.approx(1)
+        assert (result["top"][0]["label"], top[0]) == (result["label"], result["confidence"])
+        assert result["label"] in result["prediction_set"]
+        assert result["ood"] == (result["ood_p_value"] <= 0.05)
+        assert result["uncertainty"]["entropy"] == pytest.approx(-np.dot(top, np.log(top)))
+
+
+def test_every_form_of_an_image_gets_the_same_answer(predictor, tmp_path):
+    image, file = toy_images(1)[0][0], tmp_path / "a.png"
+    file.write_bytes(png(image))
+    results = [
+        predictor.predict(x) for x in (image, png(image), Image.fromarray(image), file, str(file))
+    ]
+    assert len({result["confidence"] for result in results}) == 1
+    assert len({result["id"] for result in results}) == 5
+    assert results[-1]["input"] == str(file)
+
+
+def test_an_image_gets_the_same_answer_alone_and_in_a_batch(predictor):
+    images, _ = toy_images(60)
+    for image, batched in zip(images, predictor.predict_batch(images), strict=True):
+        alone = predictor.predict(image)
+        assert alone["confidence"] == pytest.approx(batched["confidence"], abs=1e-5)
+        assert alone["ood_p_value"] == pytest.approx(batched["ood_p_value"], abs=1.001 / 201)
+
+
+def test_a_bad_image_keeps_its_place_and_harms_no_other(predictor, tmp_path):
+    good = png(toy_images(1)[0][0])
+    results = predictor.predict_batch([b"text", good, tmp_path / "absent.png", good])
+    assert ["error" in result for result in results] == [True, False, True, False]
+    assert "absent.png" in results[2]["error"]["message"]
+    with pytest.raises(LaplaceServeError):
+        predictor.predict(b"text")
+
+
+def test_noise_is_flagged_with_the_signals_that_found_it(predictor):
+    noise = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
+    result = predictor.predict(noise)
+    assert result["ood"]
+    assert "stages" in result["unusual_signals"]
+    assert all(result["ood_signals"][name] <= 0.05 for name in result["unusual_signals"])
+
+
+def test_a_caller_may_set_the_rate_and_the_length_of_top(predictor):
+    results = predictor.predict_batch(toy_images(200)[0], false_flag_rate=0.5, top_k=1)
+    assert 0.35 < np.mean([result["ood"] for result in results]) < 0.65
+    assert {len(result["top"]) for result in results} == {1}
+    with pytest.raises(LaplaceServeError, match=r"could never flag.*0\.004976"):
+        predictor.predict_batch([], false_flag_rate=0.001)
