@@ -6,7 +6,6 @@ import typer
 
 from .options import Device
 from .output import command_line, print_table, print_validation
-from .serve import serve
 
 
 def demo(
@@ -37,7 +36,16 @@ def demo(
     if not keep_serving:
         print(f"\nNext:\n\n  {command_line('serve', made.bundle)}")
         return
-    upload = shlex.quote(f"file=@{made.examples[-1]}")
-    print("\nTry it from another terminal, and stop it with Ctrl-C:")
-    print(f"\n  curl -F {upload} http://127.0.0.1:{port}/v1/predict\n", flush=True)
-    serve(made.bundle, host=host, port=port, device=device)
+    _serve(made.bundle, made.examples[-1], host=host, port=port, device=device)
+
+
+def _serve(bundle: Path, example: Path, **options: object) -> None:
+    from ..service.server import run
+    from ..service.settings import load_settings
+
+    def announce(url: str, _: object) -> None:
+        print(f"\nReady at {url} (Ctrl-C stops it). Try it from another terminal:")
+        upload = shlex.quote(f"file=@{example.absolute()}")
+        print(f"\n  curl -F {upload} {url}/v1/predict\n", flush=True)
+
+    run(load_settings(bundle=bundle, **options), announce)

@@ -1,0 +1,32 @@
+import shlex
+import sys
+from pathlib import Path
+
+from support.server import running_server, wait_until
+from support.toy import fit_toy, png, toy_images
+
+# The real command, with a toy bundle in place of the training.
+DEMO = """
+import sys
+from pathlib import Path
+from laplace_serve.calibration_jobs import demo
+from laplace_serve.cli.main import main
+from laplace_serve.models.bundle import read_manifest
+
+bundle = Path(sys.argv[2])
+made = demo.Demo(bundle, read_manifest(bundle), [bundle.with_name("an example.png")])
+demo.prepare_demo = lambda *_: made
+sys.argv[1:3] = ["demo"]
+main()
+"""
+
+
+def test_the_demo_leaves_a_server_that_answers_its_curl_line(tmp_path):
+    bundle = fit_toy(tmp_path)
+    (tmp_path / "an example.png").write_bytes(png(toy_images(1)[0][0]))
+    with running_server(bundle, command=(sys.executable, "-c", DEMO)) as server:
+        line = wait_until(lambda: server.output().partition("curl -F ")[2].partition("\n")[0])
+        upload, url = shlex.split(line)
+        image = Path(upload.removeprefix("file=@")).read_bytes()
+        assert url == f"{server.url}/v1/predict"
+        assert server.client.post(url, files={"file": image}).status_code == 200
