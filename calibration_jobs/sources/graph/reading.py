@@ -50,12 +50,27 @@ def _load_side_files(model: onnx.ModelProto, path: Path) -> None:
                 )
             _refuse_lfs_pointer(file)
         _check_size(path, sum(file.stat().st_size for file in {path, *places}))
-        external_data_helper.load_external_data_for_model(model, str(path.parent))
+        for tensor, file in zip(tensors, places, strict=True):
+            _load_tensor(tensor, file, path)
     except (OSError, ValueError, ValidationError) as error:
         raise ModelError(
             f"Cannot read the weights that {path} keeps in a side file: {error} "
             "Copy the model and its side file again, as plain files in one folder."
         ) from error
+
+
+def _load_tensor(tensor: onnx.TensorProto, file: Path, path: Path) -> None:
+    folder, real_folder = path.parent, path.resolve().parent
+    # onnx refuses links, lest a model pull any file into itself. A Hugging Face cache links model
+    # and weights into one folder, so follow a link only to a neighbour of the real model.
+    if file.is_symlink() and file.resolve().parent == real_folder:
+        folder = real_folder
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = file.resolve().name
+    external_data_helper.load_external_data_for_tensor(tensor, str(folder))
+    tensor.data_location = tensor.DEFAULT
+    del tensor.external_data[:]
 
 
 def _tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:

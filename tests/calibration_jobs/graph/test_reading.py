@@ -25,13 +25,20 @@ def test_weights_in_a_side_file_are_pulled_in(path, build):
     assert weights(model) == weights(build())
 
 
-def test_a_linked_side_file_is_refused_with_the_remedy(path, tmp_path):
+def test_files_linked_as_in_a_hugging_face_cache_are_read(path, tmp_path, build):
     snapshot = tmp_path / "snapshot"
     snapshot.mkdir()
     for name in ("model.onnx", "side.data"):
         (snapshot / name).symlink_to((tmp_path / name).rename(tmp_path / f"blob-{name}"))
+    assert weights(read_onnx(snapshot / "model.onnx")) == weights(build())
+
+
+def test_a_side_file_linked_away_from_the_model_is_refused_with_the_remedy(path, tmp_path):
+    side, elsewhere = path.with_name("side.data"), tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    side.symlink_to(side.rename(elsewhere / side.name))
     with pytest.raises(ModelError, match="as plain files in one folder"):
-        read_onnx(snapshot / "model.onnx")
+        read_onnx(path)
 
 
 @pytest.mark.parametrize(
