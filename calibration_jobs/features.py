@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from ..models.errors import DataError, ImageError, SettingsError
 from ..models.pipeline import run_in_order
 from ..models.preprocessing import Preprocessing
 from .data import Dataset
+from .data.dataset import Item
 from .progress import log, progress
 from .rows import Rows, joined
 
@@ -26,6 +28,7 @@ from .rows import Rows, joined
 _CACHE_LAYOUT = 1
 _CHUNK_IMAGES = 128
 _LISTED = 10
+_NOT_FINITE = "The network gives NaN or infinite values for it."
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,8 @@ class Extractor:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / "lock"):
-                chunks = _whole_chunks(folder)
+                cached = _whole_chunks(folder)
+                chunks = list(takewhile(lambda chunk: self._still_holds(chunk, dataset), cached))
                 done = chunks[-1].stop if chunks else 0
                 if done:
                     log.info("%s: %d of %d images are cached", dataset.path, done, len(dataset))
@@ -92,6 +96,20 @@ class Extractor:
         ]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
+    def _still_holds(self, chunk: _Chunk, dataset: Dataset) -> bool:
+        """Mended rights or a newly installed decoder make a file readable without changing it."""
+        skipped = (index for index, cause in chunk.skipped.items() if cause != _NOT_FINITE)
+        return not any(self._readable(dataset.item(index)) for index in skipped)
+
+    def _readable(self, item: Item) -> bool:
+        if isinstance(item, ImageError):
+            return False
+        try:
+            self.preprocessing.prepare(item)
+        except ImageError:
+            return False
+        return True
+
     def _compute(self, dataset: Dataset, folder: Path, start: int) -> Iterator[_Chunk]:
         pieces: list[Activations] = []
         skipped: dict[int, str] = {}
@@ -100,13 +118,13 @@ class Extractor:
             for batch in run_in_order(images, self.preprocessing, self.engine.run):
                 finite = np.zeros(0, bool)
                 if batch.output is not None:
-                    finite = np.isfinite(np.hstack(batch.output)).all(axis=1)
+                    finite = np.asarray(np.isfinite(np.hstack(batch.output)).all(axis=1))
                     pieces.append(Activations(*(part[finite] for part in batch.output)))
                 for index, row in batch.rows:
                     if isinstance(row, ImageError):
                         skipped[index] = str(row)
                     elif not finite[row]:
-                        skipped[index] = "The network gives NaN or infinite values for it."
+                        skipped[index] = _NOT_FINITE
                 advance(len(batch.rows))
                 stop = batch.rows[-1][0] + 1
                 if stop - start >= _CHUNK_IMAGES or stop == len(dataset):
