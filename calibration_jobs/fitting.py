@@ -24,6 +24,7 @@ from .data import (
     read_class_list,
     read_expectations,
 )
+from .data.files import printable
 from .expect import check_expectations
 from .features import Extractor, default_cache
 from .head_fit import FittedHead, calibrate, check_settings, check_validation_size, fit_statistics
@@ -110,10 +111,11 @@ def fit(
     log.info("Calibrating on %d validation images", len(split.labels))
     result = calibrate(statistics, split.validation, split.labels, chosen)
 
+    provenance = {key: printable(value) for key, value in network.provenance.items()}
     manifest = Manifest(
         name=name or (earlier.name if earlier else network.name),
         created=datetime.now(UTC),
-        provenance=network.provenance | {"laplace-serve": version("laplace-serve")},
+        provenance=provenance | {"laplace-serve": version("laplace-serve")},
         classes=class_list.names,
         class_ids=class_list.ids,
         class_aliases=class_list.aliases,
@@ -138,7 +140,7 @@ def _extract(
     last_labels = labels[-1][last.indices]
     known = last_labels >= 0
     if len(datasets) == 1:
-        groups = datasets[0].groups and [datasets[0].groups[index] for index in last.indices]
+        groups = datasets[0].groups and [datasets[0].groups[int(i)] for i in last.indices]
         held = holdout.hold_out(known, groups, images_needed(settings.false_flag_rate))
         warning = holdout.SPLIT_WARNING.format(count=held.sum())
         fit_rows, validation = last.rows.select(~held), last.rows.select(held & known)

@@ -1,5 +1,6 @@
 """What the commands print. Results go to standard output, and progress to standard error."""
 
+import io
 import logging
 import shlex
 import sys
@@ -25,6 +26,11 @@ def show_logs() -> None:
     logger.handlers = [_StderrHandler()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    # It logs each odd tag, with no file name. A TIFF that cannot be read gets an error of ours.
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+    # A name that the terminal's encoding lacks must not end a command whose work is done.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
