@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .evaluation.job import evaluate
     from .fitting import fit
     from .scoring import score
 
-__all__ = ["fit", "score"]
+__all__ = ["evaluate", "fit", "score"]
 
-_HOMES = {"fit": ".fitting", "score": ".scoring"}
+_HOMES = {"evaluate": ".evaluation.job", "fit": ".fitting", "score": ".scoring"}
 
 
 def __getattr__(name: str) -> Any:

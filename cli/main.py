@@ -8,6 +8,7 @@ import typer
 
 from ..models.errors import LaplaceServeError
 from .demo import demo
+from .evaluate import evaluate
 from .fit import fit
 from .inspect import inspect
 from .output import show_logs
@@ -20,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, fit, serve, score, inspect):
+for command in (demo, fit, serve, score, evaluate, inspect):
     app.command()(command)
 
 

@@ -1,0 +1,96 @@
+"""Limits that turn an evaluation into a check for CI."""
+
+import difflib
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from ...models.errors import DataError, SettingsError
+from .sections import Section
+from .synthetic import FAR_AWAY
+
+
+class Gate(NamedTuple):
+    figure: str
+    read: Callable[[Section], float | None]
+    needs_labels: bool = True
+    largest_limit: float = 1.0
+
+
+def _of_bundle(name: str) -> Callable[[Section], float | None]:
+    return lambda metrics: metrics["methods"] and metrics["methods"]["bundle"][name]["value"]
+
+
+def _coverage(metrics: Section) -> float | None:
+    coverage = metrics["sets"]["coverage"]
+    return coverage and coverage["value"]
+
+
+def _lowest_auroc(metrics: Section) -> float:
+    return min(each["methods"]["bundle"]["auroc"] for each in metrics["ood"].values())
+
+
+def _far_confidence(metrics: Section) -> float | None:
+    methods = metrics["built_in"][FAR_AWAY]["methods"]
+    return methods and methods["bundle"]["mmc"]
+
+
+GATES = {
+    "min_accuracy": Gate("accuracy", _of_bundle("accuracy")),
+    "max_ece": Gate("ECE", _of_bundle("ece")),
+    "max_nll": Gate("NLL", _of_bundle("nll"), largest_limit=math.inf),
+    "max_brier": Gate("Brier score", _of_bundle("brier"), largest_limit=2),
+    "min_coverage": Gate("set coverage", _coverage),
+    "max_false_flag_rate": Gate("false-flag rate", lambda m: m["flag"]["rate"]["value"], False),
+    "min_auroc": Gate("lowest AUROC of the --ood sets", _lowest_auroc, False),
+    "max_far_confidence": Gate("mean confidence on far-away inputs", _far_confidence, False),
+}
+
+
+def check_limits(limits: Mapping[str, float], *, has_labels: bool, has_ood: bool) -> None:
+    """Refuse, before any image is scored, a gate that could not be judged."""
+    for name, limit in limits.items():
+        if name not in GATES:
+            close = difflib.get_close_matches(name, GATES, n=1, cutoff=0)[0]
+            raise SettingsError(f"evaluate has no option {name!r}. Did you mean {close!r}?")
+        largest = GATES[name].largest_limit
+        if not (math.isfinite(limit) and 0 <= limit <= largest):
+            wanted = f"from 0 to {largest:g}" if math.isfinite(largest) else "of 0 or more"
+            hint = ", such as 0.05 for 5%" if largest == 1 else ""
+            raise SettingsError(f"{_option(name)} is {limit:g}. Give a number {wanted}{hint}.")
+        if GATES[name].needs_labels and not has_labels:
+            raise DataError(
+                f"{_option(name)} needs labels, and --data has none. "
+                "Give labelled data, or leave this gate out."
+            )
+    if "min_auroc" in limits and not has_ood:
+        raise SettingsError(
+            "--min-auroc judges the --ood sets, and none was given. Add --ood NAME=DATA."
+        )
+
+
+def judge(limits: Mapping[str, float], metrics: Section) -> list[Section]:
+    verdicts = []
+    for name, limit in limits.items():
+        gate = GATES[name]
+        value = gate.read(metrics)
+        if value is None:
+            raise DataError(
+                f"{_option(name)} cannot be judged: no image that the {gate.figure} needs "
+                "could be scored. Leave this gate out, and see the report for the cause."
+            )
+        passed = value >= limit if name.startswith("min_") else value <= limit
+        verdicts.append(
+            {
+                "gate": _option(name),
+                "figure": gate.figure,
+                "limit": float(limit),
+                "value": value,
+                "passed": bool(passed),
+            }
+        )
+    return verdicts
+
+
+def _option(name: str) -> str:
+    return "--" + name.replace("_", "-")

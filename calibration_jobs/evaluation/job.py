@@ -1,0 +1,107 @@
+"""Evaluate a bundle: score, measure, judge, write."""
+
+import json
+import os
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ...models.arrays import Ints
+from ...models.errors import SettingsError
+from ...models.predictor import Predictor
+from ..data import Dataset, class_indices, open_dataset
+from ..options import classes_of
+from ..progress import log
+from . import sections
+from .changes import Run, baseline_labels, changes_section
+from .destination import GENERATOR, METRICS, REPORT, check_destination, write_files
+from .gates import check_limits, judge
+from .records import score_set
+from .report import render_report
+from .sections import Section
+from .summary import cautions, summarise
+from .synthetic import confidence_by_scale, score_built_in
+from .thumbnails import galleries
+
+FORMAT_VERSION = 1
+
+
+def evaluate(
+    bundle: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str],
+    ood: Mapping[str, str | os.PathLike[str]] | None = None,
+    baseline: str | os.PathLike[str] | None = None,
+    device: str = "auto",
+    engine: str = "auto",
+    **gates: float | None,
+) -> Section:
+    """Write metrics.json and report.html into the folder `out`, and return the metrics.
+
+    Gates are keywords such as `max_ece=0.03`. A missed one raises nothing: see `["passed"]`.
+    """
+    out = Path(out)
+    check_destination(out)
+    if "" in (ood or {}):
+        raise SettingsError("An --ood set has no name. Write NAME=DATA.")
+    dataset = open_dataset(Path(data))
+    ood_sets = {name: open_dataset(Path(path)) for name, path in (ood or {}).items()}
+    predictor = Predictor.load(bundle, device=device, engine=engine)
+    labels = class_indices(dataset, classes_of(predictor.manifest))
+    limits = {name: limit for name, limit in gates.items() if limit is not None}
+    check_limits(limits, has_labels=bool((labels >= 0).any()), has_ood=bool(ood_sets))
+    old = None if baseline is None else Predictor.load(baseline, device=device, engine=engine)
+
+    run = _run(predictor, dataset, labels, ood_sets)
+    metrics = _measure(run)
+    metrics["scale"] = confidence_by_scale(predictor, run.data)
+    metrics["baseline"] = None
+    if old is not None:
+        old_labels = baseline_labels(dataset, labels, predictor.manifest, old.manifest)
+        metrics["baseline"] = changes_section(_run(old, dataset, old_labels, ood_sets), run)
+    verdicts = judge(limits, metrics)
+    metrics = {
+        "generator": GENERATOR,
+        "format_version": FORMAT_VERSION,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "passed": all(verdict["passed"] for verdict in verdicts),
+        "gates": verdicts,
+        "summary": summarise(metrics),
+        "warnings": cautions(metrics),
+    } | metrics
+
+    report = render_report(metrics, galleries(predictor, run))
+    text = json.dumps(metrics, indent=1, allow_nan=False) + "\n"
+    write_files(out, {METRICS: text, REPORT: report})
+    for warning in (*metrics["bundle"]["warnings"], *metrics["warnings"]):
+        log.warning("%s", warning)
+    return metrics
+
+
+def _run(predictor: Predictor, dataset: Dataset, labels: Ints, ood: Mapping[str, Dataset]) -> Run:
+    data = score_set(predictor, dataset, labels)
+    scored = {name: score_set(predictor, each) for name, each in ood.items()}
+    return Run(predictor.manifest, data, scored, score_built_in(predictor, data))
+
+
+def _measure(run: Run) -> Section:
+    records, manifest = run.data.records, run.manifest
+    labelled = records.labelled()
+    rate = manifest.settings.false_flag_rate
+    log.info("Computing figures and intervals on %d images", records.size)
+    return {
+        "bundle": sections.bundle_section(manifest),
+        "data": sections.source_section(run.data) | {"labelled": labelled.size},
+        "methods": sections.methods_section(labelled),
+        "flag": sections.flag_section(records, manifest),
+        "sets": sections.sets_section(records, manifest),
+        "classes": sections.classes_section(records, manifest.classes, rate),
+        "ood": {
+            name: sections.source_section(each) | sections.detection_section(records, each.records)
+            for name, each in run.ood.items()
+        },
+        "built_in": {
+            name: sections.detection_section(records, each) for name, each in run.built_in.items()
+        },
+    }

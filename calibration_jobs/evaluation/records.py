@@ -1,0 +1,114 @@
+"""The few numbers that are kept of each scored image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ...models.arrays import Bools, Floats, Ints
+from ...models.errors import DataError, ImageError
+from ...models.head import Scores
+from ...models.links import softmax
+from ...models.pipeline import run_in_order
+from ...models.predictor import Predictor
+from ..data import Dataset
+from ..metrics import Outcomes
+from ..progress import progress
+
+METHODS = ("map", "temperature", "bundle")
+_OVERFLOW = "The network's activations overflowed on this input."
+
+
+class Records(NamedTuple):
+    """A row an image. Arrays of two dimensions have a column for each of METHODS."""
+
+    position: Ints  # in the data set
+    label: Ints  # -1 for none, which leaves `true_probability`, `brier` and `covered` meaningless
+    predicted: Ints
+    confidence: Floats  # of the predicted label
+    top_probability: Floats  # differs from `confidence` under a decision threshold or offsets
+    true_probability: Floats
+    brier: Floats
+    covered: Bools
+    set_size: Ints
+    ood_score: Floats
+    p_value: Floats
+    flagged: Bools
+    strongest_signal: Ints
+
+    @classmethod
+    def of(cls, predictor: Predictor, scores: Scores, positions: Ints, labels: Ints) -> Self:
+        """Rows on which the network overflowed are left out."""
+        kept = scores.finite
+        scores = scores._make(part[kept] for part in scores)
+        positions, labels = positions[kept], labels[kept]
+        logits = scores.logits.astype(np.float64)
+        temperature = predictor.manifest.fitted.baseline_temperature
+        methods = (softmax(logits), softmax(logits / temperature), scores.probabilities)
+        outcomes = [Outcomes.of(each, scores.class_index, labels) for each in methods]
+        return cls(
+            position=positions,
+            label=labels,
+            predicted=scores.class_index,
+            confidence=np.column_stack([each.confidence for each in outcomes]),
+            top_probability=np.column_stack([each.max(axis=1) for each in methods]),
+            true_probability=np.column_stack([each.true_probability for each in outcomes]),
+            brier=np.column_stack([each.brier for each in outcomes]),
+            covered=scores.in_set[np.arange(len(labels)), labels],
+            set_size=scores.in_set.sum(axis=1),
+            ood_score=scores.ood_score,
+            p_value=scores.ood_p_value,
+            flagged=scores.ood_p_value <= predictor.false_flag_rate,
+            strongest_signal=scores.ood_surprises.argmax(axis=1),
+        )
+
+    @classmethod
+    def joined(cls, pieces: Sequence[Self]) -> Self:
+        return cls(*map(np.concatenate, zip(*pieces, strict=True)))
+
+    @property
+    def size(self) -> int:
+        return len(self.position)
+
+    def select(self, rows: Bools | Ints) -> Self:
+        return self._make(part[rows] for part in self)
+
+    def labelled(self) -> Self:
+        return self.select(self.label >= 0)
+
+    def outcomes(self, method: str) -> Outcomes:
+        column = METHODS.index(method)
+        parts = (self.confidence, self.true_probability, self.brier)
+        return Outcomes(self.predicted == self.label, *(part[:, column] for part in parts))
+
+
+@dataclass(frozen=True)
+class ScoredSet:
+    dataset: Dataset
+    records: Records
+    skipped: list[dict[str, str]]  # the name of each unreadable image, and the reason
+
+
+def score_set(predictor: Predictor, dataset: Dataset, labels: Ints | None = None) -> ScoredSet:
+    if labels is None:
+        labels = np.full(len(dataset), -1)
+    pieces: list[Records] = []
+    skipped: list[dict[str, str]] = []
+    batches = run_in_order(enumerate(dataset.items()), predictor.preprocessing, predictor.score)
+    with progress(f"{predictor.name}: {dataset.path}", len(dataset)) as advance:
+        for batch in batches:
+            scores = batch.output
+            for position, row in batch.rows:
+                if isinstance(row, ImageError):
+                    skipped.append({"input": dataset.names[position], "reason": str(row)})
+                elif scores is not None and not scores.finite[row]:
+                    skipped.append({"input": dataset.names[position], "reason": _OVERFLOW})
+            if scores is not None:
+                read = np.array([at for at, row in batch.rows if not isinstance(row, ImageError)])
+                pieces.append(Records.of(predictor, scores, read, labels[read]))
+            advance(len(batch.rows))
+    if len(skipped) == len(dataset):
+        first = " {input}: {reason}".format(**skipped[0]) if skipped else ""
+        raise DataError(f"No image in {dataset.path} can be scored. Give other data.{first}")
+    return ScoredSet(dataset, Records.joined(pieces), skipped)

@@ -1,0 +1,33 @@
+"""One HTML page that needs no network and no scripts."""
+
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from . import figures
+from .sections import Section
+from .thumbnails import Thumbnail
+
+
+def render_report(metrics: Section, galleries: list[tuple[str, list[Thumbnail]]]) -> str:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"shown": format, "setting": _setting}
+    page = environment.get_template("report.html")
+    return page.render(metrics, galleries=galleries, figures=figures, titles=figures.TITLES)
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "–" if value is None else str(value)

@@ -1,0 +1,105 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..models.errors import SettingsError
+from .options import DATA_FORMS, BundleArgument, Device, Engine
+from .output import print_table
+
+# 1 is an error and 2 a wrong command line, so CI can tell a poor model from a broken job.
+GATE_MISSED = 3
+
+
+def _gate(words: str) -> Any:
+    return typer.Option(help=words, rich_help_panel=f"Gates (exit status {GATE_MISSED} if missed)")
+
+
+def evaluate(
+    bundle: BundleArgument,
+    data: Annotated[Path, typer.Option(help=f"Images that the fit did not use: {DATA_FORMS}.")],
+    out: Annotated[Path, typer.Option(help="The folder for metrics.json and report.html.")],
+    ood: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=DATA", help="Images that should be flagged. May be repeated."),
+    ] = None,
+    baseline: Annotated[Path | None, typer.Option(help="An older bundle to compare with.")] = None,
+    min_accuracy: Annotated[float | None, _gate("Lowest accuracy, from 0 to 1.")] = None,
+    max_ece: Annotated[float | None, _gate("Highest expected calibration error.")] = None,
+    max_nll: Annotated[float | None, _gate("Highest negative log-likelihood.")] = None,
+    max_brier: Annotated[float | None, _gate("Highest Brier score.")] = None,
+    min_coverage: Annotated[float | None, _gate("Lowest coverage of the prediction sets.")] = None,
+    max_false_flag_rate: Annotated[float | None, _gate("Highest share of --data flagged.")] = None,
+    min_auroc: Annotated[float | None, _gate("Lowest AUROC on each --ood set, 0 to 1.")] = None,
+    max_far_confidence: Annotated[
+        float | None, _gate("Highest mean confidence on noise × 2000.")
+    ] = None,
+    device: Device = "auto",
+    engine: Engine = "auto",
+) -> None:
+    """Measure a bundle on new data, and write metrics.json and an HTML report."""
+    from ..calibration_jobs import evaluate as evaluate_bundle
+
+    metrics = evaluate_bundle(
+        bundle,
+        data,
+        out=out,
+        ood=_named_sets(ood or []),
+        baseline=baseline,
+        device=device,
+        engine=engine,
+        min_accuracy=min_accuracy,
+        max_ece=max_ece,
+        max_nll=max_nll,
+        max_brier=max_brier,
+        min_coverage=min_coverage,
+        max_false_flag_rate=max_false_flag_rate,
+        min_auroc=min_auroc,
+        max_far_confidence=max_far_confidence,
+    )
+    _print_figures(metrics)
+    print(*metrics["summary"], sep="\n")
+    for gate in metrics["gates"]:
+        verdict = "Passed" if gate["passed"] else "MISSED"
+        print(
+            f"{verdict} {gate['gate']} {gate['limit']:g}: {gate['figure']} is {gate['value']:.4g}"
+        )
+    print(f"\nWrote {out / 'report.html'} and {out / 'metrics.json'}.")
+    if not metrics["passed"]:
+        raise typer.Exit(GATE_MISSED)
+
+
+def _named_sets(options: list[str]) -> dict[str, Path]:
+    sets: dict[str, Path] = {}
+    for option in options:
+        name, _, path = option.partition("=")
+        if not name or not path:
+            raise SettingsError(f"--ood is {option!r}. Write NAME=DATA, such as pets=images/pets.")
+        if name in sets:
+            raise SettingsError(f"Two --ood sets are named {name!r}. Give each its own name.")
+        sets[name] = Path(path)
+    return sets
+
+
+def _print_figures(metrics: dict[str, Any]) -> None:
+    from ..calibration_jobs.evaluation.figures import TITLES
+
+    if metrics["methods"]:
+        forms = {"accuracy": ".1%", "mean_confidence": ".1%"}
+        forms |= dict.fromkeys(("nll", "brier", "ece"), ".3f")
+        print_table(
+            ["method", "accuracy", "confidence", "NLL", "Brier", "ECE"],
+            [
+                [TITLES[method], *(format(each[key]["value"], form) for key, form in forms.items())]
+                for method, each in metrics["methods"].items()
+            ],
+        )
+        print()
+    rows = []
+    for name, each in (*metrics["ood"].items(), *metrics["built_in"].items()):
+        if each["images"]:
+            plain, own = each["methods"]["map"], each["methods"]["bundle"]
+            versus = [f"{own[key]:.3f} ({plain[key]:.3f})" for key in ("auroc", "mmc")]
+            rows.append([name, f"{each['flagged']['value']:.1%}", *versus])
+    print_table(["unusual set", "flagged", "AUROC (MAP's)", "MMC (MAP's)"], rows)
+    print()
