@@ -14,4 +14,6 @@ class Activations(NamedTuple):
     """What the network computes for n images, short of its last layer."""
 
     features: Floats  # (n, d): the input of the last linear layer
-    stages: Floats  # (n, m): pooled channels of the earlier stages; m may be 0
+    # (n, m): the mean of each channel of the earlier stages, and in a last column the final
+    # stage's peak (each channel's highest value, averaged). m is 0 with no earlier stage.
+    stages: Floats

@@ -12,7 +12,7 @@ from .head import Head
 from .links import Predictive
 from .manifest import Manifest
 from .ood.conformal import Reference
-from .ood.flag import Flag
+from .ood.flag import Flag, Fusion
 from .ood.gaussian import Gaussians
 from .ood.signals import Signals
 from .ood.tails import Tails
@@ -37,6 +37,7 @@ def to_arrays(head: Head) -> Arrays:
         "features": head.flag.signals.features,
         "stages": head.flag.signals.stages,
         "tails": head.flag.tails,
+        "fusion": head.flag.fusion,
         "reference": head.flag.reference,
     }
     return {
@@ -85,7 +86,8 @@ def _assemble(arrays: Arrays, manifest: Manifest) -> Head:
         stages=Gaussians(**part("stages")) if "stages" in fitted.signals else None,
         **part("signals"),
     )
-    flag = Flag(fitted.signals, signals, Tails(**part("tails")), Reference(**part("reference")))
+    tails, fusion = Tails(**part("tails")), Fusion(**part("fusion"))
+    flag = Flag(fitted.signals, signals, tails, fusion, Reference(**part("reference")))
     return Head(layer, settings.decision_threshold, predictive, flag, **part("head"))
 
 
@@ -101,6 +103,7 @@ def _expected_shapes(head: Head, manifest: Manifest) -> dict[str, tuple[int, ...
         "link": {},
         "signals": {"mean_features": (width,)},
         "tails": head.flag.tails.expected_shapes(len(head.flag.names)),
+        "fusion": dict.fromkeys(("weights", "allowances"), (len(head.flag.names),)),
         "reference": {
             "scores": (int(reference.group_sizes.sum()),),
             "group_sizes": (int(reference.class_groups.max()) + 1,),
@@ -114,9 +117,9 @@ def _expected_shapes(head: Head, manifest: Manifest) -> dict[str, tuple[int, ...
     if link.link == "mc":
         shapes["link"]["draws"] = (0 if link.draws is None else len(link.draws), logits)
     if signals.features is not None:
-        shapes["features"] = signals.features.expected_shapes(width)
+        shapes["features"] = signals.features.expected_shapes(classes, width)
     if signals.stages is not None:
-        shapes["stages"] = signals.stages.expected_shapes(len(signals.stages.centre))
+        shapes["stages"] = signals.stages.expected_shapes(1, len(signals.stages.scales))
     return {f"{part}.{name}": s for part, named in shapes.items() for name, s in named.items()}
 
 

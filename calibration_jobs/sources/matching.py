@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ...models.arrays import Activations
-from ...models.networks.taps import Tap, as_features, as_stage
+from ...models.networks.taps import Tap, as_features, as_peak, as_stage
 from .quiet import quiet
 
 Shape = tuple[int, int, int]
@@ -29,11 +29,11 @@ def find_taps(
     network: nn.Module, probes: np.ndarray, activations: Activations, stage_shapes: Sequence[Shape]
 ) -> tuple[Tap, tuple[Tap, ...]] | None:
     """The taps of the features and of each stage, or None if one of them has none."""
-    features, stages = _record(network, probes, activations.features.shape[1], set(stage_shapes))
-    ends = np.cumsum([channels for channels, _, _ in stage_shapes], dtype=int)
+    features, stages = _record(network, probes, activations.features.shape[1], stage_shapes)
+    ends = np.cumsum([channels for channels, _, _ in stage_shapes[:-1]], dtype=int)
+    pooled = np.split(activations.stages, ends, axis=1) if stage_shapes else []
     wanted = [(features, activations.features)] + [
-        (stages[shape], activations.stages[:, end - shape[0] : end])
-        for shape, end in zip(stage_shapes, ends, strict=True)
+        (stages[shape], values) for shape, values in zip(stage_shapes, pooled, strict=True)
     ]
     taps = []
     for candidates, values in wanted:
@@ -46,7 +46,7 @@ def find_taps(
 
 
 def _record(
-    network: nn.Module, probes: np.ndarray, width: int, shapes: set[Shape]
+    network: nn.Module, probes: np.ndarray, width: int, shapes: Sequence[Shape]
 ) -> tuple[dict[Tap, np.ndarray], dict[Shape, dict[Tap, np.ndarray]]]:
     """Every tensor that could be the features, or a stage of each shape, in the order computed."""
     features: dict[Tap, np.ndarray] = {}
@@ -63,7 +63,8 @@ def _record(
             features[tap] = as_features(tensor).numpy()
         for shape in shapes:
             if tensor.shape[1:] == shape:
-                stages[shape][tap] = as_stage(tensor).numpy()
+                pool = as_peak if shape == shapes[-1] else as_stage
+                stages[shape][tap] = pool(tensor).numpy()
 
     with ExitStack() as hooks, quiet(), torch.no_grad():
         for name, _ in network.named_modules():

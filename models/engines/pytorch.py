@@ -12,7 +12,7 @@ from ..arrays import Activations, Floats
 from ..backbone import Backbone
 from ..errors import BundleError, DeviceError, ModelError
 from ..networks.recipe import Recipe
-from ..networks.taps import Tap, as_features, as_stage
+from ..networks.taps import Tap, as_features, as_peak, as_stage
 from ..networks.weights import load_weights
 
 
@@ -38,7 +38,8 @@ class TorchEngine:
             load_weights(self._network, safetensors.torch.load(backbone.torch_weights))
             self._collect("features", recipe.features, as_features)
             for index, tap in enumerate(recipe.stages):
-                self._collect(index, tap, as_stage)
+                is_final = index == self._stage_count - 1
+                self._collect(index, tap, as_peak if is_final else as_stage)
         except (ModelError, SafetensorError, AttributeError, RuntimeError) as error:
             raise BundleError(
                 f"The torch engine cannot rebuild {recipe.architecture.name} with the installed "

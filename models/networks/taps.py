@@ -40,3 +40,7 @@ def as_features(tensor: Tensor) -> Tensor:
 
 def as_stage(maps: Tensor) -> Tensor:
     return maps.mean(dim=(2, 3))
+
+
+def as_peak(maps: Tensor) -> Tensor:
+    return maps.amax(dim=(2, 3)).relu().mean(dim=1, keepdim=True)

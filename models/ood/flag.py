@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from ..arrays import Floats, Ints
 from ..choices import Signal
 from .conformal import Reference
@@ -17,10 +19,20 @@ class Verdict(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Fusion:
+    weights: Floats  # (signals,)
+    allowances: Floats  # (signals,): the surprise that does not count
+
+    def scores(self, surprises: Floats) -> Floats:
+        return (np.maximum(surprises - self.allowances, 0) * self.weights).sum(axis=1)
+
+
+@dataclass(frozen=True)
 class Flag:
     names: tuple[Signal, ...]
     signals: Signals
     tails: Tails
+    fusion: Fusion
     reference: Reference
 
     def judge(self, evidence: Evidence, predicted: Ints) -> Verdict:
@@ -28,5 +40,5 @@ class Flag:
 
     def judge_values(self, values: Floats, predicted: Ints) -> Verdict:
         surprises = self.tails.surprises(values)
-        score = surprises.sum(axis=1)
+        score = self.fusion.scores(surprises)
         return Verdict(score, self.reference.p_values(score, predicted), surprises)

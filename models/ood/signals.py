@@ -42,10 +42,14 @@ class Signals:
         ranked = np.partition(evidence.probabilities, -1, axis=1)
         return np.log(ranked[:, :-1].sum(axis=1) + 1e-300) - np.log(ranked[:, -1])
 
-    def _snr(self, evidence: Evidence) -> Floats:
-        """The top logit's lead over the mean, in posterior standard deviations."""
+    def _logit(self, evidence: Evidence) -> Floats:
+        """The top logit's lead over the mean of all."""
         logits = class_logits(evidence.logits)
-        return (logits.mean(axis=1) - logits.max(axis=1)) / np.sqrt(evidence.variance + _TINY)
+        return logits.mean(axis=1) - logits.max(axis=1)
+
+    def _snr(self, evidence: Evidence) -> Floats:
+        """That lead in posterior standard deviations, which no scaling of the input can raise."""
+        return self._logit(evidence) / np.sqrt(evidence.variance + _TINY)
 
     def _boundary(self, evidence: Evidence) -> Floats:
         """fDBD: the mean distance to the decision boundaries, over that to the mean feature."""
@@ -57,11 +61,16 @@ class Signals:
 
     def _mahalanobis(self, evidence: Evidence) -> Floats:
         assert self.features is not None
-        return self.features.distances(unit_length(evidence.activations.features))
+        nearest = class_logits(evidence.logits).argmax(axis=1)
+        return self.features.distances(unit_length(evidence.activations.features), nearest)
 
     def _stages(self, evidence: Evidence) -> Floats:
         assert self.stages is not None
-        return self.stages.distances(evidence.activations.stages)
+        return self.stages.distances(evidence.activations.stages[:, :-1])
+
+    def _peak(self, evidence: Evidence) -> Floats:
+        """A known object excites some spot of the last feature maps; other pictures do less."""
+        return -evidence.activations.stages[:, -1]
 
     @cached_property
     def _inverse_weight_gaps(self) -> Floats:

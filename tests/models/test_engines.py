@@ -69,10 +69,12 @@ def test_features_give_the_networks_logits(engine, network, module, pixels):
     assert_close(network.last_layer.logits(engine.run(pixels).features), expected)
 
 
-def test_stages_are_the_pooled_ends_of_the_earlier_resolutions(engine, module, pixels):
+def test_stages_are_the_earlier_resolutions_means_and_the_last_ones_peak(engine, module, pixels):
     with torch.no_grad():
         first = module.layer1(module.bn1(module.conv1(torch.tensor(pixels))).relu())
-        expected = torch.cat([first.mean((2, 3)), module.layer2(first).mean((2, 3))], dim=1)
+        second = module.layer2(first)
+        peak = module.layer3(second).amax((2, 3)).mean(1, keepdim=True)
+        expected = torch.cat([first.mean((2, 3)), second.mean((2, 3)), peak], dim=1)
     assert_close(engine.run(pixels).stages, expected.numpy())
 
 

@@ -14,7 +14,7 @@ from .head import Head, find_head
 from .inputs import check_fits, input_adapter, input_layout, pixels_input
 from .linear import takes_columns
 from .probe import run_probe
-from .stages import earlier_stages, possible_taps, stage_nodes
+from .stages import find_stages, possible_taps, stage_nodes
 from .tidy import tidied
 from .verify import check_answers, check_backbone, tolerance_for
 
@@ -41,13 +41,13 @@ def split_model(model: onnx.ModelProto, shape: tuple[int, int, int]) -> SplitMod
     probe = run_probe(flow, layout, shape, values=[head.logits, head.output], shapes=measured)
     check_answers(head, probe)
 
-    stages = earlier_stages(taps, probe.shapes)
+    stages = find_stages(taps, probe.shapes)
     stage_shapes = [tap.shape(probe.shapes) for tap in stages]
     widths = {FEATURES: head.last_layer.weight.shape[1]}
     nodes = input_adapter(flow.model, layout)
     nodes += _feature_nodes(flow, head, rank=len(probe.shapes[head.features]))
     if stages:
-        widths[STAGES] = sum(channels for channels, _, _ in stage_shapes)
+        widths[STAGES] = sum(channels for channels, _, _ in stage_shapes[:-1]) + 1
         nodes += stage_nodes(stages)
 
     def verified_backbone(batch: int | None, replacements: list[onnx.NodeProto]) -> bytes:

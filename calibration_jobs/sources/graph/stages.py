@@ -1,8 +1,9 @@
-"""Find the earlier stages of a convolutional network, and pool them."""
+"""Find the stages of a convolutional network, and pool them."""
 
 from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
 import onnx
 from onnx import TensorProto
 
@@ -67,8 +68,8 @@ def _axis_orders(flow: Dataflow, nodes: list[onnx.NodeProto]) -> dict[str, tuple
     return orders
 
 
-def earlier_stages(taps: list[Tap], shapes: dict[str, tuple[int, ...]]) -> list[Tap]:
-    """The last tap at each resolution but the final one, which the features already sum up."""
+def find_stages(taps: list[Tap], shapes: dict[str, tuple[int, ...]]) -> list[Tap]:
+    """The last tap at each resolution, or none for a network that works at only one."""
     last_at: dict[tuple[int, int], Tap] = {}
     for tap in taps:
         if len(shapes[tap.tensor]) != 4:
@@ -78,7 +79,7 @@ def earlier_stages(taps: list[Tap], shapes: dict[str, tuple[int, ...]]) -> list[
             break
         last_at.pop(resolution, None)
         last_at[resolution] = tap
-    return list(last_at.values())[:-1]
+    return list(last_at.values()) if len(last_at) > 1 else []
 
 
 def stage_nodes(stages: list[Tap]) -> list[onnx.NodeProto]:
@@ -89,7 +90,7 @@ def stage_nodes(stages: list[Tap]) -> list[onnx.NodeProto]:
         maps = new.add("Cast", tap.tensor, to=TensorProto.FLOAT)
         if tap.to_nchw != _NCHW:
             maps = new.add("Transpose", maps, perm=tap.to_nchw)
-        statistics.append(_pool(new, maps))
+        statistics.append(_peak(new, maps) if tap is stages[-1] else _pool(new, maps))
     new.add("Concat", *statistics, output=STAGES, axis=1)
     return new.nodes
 
@@ -97,3 +98,12 @@ def stage_nodes(stages: list[Tap]) -> list[onnx.NodeProto]:
 def _pool(new: Additions, maps: str) -> str:
     # Unlike ReduceMean, this runs in ONNX Runtime's blocked layout, with no copy of the maps.
     return new.add("Flatten", new.add("GlobalAveragePool", maps))
+
+
+def _peak(new: Additions, maps: str) -> str:
+    """The features already hold the final stage's means, so it gives only this one number."""
+    # Clipped, so that the torch engine may read the maps on either side of a closing ReLU.
+    highest = new.add("Relu", new.add("Flatten", new.add("GlobalMaxPool", maps)))
+    # Pooling again takes the mean over channels in a way that is the same in every opset.
+    row = new.add("Reshape", highest, new.constant([0, 1, -1, 1], np.int64))
+    return _pool(new, row)

@@ -8,7 +8,7 @@ SHAPE = (3, 8, 8)
 HEAD = "pooled = GlobalAveragePool(maps)  phi = Flatten(pooled)  y = Gemm(phi, w6x5)"
 
 
-def test_stages_are_the_last_cuts_at_each_earlier_resolution(build, pixels, run_source, run_split):
+def test_stages_are_the_last_cuts_at_each_resolution(build, pixels, run_source, run_split):
     trunk = """
         scaled = Mul(x, w1)
         stem = Conv<pads=[1,1,1,1]>(scaled, w4x3x3x3)
@@ -22,9 +22,11 @@ def test_stages_are_the_last_cuts_at_each_earlier_resolution(build, pixels, run_
     """
     model = build(HEAD, trunk=trunk)
     split = split_model(model, SHAPE)
-    assert split.stage_shapes == [(4, 8, 8), (5, 4, 4)]
+    assert split.stage_shapes == [(4, 8, 8), (5, 4, 4), (6, 2, 2)]
     means = [run_source(model, pixels, name).mean(axis=(2, 3)) for name in ("first", "second")]
-    assert_allclose(run_split(split, pixels)[1], np.hstack(means), atol=1e-5)
+    highest = run_source(model, pixels, "maps").max(axis=(2, 3)).clip(min=0)
+    expected = np.column_stack([*means, highest.mean(axis=1)])
+    assert_allclose(run_split(split, pixels)[1], expected, atol=1e-5)
 
 
 def test_a_keras_style_graph_is_pooled_over_the_right_axes(build, pixels, run_source, run_split):
@@ -40,9 +42,9 @@ def test_a_keras_style_graph_is_pooled_over_the_right_axes(build, pixels, run_so
     """
     model = build(HEAD, trunk=trunk, inputs="float[n,8,8,3] x", border=[0, 1, 1, 0] * 2)
     split = split_model(model, SHAPE)
-    assert split.stage_shapes == [(4, 8, 8)]
+    assert split.stage_shapes == [(4, 8, 8), (6, 4, 4)]
     early = run_source(model, pixels.transpose(0, 2, 3, 1).copy(), "early")
-    assert_allclose(run_split(split, pixels)[1], early.mean(axis=(1, 2)), atol=1e-5)
+    assert_allclose(run_split(split, pixels)[1][:, :-1], early.mean(axis=(1, 2)), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -55,13 +57,13 @@ def test_a_keras_style_graph_is_pooled_over_the_right_axes(build, pixels, run_so
     ],
     ids=["layer after pooling", "no pooled features", "flattened", "batch size read from input"],
 )
-def test_the_final_resolution_is_left_out(head, build):
-    assert split_model(build(head, rest=[-1]), SHAPE).stage_shapes == [(4, 8, 8)]
+def test_the_final_resolution_is_found_before_any_head(head, build):
+    assert split_model(build(head, rest=[-1]), SHAPE).stage_shapes == [(4, 8, 8), (6, 4, 4)]
 
 
 def test_the_final_resolution_may_be_one_pixel(build):
     model = build("c = Conv(maps, w9x6x4x4)  v = Flatten(c)  y = Gemm(v, w9x5)")
-    assert split_model(model, SHAPE).stage_shapes == [(4, 8, 8), (6, 4, 4)]
+    assert split_model(model, SHAPE).stage_shapes == [(4, 8, 8), (6, 4, 4), (9, 1, 1)]
 
 
 def test_a_network_without_feature_maps_has_no_stages(build, pixels, run_split):

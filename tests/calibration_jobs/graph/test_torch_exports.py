@@ -72,17 +72,17 @@ def split_and_compare(tmp_path, run_split):
 def test_either_exporter_gives_a_free_batch(dynamo, batch, split_and_compare, fixed_batch):
     split = split_and_compare(PaddedShortcut, dynamo=dynamo, batch=batch)
     assert fixed_batch(split) is None
-    assert split.stage_shapes == [(4, 64, 64)]
+    assert split.stage_shapes == [(4, 64, 64), (8, 32, 32)]
 
 
-def test_a_resnet_is_tapped_at_its_stem_and_first_three_layers(split_and_compare):
+def test_a_resnet_is_tapped_at_its_stem_and_each_layer(split_and_compare):
     split = split_and_compare(lambda: ResNet(BasicBlock, [1, 1, 1, 1], 5), dynamo=False, batch=1)
-    assert split.stage_shapes == [(64, 32, 32), (64, 16, 16), (128, 8, 8), (256, 4, 4)]
+    assert split.stage_shapes == [(64, 32, 32), (64, 16, 16), (128, 8, 8), (256, 4, 4), (512, 2, 2)]
 
 
 def test_a_densenet_is_tapped_at_its_stem_and_transitions(split_and_compare):
     split = split_and_compare(lambda: DenseNet(4, (2, 2, 2), 8, 2, 0, 5), dynamo=False, batch=1)
-    assert split.stage_shapes == [(8, 32, 32), (8, 16, 16), (8, 8, 8)]
+    assert split.stage_shapes == [(8, 32, 32), (8, 16, 16), (8, 8, 8), (16, 4, 4)]
 
 
 @pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
