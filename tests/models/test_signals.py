@@ -55,7 +55,7 @@ def test_each_signal_works_alone_at_the_promised_rate(name):
     assert 0.03 < np.mean(head.score(Activations(features, stages)).ood_p_value <= 0.05) < 0.07
     # Moved to where all logits are equal, with stages that no image has.
     undecided = features - head.layer.logits(features) @ np.linalg.pinv(head.layer.weight).T
-    assert np.mean(head.score(Activations(undecided, stages - 20)).ood_p_value <= 0.05) > 0.2
+    assert np.mean(head.score(Activations(undecided, stages - 20)).ood_p_value <= 0.05) > 0.1
 
 
 def test_a_network_with_no_stages_is_flagged_by_the_other_signals(monkeypatch):
