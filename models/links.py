@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.special import ndtri
 
 from .arrays import Floats
 from .choices import Link
@@ -31,8 +32,15 @@ def softmax(logits: Floats) -> Floats:
 
 
 def fixed_draws(logits: int) -> Floats:
-    """Noise for the `mc` link. Each draw comes with its mirror image, which cancels odd errors."""
-    half = np.random.default_rng(0).standard_normal((_DRAWS // 2, logits))
+    """Noise for the `mc` link. All images share it, so its sampling error never averages out.
+
+    Hence the draws are evenly spread, whitened, and each comes with its mirror image.
+    """
+    rng, count = np.random.default_rng(0), _DRAWS // 2
+    sizes = ndtri(0.5 + (np.arange(count) + 0.5) / _DRAWS)
+    half = rng.permuted(np.tile(sizes[:, None], logits), axis=0)
+    left, _, right = np.linalg.svd(half * rng.choice([-1, 1], half.shape), full_matrices=False)
+    half = left @ right * max(count, logits) ** 0.5
     return np.concatenate([half, -half])
 
 
