@@ -98,7 +98,16 @@ def _calibration_hints(held_out: HeldOut, settings: FitSettings) -> Iterator[str
     is_default = settings.link == "shared" and settings.prior == "nll"
     after = held_out.after
     shortfall = float(after.correct.mean() - after.confidence.mean())
-    if not is_default and shortfall > 0.02 and after.nll() > 1.05 * scaled_nll:
+    # A cap on confidence is underconfident by request, and its cost is reported.
+    expected = is_default or settings.max_far_confidence is not None
+    if expected or after.nll() <= 1.05 * scaled_nll:
+        return
+    if shortfall < -0.02:
+        yield (
+            f"The bundle is overconfident, by {-shortfall:.1%} on average: this posterior is too "
+            "narrow. --link shared with --prior nll also tunes a temperature."
+        )
+    elif shortfall > 0.02:
         yield (
             f"The bundle is underconfident, by {shortfall:.1%} on average. A posterior can only "
             "lower confidence; --link shared with --prior nll also tunes a temperature."
@@ -108,8 +117,10 @@ def _calibration_hints(held_out: HeldOut, settings: FitSettings) -> Iterator[str
 def _as_easy_as_training(head: Head, fit: Rows, fit_labels: Ints, held_out: HeldOut) -> bool:
     count, errors = len(held_out.labels), int((~held_out.after.correct).sum())
     known = fit_labels >= 0
-    if errors > 0.02 * count or not known.any():
-        return errors <= 0.005 * count
+    # Few errors prove little where one class is most of the set: at 98:2, guessing makes 2%.
+    at_stake = min(count, 2 * int(count - np.bincount(held_out.labels).max()))
+    if errors > 0.02 * at_stake or not known.any():
+        return errors <= 0.005 * at_stake
     guesses = [
         decide(head.layer.logits(b.features), head.decision_threshold) for b in fit.batches()
     ]

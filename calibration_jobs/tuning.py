@@ -15,12 +15,15 @@ from ..models.links import PROBIT_FACTOR, Predictive, softmax
 from ..models.posteriors import Posterior
 from ..models.posteriors.base import margin_of
 from .likelihood import Likelihood, minimise_positive
-from .progress import progress
+from .progress import log, progress
 
 _LOWEST_PRIOR = 1e-4
+_MARGLIK_PRIORS = (1e-6, 1e10)
 _NLL_SLACK = 0.005
 _CONFIDENCE_DROP = 0.03
 _BISECTIONS = 6
+# Keeps the cap on confidence in float32.
+_ROUNDING_MARGIN = 1e-3
 
 
 @dataclass(frozen=True)
@@ -41,16 +44,39 @@ class Tuner:
 
     def cap_confidence(self, tuned: Predictive, cap: float, retune: bool) -> Predictive:
         """Widen Σ until no input gets a confidence above `cap`. τ cannot: Σ stops at H⁻¹."""
-        mean = margin_of(self.layer.weight).astype(np.float64)
+        capped = self._capped(tuned, cap, retune)
+        if not retune or capped.covariance_scale == 1:
+            return capped
+        # τ now sets only the shape of Σ, and another shape may meet the cap at less cost.
+        others = [self._capped(self._at(prior), cap, retune) for prior in self._priors()]
+        return min(capped, *others, key=self._shared_nll)
+
+    def _capped(self, start: Predictive, cap: float, retune: bool) -> Predictive:
+        """By Cauchy–Schwarz, z² ≤ μᵀΣ⁻¹μ / (π/8 · scale) for every input, near or far."""
+        mean = margin_of(self.layer.weight.astype(np.float64))
+        offset = 0.0 if start.offsets is None else float(margin_of(start.offsets))
         if self.layer.bias is not None:
-            offsets = 0 if tuned.offsets is None else tuned.offsets
-            mean = np.append(mean, margin_of(self.layer.bias + offsets))
-        signal = mean @ np.linalg.solve(tuned.posterior.margin_covariance(), mean)
-        scale = max(1.0, float(signal / PROBIT_FACTOR / logit(cap) ** 2))
-        if not retune:
-            return replace(tuned, covariance_scale=scale)
-        temperature, _ = self._best_temperature(scale * self._variance(tuned.posterior.prior))
-        return replace(tuned, covariance_scale=scale, temperature=temperature)
+            mean, offset = np.append(mean, margin_of(self.layer.bias) + offset), 0.0
+        signal = float(mean @ np.linalg.solve(start.posterior.margin_covariance(), mean))
+        allowed = float(logit(cap)) ** 2 * (1 - _ROUNDING_MARGIN)
+
+        def scale_for(budget: float) -> float:
+            return max(1.0, signal / PROBIT_FACTOR / budget)
+
+        temperature = start.temperature
+        if retune:
+            variance = scale_for(allowed) * self._variance(start.posterior.prior)
+            temperature, _ = self._best_temperature(variance)
+        # With no bias an offset has no variance, and adds up to (offset / T)² to z².
+        temperature = max(temperature, abs(offset) / math.sqrt(allowed / 2))
+        scale = scale_for(allowed - (offset / temperature) ** 2)
+        return replace(start, covariance_scale=scale, temperature=temperature)
+
+    def _shared_nll(self, predictive: Predictive) -> float:
+        variance = predictive.covariance_scale * self._variance(predictive.posterior.prior)
+        return self._likelihood.of_divisors(
+            np.sqrt(predictive.temperature**2 + PROBIT_FACTOR * variance)
+        )
 
     def _by_nll(self) -> Predictive:
         """The widest posterior that costs almost no NLL.
@@ -78,19 +104,32 @@ class Tuner:
         """The paper's rule: the smallest τ that lowers the mean confidence by at most 0.03."""
         offsets = 0 if self.start.offsets is None else self.start.offsets
         lowest = softmax(self._logits + offsets).max(axis=1).mean() - _CONFIDENCE_DROP
-        priors = self._priors()
-        return _smallest(
-            lambda prior: bool(self._probabilities(prior).max(axis=1).mean() >= lowest),
-            priors[0],
-            priors[-1],
-            2 * _BISECTIONS,
-        )
+
+        def passes(prior: float) -> bool:
+            return bool(self._probabilities(prior).max(axis=1).mean() >= lowest)
+
+        if passes(_LOWEST_PRIOR):
+            log.warning(
+                "--prior mmc: even the smallest prior precision, %g, lowers the mean confidence by "
+                "less than %g. If the bundle is still overconfident, use --prior nll.",
+                *(_LOWEST_PRIOR, _CONFIDENCE_DROP),
+            )
+            return _LOWEST_PRIOR
+        return _smallest(passes, _LOWEST_PRIOR, self._priors()[-1], 2 * _BISECTIONS)
 
     def _by_marginal_likelihood(self) -> float:
         def loss(prior: float) -> float:
             return -log_marginal_likelihood(self._at(prior).posterior, self.layer)
 
-        return minimise_positive(loss, _LOWEST_PRIOR, self._priors()[-1], tolerance=1e-5)[0]
+        low, high = _MARGLIK_PRIORS
+        prior, _ = minimise_positive(loss, low, high, tolerance=1e-5)
+        if not 1.01 * low < prior < high / 1.01:
+            log.warning(
+                "--prior marglik found no optimum, and stopped at a prior precision of %.3g. The "
+                "network may be all but certain of every image in --data. Use --prior nll.",
+                prior,
+            )
+        return prior
 
     def _priors(self) -> list[float]:
         """Powers of ten, up to one at which the posterior is as good as a point."""
