@@ -33,6 +33,7 @@ def demo(
         confidences = (f"{result[key]:.1%}" for key in ("map_confidence", "confidence"))
         rows.append([example.name, result["label"], *confidences, flag])
     print_table(["image", "label", "plain softmax", "laplace-serve", "out of distribution"], rows)
+    print("\nConfidence is calibrated for digits. Where the flag says yes, do not trust it.")
     if not keep_serving:
         print(f"\nNext:\n\n  {command_line('serve', made.bundle)}")
         return

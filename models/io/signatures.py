@@ -56,7 +56,7 @@ REFUSALS = {
     "Git LFS": "This is a Git LFS pointer, not the image itself. Run: git lfs pull",
     "base64": "This is an image written as base64 text. Decode it, and use the bytes.",
     "URL": "This is a URL, and URLs are not fetched. Download the image, and use its bytes.",
-    "text": "This is text, not an image. Use the file's content (in curl, put @ before its name).",
+    "text": "This is text, not an image. Give an image's content; with curl, that is @FILE.",
     "unknown": (
         "This is not an image in a known format. Use JPEG, PNG, WebP, AVIF, HEIC, TIFF, GIF, BMP, "
         "ICO, JPEG 2000 or PNM."
