@@ -19,7 +19,7 @@ from .progress import log, progress
 
 _LOWEST_PRIOR = 1e-4
 _MARGLIK_PRIORS = (1e-6, 1e10)
-_NLL_SLACK = 0.005
+_NLL_SLACK = 0.003
 _CONFIDENCE_DROP = 0.03
 _BISECTIONS = 6
 # Keeps the cap on confidence in float32.

@@ -30,7 +30,9 @@ def choose_structure(wanted: Structure | None, damping: Damping, layer: LastLaye
         )
     if wanted is not None:
         return wanted
-    return "full" if parameters <= _AUTO_FULL_PARAMETERS and damping == "exact" else "kron"
+    # With more classes, Kronecker factors allow a far wider prior at the same validation NLL.
+    is_small = layer.class_count == 2 and parameters <= _AUTO_FULL_PARAMETERS
+    return "full" if is_small and damping == "exact" else "kron"
 
 
 def curvature_sum(structure: Structure, damping: Damping, layer: LastLayer) -> CurvatureSum:

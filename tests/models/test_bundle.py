@@ -68,7 +68,7 @@ DAMAGE = {
     "not a safetensors file": not_safetensors,
     "layer.bias holds NaN": lambda b: edit_arrays(b, "layer.bias", lambda a: a * np.nan),
     "layer.bias has shape": lambda b: edit_arrays(b, "layer.bias", lambda a: a[:1]),
-    "eigenvalues has shape": lambda b: edit_arrays(b, "posterior.eigenvalues", lambda a: a[1:]),
+    "class_values has shape": lambda b: edit_arrays(b, "posterior.class_values", lambda a: a[1:]),
     "not those that the manifest": lambda b: edit_arrays(b, "tails.knots", lambda a: None),
 }
 

@@ -117,11 +117,12 @@ def sized(logits, width):
     return LastLayer(np.zeros((logits, width)), np.zeros(logits))
 
 
-def test_auto_takes_full_only_for_small_layers():
-    assert choose_structure(None, "exact", sized(10, 64)) == "full"
+def test_auto_takes_full_only_for_small_binary_layers():
+    assert choose_structure(None, "exact", sized(2, 512)) == "full"
     assert choose_structure(None, "exact", sized(1, 2048)) == "full"
-    assert choose_structure(None, "exact", sized(10, 512)) == "kron"
-    assert choose_structure(None, "factored", sized(10, 64)) == "kron"
+    assert choose_structure(None, "exact", sized(2, 2048)) == "kron"
+    assert choose_structure(None, "exact", sized(10, 64)) == "kron"
+    assert choose_structure(None, "factored", sized(1, 64)) == "kron"
 
 
 def test_full_refuses_a_size_that_cannot_fit_and_names_kron():
