@@ -1,0 +1,159 @@
+import json
+
+import numpy as np
+import pytest
+from scipy.special import expit, softmax
+from sklearn.metrics import log_loss, roc_auc_score
+
+from laplace_serve.calibration_jobs import evaluate
+from laplace_serve.calibration_jobs.evaluation.report import render_report
+from laplace_serve.models import LaplaceServeError, Predictor
+from support.browser import browser_page
+from support.toy import CLASSES, fit_toy, png, toy_images, toy_logits
+
+IMAGES, LABELS = toy_images(240, seed=5)
+ODD = np.random.default_rng(0).normal(128, 22, (40, 16, 16, 3)).clip(0, 255).astype(np.uint8)
+MARKUP = "<i id=x>{{ 7*7 }}&amp;\"'"
+
+
+def saved(path, **arrays):
+    np.savez(path, **arrays)
+    return path
+
+
+@pytest.fixture
+def data(tmp_path):
+    return saved(tmp_path / "test.npz", images=IMAGES, labels=LABELS)
+
+
+@pytest.fixture
+def odd(tmp_path):
+    return saved(tmp_path / "odd.npz", images=ODD)
+
+
+def test_figures_are_those_of_the_served_answers(tiny_bundle, data, odd, tmp_path):
+    metrics = evaluate(tiny_bundle, data, ood={"odd": odd}, out=tmp_path / "out")
+    text = (tmp_path / "out/metrics.json").read_text()
+    assert json.loads(text, parse_constant=pytest.fail) == metrics
+    predictor = Predictor.load(tiny_bundle)
+    usual, unusual = predictor.predict_batch(IMAGES), predictor.predict_batch(ODD)
+    served = [sorted(r["top"], key=lambda entry: entry["class_index"]) for r in usual]
+    logits = toy_logits(IMAGES).astype(float)
+    probabilities = {
+        "map": softmax(logits, axis=1),
+        "temperature": softmax(logits / predictor.manifest.fitted.baseline_temperature, axis=1),
+        "bundle": [[entry["probability"] for entry in top] for top in served],
+    }
+    for method, each in probabilities.items():
+        nll = metrics["methods"][method]["nll"]["value"]
+        assert nll == pytest.approx(log_loss(LABELS, each), rel=1e-4)
+
+    flagged = np.array([r["ood"] for r in usual])
+    covered = [CLASSES[c] in r["prediction_set"] for c, r in zip(LABELS, usual, strict=True)]
+    assert metrics["flag"]["rate"]["count"] == flagged.sum()
+    assert metrics["sets"]["coverage"]["count"] == sum(covered)
+    by_class = {row["class_index"]: row["flagged"]["count"] for row in metrics["classes"]}
+    assert by_class == {c: flagged[c == LABELS].sum() for c in range(3)}
+    truth, found = np.arange(280) >= 240, metrics["ood"]["odd"]["methods"]
+    for method, field, sign in (("bundle", "ood_score", 1), ("map", "map_confidence", -1)):
+        expected = roc_auc_score(truth, [sign * r[field] for r in usual + unusual])
+        assert found[method]["auroc"] == pytest.approx(expected)
+    farthest = metrics["scale"][-1]
+    assert farthest["bundle"] < 0.99 < min(farthest["map"], farthest["temperature"])
+    again = evaluate(tiny_bundle, data, out=tmp_path / "out")
+    assert (again["built_in"], again["methods"]) == (metrics["built_in"], metrics["methods"])
+
+
+def test_a_single_logit_model_is_judged_at_its_decision_threshold(tmp_path):
+    bundle = fit_toy(tmp_path, logit_count=1, decision_threshold=0.97)
+    images, labels = toy_images(200, seed=6, class_count=2)
+    data = saved(tmp_path / "test.npz", images=images, labels=labels)
+    plain = evaluate(bundle, data, out=tmp_path / "out")["methods"]["map"]
+    positive = expit(toy_logits(images, 1)[:, 0].astype(float))
+    assert np.any((positive > 0.97) != (positive > 0.5))
+    assert plain["accuracy"]["count"] == np.sum((positive > 0.97) == labels)
+    assert plain["nll"]["value"] == pytest.approx(log_loss(labels, positive), rel=1e-4)
+
+
+def test_unlabelled_data_gives_the_rest(tiny_bundle, odd, tmp_path):
+    metrics = evaluate(tiny_bundle, odd, baseline=tiny_bundle, out=tmp_path / "out")
+    assert metrics["methods"] is metrics["sets"]["coverage"] is None
+    assert sum(row["images"] for row in metrics["classes"]) == 40
+    assert metrics["baseline"]["labels"]["changed"] == 0
+    assert metrics["baseline"]["old"] == metrics["baseline"]["new"]
+
+
+@pytest.mark.parametrize(
+    ("gate", "cause"),
+    [
+        ({"max_ece": 0.1}, "needs labels"),
+        ({"min_auroc": 0.9}, "none was given"),
+        ({"max_false_flag_rate": 5}, "from 0 to 1"),
+        ({"max_nll": float("nan")}, "0 or more"),
+        ({"max_ec": 0.1}, "Did you mean 'max_ece'"),
+    ],
+)
+def test_a_gate_that_cannot_be_judged_is_an_error(tiny_bundle, odd, tmp_path, gate, cause):
+    with pytest.raises(LaplaceServeError, match=cause):
+        evaluate(tiny_bundle, odd, out=tmp_path / "out", **gate)
+    assert not (tmp_path / "out").exists()
+
+
+def test_other_files_are_never_lost(tiny_bundle, data, tmp_path):
+    (tmp_path / "metrics.json").write_text('{"loss": 1}')
+    with pytest.raises(LaplaceServeError, match="would be lost"):
+        evaluate("no bundle is read yet", data, out=tmp_path)
+    with pytest.raises(LaplaceServeError, match="must be a folder"):
+        evaluate("no bundle is read yet", data, out=data / "out")
+    (tmp_path / "metrics.json").rename(tmp_path / "mine.json")
+    evaluate(tiny_bundle, data, out=tmp_path)
+    names = {path.name for path in tmp_path.iterdir()}
+    assert names == {"mine.json", "test.npz", "metrics.json", "report.html"}
+
+
+def test_a_baseline_may_have_other_classes_and_preprocessing(tiny_bundle, data, tmp_path):
+    old = fit_toy(tmp_path / "old", logit_count=2, std=0.3)
+    changes = evaluate(tiny_bundle, data, baseline=old, out=tmp_path / "out")["baseline"]
+    before, after = (Predictor.load(each).predict_batch(IMAGES) for each in (old, tiny_bundle))
+    pairs = list(zip(before, after, strict=True))
+    assert changes["labels"]["changed"] == sum(a["label"] != b["label"] for a, b in pairs) > 0
+    assert changes["flags"]["cleared"] == sum(a["ood"] and not b["ood"] for a, b in pairs) > 0
+    assert changes["classes"] == {"added": ["slanted"], "removed": []}
+    right = np.array([r["class_index"] for r in before]) == LABELS
+    assert changes["old"]["accuracy"] == pytest.approx(right[LABELS < 2].mean())
+    assert "preprocessing" in [row["name"] for row in changes["settings"]]
+
+
+def test_a_thousand_classes_are_folded(tiny_bundle, data, tmp_path):
+    metrics = evaluate(tiny_bundle, data, out=tmp_path / "out")
+    metrics["classes"] = metrics["classes"][:1] * 1000
+    assert "<summary>The other 985 classes" in render_report(metrics, [])
+
+
+def test_the_report_stands_alone_and_shows_names_as_text(tiny_bundle, odd, tmp_path):
+    (tmp_path / "classes.txt").write_text(f"{MARKUP}\ndown\nslanted\n")
+    folders = [tmp_path / MARKUP / name for name in (MARKUP, *CLASSES[1:])]
+    for number, (image, label) in enumerate(zip(IMAGES[:30], LABELS, strict=False)):
+        folders[label].mkdir(parents=True, exist_ok=True)
+        (folders[label] / f"{MARKUP}{number}.png").write_bytes(png(image))
+    (folders[0] / f"{MARKUP}.png").write_bytes(b"broken")
+    data = tmp_path / MARKUP
+    bundle = fit_toy(tmp_path, data=data, val=data, classes=tmp_path / "classes.txt")
+    metrics = evaluate(bundle, data, ood={MARKUP: odd}, baseline=tiny_bundle, out=tmp_path / "out")
+    assert (metrics["data"]["images"], len(metrics["data"]["skipped"])) == (30, 1)
+    right = toy_logits(IMAGES[:30]).argmax(axis=1) == LABELS[:30]
+    assert metrics["methods"]["bundle"]["accuracy"]["count"] == right.sum()
+
+    address, requests, complaints = (tmp_path / "out/report.html").as_uri(), [], []
+    with browser_page() as page:
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: complaints.append(message.text))
+        page.goto(address)
+        assert [url for url in requests if not url.startswith("data:")] == [address]
+        assert not complaints
+        assert page.locator("script, i").count() == 0
+        for part in (".classes", "#detection", "#baseline", "#warnings", ".skipped"):
+            assert MARKUP in page.locator(part).first.text_content()
+        assert page.locator("svg").count() == 3 + 7
+        assert page.evaluate("[...document.images].map(each => each.naturalWidth)") == [16] * 32
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
