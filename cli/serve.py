@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ..service.core import Core
 
 _THREADS, _LIMITS, _TIMES = "Threads and batching", "Limits", "Times, in seconds"
+_MODELS, _ACCESS, _JOBS = "Models", "Access and logs", "Batch jobs"
 
 
 def _option(help: str, default: str, panel: str | None = None, metavar: str | None = None) -> Any:
@@ -18,12 +19,53 @@ def _option(help: str, default: str, panel: str | None = None, metavar: str | No
 
 def serve(
     context: typer.Context,
-    bundle: Annotated[Path | None, typer.Argument(help="The folder that fit wrote.")] = None,
+    bundle: Annotated[
+        Path | None, typer.Argument(help="A bundle, or a repository of them.")
+    ] = None,
     host: Annotated[str | None, _option("0.0.0.0 serves other machines too.", "127.0.0.1")] = None,
     port: Annotated[int | None, _option("0 takes any free port.", "8000")] = None,
     device: Annotated[str | None, _option("auto, cpu, cuda or cuda:N.", "auto")] = None,
     engine: Annotated[str | None, _option("auto, onnxruntime or torch.", "auto")] = None,
-    log_level: Annotated[str | None, _option("debug, info, warning or error.", "info")] = None,
+    default_model: Annotated[
+        str | None, _option("The one that /v1/predict uses.", "the only one", _MODELS)
+    ] = None,
+    poll_interval: Annotated[
+        float | None, _option("Seconds between looks for new bundles; 0 never looks.", "2", _MODELS)
+    ] = None,
+    max_pinned_versions: Annotated[
+        int | None, _option("Other versions kept loaded for clients that pin one.", "2", _MODELS)
+    ] = None,
+    api_key_file: Annotated[
+        Path | None, _option("One key a line; or set LAPLACE_SERVE_API_KEYS.", "no keys", _ACCESS)
+    ] = None,
+    open_metrics: Annotated[bool | None, _option("/metrics needs no key.", "off", _ACCESS)] = None,
+    open_docs: Annotated[
+        bool | None, _option("/docs and the try-it page load with no key.", "off", _ACCESS)
+    ] = None,
+    log_level: Annotated[
+        str | None, _option("debug, info, warning or error.", "info", _ACCESS)
+    ] = None,
+    log_format: Annotated[
+        str | None, _option("json or text.", "text on a terminal, else json", _ACCESS)
+    ] = None,
+    access_log: Annotated[bool | None, _option("Log a line a request.", "on", _ACCESS)] = None,
+    state_dir: Annotated[
+        Path | None, _option("Where jobs are kept.", "under ~/.local/state/laplace-serve", _JOBS)
+    ] = None,
+    max_archive_bytes: Annotated[
+        str | None, _option("Of one upload.", "8GiB", _JOBS, "SIZE")
+    ] = None,
+    max_archive_entries: Annotated[int | None, _option("Of one archive.", "1000000", _JOBS)] = None,
+    max_unpacked_bytes: Annotated[
+        str | None, _option("Of one archive.", "32GiB", _JOBS, "SIZE")
+    ] = None,
+    max_jobs: Annotated[int | None, _option("Unfinished; 0 turns jobs off.", "100", _JOBS)] = None,
+    job_retention: Annotated[
+        float | None, _option("Seconds that a finished job is kept.", "7 days", _JOBS)
+    ] = None,
+    archive_timeout: Annotated[
+        float | None, _option("Seconds for an archive to arrive.", "3600", _JOBS)
+    ] = None,
     workers: Annotated[
         int | None, _option("Threads that decode and score.", "one a CPU", _THREADS)
     ] = None,
@@ -61,7 +103,7 @@ def serve(
         float | None, _option("To finish the requests in progress after that.", "20", _TIMES)
     ] = None,
 ) -> None:
-    """Serve a bundle over HTTP.
+    """Serve a bundle, or a repository of models and versions, over HTTP.
 
     Each option is also an environment variable: --max-pixels is LAPLACE_SERVE_MAX_PIXELS.
     """

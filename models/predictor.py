@@ -24,7 +24,8 @@ TOP_K = 5
 class Predictor:
     """Safe to share between threads. `load`, `predict` and `predict_batch` are public."""
 
-    def __init__(self, bundle: Bundle, engine: Engine) -> None:
+    def __init__(self, bundle: Bundle, engine: Engine, folder: Path) -> None:
+        self.folder = folder  # where it was loaded from; the files there may have changed since
         # The backbone's bytes are not kept: the engine has its own copy.
         self.manifest = bundle.manifest
         self.head = bundle.head
@@ -47,7 +48,7 @@ class Predictor:
         """Check a bundle and start an engine for it, on `device`: auto, cpu or cuda[:N]."""
         opened = read_bundle(Path(bundle))
         started = open_engine(opened.backbone, engine=engine, device=device, threads=threads)
-        return cls(opened, started)
+        return cls(opened, started, Path(bundle))
 
     def predict(
         self,

@@ -7,19 +7,26 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from .access import add_access_control
 from .core import Core
 from .descriptions import add_description_routes
+from .jobs import Jobs, add_job_routes
+from .oip import add_inference_routes
+from .pages import add_page_routes
 from .predictions import add_prediction_routes
 from .probes import add_probe_routes
 from .responses import handle_errors
 
 
 def create_app(core: Core) -> FastAPI:
+    jobs = Jobs(core)
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         core.scheduler.start()
         try:
-            yield
+            async with core.models.watching(), jobs.running():
+                yield
         finally:
             await core.scheduler.stop()
 
@@ -28,14 +35,19 @@ def create_app(core: Core) -> FastAPI:
         summary="An image's label, a calibrated confidence and an out-of-distribution flag.",
         version=version("laplace-serve"),
         lifespan=lifespan,
+        docs_url=None,
         redoc_url=None,
     )
     add_prediction_routes(app, core)  # First, because routes are tried in order.
+    add_inference_routes(app, core)
     add_description_routes(app, core)
+    add_job_routes(app, jobs)
+    add_page_routes(app, core)
     add_probe_routes(app, core)
     handle_errors(app)
     # Pure ASGI middleware only: BaseHTTPMiddleware hides that a client has left.
     app.add_middleware(_CloseWhenDraining, core=core)
+    add_access_control(app, core)
     return app
 
 

@@ -1,6 +1,7 @@
 """The models that are served, by name and version."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from ..models.predictor import Predictor
@@ -17,6 +18,13 @@ class Models:
     def __iter__(self) -> Iterator[Predictor]:
         """The serving version of each model."""
         yield self._predictor
+
+    @asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        yield
+
+    async def find(self, name: str | None = None, version: str | None = None) -> Predictor:
+        return self.get(name, version)
 
     def get(self, name: str | None = None, version: str | None = None) -> Predictor:
         """No name means the default model, and no version the one that is serving."""

@@ -20,6 +20,7 @@ from .app import create_app
 from .catalog import Models, load_predictor
 from .connections import Connection
 from .core import Core
+from .logs import set_up_logging
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ _LAST_REPLY_SECONDS = 3
 
 def run(settings: Settings, announce: Callable[[str, Core], None]) -> None:
     """Serve until SIGTERM or Ctrl-C. `announce` gets the URL once requests are answered."""
-    _set_up_logging(settings)
+    set_up_logging(settings)
     # As process 1 of a container, it would otherwise ignore SIGTERM while the model loads.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with _listen(settings.host, settings.port) as listener:  # Before the slow part, to fail early.
@@ -119,11 +120,3 @@ def _url(listener: socket.socket) -> str:
     if host in ("0.0.0.0", "::"):
         host = "localhost"
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def _set_up_logging(settings: Settings) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
-    # A server's lines need their time, which the other commands' plain handler leaves out.
-    own = logging.getLogger("laplace_serve")
-    own.handlers, own.propagate = [], True
-    own.setLevel(settings.log_level.upper())

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, Field, PositiveInt, ValidationError, field_validator
+from pydantic import ByteSize, Field, PositiveInt, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from ..models.choices import EngineName
@@ -35,6 +35,26 @@ class Settings(BaseSettings):
     device: str = "auto"
     engine: EngineName = "auto"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["auto", "json", "text"] = "auto"
+    access_log: bool = True
+
+    default_model: str | None = None
+    poll_interval: Annotated[float, Field(ge=0)] = 2
+    max_pinned_versions: Annotated[int, Field(ge=0)] = 2
+
+    # Never an option: a command line shows in the list of processes.
+    api_keys: SecretStr | None = None
+    api_key_file: Path | None = None
+    open_metrics: bool = False
+    open_docs: bool = False
+
+    state_dir: Path | None = None
+    max_archive_bytes: Bytes = ByteSize(8 * 2**30)
+    max_archive_entries: PositiveInt = 1_000_000
+    max_unpacked_bytes: Bytes = ByteSize(32 * 2**30)
+    max_jobs: Annotated[int, Field(ge=0)] = 100
+    job_retention: Seconds = 7 * 24 * 3600
+    archive_timeout: Seconds = 3600
 
     # None follows the processors, the device and the model: see capacity.py.
     workers: PositiveInt | None = None
@@ -70,7 +90,7 @@ class Settings(BaseSettings):
     def _ignore_injected_port(cls, value: Any) -> Any:
         return DEFAULT_PORT if _INJECTED_VALUE.match(str(value)) else value
 
-    @field_validator("device", "engine", "log_level", mode="before")
+    @field_validator("device", "engine", "log_level", "log_format", mode="before")
     @classmethod
     def _any_letter_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value

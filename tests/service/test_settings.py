@@ -56,11 +56,10 @@ def test_a_missing_bundle_and_a_wrong_option_are_named():
 
 
 def test_every_setting_is_an_option_and_is_documented():
-    assert inspect.signature(serve).parameters.keys() - {"context"} == Settings.model_fields.keys()
-    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
-    options = [
-        f"`--{name.replace('_', '-')}`" for name in Settings.model_fields if name != "bundle"
-    ]
+    names = Settings.model_fields.keys() - {"api_keys"}
+    assert inspect.signature(serve).parameters.keys() - {"context"} == names
+    page = "".join(file.read_text() for file in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    options = [f"`--{name.replace('_', '-')}`" for name in names if name != "bundle"]
     assert [option for option in options if option not in page] == []
 
 
