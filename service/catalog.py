@@ -26,6 +26,10 @@ class Models:
     async def find(self, name: str | None = None, version: str | None = None) -> Predictor:
         return self.get(name, version)
 
+    def versions(self, name: str | None = None) -> list[str]:
+        """The versions that a request may name, the serving one first."""
+        return [self.get(name).version]
+
     def get(self, name: str | None = None, version: str | None = None) -> Predictor:
         """No name means the default model, and no version the one that is serving."""
         predictor = self._predictor
