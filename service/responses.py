@@ -1,4 +1,4 @@
-"""JSON replies, and the one shape that every error takes."""
+"""JSON replies, and the shapes that errors take."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Scope
 
 from ..models.errors import LaplaceServeError
 from .errors import InvalidRequestError, ServiceError, internal_error, quoted, status_of
@@ -21,8 +22,13 @@ def json_response(
 
 
 def error_response(error: LaplaceServeError) -> Response:
+    """In the shape of /v1. Code that sees every path calls `error_response_for`."""
+    return error_response_for({"path": "/v1"}, error)
+
+
+def error_response_for(scope: Scope, error: LaplaceServeError) -> Response:
     headers = error.headers if isinstance(error, ServiceError) else None
-    return _error(status_of(error), error.code, str(error), headers)
+    return _error(scope, status_of(error), error.code, str(error), headers)
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -31,25 +37,29 @@ def handle_errors(app: FastAPI) -> None:
 
 
 async def _respond(request: Request, error: Exception) -> Response:
+    scope = request.scope
     if isinstance(error, LaplaceServeError):
         # Its frames hold the body, in a cycle that only a late garbage collection would free.
-        return error_response(error.with_traceback(None))
+        return error_response_for(scope, error.with_traceback(None))
     if isinstance(error, RequestValidationError):
         faults = (f"{fault['loc'][-1]}: {fault['msg']}." for fault in error.errors())
-        return error_response(InvalidRequestError(" ".join(faults)))
+        return error_response_for(scope, InvalidRequestError(" ".join(faults)))
     if not isinstance(error, HTTPException):
-        return error_response(internal_error())
-    path = quoted(request.scope["path"])
+        return error_response_for(scope, internal_error())
+    path = quoted(scope["path"])
     if error.status_code == 404:
-        return _error(404, "not_found", f"There is no route {path}. /docs lists the routes.")
+        return _error(scope, 404, "not_found", f"There is no route {path}. /docs lists the routes.")
     if error.status_code == 405:
         allowed = (error.headers or {}).get("Allow")
         message = f"{path} does not take {request.method}. Use {allowed}."
-        return _error(405, "method_not_allowed", message, error.headers)
-    return _error(error.status_code, "http_error", error.detail, error.headers)
+        return _error(scope, 405, "method_not_allowed", message, error.headers)
+    return _error(scope, error.status_code, "http_error", error.detail, error.headers)
 
 
 def _error(
-    status: int, code: str, message: str, headers: Mapping[str, str] | None = None
+    scope: Scope, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return json_response({"error": {"code": code, "message": message}}, status, headers)
+    # Clients of the Open Inference Protocol read an error only as plain text.
+    is_plain = f"{scope['path']}/".startswith("/v2/")
+    problem = message if is_plain else {"code": code, "message": message}
+    return json_response({"error": problem}, status, headers)
