@@ -11,6 +11,7 @@ from .access import add_access_control
 from .core import Core
 from .descriptions import add_description_routes
 from .jobs import Jobs, add_job_routes
+from .logs import RequestLog
 from .oip import add_inference_routes
 from .pages import add_page_routes
 from .predictions import add_prediction_routes
@@ -48,6 +49,8 @@ def create_app(core: Core) -> FastAPI:
     # Pure ASGI middleware only: BaseHTTPMiddleware hides that a client has left.
     app.add_middleware(_CloseWhenDraining, core=core)
     add_access_control(app, core)
+    # Outside FastAPI's own outermost layer, so that its reply to a crash gets the request id too.
+    app.middleware_stack = RequestLog(app.build_middleware_stack(), core.settings)
     return app
 
 

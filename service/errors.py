@@ -18,6 +18,12 @@ class MalformedBodyError(ServiceError):
     status = 400
 
 
+class UnauthorizedError(ServiceError):
+    code = "unauthorized"
+    status = 401
+    headers: ClassVar = {"WWW-Authenticate": "Bearer"}
+
+
 class UnknownModelError(ServiceError):
     code = "model_not_found"
     status = 404

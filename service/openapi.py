@@ -1,7 +1,9 @@
 """The types and texts of the OpenAPI description, for routes that read their own requests."""
 
+from collections.abc import Collection
 from typing import Any
 
+from fastapi import FastAPI
 from pydantic import BaseModel, Field
 
 from ..models.predictor import TOP_K
@@ -29,6 +31,11 @@ _ERRORS = {
     500: "The server failed.",
     503: "The server is shutting down.",
     504: "The deadline passed before an image was scored.",
+}
+
+_KEY_SCHEMES = {
+    "bearer": {"type": "http", "scheme": "bearer", "description": "An API key."},
+    "header": {"type": "apiKey", "in": "header", "name": "X-API-Key", "description": "The same."},
 }
 
 _OPTIONS = {
@@ -90,6 +97,33 @@ def describe_prediction(*, batch: bool, named: bool) -> dict[str, Any]:
             "parameters": parameters,
             "requestBody": {"required": True, "content": bodies},
         },
+    }
+
+
+def describe_keys(app: FastAPI, open_paths: Collection[str]) -> None:
+    """Mark the routes that need an API key. FastAPI knows nothing of what middleware checks."""
+    describe = app.openapi
+
+    def describe_with_keys() -> dict[str, Any]:
+        description = describe()
+        description["components"]["securitySchemes"] = _KEY_SCHEMES
+        for path in description["paths"].keys() - open_paths:
+            for operation in description["paths"][path].values():
+                operation["security"] = [{scheme: []} for scheme in _KEY_SCHEMES]
+                operation["responses"]["401"] = _unauthorized(path)
+        return description
+
+    app.openapi = describe_with_keys
+
+
+def _unauthorized(path: str) -> dict[str, Any]:
+    if f"{path}/".startswith("/v2/"):
+        schema = _object({"error": {"type": "string"}})
+    else:
+        schema = {"$ref": "#/components/schemas/ErrorReply"}
+    return {
+        "description": "The API key is missing or wrong.",
+        "content": {"application/json": {"schema": schema}},
     }
 
 

@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,6 +13,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from ..models.choices import EngineName
 from ..models.errors import SettingsError
 from ..models.io.images import MAX_PIXELS
+from .keys import keys_in_file, keys_in_list
 
 PREFIX = "LAPLACE_SERVE_"
 DEFAULT_PORT = 8000
@@ -85,6 +87,14 @@ class Settings(BaseSettings):
     def image_limit(self) -> int:
         return min(self.max_batch_images, self.max_queue_images)
 
+    @cached_property
+    def accepted_keys(self) -> tuple[str, ...]:
+        """The API keys of both sources. With none, the server is open."""
+        keys = keys_in_file(self.api_key_file) if self.api_key_file else []
+        if self.api_keys is not None:
+            keys += keys_in_list(self.api_keys.get_secret_value(), variable("api_keys"))
+        return tuple(dict.fromkeys(keys))
+
     @field_validator("port", mode="before")
     @classmethod
     def _ignore_injected_port(cls, value: Any) -> Any:
@@ -101,9 +111,12 @@ def load_settings(**options: Any) -> Settings:
     _refuse_unknown_variables()
     given = {name: value for name, value in options.items() if value is not None}
     try:
-        return Settings(**given)
+        settings = Settings(**given)
     except ValidationError as error:
         raise SettingsError(" ".join(_explain(fault, given) for fault in error.errors())) from None
+    if not settings.accepted_keys:  # Read here, so that a bad file fails before the model loads.
+        _refuse_empty_key_variables()
+    return settings
 
 
 def variable(setting: str) -> str:
@@ -120,6 +133,13 @@ def _refuse_unknown_variables() -> None:
         close = difflib.get_close_matches(setting, Settings.model_fields, n=1)
         hint = f"Did you mean {variable(close[0])}?" if close else "See laplace-serve serve --help."
         raise SettingsError(f"The environment variable {name} is not a setting. {hint}")
+
+
+def _refuse_empty_key_variables() -> None:
+    """Elsewhere, empty means unset. Here it is likely a secret that failed to arrive."""
+    for name in os.environ:
+        if name.upper() in (variable("api_keys"), variable("api_key_file")):
+            raise SettingsError(f"{name} is empty. Fill it, or unset it to serve with no API key.")
 
 
 def _explain(fault: Any, given: dict[str, Any]) -> str:

@@ -1,0 +1,97 @@
+// One image and its answer. Names only ever go into textContent, so they stay text.
+
+const SET_SHOWN = 12;
+
+export class Card {
+  constructor(file, onRetry) {
+    this.file = file;
+    this.onRetry = onRetry;
+    this.element = copyOf("card").firstElementChild;
+    this.element.setAttribute("aria-label", file.name);
+    this.outcome = this.element.querySelector(".outcome");
+    this.preview = URL.createObjectURL(file);
+    const image = this.element.querySelector("img");
+    // The server reads formats that a browser does not, such as TIFF.
+    image.onerror = () => image.replaceWith(textElement("div", "No preview", "blank muted"));
+    image.src = this.preview;
+    write(this.element, "figcaption", file.name);
+  }
+
+  remove() {
+    URL.revokeObjectURL(this.preview);
+    this.element.remove();
+  }
+
+  showWaiting() {
+    this.outcome.replaceChildren(textElement("p", "Waiting for the answer…", "muted"));
+  }
+
+  showRefusal(refusal) {
+    const view = copyOf("failure");
+    write(view, "span", refusal.message);
+    const retry = view.querySelector("button");
+    retry.hidden = !refusal.isPassing;
+    retry.onclick = () => this.onRetry(this);
+    this.outcome.replaceChildren(view);
+  }
+
+  showAnswer(result, model) {
+    const view = copyOf("answer");
+    write(view, ".label", result.label);
+    view.querySelector(".flag").classList.add(result.ood ? "warning" : "good");
+    const [verdict, reason] = flagInWords(result, model);
+    write(view, ".flag strong", verdict);
+    write(view, ".flag span", reason);
+    view
+      .querySelector(".confidences")
+      .append(
+        bar("Moderated confidence", result.confidence, "moderated"),
+        bar("Plain softmax", result.map_confidence, "plain"),
+      );
+    view.querySelector(".top").append(...result.top.map((top) => bar(top.label, top.probability)));
+    view.querySelector(".set").append(...setItems(result.prediction_set));
+    write(view, "pre", JSON.stringify(result, null, 2));
+    this.outcome.replaceChildren(view);
+  }
+}
+
+function flagInWords({ ood, ood_p_value }, { false_flag_rate }) {
+  const share = `${percent(ood_p_value)} of the images that this model knows are this unusual`;
+  const rule = `the flag is raised at ${percent(false_flag_rate)} or less`;
+  return ood
+    ? ["Unusual image: do not trust the label.", `Only ${share}; ${rule}.`]
+    : ["Nothing unusual found.", `${share}; ${rule}.`];
+}
+
+function setItems(labels) {
+  const items = labels.slice(0, SET_SHOWN).map((label) => textElement("li", label));
+  const rest = labels.length - SET_SHOWN;
+  return rest > 0 ? [...items, textElement("li", `and ${rest} more`, "rest muted")] : items;
+}
+
+function bar(name, probability, kind) {
+  const view = copyOf("bar").firstElementChild;
+  if (kind) view.classList.add(kind);
+  write(view, ".name", name);
+  write(view, ".share", percent(probability));
+  view.querySelector(".fill").style.width = `${100 * probability}%`;
+  return view;
+}
+
+// Rounding must not claim certainty.
+function percent(probability) {
+  if (probability >= 0.9995) return ">99.9%";
+  return probability < 0.0005 ? "<0.1%" : `${(100 * probability).toFixed(1)}%`;
+}
+
+function copyOf(template) {
+  return document.importNode(document.getElementById(template).content, true);
+}
+
+function write(parent, selector, text) {
+  parent.querySelector(selector).textContent = text;
+}
+
+function textElement(tag, textContent, className = "") {
+  return Object.assign(document.createElement(tag), { textContent, className });
+}
