@@ -1,9 +1,5 @@
 """The Open Inference Protocol, version 2, over REST."""
 
-from fastapi import FastAPI
+from .routes import add_inference_routes
 
-from ..core import Core
-
-
-def add_inference_routes(app: FastAPI, core: Core) -> None:
-    pass
+__all__ = ["add_inference_routes"]

@@ -1,0 +1,86 @@
+"""The routes under /v2."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ..core import Core
+from ..predictions import PlainRoute
+from ..probes import Liveness, Readiness
+from .inference import infer
+from .inputs import describe_inputs
+from .messages import ModelMetadata, ModelReadiness, ServerMetadata
+from .openapi import TAGS, describe_inference, path_parameters, plain_errors
+from .outputs import describe_outputs
+
+_DRAINING = "The server is shutting down."
+
+
+def add_inference_routes(app: FastAPI, core: Core) -> None:
+    _add_model_routes(app, core, versioned=False)
+    _add_model_routes(app, core, versioned=True)
+
+    @app.get("/v2", tags=TAGS, operation_id="v2_server_metadata")
+    async def server_metadata() -> ServerMetadata:
+        extensions = ["binary_tensor_data", "parameters"]
+        return ServerMetadata(name=app.title, version=app.version, extensions=extensions)
+
+    @app.get("/v2/health/live", tags=TAGS, operation_id="v2_server_live")
+    async def server_live() -> Liveness:
+        return Liveness(live=True)
+
+    @app.get(
+        "/v2/health/ready",
+        tags=TAGS,
+        operation_id="v2_server_ready",
+        responses={503: {"model": Readiness, "description": _DRAINING}},
+    )
+    async def server_ready(response: Response) -> Readiness:
+        response.status_code = 503 if core.draining else 200
+        return Readiness(ready=not core.draining)
+
+
+def _add_model_routes(app: FastAPI, core: Core, *, versioned: bool) -> None:
+    prefix = "/v2/models/{name}" + "/versions/{version}" * versioned
+
+    async def model_infer(request: Request) -> Response:
+        return await infer(core, request)
+
+    app.router.add_api_route(
+        f"{prefix}/infer",
+        model_infer,
+        methods=["POST"],
+        route_class_override=PlainRoute,
+        **describe_inference(versioned=versioned),
+    )
+
+    def get(path: str, name: str, responses: dict[int | str, Any]) -> Callable[..., Any]:
+        return app.get(
+            prefix + path,
+            tags=TAGS,
+            operation_id=f"v2_{name}" + "_with_version" * versioned,
+            responses=plain_errors(404) | responses,
+            openapi_extra={"parameters": path_parameters(versioned=versioned)},
+        )
+
+    @get("", "model_metadata", {})
+    async def model_metadata(request: Request) -> ModelMetadata:
+        name = request.path_params["name"]
+        predictor = await core.models.find(name, request.path_params.get("version"))
+        return ModelMetadata(
+            name=predictor.name,
+            versions=core.models.versions(name),
+            platform=app.title,
+            inputs=describe_inputs(predictor.preprocessing.shape),
+            outputs=describe_outputs(),
+        )
+
+    @get("/ready", "model_ready", {503: {"model": ModelReadiness, "description": _DRAINING}})
+    async def model_ready(request: Request, response: Response) -> ModelReadiness:
+        path = request.path_params
+        predictor = await core.models.find(path["name"], path.get("version"))
+        response.status_code = 503 if core.draining else 200
+        return ModelReadiness(name=predictor.name, ready=not core.draining)
