@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ..models.errors import LaplaceServeError
+from .activate import activate
 from .demo import demo
 from .evaluate import evaluate
 from .fit import fit
@@ -21,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, fit, serve, score, evaluate, inspect):
+for command in (demo, fit, serve, activate, score, evaluate, inspect):
     app.command()(command)
 
 

@@ -121,4 +121,5 @@ def _announce(url: str, core: "Core") -> None:
         engine = predictor.engine
         typer.echo(f"{predictor.name} {predictor.version}: {engine.name} on {engine.device}")
     typer.echo(f"Ready at {url} (API documentation at /docs). Try:")
-    typer.echo(f"  curl -F file=@photo.jpg {url}/v1/predict")
+    route = "/v1" if core.models.default_name else f"/v1/models/{next(iter(core.models)).name}"
+    typer.echo(f"  curl -F file=@photo.jpg {url}{route}/predict")

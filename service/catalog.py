@@ -1,54 +1,148 @@
 """The models that are served, by name and version."""
 
+import asyncio
+import logging
 from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from pathlib import Path
+from typing import ClassVar
 
+from ..models.errors import BundleError
 from ..models.predictor import Predictor
-from .errors import UnknownModelError, quoted
+from .errors import ServiceError, UnknownModelError, quoted
+from .loading import release_memory
+from .rollout import Pins, Rollout
 from .settings import Settings
+from .watcher import Watcher
+
+logger = logging.getLogger(__name__)
+
+
+class ModelUnavailableError(ServiceError):
+    code = "model_unavailable"
+    status = 503
+    headers: ClassVar = {"Retry-After": "2"}
 
 
 class Models:
     """A request looks its predictor up once and keeps it, whatever changes here meanwhile."""
 
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor = predictor
+    def __init__(self, settings: Settings) -> None:
+        """Blocks until each model is loaded."""
+        self._settings = settings
+        self._watcher = Watcher(settings)
+        self._pins = Pins(settings.max_pinned_versions)
+        # One load at a time bounds the memory and the processors that loading takes.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="loader")
+        # Settled now, so that adding a second model does not break the clients of the first.
+        first, *others = self._watcher.rollouts
+        self.default_name = settings.default_model or (None if others else first)
+        release_memory()
 
     def __iter__(self) -> Iterator[Predictor]:
         """The serving version of each model."""
-        yield self._predictor
+        return filter(None, [rollout.serving for rollout in self.rollouts()])
+
+    def rollouts(self) -> list[Rollout]:
+        """Every model, also those with no version that loads."""
+        return list(self._watcher.rollouts.values())
+
+    def loaded(self) -> set[tuple[str, str]]:
+        """The name and version of each serving or pinned predictor."""
+        return {(each.name, each.version) for each in self} | self._pins.keys()
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
-        yield
+        polling = asyncio.create_task(self._keep_polling())
+        try:
+            yield
+        finally:
+            polling.cancel()
 
     async def find(self, name: str | None = None, version: str | None = None) -> Predictor:
-        return self.get(name, version)
+        """As `get`, but loads a stored version that is not in memory."""
+        rollout = self.rollout(name)
+        if version is None:
+            return self.get(name)
+        if predictor := self._in_memory(rollout, version):
+            return predictor
+        if version not in self.versions(name):
+            raise self._no_version(rollout, version)
+        loading = asyncio.wrap_future(self._thread.submit(self._pin, rollout, version))
+        try:
+            return await asyncio.wait_for(loading, self._settings.request_timeout)
+        except TimeoutError:
+            cause = "It is still loading. Retry in a moment."
+        except BundleError as error:
+            cause = self.public(str(error))
+        raise ModelUnavailableError(f"Version {version} of {rollout.name!r} is not loaded. {cause}")
 
     def versions(self, name: str | None = None) -> list[str]:
         """The versions that a request may name, the serving one first."""
-        return [self.get(name).version]
+        rollout = self.rollout(name)
+        if self._settings.max_pinned_versions:
+            return rollout.versions()
+        return [serving.version] if (serving := rollout.serving) else []
 
     def get(self, name: str | None = None, version: str | None = None) -> Predictor:
         """No name means the default model, and no version the one that is serving."""
-        predictor = self._predictor
-        if name not in (None, predictor.name):
+        rollout = self.rollout(name)
+        if predictor := self._in_memory(rollout, version):
+            return predictor
+        if version is not None:
+            raise self._no_version(rollout, version)
+        cause = self.public(" ".join(rollout.errors)) or "It is still loading. Retry in a moment."
+        raise ModelUnavailableError(f"The model {rollout.name!r} is not loaded. {cause}")
+
+    def rollout(self, name: str | None = None) -> Rollout:
+        rollouts = self._watcher.rollouts
+        name = self.default_name if name is None else name
+        if name is not None and name in rollouts:
+            return rollouts[name]
+        known = f"This server has {', '.join(map(repr, list(rollouts)[:20]))}."
+        if name is None:
             raise UnknownModelError(
-                f"There is no model {quoted(name)}. This server has {predictor.name!r}."
+                f"There is no default model. {known} Name one, as in /v1/models/NAME/predict, "
+                "or start the server with --default-model."
             )
-        if version not in (None, predictor.version):
-            raise UnknownModelError(
-                f"The model {predictor.name!r} has no version {quoted(version)} here. "
-                f"It is at version {predictor.version}."
-            )
+        raise UnknownModelError(f"There is no model {quoted(name)}. {known}")
+
+    def public(self, message: str) -> str:
+        """For clients: with paths that start at the served folder, and as valid Unicode."""
+        root = self._settings.bundle
+        if root.name:
+            message = message.replace(str(root), root.name)
+        return message.encode(errors="backslashreplace").decode()
+
+    def _in_memory(self, rollout: Rollout, version: str | None) -> Predictor | None:
+        serving = rollout.serving
+        if version is None or (serving and serving.version == version):
+            return serving
+        return self._pins.get(rollout.name, version)
+
+    def _no_version(self, rollout: Rollout, version: str) -> UnknownModelError:
+        return UnknownModelError(
+            f"The model {rollout.name!r} has no version {quoted(version)} here. "
+            f"It has {', '.join(self.versions(rollout.name)[:20]) or 'none'}."
+        )
+
+    def _pin(self, rollout: Rollout, version: str) -> Predictor:
+        predictor = rollout.pin(version)
+        if predictor is not rollout.serving:
+            self._pins.add(predictor)
+        release_memory()
         return predictor
 
+    async def _keep_polling(self) -> None:
+        while self._settings.poll_interval:
+            await asyncio.sleep(self._settings.poll_interval)
+            try:
+                await asyncio.wrap_future(self._thread.submit(self._poll))
+            except Exception:
+                logger.exception("Looking for new bundles failed")
 
-def load_predictor(bundle: Path, settings: Settings) -> Predictor:
-    """Checked and warmed, so that the first request is as quick as the rest."""
-    predictor = Predictor.load(
-        bundle, device=settings.device, engine=settings.engine, threads=settings.engine_threads
-    )
-    predictor.warm_up()
-    return predictor
+    def _poll(self) -> None:
+        self._watcher.poll()
+        stored = {(each.name, version) for each in self.rollouts() for version in each.versions()}
+        self._pins.keep_only(stored - {(each.name, each.version) for each in self})
+        release_memory()

@@ -13,9 +13,7 @@ class Core:
         self.settings = settings
         self.models = models
         self.admission = Admission(settings.max_queue_images, settings.max_queue_bytes)
-        self.metrics = Metrics(self.admission)
-        for predictor in models:
-            self.metrics.add_model(predictor)
+        self.metrics = Metrics(self.admission, models)
         self.scheduler = Scheduler(
             Capacity.plan(settings, on_gpu=any(map(uses_gpu, models))),
             max_pixels=settings.max_pixels,

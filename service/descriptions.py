@@ -7,6 +7,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel, Field
 
 from ..models.predictor import Predictor
+from .catalog import Models
 from .core import Core
 from .openapi import error_replies
 
@@ -21,9 +22,11 @@ class ModelDescription(BaseModel):
     engine: str
     device: str
     validation: dict[str, Any] = Field(description="Figures on the validation images of the fit.")
+    versions: list[str] = Field(description="Those that a request may pin, the serving one first.")
+    load_errors: list[str] = Field(description="Why a bundle that should serve does not.")
 
     @classmethod
-    def of(cls, predictor: Predictor) -> Self:
+    def of(cls, predictor: Predictor, models: Models) -> Self:
         return cls(
             name=predictor.name,
             version=predictor.version,
@@ -32,24 +35,41 @@ class ModelDescription(BaseModel):
             false_flag_rate=predictor.false_flag_rate,
             engine=predictor.engine.name,
             device=str(predictor.engine.device),
+            versions=models.versions(predictor.name),
+            load_errors=list(map(models.public, models.rollout(predictor.name).errors)),
             **predictor.manifest.model_dump(mode="json", include={"created", "validation"}),
         )
 
 
+class UnavailableModel(BaseModel):
+    name: str
+    load_errors: list[str]
+
+
 class ModelList(BaseModel):
     models: list[ModelDescription]
+    unavailable: list[UnavailableModel] = Field(description="Models with no version loaded.")
 
 
 def add_description_routes(app: FastAPI, core: Core) -> None:
+    models = core.models
+
     @app.get("/v1/models", tags=["models"], operation_id="list_models")
     async def list_models() -> ModelList:
-        return ModelList(models=[ModelDescription.of(predictor) for predictor in core.models])
+        listed = ModelList(models=[], unavailable=[])
+        for rollout in models.rollouts():
+            if predictor := rollout.serving:
+                listed.models.append(ModelDescription.of(predictor, models))
+            else:
+                errors = list(map(models.public, rollout.errors))
+                listed.unavailable.append(UnavailableModel(name=rollout.name, load_errors=errors))
+        return listed
 
     @app.get(
         "/v1/models/{name}",
         tags=["models"],
         operation_id="describe_model",
-        responses=error_replies(404, 422),
+        responses=error_replies(404, 422, 503),
     )
     async def describe_model(name: str, version: str | None = None) -> ModelDescription:
-        return ModelDescription.of(core.models.get(name, version or None))
+        return ModelDescription.of(await models.find(name, version or None), models)

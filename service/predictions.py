@@ -74,7 +74,7 @@ def add_prediction_routes(app: FastAPI, core: Core) -> None:
 
 async def _read_items(core: Core, request: Request, ticket: Ticket, *, batch: bool) -> list[Item]:
     query = read_query(request.scope["query_string"])
-    predictor = core.models.get(request.path_params.get("name"), query.get("version"))
+    predictor = await core.models.find(request.path_params.get("name"), query.get("version"))
     options = read_options(query, predictor)  # A bad query is refused before the upload.
 
     body = await read_body(request, ticket, core.settings)

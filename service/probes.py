@@ -40,4 +40,5 @@ def add_probe_routes(app: FastAPI, core: Core) -> None:
     async def metrics(request: Request) -> Response:
         """Prometheus metrics."""
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        core.metrics.follow_models()
         return Response(encode(core.metrics.registry), headers={"Content-Type": content_type})

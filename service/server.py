@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_limits
 
 from ..models.errors import SettingsError
 from .app import create_app
-from .catalog import Models, load_predictor
+from .catalog import Models
 from .connections import Connection
 from .core import Core
 from .logs import set_up_logging
@@ -36,7 +36,10 @@ def run(settings: Settings, announce: Callable[[str, Core], None]) -> None:
     # As process 1 of a container, it would otherwise ignore SIGTERM while the model loads.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with _listen(settings.host, settings.port) as listener:  # Before the slow part, to fail early.
-        core = Core(settings, Models(load_predictor(settings.bundle, settings)))
+        # Full collections need not walk all that was imported. Models must stay collectable.
+        gc.collect()
+        gc.freeze()
+        core = Core(settings, Models(settings))
         # The workers are the parallelism. Threads of their own in BLAS would only compete.
         with threadpool_limits(1, user_api="blas"):
             _Server(core, lambda: announce(_url(listener), core)).run([listener])
@@ -65,8 +68,6 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        gc.collect()
-        gc.freeze()  # Full collections need not walk all that was imported.
         self._on_ready()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

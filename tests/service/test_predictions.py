@@ -127,7 +127,7 @@ def test_a_body_large_enough_for_a_thread_is_read_alike(server, assert_answers):
 def test_a_model_is_described_and_reached_by_name(server, images, predictor):
     path = f"/v1/models/{predictor.name}"
     model = server.client.get(path).json()
-    assert server.client.get("/v1/models").json() == {"models": [model]}
+    assert server.client.get("/v1/models").json() == {"models": [model], "unavailable": []}
     assert (model["version"], model["classes"]) == (predictor.version, list(predictor.classes))
     assert model["input_shape"] == [3, 16, 16]
     assert model["validation"]

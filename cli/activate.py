@@ -1,0 +1,118 @@
+"""laplace-serve activate"""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..models.errors import BundleError, SettingsError
+from .output import command_line, print_table
+
+if TYPE_CHECKING:
+    from ..models.repository import Shelf, Stored
+
+
+def activate(
+    model: Annotated[Path, typer.Argument(help="A model's folder in a repository: ROOT/NAME.")],
+    bundle: Annotated[
+        str | None, typer.Argument(help="The folder or version that is to serve.")
+    ] = None,
+    previous: Annotated[
+        bool, typer.Option("--previous", help="Roll back to the next older bundle.")
+    ] = False,
+    newest: Annotated[
+        bool, typer.Option("--newest", help="Serve the newest bundle again, now and in future.")
+    ] = False,
+) -> None:
+    """Choose which of a model's bundles serves. With no choice, list them."""
+    from ..models.active_file import clear_active, folder_name, write_active
+    from ..models.bundle import read_bundle
+    from ..models.repository import read_shelf
+
+    if (bundle is not None) + previous + newest > 1:
+        raise SettingsError("Give only one of a bundle, --previous and --newest.")
+    shelf = read_shelf(model)
+    _check_is_model(shelf)
+    if newest:
+        clear_active(model)
+        print(f"The newest whole bundle in {model} serves.")
+    elif previous or bundle is not None:
+        chosen = _previous(shelf) if bundle is None else shelf.named(folder_name(bundle, model))[0]
+        read_bundle(chosen.folder)
+        # A link to a bundle, such as `latest`, may later lead elsewhere.
+        by_version = chosen.folder.is_symlink() and chosen.version
+        write_active(model, by_version or chosen.folder.name)
+        print(f"Activated {chosen.folder} (version {chosen.version}). Newer bundles wait until:")
+        print(f"\n  {command_line('activate', model, '--newest')}")
+    else:
+        _list(shelf)
+
+
+def _check_is_model(shelf: "Shelf") -> None:
+    from ..models.repository import read_repository
+
+    folder = shelf.folder
+    if not folder.is_dir():
+        raise BundleError(f"There is no folder {folder}. Give a model's folder, ROOT/NAME.")
+    if not shelf.bundles:
+        models = [each.folder for each in read_repository(folder).values() if each.bundles]
+        example = models[0] if models else "ROOT/NAME"
+        raise BundleError(f"{folder} holds no bundle. Give a model's folder, such as {example}.")
+    if [each.folder for each in shelf.bundles] == [folder]:
+        command = command_line("activate", folder.absolute().parent, folder.absolute().name)
+        raise BundleError(f"{folder} is one bundle. If it is a version of a model, run: {command}")
+
+
+def _previous(shelf: "Shelf") -> "Stored":
+    current = _first_whole(shelf.candidates())
+    if current is None:
+        raise BundleError(f"What {shelf.folder} should serve is damaged. Name a bundle instead.")
+    older = [
+        each
+        for each in shelf.bundles[shelf.bundles.index(current) :]
+        if each.version != current.version
+    ]
+    if found := _first_whole(older):
+        return found
+    raise BundleError(f"There is no whole bundle older than {current.folder} to roll back to.")
+
+
+def _first_whole(bundles: "list[Stored]") -> "Stored | None":
+    from ..models.bundle import read_bundle
+
+    for stored in bundles:
+        try:
+            read_bundle(stored.folder)
+        except BundleError:
+            continue
+        return stored
+    return None
+
+
+def _list(shelf: "Shelf") -> None:
+    try:
+        candidates, fault = shelf.candidates(), None
+    except BundleError as error:
+        candidates, fault = [], error
+    current = _first_whole(candidates)
+    passed_over = candidates[: candidates.index(current)] if current else candidates
+    states = dict.fromkeys(passed_over, "damaged or incomplete")
+    if current:
+        states[current] = (
+            "serves, as the newest" if shelf.active is None else "serves, as activated"
+        )
+    print_table(
+        ["folder", "version", "created (UTC)", ""],
+        [
+            [
+                each.folder.name,
+                each.version or "?",
+                f"{datetime.fromtimestamp(each.created, UTC):%Y-%m-%d %H:%M:%S}",
+                states.get(each, ""),
+            ]
+            for each in shelf.bundles
+        ],
+    )
+    if fault:
+        raise fault

@@ -1,0 +1,128 @@
+"""Which versions of one model are in memory.
+
+One thread calls `update` and `pin`, which block. The event loop reads the attributes, each of
+which is replaced whole.
+"""
+
+import logging
+import threading
+from collections import OrderedDict
+
+from ..models.errors import BundleError
+from ..models.predictor import Predictor
+from ..models.repository import Shelf, Stored
+from .loading import Loader, StillChangingError
+from .settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class Rollout:
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name = name
+        self.loader = Loader(name, settings)
+        self.serving: Predictor | None = None
+        self.errors: tuple[str, ...] = ()  # why what should serve does not
+        self.stored: tuple[Stored, ...] = ()  # as of the last look that found any
+        self._before: Shelf | None = None
+        self._fault: str | None = None
+
+    def versions(self) -> list[str]:
+        """The serving one, then the others from the newest."""
+        serving = self.serving
+        found = [serving and serving.version, *(each.version for each in self.stored)]
+        return [version for version in dict.fromkeys(found) if version]
+
+    def start(self, shelf: Shelf) -> None:
+        """Load at once and log nothing: the caller decides whether errors stop the server."""
+        self._before, self.loader.is_quiet = shelf, True
+        self.update(shelf)
+        self.loader.is_quiet = False
+
+    def update(self, shelf: Shelf) -> None:
+        """Acts only on what two looks in a row agree on: a copy or an edit may be under way."""
+        before, self._before = self._before, shelf
+        if before is None or (before.active, before.fault) != (shelf.active, shelf.fault):
+            return
+        if {each.folder for each in before.bundles} - {each.folder for each in shelf.bundles}:
+            return
+        self.stored = shelf.bundles or self.stored
+        self.loader.forget_failures(shelf)
+        try:
+            candidates = shelf.candidates()
+            if not candidates:
+                raise BundleError(f"{shelf.folder} has no bundle. Check its volume.")
+        except BundleError as error:
+            if str(error) != self._fault:
+                self.loader.report(str(error))
+            self._fault, self.errors = str(error), (str(error),)
+        else:
+            self._fault = None
+            self._choose(candidates, settled=before.bundles)
+
+    def pin(self, version: str) -> Predictor:
+        """Load a version from any folder that has it whole. Raises BundleError."""
+        cause = f"Version {version} has been removed."
+        for stored in self.stored:
+            if stored.version == version:
+                try:
+                    return self.loader.load(stored)
+                except BundleError as error:
+                    cause = str(error)
+        raise BundleError(cause)
+
+    def _choose(self, candidates: list[Stored], settled: tuple[Stored, ...]) -> None:
+        errors, serving = [], self.serving
+        for stored in candidates:
+            if serving and stored.version == serving.version:
+                serving.folder = stored.folder
+                break
+            try:
+                if stored in settled:
+                    self._serve(self.loader.load(stored), stored)
+                    break
+            except StillChangingError:
+                pass
+            except BundleError as error:
+                errors.append(str(error))
+            # Overwritten in place: what is in memory is still newer than the folders that follow.
+            if serving and stored.folder == serving.folder:
+                break
+        self.errors = tuple(errors)
+
+    def _serve(self, predictor: Predictor, stored: Stored) -> None:
+        predictor.folder = stored.folder
+        self.serving = predictor
+        if not self.loader.is_quiet:
+            logger.info("Model %s: serving %s from %s", self.name, predictor.version, stored.folder)
+
+
+class Pins:
+    """The other versions that requests have named, of all models. The least recently used go."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._lock = threading.Lock()
+        self._predictors = OrderedDict[tuple[str, str], Predictor]()
+
+    def get(self, name: str, version: str) -> Predictor | None:
+        with self._lock:
+            if predictor := self._predictors.get((name, version)):
+                self._predictors.move_to_end((name, version))
+            return predictor
+
+    def add(self, predictor: Predictor) -> None:
+        with self._lock:
+            self._predictors[predictor.name, predictor.version] = predictor
+            is_over = len(self._predictors) > self._limit
+            evicted = self._predictors.popitem(last=False) if is_over else None
+        del evicted  # Freeing a model takes time, which the event loop must not wait for.
+
+    def keep_only(self, keys: set[tuple[str, str]]) -> None:
+        with self._lock:
+            evicted = [self._predictors.pop(key) for key in self._predictors.keys() - keys]
+        del evicted
+
+    def keys(self) -> set[tuple[str, str]]:
+        with self._lock:
+            return set(self._predictors)
