@@ -49,6 +49,7 @@ export class Card {
         bar("Plain softmax", result.map_confidence, "plain"),
       );
     view.querySelector(".top").append(...result.top.map((top) => bar(top.label, top.probability)));
+    write(view, ".promise", result.ood ? "unreliable for this image" : "the classes not ruled out");
     view.querySelector(".set").append(...setItems(result.prediction_set));
     write(view, "pre", JSON.stringify(result, null, 2));
     this.outcome.replaceChildren(view);
@@ -56,7 +57,7 @@ export class Card {
 }
 
 function flagInWords({ ood, ood_p_value }, { false_flag_rate }) {
-  const share = `${percent(ood_p_value)} of the images that this model knows are this unusual`;
+  const share = `${percent(ood_p_value)} of ordinary images stand out this much`;
   const rule = `the flag is raised at ${percent(false_flag_rate)} or less`;
   return ood
     ? ["Unusual image: do not trust the label.", `Only ${share}; ${rule}.`]
