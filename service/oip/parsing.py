@@ -13,6 +13,8 @@ from .messages import HEADER_LENGTH, InferenceRequest
 
 # About what a number in JSON takes while it is parsed, as a node, an object and a list entry.
 _BYTES_PER_VALUE = 64
+# Texts, lists and objects weigh more than numbers, and the last two nest without a comma.
+_WEIGHTS = {b",": 1, b'"': 1, b"[": 2, b"{": 4, b":": 4}
 _MAX_FIELDS = 300
 _NOT_FINITE = re.compile(r"-?(NaN|Infinity)")
 
@@ -35,8 +37,7 @@ def split_body(body: bytes, header_length: str | None) -> Parts:
 
 def parsing_cost(text: bytes, *, max_values: int) -> int:
     """The bytes that parsing would take. Refuses, unparsed, JSON with too many values."""
-    # Lists and objects weigh more than numbers, and nest without a comma.
-    values = text.count(b",") + 2 * text.count(b"[") + 4 * text.count(b"{") + 4 * text.count(b":")
+    values = sum(weight * text.count(mark) for mark, weight in _WEIGHTS.items())
     if values > max_values:
         raise BodyTooLargeError(
             f"The JSON holds more than the limit of {max_values} values. Send a binary tensor "

@@ -12,11 +12,9 @@ from ..predictions import PlainRoute
 from ..probes import Liveness, Readiness
 from .inference import infer
 from .inputs import describe_inputs
-from .messages import ModelMetadata, ModelReadiness, ServerMetadata
+from .messages import ModelMetadata, ModelReadiness, PlainError, ServerMetadata
 from .openapi import TAGS, describe_inference, path_parameters, plain_errors
 from .outputs import describe_outputs
-
-_DRAINING = "The server is shutting down."
 
 
 def add_inference_routes(app: FastAPI, core: Core) -> None:
@@ -36,7 +34,7 @@ def add_inference_routes(app: FastAPI, core: Core) -> None:
         "/v2/health/ready",
         tags=TAGS,
         operation_id="v2_server_ready",
-        responses={503: {"model": Readiness, "description": _DRAINING}},
+        responses={503: {"model": Readiness, "description": "The server is shutting down."}},
     )
     async def server_ready(response: Response) -> Readiness:
         response.status_code = 503 if core.draining else 200
@@ -62,7 +60,7 @@ def _add_model_routes(app: FastAPI, core: Core, *, versioned: bool) -> None:
             prefix + path,
             tags=TAGS,
             operation_id=f"v2_{name}" + "_with_version" * versioned,
-            responses=plain_errors(404) | responses,
+            responses=plain_errors(404, 503) | responses,
             openapi_extra={"parameters": path_parameters(versioned=versioned)},
         )
 
@@ -78,7 +76,9 @@ def _add_model_routes(app: FastAPI, core: Core, *, versioned: bool) -> None:
             outputs=describe_outputs(),
         )
 
-    @get("/ready", "model_ready", {503: {"model": ModelReadiness, "description": _DRAINING}})
+    unready = plain_errors(503)[503] | {"model": ModelReadiness | PlainError}
+
+    @get("/ready", "model_ready", {503: unready})
     async def model_ready(request: Request, response: Response) -> ModelReadiness:
         path = request.path_params
         predictor = await core.models.find(path["name"], path.get("version"))

@@ -1,13 +1,14 @@
 import base64
 import gzip
 import json
+import shutil
 import zlib
 
 import numpy as np
 import pytest
 
 from laplace_serve.models.results import Prediction
-from support.server import wait_until
+from support.server import running_server, wait_until
 from support.tensors import (
     LENGTH,
     binary_message,
@@ -16,7 +17,7 @@ from support.tensors import (
     outputs_of,
     pixels_message,
 )
-from support.toy import png
+from support.toy import fit_toy, png
 
 SCORED = "laplace_serve_predictions_total"
 STRUCTURED = ("ood_signals", "unusual_signals", "top", "prediction_set", "uncertainty")
@@ -222,6 +223,20 @@ def test_unknown_models_versions_and_routes_are_plain_errors(server, model, infe
         assert refusal(infer(zeros(), f"{path}/infer"))[0] == 404
     assert refusal(server.client.get(f"{model}/config"))[0] == 404
     assert refusal(server.client.get(f"{model}/infer"))[0] == 405
+
+
+def test_a_version_in_the_path_picks_a_stored_bundle(tiny_bundle, predictor, model, tmp_path):
+    folder = tmp_path / "repository" / predictor.name
+    shutil.copytree(tiny_bundle, folder / "stored")
+    shutil.copytree(fit_toy(tmp_path, val_count=100), folder / "serving")
+    (folder / "active").write_text("serving")
+    with running_server(folder.parent) as server:
+        serving, stored = server.client.get(model).json()["versions"]
+        assert serving != stored == predictor.version
+        for path, version in [(model, serving), (f"{model}/versions/{stored}", stored)]:
+            assert server.client.get(f"{path}/ready").json()["ready"]
+            reply = server.client.post(f"{path}/infer", json=zeros()).json()
+            assert reply["model_version"] == version
 
 
 def test_requests_share_the_queue_and_the_shutdown_of_v1(start_gated, model, images):
