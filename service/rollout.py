@@ -75,7 +75,8 @@ class Rollout:
         errors, serving = [], self.serving
         for stored in candidates:
             if serving and stored.version == serving.version:
-                serving.folder = stored.folder
+                if all(each.folder != serving.folder for each in settled):  # It was renamed.
+                    serving.folder = stored.folder
                 break
             try:
                 if stored in settled:
