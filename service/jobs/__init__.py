@@ -1,12 +1,6 @@
-from contextlib import asynccontextmanager
+"""Long batch scoring that outlives the process. docs/jobs.md describes it."""
 
+from .routes import add_job_routes
+from .service import Jobs
 
-class Jobs:
-    def __init__(self, core): ...
-
-    @asynccontextmanager
-    async def running(self):
-        yield
-
-
-def add_job_routes(app, jobs): ...
+__all__ = ["Jobs", "add_job_routes"]

@@ -1,0 +1,107 @@
+"""The thread that takes jobs up one at a time, oldest first."""
+
+import asyncio
+import logging
+import shutil
+import threading
+import time
+
+from ...models.errors import LaplaceServeError
+from ...models.predictor import Predictor
+from ..core import Core
+from ..errors import internal_error
+from .disk import full_disk_explained
+from .errors import CrashError, DiskFullError
+from .scoring import Interrupted, Scoring
+from .store import Store
+from .table import Job
+
+logger = logging.getLogger(__name__)
+
+# With no result between them. More than one fatal image takes, so the model or archive is at fault.
+_MAX_DEATHS = 6
+_ROOM_TO_START = 2**20
+_RETRY_SECONDS = 1
+
+
+class Runner:
+    def __init__(self, core: Core, store: Store) -> None:
+        self._core, self._store = core, store
+        self._loop = asyncio.get_running_loop()
+        self._stopping, self._news = threading.Event(), threading.Event()
+        self._last_fault = ""
+        # An orderly stop puts a job back in the queue, so one found running has seen a death.
+        self._cut_off = {job.id for job in store.table.select("state = 'running'")}
+        self._thread = threading.Thread(target=self._work, name="jobs", daemon=True)
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._news.set()
+
+    async def stop(self) -> None:
+        self._stopping.set()
+        self.wake()
+        await asyncio.to_thread(self._thread.join)
+
+    def _work(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                if job := self._store.next_to_run():
+                    self._run(job)
+                else:
+                    self._news.wait()
+                    self._news.clear()
+                self._last_fault = ""
+            except Exception as error:  # The store's own trouble, which no job should pay for.
+                if self._last_fault != str(error):
+                    logger.error("Jobs are waiting: %s", error)
+                self._last_fault = str(error)
+                self._stopping.wait(_RETRY_SECONDS)
+
+    def _run(self, job: Job) -> None:
+        store = self._store
+        total, _, free = shutil.disk_usage(store.folder)
+        if total and free < _ROOM_TO_START:
+            raise DiskFullError
+        deaths = job.deaths + (job.id in self._cut_off)
+        store.table.update(
+            job.id, state="running", started=job.started or time.time(), deaths=deaths
+        )
+        self._cut_off.discard(job.id)
+        try:
+            with full_disk_explained():
+                self._score(job.id)
+        except Interrupted:
+            store.table.update(job.id, state="queued", lone_tries=0)
+        except LaplaceServeError as error:
+            logger.warning("Job %s failed: %s", job.id, error)
+            store.finish(job.id, "failed", error)
+        except Exception:
+            if store.table.select("id = ? AND state = 'running'", job.id):  # or its files are gone
+                logger.exception("Job %s failed", job.id)
+                store.finish(job.id, "failed", internal_error())
+        else:
+            logger.info("Job %s succeeded", job.id)
+            store.finish(job.id, "succeeded")
+
+    def _score(self, id: str) -> None:
+        for job in self._store.table.select("id = ? AND state = 'running'", id):
+            if job.deaths >= _MAX_DEATHS:
+                raise CrashError(
+                    f"The server died {job.deaths} times in a row while it ran this job. "
+                    "Give it more memory, and send the archive again."
+                )
+            predictor = self._predictor(job)
+            Scoring(self._core, self._loop, self._stopping, self._store, predictor, job).run()
+
+    def _predictor(self, job: Job) -> Predictor:
+        async def serving() -> Predictor | None:
+            return next((each for each in self._core.models if each.version == job.version), None)
+
+        settings = self._core.settings
+        return asyncio.run_coroutine_threadsafe(serving(), self._loop).result() or Predictor.load(
+            self._store.snapshot(job.version),
+            device=settings.device,
+            engine=settings.engine,
+            threads=settings.engine_threads,
+        )

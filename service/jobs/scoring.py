@@ -1,0 +1,170 @@
+"""One job's images, from where it last stopped to its end. Runs on the runner's thread."""
+
+import asyncio
+import concurrent.futures
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import IO, Any, NamedTuple
+
+from ...models.errors import LaplaceServeError
+from ...models.io.archive_entries import Entry, Limits
+from ...models.io.archives import is_image, read_entries, read_image
+from ...models.io.writers import jsonl_lines
+from ...models.predictor import Predictor
+from ...models.results import failure
+from ..core import Core
+from ..errors import ShuttingDownError
+from ..items import Item
+from .disk import sync_file
+from .errors import CrashError, JobsUnavailableError
+from .store import Store
+from .table import Job
+
+# The archive was checked when it arrived. Limits that were lowered since do not undo that.
+_NO_LIMITS = Limits(sys.maxsize, sys.maxsize)
+_CHUNKS_UNDER_WAY = 2  # so that the workers have one while the other is written
+_CHUNK_BYTES = 32 * 2**20
+_LONE_TRIES = 2  # One death may be chance: a reboot, or a live request's doing.
+
+
+class Interrupted(Exception):
+    """The server is stopping, or the job was cancelled or deleted."""
+
+
+class _Image(NamedTuple):
+    position: int  # among all the archive's entries
+    name: str
+    content: bytes | LaplaceServeError
+
+
+class _Chunk(NamedTuple):
+    next_entry: int
+    results: "concurrent.futures.Future[list[Any]]"
+
+
+@dataclass
+class Scoring:
+    core: Core
+    loop: asyncio.AbstractEventLoop
+    stopping: threading.Event
+    store: Store
+    predictor: Predictor
+    job: Job
+
+    def run(self) -> None:
+        capacity = self.core.scheduler.capacity
+        size = min(max(2 * capacity.engine_workers * capacity.batch_size(self.predictor), 32), 512)
+        with (
+            closing(read_entries(self.store.archive(self.job.id), _NO_LIMITS)) as entries,
+            self.store.results(self.job.id).open("r+b") as file,
+        ):
+            if file.seek(0, 2) < self.job.result_bytes:
+                raise JobsUnavailableError("The job's results were cut short. Send it again.")
+            file.truncate(file.seek(self.job.result_bytes))
+            images = self._images(entries)
+            if self.job.deaths:  # Any of those that were under way may have been the cause.
+                for image in islice(images, _CHUNKS_UNDER_WAY * size):
+                    self._score_alone(image, file)
+            self._score_in_chunks(images, size, file)
+
+    def _images(self, entries: Iterator[Entry]) -> Iterator[_Image]:
+        first = self.job.next_entry
+        for position, entry in enumerate(entries):
+            if self.stopping.is_set():
+                raise Interrupted
+            if position >= first and is_image(entry):
+                yield _Image(position, entry.name, read_image(entry, self.core.settings.body_limit))
+
+    def _score_in_chunks(self, images: Iterator[_Image], size: int, file: IO[bytes]) -> None:
+        under_way: deque[_Chunk] = deque()
+        try:
+            while chunk := _take(images, size):
+                under_way.append(self._submit(chunk))
+                if len(under_way) == _CHUNKS_UNDER_WAY:
+                    self._record(under_way.popleft(), file)
+            while under_way:
+                self._record(under_way.popleft(), file)
+        finally:
+            for unwanted in under_way:
+                unwanted.results.cancel()
+
+    def _score_alone(self, image: _Image, file: IO[bytes]) -> None:
+        if self.job.lone_tries < _LONE_TRIES:
+            self._save(lone_tries=self.job.lone_tries + 1)
+            self._record(self._submit([image]), file)
+        elif self.job.fatal_images:
+            raise CrashError(
+                f"{image.name[:200]!r} is the second image of this job to kill the server. "
+                "Leave out images of its kind, or give the server more memory."
+            )
+        else:
+            error = CrashError(
+                "The server died each time that it scored this image, which was given up. "
+                "Export it afresh, or give the server more memory."
+            )
+            self._record(self._submit([image._replace(content=error)]), file, fatal_images=1)
+
+    def _submit(self, images: list[_Image]) -> _Chunk:
+        results = asyncio.run_coroutine_threadsafe(self._score(images), self.loop)
+        return _Chunk(images[-1].position + 1, results)
+
+    async def _score(self, images: list[_Image]) -> list[Any]:
+        items = []
+        for _, name, content in images:
+            item = Item(self.predictor, None, name, self.job.top_k, self.job.false_flag_rate)
+            if isinstance(content, bytes):
+                item.image = content
+            else:
+                item.finish(content)
+            items.append(item)
+        self.core.scheduler.submit(items, background=True)
+        # Cancelling this cancels each outcome, and the scheduler then drops those items.
+        outcomes = await asyncio.gather(*(item.outcome for item in items))
+        if any(isinstance(outcome, ShuttingDownError) for outcome in outcomes):
+            self.stopping.set()
+            raise Interrupted
+        return [
+            failure(item.input, outcome) if isinstance(outcome, LaplaceServeError) else outcome
+            for item, outcome in zip(items, outcomes, strict=True)
+        ]
+
+    def _record(self, chunk: _Chunk, file: IO[bytes], **also: int) -> None:
+        while not concurrent.futures.wait([chunk.results], timeout=0.1).done:
+            if self.stopping.is_set():
+                chunk.results.cancel()
+                raise Interrupted
+        results = chunk.results.result()
+        file.writelines(jsonl_lines(results))
+        sync_file(file)
+        job, scored = self.job, [result for result in results if "error" not in result]
+        self._save(
+            next_entry=chunk.next_entry,
+            result_bytes=file.tell(),
+            scored=job.scored + len(scored),
+            errors=job.errors + len(results) - len(scored),
+            flagged=job.flagged + sum(result["ood"] for result in scored),
+            confidence_sum=job.confidence_sum + sum(result["confidence"] for result in scored),
+            deaths=0,
+            lone_tries=0,
+            **also,
+        )
+
+    def _save(self, **changes: Any) -> None:
+        if not self.store.table.update(self.job.id, **changes):
+            raise Interrupted
+        self.job = replace(self.job, **changes)
+
+
+def _take(images: Iterator[_Image], count: int) -> list[_Image]:
+    chunk, size = [], 0
+    for image in islice(images, count):
+        chunk.append(image)
+        size += len(image.name) + (len(image.content) if isinstance(image.content, bytes) else 0)
+        if size >= _CHUNK_BYTES:
+            break
+    return chunk

@@ -1,0 +1,154 @@
+"""Batch jobs as a part of the running server: opening the store, and taking jobs in."""
+
+import asyncio
+import logging
+import sqlite3
+import threading
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+
+from ...models.errors import LaplaceServeError
+from ...models.io.archive_entries import Limits
+from ...models.predictor import Predictor
+from ..core import Core
+from ..options import Options
+from ..state import claimed_state_folder
+from .errors import JobsUnavailableError, TooManyJobsError
+from .intake import Census, receive_archive, take_census
+from .runner import Runner
+from .store import Store
+from .table import STATES, Job, State
+
+logger = logging.getLogger(__name__)
+
+_REOPEN_SECONDS = 2
+
+
+class Jobs:
+    def __init__(self, core: Core) -> None:
+        self.core = core
+        self._store: Store | None = None
+        self._obstacle = "Jobs are turned off. Start the server with --max-jobs above 0."
+        self._arriving = 0
+        self._census_turn = asyncio.Semaphore(2)
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            raise JobsUnavailableError(self._obstacle)
+        return self._store
+
+    def counts(self) -> dict[State, int]:
+        """Jobs by state, from memory."""
+        return dict(self._store.table.counts) if self._store else dict.fromkeys(STATES, 0)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Never fails for want of a store: predictions must be served all the same."""
+        async with AsyncExitStack() as held:
+            if not self.core.settings.max_jobs:
+                yield
+                return
+            self._open(held)
+            housekeeping = asyncio.create_task(self._keep_house(held))
+            try:
+                yield
+            finally:
+                housekeeping.cancel()
+
+    async def create(
+        self,
+        request: Request,
+        predictor: Predictor,
+        options: Options,
+        *,
+        owner: str | None,
+        input: str | None,
+    ) -> Job:
+        async with self._draft(predictor) as id:
+            filename = await receive_archive(request, self.store.archive(id), self.core.settings)
+            census = await self._census(id)
+            job = Job(
+                id=id,
+                owner=owner,
+                input=input or filename,
+                model=predictor.name,
+                version=predictor.version,
+                top_k=options.top_k,
+                false_flag_rate=options.false_flag_rate or predictor.false_flag_rate,
+                images=census.images,
+                skipped=census.skipped,
+                created=time.time(),
+            )
+            await run_in_threadpool(self.store.accept, job)
+            self._runner.wake()
+        return job
+
+    @asynccontextmanager
+    async def _draft(self, predictor: Predictor) -> AsyncIterator[str]:
+        store, counts, limit = self.store, self.counts(), self.core.settings.max_jobs
+        if counts["queued"] + counts["running"] + self._arriving >= limit:
+            raise TooManyJobsError(
+                f"The server has its limit of {limit} unfinished jobs. "
+                "Retry when one has ended, or raise --max-jobs."
+            )
+        self._arriving += 1
+        try:
+            id = await run_in_threadpool(store.begin_draft, predictor)
+            try:
+                yield id
+            finally:
+                await run_in_threadpool(store.end_draft, id)
+        finally:
+            self._arriving -= 1
+
+    async def _census(self, id: str) -> Census:
+        settings, abandoned = self.core.settings, threading.Event()
+        limits = Limits(settings.max_archive_entries, settings.max_unpacked_bytes)
+        try:
+            async with self._census_turn:
+                path = self.store.archive(id)
+                return await run_in_threadpool(take_census, path, limits, abandoned)
+        finally:
+            abandoned.set()
+
+    def _open(self, held: AsyncExitStack) -> None:
+        try:
+            with ExitStack() as opened:
+                folder = opened.enter_context(claimed_state_folder(self.core.settings))
+                store = Store(folder / "jobs")
+                opened.callback(store.table.close)
+                store.sweep()
+                held.enter_context(opened.pop_all())
+        except LaplaceServeError as error:
+            self._report(str(error))
+        except (OSError, sqlite3.Error) as error:
+            self._report(
+                f"The job store cannot be opened ({error}). Mend or move the folder `jobs` in "
+                "the server's state folder, or give another --state-dir."
+            )
+        else:
+            logger.info("Jobs are kept in %s", store.folder)
+            self._store, self._runner = store, Runner(self.core, store)
+            held.push_async_callback(self._runner.stop)
+
+    def _report(self, obstacle: str) -> None:
+        if obstacle != self._obstacle:
+            logger.warning("Jobs are unavailable: %s", obstacle)
+        self._obstacle = obstacle
+
+    async def _keep_house(self, held: AsyncExitStack) -> None:
+        while self._store is None:  # In a rolling update, the old server lets go in the end.
+            await asyncio.sleep(_REOPEN_SECONDS)
+            self._open(held)
+        retention = self.core.settings.job_retention
+        while True:
+            try:
+                await run_in_threadpool(self._store.expire, retention)
+            except (LaplaceServeError, OSError, sqlite3.Error) as error:
+                logger.warning("Old jobs could not be removed: %s", error)
+            await asyncio.sleep(min(max(retention / 4, 0.1), 60))

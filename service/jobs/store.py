@@ -1,0 +1,122 @@
+"""Jobs on disk. Safe to share between threads.
+
+    jobs.sqlite            a row a job, which alone says what exists and how far it has come
+    <id>/archive           the upload, until the job ends
+    <id>/results.jsonl     valid up to the row's result_bytes
+    <version>.bundle/      the model of unfinished jobs
+
+Files are written before the row that counts them and removed after it, so that a crash leaves
+only surplus, which the next start sweeps away.
+"""
+
+import re
+import shutil
+import threading
+import time
+import uuid
+from pathlib import Path
+
+from ...models.errors import LaplaceServeError
+from ...models.predictor import Predictor
+from ..errors import quoted
+from .disk import full_disk_explained, sync_folders
+from .errors import UnknownJobError
+from .snapshots import take_snapshot
+from .table import UNFINISHED, Job, JobTable, State
+
+_JOB_FOLDER = re.compile(r"[0-9a-f]{32}")
+_SNAPSHOT_FOLDER = re.compile(r"[0-9a-f]{8}\.(bundle|partial)")
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        self.folder = folder
+        self.table = JobTable(folder / "jobs.sqlite")
+        self._snapshot_lock = threading.Lock()
+        self._drafts: dict[str, str] = {}  # the version of each job that is still arriving
+
+    def archive(self, id: str) -> Path:
+        return self.folder / id / "archive"
+
+    def results(self, id: str) -> Path:
+        return self.folder / id / "results.jsonl"
+
+    def snapshot(self, version: str) -> Path:
+        return self.folder / f"{version}.bundle"
+
+    def sweep(self) -> None:
+        """Only at the start, when no upload is under way."""
+        finished = {job.id: job.finished for job in self.table.select("1")}
+        for path in self.folder.iterdir():
+            if _JOB_FOLDER.fullmatch(path.name) and path.name not in finished:
+                shutil.rmtree(path, ignore_errors=True)
+            elif finished.get(path.name):
+                self.archive(path.name).unlink(missing_ok=True)
+        self._drop_unused_snapshots()
+
+    def find(self, id: str, owner: str | None) -> Job:
+        for job in self.table.select("id = ? AND owner IS ?", id, owner):
+            return job
+        raise UnknownJobError(
+            f"There is no job {quoted(id)}. It may have expired, been deleted, or been made with "
+            "another key. GET /v1/jobs lists yours."
+        )
+
+    def newest(self, owner: str | None, limit: int, offset: int) -> list[Job]:
+        clauses = "owner IS ? ORDER BY created DESC LIMIT ? OFFSET ?"
+        return self.table.select(clauses, owner, limit, offset)
+
+    def next_to_run(self) -> Job | None:
+        return next(iter(self.table.select(f"{UNFINISHED} ORDER BY created LIMIT 1")), None)
+
+    def begin_draft(self, predictor: Predictor) -> str:
+        """The id of a job to come, with its folder and its model. Follow with `end_draft`."""
+        id = uuid.uuid4().hex
+        with self._snapshot_lock, full_disk_explained():
+            if not self.snapshot(predictor.version).exists():
+                take_snapshot(predictor, self.snapshot(predictor.version))
+            (self.folder / id).mkdir()
+            self._drafts[id] = predictor.version
+        return id
+
+    def accept(self, job: Job) -> None:
+        with full_disk_explained():
+            self.results(job.id).touch()
+            sync_folders(self.folder / job.id, self.folder)
+        self.table.insert(job)
+
+    def end_draft(self, id: str) -> None:
+        if not self.table.select("id = ?", id):
+            shutil.rmtree(self.folder / id, ignore_errors=True)
+        with self._snapshot_lock:
+            del self._drafts[id]
+        self._drop_unused_snapshots()
+
+    def finish(self, id: str, state: State, error: LaplaceServeError | None = None) -> None:
+        """The first end stands."""
+        problem = {"error_code": error.code, "error_message": str(error)} if error else {}
+        if self.table.update(id, state=state, finished=time.time(), **problem):
+            self.archive(id).unlink(missing_ok=True)
+            self._drop_unused_snapshots()
+
+    def delete(self, id: str) -> None:
+        self.table.delete(id)
+        shutil.rmtree(self.folder / id, ignore_errors=True)
+        self._drop_unused_snapshots()
+
+    def expire(self, retention: float) -> None:
+        for job in self.table.select("finished < ?", time.time() - retention):
+            self.delete(job.id)
+
+    def _drop_unused_snapshots(self) -> None:
+        with self._snapshot_lock:
+            versions = {*self._drafts.values(), *(j.version for j in self.table.select(UNFINISHED))}
+            for path in set(self.folder.iterdir()) - set(map(self.snapshot, versions)):
+                if _SNAPSHOT_FOLDER.fullmatch(path.name):
+                    # Renamed first: half a snapshot must never pass for a whole one.
+                    doomed = path.with_suffix(".partial")
+                    if path != doomed:
+                        shutil.rmtree(doomed, ignore_errors=True)
+                        path.rename(doomed)
+                    shutil.rmtree(doomed, ignore_errors=True)

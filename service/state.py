@@ -1,0 +1,81 @@
+"""The folder where one server keeps what must outlive its process."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ..models.errors import LaplaceServeError
+from .settings import Settings
+
+_LAST_SERVER = "server.json"
+
+
+class StateError(LaplaceServeError):
+    code = "state_unavailable"
+
+
+@contextmanager
+def claimed_state_folder(settings: Settings) -> Iterator[Path]:
+    """A folder that is locked against other servers until the block, or the process, ends."""
+    with ExitStack() as held:
+        try:
+            folder = _claim(settings, held)
+        except (OSError, RuntimeError) as error:  # The latter: there is no home folder.
+            raise StateError(
+                f"The state folder cannot be written ({error}). "
+                "Start the server with --state-dir set to a writable folder."
+            ) from None
+        yield folder
+
+
+def _claim(settings: Settings, held: ExitStack) -> Path:
+    if settings.state_dir is not None:
+        folder = settings.state_dir.expanduser().absolute()
+        if not _lock(folder, held):
+            raise StateError(
+                f"Another server is using the state folder {folder}. "
+                "Stop it, or give each server a --state-dir of its own."
+            )
+        return folder
+    server = {"port": settings.port, "bundle": str(settings.bundle.absolute())}
+    folder = next(each for each in _candidates(server) if _lock(each, held))
+    if _last_server(folder) != server:
+        (folder / _LAST_SERVER).write_text(json.dumps(server))
+    return folder
+
+
+def _candidates(server: dict[str, object]) -> Iterator[Path]:
+    """The folders that this server may have had before a restart, best first, then new ones."""
+    base = Path(os.environ.get("XDG_STATE_HOME", ""))
+    root = (base if base.is_absolute() else Path.home() / ".local/state") / "laplace-serve"
+
+    def likeness(folder: Path) -> tuple[bool, bool]:
+        last = _last_server(folder)
+        same_port = server["port"] != 0 and last.get("port") == server["port"]
+        return same_port, last.get("bundle") == server["bundle"]
+
+    known = [folder for folder in sorted(root.glob("server-*")) if any(likeness(folder))]
+    yield from sorted(known, key=likeness, reverse=True)
+    for number in itertools.count(1):
+        if not (root / f"server-{number}" / _LAST_SERVER).exists():
+            yield root / f"server-{number}"
+
+
+def _last_server(folder: Path) -> dict[str, object]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / _LAST_SERVER).read_bytes()))
+    return {}
+
+
+def _lock(folder: Path, held: ExitStack) -> bool:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        held.enter_context(FileLock(folder / "lock", timeout=0, thread_local=False))
+    except Timeout:
+        return False
+    return True

@@ -1,0 +1,185 @@
+import csv
+import io
+
+import pytest
+
+from support.archives import tar_of, zip_of
+from support.jobs import (
+    FAULTY_COMMAND,
+    ended,
+    numbered,
+    refusal,
+    results,
+    submit,
+    wait_for_progress,
+)
+from support.server import running_server, wait_until
+
+KEYS = ("first-key-of-some-length", "second-key-of-some-length")
+
+
+@pytest.fixture(scope="module")
+def state(tmp_path_factory):
+    return tmp_path_factory.mktemp("state")
+
+
+@pytest.fixture(scope="module")
+def server(tiny_bundle, state):
+    options = ["--state-dir", state, "--max-jobs", 2, "--workers", 2, "--upload-timeout", 3]
+    options += ["--max-archive-bytes", "4MiB", "--max-unpacked-bytes", "8MiB"]
+    options += ["--max-archive-entries", 1000, "--batch-size", 4, "--engine-workers", 2]
+    env = {"GATE": str(state / "gate"), "LAPLACE_SERVE_API_KEYS": ",".join(KEYS)}
+    with running_server(tiny_bundle, *options, env=env, command=FAULTY_COMMAND) as server:
+        server.client.headers["X-API-Key"] = KEYS[0]
+        yield server
+        assert "Traceback" not in server.output()
+
+
+@pytest.fixture
+def held_job(server, state, images):
+    """A running job, of which a part is done."""
+    (state / "gate").touch()
+    path = submit(server, numbered(images * 10 + [images[0] + b"WAIT"] + images * 20))
+    wait_for_progress(server, path)
+    yield path
+    server.client.delete(path)
+    (state / "gate").unlink()
+
+
+def leftovers(state):
+    return [*state.glob("jobs/*/archive"), *state.glob("jobs/*.bundle")]
+
+
+def test_a_job_gives_each_image_its_answer_in_order(server, state, images, assert_answers):
+    files = [(f"ü/{number % 7}.png", image) for number, image in enumerate(images * 20)]
+    archive = tar_of([("notes.txt", b"hello"), ("bad.png", images[0][:50]), *files], "gz")
+    path = submit(server, archive, top_k=2, false_flag_rate=0.4, input="monday")
+    job = ended(server, path)
+    bad, *lines = results(server, path)
+
+    assert (bad["input"], bad["error"]["code"]) == ("bad.png", "invalid_image")
+    for line, (name, image) in zip(lines, files, strict=True):
+        assert_answers(line, image)
+        assert (line["input"], len(line["top"])) == (name, 2)
+    flagged = sum(line["ood_p_value"] <= 0.4 for line in lines)
+    assert 0 < flagged < 240
+    assert (job["state"], job["input"], job["error"]) == ("succeeded", "monday", None)
+    assert job["progress"] == {"total": 241, "done": 241}
+    assert job["summary"] == {
+        **{"scored": 240, "errors": 1, "skipped": 1, "false_flag_rate": 0.4},
+        **{"ood": flagged, "ood_rate": flagged / 240},
+        "mean_confidence": pytest.approx(sum(line["confidence"] for line in lines) / 240),
+    }
+    wait_until(lambda: not leftovers(state))
+
+
+def test_csv_holds_the_same_results_and_no_formula(server, images):
+    path = submit(server, zip_of([("=1+1.png", images[0]), ('a,"b"\n.png', images[1])]))
+    ended(server, path)
+    by_query = server.client.get(f"{path}/results?format=csv")
+    assert (
+        by_query.text == server.client.get(f"{path}/results", headers={"Accept": "text/csv"}).text
+    )
+    rows = list(csv.DictReader(io.StringIO(by_query.text)))
+    assert [row["input"] for row in rows] == ["'=1+1.png", 'a,"b"\n.png']
+    assert [row["id"] for row in rows] == [line["id"] for line in results(server, path)]
+
+
+@pytest.mark.parametrize("beyond_first_block", [0, 3, 9, 10, 5000])
+def test_a_form_is_unwrapped_wherever_its_end_falls(server, images, beyond_first_block):
+    start = b'--edge\r\nContent-Disposition: form-data; name="file"; filename="a.zip"\r\n\r\n'
+
+    def form(padding):
+        archive = zip_of([("1.png", images[0]), ("padding", bytes(padding))], method=0)
+        return start + archive + b"\r\n--edge--\r\n"
+
+    body = form(2**20 + beyond_first_block - len(form(0)))
+    response = server.client.post(
+        "/v1/jobs",
+        content=iter([body[: 2**20], body[2**20 :]]),
+        headers={"Content-Type": "multipart/form-data; boundary=edge"},
+    )
+    job = ended(server, response.headers["location"])
+    assert (job["input"], job["summary"]["scored"]) == ("a.zip", 1)
+
+
+def test_bad_uploads_are_refused_and_leave_nothing(server, state, images):
+    good, before = numbered(images), server.client.get("/v1/jobs").json()
+    folders = set(state.glob("jobs/*/"))
+    for request, expected in [
+        ({"content": b""}, (422, "invalid_request")),
+        ({"content": images[0]}, (422, "invalid_archive")),
+        ({"content": good[:-30]}, (422, "invalid_archive")),
+        ({"content": zip_of([("inner.zip", good)])}, (422, "invalid_archive")),
+        ({"content": bytes(5 * 2**20)}, (413, "archive_too_large")),
+        ({"content": iter([bytes(2**20)] * 5)}, (413, "archive_too_large")),
+        ({"content": numbered([b""] * 1001)}, (413, "archive_too_large")),
+        ({"content": numbered([bytes(9 * 2**20)])}, (413, "archive_too_large")),
+        ({"files": {"archive": good}}, (422, "invalid_request")),
+        ({"files": [("file", good), ("file", good)]}, (422, "invalid_request")),
+        ({"content": good, "params": {"model": "other"}}, (404, "model_not_found")),
+        ({"content": good, "params": {"modle": "other"}}, (422, "invalid_request")),
+        ({"content": good, "params": {"top_k": -1}}, (422, "invalid_request")),
+    ]:
+        assert refusal(server.client.post("/v1/jobs", **request)) == expected
+    assert server.client.get("/v1/jobs").json() == before
+    assert set(state.glob("jobs/*/")) <= folders
+
+
+def test_an_upload_that_stalls_or_is_abandoned_leaves_nothing(server, state):
+    start = (
+        f"POST /v1/jobs HTTP/1.1\r\nHost: a\r\nX-API-Key: {KEYS[0]}\r\nContent-Length: 99\r\n\r\n"
+    )
+    with server.connect() as stalled:
+        with server.connect() as abandoned:
+            stalled.sendall(start.encode())
+            abandoned.sendall(start.encode())
+            wait_until(lambda: leftovers(state))
+        assert stalled.recv(100).startswith(b"HTTP/1.1 408")
+    wait_until(lambda: not leftovers(state))
+
+
+def test_a_cancelled_job_keeps_its_results_so_far(server, held_job):
+    assert refusal(server.client.get(f"{held_job}/results")) == (409, "job_incomplete")
+    job = server.client.post(f"{held_job}/cancel").json()
+    assert job["state"] == "cancelled"
+    assert 0 < job["progress"]["done"] <= 120
+    assert refusal(server.client.get(f"{held_job}/results")) == (409, "job_incomplete")
+    names = [line["input"] for line in results(server, held_job, partial=True)]
+    assert names == [f"{number}.png" for number in range(job["progress"]["done"])]
+    assert server.client.post(f"{held_job}/cancel").json() == job
+
+
+def test_a_running_job_can_be_deleted_and_the_next_one_runs(server, state, held_job, images):
+    waiting = submit(server, numbered(images))
+    assert refusal(server.client.post("/v1/jobs", content=b"")) == (429, "too_many_jobs")
+    assert len(list(state.glob("jobs/*.bundle"))) == 1
+    assert server.client.post("/v1/predict", content=images[0]).status_code == 200
+
+    assert server.client.delete(held_job).status_code == 204
+    assert refusal(server.client.get(held_job)) == (404, "job_not_found")
+    assert not (state / held_job.removeprefix("/v1/")).exists()
+    assert ended(server, waiting)["state"] == "succeeded"
+
+
+def test_a_job_belongs_to_its_key(server, held_job):
+    other = {"X-API-Key": KEYS[1]}
+    assert server.client.get("/v1/jobs", headers=other).json() == {"jobs": []}
+    for method, suffix in [("GET", ""), ("GET", "/results"), ("POST", "/cancel"), ("DELETE", "")]:
+        response = server.client.request(method, held_job + suffix, headers=other)
+        assert refusal(response) == (404, "job_not_found")
+    assert server.client.get(held_job).json()["state"] == "running"
+
+
+def test_the_list_is_newest_first_and_in_pages(server, images):
+    ids = [ended(server, submit(server, numbered(images[:1])))["id"] for _ in range(3)]
+    page = server.client.get("/v1/jobs?limit=2&offset=1").json()["jobs"]
+    assert [job["id"] for job in page] == [ids[1], ids[0]]
+    assert refusal(server.client.get("/v1/jobs?limit=0")) == (422, "invalid_request")
+
+
+def test_old_jobs_expire(tiny_bundle, tmp_path, images):
+    with running_server(tiny_bundle, "--state-dir", tmp_path, "--job-retention", 0.2) as server:
+        path = submit(server, numbered(images))
+        wait_until(lambda: server.client.get(path).status_code == 404)
+        wait_until(lambda: not list(tmp_path.glob("jobs/*/")))
