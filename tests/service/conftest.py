@@ -31,6 +31,10 @@ def assert_answers(predictor):
         assert result["label"] == expected["label"]
         assert result["confidence"] == pytest.approx(expected["confidence"], abs=1e-5)
         assert result["ood_score"] == pytest.approx(expected["ood_score"], abs=1e-3)
+        step = 1.001 / (predictor.manifest.validation.images + 1)
+        assert result["ood_p_value"] == pytest.approx(expected["ood_p_value"], abs=step)
+        probabilities = [[entry["probability"] for entry in r["top"]] for r in (result, expected)]
+        assert probabilities[0] == pytest.approx(probabilities[1], abs=1e-5)
 
     return check
 

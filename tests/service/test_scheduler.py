@@ -54,6 +54,19 @@ def test_pixels_score_as_their_image_and_bad_ones_are_refused(predictor, images,
     assert "NaN" in str(refused[0])
 
 
+def test_pixels_that_overflow_the_network_fail_alone(predictor, images, assert_answers):
+    huge = np.full(predictor.preprocessing.shape, 3e38, np.float32)
+    (refused, good), _ = run([(predictor, huge), (predictor, images[0])])
+    assert "overflowed" in str(refused)
+    assert_answers(good, images[0])
+
+
+def test_a_lone_image_does_not_wait_for_company(predictor, images, assert_answers, monkeypatch):
+    monkeypatch.setattr("laplace_serve.service.scheduler._FILL_SECONDS", 3600)
+    [outcome], _ = run([(predictor, images[0])])
+    assert_answers(outcome, images[0])
+
+
 def test_each_item_is_scored_by_its_own_predictor(predictor, images):
     other = copy.copy(predictor)
     other.version = "other"
