@@ -17,6 +17,7 @@ from threadpoolctl import threadpool_limits
 
 from ..models.errors import SettingsError
 from .app import create_app
+from .backlog import accept_waiting
 from .catalog import Models
 from .connections import Connection
 from .core import Core
@@ -68,6 +69,7 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        self._listeners = sockets or []
         self._on_ready()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -83,7 +85,12 @@ class _Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if time.monotonic() >= self._stop_at:
             self.should_exit = True
+        for listener in self._listeners:
+            await accept_waiting(listener, self._connection, _BACKLOG)
         return await super().on_tick(counter)
+
+    def _connection(self) -> Connection:
+        return Connection(self.config, self.server_state, self.lifespan.state)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Stopping, with %d images left to answer", self._core.admission.images)
@@ -111,6 +118,7 @@ def _listen(host: str, port: int) -> socket.socket:
         raise SettingsError(
             f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and --port."
         ) from None
+    listener.setblocking(False)
     # Connections inherit this. Without it, a reply's body can wait 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
