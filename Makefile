@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.demo
 	$(BIN)/laplace-serve demo $(DEMO_OPTIONS)
 
-test: $(VENV)/.dev
+test: install
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_OPTIONS)
 
 lint: $(VENV)/.dev
@@ -19,10 +19,16 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-install: $(VENV)/.dev
+install: $(VENV)/.dev .venv-clients/.ready
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# kserve's pins conflict with the project's own environment.
+.venv-clients/.ready: tests/clients/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --requirement $<
+	touch $@
 
 # Each stamp is named after the extra that it installs.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python

@@ -55,6 +55,8 @@ def test_an_install_without_torch_fits_and_serves(form, source, programs, tmp_pa
     images, _ = toy_images(1)
     with running_server(tmp_path / "bundle", command=(str(command),)) as server:
         answer = server.client.post("/v1/predict", content=png(images[0])).json()
+        for page in ("/", "/docs", "/static/swagger-ui-bundle.js"):
+            assert server.client.get(page).status_code == 200
     assert answer["label"] == CLASSES[toy_logits(images).argmax()]
 
     needs_torch = flags(options | {"model": "timm:resnet18"})
