@@ -21,7 +21,7 @@ def read_settings_file(path: str | Path, *, keys: list[str]) -> dict[str, Any]:
     """The file's settings, under the spelling that `keys` gives their names."""
     path = Path(path).expanduser()
     try:
-        text = _decode(path.read_bytes())
+        text = decode_text(path.read_bytes())
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     syntax = _SYNTAX_OF_SUFFIX.get(path.suffix.lower()) or _guess_syntax(text)
@@ -63,7 +63,7 @@ def _tidy(text: str) -> str | list[float]:
     return text.strip().lower()
 
 
-def _decode(data: bytes) -> str:
+def decode_text(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -11,6 +11,7 @@ from ..models.errors import ImageError, LaplaceServeError
 from ..models.predictor import TOP_K, Predictor
 from ..models.results import Prediction
 from .errors import internal_error
+from .request_ids import request_id
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class Item:
     input: str | None = None
     top_k: int = TOP_K
     false_flag_rate: float | None = None
+    request_id: str | None = field(init=False, default_factory=request_id.get)
     outcome: "asyncio.Future[Outcome]" = field(
         init=False, default_factory=lambda: asyncio.get_running_loop().create_future()
     )
@@ -52,7 +54,7 @@ def prepare(item: Item, *, max_pixels: int) -> np.ndarray | LaplaceServeError | 
     except ImageError as error:
         return _detached(error)
     except Exception:
-        logger.exception("Preparing an image failed")
+        logger.exception("Preparing an image failed", extra={"request_id": item.request_id})
         return internal_error()
 
 
@@ -75,7 +77,8 @@ def score(items: Sequence[Item], pixels: Sequence[np.ndarray]) -> list[Outcome]:
                 outcome = _detached(error)
             outcomes.append(outcome)
     except Exception:
-        logger.exception("Scoring a batch of %d failed", len(items))
+        culprit = items[0].request_id if len(items) == 1 else None
+        logger.exception("Scoring a batch of %d failed", len(items), extra={"request_id": culprit})
         if len(items) == 1:
             return [internal_error()]
         # One by one, so that only the image at fault fails.

@@ -103,16 +103,16 @@ def _from_json(body: bytes, batch: bool, max_images: int) -> Contents:
 
 def _from_json_entry(entry: Any) -> Upload:
     if not isinstance(entry, dict):
-        return Upload(None, _from_base64(entry))
+        return Upload(None, from_base64(entry))
     name = entry.get("input", entry.get("id"))
     if name is not None and type(name) not in (str, int):
         return Upload(None, ImageError('"input" must be text, such as a file name.'))
     fault = _unknown_key(entry, _IMAGE_KEYS)
-    image = ImageError(fault) if fault else _from_base64(entry.get("image"))
+    image = ImageError(fault) if fault else from_base64(entry.get("image"))
     return Upload(None if name is None else str(name), image)
 
 
-def _from_base64(text: Any) -> bytes | ImageError:
+def from_base64(text: Any) -> bytes | ImageError:
     if not isinstance(text, str):
         return ImageError("An image in JSON must be text: the file's bytes in base64.")
     if _URL_START.match(text):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 18, 30, 42
+_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 24, 30, 42
 _LEGEND_CHARACTER_WIDTH = 6.3
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from ...models.errors import ImageError
 from ...models.io.signatures import file_kind
 from ..errors import InvalidRequestError, MalformedBodyError, TooManyImagesError
-from ..uploads import _from_base64
+from ..uploads import from_base64
 from .messages import HEADER_LENGTH, Input, TensorMetadata
 
 Shape = tuple[int, int, int]
@@ -34,7 +34,7 @@ def read_images(
         return list(_read_pixels(tensor, binary))
     if tensor.data is None:
         return [_unwrapped(element) for element in _split_elements(binary, tensor.shape[0])]
-    return [_from_base64(element) for element in _flatten(tensor)]
+    return [from_base64(element) for element in _flatten(tensor)]
 
 
 def _check_form(tensor: Input, pixel_shape: Shape, max_images: int) -> None:
@@ -127,7 +127,7 @@ def _split_elements(binary: memoryview, count: int) -> list[bytes]:
 def _unwrapped(element: bytes) -> bytes:
     """Clients send binary tensors by default, also when their user has put base64 in them."""
     if file_kind(element) in ("base64", "text"):
-        decoded = _from_base64(element.decode("latin-1"))
+        decoded = from_base64(element.decode("latin-1"))
         if isinstance(decoded, bytes):
             return decoded
     return element
