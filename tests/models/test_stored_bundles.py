@@ -19,8 +19,10 @@ def assert_holds(given, stored):
     elif isinstance(stored, list):
         for pair in zip(given, stored, strict=True):
             assert_holds(*pair)
-    else:
+    elif isinstance(stored, float):
         assert given == pytest.approx(stored, rel=1e-3, abs=1e-5)
+    else:
+        assert given == stored
 
 
 @pytest.mark.parametrize("bundle", BUNDLES, ids=lambda path: f"{path.parent.name}/{path.name}")
