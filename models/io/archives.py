@@ -1,5 +1,6 @@
 """The images in a zip or tar archive, in its own order. Nothing is unpacked to disk."""
 
+import io
 import re
 import struct
 from collections.abc import Generator, Iterator
@@ -14,6 +15,7 @@ from .tars import tar_entries
 from .zips import zip_entries
 
 _HEAD_BYTES = 1024
+_ZIP_END_BYTES = 22
 # Hidden files and folders, and what macOS, Synology and Windows leave beside pictures.
 _CLUTTER = re.compile(r"(^|/)(\.(?!\.?/)|(__MACOSX|@eaDir|\$RECYCLE\.BIN)/)")
 _UNREAD_FORMATS = {
@@ -67,8 +69,10 @@ def read_image(entry: Entry, max_bytes: int) -> bytes | ImageError:
 
 def _entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
     start = file.read(_HEAD_BYTES)
+    file.seek(max(file.seek(0, io.SEEK_END) - _ZIP_END_BYTES, 0))
+    ends_as_zip = file.read(4) == b"PK\x05\x06"  # as the last part of a split one does
     file.seek(0)
-    if start.startswith((b"PK\x03\x04", b"PK\x05\x06", b"PK00PK")):
+    if ends_as_zip or start.startswith((b"PK\x03\x04", b"PK00PK")):
         return zip_entries(file, limits)
     for mark, what in _UNREAD_FORMATS.items():
         if start.startswith(mark):

@@ -77,7 +77,7 @@ class Runner:
             logger.warning("Job %s failed: %s", job.id, error)
             store.finish(job.id, "failed", error)
         except Exception:
-            if store.table.select("id = ? AND state = 'running'", job.id):  # or its files are gone
+            if store.is_running(job.id):  # Otherwise it was ended, and its files went with it.
                 logger.exception("Job %s failed", job.id)
                 store.finish(job.id, "failed", internal_error())
         else:

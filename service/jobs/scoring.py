@@ -135,7 +135,7 @@ class Scoring:
 
     def _record(self, chunk: _Chunk, file: IO[bytes], **also: int) -> None:
         while not concurrent.futures.wait([chunk.results], timeout=0.1).done:
-            if self.stopping.is_set():
+            if self.stopping.is_set() or not self.store.is_running(self.job.id):
                 chunk.results.cancel()
                 raise Interrupted
         results = chunk.results.result()

@@ -63,6 +63,9 @@ class Store:
             "another key. GET /v1/jobs lists yours."
         )
 
+    def is_running(self, id: str) -> bool:
+        return bool(self.table.select("id = ? AND state = 'running'", id))
+
     def newest(self, owner: str | None, limit: int, offset: int) -> list[Job]:
         clauses = "owner IS ? ORDER BY created DESC LIMIT ? OFFSET ?"
         return self.table.select(clauses, owner, limit, offset)

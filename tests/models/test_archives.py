@@ -156,6 +156,13 @@ def test_a_zip_that_cannot_be_read_says_why(read, offset, value, cause):
         read(data)
 
 
+def test_the_last_part_of_a_split_zip_says_what_it_is(read):
+    data = bytearray(zip_of(FILES)[100:])
+    data[-18] = 1  # the number of this part
+    with pytest.raises(ArchiveError, match="split zip"):
+        read(data)
+
+
 def test_a_link_is_reported_and_not_followed(read):
     link = tarfile.TarInfo("link.png")
     link.type, link.linkname = tarfile.SYMTYPE, "1.png"

@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 
 import pytest
 
@@ -11,7 +12,6 @@ from support.jobs import (
     refusal,
     results,
     submit,
-    wait_for_progress,
 )
 from support.server import running_server, wait_until
 
@@ -40,7 +40,7 @@ def held_job(server, state, images):
     """A running job, of which a part is done."""
     (state / "gate").touch()
     path = submit(server, numbered(images * 10 + [images[0] + b"WAIT"] + images * 20))
-    wait_for_progress(server, path)
+    wait_until(lambda: server.client.get(path).json()["progress"]["done"] == 96)  # three chunks
     yield path
     server.client.delete(path)
     (state / "gate").unlink()
@@ -53,14 +53,14 @@ def leftovers(state):
 def test_a_job_gives_each_image_its_answer_in_order(server, state, images, assert_answers):
     files = [(f"ü/{number % 7}.png", image) for number, image in enumerate(images * 20)]
     archive = tar_of([("notes.txt", b"hello"), ("bad.png", images[0][:50]), *files], "gz")
-    path = submit(server, archive, top_k=2, false_flag_rate=0.4, input="monday")
+    path = submit(server, archive, false_flag_rate=0.4, input="monday")
     job = ended(server, path)
     bad, *lines = results(server, path)
 
     assert (bad["input"], bad["error"]["code"]) == ("bad.png", "invalid_image")
     for line, (name, image) in zip(lines, files, strict=True):
         assert_answers(line, image)
-        assert (line["input"], len(line["top"])) == (name, 2)
+        assert line["input"] == name
     flagged = sum(line["ood_p_value"] <= 0.4 for line in lines)
     assert 0 < flagged < 240
     assert (job["state"], job["input"], job["error"]) == ("succeeded", "monday", None)
@@ -74,7 +74,7 @@ def test_a_job_gives_each_image_its_answer_in_order(server, state, images, asser
 
 
 def test_csv_holds_the_same_results_and_no_formula(server, images):
-    path = submit(server, zip_of([("=1+1.png", images[0]), ('a,"b"\n.png', images[1])]))
+    path = submit(server, zip_of([("=1+1.png", images[0]), ('a,"b"\n.png', images[1])]), top_k=2)
     ended(server, path)
     by_query = server.client.get(f"{path}/results?format=csv")
     assert (
@@ -82,6 +82,7 @@ def test_csv_holds_the_same_results_and_no_formula(server, images):
     )
     rows = list(csv.DictReader(io.StringIO(by_query.text)))
     assert [row["input"] for row in rows] == ["'=1+1.png", 'a,"b"\n.png']
+    assert [len(json.loads(row["top"])) for row in rows] == [2, 2]
     assert [row["id"] for row in rows] == [line["id"] for line in results(server, path)]
 
 
@@ -143,7 +144,7 @@ def test_a_cancelled_job_keeps_its_results_so_far(server, held_job):
     assert refusal(server.client.get(f"{held_job}/results")) == (409, "job_incomplete")
     job = server.client.post(f"{held_job}/cancel").json()
     assert job["state"] == "cancelled"
-    assert 0 < job["progress"]["done"] <= 120
+    assert job["progress"]["done"] == 96
     assert refusal(server.client.get(f"{held_job}/results")) == (409, "job_incomplete")
     names = [line["input"] for line in results(server, held_job, partial=True)]
     assert names == [f"{number}.png" for number in range(job["progress"]["done"])]

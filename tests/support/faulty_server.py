@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from laplace_serve.cli.main import main
@@ -19,8 +20,11 @@ prepare = Preprocessing.prepare
 def faulty_prepare(self, image, **options):
     if image.endswith(b"FATAL"):
         os.kill(os.getpid(), signal.SIGKILL)
-    while image.endswith(b"WAIT") and Path(os.environ["GATE"]).exists():
-        time.sleep(0.005)
+    if image.endswith(b"WAIT"):
+        # By this very file, since the next test may make a new one before the next look.
+        with suppress(FileNotFoundError), Path(os.environ["GATE"]).open() as gate:
+            while os.fstat(gate.fileno()).st_nlink:
+                time.sleep(0.005)
     return prepare(self, image, **options)
 
 
