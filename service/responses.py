@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Match
 from starlette.types import Scope
 
 from ..models.errors import LaplaceServeError
@@ -50,10 +51,16 @@ async def _respond(request: Request, error: Exception) -> Response:
     if error.status_code == 404:
         return _error(scope, 404, "not_found", f"There is no route {path}. /docs lists the routes.")
     if error.status_code == 405:
-        allowed = (error.headers or {}).get("Allow")
+        allowed = _allowed_methods(request)
         message = f"{path} does not take {request.method}. Use {allowed}."
-        return _error(scope, 405, "method_not_allowed", message, error.headers)
+        return _error(scope, 405, "method_not_allowed", message, {"Allow": allowed})
     return _error(scope, error.status_code, "http_error", error.detail, error.headers)
+
+
+def _allowed_methods(request: Request) -> str:
+    """Starlette names only those of the first route that has the path."""
+    routes = [each for each in request.app.routes if each.matches(request.scope)[0] != Match.NONE]
+    return ", ".join(sorted({method for route in routes for method in route.methods}))
 
 
 def _error(

@@ -96,12 +96,17 @@ class Runner:
 
     def _predictor(self, job: Job) -> Predictor:
         async def serving() -> Predictor | None:
-            return next((each for each in self._core.models if each.version == job.version), None)
+            by_key = {(each.name, each.version): each for each in self._core.models}
+            return by_key.get((job.model, job.version))
 
+        if predictor := asyncio.run_coroutine_threadsafe(serving(), self._loop).result():
+            return predictor
         settings = self._core.settings
-        return asyncio.run_coroutine_threadsafe(serving(), self._loop).result() or Predictor.load(
+        predictor = Predictor.load(
             self._store.snapshot(job.version),
             device=settings.device,
             engine=settings.engine,
             threads=settings.engine_threads,
         )
+        predictor.name = job.model  # In a repository, the folder names the model.
+        return predictor
