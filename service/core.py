@@ -4,7 +4,7 @@ from .admission import Admission
 from .capacity import Capacity, uses_gpu
 from .catalog import Models
 from .metrics import Metrics
-from .scheduler import Scheduler
+from .scheduler import Observer, Scheduler
 from .settings import Settings
 
 
@@ -14,10 +14,12 @@ class Core:
         self.models = models
         self.admission = Admission(settings.max_queue_images, settings.max_queue_bytes)
         self.metrics = Metrics(self.admission, models)
+        self.observers: list[Observer] = [self.metrics.observe]
+        self.keep_originals = False  # whether observers get each live item's file
         self.scheduler = Scheduler(
             Capacity.plan(settings, on_gpu=any(map(uses_gpu, models))),
             max_pixels=settings.max_pixels,
-            observer=self.metrics.observe,
+            observers=self.observers,
         )
         # From the signal to stop onwards. Requests are still answered, but /readyz fails.
         self.draining = False

@@ -29,6 +29,10 @@ class Item:
     input: str | None = None
     top_k: int = TOP_K
     false_flag_rate: float | None = None
+    source: str = ""  # a metric label: one of a capped set
+    background: bool = field(init=False, default=False)
+    # The uploaded file, for observers. Only of a live item, if the core keeps originals.
+    original: bytes | None = field(init=False, default=None)
     request_id: str | None = field(init=False, default_factory=request_id.get)
     outcome: "asyncio.Future[Outcome]" = field(
         init=False, default_factory=lambda: asyncio.get_running_loop().create_future()
@@ -36,7 +40,7 @@ class Item:
 
     def finish(self, outcome: Outcome) -> None:
         """The first outcome stands. An item that is finished early is dropped unscored."""
-        self.image = None
+        self.image = self.original = None
         if not self.outcome.done():
             self.outcome.set_result(outcome)
 

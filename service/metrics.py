@@ -17,6 +17,7 @@ from ..models.predictor import Predictor
 from ..models.results import Prediction
 from .admission import Admission
 from .catalog import Models
+from .items import Item
 
 _MODEL_LABELS = ("model", "version")
 # Their series stay, so that a scrape after a swap still sees their last images.
@@ -60,7 +61,12 @@ class Metrics:
             for metric in self._by_version:
                 metric.remove(*labels)
 
-    def observe(self, predictor: Predictor, predictions: Sequence[Prediction]) -> None:
+    def versions(self) -> list[tuple[str, str]]:
+        """The models and versions whose series are kept."""
+        return list(self._series)
+
+    def observe(self, predictor: Predictor, scored: Sequence[tuple[Item, Prediction]]) -> None:
+        predictions = [prediction for _, prediction in scored]
         labels = (predictor.name, predictor.version)
         is_new = labels not in self._series
         self._open_series(labels)

@@ -5,6 +5,7 @@ and a lone image is decoded and scored by the same thread, with no wait for comp
 """
 
 import asyncio
+import logging
 import math
 import threading
 import time
@@ -23,11 +24,13 @@ from .capacity import Capacity
 from .errors import ShuttingDownError
 from .items import Item, Outcome, prepare, score
 
+logger = logging.getLogger(__name__)
+
 # How long a decoded image may wait while others that are already queued are decoded for its batch.
 _FILL_SECONDS = 0.01
 
-# Told of each batch's predictions, on the event loop.
-Observer = Callable[[Predictor, Sequence[Prediction]], None]
+# Told of each batch's predictions, on the event loop, just before their items are finished.
+Observer = Callable[[Predictor, Sequence[tuple[Item, Prediction]]], None]
 
 
 class _Decoded(NamedTuple):
@@ -58,10 +61,12 @@ class _Lane:
 class Scheduler:
     """Knows no transport. Callers bound what they submit: live requests do so by `Admission`."""
 
-    def __init__(self, capacity: Capacity, *, max_pixels: int, observer: Observer) -> None:
+    def __init__(
+        self, capacity: Capacity, *, max_pixels: int, observers: Sequence[Observer]
+    ) -> None:
         self.capacity = capacity
         self._max_pixels = max_pixels
-        self._observer = observer
+        self._observers = observers
         self._threads: list[threading.Thread] = []
         self._changed = threading.Condition(threading.Lock())  # guards all that follows
         self._live, self._background = _Lane(), _Lane()
@@ -77,6 +82,8 @@ class Scheduler:
 
     def submit(self, items: Sequence[Item], *, background: bool = False) -> None:
         """Queue the items. Background ones are taken up only while no live one waits."""
+        for item in items:
+            item.background = background
         with self._changed:
             if not self._closed:
                 (self._background if background else self._live).undecoded.extend(items)
@@ -150,10 +157,15 @@ class Scheduler:
             self._free_engines += 1
 
     def _deliver(self, items: list[Item], outcomes: list[Outcome]) -> None:
-        for item, outcome in zip(items, outcomes, strict=True):
+        pairs = list(zip(items, outcomes, strict=True))
+        if scored := [(i, each) for i, each in pairs if not isinstance(each, LaplaceServeError)]:
+            for observer in self._observers:
+                try:
+                    observer(items[0].predictor, scored)
+                except Exception:  # Monitoring must not cost anyone an answer.
+                    logger.exception("Recording a batch failed")
+        for item, outcome in pairs:
             item.finish(outcome)
-        predictions = [each for each in outcomes if not isinstance(each, LaplaceServeError)]
-        self._observer(items[0].predictor, predictions)
 
 
 def _turn_away(items: Sequence[Item]) -> None:

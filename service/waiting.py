@@ -37,6 +37,10 @@ def submitted(core: Core, items: Sequence[Item], receive: Receive) -> Iterator[N
             pass
         abandon(ClientLeftError("The client left before its answer."))
 
+    if core.keep_originals:
+        for item in items:
+            item.original = item.image if isinstance(item.image, bytes) else None
+
     loop = asyncio.get_running_loop()
     deadline, watcher = loop.call_later(seconds, expire), loop.create_task(watch_client())
     try:

@@ -19,11 +19,11 @@ def run(live, background=()):
     """
     calls = []
 
-    def observe(predictor, predictions):
-        calls.append([prediction["input"] for prediction in predictions])
+    def observe(predictor, scored):
+        calls.append([prediction["input"] for _, prediction in scored])
 
     async def main():
-        scheduler = Scheduler(Capacity(1, 1, 4), max_pixels=10**6, observer=observe)
+        scheduler = Scheduler(Capacity(1, 1, 4), max_pixels=10**6, observers=[observe])
         later = [Item(*pair, f"background {index}") for index, pair in enumerate(background)]
         sooner = [Item(*pair, f"live {index}") for index, pair in enumerate(live)]
         scheduler.submit(later, background=True)
