@@ -1,0 +1,192 @@
+# Needs Prometheus 2.42 or later. docs/monitoring.md explains the drift rules,
+# and docs/runbook.md has an entry for each alert.
+groups:
+  - name: laplace-serve-drift
+    # The limit's budget is for 1,440 evaluations a day.
+    interval: 1m
+    rules:
+      # Not increase(): it extrapolates, which overstates the evidence, and it misses a new source's
+      # first images. A series that was born while its target was being scraped counts from zero.
+      - record: source:laplace_serve_predictions:count5m
+        expr: |
+          sum by (model, version, source) (
+            (
+              laplace_serve_predictions_total{traffic="live"}
+              and count_over_time(laplace_serve_predictions_total{traffic="live"}[5m])
+                < on (job, instance) group_left max by (job, instance) (sum_over_time(up[5m]))
+            )
+            or last_over_time(laplace_serve_predictions_total{traffic="live"}[5m])
+              - min_over_time(laplace_serve_predictions_total{traffic="live"}[5m])
+          )
+      - record: source:laplace_serve_ood_flags:count5m
+        expr: |
+          sum by (model, version, source) (
+            (
+              laplace_serve_ood_flags_total{traffic="live"}
+              and count_over_time(laplace_serve_ood_flags_total{traffic="live"}[5m])
+                < on (job, instance) group_left max by (job, instance) (sum_over_time(up[5m]))
+            )
+            or last_over_time(laplace_serve_ood_flags_total{traffic="live"}[5m])
+              - min_over_time(laplace_serve_ood_flags_total{traffic="live"}[5m])
+          )
+
+      # What is judged: all of a version's traffic (scope="model"), and each named source's.
+      - record: scope:laplace_serve_predictions:count5m
+        expr: sum by (model, version) (source:laplace_serve_predictions:count5m) > 0
+        labels: {scope: model}
+      - record: scope:laplace_serve_predictions:count5m
+        expr: source:laplace_serve_predictions:count5m{source!=""} > 0
+        labels: {scope: source}
+      - record: scope:laplace_serve_ood_flags:count5m
+        expr: sum by (model, version) (source:laplace_serve_ood_flags:count5m)
+        labels: {scope: model}
+      - record: scope:laplace_serve_ood_flags:count5m
+        expr: source:laplace_serve_ood_flags:count5m{source!=""}
+        labels: {scope: source}
+
+      - record: scope:laplace_serve_ood_flags:ratio5m
+        expr: scope:laplace_serve_ood_flags:count5m / scope:laplace_serve_predictions:count5m
+
+      # The terms of flag_limit in service/drift/formula.py, each with the labels of what is judged.
+      - record: scope:laplace_serve_drift:bound
+        expr: |
+          0 * scope:laplace_serve_predictions:count5m
+          + on (model, version) group_left
+            max by (model, version) (laplace_serve_false_flag_rate_bound)
+      - record: scope:laplace_serve_drift:burst
+        expr: |
+          0 * scope:laplace_serve_predictions:count5m
+          + on (model, version) group_left
+            max by (model, version) (laplace_serve_drift_burst_images)
+      - record: scope:laplace_serve_drift:z_squared
+        expr: |
+          0 * scope:laplace_serve_predictions:count5m + 17.57
+          + on (model, version, scope) group_left 2 * ln(
+            2 * count by (model, version, scope) (scope:laplace_serve_predictions:count5m{scope="source"})
+            or count by (model, version, scope) (scope:laplace_serve_predictions:count5m{scope="model"})
+          )
+      - record: scope:laplace_serve_ood_flags:limit_ratio5m
+        expr: |
+          clamp_max(
+            (
+              scope:laplace_serve_predictions:count5m * scope:laplace_serve_drift:bound
+              + sqrt(
+                scope:laplace_serve_drift:z_squared * scope:laplace_serve_drift:burst
+                * scope:laplace_serve_predictions:count5m
+                * scope:laplace_serve_drift:bound * (1 - scope:laplace_serve_drift:bound)
+              )
+              + scope:laplace_serve_drift:burst * (
+                (scope:laplace_serve_drift:z_squared - 1)
+                * clamp_min(1 - 2 * scope:laplace_serve_drift:bound, 0) / 6
+                + 0.5
+              )
+            ) / scope:laplace_serve_predictions:count5m,
+            1
+          )
+
+      # These start above the limit and end only at the lower bound, so that they do not flap.
+      - alert: LaplaceServeDrift
+        expr: |
+          scope:laplace_serve_ood_flags:ratio5m{scope="model"} > scope:laplace_serve_ood_flags:limit_ratio5m
+          or scope:laplace_serve_ood_flags:ratio5m{scope="model"} > scope:laplace_serve_drift:bound
+            and on (model, version) ALERTS{alertname="LaplaceServeDrift", alertstate="firing"}
+        for: 1m
+        keep_firing_for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the images for {{ $labels.model }} are flagged
+            as out of distribution.
+          runbook: docs/runbook.md#laplaceservedrift
+      - alert: LaplaceServeSourceDrift
+        expr: |
+          scope:laplace_serve_ood_flags:ratio5m{scope="source"} > scope:laplace_serve_ood_flags:limit_ratio5m
+          or scope:laplace_serve_ood_flags:ratio5m{scope="source"} > scope:laplace_serve_drift:bound
+            and on (model, version, source) ALERTS{alertname="LaplaceServeSourceDrift", alertstate="firing"}
+        for: 1m
+        keep_firing_for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the images from {{ $labels.source }} for
+            {{ $labels.model }} are flagged as out of distribution.
+          runbook: docs/runbook.md#laplaceservesourcedrift
+
+  # Each share also needs a count, so that one fault on an idle server wakes nobody.
+  - name: laplace-serve-health
+    rules:
+      - alert: LaplaceServeDown
+        expr: up{job=~"laplace-serve.*"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Prometheus cannot scrape {{ $labels.instance }}.
+          runbook: docs/runbook.md#laplaceservedown
+      - alert: LaplaceServeMissing
+        expr: absent(up{job=~"laplace-serve.*"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Prometheus knows of no laplace-serve target.
+          runbook: docs/runbook.md#laplaceservemissing
+      - alert: LaplaceServeErrors
+        expr: |
+          (sum by (job) (increase(laplace_serve_requests_total{status=~"5.."}[5m])) >= 5)
+          / sum by (job) (increase(laplace_serve_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail in the server."
+          runbook: docs/runbook.md#laplaceserveerrors
+      # A batch answers 200 even if every image in it fails.
+      - alert: LaplaceServeImageErrors
+        expr: |
+          (sum by (model) (increase(laplace_serve_image_errors_total[5m])) >= 5)
+          / (
+            sum by (model) (increase(laplace_serve_image_errors_total[5m]))
+            + sum by (model) (increase(laplace_serve_predictions_total[5m]))
+          ) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the images for {{ $labels.model }} get no answer.
+          runbook: docs/runbook.md#laplaceserveimageerrors
+      - alert: LaplaceServeSlow
+        expr: |
+          histogram_quantile(
+            0.95,
+            sum by (model, le) (rate(laplace_serve_stage_duration_seconds_bucket{stage="total"}[5m]))
+          ) > 1
+          and sum by (model) (increase(laplace_serve_stage_duration_seconds_count{stage="total"}[5m])) >= 20
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            One image in 20 for {{ $labels.model }} takes {{ $value | humanizeDuration }} or more.
+          runbook: docs/runbook.md#laplaceserveslow
+      - alert: LaplaceServeQueueFull
+        expr: |
+          avg_over_time(laplace_serve_queue_images[5m]) / laplace_serve_queue_limit_images > 0.8
+          or avg_over_time(laplace_serve_queue_bytes[5m]) / laplace_serve_queue_limit_bytes > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The queue of {{ $labels.instance }} is {{ $value | humanizePercentage }} full.
+          runbook: docs/runbook.md#laplaceservequeuefull
+      - alert: LaplaceServeOverloaded
+        expr: |
+          (sum by (job) (increase(laplace_serve_errors_total{code="overloaded"}[5m])) >= 5)
+          / sum by (job) (increase(laplace_serve_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests are refused for lack of capacity."
+          runbook: docs/runbook.md#laplaceserveoverloaded
+      - alert: LaplaceServeLoadFailing
+        expr: max by (model) (laplace_serve_model_load_failing) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The bundle that should serve {{ $labels.model }} does not load.
+          runbook: docs/runbook.md#laplaceserveloadfailing
