@@ -49,6 +49,13 @@ def serve(
         str | None, _option("json or text.", "text on a terminal, else json", _ACCESS)
     ] = None,
     access_log: Annotated[bool | None, _option("Log a line a request.", "on", _ACCESS)] = None,
+    sources: Annotated[
+        str | None, _option("Those with series, as in gate,dock.", "the first seen", "Metrics")
+    ] = None,
+    max_sources: Annotated[int | None, _option("With no --sources.", "20", "Metrics")] = None,
+    max_class_series: Annotated[
+        int | None, _option("A model's first classes, counted by name.", "100", "Metrics")
+    ] = None,
     state_dir: Annotated[
         Path | None, _option("Where jobs are kept.", "under ~/.local/state/laplace-serve", _JOBS)
     ] = None,
@@ -65,6 +72,12 @@ def serve(
     ] = None,
     archive_timeout: Annotated[
         float | None, _option("Seconds for an archive to arrive.", "3600", _JOBS)
+    ] = None,
+    drift_burst: Annotated[
+        float | None, _option("Images that come as one run of near copies.", "1", "Drift")
+    ] = None,
+    drift_margin: Annotated[
+        float | None, _option("A share of extra flags that is not drift, as in 0.02.", "0", "Drift")
     ] = None,
     workers: Annotated[
         int | None, _option("Threads that decode and score.", "one a CPU", _THREADS)

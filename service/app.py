@@ -10,8 +10,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .access import add_access_control
 from .core import Core
 from .descriptions import add_description_routes
+from .drift import add_drift_routes
 from .jobs import Jobs, add_job_routes
 from .logs import RequestLog
+from .metrics import CountRequests
 from .oip import add_inference_routes
 from .pages import add_page_routes
 from .predictions import add_prediction_routes
@@ -21,6 +23,7 @@ from .responses import handle_errors
 
 def create_app(core: Core) -> FastAPI:
     jobs = Jobs(core)
+    core.metrics.count_jobs = jobs.counts
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -42,6 +45,7 @@ def create_app(core: Core) -> FastAPI:
     add_prediction_routes(app, core)  # First, because routes are tried in order.
     add_inference_routes(app, core)
     add_description_routes(app, core)
+    add_drift_routes(app, core)
     add_job_routes(app, jobs)
     add_page_routes(app, core)
     add_probe_routes(app, core)
@@ -50,7 +54,8 @@ def create_app(core: Core) -> FastAPI:
     app.add_middleware(_CloseWhenDraining, core=core)
     add_access_control(app, core)
     # Outside FastAPI's own outermost layer, so that its reply to a crash gets the request id too.
-    app.middleware_stack = RequestLog(app.build_middleware_stack(), core.settings)
+    counted = CountRequests(app.build_middleware_stack(), app, core.metrics.registry)
+    app.middleware_stack = RequestLog(counted, core.settings)
     return app
 
 

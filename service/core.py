@@ -13,7 +13,7 @@ class Core:
         self.settings = settings
         self.models = models
         self.admission = Admission(settings.max_queue_images, settings.max_queue_bytes)
-        self.metrics = Metrics(self.admission, models)
+        self.metrics = Metrics(settings, self.admission, models)
         self.observers: list[Observer] = [self.metrics.observe]
         self.keep_originals = False  # whether observers get each live item's file
         self.scheduler = Scheduler(

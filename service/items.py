@@ -12,6 +12,7 @@ from ..models.predictor import TOP_K, Predictor
 from ..models.results import Prediction
 from .errors import internal_error
 from .request_ids import request_id
+from .sources import UNNAMED
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +30,15 @@ class Item:
     input: str | None = None
     top_k: int = TOP_K
     false_flag_rate: float | None = None
-    source: str = ""  # a metric label: one of a capped set
+    source: str = field(default=UNNAMED, kw_only=True)  # a metric label: one of a capped set
     background: bool = field(init=False, default=False)
     # The uploaded file, for observers. Only of a live item, if the core keeps originals.
     original: bytes | None = field(init=False, default=None)
+    # Noted by the scheduler, on the monotonic clock.
+    submitted_at: float = field(init=False, default=0)
+    decode_seconds: float = field(init=False, default=0)
+    queue_seconds: float = field(init=False, default=0)  # both for decoding and for the engine
+    inference_seconds: float = field(init=False, default=0)  # of its whole batch
     request_id: str | None = field(init=False, default_factory=request_id.get)
     outcome: "asyncio.Future[Outcome]" = field(
         init=False, default_factory=lambda: asyncio.get_running_loop().create_future()

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from ..models.predictor import TOP_K
 from ..models.results import Failure, Prediction, Problem
+from .sources import MAX_SOURCE_LENGTH
 
 NDJSON = "application/x-ndjson"
 
@@ -50,6 +51,11 @@ _OPTIONS = {
         "exclusiveMinimum": 0,
         "exclusiveMaximum": 1,
         "description": "The share of in-distribution images to flag, in place of the bundle's own.",
+    },
+    "source": {
+        "type": "string",
+        "maxLength": MAX_SOURCE_LENGTH,
+        "description": "The camera or client that the images come from, for the metrics.",
     },
 }
 _VERSION = {"type": "string", "description": "Answer with this version of the model, or 404."}

@@ -7,20 +7,23 @@ from urllib.parse import parse_qsl
 from ..models.errors import SettingsError
 from ..models.predictor import TOP_K, Predictor
 from .errors import InvalidRequestError, closest, quoted
+from .sources import UNNAMED, source_name
 
 
 class Options(NamedTuple):
     top_k: int = TOP_K
     false_flag_rate: float | None = None
+    source: str = UNNAMED
 
 
 _QUERY_NAMES = (*Options._fields, "input", "version")
+NOT_SLIPS = {"resource"}  # Close to one of ours, but a word that gateways use.
 
 
 def read_query(query_string: bytes) -> dict[str, str]:
     query = dict(parse_qsl(query_string.decode(errors="replace"))) if query_string else {}
     # Gateways add parameters of their own, so only what looks like a slip is refused.
-    for name in query.keys() - _QUERY_NAMES:
+    for name in query.keys() - _QUERY_NAMES - NOT_SLIPS:
         if meant := closest(name, _QUERY_NAMES):
             raise InvalidRequestError(
                 f"There is no query parameter {quoted(name)}. Did you mean {meant!r}?"
@@ -42,7 +45,11 @@ def read_options(given: dict[str, Any], predictor: Predictor) -> Options:
             predictor.check_rate(rate)
         except SettingsError as error:
             raise InvalidRequestError(str(error)) from None
-    return Options(top_k, rate)
+    try:
+        source = source_name(given["source"]) if "source" in given else UNNAMED
+    except ValueError as error:
+        raise InvalidRequestError(f"{error}.") from None
+    return Options(top_k, rate, source)
 
 
 def _number(given: dict[str, Any], name: str) -> float:

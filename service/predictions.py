@@ -40,8 +40,8 @@ class PlainRoute(APIRoute):
 def add_prediction_routes(app: FastAPI, core: Core) -> None:
     async def predict(request: Request) -> Response:
         with core.admission.ticket() as ticket:
-            items = await _read_items(core, request, ticket, batch=False)
-            with submitted(core, items, request.receive):
+            items, source = await _read_items(core, request, ticket, batch=False)
+            with submitted(core, items, source, request.receive):
                 outcome = await items[0].outcome
         if isinstance(outcome, LaplaceServeError):
             return error_response(outcome)
@@ -50,8 +50,8 @@ def add_prediction_routes(app: FastAPI, core: Core) -> None:
     async def predict_batch(request: Request) -> Response:
         with ExitStack() as held:
             ticket = held.enter_context(core.admission.ticket())
-            items = await _read_items(core, request, ticket, batch=True)
-            held.enter_context(submitted(core, items, request.receive))
+            items, source = await _read_items(core, request, ticket, batch=True)
+            held.enter_context(submitted(core, items, source, request.receive))
             if NDJSON in request.headers.get("accept", "").lower():
                 patience = core.settings.request_timeout + core.settings.idle_timeout
                 return _Lines(items, held.pop_all(), patience)
@@ -72,7 +72,10 @@ def add_prediction_routes(app: FastAPI, core: Core) -> None:
             )
 
 
-async def _read_items(core: Core, request: Request, ticket: Ticket, *, batch: bool) -> list[Item]:
+async def _read_items(
+    core: Core, request: Request, ticket: Ticket, *, batch: bool
+) -> tuple[list[Item], str]:
+    """The items, and the source that the request names."""
     query = read_query(request.scope["query_string"])
     predictor = await core.models.find(request.path_params.get("name"), query.get("version"))
     options = read_options(query, predictor)  # A bad query is refused before the upload.
@@ -89,13 +92,14 @@ async def _read_items(core: Core, request: Request, ticket: Ticket, *, batch: bo
 
     items = []
     for name, image in contents.uploads:
-        item = Item(predictor, None, name if batch else query.get("input", name), *options)
+        input = name if batch else query.get("input", name)
+        item = Item(predictor, None, input, options.top_k, options.false_flag_rate)
         if isinstance(image, bytes):
             item.image = image
         else:
             item.finish(image)
         items.append(item)
-    return items
+    return items, options.source
 
 
 def _result(item: Item, outcome: Outcome) -> Any:

@@ -10,10 +10,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Match
-from starlette.types import Scope
+from starlette.types import Receive, Scope, Send
 
 from ..models.errors import LaplaceServeError
 from .errors import InvalidRequestError, ServiceError, internal_error, quoted, status_of
+
+ROUTER_CODES = ("not_found", "method_not_allowed")
+_CODE = "laplace_serve.error_code"
 
 
 def json_response(
@@ -30,6 +33,11 @@ def error_response(error: LaplaceServeError) -> Response:
 def error_response_for(scope: Scope, error: LaplaceServeError) -> Response:
     headers = error.headers if isinstance(error, ServiceError) else None
     return _error(scope, status_of(error), error.code, str(error), headers)
+
+
+def error_code(scope: Scope) -> str | None:
+    """Of the error reply that this request was sent, if any."""
+    return scope.get(_CODE)
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -69,4 +77,14 @@ def _error(
     # Clients of the Open Inference Protocol read an error only as plain text.
     is_plain = f"{scope['path']}/".startswith("/v2/")
     problem = message if is_plain else {"code": code, "message": message}
-    return json_response({"error": problem}, status, headers)
+    response = _ErrorResponse(orjson.dumps({"error": problem}), status, headers, "application/json")
+    response.code = code
+    return response
+
+
+class _ErrorResponse(Response):
+    code: str
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[_CODE] = self.code
+        await super().__call__(scope, receive, send)

@@ -82,8 +82,9 @@ class Scheduler:
 
     def submit(self, items: Sequence[Item], *, background: bool = False) -> None:
         """Queue the items. Background ones are taken up only while no live one waits."""
+        now = time.monotonic()
         for item in items:
-            item.background = background
+            item.background, item.submitted_at = background, now
         with self._changed:
             if not self._closed:
                 (self._background if background else self._live).undecoded.extend(items)
@@ -138,7 +139,10 @@ class Scheduler:
         return partial(self._decode, lane, lane.undecoded.popleft()) if lane.undecoded else None
 
     def _decode(self, lane: _Lane, item: Item) -> None:
+        began = time.monotonic()
         pixels = prepare(item, max_pixels=self._max_pixels)
+        ended = time.monotonic()
+        item.decode_seconds = ended - began
         if isinstance(pixels, LaplaceServeError):
             self._loop.call_soon_threadsafe(item.finish, pixels)
         elif pixels is not None:
@@ -146,12 +150,17 @@ class Scheduler:
                 if self._closed:
                     self._loop.call_soon_threadsafe(_turn_away, [item])
                 else:
-                    lane.decoded.append(_Decoded(item, pixels, time.monotonic()))
+                    lane.decoded.append(_Decoded(item, pixels, ended))
 
     def _score(self, batch: list[_Decoded]) -> None:
         if wanted := [entry for entry in batch if not entry.item.outcome.done()]:
             items = [entry.item for entry in wanted]
+            began = time.monotonic()
             outcomes = score(items, [entry.pixels for entry in wanted])
+            seconds = time.monotonic() - began
+            for item in items:
+                item.queue_seconds = began - item.submitted_at - item.decode_seconds
+                item.inference_seconds = seconds
             self._loop.call_soon_threadsafe(self._deliver, items, outcomes)
         with self._changed:
             self._free_engines += 1

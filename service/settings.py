@@ -7,13 +7,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, Field, PositiveInt, SecretStr, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from ..models.choices import EngineName
 from ..models.errors import SettingsError
 from ..models.io.images import MAX_PIXELS
 from .keys import keys_in_file, keys_in_list
+from .sources import source_names
 
 PREFIX = "LAPLACE_SERVE_"
 DEFAULT_PORT = 8000
@@ -50,6 +59,10 @@ class Settings(BaseSettings):
     open_metrics: bool = False
     open_docs: bool = False
 
+    sources: Annotated[tuple[str, ...], NoDecode, BeforeValidator(source_names)] = ()
+    max_sources: Annotated[int, Field(ge=0)] = 20
+    max_class_series: Annotated[int, Field(ge=0)] = 100
+
     state_dir: Path | None = None
     max_archive_bytes: Bytes = ByteSize(8 * 2**30)
     max_archive_entries: PositiveInt = 1_000_000
@@ -57,6 +70,9 @@ class Settings(BaseSettings):
     max_jobs: Annotated[int, Field(ge=0)] = 100
     job_retention: Seconds = 7 * 24 * 3600
     archive_timeout: Seconds = 3600
+
+    drift_burst: Annotated[float, Field(ge=1)] = 1
+    drift_margin: Annotated[float, Field(ge=0, lt=1)] = 0
 
     # None follows the processors, the device and the model: see capacity.py.
     workers: PositiveInt | None = None
@@ -147,4 +163,6 @@ def _explain(fault: Any, given: dict[str, Any]) -> str:
     if fault["type"] == "missing":
         return f"Name what to serve: laplace-serve serve BUNDLE, or set {variable(setting)}."
     source = f"--{setting.replace('_', '-')}" if setting in given else variable(setting)
+    if fault["type"] == "value_error":
+        return f"In {source}, {fault['ctx']['error']}."
     return f"{source} is {fault['input']!r}: {fault['msg'][0].lower()}{fault['msg'][1:]}."

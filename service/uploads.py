@@ -21,6 +21,7 @@ _DATA_URL_START = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _IMAGE_KEYS = ("image", "input", "id")
 _SPARE_FIELDS = 64
+_OPTION_BYTES = 1024  # More than any valid value has.
 
 _HOW_TO_SEND_ONE = (
     'Send the image as the body, as the multipart field "file", or as JSON {"image": base64}.'
@@ -66,7 +67,7 @@ def _from_multipart(body: bytes, content_type: str, batch: bool, max_images: int
         if name in ("file", "files", "files[]"):
             uploads.append(Upload(filename or None, content))
         elif name in Options._fields:
-            options[name] = content[:100].decode(errors="replace")
+            options[name] = content[:_OPTION_BYTES].decode(errors="replace")
         else:
             raise InvalidRequestError(
                 f"The form has an unknown field {quoted(name)}. {_how_to_send(batch)}"

@@ -13,7 +13,7 @@ from .items import Item
 
 
 @contextmanager
-def submitted(core: Core, items: Sequence[Item], receive: Receive) -> Iterator[None]:
+def submitted(core: Core, items: Sequence[Item], source: str, receive: Receive) -> Iterator[None]:
     """Queue the items of a request whose body has been read, and await them inside this block.
 
     Those still unanswered at the deadline, or when the client leaves, end with that error.
@@ -37,9 +37,11 @@ def submitted(core: Core, items: Sequence[Item], receive: Receive) -> Iterator[N
             pass
         abandon(ClientLeftError("The client left before its answer."))
 
-    if core.keep_originals:
-        for item in items:
-            item.original = item.image if isinstance(item.image, bytes) else None
+    label = core.metrics.sources.label(source)
+    for item in items:
+        item.source = label
+        if core.keep_originals and isinstance(item.image, bytes):
+            item.original = item.image
 
     loop = asyncio.get_running_loop()
     deadline, watcher = loop.call_later(seconds, expire), loop.create_task(watch_client())
@@ -50,3 +52,4 @@ def submitted(core: Core, items: Sequence[Item], receive: Receive) -> Iterator[N
         deadline.cancel()
         watcher.cancel()
         abandon(ClientLeftError("The request ended before its answer."))
+        core.metrics.count_image_errors(items)

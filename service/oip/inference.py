@@ -56,7 +56,7 @@ async def infer(core: Core, request: Request) -> Response:
         ticket.take(images=len(inference.images))
         items = [_item(predictor, image, inference.options) for image in inference.images]
         inference.images.clear()  # Each file is then freed once it is decoded.
-        with submitted(core, items, request.receive):
+        with submitted(core, items, inference.options.source, request.receive):
             outcomes = [await item.outcome for item in items]
     if error := _overall_error(outcomes, reported="error" in inference.outputs):
         return error_response_for(request.scope, error)
@@ -86,7 +86,7 @@ async def _receive(core: Core, request: Request, ticket: Ticket, predictor: Pred
 
 
 def _item(predictor: Predictor, image: Image, options: Options) -> Item:
-    item = Item(predictor, None, None, *options)
+    item = Item(predictor, None, None, options.top_k, options.false_flag_rate)
     if isinstance(image, ImageError):
         item.finish(image)
     else:

@@ -46,6 +46,7 @@ class RequestParameters(_Strict):
     binary_data_output: bool | None = Field(None, description="Send outputs as binary tensors.")
     top_k: Option = Field(None, description="How many classes `top` lists.")
     false_flag_rate: Option = Field(None, description="In place of the bundle's own.")
+    source: Option = Field(None, description="The camera or client, for the metrics.")
 
 
 class InferenceRequest(_Strict):

@@ -9,6 +9,7 @@ import orjson
 from pydantic import BaseModel, ValidationError
 
 from ..errors import BodyTooLargeError, InvalidRequestError, MalformedBodyError, closest, quoted
+from ..options import NOT_SLIPS
 from .messages import HEADER_LENGTH, InferenceRequest
 
 # About what a number in JSON takes while it is parsed, as a node, an object and a list entry.
@@ -111,5 +112,5 @@ def _check_extra_fields(message: BaseModel) -> None:
                 "Send tensors in the body, and ask for the output 'top' to rank the classes."
             )
         meant = closest(name, type(message).model_fields)
-        if meant and meant not in message.model_fields_set:
+        if meant and meant not in message.model_fields_set and name not in NOT_SLIPS:
             raise InvalidRequestError(f"There is no field {quoted(name)}. Did you mean {meant!r}?")

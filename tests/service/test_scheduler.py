@@ -12,7 +12,7 @@ from laplace_serve.service.items import Item
 from laplace_serve.service.scheduler import Scheduler
 
 
-def run(live, background=()):
+def run(live, background=(), earlier_observers=()):
     """Queue (predictor, image) pairs before the one worker starts.
 
     Gives the outcomes, and the inputs of each engine call in order.
@@ -23,7 +23,8 @@ def run(live, background=()):
         calls.append([prediction["input"] for _, prediction in scored])
 
     async def main():
-        scheduler = Scheduler(Capacity(1, 1, 4), max_pixels=10**6, observers=[observe])
+        observers = [*earlier_observers, observe]
+        scheduler = Scheduler(Capacity(1, 1, 4), max_pixels=10**6, observers=observers)
         later = [Item(*pair, f"background {index}") for index, pair in enumerate(background)]
         sooner = [Item(*pair, f"live {index}") for index, pair in enumerate(live)]
         scheduler.submit(later, background=True)
@@ -89,3 +90,10 @@ def test_an_image_that_breaks_the_engine_fails_alone(predictor, images, assert_a
     assert_answers(after, images[1])
     assert isinstance(broken, ServiceError)
     assert "detail" not in str(broken)
+
+
+def test_an_observer_that_fails_costs_no_answer_and_no_other_observer(predictor, images, caplog):
+    (outcome,), calls = run([(predictor, images[0])], earlier_observers=[lambda *_: 1 / 0])
+    assert outcome["input"] == "live 0"
+    assert calls == [["live 0"]]
+    assert "ZeroDivisionError" in caplog.text

@@ -1,0 +1,141 @@
+"""The names, labels and help texts of the metrics, made afresh at each scrape."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from ..admission import Admission
+from ..catalog import Models
+from ..sources import UNNAMED
+from .histogram import Histogram
+from .series import Series
+
+Versions = Mapping[tuple[str, str], Series]
+
+_PREFIX = "laplace_serve_"
+_VERSION = ("model", "version")
+_HISTOGRAMS: tuple[tuple[str, str, Callable[[Series], Histogram]], ...] = (
+    ("confidence", "Calibrated confidence of live images.", attrgetter("confidence")),
+    ("ood_p_value", "OOD p-values of live images.", attrgetter("p_value")),
+    ("prediction_set_size", "Classes in a live image's prediction set.", attrgetter("set_size")),
+    ("batch_size", "Images scored together, live or of jobs.", attrgetter("batch_size")),
+)
+
+
+def counter(
+    name: str, help: str, labels: Sequence[str], values: Mapping[tuple[str, ...], float]
+) -> Metric:
+    family = CounterMetricFamily(_PREFIX + name, help, labels=labels)
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return family
+
+
+def gauge(
+    name: str, help: str, labels: Sequence[str], values: Mapping[tuple[str, ...], float]
+) -> Metric:
+    family = GaugeMetricFamily(_PREFIX + name, help, labels=labels)
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return family
+
+
+def histogram(
+    name: str, help: str, labels: Sequence[str], values: Mapping[tuple[str, ...], Histogram]
+) -> Metric:
+    family = HistogramMetricFamily(_PREFIX + name, help, labels=labels)
+    for key, value in values.items():
+        family.add_metric(key, value.buckets(), value.total)
+    return family
+
+
+def of_images(versions: Versions, sources: Iterable[str]) -> Iterator[Metric]:
+    # Every pair, also at 0: rate() cannot see the rise of a series that was absent before.
+    kinds = [("job", UNNAMED), *(("live", source) for source in sources)]
+    pairs = [(key, each, kind) for key, each in versions.items() for kind in kinds]
+    yield counter(
+        "predictions_total",
+        "Images scored.",
+        (*_VERSION, "traffic", "source"),
+        {key + kind: each.images[kind] for key, each, kind in pairs},
+    )
+    yield counter(
+        "ood_flags_total",
+        "Images flagged as out of distribution, at the bundle's own false-flag rate.",
+        (*_VERSION, "traffic", "source"),
+        {key + kind: each.flags[kind] for key, each, kind in pairs},
+    )
+    yield counter(
+        "predicted_classes_total",
+        "Live images by predicted class.",
+        (*_VERSION, "class_name"),
+        {(*key, name): n for key, each in versions.items() for name, n in each.classes().items()},
+    )
+    yield counter(
+        "image_errors_total",
+        "Live images that got an error for an answer.",
+        (*_VERSION, "code"),
+        {(*key, c): n for key, each in versions.items() for c, n in each.image_errors.items()},
+    )
+    for name, help, pick in _HISTOGRAMS:
+        yield histogram(name, help, _VERSION, {key: pick(each) for key, each in versions.items()})
+    yield histogram(
+        "stage_duration_seconds",
+        "Time that a live image spent in each stage.",
+        (*_VERSION, "stage"),
+        {(*key, stage): h for key, each in versions.items() for stage, h in each.stages.items()},
+    )
+
+
+def of_models(versions: Versions, models: Models) -> Iterator[Metric]:
+    yield gauge(
+        "false_flag_rate",
+        "The share of in-distribution images that the bundle is set to flag.",
+        _VERSION,
+        {key: each.false_flag_rate for key, each in versions.items()},
+    )
+    yield gauge(
+        "calibration_images",
+        "Held-out images that the OOD p-values are ranked among.",
+        _VERSION,
+        {key: each.calibration_images for key, each in versions.items()},
+    )
+    roles = dict.fromkeys(models.loaded(), "pinned")
+    roles |= {(each.name, each.version): "serving" for each in models}
+    loaded = [(key, each) for key, each in versions.items() if key in roles]
+    yield gauge(
+        "model_info",
+        "1 for each version in memory.",
+        (*_VERSION, "engine", "device", "role"),
+        {(*key, each.engine, each.device, roles[key]): 1 for key, each in loaded},
+    )
+    rollouts = models.rollouts()
+    yield counter(
+        "model_loads_total",
+        "Bundles loaded.",
+        ("model", "outcome"),
+        {(each.name, "success"): each.loader.successes for each in rollouts}
+        | {(each.name, "failure"): each.loader.failures for each in rollouts},
+    )
+    yield gauge(
+        "model_load_failing",
+        "1 while the bundle that should serve cannot be loaded.",
+        ("model",),
+        {(each.name,): bool(each.errors) for each in rollouts},
+    )
+
+
+def of_queue(admission: Admission) -> Iterator[Metric]:
+    for name, help, value in (
+        ("queue_images", "Images of the requests in progress.", admission.images),
+        ("queue_bytes", "Bytes of the requests in progress.", admission.size),
+        ("queue_limit_images", "The most images that the queue takes.", admission.max_images),
+        ("queue_limit_bytes", "The most bytes that the queue takes.", admission.max_bytes),
+    ):
+        yield gauge(name, help, (), {(): value})
