@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 _THREADS, _LIMITS, _TIMES = "Threads and batching", "Limits", "Times, in seconds"
 _MODELS, _ACCESS, _JOBS = "Models", "Access and logs", "Batch jobs"
+_FLAGGED = "Flagged images"
 
 
 def _option(help: str, default: str, panel: str | None = None, metavar: str | None = None) -> Any:
@@ -78,6 +79,16 @@ def serve(
     ] = None,
     drift_margin: Annotated[
         float | None, _option("A share of extra flags that is not drift, as in 0.02.", "0", "Drift")
+    ] = None,
+    flagged_dir: Annotated[
+        Path | None, _option("Keep the flagged live images here.", "none are kept", _FLAGGED)
+    ] = None,
+    max_flagged_bytes: Annotated[
+        str | None, _option("Past this, the oldest go.", "1GiB", _FLAGGED, "SIZE")
+    ] = None,
+    max_flagged_images: Annotated[int | None, _option("The same.", "10000", _FLAGGED)] = None,
+    flagged_retention: Annotated[
+        float | None, _option("Seconds that an image is kept.", "7 days", _FLAGGED)
     ] = None,
     workers: Annotated[
         int | None, _option("Threads that decode and score.", "one a CPU", _THREADS)

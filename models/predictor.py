@@ -2,7 +2,6 @@
 
 import math
 import os
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
@@ -15,6 +14,7 @@ from .engines import Engine, open_engine
 from .errors import ImageError, SettingsError
 from .head import Scores
 from .pipeline import run_in_order
+from .prediction_ids import make_id
 from .preprocessing import ImageInput
 from .results import ClassProbability, Failure, Prediction, failure
 
@@ -126,7 +126,7 @@ class Predictor:
         in_set = np.flatnonzero(scores.in_set[row])
         in_set = in_set[np.argsort(-probabilities[in_set], kind="stable")].tolist()
         return {
-            "id": uuid.uuid4().hex,
+            "id": make_id(self.name, self.version, index, float(probabilities[index])),
             "input": input,
             "label": self.classes[index],
             "class_index": index,

@@ -11,6 +11,8 @@ from .access import add_access_control
 from .core import Core
 from .descriptions import add_description_routes
 from .drift import add_drift_routes
+from .feedback import add_feedback_route
+from .flagged import Flagged, add_flagged_routes
 from .jobs import Jobs, add_job_routes
 from .logs import RequestLog
 from .metrics import CountRequests
@@ -23,13 +25,14 @@ from .responses import handle_errors
 
 def create_app(core: Core) -> FastAPI:
     jobs = Jobs(core)
+    flagged = Flagged(core)
     core.metrics.count_jobs = jobs.counts
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         core.scheduler.start()
         try:
-            async with core.models.watching(), jobs.running():
+            async with core.models.watching(), jobs.running(), flagged.running():
                 yield
         finally:
             await core.scheduler.stop()
@@ -47,6 +50,8 @@ def create_app(core: Core) -> FastAPI:
     add_description_routes(app, core)
     add_drift_routes(app, core)
     add_job_routes(app, jobs)
+    add_feedback_route(app, core, flagged)
+    add_flagged_routes(app, flagged)
     add_page_routes(app, core)
     add_probe_routes(app, core)
     handle_errors(app)

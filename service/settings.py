@@ -71,6 +71,11 @@ class Settings(BaseSettings):
     job_retention: Seconds = 7 * 24 * 3600
     archive_timeout: Seconds = 3600
 
+    flagged_dir: Path | None = None
+    max_flagged_bytes: Bytes = ByteSize(2**30)
+    max_flagged_images: PositiveInt = 10_000
+    flagged_retention: Seconds = 7 * 24 * 3600
+
     drift_burst: Annotated[float, Field(ge=1)] = 1
     drift_margin: Annotated[float, Field(ge=0, lt=1)] = 0
 
