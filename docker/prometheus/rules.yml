@@ -144,7 +144,7 @@ groups:
           (sum by (model) (increase(laplace_serve_image_errors_total[5m])) >= 5)
           / (
             sum by (model) (increase(laplace_serve_image_errors_total[5m]))
-            + sum by (model) (increase(laplace_serve_predictions_total[5m]))
+            + sum by (model) (increase(laplace_serve_predictions_total{traffic="live"}[5m]))
           ) > 0.1
         for: 10m
         labels: {severity: warning}

@@ -1,0 +1,193 @@
+# promtool test rules docker/prometheus/rules_test.yml
+# "0+200x30" is a counter that gains 200 a minute for 30 minutes.
+rule_files: [rules.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: drift fires, holds while the rate is between the bound and the limit, and ends
+    interval: 1m
+    input_series:
+      - &bound
+        series: laplace_serve_false_flag_rate_bound{model="m", version="v", instance="a"}
+        values: 0.06+0x60
+      - &burst
+        series: laplace_serve_drift_burst_images{model="m", version="v", instance="a"}
+        values: 1+0x60
+      - &images
+        series: laplace_serve_predictions_total{model="m", version="v", instance="a", traffic="live"}
+        values: 0+200x60
+      # 5% for ten minutes, 20% for five, 8% for twenty, and 5% again.
+      - series: laplace_serve_ood_flags_total{model="m", version="v", instance="a", traffic="live"}
+        values: 0+10x10 140+40x4 316+16x19 630+10x24
+    alert_rule_test:
+      - {alertname: LaplaceServeDrift, eval_time: 10m}
+      - alertname: LaplaceServeDrift
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {model: m, version: v, scope: model, severity: critical}
+            exp_annotations:
+              summary: 20% of the images for m are flagged as out of distribution.
+              runbook: docs/runbook.md#laplaceservedrift
+      - {alertname: LaplaceServeSourceDrift, eval_time: 15m}
+      - {alertname: LaplaceServeDrift, eval_time: 47m}
+    promql_expr_test:
+      - expr: sum(count_over_time(ALERTS{alertname="LaplaceServeDrift", alertstate="firing"}[20m30s]))
+        eval_time: 35m
+        exp_samples: [{value: 21}]
+
+  - name: the rate that holds an alert does not start one, and neither do jobs
+    interval: 1m
+    input_series:
+      - *bound
+      - *burst
+      - *images
+      - series: laplace_serve_ood_flags_total{model="m", version="v", instance="a", traffic="live"}
+        values: 0+16x30
+      - series: laplace_serve_predictions_total{model="m", version="v", instance="a", traffic="job"}
+        values: 0+900x30
+      - series: laplace_serve_ood_flags_total{model="m", version="v", instance="a", traffic="job"}
+        values: 0+900x30
+    promql_expr_test:
+      - &never_drift
+        expr: count_over_time(ALERTS{alertname=~".*Drift"}[1h])
+        eval_time: 30m
+        exp_samples: []
+
+  - name: no traffic and a few flagged images are not drift, whatever came before the first scrape
+    interval: 1m
+    input_series:
+      - *bound
+      - *burst
+      - series: laplace_serve_predictions_total{model="m", version="v", instance="a", traffic="live"}
+        values: 5000+0x10 5003+0x19
+      - series: laplace_serve_ood_flags_total{model="m", version="v", instance="a", traffic="live"}
+        values: 4000+0x10 4003+0x19
+      - series: up{instance="a"}
+        values: 1+0x30
+    promql_expr_test: [*never_drift]
+
+  - name: a restart drops a source and resets the rest, and old flags do not count again
+    interval: 1m
+    input_series:
+      - *bound
+      - *burst
+      - series: laplace_serve_predictions_total{model="m", version="v", instance="a", traffic="live"}
+        values: 9000+200x10 200+200x19
+      - series: laplace_serve_ood_flags_total{model="m", version="v", instance="a", traffic="live"}
+        values: 8000+10x10 10+10x19
+      - series: laplace_serve_predictions_total{model="m", version="v", instance="a", traffic="live", source="gate"}
+        values: 5000+0x10 stale
+      - series: laplace_serve_ood_flags_total{model="m", version="v", instance="a", traffic="live", source="gate"}
+        values: 4000+0x10 stale
+      - series: up{instance="a"}
+        values: 1+0x30
+    promql_expr_test: [*never_drift]
+
+  - name: a new source's one batch fires its own alert, though the model's rate hardly moves
+    interval: 1m
+    input_series:
+      - *bound
+      - *burst
+      - *images
+      - series: laplace_serve_ood_flags_total{model="m", version="v", instance="a", traffic="live"}
+        values: 0+10x30
+      - series: laplace_serve_predictions_total{model="m", version="v", instance="a", traffic="live", source="gate"}
+        values: _x10 20+0x20
+      - series: laplace_serve_ood_flags_total{model="m", version="v", instance="a", traffic="live", source="gate"}
+        values: _x10 16+0x20
+      - series: up{instance="a"}
+        values: 1+0x30
+    alert_rule_test:
+      - {alertname: LaplaceServeDrift, eval_time: 12m}
+      - alertname: LaplaceServeSourceDrift
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {model: m, version: v, scope: source, source: gate, severity: warning}
+            exp_annotations:
+              summary: 80% of the images from gate for m are flagged as out of distribution.
+              runbook: docs/runbook.md#laplaceservesourcedrift
+      - {alertname: LaplaceServeSourceDrift, eval_time: 25m}
+
+  - name: every health alert fires on a server in trouble
+    interval: 1m
+    input_series:
+      - {series: 'up{job="laplace-serve", instance="b"}', values: 0+0x20}
+      - {series: 'laplace_serve_requests_total{job="j", status="200"}', values: 0+90x20}
+      - {series: 'laplace_serve_requests_total{job="j", status="429"}', values: 0+5x20}
+      - {series: 'laplace_serve_requests_total{job="j", status="504"}', values: 0+5x20}
+      - {series: 'laplace_serve_errors_total{job="j", code="overloaded"}', values: 0+5x20}
+      - {series: 'laplace_serve_predictions_total{model="m", traffic="live"}', values: 0+80x20}
+      - {series: 'laplace_serve_predictions_total{model="m", traffic="job"}', values: 0+9000x20}
+      - {series: 'laplace_serve_image_errors_total{model="m", code="invalid_image"}', values: 0+20x20}
+      - {series: 'laplace_serve_stage_duration_seconds_bucket{model="m", stage="total", le="1.0"}', values: 0+60x20}
+      - {series: 'laplace_serve_stage_duration_seconds_bucket{model="m", stage="total", le="2.5"}', values: 0+80x20}
+      - {series: 'laplace_serve_stage_duration_seconds_bucket{model="m", stage="total", le="+Inf"}', values: 0+80x20}
+      - {series: 'laplace_serve_stage_duration_seconds_count{model="m", stage="total"}', values: 0+80x20}
+      - {series: 'laplace_serve_queue_images{instance="a"}', values: 900+0x20}
+      - {series: 'laplace_serve_queue_limit_images{instance="a"}', values: 1000+0x20}
+      - {series: 'laplace_serve_queue_bytes{instance="c"}', values: 900+0x20}
+      - {series: 'laplace_serve_queue_limit_bytes{instance="c"}', values: 1000+0x20}
+      - {series: 'laplace_serve_model_load_failing{model="m"}', values: 1+0x20}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="LaplaceServeDown"}', value: 1}
+          - {labels: '{alertname="LaplaceServeErrors"}', value: 1}
+          - {labels: '{alertname="LaplaceServeImageErrors"}', value: 1}
+          - {labels: '{alertname="LaplaceServeSlow"}', value: 1}
+          - {labels: '{alertname="LaplaceServeQueueFull"}', value: 2}
+          - {labels: '{alertname="LaplaceServeOverloaded"}', value: 1}
+          - {labels: '{alertname="LaplaceServeLoadFailing"}', value: 1}
+
+  - name: none fires for brief faults, clients' own mistakes or a small share of trouble
+    interval: 1m
+    input_series:
+      - {series: 'up{job="laplace-serve", instance="b"}', values: 1 0 0 1+0x20}
+      - {series: 'up{job="another"}', values: 0+0x20}
+      - {series: 'laplace_serve_requests_total{job="j", status="200"}', values: 0+900x20}
+      - {series: 'laplace_serve_requests_total{job="j", status="422"}', values: 0+50x20}
+      - {series: 'laplace_serve_requests_total{job="j", status="500"}', values: 0+5x20}
+      - {series: 'laplace_serve_errors_total{job="j", code="overloaded"}', values: 0+5x20}
+      - {series: 'laplace_serve_errors_total{job="j", code="invalid_image"}', values: 0+50x20}
+      - {series: 'laplace_serve_predictions_total{model="m", traffic="live"}', values: 0+900x20}
+      - {series: 'laplace_serve_image_errors_total{model="m", code="invalid_image"}', values: 0+50x20}
+      - {series: 'laplace_serve_stage_duration_seconds_bucket{model="m", stage="total", le="1.0"}', values: 0+880x20}
+      - {series: 'laplace_serve_stage_duration_seconds_bucket{model="m", stage="total", le="2.5"}', values: 0+900x20}
+      - {series: 'laplace_serve_stage_duration_seconds_bucket{model="m", stage="total", le="+Inf"}', values: 0+900x20}
+      - {series: 'laplace_serve_stage_duration_seconds_count{model="m", stage="total"}', values: 0+900x20}
+      - {series: 'laplace_serve_queue_images{instance="a"}', values: 0 1000 1000 1000 500+0x20}
+      - {series: 'laplace_serve_queue_limit_images{instance="a"}', values: 1000+0x20}
+      - {series: 'laplace_serve_model_load_failing{model="m"}', values: 0 1 1 1 0+0x20}
+    promql_expr_test:
+      - &never_firing
+        expr: count_over_time(ALERTS{alertstate="firing"}[1h])
+        eval_time: 20m
+        exp_samples: []
+
+  - name: none fires on a nearly idle server, though its few requests all go badly
+    interval: 2m
+    input_series:
+      - {series: 'up{job="laplace-serve"}', values: 1+0x10}
+      - {series: 'laplace_serve_requests_total{job="j", status="500"}', values: 0+1x10}
+      - {series: 'laplace_serve_errors_total{job="j", code="overloaded"}', values: 0+1x10}
+      - {series: 'laplace_serve_predictions_total{model="m", traffic="live"}', values: 0+1x10}
+      - {series: 'laplace_serve_image_errors_total{model="m", code="invalid_image"}', values: 0+1x10}
+      - {series: 'laplace_serve_stage_duration_seconds_bucket{model="m", stage="total", le="2.5"}', values: 0+0x10}
+      - {series: 'laplace_serve_stage_duration_seconds_bucket{model="m", stage="total", le="+Inf"}', values: 0+1x10}
+      - {series: 'laplace_serve_stage_duration_seconds_count{model="m", stage="total"}', values: 0+1x10}
+    promql_expr_test: [*never_firing]
+
+  - name: losing every target fires
+    interval: 1m
+    input_series:
+      - {series: 'up{job="laplace-serve"}', values: 1 1 stale}
+    alert_rule_test:
+      - {alertname: LaplaceServeMissing, eval_time: 5m}
+      - alertname: LaplaceServeMissing
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: Prometheus knows of no laplace-serve target.
+              runbook: docs/runbook.md#laplaceservemissing
