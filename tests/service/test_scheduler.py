@@ -70,9 +70,9 @@ def test_a_lone_image_does_not_wait_for_company(predictor, images, assert_answer
 
 def test_each_item_is_scored_by_its_own_predictor(predictor, images):
     other = copy.copy(predictor)
-    other.version = "other"
+    other.version = "0123abcd"
     outcomes, _ = run([(each, images[0]) for each in [predictor, other] * 4])
-    assert [outcome["version"] for outcome in outcomes] == [predictor.version, "other"] * 4
+    assert [outcome["version"] for outcome in outcomes] == [predictor.version, "0123abcd"] * 4
 
 
 def test_an_image_that_breaks_the_engine_fails_alone(predictor, images, assert_answers):
