@@ -57,7 +57,7 @@ FROM server AS cuda
 # The extras bring the CUDA and cuDNN libraries that this release was built for.
 RUN --mount=type=cache,target=/root/.cache/pip \
     pip uninstall --yes onnxruntime \
-    && pip install "onnxruntime-gpu[cuda,cudnn]==1.31.1" \
+    && pip install "onnxruntime-gpu[cuda,cudnn]==1.32.0" \
     && python -c "import onnxruntime as o; assert 'CUDAExecutionProvider' in o.get_available_providers()"
 # With no GPU, refuse to start rather than serve slowly.
 ENV LAPLACE_SERVE_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -1,0 +1,147 @@
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from support import dockerfile
+from support.containers import parsed, seconds_to_stop, settings_of
+from support.server import running_server
+from support.toy import png, toy_images
+
+FOLDER = dockerfile.ROOT / "docker" / "kubernetes"
+KUSTOMIZATION = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())
+FILES = [*KUSTOMIZATION["resources"], "fit-job.yaml"]
+OBJECTS = {
+    (each["kind"], each["metadata"].get("name", "fit")): each
+    for file in FILES
+    for each in yaml.safe_load_all((FOLDER / file).read_text())
+}
+LIVE, JOBS = "laplace-serve", "laplace-serve-jobs"
+PODS = {
+    name: each["spec"]["template"]
+    for (kind, name), each in OBJECTS.items()
+    if kind in ("Deployment", "Job")
+}
+SECRET = "a-key-for-this-test"
+
+
+def spec(kind, name=LIVE):
+    return OBJECTS[kind, name]["spec"]
+
+
+def container(name):
+    (only,) = PODS[name]["spec"]["containers"]
+    return only
+
+
+def variables(name):
+    maps = {each["name"]: each["literals"] for each in KUSTOMIZATION["configMapGenerator"]}
+    shared = [
+        line for use in container(name)["envFrom"] for line in maps[use["configMapRef"]["name"]]
+    ]
+    own = {each["name"]: each.get("value", SECRET) for each in container(name)["env"]}
+    return dict(line.split("=", 1) for line in shared) | own
+
+
+def server_settings(name):
+    return settings_of(container(name)["args"], dockerfile.environment("cpu") | variables(name))
+
+
+def claim_behind(name, path):
+    mounts = container(name)["volumeMounts"]
+    (mount,) = (each for each in mounts if Path(path).is_relative_to(each["mountPath"]))
+    (volume,) = (each for each in PODS[name]["spec"]["volumes"] if each["name"] == mount["name"])
+    return volume["persistentVolumeClaim"]["claimName"]
+
+
+def pods_selected(labels):
+    return [
+        name for name, pod in PODS.items() if labels.items() <= pod["metadata"]["labels"].items()
+    ]
+
+
+def test_no_file_is_left_out():
+    assert {file.name for file in FOLDER.iterdir()} == {*FILES, "kustomization.yaml"}
+
+
+@pytest.mark.parametrize(
+    "key", [key for key in OBJECTS if key[0] != "ServiceMonitor"], ids="/".join
+)
+def test_an_object_fits_its_schema(key):
+    kubernetes_validate.validate(OBJECTS[key], "1.34", strict=True)
+
+
+@pytest.mark.parametrize("name", PODS)
+def test_a_pod_meets_the_restricted_standard_and_has_limits(name):
+    pod, own = PODS[name]["spec"]["securityContext"], container(name)["securityContext"]
+    assert f"{pod['runAsUser']}:{pod['fsGroup']}" == dockerfile.last("cpu", "USER")
+    assert (pod["runAsNonRoot"], pod["seccompProfile"]["type"]) == (True, "RuntimeDefault")
+    assert (own["allowPrivilegeEscalation"], own["readOnlyRootFilesystem"]) == (False, True)
+    assert own["capabilities"] == {"drop": ["ALL"]}
+    assert container(name)["resources"]["limits"].keys() == {"cpu", "memory"}
+
+
+@pytest.mark.parametrize("name", [LIVE, JOBS])
+def test_a_server_is_reached_by_its_service_and_has_time_to_drain(name):
+    settings, service = server_settings(name), spec("Service", name)
+    assert pods_selected(service["selector"]) == [name]
+    assert pods_selected(spec("Deployment", name)["selector"]["matchLabels"]) == [name]
+    port = {"name": service["ports"][0]["targetPort"], "containerPort": settings.port}
+    assert container(name)["ports"] == [port]
+    assert seconds_to_stop(settings) < PODS[name]["spec"]["terminationGracePeriodSeconds"]
+
+
+def test_one_replica_keeps_the_jobs_and_only_the_others_scale():
+    jobs = spec("Deployment", JOBS)
+    assert (jobs["replicas"], jobs["strategy"]["type"]) == (1, "Recreate")
+    assert ("PersistentVolumeClaim", claim_behind(JOBS, server_settings(JOBS).state_dir)) in OBJECTS
+    assert spec("HorizontalPodAutoscaler")["scaleTargetRef"]["name"] == LIVE
+    assert pods_selected(spec("PodDisruptionBudget")["selector"]["matchLabels"]) == [LIVE]
+
+
+def test_the_fit_job_writes_a_version_into_the_servers_repository():
+    out = Path(parsed(container("fit")["args"])["out"])
+    for name in (LIVE, JOBS):
+        repository = server_settings(name).bundle
+        assert out.parent.parent == repository
+        assert claim_behind(name, repository) == claim_behind("fit", out)
+
+
+def routed(path):
+    """The Service that the Ingress sends a path to."""
+    rules = spec("Ingress")["rules"][0]["http"]["paths"]
+    fitting = [rule for rule in rules if f"{path}/".startswith(f"{rule['path']}/")]
+    longest = max(fitting, key=lambda rule: len(rule["path"]), default=None)
+    return longest and longest["backend"]["service"]["name"]
+
+
+def test_servers_with_these_settings_answer_probes_scrapes_jobs_and_each_others_feedback(
+    tiny_bundle, tmp_path
+):
+    def start(name):
+        options = ("--state-dir", tmp_path / name, "--shutdown-grace", 0)
+        return running_server(tiny_bundle, *options, env=variables(name))
+
+    monitor, key = spec("ServiceMonitor"), {"X-API-Key": SECRET}
+    (endpoint,) = monitor["endpoints"]
+    with start(LIVE) as live, start(JOBS) as jobs:
+        servers = {LIVE: live, JOBS: jobs}
+        for name, server in servers.items():
+            for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+                assert server.client.get(container(name)[probe]["httpGet"]["path"]).is_success
+            labels = OBJECTS["Service", name]["metadata"]["labels"]
+            assert monitor["selector"]["matchLabels"].items() <= labels.items()
+            assert labels[monitor["jobLabel"]] == "laplace-serve"
+            assert endpoint["port"] == spec("Service", name)["ports"][0]["name"]
+            assert server.client.get(endpoint["path"]).is_success
+            assert server.client.get("/v1/models").status_code == 401
+        assert routed(endpoint["path"]) is None
+
+        assert servers[routed("/v1/jobs")].client.get("/v1/jobs", headers=key).is_success
+        assert live.client.get("/v1/jobs", headers=key).status_code == 503
+        image = png(toy_images(1)[0][0])
+        result = jobs.client.post("/v1/predict", content=image, headers=key).json()
+        assert routed("/v1/feedback") == routed("/v1/predict") == LIVE
+        feedback = {"id": result["id"], "label": result["label"]}
+        assert live.client.post("/v1/feedback", json=feedback, headers=key).json()["correct"]
