@@ -7,6 +7,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
@@ -57,23 +58,28 @@ def _survives_a_table(name: str) -> bool:
 def _pieces(store: Store, entries: Sequence[Entry], cells: dict[str, str]) -> Iterator[bytes]:
     labels: list[Sequence[str]] = [("path", "label")]
     details: list[Sequence[str]] = [_DETAILS]
-    sink = _Sink()
-    # Deflated, because some tools cannot read a streamed entry that is only stored.
-    with ZipFile(sink, "w", ZIP_DEFLATED) as archive:
+    sink, now = _Sink(), datetime.now(UTC)
+    with ZipFile(sink, "w") as archive:
         for entry in entries:
             record = store.record(entry.id)
             image = record and store.image(entry.id, record)
             if not (record and image):  # Deleted meanwhile.
                 continue
             path = f"{entry.id}.{record.suffix}"
-            member = ZipInfo(path, record.time.timetuple()[:6])
-            archive.writestr(member, image, ZIP_DEFLATED, compresslevel=0)
+            archive.writestr(_member(path, record.time), image, compresslevel=0)
             labels.append((path, cells.get(entry.id, "")))
             details.append(_details(path, record))
             yield sink.take()
-        archive.writestr("labels.csv", _table(labels))
-        archive.writestr("details.csv", _table(details))
+        archive.writestr(_member("labels.csv", now), _table(labels))
+        archive.writestr(_member("details.csv", now), _table(details))
     yield sink.take()
+
+
+def _member(name: str, time: datetime) -> ZipInfo:
+    member = ZipInfo(name, time.timetuple()[:6])
+    member.compress_type = ZIP_DEFLATED  # Some tools cannot read a streamed entry that is not.
+    member.external_attr = 0o100644 << 16  # A fit in a container runs as another user.
+    return member
 
 
 def _details(path: str, record: Record) -> list[str]:
