@@ -82,7 +82,7 @@ def csv_lines(rows: Iterable[Row]) -> Iterator[bytes]:
     """The header, then a line a row."""
     buffer = io.StringIO()
     writer = csv.writer(buffer)
-    for cells in chain([CSV_COLUMNS], map(_csv_cells, rows)):
+    for cells in chain([CSV_COLUMNS], map(csv_cells, rows)):
         writer.writerow(cells)
         yield buffer.getvalue().encode("utf-8", "backslashreplace")
         buffer.seek(0)
@@ -93,13 +93,13 @@ def _json(value: Any) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def _csv_cells(row: Row) -> list[Any]:
+def csv_cells(row: Row) -> list[Any]:
     error = {f"error_{key}": value for key, value in (row.get("error") or {}).items()}
     flat = {**row, **(row.get("uncertainty") or {}), **error}
-    return [_csv_cell(flat.get(column)) for column in CSV_COLUMNS]
+    return [csv_cell(flat.get(column)) for column in CSV_COLUMNS]
 
 
-def _csv_cell(value: Any) -> Any:
+def csv_cell(value: Any) -> Any:
     if isinstance(value, str):
         # A spreadsheet would run a file named "=cmd|..." as a formula.
         return f"'{value}" if value.startswith(_FORMULA_STARTS) else value

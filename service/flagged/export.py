@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
-from ...models.io.writers import _csv_cell
+from ...models.io.writers import csv_cell
 from .errors import MixedExportError, UnknownImageError
 from .records import Entry, Record, Selection
 from .store import Store
@@ -47,11 +47,11 @@ def _label_cells(store: Store, entries: Sequence[Entry]) -> dict[str, str]:
             f"between the versions {', '.join(versions[:20])}. "
             f"Choose one, as in ?version={versions[0]}"
         )
-    return {entry.id: _csv_cell(label.code) for entry, label in labels.items()}
+    return {entry.id: csv_cell(label.code) for entry, label in labels.items()}
 
 
 def _survives_a_table(name: str) -> bool:
-    is_inert = _csv_cell(name) == name or re.fullmatch(r"[+-]\d+", name) is not None
+    is_inert = csv_cell(name) == name or re.fullmatch(r"[+-]\d+", name) is not None
     return is_inert and name.isprintable() and name == name.strip() and name not in _NO_VALUE
 
 
@@ -87,7 +87,7 @@ def _details(path: str, record: Record) -> list[str]:
     sent_as = (result["input"] or "")[:1000]  # A spreadsheet's cell has a limit.
     cells = [path, sent_as, record.source, record.time.isoformat(timespec="seconds")]
     cells += [result[name] for name in ("model", "version", "label", "confidence", "ood_p_value")]
-    return list(map(_csv_cell, cells))
+    return list(map(csv_cell, cells))
 
 
 def _table(rows: Iterable[Sequence[str]]) -> bytes:

@@ -1,4 +1,4 @@
-"""What a browser loads: the try-it page and /docs. Neither needs anything from another host."""
+"""What a browser loads: the try-it page, /docs and /flagged. None needs another host."""
 
 import base64
 import hashlib
@@ -14,8 +14,8 @@ from ..core import Core
 from ..errors import UnauthorizedError
 
 # The addresses that a person opens, and their files.
-PAGES = {"/": "try-it.html", "/docs": "docs.html"}
-_OWN_ASSETS = ("style.css", "try-it.js", "card.js", "api.js", "docs.js")
+PAGES = {"/": "try-it.html", "/docs": "docs.html", "/flagged": "flagged.html"}
+_OWN_ASSETS = ("style.css", "try-it.js", "card.js", "api.js", "docs.js", "flagged.js")
 _SWAGGER_ASSETS = ("swagger-ui.css", "swagger-ui-bundle.js")
 _FILES = PAGES | {f"/static/{name}": name for name in _OWN_ASSETS + _SWAGGER_ASSETS}
 # All that --open-docs opens.

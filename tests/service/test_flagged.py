@@ -6,11 +6,13 @@ import zipfile
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 from laplace_serve.calibration_jobs.data import open_dataset
 from laplace_serve.models.prediction_ids import make_id
 from laplace_serve.service.flagged.writer import MAX_TASKS
 from support import jobs
+from support.browser import browser_page
 from support.command import flags, run
 from support.jobs import refusal
 from support.repository import write_version
@@ -120,6 +122,24 @@ def test_replicas_share_images_labels_and_deletions(keeper, replicas, odd_images
         assert other.client.get(f"/v1/flagged/{id}").json()["true_label"] == label
     other.client.delete(f"/v1/flagged/{id}")
     assert listed(keeper) == []
+
+
+def test_the_gallery_asks_for_the_key_and_shows_names_as_text(keeper, odd_images):
+    for image in odd_images[:21]:
+        predict(keeper, image)
+    predict(keeper, odd_images[0], input="<b>bold</b>.png", source="gate")
+    expect.set_options(timeout=60_000)
+    with browser_page() as page:
+        page.goto(f"{keeper.url}/flagged")
+        page.fill("#key", KEY)
+        page.keyboard.press("Enter")
+        expect(page.locator("#status")).to_have_text("1 to 20 of 22")
+        page.click("#older")
+        expect(page.locator("figure")).to_have_count(2)
+        page.fill("#source", "gate")
+        page.keyboard.press("Enter")
+        expect(page.locator("figure strong")).to_have_text(["<b>bold</b>.png"])
+        expect(page.locator("figure img")).to_have_js_property("naturalWidth", SIZE)
 
 
 def test_the_export_is_data_for_fit_and_evaluate(keeper, odd_images, tiny_bundle, tmp_path):

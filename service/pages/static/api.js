@@ -41,7 +41,10 @@ export async function predict(model, file) {
   return call(`v1/models/${encodeURIComponent(model)}/predict`, { method: "POST", body });
 }
 
-async function call(address, options = {}) {
+export const listFlagged = (query) => call(`v1/flagged?${new URLSearchParams(query)}`);
+export const flaggedImage = (id) => call(`v1/flagged/${id}/image`, {}, { isFile: true });
+
+async function call(address, options = {}, { isFile = false } = {}) {
   const key = storedKey();
   if (key && /[^!-~]/.test(key)) throw new Refusal(PLAIN_WORDS[401], 401);
   let response;
@@ -50,6 +53,7 @@ async function call(address, options = {}) {
   } catch {
     throw new Refusal("The server cannot be reached. Check that it is running, and try again.");
   }
+  if (response.ok && isFile) return response.blob();
   const reply = await response.json().catch(() => null);
   if (response.ok && reply) return reply;
   const { status } = response;
