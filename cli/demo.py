@@ -9,7 +9,9 @@ from .output import command_line, print_table, print_validation
 
 
 def demo(
-    out: Annotated[Path, typer.Option(help="The folder to work in.")] = Path("laplace-demo"),
+    out: Annotated[
+        Path, typer.Option(help="The folder to work in. A second run reuses its model.")
+    ] = Path("laplace-demo"),
     host: Annotated[str, typer.Option(help="The address to serve on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="The port to serve on.")] = 8000,
     device: Device = "auto",

@@ -1,9 +1,49 @@
-from support.command import run
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.command import flags, run
+from support.server import running_server
+
+SENDER = Path(__file__).parents[2] / "docker" / "send_traffic.py"
 
 
-def test_the_demo_trains_fits_and_flags_what_is_not_a_digit(tmp_path):
-    shown = run("demo", "--no-serve", cwd=tmp_path).stdout
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("demo")
+
+
+@pytest.fixture(scope="module")
+def first_run(folder):
+    return run("demo", "--no-serve", cwd=folder)
+
+
+def test_the_demo_trains_fits_and_flags_what_is_not_a_digit(first_run):
+    shown = first_run.stdout
     rows = {line.split()[0]: line.split() for line in shown.splitlines() if line.strip()}
     assert float(rows["after"][1].rstrip("%")) > 93
     assert (rows["digit.png"][4], rows["noise.png"][4]) == ("no", "yes")
     assert shown.rstrip().endswith("laplace-serve serve laplace-demo/bundle")
+
+
+def test_a_second_run_shows_the_same_without_training(first_run, folder):
+    again = run("demo", "--no-serve", cwd=folder)
+    assert again.stdout == first_run.stdout
+    assert "Training" in first_run.stderr
+    assert "Training" not in again.stderr
+
+
+@pytest.mark.usefixtures("first_run")
+def test_the_traffic_sender_makes_one_camera_drift_but_not_at_first(folder):
+    demo = folder / "laplace-demo"
+    with running_server(demo / "bundle") as server:
+        options = {"url": server.url, "per_second": 300, "clean_seconds": 1, "drift_seconds": 1}
+        shown = run(SENDER, demo / "test.npz", *flags(options), command=sys.executable).stdout
+        flagged = [
+            server.metric("laplace_serve_ood_flags_total", source=f"camera-{number}")
+            for number in (1, 2, 3)
+        ]
+    clean, _, drift = shown.splitlines()
+    assert int(clean.split()[1]) < 30 < 80 < int(drift.split()[1])
+    assert max(flagged[:2]) < 25 < 80 < flagged[2]
