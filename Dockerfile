@@ -16,7 +16,8 @@ FROM ${PYTHON_IMAGE} AS base
 ARG EXTRAS=""
 COPY --from=wheel /wheels /wheels
 RUN python -m venv /opt/venv
-ENV PATH=/opt/venv/bin:$PATH
+# ONNX Runtime would otherwise report its use to its maker.
+ENV PATH=/opt/venv/bin:$PATH ORT_DISABLE_TELEMETRY=1
 RUN --mount=type=cache,target=/root/.cache/pip \
     pip install "$(echo /wheels/*.whl)${EXTRAS:+[$EXTRAS]}"
 # A new Docker volume takes its owner from the folder that it covers.

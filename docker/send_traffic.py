@@ -5,12 +5,14 @@ python docker/send_traffic.py laplace-demo/test.npz
 
 import argparse
 import io
+import itertools
 import json
 import sys
 import time
 import urllib.error
 import urllib.request
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,8 +28,7 @@ REPORT_SECONDS = 30
 @dataclass
 class Sender:
     url: str
-    images: np.ndarray
-    labels: list[str]
+    examples: Iterator[tuple[np.ndarray, str]]
     per_second: float
     rng: np.random.Generator
 
@@ -40,13 +41,13 @@ class Sender:
 
     def _send(self, failed_camera: str | None) -> bool:
         next_at = time.monotonic() + 1 / self.per_second
-        row, camera = self.rng.integers(len(self.images)), self.rng.choice(CAMERAS)
-        pixels = 255 - self.images[row] if camera == failed_camera else self.images[row]
+        (image, label), camera = next(self.examples), self.rng.choice(CAMERAS)
+        pixels = 255 - image if camera == failed_camera else image
         file = io.BytesIO()
         Image.fromarray(pixels).save(file, "PNG")
         result = self._post(f"/v1/predict?source={camera}", file.getvalue(), "image/png")
         if self.rng.random() < FEEDBACK_SHARE:
-            feedback = {"id": result["id"], "label": self.labels[row]}
+            feedback = {"id": result["id"], "label": label}
             self._post("/v1/feedback", json.dumps(feedback).encode(), "application/json")
         time.sleep(max(next_at - time.monotonic(), 0))
         return result["ood"]
@@ -64,10 +65,11 @@ class Sender:
             sys.exit(f"Error: no answer from {self.url} ({error}). Start it, or correct --url.")
 
 
-def read_images(path: str) -> tuple[np.ndarray, list[str]]:
+def read_examples(path: str) -> list[tuple[np.ndarray, str]]:
     try:
         with zipfile.ZipFile(path), np.load(path) as data:
-            return data["images"], [str(name) for name in data["classes"][data["labels"]]]
+            labels = map(str, data["classes"][data["labels"]])
+            return list(zip(data["images"], labels, strict=True))
     except (OSError, KeyError, ValueError, IndexError, zipfile.BadZipFile) as error:
         sys.exit(f"Error: cannot read {path} ({error}). Give the test.npz of laplace-serve demo.")
 
@@ -89,9 +91,9 @@ def main() -> None:
     options = parser.parse_args()
     if options.per_second < 1 or min(options.clean_seconds, options.drift_seconds) < 0:
         parser.error("--per-second must be at least 1, and the times at least 0")
-    images, labels = read_images(options.data)
+    examples = itertools.cycle(read_examples(options.data))
     url, rng = options.url.rstrip("/"), np.random.default_rng(0)
-    sender = Sender(url, images, labels, options.per_second, rng)
+    sender = Sender(url, examples, options.per_second, rng)
     sender.run("clean", options.clean_seconds)
     print(f"From now on, {CAMERAS[-1]} sends negatives.", flush=True)
     sender.run("drift", options.drift_seconds, failed_camera=CAMERAS[-1])
