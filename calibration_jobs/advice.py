@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Self
 
 import numpy as np
 from scipy.special import bdtrc, chdtri
 
-from ..models.arrays import Floats, Ints
+from ..models.arrays import Activations, Floats, Ints
+from ..models.backbone import LastLayer
 from ..models.head import Head, decide
 from ..models.manifest import FitSettings
 from .head_fit import HeldOut
@@ -121,26 +124,52 @@ def _as_easy_as_training(head: Head, fit: Rows, fit_labels: Ints, held_out: Held
     at_stake = min(count, 2 * int(count - np.bincount(held_out.labels).max()))
     if errors > 0.02 * at_stake or not known.any():
         return errors <= 0.005 * at_stake
-    guesses = [
-        decide(head.layer.logits(b.features), head.decision_threshold) for b in fit.batches()
-    ]
-    fit_errors = (np.concatenate(guesses) != fit_labels)[known]
+    guesses = fit.tally(
+        "Counting the errors on --data", partial(_Guesses, head.layer, head.decision_threshold)
+    )
+    fit_errors = (np.concatenate(guesses.pieces) != fit_labels)[known]
     return bool(bdtrc(errors - 1, count, (fit_errors.sum() + 1) / (len(fit_errors) + 2)) > 0.01)
 
 
 def _share_of_copies(fit: Rows, validation: Rows) -> float:
     """Of a validation sample, the share far nearer to a fit image than neighbours usually are."""
     sample = np.hstack(validation.select(sample_mask(len(validation), _COPY_SAMPLE)).load())
-    centre, spread = sample.mean(axis=0), sample.std(axis=0)
-    spread = spread + 0.1 * spread.mean() + 1e-12
-    sample = (sample - centre) / spread
-    among_sample = _squared_distances(sample, sample)
+    found = fit.tally("Looking for validation images in --data", partial(_Nearest, sample))
+    among_sample = _squared_distances(found.sample, found.sample)
     np.fill_diagonal(among_sample, np.inf)
-    nearest = np.full(len(sample), np.inf)
-    for batch in fit.batches():
-        distances = _squared_distances(sample, (np.hstack(batch) - centre) / spread)
-        nearest = np.minimum(nearest, distances.min(axis=1))
-    return float(np.mean(nearest <= 0.2**2 * np.median(among_sample.min(axis=1))))
+    return float(np.mean(found.distances <= 0.2**2 * np.median(among_sample.min(axis=1))))
+
+
+class _Guesses:
+    """The network's label for each row."""
+
+    def __init__(self, layer: LastLayer, threshold: float | None) -> None:
+        self._layer, self._threshold = layer, threshold
+        self.pieces: list[Ints] = []
+
+    def add(self, batch: Activations) -> None:
+        self.pieces.append(decide(self._layer.logits(batch.features), self._threshold))
+
+    def merge(self, other: Self) -> None:
+        self.pieces += other.pieces
+
+
+class _Nearest:
+    """The squared distance from each point of a sample to its nearest row, in standard units."""
+
+    def __init__(self, sample: Floats) -> None:
+        spread = sample.std(axis=0)
+        self._centre, self._spread = sample.mean(axis=0), spread + 0.1 * spread.mean() + 1e-12
+        self.sample = (sample - self._centre) / self._spread
+        self.distances = np.full(len(sample), np.inf)
+
+    def add(self, batch: Activations) -> None:
+        rows = (np.hstack(batch) - self._centre) / self._spread
+        nearest = _squared_distances(self.sample, rows).min(axis=1)
+        self.distances = np.minimum(self.distances, nearest)
+
+    def merge(self, other: Self) -> None:
+        self.distances = np.minimum(self.distances, other.distances)
 
 
 def _squared_distances(first: Floats, second: Floats) -> Floats:

@@ -1,10 +1,11 @@
 """Fit the flag: statistics from the fit set, and scale and ranks from the validation set."""
 
-from typing import get_args
+from functools import partial
+from typing import Self, get_args
 
 import numpy as np
 
-from ..models.arrays import Floats, Ints
+from ..models.arrays import Activations, Floats, Ints
 from ..models.backbone import LastLayer
 from ..models.choices import OodScore, Signal
 from ..models.errors import SettingsError
@@ -15,7 +16,6 @@ from ..models.ood.flag import Flag, Fusion
 from ..models.ood.gaussian import GaussianSum
 from ..models.ood.signals import Signals, unit_length
 from ..models.ood.tails import Tails
-from .progress import progress
 from .rows import Rows
 
 _FROM_STAGES = ("stages", "peak")
@@ -37,31 +37,53 @@ def choose_signals(score: OodScore, stage_width: int) -> tuple[Signal, ...]:
     return tuple(name for name in get_args(Signal) if name not in left_out)
 
 
+class _FlagTally:
+    """Classes weigh the same, so that a rare one does not look unusual for being rare.
+
+    That takes a second pass: one pass would have to keep a d × d sum for each class.
+    """
+
+    def __init__(
+        self, layer: LastLayer, names: tuple[Signal, ...], stage_width: int, class_counts: Ints
+    ) -> None:
+        width = layer.weight.shape[1]
+        self._layer = layer
+        # Another machine may round a tie towards a class that the first pass never saw.
+        self._class_weights = 1 / np.maximum(class_counts, 1)
+        self.total = np.zeros(width)
+        self.features = GaussianSum(layer.class_count, width) if "mahalanobis" in names else None
+        self.stages = GaussianSum(1, stage_width - 1) if "stages" in names else None
+
+    def add(self, batch: Activations) -> None:
+        predicted = class_logits(self._layer.logits(batch.features)).argmax(axis=1)
+        weights = self._class_weights[predicted]
+        self.total += weights @ batch.features
+        if self.features:
+            self.features.add(unit_length(batch.features), predicted, weights)
+        if self.stages:
+            self.stages.add(batch.stages[:, :-1], np.zeros_like(predicted), weights)
+
+    def merge(self, other: Self) -> None:
+        self.total += other.total
+        if self.features and other.features:
+            self.features.merge(other.features)
+        if self.stages and other.stages:
+            self.stages.merge(other.stages)
+
+
 def fit_signals(
     layer: LastLayer, names: tuple[Signal, ...], rows: Rows, stage_width: int, class_counts: Ints
 ) -> Signals:
-    """Classes weigh the same, so that a rare one does not look unusual for being rare."""
-    width = layer.weight.shape[1]
-    features = GaussianSum(layer.class_count, width) if "mahalanobis" in names else None
-    stages = GaussianSum(1, stage_width - 1) if "stages" in names else None
-    total = np.zeros(width)
-    with progress("Fitting the flag", len(rows)) as advance:
-        for batch in rows.batches():
-            predicted = class_logits(layer.logits(batch.features)).argmax(axis=1)
-            weights = 1 / class_counts[predicted]
-            total += weights @ batch.features
-            if features:
-                features.add(unit_length(batch.features), predicted, weights)
-            if stages:
-                stages.add(batch.stages[:, :-1], np.zeros_like(predicted), weights)
-            advance(len(predicted))
+    sums = rows.tally(
+        "Fitting the flag", partial(_FlagTally, layer, names, stage_width, class_counts)
+    )
     weight = class_logits(layer.weight.T).T
     bearings = unit_length(weight - weight.mean(axis=0))
     return Signals(
         layer,
-        mean_features=(total / np.count_nonzero(class_counts)).astype(np.float32),
-        features=features and in_float32(features.by_class(bearings)),
-        stages=stages and in_float32(stages.pooled()),
+        mean_features=(sums.total / np.count_nonzero(class_counts)).astype(np.float32),
+        features=sums.features and in_float32(sums.features.by_class(bearings)),
+        stages=sums.stages and in_float32(sums.stages.pooled()),
     )
 
 

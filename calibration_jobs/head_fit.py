@@ -1,17 +1,18 @@
 """From activations to a fitted head. No image and no network is touched here."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..models.arrays import Floats, Ints
+from ..models.arrays import Activations, Floats, Ints
 from ..models.backbone import LastLayer
-from ..models.choices import Signal, Structure
+from ..models.choices import Damping, Signal, Structure
 from ..models.errors import DataError, SettingsError
 from ..models.head import Head, decide, gather_evidence
 from ..models.head_arrays import in_float32
-from ..models.links import Predictive, class_logits, fixed_draws, softmax
+from ..models.links import Predictive, fixed_draws, softmax
 from ..models.manifest import FitSettings, Fitted
 from ..models.ood.conformal import images_needed, pool_classes
 from ..models.ood.signals import Signals
@@ -20,7 +21,7 @@ from ..models.sets import set_thresholds
 from .flag_fit import calibrate_flag, choose_signals, fit_signals
 from .likelihood import Likelihood
 from .metrics import Outcomes
-from .progress import log, progress
+from .progress import log
 from .rows import Rows, sample_mask
 from .tuning import Tuner
 
@@ -54,6 +55,28 @@ class FittedHead(NamedTuple):
     head: Head
     fitted: Fitted
     held_out: HeldOut
+
+
+class _CurvatureTally:
+    """The first pass, which also finds out what the flag's pass needs to know."""
+
+    def __init__(self, layer: LastLayer, structure: Structure, damping: Damping) -> None:
+        self._layer = layer
+        self.curvature = curvature_sum(structure, damping, layer)
+        self.class_counts = np.zeros(layer.class_count, np.int64)
+        self.stage_width = 0
+
+    def add(self, batch: Activations) -> None:
+        layer, features = self._layer, batch.features.astype(np.float64)
+        self.curvature.add(features, softmax(layer.logits(features))[:, -len(layer.weight) :])
+        predicted = decide(layer.logits(batch.features), None)
+        self.class_counts += np.bincount(predicted, minlength=layer.class_count)
+        self.stage_width = batch.stages.shape[1]
+
+    def merge(self, other: Self) -> None:
+        self.curvature.merge(other.curvature)
+        self.class_counts += other.class_counts
+        self.stage_width = other.stage_width
 
 
 def check_settings(settings: FitSettings, layer: LastLayer) -> Structure:
@@ -90,20 +113,13 @@ def check_validation_size(count: int, settings: FitSettings) -> None:
 
 def fit_statistics(layer: LastLayer, rows: Rows, settings: FitSettings) -> Statistics:
     structure = check_settings(settings, layer)
-    stage_width = next(rows.batches()).stages.shape[1]
-    names = choose_signals(settings.ood_score, stage_width)
     log.info("Fitting a %s posterior on %d images", structure, len(rows))
-    curvature = curvature_sum(structure, settings.damping, layer)
-    class_counts = np.zeros(layer.class_count, np.int64)
-    with progress("Summing the curvature", len(rows)) as advance:
-        for batch in rows.batches():
-            features = batch.features.astype(np.float64)
-            curvature.add(features, softmax(layer.logits(features))[:, -len(layer.weight) :])
-            predicted = class_logits(layer.logits(batch.features)).argmax(axis=1)
-            class_counts += np.bincount(predicted, minlength=layer.class_count)
-            advance(len(features))
-    signals = fit_signals(layer, names, rows, stage_width, class_counts)
-    return Statistics(layer, structure, curvature.posterior(), names, signals)
+    sums = rows.tally(
+        "Summing the curvature", partial(_CurvatureTally, layer, structure, settings.damping)
+    )
+    names = choose_signals(settings.ood_score, sums.stage_width)
+    signals = fit_signals(layer, names, rows, sums.stage_width, sums.class_counts)
+    return Statistics(layer, structure, sums.curvature.posterior(), names, signals)
 
 
 def calibrate(

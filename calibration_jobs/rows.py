@@ -1,14 +1,27 @@
 """Activations of many images, read in batches so that memory does not grow with their number."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Protocol, Self, TypeVar
 
 import numpy as np
 
 from ..models.arrays import Activations, Bools
+from .progress import progress
 
 _BATCH_ROWS = 2048
+
+
+class Tally(Protocol):
+    """What a pass over rows adds up. A cluster tallies stretches of them apart, and merges."""
+
+    def add(self, batch: Activations) -> None: ...
+
+    def merge(self, other: Self) -> None:
+        """Take in the tally of the rows that come next."""
+
+
+SomeTally = TypeVar("SomeTally", bound=Tally)
 
 
 @dataclass(frozen=True)
@@ -29,24 +42,37 @@ class Rows:
     def __len__(self) -> int:
         return int(self.kept.sum())
 
-    def select(self, mask: Bools) -> "Rows":
+    def select(self, mask: Bools) -> Self:
         kept = self.kept.copy()
         kept[self.kept] = mask
-        return Rows(self.read, kept)
+        return replace(self, kept=kept)
 
-    def batches(self) -> Iterator[Activations]:
+    def pieces(self) -> Iterator[Activations]:
+        """The kept rows, in order, in pieces of any size."""
         start = 0
-        held: list[Activations] = []
         for piece in self.read():
             mask = self.kept[start : start + len(piece.features)]
             start += len(mask)
             if mask.any():
-                held.append(Activations(piece.features[mask], piece.stages[mask]))
+                yield Activations(piece.features[mask], piece.stages[mask])
+
+    def batches(self) -> Iterator[Activations]:
+        held: list[Activations] = []
+        for piece in self.pieces():
+            held.append(piece)
             if sum(len(part.features) for part in held) >= _BATCH_ROWS:
                 yield joined(held)
                 held = []
         if held:
             yield joined(held)
+
+    def tally(self, description: str, empty: Callable[[], SomeTally]) -> SomeTally:
+        total = empty()
+        with progress(description, len(self)) as advance:
+            for batch in self.batches():
+                total.add(batch)
+                advance(len(batch.features))
+        return total
 
     def load(self) -> Activations:
         return joined(list(self.batches()))

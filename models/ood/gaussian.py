@@ -1,6 +1,7 @@
 """Mahalanobis distances, at a cost that stays small beside the network's."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -47,6 +48,12 @@ class GaussianSum:
         np.add.at(self._sums, groups, points * weights[:, None])
         rooted = points * np.sqrt(weights)[:, None]
         self._squares += rooted.T @ rooted
+
+    def merge(self, other: Self) -> None:
+        self._counts += other._counts
+        self._weights += other._weights
+        self._sums += other._sums
+        self._squares += other._squares
 
     def pooled(self) -> Gaussians:
         """One Gaussian, for coordinates that are on different scales."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -62,6 +62,9 @@ class CurvatureSum(Protocol):
 
     def add(self, features: Floats, probabilities: Floats) -> None:
         """`probabilities` has a column a logit: softmax, or the sigmoid of a single logit."""
+
+    def merge(self, other: Self) -> None:
+        """Add what `other` has summed."""
 
     def posterior(self) -> Posterior: ...
 

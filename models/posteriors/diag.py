@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -48,6 +49,9 @@ class DiagSum:
     def add(self, features: Floats, probabilities: Floats) -> None:
         inputs = with_constant(features.astype(np.float64), self._has_bias)
         self._curvature += (probabilities * (1 - probabilities)).T @ np.square(inputs)
+
+    def merge(self, other: Self) -> None:
+        self._curvature += other._curvature
 
     def posterior(self) -> DiagPosterior:
         return DiagPosterior(has_bias=self._has_bias, curvature=self._curvature)

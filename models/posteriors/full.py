@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -71,6 +72,9 @@ class FullSum:
         self._hessian -= (flat.T @ flat).reshape(self._hessian.shape)
         for logit in range(len(self._hessian)):
             self._hessian[logit, :, logit, :] += weighted[:, logit].T @ inputs
+
+    def merge(self, other: Self) -> None:
+        self._hessian += other._hessian
 
     def posterior(self) -> FullPosterior:
         logits, width = self._hessian.shape[:2]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -95,6 +96,11 @@ class KronSum:
         self._count += len(features)
         self._features += features.T @ features
         self._classes += self._class_curvature(probabilities)
+
+    def merge(self, other: Self) -> None:
+        self._count += other._count
+        self._features += other._features
+        self._classes += other._classes
 
     def posterior(self) -> KronPosterior:
         class_values, class_vectors = eigendecompose(self._classes)
