@@ -1,6 +1,8 @@
 """laplace-serve activate"""
 
+from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -38,6 +40,7 @@ def activate(
         clear_active(model)
         print(f"The newest whole bundle in {model} serves.")
     elif previous or bundle is not None:
+        _check_is_no_repository(shelf)
         chosen = _previous(shelf) if bundle is None else shelf.named(folder_name(bundle, model))[0]
         read_bundle(chosen.folder)
         # A link to a bundle, such as `latest`, may later lead elsewhere.
@@ -45,6 +48,7 @@ def activate(
         write_active(model, by_version or chosen.folder.name)
         print(f"Activated {chosen.folder} (version {chosen.version}). Newer bundles wait until:")
         print(f"\n  {command_line('activate', model, '--newest')}")
+        print(f"\nThis holds for servers of the repository {model.absolute().parent}.")
     else:
         _list(shelf)
 
@@ -64,10 +68,40 @@ def _check_is_model(shelf: "Shelf") -> None:
         raise BundleError(f"{folder} is one bundle. If it is a version of a model, run: {command}")
 
 
+def _check_is_no_repository(shelf: "Shelf") -> None:
+    """ROOT/NAME and NAME/VERSION are laid out alike, so only the bundles can tell them apart."""
+    from ..models.active_file import ACTIVE, find_active
+    from ..models.bundle import read_manifest
+    from ..models.repository import is_bundle, read_repository
+
+    folder, manifests = shelf.folder, {}
+    for stored in shelf.bundles:
+        with suppress(BundleError):
+            manifests[stored.folder.name] = read_manifest(stored.folder)
+    names = {each.name for each in manifests.values()}
+    if not manifests or find_active(folder) or names == {folder.absolute().name}:
+        return
+    classes = [set(each.classes) for each in manifests.values()]
+    if any(
+        each.bundles and not is_bundle(each.folder) for each in read_repository(folder).values()
+    ):
+        sign = "it holds a folder of versions"
+    elif all(name == each.name for name, each in manifests.items()):
+        sign = "each bundle's folder has its model's name"
+    elif any(2 * len(a & b) < min(len(a), len(b)) for a, b in combinations(classes, 2)):
+        sign = "its bundles have different classes"
+    else:
+        return
+    raise BundleError(
+        f"{folder} looks like a repository, since {sign}, and a server refuses one that has an "
+        "`active` file. Give a model's folder, ROOT/NAME, or choose among models with "
+        f"`serve --default-model`. If it is one model's, write the choice in {folder / ACTIVE}."
+    )
+
+
 def _previous(shelf: "Shelf") -> "Stored":
-    current = _first_whole(shelf.candidates())
-    if current is None:
-        raise BundleError(f"What {shelf.folder} should serve is damaged. Name a bundle instead.")
+    # Even if it is damaged: a server that loaded it before then still serves it.
+    current = shelf.candidates()[0]
     older = [
         each
         for each in shelf.bundles[shelf.bundles.index(current) :]
@@ -100,7 +134,7 @@ def _list(shelf: "Shelf") -> None:
     states = dict.fromkeys(passed_over, "damaged or incomplete")
     if current:
         states[current] = (
-            "serves, as the newest" if shelf.active is None else "serves, as activated"
+            "serves, as the newest whole one" if shelf.active is None else "serves, as activated"
         )
     print_table(
         ["folder", "version", "created (UTC)", ""],
@@ -114,5 +148,7 @@ def _list(shelf: "Shelf") -> None:
             for each in shelf.bundles
         ],
     )
+    if passed_over:
+        print("\nA server that loaded a bundle before its damage serves it until it is replaced.")
     if fault:
         raise fault

@@ -146,4 +146,5 @@ def _announce(url: str, core: "Core") -> None:
         typer.echo(f"{predictor.name} {predictor.version}: {engine.name} on {engine.device}")
     typer.echo(f"Ready at {url} (API documentation at /docs). Try:")
     route = "/v1" if core.models.default_name else f"/v1/models/{next(iter(core.models)).name}"
-    typer.echo(f"  curl -F file=@photo.jpg {url}{route}/predict")
+    key = " -H 'X-API-Key: KEY'" if core.settings.accepted_keys else ""
+    typer.echo(f"  curl{key} -F file=@photo.jpg {url}{route}/predict")

@@ -12,6 +12,7 @@ from .active_file import find_active, read_active, same_name
 from .bundle import MANIFEST, read_manifest
 from .errors import BundleError
 from .manifest import NAME_PATTERN
+from .shortages import raise_if_shortage
 
 # Any one of these makes a folder a bundle: in a copy, the manifest may be the last to arrive.
 _MARKERS = {MANIFEST, "backbone.onnx", "head.safetensors"}
@@ -83,16 +84,18 @@ def read_repository(root: Path) -> dict[str, Shelf]:
 
 
 def read_shelf(folder: Path) -> Shelf:
-    """The model's folder may itself be a bundle."""
+    """The model's folder may itself be a bundle. Raises OSError only for a shortage."""
     try:
         found = filter(None, map(read_stored, [folder, *_subfolders(folder)]))
         bundles = sorted(found, key=lambda each: (each.created, each.folder.name), reverse=True)
         active_file = find_active(folder)
     except OSError as error:
+        raise_if_shortage(error)
         return Shelf(folder, fault=f"Cannot list {folder}: {error.strerror}. Check its volume.")
     try:
         return Shelf(folder, tuple(bundles), read_active(active_file) if active_file else None)
     except BundleError as error:
+        raise_if_shortage(error)
         return Shelf(folder, tuple(bundles), fault=str(error))
 
 
@@ -102,13 +105,17 @@ def read_stored(folder: Path) -> Stored | None:
         if not os.access(folder, os.R_OK | os.X_OK):  # It may be one, and loading says why not.
             return Stored(folder, None, folder.stat().st_mtime, frozenset())
         stamps = _stamps(folder) if is_bundle(folder) else {}
-    except OSError:
+    except OSError as error:
+        raise_if_shortage(error)
         return None
     if not stamps:
         return None
     version, created = None, max(stamp.modified for stamp in stamps.values())
-    with suppress(BundleError):
+    try:
         version, created, files = _claims(folder, stamps.get(MANIFEST))
+    except BundleError as error:
+        raise_if_shortage(error)
+    else:
         # Until all are there, a copying tool's temporary files show that it is still at work.
         if files <= stamps.keys():
             stamps = {name: stamps[name] for name in files}

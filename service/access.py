@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from fastapi import FastAPI
@@ -44,6 +44,13 @@ def add_access_control(app: FastAPI, core: Core) -> None:
 def key_owner(scope: Scope) -> str | None:
     """A lasting name for the request's key that does not reveal it. None where none is needed."""
     return scope.get(_OWNER)
+
+
+def possible_owners(settings: Settings) -> Iterator[str | None]:
+    """All that `key_owner` can give on this server."""
+    yield from (_Key(key).owner for key in settings.accepted_keys)
+    if not settings.accepted_keys:
+        yield None
 
 
 class _Key:

@@ -1,5 +1,6 @@
 """The ASGI application."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
@@ -11,6 +12,7 @@ from .access import add_access_control
 from .core import Core
 from .descriptions import add_description_routes
 from .drift import add_drift_routes
+from .errors import ShuttingDownError
 from .feedback import add_feedback_route
 from .flagged import Flagged, add_flagged_routes
 from .jobs import Jobs, add_job_routes
@@ -20,7 +22,7 @@ from .oip import add_inference_routes
 from .pages import add_page_routes
 from .predictions import add_prediction_routes
 from .probes import add_probe_routes
-from .responses import handle_errors
+from .responses import error_response_for, handle_errors
 
 
 def create_app(core: Core) -> FastAPI:
@@ -56,7 +58,7 @@ def create_app(core: Core) -> FastAPI:
     add_probe_routes(app, core)
     handle_errors(app)
     # Pure ASGI middleware only: BaseHTTPMiddleware hides that a client has left.
-    app.add_middleware(_CloseWhenDraining, core=core)
+    app.add_middleware(_Draining, core=core)
     add_access_control(app, core)
     # Outside FastAPI's own outermost layer, so that its reply to a crash gets the request id too.
     counted = CountRequests(app.build_middleware_stack(), app, core.metrics.registry)
@@ -64,16 +66,27 @@ def create_app(core: Core) -> FastAPI:
     return app
 
 
-class _CloseWhenDraining:
-    """Moves keep-alive clients to another replica before their connection is cut."""
+class _Draining:
+    """Moves clients to another replica before their connection is cut."""
 
     def __init__(self, app: ASGIApp, core: Core) -> None:
         self._app, self._core = app, core
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_and_close(message: Message) -> None:
+        has_replied = False
+
+        async def send_reply(message: Message) -> None:
+            nonlocal has_replied
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"connection", b"close")]
+                has_replied = True
+                if self._core.draining:
+                    message["headers"] = [*message["headers"], (b"connection", b"close")]
             await send(message)
 
-        await self._app(scope, receive, send_and_close if self._core.draining else send)
+        try:
+            await self._app(scope, receive, send_reply)
+        except asyncio.CancelledError:  # Uvicorn's last resort, which it would answer with 500.
+            if scope["type"] != "http" or not self._core.draining:
+                raise
+            if not has_replied:
+                await error_response_for(scope, ShuttingDownError())(scope, receive, send_reply)

@@ -12,12 +12,15 @@ from .errors import (
     BodyTooLargeError,
     ClientLeftError,
     MalformedBodyError,
+    ServiceError,
+    ShuttingDownError,
     SlowUploadError,
     UnsupportedEncodingError,
     quoted,
 )
 from .settings import Settings
 
+CUT_OFF = "laplace_serve.cut_off"  # in the scope of a request that has outlasted the drain
 _INFLATE_STEP = 2**18
 
 
@@ -43,6 +46,8 @@ async def stream_body(request: Request, limit: int, seconds: float) -> AsyncGene
     received = unpacked = 0
     more = True
     while more:
+        if CUT_OFF in request.scope:
+            raise ShuttingDownError
         try:
             async with asyncio.timeout_at(deadline):
                 message = await request.receive()
@@ -65,6 +70,14 @@ async def stream_body(request: Request, limit: int, seconds: float) -> AsyncGene
                 raise _too_slow(seconds)
     if inflater is not None and not inflater.is_whole:
         raise MalformedBodyError("The compressed body is cut short. Send it again.")
+
+
+async def interruption(request: Request) -> ServiceError:
+    """Once the body is read: waits until the client leaves or the drain ends."""
+    while CUT_OFF not in request.scope:
+        if (await request.receive())["type"] == "http.disconnect":
+            return ClientLeftError("The client left before its answer.")
+    return ShuttingDownError()
 
 
 class _Inflater:

@@ -73,6 +73,8 @@ class Models:
             return await asyncio.wait_for(loading, self._settings.request_timeout)
         except TimeoutError:
             cause = "It is still loading. Retry in a moment."
+        except OSError as error:
+            cause = f"{error.strerror}. Retry in a moment."
         except BundleError as error:
             cause = self.public(str(error))
         raise ModelUnavailableError(f"Version {version} of {rollout.name!r} is not loaded. {cause}")
@@ -93,6 +95,11 @@ class Models:
             raise self._no_version(rollout, version)
         cause = self.public(" ".join(rollout.errors)) or "It is still loading. Retry in a moment."
         raise ModelUnavailableError(f"The model {rollout.name!r} is not loaded. {cause}")
+
+    def held(self, name: str, version: str) -> Predictor | None:
+        """Serving, pinned or still in use. For any thread."""
+        rollout = self._watcher.rollouts.get(name)
+        return rollout.loader.in_memory(version) if rollout else None
 
     def rollout(self, name: str | None = None) -> Rollout:
         rollouts = self._watcher.rollouts

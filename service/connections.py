@@ -1,9 +1,12 @@
 """What a connection does outside a request, where the application cannot see it."""
 
 import asyncio
+from typing import cast
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from .bodies import CUT_OFF
 
 _MAX_HEADER_BYTES = 2**16
 
@@ -25,6 +28,12 @@ class Connection(HttpToolsProtocol):
         self.timeout_keep_alive_task = self.loop.call_later(
             self.timeout_keep_alive, self.timeout_keep_alive_handler
         )
+
+    def cut_off(self) -> None:
+        """At the end of the drain: wake a request that waits for its body, to be turned away."""
+        if self.cycle is not None:
+            cast(dict, self.cycle.scope)[CUT_OFF] = True
+            self.cycle.message_event.set()
 
     def timeout_keep_alive_handler(self) -> None:
         if self.cycle is None or self.cycle.response_complete:

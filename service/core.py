@@ -1,5 +1,7 @@
 """The parts of a running service, which every transport shares."""
 
+from collections.abc import Callable
+
 from .admission import Admission
 from .capacity import Capacity, uses_gpu
 from .catalog import Models
@@ -23,3 +25,9 @@ class Core:
         )
         # From the signal to stop onwards. Requests are still answered, but /readyz fails.
         self.draining = False
+        self.on_drain: list[Callable[[], None]] = []  # called before the port closes
+
+    def begin_drain(self) -> None:
+        self.draining = True
+        for callback in self.on_drain:
+            callback()

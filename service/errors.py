@@ -72,6 +72,9 @@ class ShuttingDownError(ServiceError):
     status = 503
     headers: ClassVar = {"Retry-After": "1"}
 
+    def __init__(self) -> None:
+        super().__init__("The server is shutting down. Send the request again.")
+
 
 class DeadlineError(ServiceError):
     code = "deadline_exceeded"

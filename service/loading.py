@@ -7,11 +7,15 @@ import sys
 import threading
 import time
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
+from ..models.bundle import read_bundle
 from ..models.errors import BundleError, LaplaceServeError
 from ..models.predictor import Predictor
 from ..models.repository import Shelf, Stored, read_stored
+from ..models.shortages import raise_if_shortage
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -21,6 +25,7 @@ logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 300
 
 _has_garbage = threading.Event()
+_Read = TypeVar("_Read")
 
 
 class StillChangingError(BundleError):
@@ -40,15 +45,43 @@ class Loader:
         # A version that a request or a job still holds is never loaded a second time.
         self._alive = weakref.WeakValueDictionary[str, Predictor]()
         self._failed: dict[Stored, _Failure] = {}
+        self._whole: set[Stored] = set()
+
+    def in_memory(self, version: str) -> Predictor | None:
+        """For any thread."""
+        return self._alive.get(version)
 
     def load(self, stored: Stored) -> Predictor:
         """Checked and warmed. Raises BundleError."""
-        if predictor := self._alive.get(stored.version or ""):
+        if predictor := self.in_memory(stored.version or ""):
             return predictor
+        predictor = self._attempt(stored, self._open)
+        predictor.name = self._name
+        self._alive[predictor.version] = predictor
+        weakref.finalize(predictor, _has_garbage.set)
+        self.successes += 1
+        return predictor
+
+    def check(self, stored: Stored) -> None:
+        """Raises BundleError unless the files are whole. Reads them only if they have changed."""
+        if stored not in self._whole:
+            self._attempt(stored, read_bundle)
+
+    def report(self, message: str) -> None:
+        self.failures += 1
+        if not self.is_quiet:
+            logger.error("Model %s: %s", self._name, message)
+
+    def forget_changed(self, shelf: Shelf) -> None:
+        """Drop the verdicts on folders that have since changed or gone."""
+        self._failed = {each: why for each, why in self._failed.items() if each in shelf.bundles}
+        self._whole &= set(shelf.bundles)
+
+    def _attempt(self, stored: Stored, read: Callable[[Path], _Read]) -> _Read:
         earlier = self._failed.get(stored)
         if earlier and time.monotonic() < earlier.retry_at:
             raise BundleError(earlier.message)
-        outcome = self._open(stored)
+        outcome = _outcome(read, stored.folder)
         _has_garbage.set()
         if read_stored(stored.folder) != stored:
             raise StillChangingError(f"{stored.folder} is still being written. Retry in a moment.")
@@ -57,40 +90,33 @@ class Loader:
             if not earlier or earlier.message != outcome:
                 self.report(outcome)
             raise BundleError(outcome)
-        outcome.name = self._name
-        self._alive[outcome.version] = outcome
-        weakref.finalize(outcome, _has_garbage.set)
-        self.successes += 1
+        self._whole.add(stored)
         return outcome
 
-    def report(self, message: str) -> None:
-        self.failures += 1
-        if not self.is_quiet:
-            logger.error("Model %s: %s", self._name, message)
-
-    def forget_failures(self, shelf: Shelf) -> None:
-        """Of the folders that have since changed or gone."""
-        self._failed = {each: why for each, why in self._failed.items() if each in shelf.bundles}
-
-    def _open(self, stored: Stored) -> Predictor | str:
-        """The error comes as text, since its traceback would hold the bundle's bytes."""
+    def _open(self, folder: Path) -> Predictor:
         settings = self._settings
-        try:
-            predictor = Predictor.load(
-                stored.folder,
-                device=settings.device,
-                engine=settings.engine,
-                threads=settings.engine_threads,
-            )
-            predictor.warm_up()
-        except BundleError as error:
-            return str(error)
-        except LaplaceServeError as error:
-            return f"The bundle {stored.folder} does not load. {error}"
-        except Exception as error:  # Engines raise what they like, and the others must go on.
-            logger.debug("Loading %s failed", stored.folder, exc_info=True)
-            return f"The bundle {stored.folder} does not run: {type(error).__name__}: {error}"
+        predictor = Predictor.load(
+            folder,
+            device=settings.device,
+            engine=settings.engine,
+            threads=settings.engine_threads,
+        )
+        predictor.warm_up()
         return predictor
+
+
+def _outcome(read: Callable[[Path], _Read], folder: Path) -> _Read | str:
+    """The error comes as text, since its traceback would hold the bundle's bytes."""
+    try:
+        return read(folder)
+    except Exception as error:  # Engines raise what they like, and the others must go on.
+        raise_if_shortage(error)
+        if isinstance(error, BundleError):
+            return str(error)
+        if isinstance(error, LaplaceServeError):
+            return f"The bundle {folder} does not load. {error}"
+        logger.debug("Loading %s failed", folder, exc_info=True)
+        return f"The bundle {folder} does not run: {type(error).__name__}: {error}"
 
 
 def release_memory() -> None:

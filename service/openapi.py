@@ -58,7 +58,9 @@ _OPTIONS = {
         "description": "The camera or client that the images come from, for the metrics.",
     },
 }
-_VERSION = {"type": "string", "description": "Answer with this version of the model, or 404."}
+_NAME = {"type": "string", "minLength": 1}
+_MODEL = _NAME | {"description": "The default model if left out."}
+_VERSION = _NAME | {"description": "Answer with this version of the model, or 404."}
 _INPUT = {"type": "string", "description": "Your name for the image. The result repeats it."}
 _FILE = {"type": "string", "format": "binary"}
 _BASE64 = {"type": "string", "description": "The image file in base64, or as a data: URL."}
@@ -76,6 +78,7 @@ def error_replies(*statuses: int) -> dict[int | str, dict[str, Any]]:
 def describe_prediction(*, batch: bool, named: bool) -> dict[str, Any]:
     """Arguments for `add_api_route`."""
     query = _OPTIONS | {"version": _VERSION} | ({} if batch else {"input": _INPUT})
+    query |= {} if named else {"model": _MODEL}
     parameters: list[dict[str, Any]] = [
         {"name": name, "in": "query", "description": schema["description"], "schema": schema}
         for name, schema in query.items()

@@ -21,7 +21,7 @@ from .core import Core
 from .errors import ServiceError
 from .items import Item, Outcome
 from .openapi import NDJSON, describe_prediction
-from .options import read_options, read_query
+from .options import model_name, read_options, read_query
 from .responses import error_response, json_response
 from .uploads import read_contents
 from .waiting import submitted
@@ -77,7 +77,8 @@ async def _read_items(
 ) -> tuple[list[Item], str]:
     """The items, and the source that the request names."""
     query = read_query(request.scope["query_string"])
-    predictor = await core.models.find(request.path_params.get("name"), query.get("version"))
+    model = model_name(query, request.path_params.get("name"))
+    predictor = await core.models.find(model, query.get("version"))
     options = read_options(query, predictor)  # A bad query is refused before the upload.
 
     body = await read_body(request, ticket, core.settings)

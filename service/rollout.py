@@ -7,6 +7,7 @@ which is replaced whole.
 import logging
 import threading
 from collections import OrderedDict
+from pathlib import Path
 
 from ..models.errors import BundleError
 from ..models.predictor import Predictor
@@ -33,6 +34,10 @@ class Rollout:
         found = [serving and serving.version, *(each.version for each in self.stored)]
         return [version for version in dict.fromkeys(found) if version]
 
+    def folders(self, version: str) -> list[Path]:
+        """Those whose manifest claims this version."""
+        return [each.folder for each in self.stored if each.version == version]
+
     def start(self, shelf: Shelf) -> None:
         """Load at once and log nothing: the caller decides whether errors stop the server."""
         self._before, self.loader.is_quiet = shelf, True
@@ -47,7 +52,7 @@ class Rollout:
         if {each.folder for each in before.bundles} - {each.folder for each in shelf.bundles}:
             return
         self.stored = shelf.bundles or self.stored
-        self.loader.forget_failures(shelf)
+        self.loader.forget_changed(shelf)
         try:
             candidates = shelf.candidates()
             if not candidates:
@@ -75,8 +80,8 @@ class Rollout:
         errors, serving = [], self.serving
         for stored in candidates:
             if serving and stored.version == serving.version:
-                if all(each.folder != serving.folder for each in settled):  # It was renamed.
-                    serving.folder = stored.folder
+                copies = [each for each in candidates if each.version == serving.version]
+                errors += self._follow_files(serving, copies, settled)
                 break
             try:
                 if stored in settled:
@@ -90,6 +95,23 @@ class Rollout:
             if serving and stored.folder == serving.folder:
                 break
         self.errors = tuple(errors)
+
+    def _follow_files(
+        self, serving: Predictor, copies: list[Stored], settled: tuple[Stored, ...]
+    ) -> list[str]:
+        """Why a restart could not load the serving version. Its folder may have been renamed."""
+        errors = []
+        for stored in copies:
+            try:
+                if stored in settled:
+                    self.loader.check(stored)
+                    serving.folder = stored.folder
+                    return []
+            except StillChangingError:
+                pass
+            except BundleError as error:
+                errors.append(str(error))
+        return errors
 
     def _serve(self, predictor: Predictor, stored: Stored) -> None:
         predictor.folder = stored.folder

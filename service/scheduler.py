@@ -178,6 +178,6 @@ class Scheduler:
 
 
 def _turn_away(items: Sequence[Item]) -> None:
-    error = ShuttingDownError("The server is shutting down. Send the request again.")
+    error = ShuttingDownError()
     for item in items:
         item.finish(error)

@@ -10,6 +10,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 
 import uvicorn
@@ -27,6 +28,7 @@ from .settings import Settings
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 2048
+_OPEN_FILES = 2**16
 # After the drain: time for the batches in the engine to end and the last replies to leave.
 _LAST_REPLY_SECONDS = 3
 
@@ -34,6 +36,7 @@ _LAST_REPLY_SECONDS = 3
 def run(settings: Settings, announce: Callable[[str, Core], None]) -> None:
     """Serve until SIGTERM or Ctrl-C. `announce` gets the URL once requests are answered."""
     set_up_logging(settings)
+    _allow_more_open_files()
     # As process 1 of a container, it would otherwise ignore SIGTERM while the model loads.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with _listen(settings.host, settings.port) as listener:  # Before the slow part, to fail early.
@@ -75,12 +78,12 @@ class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Uvicorn's own would stop listening at once, and die of the signal in the end."""
         if sig == signal.SIGINT and self.should_exit:
-            asyncio.get_running_loop().call_soon_threadsafe(self._core.scheduler.close)
+            asyncio.get_running_loop().call_soon_threadsafe(self._end_drain)
             self.force_exit = True
         # Load balancers keep sending for some seconds. Someone at a terminal need not wait.
         is_patient = sig == signal.SIGTERM and not self._core.draining
         self._stop_at = time.monotonic() + (self._core.settings.shutdown_grace if is_patient else 0)
-        self._core.draining = True
+        self._core.begin_drain()
 
     async def on_tick(self, counter: int) -> bool:
         if time.monotonic() >= self._stop_at:
@@ -95,10 +98,29 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Stopping, with %d images left to answer", self._core.admission.images)
         loop = asyncio.get_running_loop()
-        loop.call_later(self._core.settings.drain_timeout, self._core.scheduler.close)
+        loop.call_later(self._core.settings.drain_timeout, self._end_drain)
         await super().shutdown(sockets)
         if self.force_exit:  # Uvicorn then skips this, and the workers would outlive the loop.
             await self.lifespan.shutdown()
+
+    def _end_drain(self) -> None:
+        self._core.scheduler.close()
+        for connection in self.server_state.connections:
+            if isinstance(connection, Connection):
+                connection.cut_off()
+
+
+def _allow_more_open_files() -> None:
+    """The usual soft limit, 1024, is below what a full queue's connections take."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,7 +13,10 @@ from filelock import FileLock, Timeout
 from ..models.errors import LaplaceServeError
 from .settings import Settings
 
+logger = logging.getLogger(__name__)
+
 _LAST_SERVER = "server.json"
+_STOPPING = "stopping"
 
 
 class StateError(LaplaceServeError):
@@ -33,6 +37,12 @@ def claimed_state_folder(settings: Settings) -> Iterator[Path]:
         yield folder
 
 
+def announce_release(folder: Path) -> None:
+    """Tell a successor to wait for this folder, and not to take another."""
+    with suppress(OSError):
+        (folder / _STOPPING).touch()
+
+
 def _claim(settings: Settings, held: ExitStack) -> Path:
     if settings.state_dir is not None:
         folder = settings.state_dir.expanduser().absolute()
@@ -42,10 +52,29 @@ def _claim(settings: Settings, held: ExitStack) -> Path:
                 "Stop it, or give each server a --state-dir of its own."
             )
         return folder
-    server = {"port": settings.port, "bundle": str(settings.bundle.absolute())}
-    folder = next(each for each in _candidates(server) if _lock(each, held))
+    server = {"host": settings.host, "port": settings.port}
+    server["bundle"] = str(settings.bundle.absolute())
+    folder = _first_free(server, held)
     if _last_server(folder) != server:
         (folder / _LAST_SERVER).write_text(json.dumps(server))
+    return folder
+
+
+def _first_free(server: dict[str, object], held: ExitStack) -> Path:
+    passed_over, candidates = [], _candidates(server)
+    while not _lock(folder := next(candidates), held):
+        if (folder / _STOPPING).exists():
+            raise StateError(
+                f"The server that has the state folder {folder} is still stopping. "
+                "Retry in a moment: this one then takes its jobs over."
+            )
+        passed_over.append(folder)
+    if passed_over and _last_server(folder) != server:
+        logger.warning(
+            "Another server is using %s, so its jobs are not visible here. "
+            "To take them over once it has stopped, give that folder as --state-dir.",
+            passed_over[0],
+        )
     return folder
 
 
@@ -54,10 +83,11 @@ def _candidates(server: dict[str, object]) -> Iterator[Path]:
     base = Path(os.environ.get("XDG_STATE_HOME", ""))
     root = (base if base.is_absolute() else Path.home() / ".local/state") / "laplace-serve"
 
-    def likeness(folder: Path) -> tuple[bool, bool]:
+    def likeness(folder: Path) -> tuple[bool, ...]:
         last = _last_server(folder)
         same_port = server["port"] != 0 and last.get("port") == server["port"]
-        return same_port, last.get("bundle") == server["bundle"]
+        same_address = same_port and last.get("host") == server["host"]
+        return same_port, same_address, last.get("bundle") == server["bundle"]
 
     known = [folder for folder in sorted(root.glob("server-*")) if any(likeness(folder))]
     yield from sorted(known, key=likeness, reverse=True)
@@ -78,4 +108,5 @@ def _lock(folder: Path, held: ExitStack) -> bool:
         held.enter_context(FileLock(folder / "lock", timeout=0, thread_local=False))
     except Timeout:
         return False
+    (folder / _STOPPING).unlink(missing_ok=True)
     return True

@@ -74,6 +74,9 @@ def _from_multipart(body: bytes, content_type: str, batch: bool, max_images: int
             )
         if len(uploads) > max_images or count > max_images + _SPARE_FIELDS:
             raise _too_many(max_images)
+    # Such as `curl -F files=cat.jpg`: no file was sent, so there is no batch to answer.
+    if uploads and all(name is None and file_kind(image) == "text" for name, image in uploads):
+        raise ImageError(REFUSALS["text"])
     return Contents(uploads, options)
 
 

@@ -7,6 +7,7 @@ from ..models.active_file import find_active
 from ..models.bundle import read_manifest
 from ..models.errors import BundleError, SettingsError
 from ..models.repository import Shelf, is_bundle, read_repository, read_shelf
+from ..models.shortages import raise_if_shortage
 from .rollout import Rollout
 from .settings import Settings
 
@@ -22,6 +23,7 @@ class Watcher:
         self._settings, self._root = settings, settings.bundle
         self._only_name = read_manifest(self._root).name if is_bundle(self._root) else None
         self._misses = Counter[str]()
+        self._is_short = False
         shelves = {name: shelf for name, shelf in self._first_look().items() if _is_model(shelf)}
         self._check(shelves)
         # Replaced whole, because the event loop reads it.
@@ -37,8 +39,19 @@ class Watcher:
 
     def poll(self) -> None:
         try:
+            self._follow()
+        except OSError as error:  # A shortage, which says nothing about the bundles.
+            if not self._is_short:
+                logger.warning("Not looking for new bundles for now: %s", error.strerror)
+            self._is_short = True
+        else:
+            self._is_short = False
+
+    def _follow(self) -> None:
+        try:
             shelves = self._look()
-        except OSError:
+        except OSError as error:
+            raise_if_shortage(error)
             shelves = {}
         self._unload_removed(shelves)
         for name, shelf in shelves.items():

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from .errors import DiskFullError
+from ...models.shortages import shortage_behind
+from .errors import DiskFullError, StoreBusyError
 
 _MARGIN = 64 * 2**20
 
@@ -30,6 +31,22 @@ def full_disk_explained() -> Iterator[None]:
     except (OSError, sqlite3.Error) as error:
         if is_disk_full(error):
             raise DiskFullError from None
+        raise
+
+
+@contextmanager
+def shortage_explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        shortage = shortage_behind(error)
+        # SQLite gives no errno: short of open files, it is "unable to open database file".
+        if shortage or (isinstance(error, sqlite3.OperationalError) and not is_disk_full(error)):
+            cause = shortage.strerror if shortage else error
+            raise StoreBusyError(
+                f"The job store cannot be used just now ({cause}). Retry in a moment. "
+                "If it lasts, check the server's limit on open files and its state folder."
+            ) from None
         raise
 
 

@@ -44,6 +44,11 @@ class CrashError(ServiceError):
 class JobsUnavailableError(ServiceError):
     code = "jobs_unavailable"
     status = 503
+    headers: ClassVar = {"Retry-After": "2"}
+
+
+class StoreBusyError(JobsUnavailableError):
+    """Says nothing about any one job."""
 
 
 class DiskFullError(ServiceError):

@@ -16,7 +16,6 @@ from ...models.io.archives import is_image, read_entries
 from ..bodies import stream_body
 from ..errors import (
     BodyTooLargeError,
-    ClientLeftError,
     InvalidRequestError,
     MalformedBodyError,
     SlowUploadError,
@@ -53,13 +52,13 @@ async def receive_archive(request: Request, path: Path, settings: Settings) -> s
     return form.filename
 
 
-def take_census(path: Path, limits: Limits, abandoned: threading.Event) -> Census:
-    """Read to the end, so that a job is accepted only for an archive that is whole."""
+def take_census(path: Path, limits: Limits, abandoned: threading.Event) -> Census | None:
+    """Read to the end, so that only a whole archive is accepted. None if abandoned."""
     images, skipped, example = 0, 0, ""
     with closing(read_entries(path, limits)) as entries:
         for entry in entries:
             if abandoned.is_set():
-                raise ClientLeftError("The request ended before its archive was checked.")
+                return None
             if is_image(entry):
                 images += 1
             elif not entry.is_folder:

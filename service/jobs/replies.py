@@ -131,7 +131,7 @@ def describe_creation() -> dict[str, Any]:
         "description": "The job is stored, and will outlive a restart.",
         "headers": {"Location": {"description": "The job's path.", "schema": {"type": "string"}}},
     }
-    own = {"model": "The default model if left out.", "input": "Your name for the archive."}
+    own = {"input": "Your name for the archive."}
     parameters = [
         {"name": name, "in": "query", "description": text, "schema": {"type": "string"}}
         for name, text in own.items()

@@ -8,7 +8,6 @@ from starlette.responses import Response
 
 from ...models.io.archive_entries import ArchiveError, ArchiveTooLargeError
 from ..access import key_owner
-from ..errors import InvalidRequestError, closest, quoted
 from ..options import read_options, read_query
 from . import replies
 from .downloads import Download, Format
@@ -30,7 +29,7 @@ def add_job_routes(app: FastAPI, jobs: Jobs) -> None:
 
     @app.post("/v1/jobs", status_code=202, **replies.describe_creation())
     async def create(request: Request, response: Response) -> JobReply:
-        query = _read_query(request)
+        query = read_query(request.scope["query_string"])
         predictor = await jobs.core.models.find(query.get("model"), query.get("version"))
         options, owner = read_options(query, predictor), key_owner(request.scope)
         try:
@@ -86,13 +85,3 @@ def add_job_routes(app: FastAPI, jobs: Jobs) -> None:
             raise
         accepts_csv = "text/csv" in request.headers.get("accept", "").lower()
         return Download(job, file, format or ("csv" if accepts_csv else "jsonl"))
-
-
-def _read_query(request: Request) -> dict[str, str]:
-    query = read_query(request.scope["query_string"])
-    for name in query.keys() - {"model"}:
-        if closest(name, ["model", "model_name"]):
-            raise InvalidRequestError(
-                f"There is no query parameter {quoted(name)}. Did you mean 'model'?"
-            )
-    return query

@@ -10,8 +10,8 @@ from ...models.errors import LaplaceServeError
 from ...models.predictor import Predictor
 from ..core import Core
 from ..errors import internal_error
-from .disk import full_disk_explained
-from .errors import CrashError, DiskFullError
+from .disk import full_disk_explained, shortage_explained
+from .errors import CrashError, DiskFullError, StoreBusyError
 from .scoring import Interrupted, Scoring
 from .store import Store
 from .table import Job
@@ -63,16 +63,22 @@ class Runner:
         total, _, free = shutil.disk_usage(store.folder)
         if total and free < _ROOM_TO_START:
             raise DiskFullError
-        deaths = job.deaths + (job.id in self._cut_off)
+        has_died = job.id in self._cut_off
         store.table.update(
-            job.id, state="running", started=job.started or time.time(), deaths=deaths
+            job.id,
+            state="running",
+            started=job.started or time.time(),
+            deaths=job.deaths + has_died,
+            lone_tries=job.lone_tries if has_died else 0,  # Only a death counts against an image.
         )
         self._cut_off.discard(job.id)
         try:
-            with full_disk_explained():
+            with shortage_explained(), full_disk_explained():
                 self._score(job.id)
         except Interrupted:
             store.table.update(job.id, state="queued", lone_tries=0)
+        except StoreBusyError:
+            raise  # The job goes on from its last stored result once this has passed.
         except LaplaceServeError as error:
             logger.warning("Job %s failed: %s", job.id, error)
             store.finish(job.id, "failed", error)
@@ -95,11 +101,7 @@ class Runner:
             Scoring(self._core, self._loop, self._stopping, self._store, predictor, job).run()
 
     def _predictor(self, job: Job) -> Predictor:
-        async def serving() -> Predictor | None:
-            by_key = {(each.name, each.version): each for each in self._core.models}
-            return by_key.get((job.model, job.version))
-
-        if predictor := asyncio.run_coroutine_threadsafe(serving(), self._loop).result():
+        if predictor := self._core.models.held(job.model, job.version):
             return predictor
         settings = self._core.settings
         predictor = Predictor.load(

@@ -14,9 +14,12 @@ from starlette.requests import Request
 from ...models.errors import LaplaceServeError
 from ...models.io.archive_entries import Limits
 from ...models.predictor import Predictor
+from ..access import possible_owners
+from ..bodies import interruption
 from ..core import Core
 from ..options import Options
-from ..state import claimed_state_folder
+from ..state import announce_release, claimed_state_folder
+from .disk import shortage_explained
 from .errors import JobsUnavailableError, TooManyJobsError
 from .intake import Census, receive_archive, take_census
 from .runner import Runner
@@ -59,6 +62,8 @@ class Jobs:
                 yield
             finally:
                 housekeeping.cancel()
+                while self._arriving:  # They have been told to end, and need the store to tidy up.
+                    await asyncio.sleep(0.01)
 
     async def create(
         self,
@@ -71,7 +76,7 @@ class Jobs:
     ) -> Job:
         async with self._draft(predictor) as id:
             filename = await receive_archive(request, self.store.archive(id), self.core.settings)
-            census = await self._census(id)
+            census = await self._census(request, id)
             job = Job(
                 id=id,
                 owner=owner,
@@ -91,30 +96,37 @@ class Jobs:
     @asynccontextmanager
     async def _draft(self, predictor: Predictor) -> AsyncIterator[str]:
         store, counts, limit = self.store, self.counts(), self.core.settings.max_jobs
-        if counts["queued"] + counts["running"] + self._arriving >= limit:
+        if counts["queued"] + counts["running"] - len(store.stranded) + self._arriving >= limit:
             raise TooManyJobsError(
                 f"The server has its limit of {limit} unfinished jobs. "
                 "Retry when one has ended, or raise --max-jobs."
             )
+        copies = self.core.models.rollout(predictor.name).folders(predictor.version)
         self._arriving += 1
         try:
-            id = await run_in_threadpool(store.begin_draft, predictor)
-            try:
-                yield id
-            finally:
-                await run_in_threadpool(store.end_draft, id)
+            with shortage_explained():
+                id = await run_in_threadpool(store.begin_draft, predictor, copies)
+                try:
+                    yield id
+                finally:
+                    await run_in_threadpool(store.end_draft, id)
         finally:
             self._arriving -= 1
 
-    async def _census(self, id: str) -> Census:
+    async def _census(self, request: Request, id: str) -> Census:
         settings, abandoned = self.core.settings, threading.Event()
         limits = Limits(settings.max_archive_entries, settings.max_unpacked_bytes)
+        interrupted = asyncio.create_task(interruption(request))
+        interrupted.add_done_callback(lambda _: abandoned.set())
         try:
             async with self._census_turn:
                 path = self.store.archive(id)
-                return await run_in_threadpool(take_census, path, limits, abandoned)
+                census = await run_in_threadpool(take_census, path, limits, abandoned)
+            if census is None or interrupted.done():
+                raise interrupted.result()
+            return census
         finally:
-            abandoned.set()
+            interrupted.cancel()
 
     def _open(self, held: AsyncExitStack) -> None:
         try:
@@ -123,6 +135,7 @@ class Jobs:
                 store = Store(folder / "jobs")
                 opened.callback(store.table.close)
                 store.sweep()
+                strangers = store.set_aside_strangers(possible_owners(self.core.settings))
                 held.enter_context(opened.pop_all())
         except LaplaceServeError as error:
             self._report(str(error))
@@ -133,6 +146,15 @@ class Jobs:
             )
         else:
             logger.info("Jobs are kept in %s", store.folder)
+            if strangers:
+                logger.warning(
+                    "Jobs that no key of this server can reach: %d, of which %d are unfinished and "
+                    "will not run. To get them before they expire, restart with the API keys, or "
+                    "the lack of keys, that they were made with.",
+                    len(strangers),
+                    len(store.stranded),
+                )
+            self.core.on_drain.append(lambda: announce_release(folder))
             self._store, self._runner = store, Runner(self.core, store)
             held.push_async_callback(self._runner.stop)
 
@@ -144,6 +166,8 @@ class Jobs:
     async def _keep_house(self, held: AsyncExitStack) -> None:
         while self._store is None:  # In a rolling update, the old server lets go in the end.
             await asyncio.sleep(_REOPEN_SECONDS)
+            if self.core.draining:
+                return
             self._open(held)
         retention = self.core.settings.job_retention
         while True:

@@ -3,33 +3,43 @@
 import hashlib
 import os
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ...models.bundle import MANIFEST, read_manifest
 from ...models.errors import BundleError
 from ...models.predictor import Predictor
+from ...models.shortages import raise_if_shortage
 from .disk import check_room, sync_folders
 from .errors import BundleChangedError
 
 
-def take_snapshot(predictor: Predictor, target: Path) -> None:
+def take_snapshot(predictor: Predictor, target: Path, others: Sequence[Path] = ()) -> None:
+    """From its own folder, or else from the first of the others that has the version whole."""
+    for source in dict.fromkeys([predictor.folder, *others]):
+        try:
+            return _copy(predictor, source, target)
+        except (FileNotFoundError, NotADirectoryError, BundleError) as error:
+            raise_if_shortage(error)
+    raise BundleChangedError(
+        f"The files of {predictor.name!r} {predictor.version} have changed or gone since it "
+        "was loaded, so a job could not outlive a restart. If a new version is on its way, retry "
+        "once it serves. Otherwise put a whole copy back in the model's folder."
+    )
+
+
+def _copy(predictor: Predictor, source: Path, target: Path) -> None:
     """All or nothing, and checked to be the version that the predictor holds in memory."""
     staging = target.with_suffix(".partial")
     try:
         staging.mkdir(parents=True)
         for name in (MANIFEST, *predictor.manifest.files):
-            _keep(predictor.folder / name, staging / name)
+            _keep(source / name, staging / name)
         _verify(staging, predictor)
         sync_folders(staging)
         staging.rename(target)
         sync_folders(target.parent)
-    except (FileNotFoundError, NotADirectoryError, BundleError):
-        raise BundleChangedError(
-            f"The files of {predictor.name!r} {predictor.version} have changed or gone since it "
-            "was loaded, so a job could not outlive a restart. Retry once the new version "
-            "serves, or put the files back."
-        ) from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 

@@ -14,6 +14,8 @@ import shutil
 import threading
 import time
 import uuid
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ...models.errors import LaplaceServeError
@@ -35,6 +37,7 @@ class Store:
         self.table = JobTable(folder / "jobs.sqlite")
         self._snapshot_lock = threading.Lock()
         self._drafts: dict[str, str] = {}  # the version of each job that is still arriving
+        self.stranded: set[str] = set()  # unfinished jobs that no key can ask for
 
     def archive(self, id: str) -> Path:
         return self.folder / id / "archive"
@@ -55,6 +58,19 @@ class Store:
                 self.archive(path.name).unlink(missing_ok=True)
         self._drop_unused_snapshots()
 
+    def set_aside_strangers(self, owners: Iterable[str | None]) -> list[Job]:
+        """Only at the start. The jobs of anyone else, of which the unfinished will not run."""
+        jobs = self.table.select("1")
+        unknown, owners = {job.owner for job in jobs}, iter(owners)
+        with suppress(StopIteration):
+            while unknown:  # No further, since each owner takes a slow hash.
+                unknown.discard(next(owners))
+        strangers = [job for job in jobs if job.owner in unknown]
+        self.stranded = {job.id for job in strangers if not job.finished}
+        for id in self.stranded:
+            self.table.update(id, state="queued", lone_tries=0)
+        return strangers
+
     def find(self, id: str, owner: str | None) -> Job:
         for job in self.table.select("id = ? AND owner IS ?", id, owner):
             return job
@@ -71,14 +87,15 @@ class Store:
         return self.table.select(clauses, owner, limit, offset)
 
     def next_to_run(self) -> Job | None:
-        return next(iter(self.table.select(f"{UNFINISHED} ORDER BY created LIMIT 1")), None)
+        oldest = self.table.select(f"{UNFINISHED} ORDER BY created LIMIT ?", len(self.stranded) + 1)
+        return next((job for job in oldest if job.id not in self.stranded), None)
 
-    def begin_draft(self, predictor: Predictor) -> str:
+    def begin_draft(self, predictor: Predictor, copies: Sequence[Path]) -> str:
         """The id of a job to come, with its folder and its model. Follow with `end_draft`."""
         id = uuid.uuid4().hex
         with self._snapshot_lock, full_disk_explained():
             if not self.snapshot(predictor.version).exists():
-                take_snapshot(predictor, self.snapshot(predictor.version))
+                take_snapshot(predictor, self.snapshot(predictor.version), copies)
             (self.folder / id).mkdir()
             self._drafts[id] = predictor.version
         return id
@@ -109,8 +126,10 @@ class Store:
         self._drop_unused_snapshots()
 
     def expire(self, retention: float) -> None:
-        for job in self.table.select("finished < ?", time.time() - retention):
-            self.delete(job.id)
+        for job in self.table.select("coalesce(finished, created) < ?", time.time() - retention):
+            if job.finished or job.id in self.stranded:
+                self.delete(job.id)
+                self.stranded.discard(job.id)
 
     def _drop_unused_snapshots(self) -> None:
         with self._snapshot_lock:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from .disk import full_disk_explained, is_disk_full
+from .disk import full_disk_explained, is_disk_full, shortage_explained
 from .errors import JobsUnavailableError
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -90,7 +90,7 @@ class JobTable:
             self._db.close()
 
     def select(self, clauses: str, *values: object) -> list[Job]:
-        with self._lock:
+        with self._lock, shortage_explained():
             rows = self._db.execute(f"SELECT * FROM jobs WHERE {clauses}", values)
             return [Job(**row) for row in rows]
 
@@ -111,7 +111,7 @@ class JobTable:
         self._write("DELETE FROM jobs WHERE id = ?", id)
 
     def _write(self, statement: str, *values: object, recount: bool = True) -> bool:
-        with self._lock, full_disk_explained():
+        with self._lock, shortage_explained(), full_disk_explained():
             try:
                 cursor = self._db.execute(statement, values)
             except sqlite3.OperationalError as error:

@@ -15,7 +15,7 @@ from ..bodies import read_body
 from ..core import Core
 from ..errors import InvalidRequestError, ServiceError
 from ..items import Item, Outcome
-from ..options import Options, read_options, read_query
+from ..options import Options, model_name, read_options, read_query
 from ..responses import error_response_for
 from ..waiting import submitted
 from .inputs import Image, read_images
@@ -64,7 +64,9 @@ async def infer(core: Core, request: Request) -> Response:
 
 
 def _refuse_query_options(request: Request) -> None:
-    if read_query(request.scope["query_string"]).keys() & {*Options._fields, "version"}:
+    query = read_query(request.scope["query_string"])
+    model_name(query, request.path_params["name"])
+    if query.keys() & {*Options._fields, "version"}:
         raise InvalidRequestError(
             'Under /v2, options go in the body\'s "parameters" and a version in the path '
             "(…/versions/VERSION/infer), not in the query."

@@ -9,6 +9,7 @@ import pytest
 
 from laplace_serve.models.predictor import Predictor
 from laplace_serve.service.jobs.snapshots import take_snapshot
+from laplace_serve.service.jobs.store import Store
 from support.archives import tar_of
 from support.jobs import (
     FAULTY_COMMAND,
@@ -154,6 +155,26 @@ def test_the_store_of_the_first_release_still_opens(start, tmp_path, options):
         # All are one image. The first result was in the store, and the last is of today.
         for field in ("version", "label", "confidence", "ood_p_value"):
             assert lines[-1][field] == pytest.approx(lines[0][field], abs=1e-5)
+
+
+def test_jobs_that_no_key_can_reach_step_aside_until_they_expire(start, tmp_path, options, images):
+    with tarfile.open(FROZEN_STORE) as archive:  # Its jobs were made with no key.
+        archive.extractall(tmp_path / "state", filter="data")
+    options += ["--job-retention", 1e12, "--max-jobs", 1]
+    with start(LAPLACE_SERVE_API_KEYS="a-key-of-some-length") as server:
+        server.client.headers["X-API-Key"] = "a-key-of-some-length"
+        assert "can reach: 2, of which 1 are unfinished" in server.output()
+        assert ended(server, submit(server, numbered(images)))["state"] == "succeeded"
+        assert server.metric("laplace_serve_jobs", state="queued") == 1
+
+    store = Store(tmp_path / "state/jobs")
+    with closing(store.table):
+        store.set_aside_strangers([None])
+        store.expire(0)
+        assert store.next_to_run()
+        store.set_aside_strangers(["another"])
+        store.expire(0)
+        assert not store.table.select("1")
 
 
 def test_a_newer_store_is_refused_and_left_alone(start, tmp_path, images):

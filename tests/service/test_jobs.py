@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import resource
 
 import pytest
 
@@ -43,7 +44,7 @@ def held_job(server, state, images):
     wait_until(lambda: server.client.get(path).json()["progress"]["done"] == 96)  # three chunks
     yield path
     server.client.delete(path)
-    (state / "gate").unlink()
+    (state / "gate").unlink(missing_ok=True)
 
 
 def leftovers(state):
@@ -161,6 +162,25 @@ def test_a_running_job_can_be_deleted_and_the_next_one_runs(server, state, held_
     assert refusal(server.client.get(held_job)) == (404, "job_not_found")
     assert not (state / held_job.removeprefix("/v1/")).exists()
     assert ended(server, waiting)["state"] == "succeeded"
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+def test_a_job_waits_out_a_shortage_of_open_files(server, state, held_job):
+    usual = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (3, usual[1]))
+    try:
+        wait_until(lambda: "Jobs are waiting" in server.output())
+        assert refusal(server.client.get(held_job)) == (503, "jobs_unavailable")
+    finally:
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, usual)
+    (state / "gate").unlink()
+    assert ended(server, held_job)["state"] == "succeeded"
+    assert [line["input"] for line in results(server, held_job)] == [f"{n}.png" for n in range(361)]
+
+
+def test_the_suggested_command_has_a_place_for_the_key(server):
+    wait_until(lambda: "curl" in server.output())
+    assert "curl -H 'X-API-Key: KEY' -F" in server.output()
 
 
 def test_a_job_belongs_to_its_key(server, held_job):

@@ -206,3 +206,9 @@ def test_openapi_types_every_body_result_and_error(server, images):
         for status in ("200", "413", "422", "429"):
             reference = post["responses"][status]["content"]["application/json"]["schema"]["$ref"]
             assert reference.rpartition("/")[2] in schemas
+
+
+def test_a_form_with_only_text_in_place_of_files_is_refused(server):
+    response = server.client.post("/v1/predict/batch", files={"files": (None, "cat.jpg")})
+    assert response.status_code == 422
+    assert "@FILE" in response.text

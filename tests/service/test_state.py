@@ -27,9 +27,21 @@ def test_a_server_finds_its_folder_again_by_port_or_else_by_bundle():
 
 def test_two_servers_with_default_settings_keep_their_own_jobs(tiny_bundle, images):
     with running_server(tiny_bundle) as first, running_server(tiny_bundle) as second:
+        assert "its jobs are not visible here" in second.output()
         for server in (first, second):
             job = ended(server, submit(server, numbered(images)))
             assert server.client.get("/v1/jobs").json() == {"jobs": [job]}
+
+
+def test_a_restart_during_the_drain_waits_for_the_jobs(tiny_bundle, images):
+    with running_server(tiny_bundle, "--shutdown-grace", 600) as old:
+        job = ended(old, submit(old, numbered(images)))
+        old.process.terminate()
+        with running_server(tiny_bundle) as new:
+            assert refusal(new.client.get("/v1/jobs")) == (503, "jobs_unavailable")
+            old.process.terminate()
+            wait_until(lambda: new.client.get("/v1/jobs").is_success)
+            assert new.client.get("/v1/jobs").json() == {"jobs": [job]}
 
 
 def test_a_server_takes_over_a_folder_once_the_other_lets_go(tiny_bundle, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 
 from laplace_serve.models import Predictor
 from support.command import run
+from support.jobs import ended, numbered, refusal, submit
 from support.repository import damage, write_version
 from support.server import running_server, wait_until
 
@@ -50,12 +51,12 @@ def predict(server, name, image, **query):
 
 def test_one_broken_model_does_not_stop_the_others(served, root, images):
     assert predict(served, "plain", images[0]).json()["model"] == "plain"
-    refusal = predict(served, "broken", images[0])
-    assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "model_unavailable")
+    refused = predict(served, "broken", images[0])
+    assert refusal(refused) == (503, "model_unavailable")
     [model] = served.client.get("/v1/models").json()["unavailable"]
     assert model["name"] == "broken"
     assert "broken/v1 is damaged" in model["load_errors"][0]
-    assert str(root) not in refusal.text + str(model)
+    assert str(root) not in refused.text + str(model)
     assert (served.metric(FAILING, model="broken"), served.metric(FAILING, model="plain")) == (1, 0)
     assert served.output().count("broken/v1 is damaged") == 1
     assert "--default-model" in served.client.post("/v1/predict", content=images[0]).text
@@ -134,6 +135,29 @@ def test_pinned_versions_load_once_and_only_a_few_stay(served, root, publish, im
     shutil.rmtree(root / "pins/v2")
     wait_until(lambda: predict(served, "pins", images[0], version=second).status_code == 404)
     assert predict(served, "pins", images[0], version="../v1").status_code == 404
+
+
+def test_the_query_names_a_model_and_never_an_empty_one(served, images):
+    assert (
+        served.client.post("/v1/predict?model=plain", content=images[0]).json()["model"] == "plain"
+    )
+    assert predict(served, "plain", images[0], model="plain", source="", mode="a").is_success
+    for query in ({"model": "broken"}, {"model": ""}, {"version": ""}, {"model_name": "plain"}):
+        assert refusal(predict(served, "plain", images[0], **query)) == (422, "invalid_request")
+
+
+def test_a_job_takes_a_pinned_version_from_memory_and_its_files_from_any_whole_copy(
+    served, root, publish, tiny_bundle, images
+):
+    old, _ = publish("moved", 1), publish("moved", 2)
+    predict(served, "moved", images[0], version=old).raise_for_status()
+    write_version(tiny_bundle, root / "moved/copy", 1)
+    damage(root / "moved/v1")
+    publish("moved", 3)  # So the server has seen both.
+    loads = served.output().count("Running on")
+    job = ended(served, submit(served, numbered(images), model="moved", version=old))
+    assert (job["state"], job["version"]) == ("succeeded", old)
+    assert served.output().count("Running on") == loads > 0
 
 
 def test_rolling_back_is_one_command(served, root, publish):

@@ -1,6 +1,8 @@
 """What each look at a repository does, one look at a time."""
 
 import gc
+import logging
+import resource
 import shutil
 import weakref
 
@@ -101,6 +103,33 @@ def test_damage_in_place_keeps_what_serves_and_removal_rolls_back(root, put):
     shutil.rmtree(root / "cats/v2")
     assert serving(watcher, 1) == {"cats": old}
     assert serving(watcher) == {"cats": older}
+
+
+def test_damage_to_the_serving_files_is_reported_until_a_whole_copy_is_there(root, put, reads):
+    put("cats/v1", 1)
+    version = put("cats/v2", 2)
+    watcher = watch(root)
+    cats = watcher.rollouts["cats"]
+    damage(root / "cats/v2")
+    assert serving(watcher, 9) == {"cats": version}
+    assert "v2 is damaged" in cats.errors[0]
+    put("cats/restored", 2)
+    assert serving(watcher) == {"cats": version}
+    assert (cats.errors, cats.loader.failures, reads) == ((), 1, ["v2"])
+
+
+def test_a_shortage_of_open_files_is_not_taken_for_a_missing_bundle(root, put, caplog, monkeypatch):
+    version = put("cats/v1", 1)
+    watcher = watch(root)
+    monkeypatch.setattr(logging.getLogger("laplace_serve"), "propagate", True)
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, usual[1]))
+    try:
+        found = serving(watcher)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+    assert (found, watcher.rollouts["cats"].errors) == ({"cats": version}, ())
+    assert caplog.text.count("Too many open files") == 1
 
 
 def test_an_edit_of_active_does_not_let_the_newest_in(root, put):

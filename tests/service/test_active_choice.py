@@ -1,0 +1,32 @@
+"""`activate` writes only what a server can follow."""
+
+from dataclasses import replace
+
+import pytest
+
+from laplace_serve.cli.activate import activate
+from laplace_serve.models.bundle import read_bundle, write_bundle
+from laplace_serve.models.errors import LaplaceServeError
+from support.repository import damage, write_version
+
+
+def test_previous_leaves_a_bundle_that_was_damaged_while_it_served(tiny_bundle, tmp_path):
+    for number in (1, 2):
+        write_version(tiny_bundle, tmp_path / f"v{number}", number)
+    damage(tmp_path / "v2")
+    activate(tmp_path, previous=True)
+    assert (tmp_path / "active").read_text() == "v1\n"
+
+
+def test_a_repository_gets_no_active_file(tiny_bundle, tmp_path):
+    write_version(tiny_bundle, tmp_path / "named/toy", 1)
+    for root in ("nested", "unlike"):
+        write_version(tiny_bundle, tmp_path / root / "cats", 1)
+    write_version(tiny_bundle, tmp_path / "nested/dogs/v1", 2)
+    bundle = read_bundle(tiny_bundle)
+    manifest = bundle.manifest.model_copy(update={"classes": ("pug", "husky", "collie")})
+    write_bundle(replace(bundle, manifest=manifest), tmp_path / "unlike/dogs")
+    for root, name in [("named", "toy"), ("nested", "cats"), ("unlike", "cats")]:
+        with pytest.raises(LaplaceServeError, match="looks like a repository"):
+            activate(tmp_path / root, name)
+    assert not list(tmp_path.rglob("active"))
