@@ -1,5 +1,6 @@
 """What a fitted model is, and how it scores images."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from .errors import LaplaceServeError
@@ -8,6 +9,9 @@ if TYPE_CHECKING:
     from .predictor import Predictor
 
 __all__ = ["LaplaceServeError", "Predictor"]
+
+# ONNX Runtime reports its use to its maker unless this is set before it starts.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def __getattr__(name: str) -> Any:

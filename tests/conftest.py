@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+# Some tests start ONNX Runtime before they import our code.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
