@@ -15,6 +15,7 @@ from ..models.engines import open_engine
 from ..models.errors import DataError
 from ..models.manifest import FitSettings, Manifest, Validation
 from ..models.ood.conformal import images_needed
+from ..models.probes import Probes
 from . import advice, holdout, options
 from .data import (
     ClassList,
@@ -124,7 +125,9 @@ def fit(
         fitted=result.fitted,
         validation=_validation(result, split, chosen, class_list),
     )
-    return write_bundle(Bundle(manifest, network.backbone, result.head), Path(out))
+    shape, normalise = network.preprocessing.shape, network.preprocessing.normalise
+    probes = Probes.record(extractor.engine, shape, normalise)
+    return write_bundle(Bundle(manifest, network.backbone, result.head, probes), Path(out))
 
 
 def _extract(

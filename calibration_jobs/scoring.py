@@ -31,6 +31,7 @@ def score(
     false_flag_rate: float | None = None,
     device: str = "auto",
     engine: str = "auto",
+    precision: str = "float32",
 ) -> ScoreSummary:
     """Write one row an image to a .jsonl, .csv or .parquet file, in the order of `data`."""
     out = Path(out)
@@ -38,7 +39,7 @@ def score(
     dataset = open_dataset(Path(data))
     if out.exists() and out.samefile(dataset.path):
         raise SettingsError(f"--out would overwrite the input {out}. Give another name.")
-    predictor = Predictor.load(bundle, device=device, engine=engine)
+    predictor = Predictor.load(bundle, device=device, engine=engine, precision=precision)
     predictor.check_options(top_k, false_flag_rate)
     summary = ScoreSummary()
 

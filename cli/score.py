@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from .options import DATA_FORMS, BundleArgument, Device, Engine
+from ..models.choices import Precision
+from .options import DATA_FORMS, BundleArgument, Device, Engine, Ray
 
 
 def score(
@@ -16,6 +17,8 @@ def score(
     ] = None,
     device: Device = "auto",
     engine: Engine = "auto",
+    precision: Annotated[Precision, typer.Option(help="float16 is for a GPU.")] = "float32",
+    ray: Ray = None,
 ) -> None:
     """Score images into a file, one row each, in input order."""
     from ..calibration_jobs import score as score_data
@@ -28,6 +31,8 @@ def score(
         false_flag_rate=false_flag_rate,
         device=device,
         engine=engine,
+        ray=ray,
+        precision=precision,
     )
     print(
         f"Wrote {out}: {summary.scored} scored, {summary.flagged} of them flagged "

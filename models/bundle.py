@@ -16,6 +16,7 @@ from .head import Head
 from .head_arrays import from_arrays, to_arrays
 from .io.folders import check_replaceable, write_folder
 from .manifest import FORMAT_VERSION, Manifest
+from .probes import Probes
 
 MANIFEST = "manifest.json"
 _BACKBONE = "backbone.onnx"
@@ -30,6 +31,7 @@ class Bundle:
     manifest: Manifest
     backbone: Backbone
     head: Head
+    probes: Probes | None = None  # early bundles have none
 
 
 def check_destination(path: Path) -> None:
@@ -40,7 +42,8 @@ def check_destination(path: Path) -> None:
 def write_bundle(bundle: Bundle, path: Path) -> Manifest:
     """Write all or nothing, and return the manifest with its hashes and version filled in."""
     check_destination(path)
-    files = {_BACKBONE: bundle.backbone.onnx, _HEAD: safetensors.numpy.save(to_arrays(bundle.head))}
+    arrays = to_arrays(bundle.head) | (bundle.probes.to_arrays() if bundle.probes else {})
+    files = {_BACKBONE: bundle.backbone.onnx, _HEAD: safetensors.numpy.save(arrays)}
     if bundle.backbone.torch_weights is not None:
         files[_TORCH_WEIGHTS] = bundle.backbone.torch_weights
     record = bundle.manifest.model_dump(mode="json")
@@ -55,11 +58,13 @@ def read_bundle(path: Path) -> Bundle:
     manifest = read_manifest(path)
     try:
         files = {name: _checked(path / name, digest) for name, digest in manifest.files.items()}
-        head = from_arrays(_arrays(files[_HEAD]), manifest)
+        arrays = _arrays(files[_HEAD])
+        head = from_arrays(arrays, manifest)
+        probes = Probes.from_arrays(arrays, channels=manifest.preprocessing.shape[0])
     except BundleError as error:
         raise _damaged(path, str(error)) from None
     backbone = Backbone(files[_BACKBONE], manifest.torch_recipe, files.get(_TORCH_WEIGHTS))
-    return Bundle(manifest, backbone, head)
+    return Bundle(manifest, backbone, head, probes)
 
 
 def read_manifest(path: Path) -> Manifest:

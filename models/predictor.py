@@ -16,9 +16,12 @@ from .head import Scores
 from .pipeline import run_in_order
 from .prediction_ids import make_id
 from .preprocessing import ImageInput
-from .results import ClassProbability, Failure, Prediction, failure
+from .probes import prove
+from .results import Failure, Prediction, failure
 
 TOP_K = 5
+# Up to about so many, sorting them all is quicker than picking out the leading ones first.
+_FEW_CLASSES = 100
 
 
 class Predictor:
@@ -30,6 +33,7 @@ class Predictor:
         self.manifest = bundle.manifest
         self.head = bundle.head
         self.engine = engine
+        self._probes = bundle.probes
         self.name = bundle.manifest.name
         self.version = bundle.manifest.version
         self.classes = bundle.manifest.classes
@@ -44,11 +48,16 @@ class Predictor:
         device: str = "auto",
         engine: str = "auto",
         threads: int | None = None,
+        precision: str = "float32",
     ) -> Self:
-        """Check a bundle and start an engine for it, on `device`: auto, cpu or cuda[:N]."""
+        """Check a bundle, and start and test an engine for it on `device`: auto, cpu or cuda[:N]."""
         opened = read_bundle(Path(bundle))
-        started = open_engine(opened.backbone, engine=engine, device=device, threads=threads)
-        return cls(opened, started, Path(bundle))
+        started = open_engine(
+            opened.backbone, engine=engine, device=device, threads=threads, precision=precision
+        )
+        predictor = cls(opened, started, Path(bundle))
+        predictor.warm_up()
+        return predictor
 
     def predict(
         self,
@@ -118,32 +127,34 @@ class Predictor:
                 "Send pixel values in the range that the model was trained on."
             )
         rate = self.false_flag_rate if false_flag_rate is None else false_flag_rate
-        index = int(scores.class_index[row])
-        probabilities = scores.probabilities[row]
-        p_value = float(scores.ood_p_value[row])
+        classes, probabilities = self.classes, scores.probabilities[row]
+        index = scores.class_index.item(row)
+        confidence, p_value = probabilities.item(index), scores.ood_p_value.item(row)
         surprises = zip(self.head.flag.names, scores.ood_surprises[row].tolist(), strict=True)
         signals = {name: math.exp(-surprise) for name, surprise in surprises}
-        in_set = np.flatnonzero(scores.in_set[row])
-        in_set = in_set[np.argsort(-probabilities[in_set], kind="stable")].tolist()
+        unusual = [name for name, p in signals.items() if p <= rate]
+        in_set = scores.in_set[row].nonzero()[0].tolist()
+        in_set.sort(key=probabilities.item, reverse=True)
         return {
-            "id": make_id(self.name, self.version, index, float(probabilities[index])),
+            "id": make_id(self.name, self.version, index, confidence),
             "input": input,
-            "label": self.classes[index],
+            "label": classes[index],
             "class_index": index,
-            "confidence": float(probabilities[index]),
-            "map_confidence": float(scores.map_confidence[row]),
+            "confidence": confidence,
+            "map_confidence": scores.map_confidence.item(row),
             "ood": p_value <= rate,
             "ood_p_value": p_value,
-            "ood_score": float(scores.ood_score[row]),
+            "ood_score": scores.ood_score.item(row),
             "ood_signals": signals,
-            "unusual_signals": sorted(
-                (name for name, p in signals.items() if p <= rate), key=signals.__getitem__
-            ),
-            "top": self._top(probabilities, top_k),
-            "prediction_set": [self.classes[member] for member in in_set],
+            "unusual_signals": sorted(unusual, key=signals.__getitem__),
+            "top": [
+                {"label": classes[c], "class_index": c, "probability": probabilities.item(c)}
+                for c in most_probable(probabilities, top_k)
+            ],
+            "prediction_set": [classes[member] for member in in_set],
             "uncertainty": {
-                "entropy": abs(float(probabilities @ np.log(np.maximum(probabilities, 1e-300)))),
-                "logit_std": float(scores.logit_std[row]),
+                "entropy": abs(float(probabilities.dot(np.log(probabilities + 1e-300)))),
+                "logit_std": scores.logit_std.item(row),
             },
             "model": self.name,
             "version": self.version,
@@ -169,15 +180,18 @@ class Predictor:
             )
 
     def warm_up(self) -> None:
-        """Pay the first call's allocations before any user waits for them."""
-        self.score(np.zeros((1, *self.preprocessing.shape), np.float32))
+        """Pay the first calls' costs before any user waits, and have the engine prove itself."""
+        shape = self.preprocessing.shape
+        self.head.score(prove(self.engine, self._probes, shape, self.preprocessing.normalise))
 
-    def _top(self, probabilities: Floats, count: int) -> list[ClassProbability]:
-        best = np.argsort(-probabilities, kind="stable")[:count].tolist()
-        return [
-            {"label": self.classes[c], "class_index": c, "probability": float(probabilities[c])}
-            for c in best
-        ]
+
+def most_probable(probabilities: Floats, count: int) -> list[int]:
+    """The first `count` classes, by falling probability and then by index."""
+    if len(probabilities) <= count + _FEW_CLASSES:
+        return (-probabilities).argsort(kind="stable")[:count].tolist()
+    least = np.partition(probabilities, -count)[-count] if count else np.inf
+    leading = (probabilities >= least).nonzero()[0]
+    return leading[(-probabilities[leading]).argsort(kind="stable")[:count]].tolist()
 
 
 def _name(image: ImageInput | str | os.PathLike[str]) -> str | None:

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Self
 
-from ..models.engines import available_cpus
+from ..models.engines import available_cpus, warmed_sizes
 from ..models.predictor import Predictor
 from .settings import Settings
 
-_GPU_BATCH_SIZE = 64
 _CPU_BATCH_SIZE = 32
 # On a CPU, batching pays only while images are small. Past that it costs latency and memory.
 _CPU_BATCH_PIXELS = 2**18
@@ -22,20 +21,24 @@ class Capacity:
     @classmethod
     def plan(cls, settings: Settings, *, on_gpu: bool) -> Self:
         cpus = available_cpus()
-        # On a GPU, one batch runs while the head of another is computed.
+        # On a GPU, one batch runs while others are copied or in the head. For a thousand classes,
+        # the head costs about a tenth of decoding a photo, so it gets a share of the CPUs.
         engine_workers = settings.engine_workers or (
-            2 if on_gpu else max(cpus // settings.engine_threads, 1)
+            max(cpus // 4, 2) if on_gpu else max(cpus // settings.engine_threads, 1)
         )
-        # At least two, so that one slow image does not stop all the others.
-        workers = settings.workers or max(cpus, engine_workers, 2)
+        # A thread that waits for a GPU leaves its CPU free, so there decoding has all of them.
+        # Otherwise at least two, so that one slow image does not stop all the others.
+        workers = settings.workers or (
+            cpus + engine_workers if on_gpu else max(cpus, engine_workers, 2)
+        )
         return cls(workers, min(engine_workers, workers), settings.batch_size)
 
     def batch_size(self, predictor: Predictor) -> int:
         if self.fixed_batch_size:
             return self.fixed_batch_size
-        if uses_gpu(predictor):
-            return _GPU_BATCH_SIZE
         _, height, width = predictor.preprocessing.shape
+        if sizes := warmed_sizes(predictor.engine, height, width):
+            return sizes[-1]
         return min(max(_CPU_BATCH_PIXELS // (height * width), 1), _CPU_BATCH_SIZE)
 
 

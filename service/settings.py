@@ -18,7 +18,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from ..models.choices import EngineName
+from ..models.choices import EngineName, Precision
 from ..models.errors import SettingsError
 from ..models.io.images import MAX_PIXELS
 from .keys import keys_in_file, keys_in_list
@@ -45,6 +45,7 @@ class Settings(BaseSettings):
     port: Annotated[int, Field(ge=0, le=65535)] = DEFAULT_PORT
     device: str = "auto"
     engine: EngineName = "auto"
+    precision: Precision = "float32"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["auto", "json", "text"] = "auto"
     access_log: bool = True
@@ -121,7 +122,7 @@ class Settings(BaseSettings):
     def _ignore_injected_port(cls, value: Any) -> Any:
         return DEFAULT_PORT if _INJECTED_VALUE.match(str(value)) else value
 
-    @field_validator("device", "engine", "log_level", "log_format", mode="before")
+    @field_validator("device", "engine", "precision", "log_level", "log_format", mode="before")
     @classmethod
     def _any_letter_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value

@@ -3,5 +3,6 @@
 from .base import Engine
 from .choice import open_engine
 from .devices import available_cpus
+from .padded import warmed_sizes
 
-__all__ = ["Engine", "available_cpus", "open_engine"]
+__all__ = ["Engine", "available_cpus", "open_engine", "warmed_sizes"]

@@ -1,59 +1,119 @@
 """From the engine and device that were asked for to a running engine."""
 
 import logging
+from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from ..backbone import Backbone
+from ..choices import Precision
 from ..errors import DeviceError, MissingExtraError, SettingsError
 from ..extras import require
 from .base import Engine
 from .devices import available_cpus, has_nvidia_device, parse_device
+from .onnx_cuda import BoundOnnxRunner
 from .onnx_runtime import OnnxRuntimeEngine
+from .padded import PaddedEngine
+
+if TYPE_CHECKING:
+    from .pytorch import TorchEngine
 
 logger = logging.getLogger("laplace_serve")
 
 
+@dataclass(frozen=True)
+class _Wish:
+    backbone: Backbone
+    engine: str
+    threads: int
+    precision: Precision
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"threads": self.threads, "precision": self.precision}
+
+
 def open_engine(
-    backbone: Backbone, *, engine: str = "auto", device: str = "auto", threads: int | None = None
+    backbone: Backbone,
+    *,
+    engine: str = "auto",
+    device: str = "auto",
+    threads: int | None = None,
+    precision: str = "float32",
 ) -> Engine:
     """Open the best engine that the settings allow. Only device "auto" may settle for the CPU."""
     if engine not in ("auto", "onnxruntime", "torch"):
         raise SettingsError(f"{engine!r} is not an engine. Use auto, onnxruntime or torch.")
+    if precision not in ("float32", "float16"):
+        raise SettingsError(f"{precision!r} is not a precision. Use float32 or float16.")
     if threads is not None and threads < 1:
         raise SettingsError(f"The number of threads must be at least 1, not {threads}.")
     device = parse_device(device)
-    threads = threads or available_cpus()
+    wish = _Wish(backbone, engine, threads or available_cpus(), precision)
 
-    if device == "auto":
-        opened = _open_on_best_device(backbone, engine, threads)
-    else:
-        opened = _open_on(device, backbone, engine, threads)
+    opened = _open_on_best_device(wish) if device == "auto" else _open_on(device, wish)
     if "auto" in (engine, device):
-        logger.info("Running on %s with %s (CPU threads: %d)", opened.device, opened.name, threads)
+        logger.info(
+            "Running on %s with %s (CPU threads: %d)", opened.device, opened.name, wish.threads
+        )
+    if opened.device == "cpu" and precision == "float16":
+        logger.warning("float16 is meant for a GPU. On most CPUs, --precision float32 is faster.")
     return opened
 
 
-def _open_on_best_device(backbone: Backbone, engine: str, threads: int) -> Engine:
+def open_for_gpu(
+    backbone: Backbone,
+    *,
+    engine: str,
+    device: str,
+    threads: int,
+    precision: Precision,
+    channels_last: bool | None = None,
+) -> PaddedEngine:
+    """What runs on a GPU. It takes device "cpu" too, so that it can be tested without one."""
+    runner = _torch_engine(backbone) if engine == "torch" else BoundOnnxRunner
+    # That layout is for tensor cores, which float32 without TF32 does not use.
+    layout = precision == "float16" if channels_last is None else channels_last
+    return PaddedEngine(
+        lambda: runner(
+            backbone, device=device, threads=threads, precision=precision, channels_last=layout
+        )
+    )
+
+
+def _open_on_best_device(wish: _Wish) -> Engine:
     if has_nvidia_device():
         try:
-            return _open_on("cuda:0", backbone, engine, threads)
+            return _open_on("cuda:0", wish)
         except DeviceError as error:
             logger.info("Leaving the GPU unused. %s", error)
-    return _open_on("cpu", backbone, engine, threads)
+    return _open_on("cpu", wish)
 
 
-def _open_on(device: str, backbone: Backbone, engine: str, threads: int) -> Engine:
-    if engine == "torch":
-        return _open_torch(backbone, device, threads)
+def _open_on(device: str, wish: _Wish) -> Engine:
+    if wish.engine == "torch":
+        return _open_torch(device, wish)
     try:
-        return OnnxRuntimeEngine(backbone, device=device, threads=threads)
+        return _open_onnx(device, wish)
     except DeviceError as error:
-        if engine != "auto" or not _torch_is_worth_trying(backbone):
+        if wish.engine != "auto" or not _torch_is_worth_trying(wish.backbone):
             raise
         try:
-            return _open_torch(backbone, device, threads)
+            return _open_torch(device, wish)
         except (DeviceError, MissingExtraError) as torch_error:
             raise DeviceError(f"{error} The torch engine failed too: {torch_error}") from error
+
+
+def _open_onnx(device: str, wish: _Wish) -> Engine:
+    if device == "cpu":
+        return OnnxRuntimeEngine(wish.backbone, device=device, **wish.options)
+    return open_for_gpu(wish.backbone, engine="onnxruntime", device=device, **wish.options)
+
+
+def _open_torch(device: str, wish: _Wish) -> Engine:
+    if device == "cpu":
+        return _torch_engine(wish.backbone)(wish.backbone, device=device, **wish.options)
+    return open_for_gpu(wish.backbone, engine="torch", device=device, **wish.options)
 
 
 def _torch_is_worth_trying(backbone: Backbone) -> bool:
@@ -61,7 +121,7 @@ def _torch_is_worth_trying(backbone: Backbone) -> bool:
     return backbone.torch_recipe is not None and has_nvidia_device() and bool(find_spec("torch"))
 
 
-def _open_torch(backbone: Backbone, device: str, threads: int) -> Engine:
+def _torch_engine(backbone: Backbone) -> "type[TorchEngine]":
     if backbone.torch_recipe is None:
         raise DeviceError(
             "The torch engine runs only timm, torchvision and built-in networks, and this model "
@@ -70,4 +130,4 @@ def _open_torch(backbone: Backbone, device: str, threads: int) -> Engine:
     require("torch", extra="torch", purpose="The torch engine")
     from .pytorch import TorchEngine
 
-    return TorchEngine(backbone, device=device, threads=threads)
+    return TorchEngine

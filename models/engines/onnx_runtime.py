@@ -1,46 +1,41 @@
-"""The engine that runs a backbone's ONNX graph."""
+"""The engine that runs a backbone's ONNX graph on the CPU."""
 
-import contextlib
-import io
-from importlib import metadata
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnxruntime
 
 from ..arrays import Activations, Floats
 from ..backbone import FEATURES, INPUT, STAGES, Backbone
-from ..errors import DeviceError, ModelError
+from ..choices import Precision
+from ..errors import ModelError
+from .onnx_half import graph_in
 
 CPU_PROVIDER = "CPUExecutionProvider"
-CUDA_PROVIDER = "CUDAExecutionProvider"
 
 # The memory arena keeps the size of the largest run for good, so runs are bounded. On a CPU,
 # larger pieces are no faster: the activations fall out of the cache.
 CPU_PIECE_PIXELS = 224 * 224
-CUDA_PIECE_PIXELS = 32 * 224 * 224
 
 
 class OnnxRuntimeEngine:
     name = "onnxruntime"
 
     def __init__(
-        self, backbone: Backbone, *, device: str, threads: int, piece_pixels: int | None = None
+        self,
+        backbone: Backbone,
+        *,
+        device: Literal["cpu"],
+        threads: int,
+        precision: Precision = "float32",
+        piece_pixels: int | None = None,
     ) -> None:
-        self.device = device
-        self._session = open_session(backbone.onnx, device=device, threads=threads)
-        inputs = {value.name: value.shape for value in self._session.get_inputs()}
-        outputs = [value.name for value in self._session.get_outputs()]
-        if list(inputs) != [INPUT] or FEATURES not in outputs:
-            raise ModelError(
-                f"The graph leads from {list(inputs)} to {outputs}, so it is not a backbone. "
-                "Make a bundle of the model with `laplace-serve fit`."
-            )
-        self._outputs = [FEATURES, STAGES] if STAGES in outputs else [FEATURES]
-        batch = inputs[INPUT][0]
-        self._fixed_batch = batch if isinstance(batch, int) else None
-        usual_pixels = CPU_PIECE_PIXELS if device == "cpu" else CUDA_PIECE_PIXELS
-        self._piece_pixels = piece_pixels or usual_pixels
+        self.device: str = device
+        self.precision: str = precision
+        graph = graph_in(precision, backbone.onnx)
+        self._session = open_session(graph, device=device, threads=threads)
+        self._outputs, self._fixed_batch = read_signature(self._session)
+        self._piece_pixels = piece_pixels or CPU_PIECE_PIXELS
 
     def run(self, pixels: Floats) -> Activations:
         count, _, height, width = pixels.shape
@@ -58,50 +53,33 @@ class OnnxRuntimeEngine:
         return [rows[: len(rows) - padding] for rows in outputs]
 
 
-def open_session(graph: bytes, *, device: str, threads: int) -> onnxruntime.InferenceSession:
-    """Load a graph on exactly this device, or say why not."""
-    if device == "cpu":
-        try:
-            return _load(graph, [CPU_PROVIDER], threads)
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
-            raise ModelError(
-                f"ONNX Runtime {onnxruntime.__version__} cannot load the network: {error}. "
-                "Upgrade onnxruntime, or export the model again with standard operators."
-            ) from error
-    if CUDA_PROVIDER not in onnxruntime.get_available_providers():
-        raise DeviceError(f"ONNX Runtime cannot use {device}: {_why_no_cuda_provider()}")
-    return _open_cuda_session(graph, device, threads)
+def read_signature(session: onnxruntime.InferenceSession) -> tuple[list[str], int | None]:
+    """The outputs to ask for, and the batch size if the graph takes only one."""
+    inputs = {value.name: value.shape for value in session.get_inputs()}
+    outputs = [value.name for value in session.get_outputs()]
+    if list(inputs) != [INPUT] or FEATURES not in outputs:
+        raise ModelError(
+            f"The graph leads from {list(inputs)} to {outputs}, so it is not a backbone. "
+            "Make a bundle of the model with `laplace-serve fit`."
+        )
+    batch = inputs[INPUT][0]
+    wanted = [FEATURES, STAGES] if STAGES in outputs else [FEATURES]
+    return wanted, batch if isinstance(batch, int) else None
 
 
-def _open_cuda_session(graph: bytes, device: str, threads: int) -> onnxruntime.InferenceSession:
-    # TF32 keeps 10 bits of mantissa: features would drift from those fitted on a CPU.
-    # The default search times every algorithm again for each new batch size.
-    options = {
-        "device_id": device.removeprefix("cuda:"),
-        "use_tf32": "0",
-        "cudnn_conv_algo_search": "HEURISTIC",
-    }
+def open_session(
+    graph: bytes, *, device: Literal["cpu"], threads: int
+) -> onnxruntime.InferenceSession:
     try:
-        if preload := getattr(onnxruntime, "preload_dlls", None):
-            # Finds CUDA libraries that pip installed; it prints what it misses.
-            with contextlib.redirect_stdout(io.StringIO()):
-                preload()
-        session = _load(graph, [(CUDA_PROVIDER, options), CPU_PROVIDER], threads)
-    except Exception as error:
-        open_session(graph, device="cpu", threads=threads)  # a bad graph is not the GPU's fault
-        cause = str(error)
-    else:
-        if CUDA_PROVIDER in session.get_providers():
-            return session
-        cause = "its CUDA provider did not start"
-    raise DeviceError(
-        f"ONNX Runtime cannot use {device}: {cause}. Check that nvidia-smi lists that GPU, and "
-        'install the CUDA libraries with pip install "onnxruntime-gpu[cuda,cudnn]"; '
-        "or use --device cpu."
-    )
+        return load_session(graph, [CPU_PROVIDER], threads)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise ModelError(
+            f"ONNX Runtime {onnxruntime.__version__} cannot load the network: {error}. "
+            "Upgrade onnxruntime, or export the model again with standard operators."
+        ) from error
 
 
-def _load(graph: bytes, providers: list[Any], threads: int) -> onnxruntime.InferenceSession:
+def load_session(graph: bytes, providers: list[Any], threads: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
@@ -112,16 +90,3 @@ def _load(graph: bytes, providers: list[Any], threads: int) -> onnxruntime.Infer
     session = onnxruntime.InferenceSession(graph, options, providers, enable_fallback=False)
     session.disable_fallback()  # releases that ignore the keyword
     return session
-
-
-def _why_no_cuda_provider() -> str:
-    try:
-        metadata.version("onnxruntime-gpu")
-    except metadata.PackageNotFoundError:
-        cause = "this build has no CUDA provider"
-    else:
-        cause = "onnxruntime is installed beside onnxruntime-gpu and hides its CUDA provider"
-    return (
-        f"{cause}. Run: pip uninstall -y onnxruntime onnxruntime-gpu && "
-        'pip install "onnxruntime-gpu[cuda,cudnn]"; or use --device cpu.'
-    )

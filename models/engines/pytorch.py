@@ -2,14 +2,15 @@
 
 import threading
 from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
 from ..arrays import Activations, Floats
 from ..backbone import Backbone
+from ..choices import Precision
 from ..errors import BundleError, DeviceError, ModelError
 from ..networks.recipe import Recipe
 from ..networks.taps import Tap, as_features, as_peak, as_stage
@@ -19,7 +20,15 @@ from ..networks.weights import load_weights
 class TorchEngine:
     name = "torch"
 
-    def __init__(self, backbone: Backbone, *, device: str, threads: int) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        *,
+        device: str,
+        threads: int,
+        precision: Precision = "float32",
+        channels_last: bool = False,
+    ) -> None:
         if backbone.torch_recipe is None or backbone.torch_weights is None:
             raise DeviceError(
                 "The torch engine runs only timm, torchvision and built-in networks, and cannot "
@@ -28,7 +37,12 @@ class TorchEngine:
         if device != "cpu":
             _prepare_cuda(device)
         torch.set_num_threads(threads)
-        self.device = device
+        self.device, self.precision = device, precision
+        self.fixed_batch: int | None = None
+        self._form: dict[str, Any] = {
+            "dtype": getattr(torch, precision),
+            "memory_format": torch.channels_last if channels_last else torch.contiguous_format,
+        }
         # Hooks run on the caller's thread, so each call collects its own tensors.
         self._call = threading.local()
         recipe = Recipe.from_json(backbone.torch_recipe)
@@ -45,7 +59,11 @@ class TorchEngine:
                 f"The torch engine cannot rebuild {recipe.architecture.name} with the installed "
                 f"libraries. Use --engine onnxruntime, or fit again. Cause: {error}"
             ) from error
-        self._network.eval().to(device)
+        self._network.eval().to(device, **self._form)
+
+    def host_buffer(self, shape: tuple[int, ...]) -> Floats:
+        # torch keeps freed pinned memory for reuse, so only the first buffer of a size is slow.
+        return torch.empty(shape, dtype=torch.float32, pin_memory=self.device != "cpu").numpy()
 
     def _collect(
         self, key: str | int, tap: Tap, reduce: Callable[[torch.Tensor], torch.Tensor]
@@ -55,14 +73,15 @@ class TorchEngine:
 
     def run(self, pixels: Floats) -> Activations:
         tensors = self._call.tensors = {}
-        # A copy, since the network may work in place and the array may be read-only.
-        batch = torch.from_numpy(np.array(pixels, dtype=np.float32, order="C"))
+        is_usable = pixels.flags.writeable and min(pixels.strides) >= 0
+        batch = torch.from_numpy(pixels if is_usable else pixels.copy())
         with torch.inference_mode():
-            self._network(batch.to(self.device))
+            # Converted on the device, and always copied, since the network may work in place.
+            self._network(batch.to(self.device).to(**self._form, copy=True))
             features = tensors["features"]
             stages = [tensors[index] for index in range(self._stage_count)]
             pooled = torch.cat(stages, dim=1) if stages else features[:, :0]
-            return Activations(features.cpu().numpy(), pooled.cpu().numpy())
+            return Activations(features.float().cpu().numpy(), pooled.float().cpu().numpy())
 
 
 def _prepare_cuda(device: str) -> None:

@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from laplace_serve.models.backbone import Backbone
-from laplace_serve.models.engines import choice, onnx_runtime, open_engine
-from laplace_serve.models.engines.onnx_runtime import CPU_PROVIDER, CUDA_PROVIDER
+from laplace_serve.models.engines import choice, onnx_cuda, onnx_runtime, open_engine
+from laplace_serve.models.engines.onnx_cuda import CPU_PROVIDER, CUDA_PROVIDER
 from laplace_serve.models.errors import DeviceError, MissingExtraError, ModelError, SettingsError
 
 PIXELS = np.random.default_rng(0).random((7, 3, 4, 4), np.float32)
@@ -36,6 +36,15 @@ def test_any_number_of_images_is_answered_in_order(batch):
     features, stages = open_engine(backbone(batch), device="cpu").run(PIXELS)
     assert_allclose(features, PIXELS.reshape(7, -1))
     assert_allclose(stages, PIXELS.mean(axis=(2, 3)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("batch", ["n", 3])
+@pytest.mark.parametrize("stages", [True, False])
+def test_bound_buffers_take_fixed_batches_and_no_stages(batch, stages):
+    options = {"engine": "onnxruntime", "device": "cpu", "threads": 1, "precision": "float32"}
+    answer = choice.open_for_gpu(backbone(batch, stages=stages), **options).run(PIXELS)
+    assert_allclose(answer.features, PIXELS.reshape(7, -1))
+    assert answer.stages.shape == (7, 3 * stages)
 
 
 def test_a_backbone_without_stages_gives_empty_ones():
@@ -79,7 +88,9 @@ def test_a_graph_that_does_not_load_is_one_quiet_error(broken, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("setting", [{"engine": "tvm"}, {"device": "tpu"}, {"threads": 0}])
+@pytest.mark.parametrize(
+    "setting", [{"engine": "tvm"}, {"device": "tpu"}, {"threads": 0}, {"precision": "int8"}]
+)
 def test_a_wrong_setting_is_refused(setting):
     with pytest.raises(SettingsError):
         open_engine(backbone(), **setting)
@@ -118,7 +129,7 @@ def machine(monkeypatch):
         def get_providers(self):
             return [CUDA_PROVIDER, CPU_PROVIDER] if machine.cuda_starts else [CPU_PROVIDER]
 
-    def open_torch(_, device, threads):
+    def open_torch(device, _):
         if not machine.torch_has_cuda:
             raise DeviceError("torch finds no GPU.")
         return SimpleNamespace(name="torch", device=device)
@@ -143,7 +154,7 @@ def test_cuda_that_is_asked_for_and_missing_is_an_error(built_with_cuda, recipe,
 
 
 def test_a_cpu_package_beside_the_gpu_one_is_named(machine, monkeypatch):
-    monkeypatch.setattr(onnx_runtime.metadata, "version", lambda _: "1.20.0")
+    monkeypatch.setattr(onnx_cuda.metadata, "version", lambda _: "1.20.0")
     with pytest.raises(DeviceError, match="installed beside onnxruntime-gpu"):
         open_engine(backbone(), device="cuda")
 
@@ -153,6 +164,9 @@ def test_cuda_is_asked_for_by_number_and_without_tf32(machine):
     assert open_engine(backbone(), device="cuda:1").device == "cuda:1"
     provider, options = machine.providers[0]
     assert (provider, options["device_id"], options["use_tf32"]) == (CUDA_PROVIDER, "1", "0")
+    assert options["prefer_nhwc"] == "0"
+    open_engine(backbone(), device="cuda", precision="float16")
+    assert machine.providers[0][1]["prefer_nhwc"] == "1"
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from PIL import Image
 from scipy.special import softmax
 
 from laplace_serve.models import LaplaceServeError, Predictor
+from laplace_serve.models.predictor import most_probable
 from support.toy import CLASSES, png, toy_images, toy_logits
 
 
@@ -32,6 +33,14 @@ def test_a_result_is_plain_json_and_agrees_with_itself(predictor):
         assert result["label"] in result["prediction_set"]
         assert result["ood"] == (result["ood_p_value"] <= 0.05)
         assert result["uncertainty"]["entropy"] == pytest.approx(-np.dot(top, np.log(top)))
+
+
+@pytest.mark.parametrize("classes", [2, 10, 1000])
+@pytest.mark.parametrize("count", [0, 1, 5, 500, 2000])
+@pytest.mark.parametrize("levels", [3, 10**9])
+def test_the_top_classes_are_those_of_a_full_sort_with_ties_in_class_order(classes, count, levels):
+    values = np.random.default_rng(0).integers(levels, size=classes) / levels
+    assert most_probable(values, count) == sorted(range(classes), key=lambda c: -values[c])[:count]
 
 
 def test_every_form_of_an_image_gets_the_same_answer(predictor, tmp_path):

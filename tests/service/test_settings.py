@@ -70,7 +70,8 @@ def test_every_setting_is_an_option_and_is_documented():
         (8, {}, False, 8, 8),
         (8, {"engine_threads": 4}, False, 8, 2),
         (8, {"workers": 3}, False, 3, 3),
-        (8, {}, True, 8, 2),
+        (8, {}, True, 10, 2),
+        (16, {}, True, 20, 4),
     ],
 )
 def test_threads_follow_the_cpu_limit(monkeypatch, cpus, options, on_gpu, workers, engine_workers):

@@ -1,0 +1,66 @@
+"""The engines' tests for a GPU, as plain functions, since that machine may lack pytest."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+from subjects import Subject, normalise
+
+from laplace_serve.models.arrays import Activations
+from laplace_serve.models.engines import Engine
+from laplace_serve.models.errors import DeviceError
+from laplace_serve.models.probes import TOLERANCE, prove
+
+# That of float32 is tight enough that TF32 fails.
+LIMITS = {"float32": 5e-5, "float16": TOLERANCE}
+
+
+def assert_close(engine: Engine, given: Activations, expected: Activations) -> None:
+    for ours, theirs in zip(given, expected, strict=True):
+        np.testing.assert_equal((ours.shape, ours.dtype), (theirs.shape, np.float32))
+        error = (np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)).max()
+        if not error <= LIMITS[engine.precision]:
+            raise AssertionError(f"relative error {error:.1e}, over {LIMITS[engine.precision]}")
+
+
+def the_probes_are_reproduced(engine: Engine, subject: Subject) -> None:
+    prove(engine, subject.probes, subject.pixels.shape[1:], normalise)
+
+
+def other_features_are_refused(engine: Engine, subject: Subject) -> None:
+    other = replace(subject.probes, features=subject.probes.features * 1.02)
+    try:
+        prove(engine, other, subject.pixels.shape[1:], normalise)
+    except DeviceError:
+        return
+    raise AssertionError("the engine passed probes that are 2% off")
+
+
+def padded_and_split_batches_give_plain_torchs_answers(engine: Engine, subject: Subject) -> None:
+    for count in (1, 3, 8, 9, 17, 66):
+        pixels, expected = subject.batch(count, first=count)
+        assert_close(engine, engine.run(pixels), expected)
+
+
+def threads_get_their_own_answers(engine: Engine, subject: Subject) -> None:
+    batches = [subject.batch(1 + index % 3, first=index) for index in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(engine.run, [pixels for pixels, _ in batches]))
+    for answer, (_, expected) in zip(answers, batches, strict=True):
+        assert_close(engine, answer, expected)
+
+
+def an_overflowing_image_harms_no_other(engine: Engine, subject: Subject) -> None:
+    pixels, expected = subject.batch(5)
+    pixels[0] = 3e38
+    others = (Activations(*(part[1:] for part in each)) for each in (engine.run(pixels), expected))
+    assert_close(engine, *others)
+
+
+CHECKS = (
+    the_probes_are_reproduced,
+    other_features_are_refused,
+    padded_and_split_batches_give_plain_torchs_answers,
+    threads_get_their_own_answers,
+    an_overflowing_image_harms_no_other,
+)

@@ -1,0 +1,122 @@
+"""ONNX Runtime on a GPU. With device "cpu" the same code runs, short of the CUDA provider."""
+
+import contextlib
+import io
+from importlib import metadata
+from typing import NamedTuple
+
+import numpy as np
+import onnxruntime
+
+from ..arrays import Activations, Floats
+from ..backbone import INPUT, Backbone
+from ..choices import Precision
+from ..errors import DeviceError
+from .onnx_half import graph_in
+from .onnx_runtime import CPU_PROVIDER, load_session, open_session, read_signature
+
+CUDA_PROVIDER = "CUDAExecutionProvider"
+
+
+class _Slot(NamedTuple):
+    session: onnxruntime.InferenceSession
+    binding: onnxruntime.IOBinding
+    pixels: onnxruntime.OrtValue  # on the device
+
+
+class BoundOnnxRunner:
+    """A session for each input shape: a session plans its convolutions again at every change."""
+
+    name = "onnxruntime"
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        *,
+        device: str,
+        threads: int,
+        precision: Precision = "float32",
+        channels_last: bool = False,
+    ) -> None:
+        if device != "cpu" and CUDA_PROVIDER not in onnxruntime.get_available_providers():
+            raise DeviceError(f"ONNX Runtime cannot use {device}: {_why_no_cuda_provider()}")
+        self.device, self.precision = device, precision
+        self._threads, self._channels_last = threads, channels_last
+        self._graph = graph_in(precision, backbone.onnx)
+        self._slots: dict[tuple[int, ...], _Slot] = {}
+        self._unused = [self._open_session()]
+        self._outputs, self.fixed_batch = read_signature(self._unused[0])
+
+    def host_buffer(self, shape: tuple[int, ...]) -> Floats:
+        return np.empty(shape, np.float32)
+
+    def run(self, pixels: Floats) -> Activations:
+        if pixels.shape not in self._slots:
+            self._slots[pixels.shape] = self._new_slot(pixels.shape)
+        slot = self._slots[pixels.shape]
+        slot.pixels.update_inplace(pixels)
+        slot.binding.synchronize_inputs()  # the copy and the session use different streams
+        slot.session.run_with_iobinding(slot.binding)
+        slot.binding.synchronize_outputs()
+        # On a CPU these may be views of buffers that the next run overwrites.
+        features, *stages = map(np.array, slot.binding.copy_outputs_to_cpu())
+        return Activations(features, stages[0] if stages else features[:, :0])
+
+    def _new_slot(self, shape: tuple[int, ...]) -> _Slot:
+        session = self._unused.pop() if self._unused else self._open_session()
+        kind, _, number = self.device.partition(":")
+        place = kind, int(number or 0)
+        pixels = onnxruntime.OrtValue.ortvalue_from_shape_and_type(shape, np.float32, *place)
+        binding = session.io_binding()
+        binding.bind_ortvalue_input(INPUT, pixels)
+        for name in self._outputs:
+            binding.bind_output(name, *place)
+        return _Slot(session, binding, pixels)
+
+    def _open_session(self) -> onnxruntime.InferenceSession:
+        if self.device == "cpu":
+            return open_session(self._graph, device="cpu", threads=self._threads)
+        return _open_cuda_session(self._graph, self.device, self._threads, self._channels_last)
+
+
+def _open_cuda_session(
+    graph: bytes, device: str, threads: int, channels_last: bool
+) -> onnxruntime.InferenceSession:
+    options = {
+        "device_id": device.removeprefix("cuda:"),
+        "use_tf32": "0",  # it keeps 10 bits of mantissa, and float32 was asked for
+        "cudnn_conv_algo_search": "HEURISTIC",  # the default times every algorithm, at each load
+        "arena_extend_strategy": "kSameAsRequested",  # a session's needs never grow
+        "prefer_nhwc": str(int(channels_last)),
+    }
+    try:
+        if preload := getattr(onnxruntime, "preload_dlls", None):
+            # Finds CUDA libraries that pip installed; it prints what it misses.
+            with contextlib.redirect_stdout(io.StringIO()):
+                preload()
+        session = load_session(graph, [(CUDA_PROVIDER, options), CPU_PROVIDER], threads)
+    except Exception as error:
+        open_session(graph, device="cpu", threads=threads)  # a bad graph is not the GPU's fault
+        cause = str(error)
+    else:
+        if CUDA_PROVIDER in session.get_providers():
+            return session
+        cause = "its CUDA provider did not start"
+    raise DeviceError(
+        f"ONNX Runtime cannot use {device}: {cause}. Check that nvidia-smi lists that GPU, and "
+        'install the CUDA libraries with pip install "onnxruntime-gpu[cuda,cudnn]"; '
+        "or use --device cpu."
+    )
+
+
+def _why_no_cuda_provider() -> str:
+    try:
+        metadata.version("onnxruntime-gpu")
+    except metadata.PackageNotFoundError:
+        cause = "this build has no CUDA provider"
+    else:
+        cause = "onnxruntime is installed beside onnxruntime-gpu and hides its CUDA provider"
+    return (
+        f"{cause}. Run: pip uninstall -y onnxruntime onnxruntime-gpu && "
+        'pip install "onnxruntime-gpu[cuda,cudnn]"; or use --device cpu.'
+    )
