@@ -27,6 +27,7 @@ def serve(
     port: Annotated[int | None, _option("0 takes any free port.", "8000")] = None,
     device: Annotated[str | None, _option("auto, cpu, cuda or cuda:N.", "auto")] = None,
     engine: Annotated[str | None, _option("auto, onnxruntime or torch.", "auto")] = None,
+    precision: Annotated[str | None, _option("float32, or float16 for a GPU.", "float32")] = None,
     default_model: Annotated[
         str | None, _option("The one that /v1/predict uses.", "the only one", _MODELS)
     ] = None,
@@ -94,7 +95,7 @@ def serve(
         int | None, _option("Threads that decode and score.", "one a CPU", _THREADS)
     ] = None,
     engine_workers: Annotated[
-        int | None, _option("Batches in the engine at once.", "one a CPU; 2 on a GPU", _THREADS)
+        int | None, _option("Batches in the engine at once.", "one a CPU; fewer on a GPU", _THREADS)
     ] = None,
     engine_threads: Annotated[
         int | None, _option("Threads for each batch. More cut a lone image's wait.", "1", _THREADS)

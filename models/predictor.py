@@ -50,7 +50,7 @@ class Predictor:
         threads: int | None = None,
         precision: str = "float32",
     ) -> Self:
-        """Check a bundle, and start and test an engine for it on `device`: auto, cpu or cuda[:N]."""
+        """Check a bundle, and start and test an engine on `device`: auto, cpu or cuda[:N]."""
         opened = read_bundle(Path(bundle))
         started = open_engine(
             opened.backbone, engine=engine, device=device, threads=threads, precision=precision

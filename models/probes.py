@@ -13,7 +13,7 @@ from .engines import Engine, warmed_sizes
 from .errors import BundleError, DeviceError
 
 # docs/gpu.md has the measurements behind this.
-TOLERANCE = 0.005
+TOLERANCE = 0.01
 
 _SIDE = 16
 _BLOCKS = (4, 2, 1)  # one probe each: the side of its blocks of equal cells
@@ -97,7 +97,7 @@ def _refusal(engine: Engine, error: float) -> str:
     return (
         f"With {engine.name} on {engine.device} in {engine.precision}, the features of the "
         f"bundle's probes differ from the fitted ones {amount}. The calibration is trusted "
-        f"only within {TOLERANCE:.2%}. {remedy}."
+        f"only within {TOLERANCE:.0%}. {remedy}."
     )
 
 

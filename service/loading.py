@@ -95,14 +95,13 @@ class Loader:
 
     def _open(self, folder: Path) -> Predictor:
         settings = self._settings
-        predictor = Predictor.load(
+        return Predictor.load(
             folder,
             device=settings.device,
             engine=settings.engine,
             threads=settings.engine_threads,
+            precision=settings.precision,
         )
-        predictor.warm_up()
-        return predictor
 
 
 def _outcome(read: Callable[[Path], _Read], folder: Path) -> _Read | str:

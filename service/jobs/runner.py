@@ -109,6 +109,7 @@ class Runner:
             device=settings.device,
             engine=settings.engine,
             threads=settings.engine_threads,
+            precision=settings.precision,
         )
         predictor.name = job.model  # In a repository, the folder names the model.
         return predictor
