@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from ..models.arrays import Activations, Ints
 from ..models.engines import Engine
 from ..models.errors import DataError, ImageError, SettingsError
-from ..models.pipeline import run_in_order
+from ..models.pipeline import Pace, run_in_order
 from ..models.preprocessing import Preprocessing
 from .data import Dataset
 from .data.dataset import Item
@@ -56,6 +56,7 @@ class Extractor:
     backbone_hash: str
     preprocessing: Preprocessing
     cache: Path
+    pace: Pace | None = None
 
     def extract(self, dataset: Dataset) -> Extracted:
         """Resumes after the last whole chunk that an earlier run left in the cache."""
@@ -85,10 +86,12 @@ class Extractor:
         return Extracted(rows, indices, skipped)
 
     def _key(self, dataset: Dataset) -> str:
+        # Left out while it is off, so that caches from before the option still serve.
+        unused = None if self.preprocessing.reduced_jpeg else {"reduced_jpeg"}
         parts = [
             _CACHE_LAYOUT,
             self.backbone_hash,
-            self.preprocessing.model_dump_json(),
+            self.preprocessing.model_dump_json(exclude=unused),
             dataset.fingerprint,
             self.engine.name,
             self.engine.device.partition(":")[0],
@@ -115,7 +118,7 @@ class Extractor:
         skipped: dict[int, str] = {}
         images = enumerate(dataset.items(start), start)
         with progress(str(dataset.path), len(dataset), start) as advance:
-            for batch in run_in_order(images, self.preprocessing, self.engine.run):
+            for batch in run_in_order(images, self.preprocessing, self.engine.run, self.pace):
                 finite = np.zeros(0, bool)
                 if batch.output is not None:
                     finite = np.asarray(np.isfinite(np.hstack(batch.output)).all(axis=1))

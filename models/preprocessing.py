@@ -1,5 +1,6 @@
 """From an image to the network's input, by the rule that the network was trained with."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from .errors import SettingsError
-from .io.images import MAX_PIXELS, ImageInput, read_picture
+from .io.images import MAX_PIXELS, ImageInput, read_reduced
 from .io.pictures import DeepPicture
 from .resizing import Filter, Span, resize_window
 from .settings_files import check_keys, read_settings_file
@@ -24,6 +25,7 @@ _EXPECTED = {
     "std": "one number or one for each channel, such as [0.229, 0.224, 0.225]",
     "pad": "one number from 0 to 1, or one for each channel",
     "intensity_range": "[black, white], such as [0, 4095]",
+    "reduced_jpeg": "true or false",
 }
 
 
@@ -44,6 +46,8 @@ class Preprocessing(BaseModel):
     pad: tuple[float, ...] = (0.0,)
     # The values that become 0 and 1 in images of more than 8 bits.
     intensity_range: tuple[float, float] | None = None
+    # Decode a large JPEG at a half, quarter or eighth of its size. That changes pixels a little.
+    reduced_jpeg: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -51,26 +55,34 @@ class Preprocessing(BaseModel):
 
     def prepare(self, image: ImageInput, *, max_pixels: int = MAX_PIXELS) -> NDArray[np.float32]:
         """The network's input for one image, CHW."""
-        return self.normalise(self.scaled(image, max_pixels=max_pixels))
+        pixels = self.scaled(image, max_pixels=max_pixels)
+        pixels -= _per_channel(self.mean)
+        pixels /= _per_channel(self.std)
+        return pixels
 
     def scaled(self, image: ImageInput, *, max_pixels: int = MAX_PIXELS) -> NDArray[np.float32]:
         """The image at the network's size and in its channel order, CHW in 0–1."""
-        deep_colour = self.intensity_range is not None
-        picture = read_picture(image, max_pixels=max_pixels, deep_colour=deep_colour)
+        picture, reduction = read_reduced(
+            image,
+            self._resized_size if self.reduced_jpeg else None,
+            max_pixels=max_pixels,
+            deep_colour=self.intensity_range is not None,
+        )
         if isinstance(picture, DeepPicture):
             rows, columns = self._spans(*picture.planes[0].size)
             window, white = self._deep_window(picture, rows, columns), 1
         else:
             if self.channels == "gray" and picture.mode != "L":
                 picture = picture.convert("L")
-            rows, columns = self._spans(*picture.size)
-            window, white = resize_window(picture, rows, columns, self.filter), 255
+            full_size, box = reduction or (picture.size, None)
+            rows, columns = self._spans(*full_size)
+            window, white = resize_window(picture, rows, columns, self.filter, box), 255
         planes = window.transpose(2, 0, 1)[:: -1 if self.channels == "bgr" else 1]
 
-        pixels = np.empty(self.shape, np.float32)
+        pixels = covered = np.empty(self.shape, np.float32)
         if planes.shape[1:] != self.size:
             pixels[:] = _per_channel(self.pad)
-        covered = pixels[:, rows.target, columns.target]
+            covered = pixels[:, rows.target, columns.target]
         covered[:] = planes  # One grey plane fills all three channels.
         covered /= white
         return pixels
@@ -94,6 +106,8 @@ class Preprocessing(BaseModel):
                 )
             rounding = " (floor)" if self.crop_rounding == "floor" else ""
             steps = [f"{resize} ({self.filter})", f"centre crop {size}{rounding}"]
+        if self.reduced_jpeg:
+            steps.insert(0, "reduced JPEG decoding")
         if self.resize == "letterbox" or any(self.pad):
             steps.append(f"pad {_listed(self.pad)}")
         if self.intensity_range:
@@ -173,6 +187,11 @@ class Preprocessing(BaseModel):
             )
         if self.intensity_range and self.intensity_range[0] >= self.intensity_range[1]:
             raise ValueError("intensity_range must rise from black to white, such as [0, 4095]")
+        if self.reduced_jpeg and self.filter in ("nearest", "opencv-bilinear"):
+            raise ValueError(
+                f"reduced JPEG decoding averages pixels, and the filter {self.filter} does not, so "
+                "the network would see smoother images than in training: give --no-reduced-jpeg"
+            )
         return self
 
 
@@ -201,8 +220,11 @@ def _explain(fault: Any, settings: dict[str, Any]) -> str:
     return f"{name} is {settings[name]!r}, but must be {expected}"
 
 
+@lru_cache(256)
 def _per_channel(values: tuple[float, ...]) -> NDArray[np.float32]:
-    return np.array(values, np.float32).reshape(-1, 1, 1)
+    array = np.array(values, np.float32).reshape(-1, 1, 1)
+    array.flags.writeable = False
+    return array
 
 
 def _listed(values: tuple[float, ...], divisor: float = 1) -> str:

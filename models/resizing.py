@@ -26,32 +26,48 @@ class Span(NamedTuple):
     @property
     def target(self) -> slice:
         """Where they lie in its input."""
-        return slice(self.kept.start - self.offset, self.kept.stop - self.offset)
+        kept = self.kept
+        return slice(kept.start - self.offset, kept.stop - self.offset)
 
 
-def resize_window(image: Image.Image, rows: Span, columns: Span, filter: Filter) -> np.ndarray:
-    """The kept part of the resized image, as HWC in the image's own number type."""
+def resize_window(
+    image: Image.Image,
+    rows: Span,
+    columns: Span,
+    filter: Filter,
+    box: tuple[float, float, float, float] | None = None,
+) -> np.ndarray:
+    """The kept part of the resized image, as HWC in the image's own number type.
+
+    With Pillow's filters, `box` may name a part of the image that stands for the whole.
+    """
     if filter == "opencv-bilinear":
         return _opencv_bilinear(np.atleast_3d(np.asarray(image)), rows, columns)
     resample = Image.Resampling[filter.upper()]
     size = (columns.resized, rows.resized)
-    left, right = columns.kept.start, columns.kept.stop
-    top, bottom = rows.kept.start, rows.kept.stop
+    across, down = columns.kept, rows.kept
+    left, top, right, bottom = across.start, down.start, across.stop, down.stop
     is_cropped = (right - left, bottom - top) != size
     if is_cropped and size[0] * size[1] > _MAX_RESIZED_PIXELS:
         # A thin strip would grow to gigabytes. This way rounds a little differently.
+        x, y, x_stop, y_stop = box or (0, 0, *image.size)
         box = (
-            left * image.width / size[0],
-            top * image.height / size[1],
-            right * image.width / size[0],
-            bottom * image.height / size[1],
+            x + left * (x_stop - x) / size[0],
+            y + top * (y_stop - y) / size[1],
+            x + right * (x_stop - x) / size[0],
+            y + bottom * (y_stop - y) / size[1],
         )
-        return np.atleast_3d(np.asarray(image.resize((right - left, bottom - top), resample, box)))
-    if image.size != size:
-        image = image.resize(size, resample)
+        return _as_array(image.resize((right - left, bottom - top), resample, box))
+    if box or image.size != size:
+        image = image.resize(size, resample, box)
     if is_cropped:
         image = image.crop((left, top, right, bottom))
-    return np.atleast_3d(np.asarray(image))
+    return _as_array(image)
+
+
+def _as_array(image: Image.Image) -> np.ndarray:
+    values = np.frombuffer(image.tobytes(), np.float32 if image.mode == "F" else np.uint8)
+    return values.reshape(image.height, image.width, -1)
 
 
 def _opencv_bilinear(pixels: np.ndarray, rows: Span, columns: Span) -> np.ndarray:

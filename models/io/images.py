@@ -20,6 +20,7 @@ from .pictures import (
     from_samples,
     upright,
 )
+from .shortcuts import Reduction, ResizedSize, reduce_jpeg, small_plain_png
 from .signatures import REFUSALS, file_kind
 
 ImageInput = bytes | np.ndarray | Image.Image
@@ -59,8 +60,15 @@ def read_picture(
 
     Pillow cuts colour files to 8 bits, as it did in training; `deep_colour` avoids that.
     """
+    return read_reduced(image, None, max_pixels=max_pixels, deep_colour=deep_colour)[0]
+
+
+def read_reduced(
+    image: ImageInput, resized_size: ResizedSize | None, *, max_pixels: int, deep_colour: bool
+) -> tuple[Picture, Reduction | None]:
+    """As `read_picture`, but a JPEG file may be decoded no larger than `resized_size` needs."""
     if isinstance(image, np.ndarray):
-        return _from_array(image, max_pixels)
+        return _from_array(image, max_pixels), None
     if not isinstance(image, bytes | Image.Image):
         raise ImageError(
             f"A {type(image).__name__} is not an image. Give a file's bytes "
@@ -71,9 +79,11 @@ def read_picture(
         raise ImageError(REFUSALS[kind])
     _silence_pillow()
     try:
-        if isinstance(image, bytes):
-            return _decode(image, kind, max_pixels, deep_colour)
-        return _load(image, max_pixels)
+        if not isinstance(image, bytes):
+            return _load(image, max_pixels), None
+        if kind == "JPEG":
+            return _decode_jpeg(image, max_pixels, resized_size)
+        return _decode(image, kind, max_pixels, deep_colour), None
     except ImageError:
         raise
     except MissingExtraError as error:
@@ -97,13 +107,22 @@ def _decode(data: bytes, kind: str, max_pixels: int, deep_colour: bool) -> Pictu
         return _decode_tiff(data, max_pixels, deep_colour)
     if kind == "PNG":
         return _decode_png(data, max_pixels, deep_colour)
-    if kind == "JPEG" and (frame := extra_decoders.jpeg_frame(data)) and frame.bits > 8:
-        return extra_decoders.decode_deep_jpeg(data, frame, max_pixels)
     if kind == "JPEG 2000" and b"\xff\xd9" not in data:
         raise EOFError("no end marker")
     if kind == "ICO":  # Pillow decodes an icon as it opens it, and its PNG may have any size.
         check_pixel_count(*IcoFile(io.BytesIO(data)).frame(0).size, max_pixels)
     return _load(_open(data, kind), max_pixels)
+
+
+def _decode_jpeg(
+    data: bytes, max_pixels: int, resized_size: ResizedSize | None
+) -> tuple[Picture, Reduction | None]:
+    if (frame := extra_decoders.jpeg_frame(data)) and frame.bits > 8:
+        return extra_decoders.decode_deep_jpeg(data, frame, max_pixels), None
+    image = _open(data, "JPEG")
+    check_pixel_count(*image.size, max_pixels)
+    reduction = None if resized_size is None else reduce_jpeg(image, data, resized_size)
+    return _load(image, max_pixels), reduction
 
 
 def _decode_tiff(data: bytes, max_pixels: int, deep_colour: bool) -> Picture:
@@ -116,6 +135,8 @@ def _decode_tiff(data: bytes, max_pixels: int, deep_colour: bool) -> Picture:
 
 
 def _decode_png(data: bytes, max_pixels: int, deep_colour: bool) -> Picture:
+    if plain := small_plain_png(data, max_pixels):
+        return plain
     image, bits = _open(data, "PNG"), data[24]
     # Pillow brings the pixels to 8 bits, but not the colour that stands for transparent.
     key = image.info.get("transparency")
