@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -15,8 +15,10 @@ from ..models.engines import open_engine
 from ..models.errors import DataError
 from ..models.manifest import FitSettings, Manifest, Validation
 from ..models.ood.conformal import images_needed
+from ..models.pipeline import Pace
 from ..models.probes import Probes
 from . import advice, holdout, options
+from .cluster.connection import check_reachable, connect
 from .data import (
     ClassList,
     Dataset,
@@ -26,8 +28,9 @@ from .data import (
     read_expectations,
 )
 from .data.files import printable
+from .data.stores import check_local
 from .expect import check_expectations
-from .features import Extractor, default_cache
+from .features import Extracted, Extractor, default_cache
 from .head_fit import FittedHead, calibrate, check_settings, check_validation_size, fit_statistics
 from .metrics import false_flag_interval
 from .progress import log
@@ -57,6 +60,7 @@ def fit(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     preprocess: PathLike | None = None,
+    reduced_jpeg: bool | None = None,
     classes: PathLike | Sequence[str] | None = None,
     name: str | None = None,
     expect: PathLike | None = None,
@@ -64,6 +68,7 @@ def fit(
     device: str = "auto",
     engine: str = "auto",
     cache: PathLike | None = None,
+    ray: str | None = None,
     **settings: Any,
 ) -> Manifest:
     """Fit a posterior and a flag for `model`, write the bundle to `out`, and return its manifest.
@@ -73,14 +78,16 @@ def fit(
     """
     earlier = None if like is None else read_manifest(Path(like))
     chosen = options.fit_settings(settings, earlier)
-    preprocessing = options.preprocessing_settings(
-        {"size": size, "mean": mean, "std": std}, _path(preprocess), earlier
-    )
+    flags = {"size": size, "mean": mean, "std": std, "reduced_jpeg": reduced_jpeg}
+    preprocessing = options.preprocessing_settings(flags, _path(preprocess), earlier)
     if name is not None:
         options.check_name(name)
+    check_local(out, "--out")
     check_destination(Path(out))
+    check_reachable(ray)
     given_classes = _class_list(classes)
-    datasets = [open_dataset(Path(path)) for path in (data, val) if path is not None]
+    paths = [Path(path) for path in (data, val) if path is not None]
+    datasets = [open_dataset(path, stores=ray is not None) for path in paths]
     if val is not None:
         holdout.check_groups_apart(*datasets)
         check_validation_size(len(datasets[1]), chosen)
@@ -98,19 +105,31 @@ def fit(
     labels = [class_indices(dataset, class_list) for dataset in datasets]
     expected = None if expect is None else read_expectations(Path(expect), class_list)
 
-    extractor = Extractor(
-        open_engine(network.backbone, engine=engine, device=device),
-        hashlib.sha256(network.backbone.onnx).hexdigest(),
-        network.preprocessing,
-        _path(cache) or default_cache(),
-    )
-    if expected is not None:
-        answers = extractor.extract(expected.dataset)
-        check_expectations(expected, answers, layer, class_list, chosen.decision_threshold)
-    split = _extract(extractor, datasets, labels, chosen)
-    statistics = fit_statistics(layer, split.fit, chosen)
-    log.info("Calibrating on %d validation images", len(split.labels))
-    result = calibrate(statistics, split.validation, split.labels, chosen)
+    cache = _path(cache) or default_cache()
+    with connect(ray, device) as cluster:
+        if cluster is None:
+            opened = open_engine(network.backbone, engine=engine, device=device, threads=1)
+            extractor = Extractor(
+                opened,
+                hashlib.sha256(network.backbone.onnx).hexdigest(),
+                network.preprocessing,
+                cache,
+                Pace.for_one_thread(opened),
+            )
+        else:
+            from .cluster.extraction import ClusterExtractor
+
+            extractor = ClusterExtractor(
+                cluster, network.backbone, engine, network.preprocessing, cache
+            )
+        if expected is not None:
+            answers = extractor.extract(expected.dataset)
+            check_expectations(expected, answers, layer, class_list, chosen.decision_threshold)
+        split = _extract(extractor.extract, datasets, labels, chosen)
+        statistics = fit_statistics(layer, split.fit, chosen)
+        log.info("Calibrating on %d validation images", len(split.labels))
+        result = calibrate(statistics, split.validation, split.labels, chosen)
+        validation = _validation(result, split, chosen, class_list)
 
     provenance = {key: printable(value) for key, value in network.provenance.items()}
     manifest = Manifest(
@@ -123,7 +142,7 @@ def fit(
         preprocessing=network.preprocessing,
         settings=chosen,
         fitted=result.fitted,
-        validation=_validation(result, split, chosen, class_list),
+        validation=validation,
     )
     shape, normalise = network.preprocessing.shape, network.preprocessing.normalise
     probes = Probes.record(extractor.engine, shape, normalise)
@@ -131,7 +150,10 @@ def fit(
 
 
 def _extract(
-    extractor: Extractor, datasets: list[Dataset], labels: list[Ints], settings: FitSettings
+    extract: Callable[[Dataset], Extracted],
+    datasets: list[Dataset],
+    labels: list[Ints],
+    settings: FitSettings,
 ) -> _Split:
     if not (labels[-1] >= 0).any():
         raise DataError(
@@ -139,7 +161,7 @@ def _extract(
             "folders, a CSV with a label column, or an .npz with `labels`."
         )
     # Validation first: it is the smaller set, so its faults show early.
-    last = extractor.extract(datasets[-1])
+    last = extract(datasets[-1])
     last_labels = labels[-1][last.indices]
     known = last_labels >= 0
     if len(datasets) == 1:
@@ -153,7 +175,7 @@ def _extract(
     if not known.all():
         log.warning("Left out %d validation image(s) with no label", (~known).sum())
     check_validation_size(int(known.sum()), settings)
-    first = extractor.extract(datasets[0])
+    first = extract(datasets[0])
     validation = last.rows.select(known)
     return _Split(first.rows, labels[0][first.indices], validation, last_labels[known], ())
 

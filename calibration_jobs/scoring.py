@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..models.bundle import read_bundle
 from ..models.errors import DataError, SettingsError
 from ..models.io.writers import check_results_path, write_results
 from ..models.predictor import TOP_K, Predictor
-from .data import open_dataset
+from ..models.results import Failure, Prediction
+from .cluster.connection import check_reachable, connect
+from .data import Dataset, open_dataset
+from .data.stores import check_local, is_in_store
 from .progress import log, progress
 
 _LISTED = 10
@@ -32,21 +36,37 @@ def score(
     device: str = "auto",
     engine: str = "auto",
     precision: str = "float32",
+    ray: str | None = None,
 ) -> ScoreSummary:
     """Write one row an image to a .jsonl, .csv or .parquet file, in the order of `data`."""
     out = Path(out)
+    check_local(out, "--out")
+    check_local(bundle, "The bundle")
     check_results_path(out)
-    dataset = open_dataset(Path(data))
-    if out.exists() and out.samefile(dataset.path):
+    check_reachable(ray)
+    dataset = open_dataset(Path(data), stores=ray is not None)
+    if out.exists() and not is_in_store(data) and out.samefile(dataset.path):
         raise SettingsError(f"--out would overwrite the input {out}. Give another name.")
-    predictor = Predictor.load(bundle, device=device, engine=engine, precision=precision)
-    predictor.check_options(top_k, false_flag_rate)
+    with connect(ray, device) as cluster:
+        if cluster is None:
+            predictor = Predictor.load(bundle, device=device, engine=engine, precision=precision)
+            predictor.check_options(top_k, false_flag_rate)
+            images = zip(dataset.names, dataset.items(), strict=True)
+            results = predictor.stream(images, top_k=top_k, false_flag_rate=false_flag_rate)
+        else:
+            from .cluster.results import Scoring, stream
+
+            job = Scoring(read_bundle(Path(bundle)), engine, precision, top_k, false_flag_rate)
+            results = stream(cluster, job, dataset)
+        return _write(results, dataset, out)
+
+
+def _write(results: Iterator[Prediction | Failure], dataset: Dataset, out: Path) -> ScoreSummary:
     summary = ScoreSummary()
 
     def rows() -> Iterator[dict[str, Any]]:
-        images = zip(dataset.names, dataset.items(), strict=True)
         with progress(str(dataset.path), len(dataset)) as advance:
-            for result in predictor.stream(images, top_k=top_k, false_flag_rate=false_flag_rate):
+            for result in results:
                 if "error" in result:
                     summary.failed += 1
                     if summary.failed <= _LISTED:

@@ -6,7 +6,7 @@ import typer
 
 from ..models.choices import Damping, Link, OodScore, Structure
 from ..models.errors import SettingsError
-from .options import DATA_FORMS, Device, Engine
+from .options import DATA_FORMS, Device, Engine, Ray
 from .output import command_line, print_validation
 
 _IMAGES, _POSTERIOR, _DECISION = "Preprocessing", "Posterior", "Flag, sets and decision"
@@ -41,6 +41,7 @@ def fit(
     ] = None,
     device: Device = "auto",
     engine: Engine = "auto",
+    ray: Ray = None,
     cache: Annotated[
         Path | None,
         typer.Option(help="Where features are kept.", show_default="~/.cache/laplace-serve"),
@@ -50,6 +51,9 @@ def fit(
     std: Annotated[str | None, _option(_IMAGES, "R,G,B, of pixels scaled to 0–1.")] = None,
     preprocess: Annotated[
         Path | None, _option(_IMAGES, "A JSON, TOML or YAML file for crop, filter and the rest.")
+    ] = None,
+    reduced_jpeg: Annotated[
+        bool | None, _option(_IMAGES, "Decode large JPEGs at a smaller size, which is faster.")
     ] = None,
     structure: Annotated[
         Literal["auto", Structure] | None, _option(_POSTERIOR, "Of the covariance.", "auto")
@@ -98,12 +102,14 @@ def fit(
         mean=_numbers("--mean", mean),
         std=_numbers("--std", std),
         preprocess=preprocess,
+        reduced_jpeg=reduced_jpeg,
         classes=classes,
         name=name,
         expect=expect,
         like=like,
         device=device,
         engine=engine,
+        ray=ray,
         cache=cache,
         structure=structure,
         damping=damping,

@@ -14,7 +14,7 @@ Item = bytes | np.ndarray | ImageError
 class Dataset(ABC):
     """Images in a fixed order, read one at a time and left undecoded."""
 
-    path: Path
+    path: Path | str  # text for a URL
     names: Sequence[str]
     labels: Sequence[str | None] | None = None
     groups: Sequence[str] | None = None

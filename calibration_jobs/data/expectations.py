@@ -39,7 +39,7 @@ class Expectations:
 
 def read_expectations(path: str | Path, classes: ClassList) -> Expectations:
     """Read a table of paths with labels, logits or both."""
-    table = ImageTable(Path(path))
+    table = ImageTable.read(Path(path))
     count = len(classes.names)
     if table.header is None:
         label_column, logit_columns = _columns_by_position(table, count)
@@ -60,7 +60,7 @@ def read_expectations(path: str | Path, classes: ClassList) -> Expectations:
     indices = None if dataset.labels is None else class_indices(dataset, classes)
     if not logit_columns:
         return Expectations(dataset, indices, None, 0.0)
-    return Expectations(dataset, indices, *_read_logits(table.path, rows, logit_columns))
+    return Expectations(dataset, indices, *_read_logits(Path(table.path), rows, logit_columns))
 
 
 def _logit_counts(class_count: int) -> tuple[int, ...]:
@@ -105,7 +105,7 @@ def _columns_by_title(
         owners = max(named, numbered, key=len)
         if len(owners) < 2:
             return label, []
-    return label, _in_class_order(table.path, owners, finder)
+    return label, _in_class_order(Path(table.path), owners, finder)
 
 
 def _in_class_order(path: Path, owners: dict[int, str], finder: ClassFinder) -> list[int]:

@@ -27,7 +27,7 @@ _IMAGE_SIGNATURE = re.compile(
 
 @dataclass(eq=False, repr=False)
 class FileDataset(Dataset):
-    path: Path
+    path: Path | str
     names: Sequence[str]
     # Absolute paths, as text because a million Path objects are slow and large.
     files: Sequence[str]

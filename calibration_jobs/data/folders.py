@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...models.errors import DataError
 from .files import FileDataset, has_image_suffix, printable, starts_like_image
+from .texts import Packed, Texts
 
 _CLUTTER_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
 _CLUTTER_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
@@ -16,13 +17,22 @@ _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "eval"
 def open_folder(path: Path) -> FileDataset:
     root = path.resolve()
     above = frozenset(_identity(folder) for folder in root.parents)
-    names, files, ignored = [], [], []
-    for name, file in sorted(_walk(root, "", above)):
-        if has_image_suffix(name) or starts_like_image(file):
-            names.append(printable(name))
-            files.append(file)
+    packed, ignored, start = Packed(), [], str(root).rstrip(os.sep) + os.sep
+    for name in _walk(root, "", above):
+        if has_image_suffix(name) or starts_like_image(start + name):
+            packed.append(name)
         else:
             ignored.append(printable(name))
+    found = packed.texts()
+    names = Texts(len(found), lambda at: printable(found.text_at(at)))
+    files = Texts(len(found), lambda at: start + found.text_at(at))
+    return folder_dataset(path, names, files, ignored)
+
+
+def folder_dataset(
+    path: Path | str, names: Sequence[str], files: Sequence[str], ignored: Sequence[str]
+) -> FileDataset:
+    """The images at the relative paths `names`, labelled by their top folders."""
     if not names:
         others = f" (only other files, such as {ignored[0]})" if ignored else ""
         raise DataError(
@@ -35,10 +45,9 @@ def open_folder(path: Path) -> FileDataset:
     return FileDataset(path, names, files, labels, ignored=ignored, label_fault=fault)
 
 
-def _walk(
-    folder: Path, prefix: str, above: frozenset[tuple[int, int]]
-) -> Iterator[tuple[str, str]]:
-    """The relative name and the path of every file that is not clutter."""
+def _walk(folder: Path, prefix: str, above: frozenset[tuple[int, int]]) -> Iterator[str]:
+    """The relative name of every file that is not clutter, in sorted order."""
+    names = []
     try:
         identity = _identity(folder)
         if identity in above:  # A link that leads back up.
@@ -47,14 +56,19 @@ def _walk(
             for entry in entries:
                 if not _is_folder(entry):
                     if not _is_clutter_file(entry.name):
-                        yield prefix + entry.name, entry.path
-                elif not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER_FOLDERS:
-                    yield from _walk(Path(entry), f"{prefix}{entry.name}/", above | {identity})
+                        names.append(entry.name)
+                elif not _is_clutter_folder(entry.name):
+                    names.append(entry.name + "/")
     except OSError as error:
         raise DataError(
             f"Cannot list {printable(str(folder))}: {error.strerror}. "
             "Make it readable, or move it out of the data."
         ) from error
+    for name in sorted(names):
+        if name.endswith("/"):
+            yield from _walk(folder / name, prefix + name, above | {identity})
+        else:
+            yield prefix + name
 
 
 def _identity(folder: Path) -> tuple[int, int]:
@@ -69,13 +83,24 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
+def is_clutter(relative_path: str) -> bool:
+    *folders, name = relative_path.split("/")
+    return _is_clutter_file(name) or any(map(_is_clutter_folder, folders))
+
+
+def _is_clutter_folder(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER_FOLDERS
+
+
 def _is_clutter_file(name: str) -> bool:
     if name.startswith("."):
         return name.startswith("._") or not has_image_suffix(name)
     return name.lower() in _CLUTTER_FILES
 
 
-def _split_fault(path: Path, names: Sequence[str], labels: Sequence[str | None]) -> str | None:
+def _split_fault(
+    path: Path | str, names: Sequence[str], labels: Sequence[str | None]
+) -> str | None:
     folders = {label for label in labels if label}
     splits = sorted(folder for folder in folders if folder.lower() in _SPLIT_NAMES)
     # One such name among others is a class: CIFAR-100 has "train".
@@ -83,14 +108,14 @@ def _split_fault(path: Path, names: Sequence[str], labels: Sequence[str | None])
     if len(splits) > 1 or (splits and wraps_class_folders):
         return (
             f"{path} holds the splits of a data set ({', '.join(splits)}), not class folders. "
-            f"Give one split, such as {path / splits[-1]}. "
+            f"Give one split, such as {path}/{splits[-1]}. "
             "If these really are classes, list the images in a CSV file."
         )
     return None
 
 
 def _loose_image_fault(
-    path: Path, names: Sequence[str], labels: Sequence[str | None]
+    path: Path | str, names: Sequence[str], labels: Sequence[str | None]
 ) -> str | None:
     loose = [name for name, label in zip(names, labels, strict=True) if label is None]
     if not loose:

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
+from typing import Self
 
 from ...models.errors import DataError
 from .files import FileDataset, has_image_suffix
-from .paths import FileFinder
+from .paths import FileFinder, Finder
 from .tables import Row, find_column, header_key, parse_rows, read_text, whole_number
 
 PATH_TITLES = (
@@ -28,10 +29,10 @@ _SAMPLE_ROWS = 100
 class ImageTable:
     """A table's layout, judged from its first rows, and one pass over all of them."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | str, text: str, finder: Finder) -> None:
         self.path = path
-        self._finder = FileFinder(path.parent)
-        self._rest = parse_rows(read_text(path), path)
+        self._finder = finder
+        self._rest = parse_rows(text, path)
         self.header, self.sample = self._split_off_header(list(islice(self._rest, _SAMPLE_ROWS)))
         if not self.sample:
             raise DataError(f"{path} lists no images. Write one row of path and label for each.")
@@ -42,6 +43,10 @@ class ImageTable:
             for column in range(width)
             if column != self.path_column and self._is_in_use(column)
         ]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls(path, read_text(path), FileFinder(path.parent))
 
     def column(self, titles: Iterable[str]) -> int | None:
         """The column, other than that of the paths, with the earliest of `titles`."""

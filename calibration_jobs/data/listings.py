@@ -17,7 +17,10 @@ _GROUP_TITLES = (
 
 
 def open_listing(path: Path) -> FileDataset:
-    table = ImageTable(path)
+    return listed_dataset(ImageTable.read(path))
+
+
+def listed_dataset(table: ImageTable) -> FileDataset:
     if table.header is None:
         label, group = _columns_by_position(table)
     else:

@@ -16,6 +16,7 @@ from numpy.lib import format as npy
 
 from ...models.errors import DataError
 from .dataset import Dataset
+from .texts import Texts
 
 _IMAGES = "images.npy"
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -45,7 +46,7 @@ class NpzDataset(Dataset):
             labels = self._small_array(archive, "labels")
             classes = self._small_array(archive, "classes")
         self._identity = f"{self._shape} {member.CRC} {member.file_size}"
-        self.names = [str(row) for row in range(self._shape[0])]
+        self.names = Texts(self._shape[0], str)
         self.class_names = None if classes is None else tuple(_texts(classes.ravel()))
         # The labels as positions in `class_names`, or among the model's classes without those.
         self.label_numbers: np.ndarray | None = None
@@ -169,7 +170,7 @@ def _check_images(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> None:
     )
 
 
-def _label_numbers(path: Path, labels: np.ndarray) -> np.ndarray:
+def _label_numbers(path: Path | str, labels: np.ndarray) -> np.ndarray:
     """Class numbers from one column of them, or from one-hot rows."""
     if labels.dtype.kind not in "biuf" or labels.shape[1] == 0:
         valid, numbers = np.zeros(len(labels), bool), labels

@@ -8,6 +8,8 @@ from .files import FileDataset, has_image_suffix, printable, starts_like_image
 from .folders import open_folder
 from .listings import open_listing
 from .npz import NpzDataset
+from .stored import open_stored
+from .stores import is_in_store, store_url
 
 _FORMS = "a folder of images, an image, a CSV file or an .npz file"
 _ARCHIVE_SUFFIXES = {".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"}
@@ -24,8 +26,16 @@ _OTHER_DATA_SUFFIXES = {
 }
 
 
-def open_dataset(path: str | Path) -> Dataset:
+def open_dataset(path: str | Path, *, stores: bool = False) -> Dataset:
     """List a folder, an image, a table or an .npz file. No image is decoded yet."""
+    if is_in_store(path):
+        url = store_url(path)
+        if not stores:
+            raise DataError(
+                f"{url} is in an object store, which only `fit` and `score` read, with --ray. "
+                "Give that option, or copy the data to this machine."
+            )
+        return open_stored(url)
     path = Path(path).expanduser()
     try:
         path.stat()

@@ -3,10 +3,17 @@
 import re
 import unicodedata
 from pathlib import Path
+from typing import Protocol
 
 from .files import file_status
 
 _WINDOWS_ROOT = re.compile(r"[A-Za-z]:/|//")
+
+
+class Finder(Protocol):
+    def literal(self, written: str) -> str: ...
+
+    def find(self, written: str) -> str | None: ...
 
 
 class FileFinder:

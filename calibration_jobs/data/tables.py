@@ -50,12 +50,17 @@ def read_text(path: Path) -> str:
     try:
         with path.open("rb") as stream:
             head = stream.read(_HEAD_BYTES)
-            encoding = _encoding(path, head)
+            _encoding(path, head)  # What is no text is refused unread.
             if path.stat().st_size > _LARGEST_TEXT_BYTES:
                 raise DataError(f"{path} is larger than 1 GB. Split it into several files.")
             content = head + stream.read()
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    return decode_text(content, path)
+
+
+def decode_text(content: bytes, path: Path | str) -> str:
+    encoding = _encoding(path, content[:_HEAD_BYTES])
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
@@ -67,7 +72,7 @@ def read_text(path: Path) -> str:
     return _CODE_FENCE.sub("", re.sub(r"\r\r\n|\r\n?", "\n", text))
 
 
-def parse_rows(text: str, path: Path) -> Iterator[Row]:
+def parse_rows(text: str, path: Path | str) -> Iterator[Row]:
     """The rows of a table that are not empty, whichever delimiter it uses."""
     declared = _DELIMITER_LINE.fullmatch(next(_lines(text), "").rstrip("\n"))
     delimiter = declared[1] if declared else _guess_delimiter(text)
@@ -111,7 +116,7 @@ def whole_number(text: str) -> int | None:
     return int(number) if number == int(number) else None
 
 
-def _encoding(path: Path, head: bytes) -> str:
+def _encoding(path: Path | str, head: bytes) -> str:
     if head.startswith(_WORKBOOK_SIGNATURES):
         raise DataError(
             f"{path} is a workbook or an archive, not text. "

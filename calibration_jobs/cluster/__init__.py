@@ -1,0 +1,1 @@
+"""`fit` and `score` on a Ray cluster. Only `connection` may be imported without Ray."""

@@ -1,0 +1,90 @@
+"""Run the backbone over a data set on a cluster, and leave the activations there."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ...models.arrays import Activations
+from ...models.backbone import Backbone
+from ...models.engines import Engine, open_engine
+from ...models.errors import ImageError
+from ...models.pipeline import run_in_order
+from ...models.preprocessing import Preprocessing
+from ...models.probes import Probes, prove
+from ..data.dataset import Dataset, Item
+from ..features import _NOT_FINITE, Extracted, _report_skipped
+from ..progress import log, progress
+from ..rows import joined
+from .kept_rows import ClusterRows
+from .nodes import Cluster
+from .shards import Shard
+from .workers import run_job, worker_pace
+
+
+@dataclass(frozen=True)
+class ClusterExtractor:
+    cluster: Cluster
+    backbone: Backbone
+    engine_name: str
+    preprocessing: Preprocessing
+    cache: Path  # only for the list of skipped files
+
+    @cached_property
+    def engine(self) -> Engine:
+        """The driver's. It runs the probes alone, which every worker must then reproduce."""
+        return open_engine(self.backbone, engine="onnxruntime", device="cpu")
+
+    def extract(self, dataset: Dataset) -> Extracted:
+        probes = Probes.record(self.engine, self.preprocessing.shape, self.preprocessing.normalise)
+        job = _Extraction(self.backbone, self.engine_name, self.preprocessing, probes)
+        log.info("%s: running the network on %d images", dataset.path, len(dataset))
+        blocks, skipped = [], {}
+        with progress(str(dataset.path), len(dataset)) as advance:
+            for (count, causes), block in run_job(self.cluster, job, dataset):
+                if count:
+                    blocks.append((block, count))
+                skipped |= causes
+                advance(count + len(causes))
+        self.cache.mkdir(parents=True, exist_ok=True)
+        key = hashlib.sha256(ascii(str(dataset.path)).encode()).hexdigest()[:24]
+        _report_skipped(dataset, skipped, self.cache / f"{key}-skipped.txt")
+        indices = np.delete(np.arange(len(dataset)), list(skipped))
+        return Extracted(ClusterRows.in_blocks(blocks, self.cluster.cpus), indices, skipped)
+
+
+@dataclass
+class _Extraction:
+    backbone: Backbone
+    engine_name: str
+    preprocessing: Preprocessing
+    probes: Probes | None
+
+    def start(self, device: str, threads: int) -> Engine:
+        self._engine = open_engine(
+            self.backbone, engine=self.engine_name, device=device, threads=threads
+        )
+        prove(self._engine, self.probes, self.preprocessing.shape, self.preprocessing.normalise)
+        return self._engine
+
+    def run(
+        self, shard: Shard, items: Iterator[Item]
+    ) -> tuple[tuple[int, dict[int, str]], Activations | None]:
+        """Notes the number of rows, and why each other image has none."""
+        pieces: list[Activations] = []
+        skipped: dict[int, str] = {}
+        images, pace = enumerate(items, shard.start), worker_pace(self._engine)
+        for batch in run_in_order(images, self.preprocessing, self._engine.run, pace):
+            finite = np.zeros(0, bool)
+            if batch.output is not None:
+                finite = np.asarray(np.isfinite(np.hstack(batch.output)).all(axis=1))
+                pieces.append(Activations(*(part[finite] for part in batch.output)))
+            for index, row in batch.rows:
+                if isinstance(row, ImageError):
+                    skipped[index] = str(row)
+                elif not finite[row]:
+                    skipped[index] = _NOT_FINITE
+        return (len(shard.names) - len(skipped), skipped), joined(pieces) if pieces else None
