@@ -62,21 +62,7 @@ class Preprocessing(BaseModel):
 
     def scaled(self, image: ImageInput, *, max_pixels: int = MAX_PIXELS) -> NDArray[np.float32]:
         """The image at the network's size and in its channel order, CHW in 0–1."""
-        picture, reduction = read_reduced(
-            image,
-            self._resized_size if self.reduced_jpeg else None,
-            max_pixels=max_pixels,
-            deep_colour=self.intensity_range is not None,
-        )
-        if isinstance(picture, DeepPicture):
-            rows, columns = self._spans(*picture.planes[0].size)
-            window, white = self._deep_window(picture, rows, columns), 1
-        else:
-            if self.channels == "gray" and picture.mode != "L":
-                picture = picture.convert("L")
-            full_size, box = reduction or (picture.size, None)
-            rows, columns = self._spans(*full_size)
-            window, white = resize_window(picture, rows, columns, self.filter, box), 255
+        window, rows, columns = self._window(image, max_pixels)
         planes = window.transpose(2, 0, 1)[:: -1 if self.channels == "bgr" else 1]
 
         pixels = covered = np.empty(self.shape, np.float32)
@@ -84,7 +70,8 @@ class Preprocessing(BaseModel):
             pixels[:] = _per_channel(self.pad)
             covered = pixels[:, rows.target, columns.target]
         covered[:] = planes  # One grey plane fills all three channels.
-        covered /= white
+        if window.dtype == np.uint8:
+            covered /= 255
         return pixels
 
     def normalise(self, pixels: np.ndarray) -> NDArray[np.float32]:
@@ -116,6 +103,31 @@ class Preprocessing(BaseModel):
         return ", ".join(
             [*steps, channels, f"mean {_listed(self.mean)}", f"std {_listed(self.std)}"]
         )
+
+    def _window(self, image: ImageInput, max_pixels: int) -> tuple[np.ndarray, Span, Span]:
+        """The resized pixels that reach the network, HWC in uint8 or in 0–1, and their place."""
+        height, width = self.size
+        if (
+            isinstance(image, np.ndarray)
+            and (image.dtype, image.shape, self.shape[0]) == (np.uint8, (height, width, 3), 3)
+            and self._resized_size(width, height) == self.size
+            and width * height <= max_pixels
+        ):  # Pillow would only copy it twice.
+            return image, *self._spans(width, height)
+        picture, reduction = read_reduced(
+            image,
+            self._resized_size if self.reduced_jpeg else None,
+            max_pixels=max_pixels,
+            deep_colour=self.intensity_range is not None,
+        )
+        if isinstance(picture, DeepPicture):
+            rows, columns = self._spans(*picture.planes[0].size)
+            return self._deep_window(picture, rows, columns), rows, columns
+        if self.channels == "gray" and picture.mode != "L":
+            picture = picture.convert("L")
+        full_size, box = reduction or (picture.size, None)
+        rows, columns = self._spans(*full_size)
+        return resize_window(picture, rows, columns, self.filter, box), rows, columns
 
     def _deep_window(self, picture: DeepPicture, rows: Span, columns: Span) -> np.ndarray:
         planes = picture.unit_planes(self.intensity_range)

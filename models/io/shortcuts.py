@@ -1,5 +1,6 @@
 """Faster ways to decode the two most common kinds of file."""
 
+import math
 import struct
 import zlib
 from collections.abc import Callable
@@ -15,6 +16,9 @@ ResizedSize = Callable[[int, int], tuple[int, int]]
 
 # Baseline, extended and progressive. A lossless file has no frequencies to leave out.
 _SCALABLE_FRAMES = b"\xc0\xc1\xc2"
+# The decoder's own averaging is coarse, so the resize filter is left some pixels to work on.
+# Stored bundles rely on this number.
+_HEADROOM = 4 / 3
 # By EXIF orientation: where the stored right and bottom edges end up.
 _RIGHT_EDGE_GOES = {2: "left", 3: "left", 5: "bottom", 6: "bottom", 7: "top", 8: "top"}
 _BOTTOM_EDGE_GOES = {3: "top", 4: "top", 5: "right", 6: "left", 7: "left", 8: "right"}
@@ -39,7 +43,8 @@ def reduce_jpeg(image: Image.Image, data: bytes, resized_size: ResizedSize) -> R
     orientation, stored = exif_orientation(image), image.size
     turn = slice(None, None, -1 if 5 <= orientation <= 8 else 1)
     width, height = stored[turn]
-    least_width, least_height = resized_size(width, height)[::-1][turn]
+    needed = resized_size(width, height)[::-1][turn]
+    least_width, least_height = (math.ceil(_HEADROOM * side) for side in needed)
     draft = image.draft(None, (least_width, least_height))
     if draft is None or image.size == stored:
         return None

@@ -14,7 +14,7 @@ from laplace_serve.models.preprocessing import Preprocessing, build_preprocessin
 
 RULES = {
     "stretch": {"size": (20, 45)},
-    "crop": {"size": 32, "resize": "crop", "resize_to": 37, "filter": "bicubic"},
+    "crop": {"size": 32, "resize": "crop", "resize_to": 35, "filter": "bicubic"},
     "letterbox": {"size": (40, 32), "resize": "letterbox", "pad": 0.5, "channels": "gray"},
 }
 
@@ -62,14 +62,15 @@ def test_nothing_moves_where_only_the_cropped_part_is_resized(monkeypatch):
     assert_differs_only_a_little(waves(569, 401, orientation=3), **RULES["crop"])
 
 
-@given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 8), st.integers(1, 40))
+@given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 8), st.integers(1, 12))
 def test_a_picture_is_reduced_as_far_as_the_resize_allows(width, height, orientation, least):
     data = waves(width, height, "L", orientation)
     upright = images.read_picture(data).size
     picture, reduction = images.read_reduced(
-        data, lambda *_: (least, 2 * least), max_pixels=10**6, deep_colour=False
+        data, lambda *_: (3 * least, 6 * least), max_pixels=10**6, deep_colour=False
     )
-    fitting = [s for s in (2, 4, 8) if upright[0] >= 2 * least * s and upright[1] >= least * s]
+    # A third more than the resize needs.
+    fitting = [s for s in (2, 4, 8) if upright[0] >= 8 * least * s and upright[1] >= 4 * least * s]
     scale = max(fitting, default=1)
     assert picture.size == tuple(-(-side // scale) for side in upright)
     assert (reduction and reduction.size) == (upright if fitting else None)
@@ -78,7 +79,7 @@ def test_a_picture_is_reduced_as_far_as_the_resize_allows(width, height, orienta
 def test_small_jpegs_and_other_formats_keep_their_pixels():
     full, reduced = full_and_reduced(**RULES["crop"])
     large = Image.open(io.BytesIO(waves(400, 300)))
-    for image in (waves(100, 73), saved(large, "PNG"), large):
+    for image in (waves(130, 93), saved(large, "PNG"), large):
         np.testing.assert_array_equal(reduced.prepare(image), full.prepare(image))
 
 
@@ -120,3 +121,13 @@ def test_the_png_shortcut_agrees_with_pillow_on_every_damaged_copy(shape, monkey
     quick = list(map(outcome, copies))
     monkeypatch.setattr(images, "small_plain_png", lambda *_: None)
     assert quick == list(map(outcome, copies))
+
+
+@pytest.mark.parametrize("channels", ["rgb", "bgr", "gray"])
+@pytest.mark.parametrize("resize", [{}, {"resize": "crop", "resize_to": 9}])
+def test_an_array_of_the_networks_size_is_prepared_like_its_picture(channels, resize):
+    rule = Preprocessing(size=(5, 7), channels=channels, mean=0.4, std=0.3, **resize)
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
+    np.testing.assert_array_equal(rule.prepare(pixels), rule.prepare(Image.fromarray(pixels)))
+    with pytest.raises(ImageTooLargeError):
+        rule.prepare(pixels, max_pixels=34)
