@@ -15,6 +15,7 @@ from ..errors import BundleError, DeviceError, ModelError
 from ..networks.recipe import Recipe
 from ..networks.taps import Tap, as_features, as_peak, as_stage
 from ..networks.weights import load_weights
+from .cuda_graphs import CudaGraphs
 
 
 class TorchEngine:
@@ -60,6 +61,7 @@ class TorchEngine:
                 f"libraries. Use --engine onnxruntime, or fit again. Cause: {error}"
             ) from error
         self._network.eval().to(device, **self._form)
+        self._graphs = None if device == "cpu" else CudaGraphs(device)
 
     def host_buffer(self, shape: tuple[int, ...]) -> Floats:
         # torch keeps freed pinned memory for reuse, so only the first buffer of a size is slow.
@@ -72,16 +74,22 @@ class TorchEngine:
         tap.attach(self._network, lambda tensor: call.tensors.update({key: reduce(tensor)}))
 
     def run(self, pixels: Floats) -> Activations:
-        tensors = self._call.tensors = {}
         is_usable = pixels.flags.writeable and min(pixels.strides) >= 0
         batch = torch.from_numpy(pixels if is_usable else pixels.copy())
         with torch.inference_mode():
-            # Converted on the device, and always copied, since the network may work in place.
-            self._network(batch.to(self.device).to(**self._form, copy=True))
-            features = tensors["features"]
-            stages = [tensors[index] for index in range(self._stage_count)]
-            pooled = torch.cat(stages, dim=1) if stages else features[:, :0]
-            return Activations(features.float().cpu().numpy(), pooled.float().cpu().numpy())
+            outputs = (
+                self._graphs.run(self._forward, batch) if self._graphs else self._forward(batch)
+            )
+            return Activations(*(part.cpu().numpy() for part in outputs))
+
+    def _forward(self, batch: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        tensors = self._call.tensors = {}
+        # Always copied, since the network may work in place.
+        self._network(batch.to(**self._form, copy=True))
+        features = tensors["features"]
+        stages = [tensors[index] for index in range(self._stage_count)]
+        pooled = torch.cat(stages, dim=1) if stages else features[:, :0]
+        return features.float(), pooled.float()
 
 
 def _prepare_cuda(device: str) -> None:

@@ -1,0 +1,56 @@
+"""Replays a network's kernels in one launch.
+
+Eager torch launches some hundred kernels a batch, and waits for Python's lock before each.
+"""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+logger = logging.getLogger("laplace_serve")
+
+Forward = Callable[[torch.Tensor], tuple[torch.Tensor, ...]]
+
+# Starting a capture waits for the whole device, which would break another in progress.
+_capturing = threading.Lock()
+
+
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    batch: torch.Tensor
+    outputs: tuple[torch.Tensor, ...]
+
+
+class CudaGraphs:
+    """A graph for each input shape. For one thread, which must read each result before the next."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._recordings: dict[torch.Size, _Recording | None] = {}
+        self._pool = torch.cuda.graph_pool_handle()  # shared, since no two run at once
+
+    def run(self, forward: Forward, batch: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with torch.cuda.device(self._device):
+            if batch.shape not in self._recordings:
+                self._recordings[batch.shape] = self._record(forward, batch.to(self._device))
+            if (recording := self._recordings[batch.shape]) is None:
+                return forward(batch.to(self._device))
+            recording.batch.copy_(batch, non_blocking=True)
+            recording.graph.replay()
+            return recording.outputs
+
+    def _record(self, forward: Forward, batch: torch.Tensor) -> _Recording | None:
+        forward(batch)  # cuDNN chooses its kernels now, which it cannot do during a capture.
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        # "thread_local" lets other models serve meanwhile.
+        capture = torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local")
+        try:
+            with _capturing, torch.cuda.stream(stream), capture:
+                outputs = forward(batch)
+        except RuntimeError as error:  # The network reads a value back, for one.
+            logger.warning("Running without a CUDA graph, and so more slowly: %s", error)
+            return None
+        return _Recording(graph, batch, outputs)
