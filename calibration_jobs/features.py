@@ -38,11 +38,16 @@ class Extracted:
     skipped: dict[int, str]  # the cause, by position
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Chunk:
-    file: Path
+    folder: Path
+    start: int
     stop: int
     skipped: dict[int, str]
+
+    @property
+    def file(self) -> Path:
+        return _chunk_file(self.folder, self.start)
 
 
 def default_cache() -> Path:
@@ -81,7 +86,7 @@ class Extractor:
             ) from None
         skipped = {index: cause for chunk in chunks for index, cause in chunk.skipped.items()}
         _report_skipped(dataset, skipped, folder / "skipped.txt")
-        indices = np.delete(np.arange(len(dataset)), list(skipped))
+        indices = np.delete(np.arange(len(dataset), dtype=np.int32), list(skipped))
         rows = Rows(lambda: _read(chunks), np.ones(len(indices), bool))
         return Extracted(rows, indices, skipped)
 
@@ -131,7 +136,7 @@ class Extractor:
                 advance(len(batch.rows))
                 stop = batch.rows[-1][0] + 1
                 if stop - start >= _CHUNK_IMAGES or stop == len(dataset):
-                    yield _save(_Chunk(_chunk_file(folder, start), stop, skipped), pieces)
+                    yield _save(_Chunk(folder, start, stop, skipped), pieces)
                     start, pieces, skipped = stop, [], {}
 
 
@@ -151,14 +156,14 @@ def _save(chunk: _Chunk, pieces: list[Activations]) -> _Chunk:
 def _whole_chunks(folder: Path) -> list[_Chunk]:
     chunks: list[_Chunk] = []
     while True:
-        file = _chunk_file(folder, chunks[-1].stop if chunks else 0)
+        start = chunks[-1].stop if chunks else 0
         try:
-            with safe_open(file, "numpy") as opened:
+            with safe_open(_chunk_file(folder, start), "numpy") as opened:
                 metadata = opened.metadata()
         except (FileNotFoundError, SafetensorError):
             return chunks
         skipped = {int(index): cause for index, cause in json.loads(metadata["skipped"]).items()}
-        chunks.append(_Chunk(file, int(metadata["stop"]), skipped))
+        chunks.append(_Chunk(folder, start, int(metadata["stop"]), skipped))
 
 
 def _read(chunks: list[_Chunk]) -> Iterator[Activations]:
