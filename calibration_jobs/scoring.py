@@ -9,6 +9,7 @@ from typing import Any
 from ..models.bundle import read_bundle
 from ..models.errors import DataError, SettingsError
 from ..models.io.writers import check_results_path, write_results
+from ..models.pipeline import Pace
 from ..models.predictor import TOP_K, Predictor
 from ..models.results import Failure, Prediction
 from .cluster.connection import check_reachable, connect
@@ -49,10 +50,15 @@ def score(
         raise SettingsError(f"--out would overwrite the input {out}. Give another name.")
     with connect(ray, device) as cluster:
         if cluster is None:
-            predictor = Predictor.load(bundle, device=device, engine=engine, precision=precision)
+            predictor = Predictor.load(
+                bundle, device=device, engine=engine, threads=1, precision=precision
+            )
             predictor.check_options(top_k, false_flag_rate)
             images = zip(dataset.names, dataset.items(), strict=True)
-            results = predictor.stream(images, top_k=top_k, false_flag_rate=false_flag_rate)
+            pace = Pace.for_one_thread(predictor.engine)
+            results = predictor.stream(
+                images, top_k=top_k, false_flag_rate=false_flag_rate, pace=pace
+            )
         else:
             from .cluster.results import Scoring, stream
 

@@ -13,7 +13,7 @@ from .bundle import Bundle, read_bundle
 from .engines import Engine, open_engine
 from .errors import ImageError, SettingsError
 from .head import Scores
-from .pipeline import run_in_order
+from .pipeline import Pace, run_in_order
 from .prediction_ids import make_id
 from .preprocessing import ImageInput
 from .probes import prove
@@ -93,10 +93,11 @@ class Predictor:
         *,
         top_k: int = TOP_K,
         false_flag_rate: float | None = None,
+        pace: Pace | None = None,
     ) -> Iterator[Prediction | Failure]:
         """Score named images lazily, in memory that does not grow with their number."""
         self.check_options(top_k, false_flag_rate)
-        for batch in run_in_order(images, self.preprocessing, self.score):
+        for batch in run_in_order(images, self.preprocessing, self.score, pace):
             for name, row in batch.rows:
                 try:
                     if isinstance(row, ImageError):
