@@ -131,14 +131,13 @@ def test_a_thousand_classes_are_folded(tiny_bundle, data, tmp_path):
 
 
 def test_the_report_stands_alone_and_shows_names_as_text(tiny_bundle, odd, tmp_path):
-    (tmp_path / "classes.txt").write_text(f"{MARKUP}\ndown\nslanted\n")
     folders = [tmp_path / MARKUP / name for name in (MARKUP, *CLASSES[1:])]
     for number, (image, label) in enumerate(zip(IMAGES[:30], LABELS, strict=False)):
         folders[label].mkdir(parents=True, exist_ok=True)
         (folders[label] / f"{MARKUP}{number}.png").write_bytes(png(image))
     (folders[0] / f"{MARKUP}.png").write_bytes(b"broken")
     data = tmp_path / MARKUP
-    bundle = fit_toy(tmp_path, data=data, val=data, classes=tmp_path / "classes.txt")
+    bundle = fit_toy(tmp_path, data=data, val=data, classes=[MARKUP, *CLASSES[1:]])
     metrics = evaluate(bundle, data, ood={MARKUP: odd}, baseline=tiny_bundle, out=tmp_path / "out")
     assert (metrics["data"]["images"], len(metrics["data"]["skipped"])) == (30, 1)
     right = toy_logits(IMAGES[:30]).argmax(axis=1) == LABELS[:30]
