@@ -7,6 +7,7 @@ import socket
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...models.errors import LaplaceServeError, SettingsError
@@ -45,10 +46,6 @@ def connect(address: str | None, device: str) -> Iterator["Cluster | None"]:
 
         stack.enter_context(_quiet_console())
         if not ray.is_initialized():
-            if _CORE_LOG_LEVEL not in os.environ:
-                # Ray's C++ core prints remarks on every healthy run as errors.
-                os.environ[_CORE_LOG_LEVEL] = "fatal"
-                stack.callback(os.environ.pop, _CORE_LOG_LEVEL)
             stack.callback(ray.shutdown)
             _join(ray, address)
         try:
@@ -82,7 +79,8 @@ def check_reachable(address: str | None) -> None:
 
 def _join(ray: Any, address: str) -> None:
     try:
-        ray.init(address, log_to_driver=False, configure_logging=False)
+        with _quiet_core():
+            ray.init(address, log_to_driver=False, configure_logging=False)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise ClusterError(
             f"Cannot join a Ray cluster at {address}: {_gist(error.__cause__ or error)}\n"
@@ -91,8 +89,23 @@ def _join(ray: Any, address: str) -> None:
 
 
 @contextmanager
+def _quiet_core() -> Iterator[None]:
+    """Ray's C++ core prints remarks on a healthy run as errors, and announces a change of level."""
+    with ExitStack() as stack:
+        if _CORE_LOG_LEVEL not in os.environ:
+            os.environ[_CORE_LOG_LEVEL] = "fatal"
+            stack.callback(os.environ.pop, _CORE_LOG_LEVEL)
+            stderr = os.dup(2)
+            stack.callback(os.close, stderr)
+            stack.callback(os.dup2, stderr, 2)
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
+        yield
+
+
+@contextmanager
 def _quiet_console() -> Iterator[None]:
-    """Ray's log files still get everything."""
+    """Ray Data's log file still gets everything."""
     handlers = [
         handler
         for name in ("ray", "ray.data")
