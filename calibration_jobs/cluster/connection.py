@@ -1,13 +1,11 @@
 """Join a Ray cluster for the length of a job, quietly, and explain what goes wrong."""
 
 import logging
-import os
 import re
 import socket
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...models.errors import LaplaceServeError, SettingsError
@@ -17,7 +15,7 @@ if TYPE_CHECKING:
     from .nodes import Cluster
 
 _CONNECT_SECONDS = 5
-_CORE_LOG_LEVEL = "RAY_BACKEND_LOG_LEVEL"
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _START = "Start it with `ray start --head`, and give the address that this prints."
 
 
@@ -36,7 +34,7 @@ def connect(address: str | None, device: str) -> Iterator["Cluster | None"]:
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module=r"ray(\.|$)")
-        # There is no other way yet to limit the retries of a shard.
+        # There is no other way yet to turn Ray's own retries off.
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         require("ray.data", extra="ray", purpose="--ray")
         import ray
@@ -71,16 +69,22 @@ def check_reachable(address: str | None) -> None:
             "on a node of the cluster: Ray Data does not work through a ray:// or http:// address."
         )
     try:
-        socket.create_connection((match[1], int(match[2])), _CONNECT_SECONDS).close()
+        with socket.create_connection((match[1], int(match[2])), _CONNECT_SECONDS) as connection:
+            connection.sendall(_HTTP2_GREETING)
+            reply = connection.recv(1)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ClusterError(f"No Ray cluster answers at {address}: {cause}. {_START}") from None
+    if reply in (b"H", b"<"):  # HTTP/1 or a page, where gRPC answers in binary.
+        raise ClusterError(
+            f"{address} is a web server, perhaps Ray's dashboard. Give the port that `ray start "
+            "--head` prints, which is 6379 by default."
+        )
 
 
 def _join(ray: Any, address: str) -> None:
     try:
-        with _quiet_core():
-            ray.init(address, log_to_driver=False, configure_logging=False)
+        ray.init(address, log_to_driver=False, configure_logging=False)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise ClusterError(
             f"Cannot join a Ray cluster at {address}: {_gist(error.__cause__ or error)}\n"
@@ -89,23 +93,8 @@ def _join(ray: Any, address: str) -> None:
 
 
 @contextmanager
-def _quiet_core() -> Iterator[None]:
-    """Ray's C++ core prints remarks on a healthy run as errors, and announces a change of level."""
-    with ExitStack() as stack:
-        if _CORE_LOG_LEVEL not in os.environ:
-            os.environ[_CORE_LOG_LEVEL] = "fatal"
-            stack.callback(os.environ.pop, _CORE_LOG_LEVEL)
-            stderr = os.dup(2)
-            stack.callback(os.close, stderr)
-            stack.callback(os.dup2, stderr, 2)
-            with Path(os.devnull).open("wb") as nowhere:
-                os.dup2(nowhere.fileno(), 2)
-        yield
-
-
-@contextmanager
 def _quiet_console() -> Iterator[None]:
-    """Ray Data's log file still gets everything."""
+    """Ray's log files still get everything."""
     handlers = [
         handler
         for name in ("ray", "ray.data")

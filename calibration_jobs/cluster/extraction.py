@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +19,9 @@ from ..data.dataset import Dataset, Item
 from ..features import _NOT_FINITE, Extracted, _report_skipped
 from ..progress import log, progress
 from ..rows import joined
-from .kept_rows import ClusterRows
+from .kept_rows import Block, ClusterRows
 from .nodes import Cluster
-from .shards import Shard
+from .shards import Shard, cut
 from .workers import run_job, worker_pace
 
 
@@ -42,18 +42,19 @@ class ClusterExtractor:
         probes = Probes.record(self.engine, self.preprocessing.shape, self.preprocessing.normalise)
         job = _Extraction(self.backbone, self.engine_name, self.preprocessing, probes)
         log.info("%s: running the network on %d images", dataset.path, len(dataset))
+        run = partial(run_job, self.cluster, job, dataset)
+        shards = list(cut(dataset, self.cluster.workers))
         blocks, skipped = [], {}
         with progress(str(dataset.path), len(dataset)) as advance:
-            for (count, causes), block in run_job(self.cluster, job, dataset):
-                if count:
-                    blocks.append((block, count))
+            for shard, (causes, reference) in zip(shards, run(shards), strict=True):
+                blocks.append(Block(shard, causes, reference))
                 skipped |= causes
-                advance(count + len(causes))
+                advance(len(shard.names))
         self.cache.mkdir(parents=True, exist_ok=True)
         key = hashlib.sha256(ascii(str(dataset.path)).encode()).hexdigest()[:24]
         _report_skipped(dataset, skipped, self.cache / f"{key}-skipped.txt")
         indices = np.delete(np.arange(len(dataset)), list(skipped))
-        return Extracted(ClusterRows.in_blocks(blocks, self.cluster.cpus), indices, skipped)
+        return Extracted(ClusterRows.in_blocks(blocks, run, self.cluster.cpus), indices, skipped)
 
 
 @dataclass
@@ -70,10 +71,8 @@ class _Extraction:
         prove(self._engine, self.probes, self.preprocessing.shape, self.preprocessing.normalise)
         return self._engine
 
-    def run(
-        self, shard: Shard, items: Iterator[Item]
-    ) -> tuple[tuple[int, dict[int, str]], Activations | None]:
-        """Notes the number of rows, and why each other image has none."""
+    def run(self, shard: Shard, items: Iterator[Item]) -> tuple[dict[int, str], Activations | None]:
+        """Notes why an image has no row."""
         pieces: list[Activations] = []
         skipped: dict[int, str] = {}
         images, pace = enumerate(items, shard.start), worker_pace(self._engine)
@@ -87,4 +86,4 @@ class _Extraction:
                     skipped[index] = str(row)
                 elif not finite[row]:
                     skipped[index] = _NOT_FINITE
-        return (len(shard.names) - len(skipped), skipped), joined(pieces) if pieces else None
+        return skipped, joined(pieces) if pieces else None

@@ -3,66 +3,130 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import ray
+from ray.exceptions import RayError
 
 from ...models.arrays import Activations, Bools
-from ..progress import progress
+from ...models.errors import DataError
+from ..progress import log, progress
 from ..rows import Rows, SomeTally
-from .workers import product_of
+from .shards import Shard
+from .workers import ATTEMPTS, unpacked
 
 # Each part sends the driver a few d × d matrices.
 _MOST_PARTS = 64
 
-_Part = Sequence[tuple[ray.ObjectRef, Bools]]
+Result = TypeVar("Result")
+Rerun = Callable[[Sequence[Shard]], Iterator[tuple[Any, Any]]]
+
+
+@dataclass
+class Block:
+    shard: Shard
+    skipped: dict[int, str]
+    reference: ray.ObjectRef  # replaced if the activations are lost with their node
+
+    def __len__(self) -> int:
+        return len(self.shard.names) - len(self.skipped)
 
 
 @dataclass(frozen=True)
 class ClusterRows(Rows):
-    blocks: Sequence[tuple[ray.ObjectRef, int]]  # each with its number of rows
+    blocks: Sequence[Block]
+    rerun: Rerun
     cpus: int
 
     @classmethod
-    def in_blocks(cls, blocks: Sequence[tuple[ray.ObjectRef, int]], cpus: int) -> Self:
-        read = partial(_read, [block for block, _ in blocks])
-        return cls(read, np.ones(sum(count for _, count in blocks), bool), blocks, cpus)
+    def in_blocks(cls, blocks: Sequence[Block], rerun: Rerun, cpus: int) -> Self:
+        blocks = [block for block in blocks if len(block)]
+        kept = np.ones(sum(map(len, blocks)), bool)
+        return cls(lambda: _read([block.reference for block in blocks]), kept, blocks, rerun, cpus)
 
     def pieces(self) -> Iterator[Activations]:
-        """Only the kept rows travel: a held-out set shares its blocks with the fit set."""
         for block, mask in self._masked():
-            yield ray.get(_select.remote(block, mask))
+            yield self._surviving_losses(partial(_fetch, block, mask))
 
     def tally(self, description: str, empty: Callable[[], SomeTally]) -> SomeTally:
-        masked = self._masked()
+        return self._surviving_losses(partial(self._tally_afresh, description, empty))
+
+    def _tally_afresh(self, description: str, empty: Callable[[], SomeTally]) -> SomeTally:
+        masked = [(block.reference, mask) for block, mask in self._masked()]
         step = -(-len(masked) // min(self.cpus, _MOST_PARTS))
         parts = [masked[start : start + step] for start in range(0, len(masked), step)]
         # One result a task, however often Ray had to run it, so no row is counted twice.
         results = [_tally.remote(part, empty) for part in parts]
         total = empty()
-        with progress(description, len(self)) as advance:
-            for part in parts:
-                total.merge(ray.get(results.pop(0)))
-                advance(sum(int(mask.sum()) for _, mask in part))
+        try:
+            with progress(description, len(self)) as advance:
+                for part in parts:
+                    total.merge(ray.get(results.pop(0)))
+                    advance(sum(int(mask.sum()) for _, mask in part))
+        except RayError:
+            for result in results:  # Ray prints a traceback for each failure that nobody reads.
+                _fails(result)
+            raise
         return total
 
-    def _masked(self) -> _Part:
-        blocks, counts = zip(*self.blocks, strict=True)
-        masks = np.split(self.kept, np.cumsum(counts)[:-1])
-        return [(block, mask) for block, mask in zip(blocks, masks, strict=True) if mask.any()]
+    def _masked(self) -> list[tuple[Block, Bools]]:
+        masks = np.split(self.kept, np.cumsum([len(block) for block in self.blocks])[:-1])
+        return [(block, mask) for block, mask in zip(self.blocks, masks, strict=True) if mask.any()]
+
+    def _surviving_losses(self, work: Callable[[], Result]) -> Result:
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return work()
+            except RayError:
+                self._restore()
+        return work()
+
+    def _restore(self) -> None:
+        checks = [_touch.remote(block.reference) for block in self.blocks]
+        lost = [block for block, check in zip(self.blocks, checks, strict=True) if _fails(check)]
+        count = sum(map(len, lost))
+        if count:
+            log.warning("The features of %d images were lost with a Ray node", count)
+        with progress("Running the network on those again", count) as advance:
+            answers = self.rerun([block.shard for block in lost])
+            for block, (skipped, reference) in zip(lost, answers, strict=True):
+                if skipped.keys() != block.skipped.keys():
+                    raise DataError("Images were changed during the fit. Run it again.")
+                block.reference = reference
+                advance(len(block))
 
 
-def _read(blocks: Sequence[ray.ObjectRef]) -> Iterator[Activations]:
-    return (product_of(ray.get(block)) for block in blocks)
+def _read(references: Sequence[ray.ObjectRef]) -> Iterator[Activations]:
+    return (unpacked(ray.get(reference)) for reference in references)
 
 
-@ray.remote(num_cpus=0)
-def _select(block: object, mask: Bools) -> Activations:
-    return Activations(*(part[mask] for part in product_of(block)))
+def _fetch(block: Block, mask: Bools) -> Activations:
+    """Only the kept rows travel: a held-out set shares its blocks with the fit set."""
+    if mask.all():
+        return unpacked(ray.get(block.reference))
+    return ray.get(_select.remote(block.reference, mask))
 
 
-@ray.remote(num_cpus=1)
-def _tally(part: _Part, empty: Callable[[], SomeTally]) -> SomeTally:
-    blocks, masks = zip(*part, strict=True)
-    return Rows(partial(_read, blocks), np.concatenate(masks)).tally("", empty)
+def _fails(task: ray.ObjectRef) -> bool:
+    try:
+        ray.get(task)
+    except RayError:
+        return True
+    return False
+
+
+@ray.remote
+def _touch(block: Any) -> None:
+    """Ray fails this task if the block is gone."""
+
+
+@ray.remote
+def _select(block: Any, mask: Bools) -> Activations:
+    return Activations(*(part[mask] for part in unpacked(block)))
+
+
+@ray.remote
+def _tally(part: Sequence[tuple[Any, Bools]], empty: Callable[[], SomeTally]) -> SomeTally:
+    references, masks = zip(*part, strict=True)
+    return Rows(partial(_read, references), np.concatenate(masks)).tally("", empty)

@@ -4,16 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import ray
-
 from ...models.bundle import Bundle
 from ...models.engines import Engine, open_engine
 from ...models.predictor import Predictor
 from ...models.results import Failure, Prediction
 from ..data.dataset import Dataset, Item
 from .nodes import Cluster
-from .shards import Shard
-from .workers import product_of, run_job
+from .shards import Shard, cut
+from .workers import run_job
 
 
 @dataclass
@@ -38,16 +36,16 @@ class Scoring:
         self._predictor.warm_up()
         return engine
 
-    def run(self, shard: Shard, items: Iterator[Item]) -> tuple[None, list[Prediction | Failure]]:
+    def run(self, shard: Shard, items: Iterator[Item]) -> tuple[list[Prediction | Failure], None]:
         results = self._predictor.stream(
             zip(shard.names, items, strict=True),
             top_k=self.top_k,
             false_flag_rate=self.false_flag_rate,
         )
-        return None, list(results)
+        return list(results), None
 
 
 def stream(cluster: Cluster, job: Scoring, dataset: Dataset) -> Iterator[Prediction | Failure]:
     """In input order, with one shard's results in the driver at a time."""
-    for _, block in run_job(cluster, job, dataset):
-        yield from product_of(ray.get(block))
+    for results, _ in run_job(cluster, job, dataset, list(cut(dataset, cluster.workers))):
+        yield from results

@@ -2,13 +2,13 @@
 
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import ray
 import ray.data
-from ray.cloudpickle import cloudpickle
+from ray.exceptions import RayError
 
 from ...models.engines import Engine
 from ...models.errors import DataError, ImageError, LaplaceServeError
@@ -17,10 +17,11 @@ from ..data.dataset import Dataset, Item
 from ..data.stores import PLACE_VARIABLES
 from ..progress import log
 from .nodes import Cluster
-from .shards import SHARE_THE_DATA, Shard, ShardReader, cut
+from .shards import SHARE_THE_DATA, Shard, ShardReader
 
 # Machines come and go, but an image that kills every worker must end the job.
-_RETRIES = 5
+ATTEMPTS = 4
+_COLUMN = "pickled"
 
 
 class Job(Protocol):
@@ -42,18 +43,47 @@ class _Report:
     error: LaplaceServeError | None = None
 
 
-def run_job(cluster: Cluster, job: Job, dataset: Dataset) -> Iterator[tuple[Any, Any]]:
-    """Each shard's note, and a reference to its product: once each, and in order."""
-    shards = [{"shard": pickle.dumps(shard)} for shard in cut(dataset, cluster.workers)]
-    inputs = ray.data.from_items(shards, override_num_blocks=len(shards))
+def run_job(
+    cluster: Cluster, job: Job, dataset: Dataset, shards: Sequence[Shard]
+) -> Iterator[tuple[Any, Any]]:
+    """Each shard's note, and a reference to its product: once each, and in order.
+
+    After a failure, new workers go on from the first shard not yet given. Ray's own retries are
+    off: they wait for ever for a lost node's worker once the other nodes are full.
+    """
+    shared = ray.put(pickle.dumps(job))
+    done, failures, engines = 0, 0, set()
+    while done < len(shards):
+        try:
+            for report, product in _attempt(cluster, shared, shards[done:]):
+                _check(report, dataset)
+                if report.engine not in engines:
+                    engines.add(report.engine)
+                    log.info("Workers are running on %s", report.engine)
+                done, failures = done + 1, 0
+                yield report.note, product
+        except RayError:
+            failures += 1
+            if failures == ATTEMPTS:
+                raise
+            log.warning("A Ray worker failed. Going on from %s", dataset.locate(shards[done].start))
+
+
+def _attempt(
+    cluster: Cluster, job: ray.ObjectRef, shards: Sequence[Shard]
+) -> Iterator[tuple[_Report, Any]]:
+    inputs = ray.data.from_items(
+        [{_COLUMN: pickle.dumps(shard)} for shard in shards], override_num_blocks=len(shards)
+    )
     context = inputs.context
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
+    # Each row is then a block, so that a report can be fetched without its product.
+    context.target_max_block_size = 1
     place = {name: os.environ[name] for name in PLACE_VARIABLES if name in os.environ}
     outputs = inputs.map_batches(
         _Worker,
-        # Pickled, a reference lasts as long as the connection, so that workers can restart.
-        fn_constructor_args=(cloudpickle.dumps(ray.put(pickle.dumps(job))), cluster, place),
+        fn_constructor_args=([job], cluster, place),  # In a list, it stays a reference.
         batch_size=1,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(
@@ -61,18 +91,13 @@ def run_job(cluster: Cluster, job: Job, dataset: Dataset) -> Iterator[tuple[Any,
         ),
         num_cpus=cluster.cpus_each,
         num_gpus=cluster.gpus_each,
-        max_task_retries=_RETRIES,
+        max_restarts=0,
     )
-    del shards
-    engines = set()
-    for bundle in outputs.iter_internal_ref_bundles():
-        for block in bundle.block_refs:
-            report: _Report = ray.get(_fetch_report.remote(block))
-            _check(report, dataset)
-            if report.engine not in engines:
-                engines.add(report.engine)
-                log.info("Workers are running on %s", report.engine)
-            yield report.note, block
+    blocks: Iterator[Any] = (
+        block for bundle in outputs.iter_internal_ref_bundles() for block in bundle.block_refs
+    )
+    for report, product in zip(blocks, blocks, strict=True):
+        yield unpacked(ray.get(report)), product
 
 
 def worker_pace(engine: Engine) -> Pace:
@@ -81,18 +106,9 @@ def worker_pace(engine: Engine) -> Pace:
     return pace._replace(calls=1) if engine.device == "cpu" else pace
 
 
-def product_of(block: Any) -> Any:
-    return _unpacked(block, "product")
-
-
-def _unpacked(block: Any, column: str) -> Any:
-    (cell,) = block[column]
+def unpacked(block: Any) -> Any:
+    (cell,) = block[_COLUMN]
     return pickle.loads(cell.as_buffer())
-
-
-@ray.remote(num_cpus=0)
-def _fetch_report(block: Any) -> _Report:
-    return _unpacked(block, "report")
 
 
 def _check(report: _Report, dataset: Dataset) -> None:
@@ -107,15 +123,15 @@ def _check(report: _Report, dataset: Dataset) -> None:
 
 
 class _Worker:
-    def __init__(self, job: bytes, cluster: Cluster, place: dict[str, str]) -> None:
+    def __init__(self, job: list[ray.ObjectRef], cluster: Cluster, place: dict[str, str]) -> None:
         os.environ.update(place)
-        self._job: Job = pickle.loads(ray.get(pickle.loads(job)))
+        self._job: Job = pickle.loads(ray.get(job[0]))
         self._cluster = cluster
         self._engine: Engine | None = None
         self._reader = ShardReader()
 
-    def __call__(self, batch: Any) -> dict[str, list[bytes]]:
-        shard: Shard = _unpacked(batch, "shard")
+    def __call__(self, batch: Any) -> Iterator[dict[str, list[bytes]]]:
+        shard: Shard = unpacked(batch)
         report, product = _Report(ray.util.get_node_ip_address()), None
 
         def items() -> Iterator[Item]:
@@ -131,4 +147,5 @@ class _Worker:
             report.note, product = self._job.run(shard, items())
         except LaplaceServeError as error:  # Raised here, it would arrive inside a traceback.
             report.error = error
-        return {"report": [pickle.dumps(report)], "product": [pickle.dumps(product)]}
+        for part in (report, product):
+            yield {_COLUMN: [pickle.dumps(part)]}

@@ -6,6 +6,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,7 @@ ON_LOOPBACK = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DATA_USAGE_DISABLED": "1",  # It would query a Prometheus on port 9090.
     "TPU_VISIBLE_CHIPS": "",  # A TPU's type would be asked of Google's metadata address.
+    "CUDA_VISIBLE_DEVICES": "99",  # Ray allows a node one GPU then, and no real one is used.
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_ACCESS_KEY_ID": "testing",
     "AWS_SECRET_ACCESS_KEY": "testing",
@@ -42,6 +44,12 @@ class LocalCluster:
         self.address, raylet = self.answers.readline().split()
         self.raylets.append(psutil.Process(int(raylet)))
         return self.raylets[-1]
+
+    def remove_node(self, raylet):
+        raylet.terminate()
+        # Its parent collects it only at the end.
+        while raylet.is_running() and raylet.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.05)
 
     def processes(self):
         return psutil.Process(self.keeper.pid).children(recursive=True)

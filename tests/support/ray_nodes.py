@@ -12,8 +12,13 @@ from ray.cluster_utils import Cluster
 assert callable(Node.start_api_server)
 Node.start_api_server = lambda *_, **__: None
 
-# A dead node is noticed after about ten seconds, where the default takes a minute.
-HEALTH = {"health_check_period_ms": 1000, "health_check_failure_threshold": 8}
+SYSTEM = {
+    # A dead node is noticed within seconds, where the default takes a minute.
+    "health_check_period_ms": 500,
+    "health_check_failure_threshold": 6,
+    # Even a toy's features then stay on their node, and are not handed to the driver.
+    "max_direct_call_object_size": 5000,
+}
 EVERY_NODE = {
     "node_ip_address": "127.0.0.1",
     "object_store_memory": 80 << 20,
@@ -28,7 +33,7 @@ def main():
             options = json.loads(line) | EVERY_NODE
             if cluster.head_node is None:
                 options |= {"include_dashboard": False, "no_monitor": True}
-                options["_system_config"] = HEALTH
+                options["_system_config"] = SYSTEM
             node = cluster.add_node(**options)
             raylet = node.all_processes["raylet"][0].process.pid
             os.write(int(sys.argv[1]), f"{cluster.address} {raylet}\n".encode())

@@ -10,6 +10,7 @@ import pytest
 
 from laplace_serve.calibration_jobs import fit, score
 from laplace_serve.models import Predictor
+from laplace_serve.models.errors import LaplaceServeError
 from support.command import flags, run
 from support.ray_cluster import local_cluster
 from support.s3 import s3_server
@@ -103,27 +104,42 @@ def read(results):
 
 def test_a_fit_equals_that_of_one_process_and_gives_its_warnings(cluster, tmp_path):
     arguments = write_toy(tmp_path)
-    # The copies are in the last shard, so the warning needs every worker's part.
-    with np.load(arguments["data"]) as train, np.load(arguments["val"]) as val:
-        images = np.concatenate([train["images"], val["images"][:40]])
-    np.savez_compressed(arguments["data"], images=images)
+    del arguments["val"]
+    # Copies lie far apart, so the warning needs every worker's part.
+    with np.load(arguments["data"]) as train:
+        twice = {name: np.concatenate([train[name]] * 2) for name in ("images", "labels")}
+    np.savez_compressed(arguments["data"], **twice)
     alone = fit(**arguments, out=tmp_path / "alone")
     done = on(cluster, "fit", *flags(arguments), "--out", tmp_path / "ray")
     assert_same_fit(tmp_path / "ray", tmp_path / "alone")
-    assert "20% of them are also in --data" in alone.validation.warnings[0]
+    assert "are also in --data" in alone.validation.warnings[1]
     assert "2 node(s), with 2 CPU worker(s)" in done.stderr
 
 
-def test_a_fit_from_s3_survives_its_workers_being_killed(cluster, s3, photos, tmp_path):
+def test_a_fit_from_s3_survives_the_loss_of_a_node(cluster, s3, photos, tmp_path):
     arguments = write_toy(tmp_path) | {"data": photos / "train"}
-    del arguments["val"]
     fit(**arguments, out=tmp_path / "alone")
     arguments["data"] = s3.upload(photos / "train", "fit set")
+    # It claims a GPU, and so gets all the work, and holds the validation features when it dies.
+    nodes = [cluster.add_node(num_gpus=1)]
+
+    def replace_the_node():
+        for process in (nodes[0], *nodes[0].children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        nodes.append(cluster.add_node(num_gpus=1))
+
     key = f"fit set/slanted/{max((photos / 'train/slanted').iterdir()).name}"
-    killed = kill_workers_at(key, s3, cluster)
-    done = on(cluster, "fit", *flags(arguments), "--out", tmp_path / "ray")
-    assert killed
-    assert s3.downloads[key] == 2  # once by the killed worker, and once for all sums
+    s3.before_download[key] = replace_the_node
+    try:
+        words = ("fit", *flags(arguments), "--out", tmp_path / "ray", "--ray", cluster.address)
+        done = run(*words, env=cluster.environment)
+    finally:
+        cluster.remove_node(nodes[-1])
+    assert "with 1 GPU worker(s)" in done.stderr
+    assert "A Ray worker failed" in done.stderr
+    assert "The features of 200 images were lost" in done.stderr
+    assert s3.downloads[key] == 2  # once by the lost node, and once for all the sums
     assert_same_fit(tmp_path / "ray", tmp_path / "alone")
     assert "Skipped 2 unreadable file(s) in s3://bucket/fit set:" in done.stderr
     assert "down/broken é #1.png" in done.stderr
@@ -135,9 +151,10 @@ def test_scores_keep_their_order_when_workers_are_killed(
     score(tiny_bundle, photos / "list.csv", out=tmp_path / "alone.jsonl")
     alone = read(tmp_path / "alone.jsonl")
     url = s3.upload(photos, "scored")
-    killed = kill_workers_at(f"scored/{alone[110]['input']}", s3, cluster)
+    killed = kill_workers_at(f"scored/{alone[250]['input']}", s3, cluster)
     done = on(cluster, "score", tiny_bundle, f"{url}/list.csv", "--out", tmp_path / "ray.jsonl")
     assert killed
+    assert "A Ray worker failed" in done.stderr
     assert_same_results(read(tmp_path / "ray.jsonl"), alone)
     assert "2 unreadable" in done.stdout
 
@@ -152,6 +169,11 @@ def test_files_that_a_worker_cannot_see_stop_the_job(cluster, photos, tiny_bundl
     assert not (tmp_path / "out.csv").exists()
 
 
+def test_a_web_server_is_not_taken_for_a_cluster(s3, tiny_bundle, tmp_path):
+    with pytest.raises(LaplaceServeError, match="perhaps Ray's dashboard"):
+        score(tiny_bundle, tmp_path, out=tmp_path / "a.csv", ray=s3.endpoint.split("//")[1])
+
+
 def test_a_node_without_the_package_is_named(cluster, photos, tiny_bundle, tmp_path):
     (tmp_path / "laplace_serve.py").write_text("raise ModuleNotFoundError('not installed')")
     raylet = cluster.add_node(env_vars={"PYTHONPATH": str(tmp_path)})
@@ -159,5 +181,5 @@ def test_a_node_without_the_package_is_named(cluster, photos, tiny_bundle, tmp_p
         words = ("score", tiny_bundle, photos / "train", "--out", tmp_path / "out.csv")
         done = on(cluster, *words, succeeds=False)
     finally:
-        raylet.terminate()
+        cluster.remove_node(raylet)
     assert "node 127.0.0.1 lacks laplace-serve" in done.stderr
