@@ -98,7 +98,7 @@ def serve(
         int | None, _option("Batches in the engine at once.", "one a CPU; fewer on a GPU", _THREADS)
     ] = None,
     engine_threads: Annotated[
-        int | None, _option("Threads for each batch. More cut a lone image's wait.", "1", _THREADS)
+        int | None, _option("Threads for each batch.", "1; all for a lone batch", _THREADS)
     ] = None,
     batch_size: Annotated[
         int | None, _option("Most images in one engine call.", "by model and device", _THREADS)

@@ -1,6 +1,7 @@
 """A prediction's `id` holds what feedback needs, so that no server has to remember predictions."""
 
 import os
+import random
 import re
 import struct
 import zlib
@@ -11,6 +12,11 @@ from typing import NamedTuple
 _FIELDS = struct.Struct(">8sI4sId")
 ID_LENGTH = 2 * (_FIELDS.size + 4)
 _FORM = re.compile(f"[0-9a-f]{{{ID_LENGTH}}}")
+
+# Not os.urandom, which hands Python's lock to another thread for each id.
+_random = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_random.seed)
 
 
 class Predicted(NamedTuple):
@@ -28,7 +34,7 @@ class Predicted(NamedTuple):
 
 def make_id(model: str, version: str, class_index: int, confidence: float) -> str:
     fields = _FIELDS.pack(
-        os.urandom(8), _name_hash(model), bytes.fromhex(version), class_index, confidence
+        _random.randbytes(8), _name_hash(model), bytes.fromhex(version), class_index, confidence
     )
     return (fields + _checksum(fields)).hex()
 

@@ -24,7 +24,7 @@ class Capacity:
         # On a GPU, one batch runs while others are copied or in the head. For a thousand classes,
         # the head costs about a tenth of decoding a photo, so it gets a share of the CPUs.
         engine_workers = settings.engine_workers or (
-            max(cpus // 4, 2) if on_gpu else max(cpus // settings.engine_threads, 1)
+            max(cpus // 4, 2) if on_gpu else max(cpus // (settings.engine_threads or 1), 1)
         )
         # A thread that waits for a GPU leaves its CPU free, so there decoding has all of them.
         # Otherwise at least two, so that one slow image does not stop all the others.

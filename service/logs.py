@@ -1,5 +1,6 @@
 """The server's log on standard error, as JSON lines or as text."""
 
+import asyncio
 import json
 import logging
 import sys
@@ -81,6 +82,7 @@ class RequestLog:
         self._app, self._keys = app, settings.accepted_keys
         self._is_on = settings.access_log and settings.log_level in ("debug", "info")
         self._format = _json_line if _wants_json(settings) else _text_line
+        self._unwritten: list[str] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -121,8 +123,14 @@ class RequestLog:
         }
         if owner := key_owner(scope):
             line["key_id"] = owner[:8]
+        if not self._unwritten:  # The requests of a batch end together, and share one write.
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unwritten.append(self._format(line))
+
+    def _flush(self) -> None:
+        lines, self._unwritten = self._unwritten, []
         with suppress(OSError):  # A full disk or a closed pipe is no reason to stop serving.
-            sys.stderr.write(self._format(line))
+            sys.stderr.write("".join(lines))
 
 
 def _json_line(line: dict[str, Any]) -> str:

@@ -83,7 +83,7 @@ class Settings(BaseSettings):
     # None follows the processors, the device and the model: see capacity.py.
     workers: PositiveInt | None = None
     engine_workers: PositiveInt | None = None
-    engine_threads: PositiveInt = 1
+    engine_threads: PositiveInt | None = None
     batch_size: PositiveInt | None = None
 
     max_body_bytes: Bytes = ByteSize(64 * 2**20)

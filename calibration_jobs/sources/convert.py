@@ -43,7 +43,7 @@ def convert(source: TorchSource, given: dict[str, Any]) -> Network:
     outputs = run_module(network, probes)
     split = split_model(export_onnx(network, preprocessing.shape), shape=preprocessing.shape)
     backbone = Backbone(split.onnx)
-    activations = open_engine(backbone, engine="onnxruntime", device="cpu").run(probes)
+    activations = open_engine(backbone, engine="onnxruntime", device="cpu", threads=1).run(probes)
     _verify(source.title, split, activations, outputs)
 
     weights = serialise_weights(source.module)

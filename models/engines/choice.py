@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from ..backbone import Backbone
 from ..choices import Precision
 from ..errors import DeviceError, MissingExtraError, SettingsError
 from ..extras import require
+from .adaptive import AdaptiveEngine
 from .base import Engine
 from .devices import available_cpus, has_nvidia_device, parse_device
 from .onnx_cuda import BoundOnnxRunner
@@ -25,12 +27,12 @@ logger = logging.getLogger("laplace_serve")
 class _Wish:
     backbone: Backbone
     engine: str
-    threads: int
+    threads: int | None
     precision: Precision
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"threads": self.threads, "precision": self.precision}
+        return {"threads": self.threads or available_cpus(), "precision": self.precision}
 
 
 def open_engine(
@@ -41,7 +43,10 @@ def open_engine(
     threads: int | None = None,
     precision: str = "float32",
 ) -> Engine:
-    """Open the best engine that the settings allow. Only device "auto" may settle for the CPU."""
+    """Open the best engine that the settings allow. Only device "auto" may settle for the CPU.
+
+    `threads` is for each call. Without it, a call takes all cores while no other needs them.
+    """
     if engine not in ("auto", "onnxruntime", "torch"):
         raise SettingsError(f"{engine!r} is not an engine. Use auto, onnxruntime or torch.")
     if precision not in ("float32", "float16"):
@@ -49,13 +54,11 @@ def open_engine(
     if threads is not None and threads < 1:
         raise SettingsError(f"The number of threads must be at least 1, not {threads}.")
     device = parse_device(device)
-    wish = _Wish(backbone, engine, threads or available_cpus(), precision)
+    wish = _Wish(backbone, engine, threads, precision)
 
     opened = _open_on_best_device(wish) if device == "auto" else _open_on(device, wish)
     if "auto" in (engine, device):
-        logger.info(
-            "Running on %s with %s (CPU threads: %d)", opened.device, opened.name, wish.threads
-        )
+        logger.info("Running on %s with %s", opened.device, opened.name)
     if opened.device == "cpu" and precision == "float16":
         logger.warning("float16 is meant for a GPU. On most CPUs, --precision float32 is faster.")
     return opened
@@ -105,9 +108,12 @@ def _open_on(device: str, wish: _Wish) -> Engine:
 
 
 def _open_onnx(device: str, wish: _Wish) -> Engine:
-    if device == "cpu":
-        return OnnxRuntimeEngine(wish.backbone, device=device, **wish.options)
-    return open_for_gpu(wish.backbone, engine="onnxruntime", device=device, **wish.options)
+    if device != "cpu":
+        return open_for_gpu(wish.backbone, engine="onnxruntime", device=device, **wish.options)
+    on_cpu = partial(OnnxRuntimeEngine, wish.backbone, device=device, precision=wish.precision)
+    if wish.threads or available_cpus() == 1:
+        return on_cpu(threads=wish.threads or 1)
+    return AdaptiveEngine(on_cpu(threads=1), on_cpu(threads=available_cpus()))
 
 
 def _open_torch(device: str, wish: _Wish) -> Engine:

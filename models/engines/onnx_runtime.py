@@ -89,4 +89,5 @@ def load_session(graph: bytes, providers: list[Any], threads: int) -> onnxruntim
     options.add_session_config_entry("session.inter_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(graph, options, providers, enable_fallback=False)
     session.disable_fallback()  # releases that ignore the keyword
+    vars(session).pop("_model_bytes", None)  # the whole graph, kept only for that fallback
     return session
