@@ -95,6 +95,8 @@ def _join(ray: Any, address: str) -> None:
 @contextmanager
 def _quiet_console() -> Iterator[None]:
     """Ray's log files still get everything."""
+    from ray._private import worker
+
     handlers = [
         handler
         for name in ("ray", "ray.data")
@@ -107,9 +109,12 @@ def _quiet_console() -> Iterator[None]:
 
     for handler in handlers:
         handler.addFilter(never)
+    # No setting keeps a paragraph on each dead worker out of the standard output.
+    relay, worker.print_to_stdstream = worker.print_to_stdstream, lambda *_, **__: None
     try:
         yield
     finally:
+        worker.print_to_stdstream = relay
         for handler in handlers:
             handler.removeFilter(never)
 

@@ -4,7 +4,7 @@ import os
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import ray
 import ray.data
@@ -93,9 +93,8 @@ def _attempt(
         num_gpus=cluster.gpus_each,
         max_restarts=0,
     )
-    blocks: Iterator[Any] = (
-        block for bundle in outputs.iter_internal_ref_bundles() for block in bundle.block_refs
-    )
+    bundles = cast(Iterator[Any], outputs.iter_internal_ref_bundles())
+    blocks = (block for bundle in bundles for block in bundle.block_refs)
     for report, product in zip(blocks, blocks, strict=True):
         yield unpacked(ray.get(report)), product
 
