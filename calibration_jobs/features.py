@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from ..models.arrays import Activations, Ints
 from ..models.engines import Engine
 from ..models.errors import DataError, ImageError, SettingsError
-from ..models.pipeline import Pace, run_in_order
+from ..models.pipeline import Batch, Pace, run_in_order
 from ..models.preprocessing import Preprocessing
 from .data import Dataset
 from .data.dataset import Item
@@ -85,7 +85,7 @@ class Extractor:
                 "Free some space, or give another folder with --cache."
             ) from None
         skipped = {index: cause for chunk in chunks for index, cause in chunk.skipped.items()}
-        _report_skipped(dataset, skipped, folder / "skipped.txt")
+        report_skipped(dataset, skipped, folder / "skipped.txt")
         indices = np.delete(np.arange(len(dataset), dtype=np.int32), list(skipped))
         rows = Rows(lambda: _read(chunks), np.ones(len(indices), bool))
         return Extracted(rows, indices, skipped)
@@ -124,20 +124,27 @@ class Extractor:
         images = enumerate(dataset.items(start), start)
         with progress(str(dataset.path), len(dataset), start) as advance:
             for batch in run_in_order(images, self.preprocessing, self.engine.run, self.pace):
-                finite = np.zeros(0, bool)
-                if batch.output is not None:
-                    finite = np.asarray(np.isfinite(np.hstack(batch.output)).all(axis=1))
-                    pieces.append(Activations(*(part[finite] for part in batch.output)))
-                for index, row in batch.rows:
-                    if isinstance(row, ImageError):
-                        skipped[index] = str(row)
-                    elif not finite[row]:
-                        skipped[index] = _NOT_FINITE
+                sort_out(batch, pieces, skipped)
                 advance(len(batch.rows))
                 stop = batch.rows[-1][0] + 1
                 if stop - start >= _CHUNK_IMAGES or stop == len(dataset):
                     yield _save(_Chunk(folder, start, stop, skipped), pieces)
                     start, pieces, skipped = stop, [], {}
+
+
+def sort_out(
+    batch: Batch[int, Activations], pieces: list[Activations], skipped: dict[int, str]
+) -> None:
+    """Add the batch's usable rows to `pieces`, and why the others have none to `skipped`."""
+    finite = np.zeros(0, bool)
+    if batch.output is not None:
+        finite = np.asarray(np.isfinite(np.hstack(batch.output)).all(axis=1))
+        pieces.append(Activations(*(part[finite] for part in batch.output)))
+    for index, row in batch.rows:
+        if isinstance(row, ImageError):
+            skipped[index] = str(row)
+        elif not finite[row]:
+            skipped[index] = _NOT_FINITE
 
 
 def _chunk_file(folder: Path, start: int) -> Path:
@@ -173,7 +180,7 @@ def _read(chunks: list[_Chunk]) -> Iterator[Activations]:
             yield Activations(**arrays)
 
 
-def _report_skipped(dataset: Dataset, skipped: dict[int, str], listing: Path) -> None:
+def report_skipped(dataset: Dataset, skipped: dict[int, str], listing: Path) -> None:
     lines = [f"{dataset.names[index]}: {cause}" for index, cause in skipped.items()]
     if len(lines) == len(dataset):
         raise DataError(f"No image in {dataset.path} can be read. The first is {lines[0]}")

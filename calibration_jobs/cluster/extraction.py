@@ -11,12 +11,11 @@ import numpy as np
 from ...models.arrays import Activations
 from ...models.backbone import Backbone
 from ...models.engines import Engine, open_engine
-from ...models.errors import ImageError
 from ...models.pipeline import run_in_order
 from ...models.preprocessing import Preprocessing
 from ...models.probes import Probes, prove
 from ..data.dataset import Dataset, Item
-from ..features import _NOT_FINITE, Extracted, _report_skipped
+from ..features import Extracted, report_skipped, sort_out
 from ..progress import log, progress
 from ..rows import joined
 from .kept_rows import Block, ClusterRows
@@ -36,7 +35,7 @@ class ClusterExtractor:
     @cached_property
     def engine(self) -> Engine:
         """The driver's. It runs the probes alone, which every worker must then reproduce."""
-        return open_engine(self.backbone, engine="onnxruntime", device="cpu")
+        return open_engine(self.backbone, engine="onnxruntime", device="cpu", threads=1)
 
     def extract(self, dataset: Dataset) -> Extracted:
         probes = Probes.record(self.engine, self.preprocessing.shape, self.preprocessing.normalise)
@@ -52,7 +51,7 @@ class ClusterExtractor:
                 advance(len(shard.names))
         self.cache.mkdir(parents=True, exist_ok=True)
         key = hashlib.sha256(ascii(str(dataset.path)).encode()).hexdigest()[:24]
-        _report_skipped(dataset, skipped, self.cache / f"{key}-skipped.txt")
+        report_skipped(dataset, skipped, self.cache / f"{key}-skipped.txt")
         indices = np.delete(np.arange(len(dataset)), list(skipped))
         return Extracted(ClusterRows.in_blocks(blocks, run, self.cluster.cpus), indices, skipped)
 
@@ -77,13 +76,5 @@ class _Extraction:
         skipped: dict[int, str] = {}
         images, pace = enumerate(items, shard.start), worker_pace(self._engine)
         for batch in run_in_order(images, self.preprocessing, self._engine.run, pace):
-            finite = np.zeros(0, bool)
-            if batch.output is not None:
-                finite = np.asarray(np.isfinite(np.hstack(batch.output)).all(axis=1))
-                pieces.append(Activations(*(part[finite] for part in batch.output)))
-            for index, row in batch.rows:
-                if isinstance(row, ImageError):
-                    skipped[index] = str(row)
-                elif not finite[row]:
-                    skipped[index] = _NOT_FINITE
+            sort_out(batch, pieces, skipped)
         return skipped, joined(pieces) if pieces else None
