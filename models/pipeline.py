@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from threading import Semaphore
 from typing import Generic, NamedTuple, Self, TypeVar
 
-import numpy as np
-
 from .arrays import Floats
 from .engines import Engine, available_cpus
 from .errors import ImageError
@@ -67,7 +65,7 @@ def run_in_order(
 
     def prepare(image: ImageInput | ImageError) -> Floats | ImageError:
         try:
-            return image if isinstance(image, ImageError) else preprocessing.prepare(image)
+            return image if isinstance(image, ImageError) else preprocessing.decode(image)
         except ImageError as error:
             return error
 
@@ -75,7 +73,8 @@ def run_in_order(
         keys, contents = zip(*waiting, strict=True)
         with decoding:
             prepared = list((decoders.map if pace.decodes_ahead else map)(prepare, contents))
-        rows, pixels = _stacked(keys, prepared)
+        rows, decoded = _readable(keys, prepared)
+        pixels = preprocessing.stack(decoded) if decoded else None
         with running:
             return Batch(rows, None if pixels is None else run(pixels))
 
@@ -112,9 +111,9 @@ def _batches(
         yield waiting
 
 
-def _stacked(
+def _readable(
     keys: Iterable[Key], prepared: list[Floats | ImageError]
-) -> tuple[list[tuple[Key, int | ImageError]], Floats | None]:
+) -> tuple[list[tuple[Key, int | ImageError]], list[Floats]]:
     rows: list[tuple[Key, int | ImageError]] = []
     pixels: list[Floats] = []
     for key, outcome in zip(keys, prepared, strict=True):
@@ -123,4 +122,4 @@ def _stacked(
         else:
             rows.append((key, len(pixels)))
             pixels.append(outcome)
-    return rows, np.stack(pixels) if pixels else None
+    return rows, pixels

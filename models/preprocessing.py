@@ -1,5 +1,6 @@
 """From an image to the network's input, by the rule that the network was trained with."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -55,14 +56,35 @@ class Preprocessing(BaseModel):
 
     def prepare(self, image: ImageInput, *, max_pixels: int = MAX_PIXELS) -> NDArray[np.float32]:
         """The network's input for one image, CHW."""
-        pixels = self.scaled(image, max_pixels=max_pixels)
+        return self.stack([self.decode(image, max_pixels=max_pixels)])[0]
+
+    def decode(self, image: ImageInput, *, max_pixels: int = MAX_PIXELS) -> np.ndarray:
+        """One image for `stack`: uint8 HWC where that is all it takes, else the network's input.
+
+        Each NumPy call hands Python's lock to another thread, so those are left to the batch.
+        """
+        window, rows, columns = self._window(image, max_pixels)
+        if window.dtype == np.uint8 and window.shape == (*self.size, self.shape[0]):
+            return np.ascontiguousarray(window)
+        return self.normalise(self._placed(window, rows, columns))
+
+    def stack(self, decoded: Sequence[np.ndarray]) -> NDArray[np.float32]:
+        """The network's input, NCHW, from what `decode` or `prepare` gave."""
+        if any(each.dtype != np.uint8 for each in decoded):
+            return np.stack([self.stack([x])[0] if x.dtype == np.uint8 else x for x in decoded])
+        levels = np.frombuffer(b"".join(each.data for each in decoded), np.uint8)
+        planes = levels.reshape(len(decoded), *self.size, -1).transpose(0, 3, 1, 2)
+        pixels = planes[:, :: -1 if self.channels == "bgr" else 1].astype(np.float32, order="C")
+        pixels /= 255
         pixels -= _per_channel(self.mean)
         pixels /= _per_channel(self.std)
         return pixels
 
     def scaled(self, image: ImageInput, *, max_pixels: int = MAX_PIXELS) -> NDArray[np.float32]:
         """The image at the network's size and in its channel order, CHW in 0–1."""
-        window, rows, columns = self._window(image, max_pixels)
+        return self._placed(*self._window(image, max_pixels))
+
+    def _placed(self, window: np.ndarray, rows: Span, columns: Span) -> NDArray[np.float32]:
         planes = window.transpose(2, 0, 1)[:: -1 if self.channels == "bgr" else 1]
 
         pixels = covered = np.empty(self.shape, np.float32)

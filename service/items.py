@@ -52,7 +52,7 @@ class Item:
 
 
 def prepare(item: Item, *, max_pixels: int) -> np.ndarray | LaplaceServeError | None:
-    """The network's input, the reason why there is none, or None if nobody waits for it."""
+    """The decoded image, the reason why there is none, or None if nobody waits for it."""
     image, item.image = item.image, None
     if image is None or item.outcome.done():
         return None
@@ -60,7 +60,7 @@ def prepare(item: Item, *, max_pixels: int) -> np.ndarray | LaplaceServeError | 
     try:
         if isinstance(image, np.ndarray):
             return _checked_pixels(image, preprocessing.shape)
-        return preprocessing.prepare(image, max_pixels=max_pixels)
+        return preprocessing.decode(image, max_pixels=max_pixels)
     except ImageError as error:
         return _detached(error)
     except Exception:
@@ -72,7 +72,7 @@ def score(items: Sequence[Item], pixels: Sequence[np.ndarray]) -> list[Outcome]:
     """One engine call for items that share a predictor. Never raises."""
     predictor = items[0].predictor
     try:
-        scores = predictor.score(np.stack(pixels))
+        scores = predictor.score(predictor.preprocessing.stack(pixels))
         outcomes: list[Outcome] = []
         for row, item in enumerate(items):
             try:

@@ -41,7 +41,7 @@ def add_prediction_routes(app: FastAPI, core: Core) -> None:
     async def predict(request: Request) -> Response:
         with core.admission.ticket() as ticket:
             items, source = await _read_items(core, request, ticket, batch=False)
-            with submitted(core, items, source, request.receive):
+            with submitted(core, items, source, request.scope):
                 outcome = await items[0].outcome
         if isinstance(outcome, LaplaceServeError):
             return error_response(outcome)
@@ -51,7 +51,7 @@ def add_prediction_routes(app: FastAPI, core: Core) -> None:
         with ExitStack() as held:
             ticket = held.enter_context(core.admission.ticket())
             items, source = await _read_items(core, request, ticket, batch=True)
-            held.enter_context(submitted(core, items, source, request.receive))
+            held.enter_context(submitted(core, items, source, request.scope))
             if NDJSON in request.headers.get("accept", "").lower():
                 patience = core.settings.request_timeout + core.settings.idle_timeout
                 return _Lines(items, held.pop_all(), patience)

@@ -4,16 +4,19 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from starlette.types import Receive
+from starlette.types import Scope
 
 from ..models.errors import LaplaceServeError
 from .core import Core
 from .errors import ClientLeftError, DeadlineError
 from .items import Item
 
+# In each request's scope: a future that is done once its connection has closed.
+CLOSED = "laplace_serve.closed"
+
 
 @contextmanager
-def submitted(core: Core, items: Sequence[Item], source: str, receive: Receive) -> Iterator[None]:
+def submitted(core: Core, items: Sequence[Item], source: str, scope: Scope) -> Iterator[None]:
     """Queue the items of a request whose body has been read, and await them inside this block.
 
     Those still unanswered at the deadline, or when the client leaves, end with that error.
@@ -32,9 +35,7 @@ def submitted(core: Core, items: Sequence[Item], source: str, receive: Receive) 
             )
         )
 
-    async def watch_client() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+    def client_left(_: object) -> None:
         abandon(ClientLeftError("The client left before its answer."))
 
     label = core.metrics.sources.label(source)
@@ -43,13 +44,13 @@ def submitted(core: Core, items: Sequence[Item], source: str, receive: Receive) 
         if core.keep_originals and isinstance(item.image, bytes):
             item.original = item.image
 
-    loop = asyncio.get_running_loop()
-    deadline, watcher = loop.call_later(seconds, expire), loop.create_task(watch_client())
+    deadline = asyncio.get_running_loop().call_later(seconds, expire)
+    scope[CLOSED].add_done_callback(client_left)  # Cheaper than a task that awaits `receive`.
     try:
         core.scheduler.submit(items)
         yield
     finally:
         deadline.cancel()
-        watcher.cancel()
+        scope[CLOSED].remove_done_callback(client_left)
         abandon(ClientLeftError("The request ended before its answer."))
         core.metrics.count_image_errors(items)

@@ -56,7 +56,7 @@ async def infer(core: Core, request: Request) -> Response:
         ticket.take(images=len(inference.images))
         items = [_item(predictor, image, inference.options) for image in inference.images]
         inference.images.clear()  # Each file is then freed once it is decoded.
-        with submitted(core, items, inference.options.source, request.receive):
+        with submitted(core, items, inference.options.source, request.scope):
             outcomes = [await item.outcome for item in items]
     if error := _overall_error(outcomes, reported="error" in inference.outputs):
         return error_response_for(request.scope, error)

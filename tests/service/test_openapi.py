@@ -14,8 +14,7 @@ EXAMPLES = os.environ.get("LAPLACE_TEST_EXAMPLES", "10")
 def test_every_route_answers_as_it_is_described(tiny_bundle, tmp_path):
     (tmp_path / "schemathesis.toml").write_text(
         # No schema can say which bytes are an image, so data that fits one may still be refused.
-        "[checks]\npositive_data_acceptance.enabled = false\n"
-        '[parameters]\n"path.name" = "toy"\n'
+        '[checks]\npositive_data_acceptance.enabled = false\n[parameters]\n"path.name" = "toy"\n'
     )
     with running_server(tiny_bundle, "--state-dir", tmp_path / "state") as server:
         options = ["--seed", "0", "--max-examples", EXAMPLES, "--generation-database", "none"]
