@@ -126,6 +126,8 @@ class RequestLog:
         if not self._unwritten:  # The requests of a batch end together, and share one write.
             asyncio.get_running_loop().call_soon(self._flush)
         self._unwritten.append(self._format(line))
+        if status >= 500:  # Ahead of the traceback that may follow.
+            self._flush()
 
     def _flush(self) -> None:
         lines, self._unwritten = self._unwritten, []
