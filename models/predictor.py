@@ -11,6 +11,7 @@ import numpy as np
 from .arrays import Floats
 from .bundle import Bundle, read_bundle
 from .engines import Engine, open_engine
+from .engines.adaptive import parts_of
 from .errors import ImageError, SettingsError
 from .head import Scores
 from .pipeline import Pace, run_in_order
@@ -183,7 +184,8 @@ class Predictor:
     def warm_up(self) -> None:
         """Pay the first calls' costs before any user waits, and have the engine prove itself."""
         shape = self.preprocessing.shape
-        self.head.score(prove(self.engine, self._probes, shape, self.preprocessing.normalise))
+        for engine in parts_of(self.engine):
+            self.head.score(prove(engine, self._probes, shape, self.preprocessing.normalise))
 
 
 def most_probable(probabilities: Floats, count: int) -> list[int]:

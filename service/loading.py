@@ -99,7 +99,7 @@ class Loader:
             folder,
             device=settings.device,
             engine=settings.engine,
-            threads=settings.engine_threads,
+            threads=settings.threads_a_call,
             precision=settings.precision,
         )
 

@@ -106,6 +106,11 @@ class Settings(BaseSettings):
         return min(self.max_body_bytes, self.max_queue_bytes)
 
     @property
+    def threads_a_call(self) -> int | None:
+        """None adapts to the load, which torch cannot: it has one setting for the process."""
+        return self.engine_threads or (1 if self.engine == "torch" else None)
+
+    @property
     def image_limit(self) -> int:
         return min(self.max_batch_images, self.max_queue_images)
 

@@ -4,9 +4,11 @@ import json
 import os
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from ...models.arrays import Ints
+from ...models.engines import available_cpus
 from ...models.errors import SettingsError
 from ...models.predictor import Predictor
 from ..data import Dataset, class_indices, open_dataset
@@ -47,11 +49,12 @@ def evaluate(
         raise SettingsError("An --ood set has no name. Write NAME=DATA.")
     dataset = open_dataset(Path(data))
     ood_sets = {name: open_dataset(Path(path)) for name, path in (ood or {}).items()}
-    predictor = Predictor.load(bundle, device=device, engine=engine)
+    load = partial(Predictor.load, device=device, engine=engine, threads=available_cpus())
+    predictor = load(bundle)
     labels = class_indices(dataset, classes_of(predictor.manifest))
     limits = {name: limit for name, limit in gates.items() if limit is not None}
     check_limits(limits, has_labels=bool((labels >= 0).any()), has_ood=bool(ood_sets))
-    old = None if baseline is None else Predictor.load(baseline, device=device, engine=engine)
+    old = None if baseline is None else load(baseline)
 
     run = _run(predictor, dataset, labels, ood_sets)
     metrics = _measure(run)

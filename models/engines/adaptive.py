@@ -4,28 +4,48 @@ The first halves a lone image's latency. The second gives a sixth more throughpu
 """
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ..arrays import Activations, Floats
 from .base import Engine
 
 
-class AdaptiveEngine:
-    def __init__(self, one_core: Engine, all_cores: Engine) -> None:
-        self.name, self.device, self.precision = one_core.name, one_core.device, one_core.precision
-        self._one_core, self._all_cores = one_core, all_cores
+class _Calls:
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running = 0
-        # Under load, a call often starts while the other threads decode. So it counts as alone
-        # only if the call before it was alone too.
         self._has_overlapped = False
 
-    def run(self, pixels: Floats) -> Activations:
+    @contextmanager
+    def join(self) -> Iterator[bool]:
+        """Gives whether this call is alone."""
         with self._lock:
+            # Under load, a call often starts while the other threads decode. So the call before
+            # it must have started alone too.
             is_alone = not (self._running or self._has_overlapped)
             self._has_overlapped = self._running > 0
             self._running += 1
         try:
-            return (self._all_cores if is_alone else self._one_core).run(pixels)
+            yield is_alone
         finally:
             with self._lock:
                 self._running -= 1
+
+
+_calls = _Calls()  # of all models, since they share the cores
+
+
+class AdaptiveEngine:
+    def __init__(self, one_core: Engine, all_cores: Engine) -> None:
+        self.name, self.device, self.precision = one_core.name, one_core.device, one_core.precision
+        self.one_core, self.all_cores = one_core, all_cores
+
+    def run(self, pixels: Floats) -> Activations:
+        with _calls.join() as is_alone:
+            return (self.all_cores if is_alone else self.one_core).run(pixels)
+
+
+def parts_of(engine: Engine) -> list[Engine]:
+    """Each engine that may answer for this one."""
+    return [engine.one_core, engine.all_cores] if isinstance(engine, AdaptiveEngine) else [engine]

@@ -30,9 +30,9 @@ class _Wish:
     threads: int | None
     precision: Precision
 
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"threads": self.threads or available_cpus(), "precision": self.precision}
+    def options(self, device: str) -> dict[str, Any]:
+        threads = self.threads or (available_cpus() if device == "cpu" else 1)
+        return {"device": device, "threads": threads, "precision": self.precision}
 
 
 def open_engine(
@@ -109,7 +109,7 @@ def _open_on(device: str, wish: _Wish) -> Engine:
 
 def _open_onnx(device: str, wish: _Wish) -> Engine:
     if device != "cpu":
-        return open_for_gpu(wish.backbone, engine="onnxruntime", device=device, **wish.options)
+        return open_for_gpu(wish.backbone, engine="onnxruntime", **wish.options(device))
     on_cpu = partial(OnnxRuntimeEngine, wish.backbone, device=device, precision=wish.precision)
     if wish.threads or available_cpus() == 1:
         return on_cpu(threads=wish.threads or 1)
@@ -118,8 +118,8 @@ def _open_onnx(device: str, wish: _Wish) -> Engine:
 
 def _open_torch(device: str, wish: _Wish) -> Engine:
     if device == "cpu":
-        return _torch_engine(wish.backbone)(wish.backbone, device=device, **wish.options)
-    return open_for_gpu(wish.backbone, engine="torch", device=device, **wish.options)
+        return _torch_engine(wish.backbone)(wish.backbone, **wish.options(device))
+    return open_for_gpu(wish.backbone, engine="torch", **wish.options(device))
 
 
 def _torch_is_worth_trying(backbone: Backbone) -> bool:

@@ -108,7 +108,7 @@ class Runner:
             self._store.snapshot(job.version),
             device=settings.device,
             engine=settings.engine,
-            threads=settings.engine_threads,
+            threads=settings.threads_a_call,
             precision=settings.precision,
         )
         predictor.name = job.model  # In a repository, the folder names the model.

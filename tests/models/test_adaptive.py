@@ -19,11 +19,13 @@ class Named:
 
 def test_only_a_call_that_has_the_machine_to_itself_takes_all_cores():
     engine = AdaptiveEngine(Named("one"), Named("all"))
+    other_model = AdaptiveEngine(Named("one"), Named("all"))
+    engine.run(lambda: None)  # Earlier tests may have ended on an overlap.
     assert [engine.run(lambda: None) for _ in range(2)] == ["all", "all"]
 
     started, release = threading.Event(), threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(engine.run, lambda: started.set() or release.wait(60))
+        pool.submit(other_model.run, lambda: started.set() or release.wait(60))
         assert started.wait(60)
         assert engine.run(lambda: None) == "one"
         release.set()
