@@ -89,6 +89,8 @@ def _tiff_picture(page: Any) -> Picture:
             "Export the bands that the network was trained on as PNG."
         )
     samples = page.asarray(maxworkers=1)
+    if not samples.size:
+        raise EOFError("it has no pixels that can be read")
     samples = np.atleast_3d(np.moveaxis(samples, 0, -1) if page.axes[0] == "S" else samples)
     is_packed = samples.dtype.kind in "ub" and page.bitspersample < 16
     white = 2.0**page.bitspersample - 1 if is_packed else white_level(samples.dtype)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageFile, ImageOps
 
@@ -214,6 +214,7 @@ def test_heic_without_its_extra_gives_the_install_command(monkeypatch):
 
 @pytest.mark.parametrize("format", FORMATS)
 @given(changes=st.dictionaries(st.integers(0, 199), st.integers(0, 255), max_size=6))
+@example(changes={134: 0})  # a TIFF from which tifffile reads no samples
 def test_damage_raises_nothing_but_image_errors(format, changes):
     data = bytearray(saved(NOISE[:16, :16], format))
     for position, value in changes.items():

@@ -76,9 +76,11 @@ def test_threads_get_their_own_answers():
 
 def test_sessions_keep_to_the_cpu_limit_and_do_not_spin(monkeypatch):
     monkeypatch.setattr(choice, "available_cpus", lambda: 3)
-    options = open_engine(backbone(), device="cpu")._session.get_session_options()
-    assert options.intra_op_num_threads == 3
-    assert options.get_session_config_entry("session.intra_op.allow_spinning") == "0"
+    engine = open_engine(backbone(), device="cpu")
+    for part, threads in ((engine.one_core, 1), (engine.all_cores, 3)):
+        options = part._session.get_session_options()
+        assert options.intra_op_num_threads == threads
+        assert options.get_session_config_entry("session.intra_op.allow_spinning") == "0"
 
 
 @pytest.mark.parametrize("broken", [Backbone(b"no graph"), backbone(op="Unheard")])

@@ -50,12 +50,12 @@ def test_later_batches_pass_a_slow_one_and_still_come_after_it():
 
 
 def test_the_next_batch_is_decoded_while_the_only_call_runs(monkeypatch):
-    decoded, calls, prepare = threading.Event(), threading.Lock(), Preprocessing.prepare
+    decoded, calls, decode = threading.Event(), threading.Lock(), Preprocessing.decode
 
     def noting(self, image):
         if image.item() == 7:
             decoded.set()
-        return prepare(self, image)
+        return decode(self, image)
 
     def run(pixels):
         assert calls.acquire(blocking=False)
@@ -63,7 +63,7 @@ def test_the_next_batch_is_decoded_while_the_only_call_runs(monkeypatch):
         threading.Event().wait(0.02)  # Room for a second call to enter, if it could.
         calls.release()
 
-    monkeypatch.setattr(Preprocessing, "prepare", noting)
+    monkeypatch.setattr(Preprocessing, "decode", noting)
     assert len(list(run_in_order(numbered(range(12)), RULE, run, Pace(1, 4)))) == 3
 
 

@@ -91,7 +91,7 @@ def test_the_server_decodes_while_every_engine_worker_waits_for_the_device(
     on_device, device, monkeypatch
 ):
     # Each of the two engine workers holds at most 64 images.
-    met = overlap(device, monkeypatch, Preprocessing, "prepare", after=2 * 64 + 10)
+    met = overlap(device, monkeypatch, Preprocessing, "decode", after=2 * 64 + 10)
     assert len(serve(on_device, 400, monkeypatch)) == 400
     assert met == [True]
 
@@ -110,7 +110,7 @@ def test_the_server_feeds_the_device_while_a_head_is_computed(on_device, device,
 
 
 def test_score_decodes_the_next_batch_while_the_device_works(on_device, device, monkeypatch):
-    met = overlap(device, monkeypatch, Preprocessing, "prepare", after=128 + 10)
+    met = overlap(device, monkeypatch, Preprocessing, "decode", after=128 + 10)
     assert len(on_device.predict_batch([IMAGE] * 300)) == 300
     assert met == [True]
 

@@ -14,10 +14,10 @@ from pathlib import Path
 from laplace_serve.cli.main import main
 from laplace_serve.models.preprocessing import Preprocessing
 
-prepare = Preprocessing.prepare
+decode = Preprocessing.decode
 
 
-def faulty_prepare(self, image, **options):
+def faulty_decode(self, image, **options):
     if image.endswith(b"FATAL"):
         os.kill(os.getpid(), signal.SIGKILL)
     if image.endswith(b"WAIT"):
@@ -25,10 +25,10 @@ def faulty_prepare(self, image, **options):
         with suppress(FileNotFoundError), Path(os.environ["GATE"]).open() as gate:
             while os.fstat(gate.fileno()).st_nlink:
                 time.sleep(0.005)
-    return prepare(self, image, **options)
+    return decode(self, image, **options)
 
 
 if limit := os.environ.get("FILE_LIMIT"):
     resource.setrlimit(resource.RLIMIT_FSIZE, (int(limit), int(limit)))
-Preprocessing.prepare = faulty_prepare
+Preprocessing.decode = faulty_decode
 main()
