@@ -17,6 +17,7 @@ from laplace_serve.service import capacity
 from laplace_serve.service.items import Item
 from laplace_serve.service.scheduler import Scheduler
 from laplace_serve.service.settings import load_settings
+from support.server import wait_until
 from support.toy import png, toy_images
 
 PATIENCE = 30
@@ -111,7 +112,14 @@ def test_the_server_feeds_the_device_while_a_head_is_computed(on_device, device,
 
 def test_score_decodes_the_next_batch_while_the_device_works(on_device, device, monkeypatch):
     met = overlap(device, monkeypatch, Preprocessing, "decode", after=128 + 10)
-    assert len(on_device.predict_batch([IMAGE] * 300)) == 300
+
+    def images():
+        yield from [IMAGE] * 128
+        # Else the two batches' images may mix in the decoders, and one of the first be held.
+        wait_until(lambda: device.sizes)
+        yield from [IMAGE] * 172
+
+    assert len(on_device.predict_batch(images())) == 300
     assert met == [True]
 
 
