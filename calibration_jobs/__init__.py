@@ -1,20 +1,32 @@
-"""Offline work: fit a bundle, and score data with it."""
+"""Offline work: train a network, fit a bundle, and score data with it."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from ..models.extras import require
 
 if TYPE_CHECKING:
     from .evaluation.job import evaluate
     from .fitting import fit
     from .scoring import score
+    from .training.cooling import Cooling
+    from .training.job import train
 
-__all__ = ["evaluate", "fit", "score"]
+__all__ = ["Cooling", "evaluate", "fit", "score", "train"]
 
-_HOMES = {"evaluate": ".evaluation.job", "fit": ".fitting", "score": ".scoring"}
+_HOMES = {
+    "Cooling": ".training.cooling",
+    "evaluate": ".evaluation.job",
+    "fit": ".fitting",
+    "score": ".scoring",
+    "train": ".training.job",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that each job imports only the packages that it needs.
     if name in _HOMES:
+        if _HOMES[name].startswith(".training"):
+            require("torch", extra="torch", purpose="Training")
         return getattr(import_module(_HOMES[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -24,7 +24,6 @@ from .data import (
     Dataset,
     class_indices,
     open_dataset,
-    read_class_list,
     read_expectations,
 )
 from .data.files import printable
@@ -33,11 +32,10 @@ from .expect import check_expectations
 from .features import Extracted, Extractor, default_cache
 from .head_fit import FittedHead, calibrate, check_settings, check_validation_size, fit_statistics
 from .metrics import false_flag_interval
+from .options import PathLike, optional_path
 from .progress import log
 from .rows import Rows
 from .sources import load_network
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -79,13 +77,13 @@ def fit(
     earlier = None if like is None else read_manifest(Path(like))
     chosen = options.fit_settings(settings, earlier)
     flags = {"size": size, "mean": mean, "std": std, "reduced_jpeg": reduced_jpeg}
-    preprocessing = options.preprocessing_settings(flags, _path(preprocess), earlier)
+    preprocessing = options.preprocessing_settings(flags, optional_path(preprocess), earlier)
     if name is not None:
         options.check_name(name)
     check_local(out, "--out")
     check_destination(Path(out))
     check_reachable(ray)
-    given_classes = _class_list(classes)
+    given_classes = options.class_list(classes)
     paths = [Path(path) for path in (data, val) if path is not None]
     datasets = [open_dataset(path, stores=ray is not None) for path in paths]
     if val is not None:
@@ -93,7 +91,9 @@ def fit(
         check_validation_size(len(datasets[1]), chosen)
 
     log.info("Loading %s", model)
-    network = load_network(os.fspath(model), weights=_path(weights), preprocessing=preprocessing)
+    network = load_network(
+        os.fspath(model), weights=optional_path(weights), preprocessing=preprocessing
+    )
     for note in network.notes:
         log.info("%s", note)
     layer = network.last_layer
@@ -105,7 +105,7 @@ def fit(
     labels = [class_indices(dataset, class_list) for dataset in datasets]
     expected = None if expect is None else read_expectations(Path(expect), class_list)
 
-    cache = _path(cache) or default_cache()
+    cache = optional_path(cache) or default_cache()
     with connect(ray, device) as cluster:
         if cluster is None:
             opened = open_engine(network.backbone, engine=engine, device=device, threads=1)
@@ -201,13 +201,3 @@ def _validation(
         false_flag_interval=false_flag_interval(len(split.labels), settings.false_flag_rate),
         warnings=warnings,
     )
-
-
-def _class_list(classes: PathLike | Sequence[str] | None) -> ClassList | None:
-    if isinstance(classes, str | os.PathLike):
-        return read_class_list(Path(classes))
-    return None if classes is None else ClassList(tuple(map(str, classes)))
-
-
-def _path(path: PathLike | None) -> Path | None:
-    return None if path is None else Path(path)

@@ -47,5 +47,5 @@ def check_groups_apart(fit: Dataset, validation: Dataset) -> None:
         raise DataError(
             f"{len(shared)} group(s), such as {shared[0]!r}, are in both {fit.path} and "
             f"{validation.path}, which makes validation look easier than new images. Keep each "
-            "group in one file, or give all images as --data and leave --val out."
+            "group in one file. `fit` can also split all images as --data, with no --val."
         )

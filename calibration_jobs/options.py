@@ -1,35 +1,58 @@
-"""Turn the options of `fit` into checked settings."""
+"""Turn the options of `fit` and `train` into checked settings."""
 
 import difflib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from ..models.errors import DataError, SettingsError
 from ..models.manifest import NAME_PATTERN, FitSettings, Manifest
 from ..models.preprocessing import read_preprocessing_file
-from .data import ClassList, Dataset, classes_from_data
+from .data import ClassList, Dataset, classes_from_data, read_class_list
 from .progress import log
+
+PathLike = str | os.PathLike[str]
+Settings = TypeVar("Settings", bound=BaseModel)
 
 
 def fit_settings(given: Mapping[str, Any], like: Manifest | None) -> FitSettings:
     inherited = {} if like is None else like.settings.model_dump()
+    return checked("fit", FitSettings, inherited | _without_none(given))
+
+
+def checked(command: str, kind: type[Settings], given: Mapping[str, Any]) -> Settings:
+    """Settings from a command's options, of which None stands for the default."""
     try:
-        return FitSettings(**inherited | _without_none(given))
+        return kind(**_without_none(given))
     except ValidationError as error:
         faults = error.errors()
         name = str(faults[0]["loc"][0])
-        if name not in FitSettings.model_fields:
-            close = difflib.get_close_matches(name, FitSettings.model_fields, n=1, cutoff=0)
-            raise SettingsError(f"fit has no option {name!r}. Did you mean {close[0]!r}?") from None
+        if name not in kind.model_fields:
+            (close,) = difflib.get_close_matches(name, kind.model_fields, n=1, cutoff=0)
+            raise SettingsError(
+                f"{command} has no option {name!r}. Did you mean {close!r}?"
+            ) from None
         rules = [fault["msg"] for fault in faults if fault["loc"][0] == name]
         wanted = ", or ".join(rule.removeprefix("Input should be ") for rule in rules)
-        raise SettingsError(
-            f"--{name.replace('_', '-')} is {given[name]!r}, and must be {wanted}."
-        ) from None
+        raise SettingsError(f"{flag(name)} is {given[name]!r}, and must be {wanted}.") from None
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def optional_path(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path)
+
+
+def class_list(classes: PathLike | Sequence[str] | None) -> ClassList | None:
+    if isinstance(classes, str | os.PathLike):
+        return read_class_list(Path(classes))
+    return None if classes is None else ClassList(tuple(map(str, classes)))
 
 
 def preprocessing_settings(

@@ -1,19 +1,25 @@
-import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from ..models.choices import Damping, Link, OodScore, Structure
-from ..models.errors import SettingsError
-from .options import DATA_FORMS, Device, Engine, Ray
+from .options import (
+    DATA_FORMS,
+    PREPROCESSING,
+    Device,
+    Engine,
+    PerChannel,
+    Preprocess,
+    Ray,
+    Size,
+    in_panel,
+    parse_numbers,
+    parse_size,
+)
 from .output import command_line, print_validation
 
-_IMAGES, _POSTERIOR, _DECISION = "Preprocessing", "Posterior", "Flag, sets and decision"
-
-
-def _option(panel: str, text: str, default: str | bool = False) -> Any:
-    return typer.Option(help=text, rich_help_panel=panel, show_default=default)
+_POSTERIOR, _DECISION = "Posterior", "Flag, sets and decision"
 
 
 def fit(
@@ -46,47 +52,47 @@ def fit(
         Path | None,
         typer.Option(help="Where features are kept.", show_default="~/.cache/laplace-serve"),
     ] = None,
-    size: Annotated[str | None, _option(_IMAGES, "N or HEIGHTxWIDTH; no crop.")] = None,
-    mean: Annotated[str | None, _option(_IMAGES, "R,G,B, of pixels scaled to 0–1.")] = None,
-    std: Annotated[str | None, _option(_IMAGES, "R,G,B, of pixels scaled to 0–1.")] = None,
-    preprocess: Annotated[
-        Path | None, _option(_IMAGES, "A JSON, TOML or YAML file for crop, filter and the rest.")
-    ] = None,
+    size: Size = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    preprocess: Preprocess = None,
     reduced_jpeg: Annotated[
-        bool | None, _option(_IMAGES, "Decode large JPEGs at a smaller size, which is faster.")
+        bool | None,
+        in_panel(PREPROCESSING, "Decode large JPEGs at a smaller size, which is faster."),
     ] = None,
     structure: Annotated[
-        Literal["auto", Structure] | None, _option(_POSTERIOR, "Of the covariance.", "auto")
+        Literal["auto", Structure] | None, in_panel(_POSTERIOR, "Of the covariance.", "auto")
     ] = None,
     damping: Annotated[
-        Damping | None, _option(_POSTERIOR, "How kron adds the prior.", "exact")
+        Damping | None, in_panel(_POSTERIOR, "How kron adds the prior.", "exact")
     ] = None,
     link: Annotated[
-        Link | None, _option(_POSTERIOR, "From logits to probabilities.", "shared")
+        Link | None, in_panel(_POSTERIOR, "From logits to probabilities.", "shared")
     ] = None,
     prior: Annotated[
-        str | None, _option(_POSTERIOR, "nll, marglik, mmc, or the prior precision.", "nll")
+        str | None, in_panel(_POSTERIOR, "nll, marglik, mmc, or the prior precision.", "nll")
     ] = None,
     max_far_confidence: Annotated[
-        float | None, _option(_POSTERIOR, "Binary models: cap the confidence far from the data.")
+        float | None, in_panel(_POSTERIOR, "Binary models: cap the confidence far from the data.")
     ] = None,
     class_offsets: Annotated[
-        bool | None, _option(_POSTERIOR, "Correct for class weights in training.")
+        bool | None, in_panel(_POSTERIOR, "Correct for class weights in training.")
     ] = None,
     ood_score: Annotated[
-        OodScore | None, _option(_DECISION, "All signals fused, or one alone.", "fused")
+        OodScore | None, in_panel(_DECISION, "All signals fused, or one alone.", "fused")
     ] = None,
     false_flag_rate: Annotated[
-        float | None, _option(_DECISION, "The share of ordinary images to flag.", "0.05")
+        float | None, in_panel(_DECISION, "The share of ordinary images to flag.", "0.05")
     ] = None,
     coverage: Annotated[
-        float | None, _option(_DECISION, "How often the set holds the true class.", "0.9")
+        float | None, in_panel(_DECISION, "How often the set holds the true class.", "0.9")
     ] = None,
     per_class: Annotated[
-        bool | None, _option(_DECISION, "Hold the rate and the coverage for each class.")
+        bool | None, in_panel(_DECISION, "Hold the rate and the coverage for each class.")
     ] = None,
     decision_threshold: Annotated[
-        float | None, _option(_DECISION, "Binary models: say class 1 above this plain probability.")
+        float | None,
+        in_panel(_DECISION, "Binary models: say class 1 above this plain probability."),
     ] = None,
 ) -> None:
     """Fit a posterior and a flag for a deployed network, and write a bundle."""
@@ -98,9 +104,9 @@ def fit(
         val,
         out=out,
         weights=weights,
-        size=_size(size),
-        mean=_numbers("--mean", mean),
-        std=_numbers("--std", std),
+        size=parse_size(size),
+        mean=parse_numbers("--mean", mean),
+        std=parse_numbers("--std", std),
         preprocess=preprocess,
         reduced_jpeg=reduced_jpeg,
         classes=classes,
@@ -127,23 +133,3 @@ def fit(
     print_validation(manifest)
     print(f"Wrote {out} (model {manifest.name}, version {manifest.version}). Next:")
     print(f"\n  {command_line('serve', out)}")
-
-
-def _size(text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"(\d+)(?:\s*[x×,]\s*(\d+))?", text.strip().lower())
-    if not match:
-        raise SettingsError(f"--size is {text!r}. Give pixels, as 224 or HEIGHTxWIDTH.")
-    return int(match[1]), int(match[2] or match[1])
-
-
-def _numbers(option: str, text: str | None) -> list[float] | None:
-    if text is None:
-        return None
-    try:
-        return [float(part) for part in re.split(r"[,\s]+", text.strip("[]() "))]
-    except ValueError:
-        raise SettingsError(
-            f"{option} is {text!r}. Give one number, or one a channel, as 0.485,0.456,0.406."
-        ) from None

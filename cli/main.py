@@ -15,6 +15,7 @@ from .inspect import inspect
 from .output import show_logs
 from .score import score
 from .serve import serve
+from .train import train
 
 app = typer.Typer(
     help="Calibrated confidence and an out-of-distribution flag for a deployed image classifier.",
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, fit, serve, activate, score, evaluate, inspect):
+for command in (demo, fit, serve, activate, score, evaluate, inspect, train):
     app.command()(command)
 
 

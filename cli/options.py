@@ -1,13 +1,21 @@
 """Options that several commands share."""
 
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ..models.choices import EngineName
+from ..models.errors import SettingsError
 
 DATA_FORMS = "class folders, a flat folder, a CSV of path and label, or an .npz"
+PREPROCESSING = "Preprocessing"
+
+
+def in_panel(panel: str, text: str, default: str | bool = False) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, show_default=default)
+
 
 BundleArgument = Annotated[Path, typer.Argument(help="A folder that `fit` wrote.")]
 Device = Annotated[str, typer.Option(help="auto, cpu or cuda[:N].")]
@@ -19,3 +27,28 @@ Ray = Annotated[
     ),
 ]
 Engine = Annotated[EngineName, typer.Option(help="What runs the network.")]
+Size = Annotated[str | None, in_panel(PREPROCESSING, "N or HEIGHTxWIDTH; no crop.")]
+PerChannel = Annotated[str | None, in_panel(PREPROCESSING, "R,G,B, of pixels scaled to 0–1.")]
+Preprocess = Annotated[
+    Path | None, in_panel(PREPROCESSING, "A JSON, TOML or YAML file for crop, filter and the rest.")
+]
+
+
+def parse_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d+)(?:\s*[x×,]\s*(\d+))?", text.strip().lower())
+    if not match:
+        raise SettingsError(f"--size is {text!r}. Give pixels, as 224 or HEIGHTxWIDTH.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def parse_numbers(option: str, text: str | None) -> list[float] | None:
+    if text is None:
+        return None
+    try:
+        return [float(part) for part in re.split(r"[,\s]+", text.strip("[]() "))]
+    except ValueError:
+        raise SettingsError(
+            f"{option} is {text!r}. Give one number, or one a channel, as 0.485,0.456,0.406."
+        ) from None

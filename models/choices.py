@@ -10,3 +10,9 @@ Signal = Literal["confidence", "logit", "snr", "boundary", "mahalanobis", "stage
 OodScore = Literal["fused", Signal]
 Precision = Literal["float32", "float16"]
 EngineName = Literal["auto", "onnxruntime", "torch"]
+
+CoolingMode = Literal["last-layer", "distributed", "periodic"]
+Optimizer = Literal["adam", "sgd"]
+Schedule = Literal["none", "piecewise", "cosine", "exponential-fast", "exponential-slow", "linear"]
+Objective = Literal["plain", "ceda", "acet"]
+Augmentation = Literal["none", "crop", "crop-flip"]

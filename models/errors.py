@@ -43,6 +43,12 @@ class ModelError(LaplaceServeError):
     code = "invalid_model"
 
 
+class DivergenceError(LaplaceServeError):
+    """Training has left the range in which it can learn."""
+
+    code = "training_diverged"
+
+
 class DeviceError(LaplaceServeError):
     """The device or engine that was asked for is not available."""
 

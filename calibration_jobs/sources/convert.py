@@ -39,7 +39,7 @@ def convert(source: TorchSource, given: dict[str, Any]) -> Network:
         title, declared=source.preprocessing, given=given, channels=channels
     )
     network = ScoresOnly(source.module)
-    probes = _probes(preprocessing)
+    probes = probe_images(preprocessing)
     outputs = run_module(network, probes)
     split = split_model(export_onnx(network, preprocessing.shape), shape=preprocessing.shape)
     backbone = Backbone(split.onnx)
@@ -64,7 +64,7 @@ def convert(source: TorchSource, given: dict[str, Any]) -> Network:
     )
 
 
-def _probes(preprocessing: Preprocessing) -> np.ndarray:
+def probe_images(preprocessing: Preprocessing) -> np.ndarray:
     """Noise of three contrasts: not as many images as were traced, nor the same ones."""
     noise = np.random.default_rng(0).random((3, *preprocessing.shape), dtype=np.float32)
     contrast = np.array([1.0, 0.4, 0.1], np.float32).reshape(3, 1, 1, 1)

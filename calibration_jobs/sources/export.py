@@ -26,20 +26,20 @@ class ScoresOnly(nn.Module):
         self.cpu().float().eval()
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        return _scores_in(self.network(pixels))
+        return scores_in(self.network(pixels))
 
 
-def _scores_in(output: Any) -> torch.Tensor:
+def scores_in(output: Any) -> torch.Tensor:
     if isinstance(output, torch.Tensor):
         return output
     if isinstance(output, Mapping):
         named = [key for key in ("logits", "logit", "out", "output") if key in output]
         if named or len(output) == 1:
-            return _scores_in(output[(named or list(output))[0]])
+            return scores_in(output[(named or list(output))[0]])
     elif hasattr(output, "logits"):
-        return _scores_in(output.logits)
+        return scores_in(output.logits)
     elif isinstance(output, tuple | list) and output:
-        return _scores_in(output[0])
+        return scores_in(output[0])
     keys = f" with the keys {', '.join(map(str, output))}" if isinstance(output, Mapping) else ""
     raise ModelError(
         f"The network returns a {type(output).__name__}{keys}, in which no logits can be found. "

@@ -1,15 +1,20 @@
 """Telling the kinds of SOURCE apart. Torch is imported only for those that need it."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...models.errors import ModelError, SettingsError
 from ...models.extras import require
-from ...models.networks import ARCHITECTURES, DESCRIPTION_FILE
+from ...models.networks import ARCHITECTURES, CHECKPOINT_FILE, DESCRIPTION_FILE
 from .network import Network
 from .onnx_file import load_onnx
 from .suggestions import similar_sources
+
+if TYPE_CHECKING:
+    from .torch_source import TorchSource
 
 LIBRARIES = ("timm", "torchvision", "hf")
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".tar", ".pkl")
@@ -27,33 +32,55 @@ def load_network(
     """Read `source`. The settings in `preprocessing` overrule those that it declares."""
     settings = preprocessing or {}
     kind, name = _classify(source)
-    if weights is not None:
-        weights = Path(weights).expanduser()
-        if kind in ("onnx", "checkpoint", "folder"):
-            raise SettingsError(f"{source} holds its own weights. Leave out --weights.")
-        if not weights.is_file():
-            raise ModelError(f"There is no file {weights}. Pass a checkpoint file to --weights.")
+    weights = _checked_weights(source, kind, weights)
     if kind == "onnx":
         return load_onnx(Path(name), settings)
 
     require("torch", extra="torch", purpose=f"The model {source}")
-    from . import builtin, factory, huggingface, timm_models, torchvision_models
     from .convert import convert
+    from .trained import load_trained
 
+    if kind == "folder":
+        return load_trained(Path(name), settings)
+    with open_torch_source(source, weights) as opened:
+        return convert(opened, settings)
+
+
+@contextmanager
+def open_torch_source(source: str, weights: Path | None) -> Iterator["TorchSource"]:
+    """The source's own torch module. It may need the user's code until the block ends."""
+    from . import builtin, factory, huggingface, timm_models, torchvision_models, trained
+
+    kind, name = _classify(source)
+    weights = _checked_weights(source, kind, weights)
+    if kind == "onnx":
+        raise ModelError(f"{source} is an ONNX file, and cannot be trained. Name a torch network.")
     if kind == "factory":
         with factory.open_factory(name, weights) as opened:
-            return convert(opened, settings)
-    if kind == "checkpoint":
-        return convert(builtin.open_checkpoint(Path(name)), settings)
-    if kind == "folder":
-        return convert(builtin.open_folder(Path(name)), settings)
-    open_named = {
-        "builtin": builtin.open_builtin,
-        "timm": timm_models.open_timm,
-        "torchvision": torchvision_models.open_torchvision,
-        "hf": huggingface.open_huggingface,
-    }[kind]
-    return convert(open_named(name, weights), settings)
+            yield opened
+    elif kind == "checkpoint":
+        yield builtin.open_checkpoint(Path(name))
+    elif kind == "folder":
+        yield trained.open_trained(Path(name))
+    else:
+        open_named = {
+            "builtin": builtin.open_builtin,
+            "timm": timm_models.open_timm,
+            "torchvision": torchvision_models.open_torchvision,
+            "hf": huggingface.open_huggingface,
+        }[kind]
+        yield open_named(name, weights)
+
+
+def _checked_weights(source: str, kind: str, weights: Path | None) -> Path | None:
+    if weights is None:
+        return None
+    weights = Path(weights).expanduser()
+    if kind in ("onnx", "checkpoint", "folder"):
+        raise SettingsError(f"{source} holds its own weights. Leave out --weights.")
+    if not weights.is_file():
+        raise ModelError(f"There is no file {weights}. Pass a checkpoint file to --weights.")
+    return weights
 
 
 def _classify(source: str) -> tuple[str, str]:
@@ -87,6 +114,8 @@ def _file_kind(path: Path) -> str:
 def _inside(folder: Path) -> str:
     if (folder / "manifest.json").is_file():
         return "It looks like a fitted bundle: pass the model that it was fitted on."
+    if (folder / CHECKPOINT_FILE).is_file():
+        return "Its training has not finished: run the same train command again."
     if graphs := sorted(folder.glob("*.onnx")):
         return f"Did you mean {graphs[0]}?"
     if (folder / "config.json").is_file():

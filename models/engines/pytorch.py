@@ -36,7 +36,10 @@ class TorchEngine:
                 "rebuild this one. Use --engine onnxruntime."
             )
         if device != "cpu":
-            _prepare_cuda(device)
+            check_cuda(device)
+            # TF32 keeps ten bits of mantissa, which is enough to change a close label.
+            torch.backends.cuda.matmul.allow_tf32 = False
+            torch.backends.cudnn.allow_tf32 = False
         torch.set_num_threads(threads)
         self.device, self.precision = device, precision
         self.fixed_batch: int | None = None
@@ -92,7 +95,7 @@ class TorchEngine:
         return features.float(), pooled.float()
 
 
-def _prepare_cuda(device: str) -> None:
+def check_cuda(device: str) -> None:
     if not torch.cuda.is_available():
         remedy = (
             "this build of torch has no CUDA support. Install a CUDA build (see pytorch.org)"
@@ -105,6 +108,3 @@ def _prepare_cuda(device: str) -> None:
         raise DeviceError(
             f"{device} was asked for, but the last GPU is cuda:{count - 1}. Pass that to --device."
         )
-    # TF32 keeps ten bits of mantissa, which is enough to change a close label.
-    torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cudnn.allow_tf32 = False

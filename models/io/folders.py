@@ -1,4 +1,4 @@
-"""Write a folder so that readers see all of the old one or all of the new one."""
+"""Write a file or a folder so that readers see all of the old one or all of the new one."""
 
 import ctypes
 import os
@@ -30,16 +30,23 @@ def check_replaceable(path: Path, own_names: Set[str], marker: str, kind: str) -
         raise SettingsError(f"Cannot write {path}: {parent} is not a writable folder.")
 
 
+def write_file(path: Path, data: bytes) -> None:
+    """After a kill, the file is the old one or the new one, and whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        _write_to_disk(partial, data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
     path = path.resolve()
     staging = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         staging.mkdir(parents=True)
         for name, data in files.items():
-            with (staging / name).open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+            _write_to_disk(staging / name, data)
         if not path.exists():
             staging.rename(path)
         elif not _exchange(staging, path):
@@ -51,6 +58,13 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
         ) from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _write_to_disk(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _exchange(first: Path, second: Path) -> bool:

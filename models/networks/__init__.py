@@ -1,36 +1,60 @@
 """Torch networks. This module names the built-in ones without importing torch."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..errors import ModelError
+from ..errors import ModelError, SettingsError
 from ..extras import require
 
 if TYPE_CHECKING:
     from torch import nn
 
 DESCRIPTION_FILE = "network.json"  # marks the folder of a trained network
+CHECKPOINT_FILE = "checkpoint.safetensors"  # all that a run of `train` needs to go on
 
 
-def _cifar_resnet(blocks: int, *, class_count: int, channels: int) -> "nn.Module":
-    from .cifar_resnet import CifarResNet
+class _Plain(NamedTuple):
+    width: int
+    smallest_side: int
 
-    return CifarResNet(blocks, class_count=class_count, channels=channels)
 
-
-# Each builder takes `class_count` and `channels`. Bundles refer to these names.
-ARCHITECTURES: dict[str, Callable[..., "nn.Module"]] = {
-    f"resnet{6 * blocks + 2}": partial(_cifar_resnet, blocks) for blocks in (1, 3, 5, 7, 9, 18)
+_RESNET_BLOCKS = {f"resnet{6 * blocks + 2}": blocks for blocks in (1, 3, 5, 7, 9, 18)}
+_PLAIN = {
+    "mlp": _Plain(width=256, smallest_side=1),
+    "lenet": _Plain(width=32, smallest_side=16),
+    "vgg": _Plain(width=32, smallest_side=8),
+    "vgg-crelu": _Plain(width=32, smallest_side=8),
 }
+RESNETS = (*_RESNET_BLOCKS, "preact-resnet20")
+# Bundles refer to these names.
+ARCHITECTURES = (*RESNETS, *_PLAIN)
 
 
-def build_network(architecture: str, *, class_count: int, channels: int = 3) -> "nn.Module":
+def build_network(
+    architecture: str,
+    *,
+    class_count: int,
+    channels: int = 3,
+    size: tuple[int, int] = (32, 32),
+    width: int | None = None,
+) -> "nn.Module":
     """A built-in network with untrained weights."""
     if architecture not in ARCHITECTURES:
         raise ModelError(
             f"{architecture!r} is not a built-in architecture. "
             f"Choose one of {', '.join(ARCHITECTURES)}."
         )
+    if width is not None and architecture not in _PLAIN:
+        raise SettingsError(f"--width is for {', '.join(_PLAIN)}. Leave it out.")
     require("torch", extra="torch", purpose=f"The network {architecture}")
-    return ARCHITECTURES[architecture](class_count=class_count, channels=channels)
+    from . import cifar_resnet, plain
+
+    if architecture in _RESNET_BLOCKS:
+        blocks = _RESNET_BLOCKS[architecture]
+        return cifar_resnet.CifarResNet(blocks, class_count=class_count, channels=channels)
+    if architecture == "preact-resnet20":
+        return cifar_resnet.PreActivationResNet(3, class_count=class_count, channels=channels)
+    usual_width, side = _PLAIN[architecture]
+    if min(size) < side:
+        raise SettingsError(f"{architecture} needs {side} pixels a side. Give --size {side}.")
+    build = getattr(plain, architecture.replace("-", "_"))
+    return build(class_count=class_count, channels=channels, size=size, width=width or usual_width)

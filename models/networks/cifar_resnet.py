@@ -1,4 +1,4 @@
-"""The CIFAR ResNets of He et al. 2016, section 4.2.
+"""The CIFAR ResNets of He et al. 2016, section 4.2, and their pre-activation form.
 
 The layers are named as in the widely shared checkpoints, so that those load as they are.
 """
@@ -26,15 +26,32 @@ class ResidualBlock(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         residual = self.bn2(self.conv2(self.bn1(self.conv1(maps)).relu()))
-        if self.zero_channels:
-            padding = (0, 0, 0, 0, self.zero_channels, self.zero_channels)
-            maps = functional.pad(maps[:, :, ::2, ::2], padding)
-        return (residual + maps).relu()
+        return (residual + self.shortcut(maps)).relu()
+
+    def shortcut(self, maps: Tensor) -> Tensor:
+        if not self.zero_channels:
+            return maps
+        padding = (0, 0, 0, 0, self.zero_channels, self.zero_channels)
+        return functional.pad(maps[:, :, ::2, ::2], padding)
 
 
-def _stage(inputs: int, outputs: int, blocks: int) -> nn.Sequential:
+class PreActivationBlock(ResidualBlock):
+    """Batch norm and ReLU come before each convolution, and nothing follows the sum."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.bn1 = nn.BatchNorm2d(inputs)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        residual = self.conv2(self.bn2(self.conv1(self.bn1(maps).relu())).relu())
+        return residual + self.shortcut(maps)
+
+
+def _stage(
+    inputs: int, outputs: int, blocks: int, block: type[ResidualBlock] = ResidualBlock
+) -> nn.Sequential:
     widths = [inputs] + [outputs] * (blocks - 1)
-    return nn.Sequential(*(ResidualBlock(width, outputs) for width in widths))
+    return nn.Sequential(*(block(width, outputs) for width in widths))
 
 
 class CifarResNet(nn.Module):
@@ -52,4 +69,19 @@ class CifarResNet(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         maps = self.bn1(self.conv1(pixels)).relu()
         maps = self.layer3(self.layer2(self.layer1(maps)))
+        return self.linear(functional.adaptive_avg_pool2d(maps, 1).flatten(1))
+
+
+class PreActivationResNet(nn.Module):
+    def __init__(self, blocks: int, *, class_count: int, channels: int) -> None:
+        super().__init__()
+        self.conv1 = _convolution(channels, 16)
+        self.layer1 = _stage(16, 16, blocks, PreActivationBlock)
+        self.layer2 = _stage(16, 32, blocks, PreActivationBlock)
+        self.layer3 = _stage(32, 64, blocks, PreActivationBlock)
+        self.bn = nn.BatchNorm2d(64)
+        self.linear = nn.Linear(64, class_count)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        maps = self.bn(self.layer3(self.layer2(self.layer1(self.conv1(pixels))))).relu()
         return self.linear(functional.adaptive_avg_pool2d(maps, 1).flatten(1))

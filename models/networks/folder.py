@@ -1,6 +1,5 @@
-"""The folder that holds a trained built-in network: its weights, and a description in JSON."""
+"""The folder that holds a trained network: its weights, and a description in JSON."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,38 +7,36 @@ from pydantic import BaseModel, ValidationError
 from torch import nn
 
 from ..errors import ModelError
-from ..preprocessing import Preprocessing
+from ..io.folders import write_file
 from . import DESCRIPTION_FILE
+from .recipe import Architecture
 from .weights import serialise_weights
 
 WEIGHTS_FILE = "weights.safetensors"
+GRAPH_FILE = "model.onnx"
 
 
 class Description(BaseModel):
     format_version: Literal[1] = 1
-    architecture: str
+    # None where only the user's code or another library can build it. The graph then stands in.
+    architecture: Architecture | None
     preprocessing: dict[str, Any]
     classes: tuple[str, ...]
+    class_ids: tuple[str, ...] | None = None
+    class_aliases: tuple[tuple[str, ...], ...] | None = None
 
 
 def save_trained(
-    folder: str | Path,
-    network: nn.Module,
-    *,
-    architecture: str,
-    preprocessing: Preprocessing,
-    classes: Sequence[str],
+    folder: Path, network: nn.Module, description: Description, graph: bytes | None = None
 ) -> None:
-    """Write a folder that `fit --model` takes, for a network from `build_network`."""
-    description = Description(
-        architecture=architecture, preprocessing=preprocessing.model_dump(), classes=tuple(classes)
-    )
-    folder = Path(folder)
+    """Write the files that `fit --model FOLDER` reads."""
     folder.mkdir(parents=True, exist_ok=True)
     # The description goes last, so that a save that is cut short leaves no folder that loads.
     (folder / DESCRIPTION_FILE).unlink(missing_ok=True)
-    (folder / WEIGHTS_FILE).write_bytes(serialise_weights(network))
-    (folder / DESCRIPTION_FILE).write_text(description.model_dump_json(indent=2), encoding="utf-8")
+    write_file(folder / WEIGHTS_FILE, serialise_weights(network))
+    if graph is not None:
+        write_file(folder / GRAPH_FILE, graph)
+    write_file(folder / DESCRIPTION_FILE, description.model_dump_json(indent=2).encode())
 
 
 def read_description(folder: Path) -> Description:

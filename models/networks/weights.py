@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ..errors import ModelError
+from .plain import PlainNetwork
 
 Weights = dict[str, torch.Tensor]
 
@@ -15,13 +16,16 @@ FACTORY_REMEDY = "build the network in a function of your own and pass --model f
 
 def serialise_weights(network: nn.Module) -> bytes:
     """The content of a safetensors file; equal weights give equal bytes."""
+    return serialise_tensors(network.state_dict())
+
+
+def serialise_tensors(tensors: Weights, metadata: dict[str, str] | None = None) -> bytes:
     # Copies, because safetensors refuses tied and strided tensors.
-    return safetensors.torch.save(
-        {
-            key: tensor.cpu().clone(memory_format=torch.contiguous_format)
-            for key, tensor in network.state_dict().items()
-        }
-    )
+    copies = {
+        key: tensor.cpu().clone(memory_format=torch.contiguous_format)
+        for key, tensor in tensors.items()
+    }
+    return safetensors.torch.save(copies, metadata)
 
 
 def input_channels(network: nn.Module) -> int | None:
@@ -36,6 +40,8 @@ def load_weights(network: nn.Module, weights: Weights) -> list[str]:
     Returns a sentence for each assumption that this took.
     """
     weights = dict(weights)
+    if isinstance(network, PlainNetwork):
+        network.take_sizes(weights)
     layers = [
         (name, layer)
         for name, layer in network.named_modules()

@@ -7,9 +7,9 @@ import torch
 
 from laplace_serve.models.errors import ModelError
 from laplace_serve.models.networks import build_network
-from laplace_serve.models.networks.folder import read_description, save_trained
+from laplace_serve.models.networks.folder import Description, read_description, save_trained
+from laplace_serve.models.networks.plain import CReLU
 from laplace_serve.models.networks.weights import load_weights, serialise_weights
-from laplace_serve.models.preprocessing import build_preprocessing
 
 
 @pytest.mark.parametrize("depth", [8, 20, 32, 44, 56, 110])
@@ -50,15 +50,35 @@ def test_weights_decide_the_head_and_the_stem():
         np.testing.assert_array_equal(network(images), trained(images))
 
 
+@pytest.mark.parametrize("name", ["mlp", "lenet", "vgg", "vgg-crelu"])
+def test_weights_decide_every_size_of_a_plain_network(name):
+    trained = build_network(name, class_count=3, channels=1, size=(19, 27), width=5)
+    network = build_network(name, class_count=10)
+    assert load_weights(network, safetensors.torch.load(serialise_weights(trained))) == []
+    images = torch.rand(2, 1, 19, 27)
+    with torch.no_grad():
+        np.testing.assert_array_equal(network(images), trained(images))
+
+
+def test_crelu_keeps_both_signs():
+    assert CReLU()(torch.tensor([[2.0, -3.0]])).tolist() == [[2, 0, 0, 3]]
+
+
+def test_a_pre_activation_block_with_no_residual_passes_negative_values_on():
+    block = build_network("preact-resnet20", class_count=10).layer1[0]
+    torch.nn.init.zeros_(block.conv2.weight)
+    maps = torch.randn(2, 16, 4, 4)
+    assert torch.equal(block(maps), maps)
+
+
 @pytest.fixture
 def folder(tmp_path):
-    save_trained(
-        tmp_path,
-        build_network("resnet8", class_count=2),
-        architecture="resnet8",
-        preprocessing=build_preprocessing({"size": 16, "mean": 0, "std": 1}),
+    description = Description(
+        architecture=("builtin", "resnet8"),
+        preprocessing={"size": 16, "mean": 0, "std": 1},
         classes=["größe", "猫"],
     )
+    save_trained(tmp_path, build_network("resnet8", class_count=2), description)
     return tmp_path
 
 
@@ -67,7 +87,7 @@ def test_a_trained_folder_holds_only_json_and_safetensors(folder):
     assert read_description(folder).classes == ("größe", "猫")
 
 
-@pytest.mark.parametrize("change", [{"format_version": 2}, {"classes": 3}, {"architecture": None}])
+@pytest.mark.parametrize("change", [{"format_version": 2}, {"classes": 3}, {"architecture": 3}])
 def test_a_description_that_cannot_be_used_names_the_field(folder, change):
     path = folder / "network.json"
     path.write_text(json.dumps(json.loads(path.read_bytes()) | change))

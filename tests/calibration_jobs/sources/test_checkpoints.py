@@ -12,7 +12,7 @@ from laplace_serve.calibration_jobs.sources.checkpoint import load_checkpoint
 from laplace_serve.models.engines import open_engine
 from laplace_serve.models.errors import ModelError, SettingsError
 from laplace_serve.models.networks import build_network
-from laplace_serve.models.networks.folder import save_trained
+from laplace_serve.models.networks.folder import Description, save_trained
 from laplace_serve.models.preprocessing import build_preprocessing
 
 
@@ -155,7 +155,12 @@ def test_a_trained_folder_brings_its_preprocessing_and_classes(tmp_path, assert_
     settings = {"size": (28, 20), "mean": 0.1, "std": 0.3, "channels": "gray", "resize": "crop"}
     preprocessing = build_preprocessing(settings)
     folder = tmp_path / "my digits"
-    save_trained(folder, trained, architecture="resnet8", preprocessing=preprocessing, classes="ab")
+    description = Description(
+        architecture=("builtin", "resnet8"),
+        preprocessing=preprocessing.model_dump(),
+        classes=["a", "b"],
+    )
+    save_trained(folder, trained, description)
     network = load_network(str(folder))
     assert (network.name, network.classes.names) == ("my-digits", ("a", "b"))
     assert network.preprocessing == preprocessing

@@ -49,6 +49,25 @@ def share_axis(title: str, largest: float = 1.0) -> Axis:
     return Axis(title, 0, ticks[-1], ticks, ".1%" if step < 0.01 else ".0%")
 
 
+def linear_axis(title: str, values: Sequence[float]) -> Axis:
+    """Between round numbers that hold all `values`."""
+    low, high = min(values), max(values)
+    span = high - low or abs(high) or 1
+    unit = 10 ** math.floor(math.log10(span / 5))
+    step = next(unit * size for size in (1, 2, 5, 10) if 6 * unit * size >= span)
+    first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+    numbers = range(first, last + 1) if last > first else range(first - 1, first + 2)
+    ticks = [step * number for number in numbers]
+    return Axis(title, ticks[0], ticks[-1], ticks)
+
+
+def log_axis(title: str, values: Sequence[float]) -> Axis:
+    """Between powers of ten that hold all `values`, which are positive."""
+    first, last = math.floor(math.log10(min(values))), math.floor(math.log10(max(values))) + 1
+    ticks = [10.0**power for power in range(first, last + 1, math.ceil((last - first) / 8))]
+    return Axis(title, 10.0**first, 10.0**last, ticks, warp=math.log10)
+
+
 def steps(edges: Sequence[float], heights: Sequence[float]) -> list[tuple[float, float]]:
     """The outline of a histogram."""
     tops = [(edge, height) for at, height in enumerate(heights) for edge in edges[at : at + 2]]

@@ -1,0 +1,73 @@
+"""Training many networks side by side, and reading their logits."""
+
+import logging
+import multiprocessing
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from laplace_serve.calibration_jobs import train
+from laplace_serve.calibration_jobs.progress import log
+from laplace_serve.calibration_jobs.sources import Network
+from laplace_serve.calibration_jobs.training.history import Epoch
+from laplace_serve.models.arrays import Floats
+from laplace_serve.models.engines import available_cpus, open_engine
+from laplace_serve.models.errors import DivergenceError
+from laplace_serve.models.pipeline import run_in_order
+from laplace_serve.models.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class Options:
+    out: Path
+    data: Path = Path()
+    epochs: int | None = None
+    full: bool = False
+    centred: bool = False
+    seeds: int = 3
+    jobs: int = 2
+    device: str = "auto"
+
+    def folder(self, experiment: str) -> Path:
+        folder = self.out / (f"{experiment}-full" if self.full else experiment)
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+
+def train_all(runs: Mapping[Path, dict[str, Any]], options: Options) -> dict[Path, list[Epoch]]:
+    """The history of each folder's run. One that diverges has none."""
+    threads = max(available_cpus() // options.jobs, 1)
+    # Neither torch's threads nor CUDA survive a fork.
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(options.jobs, context, torch.set_num_threads, (threads,)) as pool:
+        arguments = [run | {"out": out, "device": options.device} for out, run in runs.items()]
+        histories = dict(zip(runs, pool.map(_train, arguments), strict=True))
+    return {folder: history for folder, history in histories.items() if history}
+
+
+def _train(arguments: dict[str, Any]) -> list[Epoch]:
+    name = arguments["out"].name
+    logging.basicConfig(format=f"{name}: %(message)s", force=True)
+    log.setLevel(logging.INFO)
+    try:
+        return train(**arguments)
+    except DivergenceError as error:
+        log.warning("%s", error)
+        return []
+
+
+def outputs_on(
+    images: np.ndarray, preprocessing: Preprocessing, run: Callable[[Floats], Floats]
+) -> Floats:
+    return np.concatenate([b.output for b in run_in_order(enumerate(images), preprocessing, run)])
+
+
+def logits_on(images: np.ndarray, network: Network) -> Floats:
+    """From the graph that would be served."""
+    engine, layer = open_engine(network.backbone, device="cpu"), network.last_layer
+    return outputs_on(images, network.preprocessing, lambda x: layer.logits(engine.run(x).features))

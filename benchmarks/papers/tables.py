@@ -1,0 +1,22 @@
+"""Figures as Markdown."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ["| " + " | ".join(row) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def over_seeds(values: Sequence[float], digits: int) -> str:
+    """The mean, with the standard deviation if there are several."""
+    if not values:
+        return "diverged"
+    deviation = f" ± {np.std(values, ddof=1):.{digits}f}" if len(values) > 1 else ""
+    return f"{np.mean(values):.{digits}f}{deviation}"
+
+
+def beside(ours: str, paper: object | None) -> str:
+    return ours if paper is None else f"{ours} ({paper})"

@@ -1,0 +1,54 @@
+"""The folder that `train` wrote."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...models.errors import ModelError
+from ...models.networks.folder import GRAPH_FILE, WEIGHTS_FILE, Description, read_description
+from ..data import ClassList
+from .checkpoint import load_checkpoint
+from .convert import convert
+from .network import Network, model_name, settle_classes
+from .onnx_file import load_onnx
+from .settings import settle_preprocessing
+from .torch_source import TorchSource
+
+
+def load_trained(folder: Path, given: dict[str, Any]) -> Network:
+    description = read_description(folder)
+    if description.architecture is not None:
+        return convert(open_trained(folder), given)
+    name = folder.resolve().name
+    preprocessing, notes = settle_preprocessing(
+        name, declared=description.preprocessing, given=given, channels=None
+    )
+    network = load_onnx(folder / GRAPH_FILE, preprocessing.model_dump())
+    classes, note = settle_classes(name, _classes(description), network.last_layer)
+    return replace(network, classes=classes, name=model_name(name), notes=(*notes, note))
+
+
+def open_trained(folder: Path) -> TorchSource:
+    description = read_description(folder)
+    if description.architecture is None:
+        raise ModelError(
+            f"{folder} does not hold the code of its network. Give the --arch that it was trained "
+            f"from, and --weights {folder / WEIGHTS_FILE}."
+        )
+    module = description.architecture.build()
+    load_checkpoint(module, folder / WEIGHTS_FILE)
+    name, library = folder.resolve().name, description.architecture.library
+    return TorchSource(
+        module,
+        title=name,
+        name=name,
+        libraries=() if library == "builtin" else (library,),
+        checkpoint=folder / WEIGHTS_FILE,
+        architecture=description.architecture,
+        preprocessing=description.preprocessing,
+        classes=_classes(description),
+    )
+
+
+def _classes(description: Description) -> ClassList:
+    return ClassList(description.classes, description.class_ids, description.class_aliases)

@@ -1,0 +1,105 @@
+"""Labelled images at the network's size, decoded once and kept on disk."""
+
+import math
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...models.arrays import Floats, Ints
+from ...models.choices import Augmentation
+from ...models.errors import DataError, ImageError, SettingsError
+from ...models.pipeline import run_in_order
+from ...models.preprocessing import Preprocessing
+from ..data import Dataset
+from ..features import report_skipped
+from ..progress import log, progress
+
+# 16 bits hold each level of an 8-bit or 16-bit image exactly, in half the room of floats.
+_WHITE = 65535
+_STATISTICS_IMAGES = 2000
+
+
+@dataclass(frozen=True)
+class Examples:
+    levels: np.ndarray  # uint16, NCHW
+    labels: Ints
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def batch(self, rows: Ints, device: str) -> tuple[Tensor, Tensor]:
+        """Pixels from 0 to 1, and their labels."""
+        pixels = torch.from_numpy(self.levels[rows].astype(np.float32)).to(device)
+        return pixels / _WHITE, torch.from_numpy(self.labels[rows]).to(device)
+
+    def mean_and_std(self) -> dict[str, tuple[float, ...]]:
+        """Of each channel, over images from all parts of the set."""
+        rows = range(0, len(self), math.ceil(len(self) / _STATISTICS_IMAGES))
+        images = (self.levels[row] / _WHITE for row in rows)
+        mean, square = np.mean([(x.mean((1, 2)), (x * x).mean((1, 2))) for x in images], axis=0)
+        std = np.sqrt(np.maximum(square - mean**2, 1e-4))
+        return {"mean": tuple(mean.round(4).tolist()), "std": tuple(std.round(4).tolist())}
+
+
+def to_levels(pixels: Floats) -> np.ndarray:
+    return np.rint(pixels * _WHITE).astype(np.uint16)
+
+
+def read_examples(
+    dataset: Dataset, labels: Ints, preprocessing: Preprocessing, folder: Path, listing: str
+) -> Examples:
+    """The readable images that have a label. Their file in `folder` has no name, and so goes
+    with the process. If many images are skipped, the file `listing` names them.
+    """
+    _check_room(folder, 2 * len(dataset) * math.prod(preprocessing.shape), dataset)
+    unnormalised = preprocessing.model_copy(update={"mean": (0.0,), "std": (1.0,)})
+    usable, skipped = labels >= 0, {}
+    with (
+        tempfile.TemporaryFile(dir=folder) as file,
+        progress(f"Reading {dataset.path}", len(dataset)) as advance,
+    ):
+        for batch in run_in_order(enumerate(dataset.items()), unnormalised, to_levels):
+            for index, row in batch.rows:
+                if isinstance(row, ImageError):
+                    usable[index], skipped[index] = False, str(row)
+                elif usable[index] and batch.output is not None:
+                    file.write(batch.output[row].tobytes())
+            advance(len(batch.rows))
+        report_skipped(dataset, skipped, folder / listing)
+        if not usable.any():
+            raise DataError(f"No image in {dataset.path} is both labelled and readable. Mend them.")
+        file.flush()
+        levels = np.memmap(file, np.uint16, "r", shape=(int(usable.sum()), *preprocessing.shape))
+    if unlabelled := int((labels < 0).sum()):
+        log.warning("Left out %d image(s) of %s with no label", unlabelled, dataset.path)
+    return Examples(levels, labels[usable])
+
+
+def augmented(pixels: Tensor, augmentation: Augmentation) -> Tensor:
+    """Each image shifted by up to an eighth of its sides over black, and perhaps mirrored."""
+    if augmentation == "none":
+        return pixels
+    count, _, height, width = pixels.shape
+    down, across = height // 8, width // 8
+    padded = torch.nn.functional.pad(pixels, (across, across, down, down))
+    tops, lefts = (torch.randint(2 * most + 1, (count,)).tolist() for most in (down, across))
+    places = zip(padded, tops, lefts, strict=True)
+    crops = torch.stack([x[:, top : top + height, left : left + width] for x, top, left in places])
+    if augmentation == "crop":
+        return crops
+    mirrored = (torch.rand(count, 1, 1, 1) < 0.5).to(pixels.device)
+    return torch.where(mirrored, crops.flip(3), crops)
+
+
+def _check_room(folder: Path, needed: int, dataset: Dataset) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise SettingsError(
+            f"The decoded images of {dataset.path} need {needed / 1e9:.1f} GB while training runs, "
+            f"and {folder} has {free / 1e9:.1f} GB free. Give another --out, or a smaller --size."
+        )

@@ -1,0 +1,197 @@
+"""The training job: from labelled images to a folder that `fit` takes."""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...models.arrays import Ints
+from ...models.engines.devices import available_cpus, parse_device
+from ...models.engines.pytorch import check_cuda
+from ...models.errors import DataError, DeviceError, ModelError, SettingsError
+from ...models.networks.weights import serialise_weights
+from .. import holdout, options
+from ..data import ClassList, Dataset, class_indices, open_dataset
+from ..data.stores import check_local
+from ..options import PathLike, optional_path
+from ..progress import log
+from ..sources.torch_source import located
+from .examples import Examples, read_examples
+from .from_data import classes_of
+from .history import Epoch
+from .loop import Trainer, seeded
+from .run_folder import RunFolder, claimed
+from .settings import TrainSettings
+from .start import open_start
+
+
+def train(
+    arch: PathLike,
+    data: PathLike,
+    val: PathLike,
+    *,
+    out: PathLike,
+    epochs: int,
+    weights: PathLike | None = None,
+    width: int | None = None,
+    size: int | tuple[int, int] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    preprocess: PathLike | None = None,
+    classes: PathLike | Sequence[str] | None = None,
+    device: str = "auto",
+    restart: bool = False,
+    **settings: Any,
+) -> list[Epoch]:
+    """Train or fine-tune `arch`, write its folder to `out`, and return a dict for each epoch.
+
+    The arguments are the options of `laplace-serve train`, with `cooling`, `learning_rate` and
+    their like among `settings`. Raises LaplaceServeError on bad input and on divergence.
+    """
+    chosen = options.checked("train", TrainSettings, settings | {"epochs": epochs})
+    chosen.check()
+    if width is not None and width < 1:
+        raise SettingsError(f"--width is {width}, and must be 1 or more.")
+    flags = {"size": size, "mean": mean, "std": std}
+    given = options.preprocessing_settings(flags, optional_path(preprocess), None)
+    device = _choose_device(device)
+    check_local(out, "--out")
+    folder, datasets = Path(out).expanduser(), [open_dataset(Path(path)) for path in (data, val)]
+    class_list, labels = _labels(datasets, options.class_list(classes))
+
+    with ExitStack() as stack:
+        stack.enter_context(claimed(folder))
+        stack.enter_context(seeded(chosen.seed, 0))
+        start = stack.enter_context(
+            open_start(
+                os.fspath(arch), optional_path(weights), width, given, datasets[0], class_list
+            )
+        )
+        chosen = chosen.suited_to(pretrained=start.pretrained)
+        choices = {
+            **{options.flag(key): value for key, value in chosen if key != "epochs"},
+            "--arch": start.source.title,
+            "--width": width,
+            "--weights": _digest(serialise_weights(start.source.module))
+            if start.pretrained
+            else None,
+            "the classes": class_list.names,
+            "--data": _digest(datasets[0].fingerprint.encode() + labels[0].tobytes()),
+            "--val": _digest(datasets[1].fingerprint.encode() + labels[1].tobytes()),
+            "the preprocessing": start.preprocessing.model_dump(),
+        }
+        run = RunFolder(folder, choices, restart=restart)
+        _report_resumption(len(run.history), chosen.epochs, folder)
+        training, validation = (
+            read_examples(dataset, indices, start.preprocessing, folder, f"skipped-{name}.txt")
+            for dataset, indices, name in zip(datasets, labels, ("data", "val"), strict=True)
+        )
+        start = start.measured_on(training)
+        log.info("Preprocessing: %s", start.preprocessing.describe())
+        classifier = start.classifier()
+        log.info(
+            "Training %s on %d images of %d classes, on %s: %s at a rate of %g, schedule %s",
+            *(start.source.title, len(training), len(class_list.names), device),
+            *(chosen.optimizer, chosen.learning_rate, chosen.schedule),
+        )
+        with _faults_explained():
+            trainer = Trainer(classifier, training, validation, chosen, device)
+            run.restore(trainer)
+            _run_epochs(trainer, run, chosen.epochs)
+        trainer.finish()
+        start.save(folder)
+    _warn_if_nothing_was_learnt(run.history[-1], validation)
+    return run.history
+
+
+def _choose_device(text: str) -> str:
+    device = parse_device(text)
+    if device == "auto":
+        device = "cuda:0" if torch.cuda.is_available() else "cpu"
+    if device != "cpu":
+        check_cuda(device)
+    # torch counts the machine's cores, whatever the container's limit.
+    if torch.get_num_threads() > available_cpus():
+        torch.set_num_threads(available_cpus())
+    return device
+
+
+def _labels(datasets: list[Dataset], given: ClassList | None) -> tuple[ClassList, list[Ints]]:
+    training, validation = datasets
+    for dataset in datasets:
+        if not dataset.label_fault and not any(dataset.labels or ()):
+            raise DataError(
+                f"{dataset.path} has no labels, and training needs them. Give class folders, a CSV "
+                "with a label column, or an .npz with `labels`."
+            )
+    holdout.check_groups_apart(training, validation)
+    classes = given or classes_of(training)
+    labels = [class_indices(dataset, classes) for dataset in datasets]
+    present = set(np.unique(labels[0]).tolist()) - {-1}
+    if len(present) < 2:
+        raise DataError(f"All images of {training.path} are of one class. Give two or more.")
+    if empty := [name for at, name in enumerate(classes.names) if at not in present]:
+        log.warning("%d class(es), such as %r, have no training image.", len(empty), empty[0])
+    if training.fingerprint == validation.fingerprint:
+        log.warning(
+            "--val holds the images of --data, so its figures are too good, and Cooling would make "
+            "the network more overconfident. Give --val images that are not trained on."
+        )
+    return classes, labels
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _report_resumption(done: int, epochs: int, folder: Path) -> None:
+    if done > epochs:
+        raise SettingsError(
+            f"{folder} has been trained for {done} epochs, which is more than --epochs. "
+            "Give another --out, or --restart to replace what is there."
+        )
+    if done:
+        log.info("Resuming: %d of %d epochs are done in %s", done, epochs, folder)
+
+
+def _run_epochs(trainer: Trainer, run: RunFolder, epochs: int) -> None:
+    for number in range(len(run.history) + 1, epochs + 1):
+        began = time.monotonic()
+        epoch = trainer.run_epoch(number)
+        run.add(epoch, trainer)
+        log.info(
+            "Epoch %d/%d: loss %.3f, validation accuracy %.1f%%, ECE %.3f, tau %.3f (%.0f s)",
+            *(number, epochs, epoch["train_loss"], 100 * epoch["val_accuracy"]),
+            *(epoch["val_ece"], epoch["tau"], time.monotonic() - began),
+        )
+
+
+@contextmanager
+def _faults_explained() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError, TypeError, AssertionError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error):
+            raise DeviceError(
+                "Training ran out of memory. Lower --batch-size or --size."
+            ) from error
+        raise ModelError(
+            f"The network failed in training with {located(error)}. Check that it takes batches "
+            "of this --batch-size and --size in training mode, and has weights to train."
+        ) from error
+
+
+def _warn_if_nothing_was_learnt(last: Epoch, validation: Examples) -> None:
+    commonest = np.bincount(validation.labels).max() / len(validation)
+    if last["val_accuracy"] <= commonest < 1:
+        log.warning(
+            "The network is right no more often than always naming the commonest class (%.1f%%). "
+            "Check the labels, and try more --epochs or another --learning-rate.",
+            100 * commonest,
+        )

@@ -1,0 +1,75 @@
+"""Multiplying a network's logits by a factor, in its last layer or over all layers.
+
+Distributed Cooling turns the activation ρ after layer i into sρ(·/s), with s = βⁱ. Here layer i
+divides its output by s, and layer i + 1 multiplies its input by s. All that lies between them
+then sees the values that it saw before, be it tanh, batch norm or a skip connection.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .layers import Layer
+
+# A buffer, so that it is saved with the weights, and a network without it refuses them.
+_BUFFER = "cooling_scales"
+
+
+@torch.no_grad()
+def multiply_layer(layer: Layer, weight_factor: float, bias_factor: float) -> None:
+    layer.weight.mul_(weight_factor)
+    if layer.bias is not None:
+        layer.bias.mul_(bias_factor)
+
+
+def multiply_all_layers(layers: Sequence[Layer], factor: float) -> None:
+    """Wᵢ ← βWᵢ and bᵢ ← βⁱbᵢ, for β = factor^(1/L)."""
+    beta = factor ** (1 / len(layers))
+    for depth, layer in enumerate(layers, 1):
+        multiply_layer(layer, beta, beta**depth)
+
+
+class ActivationScales:
+    """The scale s between each layer and the next. All start at 1."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self._layers = layers
+        self._hooks = []
+        for layer in layers:
+            layer.register_buffer(_BUFFER, layer.weight.new_ones(2))  # of its input and its output
+            self._hooks.append(layer.register_forward_pre_hook(_scale_input))
+            self._hooks.append(layer.register_forward_hook(_unscale_output, prepend=True))
+
+    def multiply(self, factors: Sequence[float]) -> None:
+        for (layer, following), factor in zip(pairwise(self._layers), factors, strict=True):
+            layer.get_buffer(_BUFFER)[1] *= factor
+            following.get_buffer(_BUFFER)[0] *= factor
+
+    def follow(self, factor: float) -> None:
+        """The change that goes with `multiply_all_layers`."""
+        count = len(self._layers)
+        self.multiply([factor ** (depth / count) for depth in range(1, count)])
+
+    def fold(self) -> None:
+        """Move the scales into the weights, which leaves the function as it is."""
+        for layer in self._layers:
+            of_input, of_output = layer.get_buffer(_BUFFER).tolist()
+            multiply_layer(layer, of_input / of_output, 1 / of_output)
+        self.discard()
+
+    def discard(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for layer in self._layers:
+            delattr(layer, _BUFFER)
+
+
+def _scale_input(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return inputs[0] * layer.get_buffer(_BUFFER)[0], *inputs[1:]
+
+
+def _unscale_output(layer: nn.Module, _: Any, output: Tensor) -> Tensor:
+    return output / layer.get_buffer(_BUFFER)[1]

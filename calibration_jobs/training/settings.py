@@ -1,0 +1,46 @@
+"""What decides the course of a training run, beside the network and the images."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ...models.choices import Augmentation, CoolingMode, Objective, Optimizer, Schedule
+from ...models.errors import SettingsError
+
+DEFAULT_PERIOD = 10
+
+_Count = Annotated[int, Field(ge=1)]
+_USUAL_RATES = {"adam": 1e-3, "sgd": 1e-2}
+
+
+class TrainSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    epochs: _Count
+    batch_size: _Count = 64
+    optimizer: Optimizer = "adam"
+    learning_rate: Annotated[float, Field(gt=0, le=1e12)] = _USUAL_RATES["adam"]
+    weight_decay: Annotated[float, Field(ge=0, le=1)] = 0.0
+    schedule: Schedule = "cosine"
+    warmup: Annotated[float, Field(ge=0)] = 0.0  # in epochs
+    augment: Augmentation = "none"
+    objective: Objective = "plain"
+    cooling: Literal["none", CoolingMode] = "none"
+    cooling_period: _Count = DEFAULT_PERIOD
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    def check(self) -> None:
+        if self.warmup > self.epochs:
+            raise SettingsError(
+                f"--warmup counts epochs, and {self.warmup:g} is more than --epochs. Lower it."
+            )
+        if "cooling_period" in self.model_fields_set and self.cooling != "periodic":
+            raise SettingsError("--cooling-period is for --cooling periodic. Leave it out.")
+
+    def suited_to(self, *, pretrained: bool) -> Self:
+        """With the defaults that depend on other choices, where the user gave no value."""
+        defaults = {"learning_rate": _USUAL_RATES[self.optimizer] / (10 if pretrained else 1)}
+        if pretrained:
+            defaults["batch_size"] = 32
+        unset = {key: value for key, value in defaults.items() if key not in self.model_fields_set}
+        return self.model_copy(update=unset)
