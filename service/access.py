@@ -16,7 +16,7 @@ from .core import Core
 from .errors import UnauthorizedError
 from .openapi import describe_keys
 from .pages import PAGE_PATHS, PAGES, sign_in_page
-from .responses import error_response_for
+from .responses import error_response
 from .settings import Settings, variable
 
 logger = logging.getLogger(__name__)
@@ -125,7 +125,7 @@ def _refusal(scope: Scope, *, has_key: bool) -> Response:
         return sign_in_page()
     cause = "The API key is not one of this server's." if has_key else "An API key is needed."
     remedy = "Send a key in the header 'Authorization: Bearer KEY' or 'X-API-Key: KEY'."
-    return error_response_for(scope, UnauthorizedError(f"{cause} {remedy}"))
+    return error_response(scope, UnauthorizedError(f"{cause} {remedy}"))
 
 
 def _slow_hash(secret: str, purpose: bytes) -> str:

@@ -22,7 +22,7 @@ from .oip import add_inference_routes
 from .pages import add_page_routes
 from .predictions import add_prediction_routes
 from .probes import add_probe_routes
-from .responses import error_response_for, handle_errors
+from .responses import error_response, handle_errors
 
 
 def create_app(core: Core) -> FastAPI:
@@ -89,4 +89,4 @@ class _Draining:
             if scope["type"] != "http" or not self._core.draining:
                 raise
             if not has_replied:
-                await error_response_for(scope, ShuttingDownError())(scope, receive, send_reply)
+                await error_response(scope, ShuttingDownError())(scope, receive, send_reply)

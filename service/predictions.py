@@ -44,7 +44,7 @@ def add_prediction_routes(app: FastAPI, core: Core) -> None:
             with submitted(core, items, source, request.scope):
                 outcome = await items[0].outcome
         if isinstance(outcome, LaplaceServeError):
-            return error_response(outcome)
+            return error_response(request.scope, outcome)
         return json_response(outcome)
 
     async def predict_batch(request: Request) -> Response:
@@ -58,7 +58,7 @@ def add_prediction_routes(app: FastAPI, core: Core) -> None:
             outcomes = [await item.outcome for item in items]
         # Where the server answered nothing, a 200 would hide that from retries and monitoring.
         if isinstance(outcomes[0], ServiceError) and all(each is outcomes[0] for each in outcomes):
-            return error_response(outcomes[0])
+            return error_response(request.scope, outcomes[0])
         return json_response({"results": list(map(_result, items, outcomes))})
 
     for prefix, named in (("/v1", False), ("/v1/models/{name}", True)):

@@ -25,12 +25,7 @@ def json_response(
     return Response(orjson.dumps(content), status, headers, "application/json")
 
 
-def error_response(error: LaplaceServeError) -> Response:
-    """In the shape of /v1. Code that sees every path calls `error_response_for`."""
-    return error_response_for({"path": "/v1"}, error)
-
-
-def error_response_for(scope: Scope, error: LaplaceServeError) -> Response:
+def error_response(scope: Scope, error: LaplaceServeError) -> Response:
     headers = error.headers if isinstance(error, ServiceError) else None
     return _error(scope, status_of(error), error.code, str(error), headers)
 
@@ -49,12 +44,12 @@ async def _respond(request: Request, error: Exception) -> Response:
     scope = request.scope
     if isinstance(error, LaplaceServeError):
         # Its frames hold the body, in a cycle that only a late garbage collection would free.
-        return error_response_for(scope, error.with_traceback(None))
+        return error_response(scope, error.with_traceback(None))
     if isinstance(error, RequestValidationError):
         faults = (f"{fault['loc'][-1]}: {fault['msg']}." for fault in error.errors())
-        return error_response_for(scope, InvalidRequestError(" ".join(faults)))
+        return error_response(scope, InvalidRequestError(" ".join(faults)))
     if not isinstance(error, HTTPException):
-        return error_response_for(scope, internal_error())
+        return error_response(scope, internal_error())
     path = quoted(scope["path"])
     if error.status_code == 404:
         return _error(scope, 404, "not_found", f"There is no route {path}. /docs lists the routes.")

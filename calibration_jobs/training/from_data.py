@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...models.errors import DataError, ImageError
-from ...models.io.images import read_picture
-from ...models.io.pictures import DeepPicture
+from ...models.io.images import decode_image
 from ..data import ClassList, Dataset, classes_from_data
 from ..data.dataset import Item
 from ..data.npz import NpzDataset
@@ -33,8 +32,7 @@ def image_form(dataset: Dataset) -> dict[str, Any]:
     for item in _sample(dataset):
         try:
             if not isinstance(item, ImageError):
-                picture = read_picture(item)
-                image = picture.to_8_bits() if isinstance(picture, DeepPicture) else picture
+                image = decode_image(item)
                 sizes.append(image.size[::-1])
                 colour = colour or image.mode != "L"
         except ImageError:

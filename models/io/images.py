@@ -42,7 +42,7 @@ _PILLOW_PLUGINS = {
 }
 
 
-def decode_image(data: bytes, *, max_pixels: int = MAX_PIXELS) -> Image.Image:
+def decode_image(data: ImageInput, *, max_pixels: int = MAX_PIXELS) -> Image.Image:
     """The first frame, upright and on white, in mode L or RGB. Raises only ImageError.
 
     Deeper images are scaled to 8 bits. To keep their depth, use `read_picture`.

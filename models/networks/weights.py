@@ -31,7 +31,7 @@ def serialise_tensors(tensors: Weights, metadata: dict[str, str] | None = None) 
 def input_channels(network: nn.Module) -> int | None:
     """How many channels the first convolution takes, if the network has one."""
     stems = (layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
-    return next((stem.in_channels for stem in stems), None)
+    return next((stem.weight.shape[1] * stem.groups for stem in stems), None)
 
 
 def load_weights(network: nn.Module, weights: Weights) -> list[str]:

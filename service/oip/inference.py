@@ -16,7 +16,7 @@ from ..core import Core
 from ..errors import InvalidRequestError, ServiceError
 from ..items import Item, Outcome
 from ..options import Options, model_name, read_options, read_query
-from ..responses import error_response_for
+from ..responses import error_response
 from ..waiting import submitted
 from .inputs import Image, read_images
 from .messages import HEADER_LENGTH
@@ -59,7 +59,7 @@ async def infer(core: Core, request: Request) -> Response:
         with submitted(core, items, inference.options.source, request.scope):
             outcomes = [await item.outcome for item in items]
     if error := _overall_error(outcomes, reported="error" in inference.outputs):
-        return error_response_for(request.scope, error)
+        return error_response(request.scope, error)
     return inference_reply(predictor, inference.id, inference.outputs, outcomes)
 
 

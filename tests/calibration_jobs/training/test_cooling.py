@@ -1,4 +1,5 @@
 import copy
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ def cool_by(cooling, tau):
 
 def chain(widths, activation, seed):
     torch.manual_seed(seed)
-    pairs = [(nn.Linear(a, b), activation()) for a, b in zip(widths, widths[1:], strict=False)]
+    pairs = [(nn.Linear(a, b), activation()) for a, b in pairwise(widths)]
     network = nn.Sequential(*[module for pair in pairs for module in pair][:-1]).double()
     return network, 4 * torch.randn(5, widths[0]).double()
 

@@ -64,7 +64,7 @@ def test_training_on_noise_lowers_the_confidence_on_it(objective, stripes, tmp_p
     noise = np.random.default_rng(0).integers(0, 256, (100, 16, 16, 3), np.uint8)
 
     def confidence(objective):
-        options = SMALL | {"epochs": 8, "batch_size": 16, "learning_rate": 0.005}
+        options = SMALL | {"width": 12, "epochs": 8, "batch_size": 16, "learning_rate": 0.002}
         train(**stripes, **options, objective=objective, out=tmp_path / objective)
         fit(tmp_path / objective, **stripes, out=tmp_path / "bundle")
         results = Predictor.load(tmp_path / "bundle").predict_batch(noise)
