@@ -40,7 +40,7 @@ def train(
     seed: Annotated[int, typer.Option(help="For the first weights and all that is random.")] = 0,
     device: Device = "auto",
     restart: Annotated[
-        bool, typer.Option("--restart", help="Replace the run that --out holds.")
+        bool, typer.Option("--restart", help="Replace a finished or different run in --out.")
     ] = False,
     size: Size = None,
     mean: PerChannel = None,

@@ -43,7 +43,7 @@ def test_the_toy_posteriors_keep_the_labels_and_lower_far_confidence(tmp_path):
         assert rows["Laplace"]["Labels changed"] == "0.0%" != rows["ACET"]["Labels changed"]
         assert float(rows["Laplace"]["Far: mean"]) < float(rows["MAP"]["Far: mean"])
     for name in ("figure-1", "figure-3", "figure-4", "overview"):
-        with Image.open(tmp_path / "toy" / f"{name}.png") as picture:
+        with Image.open(tmp_path / "toy-1-epochs" / f"{name}.png") as picture:
             assert np.std(picture.convert("L")) > 30
 
 
@@ -61,4 +61,4 @@ def test_the_cooling_tables_stand_beside_the_papers(data, tmp_path):
         found[t]["ReLU, cosine"] for t in ("Test NLL", "NLL after temperature scaling")
     )
     assert plain["last-layer"] == rescaled["last-layer"] == plain["distributed"]
-    assert (tmp_path / "cooling" / "cooling-curves.png").exists()
+    assert (tmp_path / "cooling-1-epochs" / "cooling-curves.png").exists()

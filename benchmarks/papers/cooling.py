@@ -18,7 +18,7 @@ from laplace_serve.models.links import softmax
 
 from . import sets
 from .runs import Options, logits_on, train_all
-from .tables import beside, over_seeds, table
+from .tables import beside, diverged, over_seeds, table
 
 _MODES = {
     "none": "#555555",
@@ -50,6 +50,9 @@ _PAPER = {
     Setting("vgg-crelu", "cosine"): (83.6, 82.3, 83.7, 83.7),
     Setting("vgg", "none"): (74.6, 77.3, 78.1, 78.2),
     Setting("vgg", "cosine"): (77.9, 77.7, 78.2, 78.2),
+    # Cooling is said to work through the size of the gradients, which Adam hides and SGD does not.
+    Setting("vgg", "none", optimizer="sgd"): (74.7, 77.6, 79.2, 79.2),
+    Setting("vgg", "cosine", optimizer="sgd"): (78.6, 78.3, 78.9, 78.9),
 }
 
 
@@ -83,11 +86,12 @@ def run(options: Options) -> str:
                 common | setting._asdict() | {"warmup": warmup, "cooling": mode, "seed": seed}
             )
     results: Results = defaultdict(list)
-    for out, history in train_all(runs, options).items():
+    histories = train_all(runs, options)
+    for out, history in histories.items():
         log.info("Testing %s", out.name)
         results[cells[out]].append(_test(out, history, data))
     _draw_curves(results, folder / "cooling-curves.png")
-    return _report(settings, results)
+    return "\n\n".join([_report(settings, results), *diverged(runs, histories)])
 
 
 def _test(trained: Path, history: list[Epoch], data: sets.Sets) -> Result:
@@ -129,7 +133,7 @@ def _draw_curves(results: Results, path: Path) -> None:
         "val_ece_before_cooling": "validation ECE,\nbefore that epoch's Cooling",
         "val_accuracy": "validation accuracy",
     }
-    figure = Figure((12, 7.5), layout="constrained")
+    figure = Figure((15, 7.5), layout="constrained")
     grid = figure.subplots(len(curves), len(_PAPER), sharex=True, sharey="row")
     for row, (key, label) in zip(grid, curves.items(), strict=True):
         row[0].set_ylabel(label)

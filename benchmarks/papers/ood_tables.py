@@ -15,7 +15,7 @@ from laplace_serve.models.links import softmax
 
 from . import sets
 from .runs import Options, logits_on, outputs_on, train_all
-from .tables import beside, over_seeds, table
+from .tables import beside, diverged, over_seeds, table
 
 _TEST, _NOISE = "test set", "uniform noise"
 _PAPER_METHODS = ("MAP", "CEDA", "ACET", "Temperature scaling", "LLLA")
@@ -69,7 +69,7 @@ def run_mnist(options: Options) -> str:
     folder = options.folder("mnist")
     data = sets.mnist(options, folder)
     images = _images(data, sets.mnist_outliers(options))
-    return _report("MNIST", data, _train_and_score(_LENET, data, images, folder, options))
+    return _report("MNIST", data, *_train_and_score(_LENET, data, images, folder, options))
 
 
 def run_cifar(options: Options) -> str:
@@ -77,7 +77,7 @@ def run_cifar(options: Options) -> str:
     data = sets.cifar(options, folder)
     images = _images(data, sets.cifar_outliers(options))
     if options.full:
-        return _report("CIFAR-10", data, _train_and_score(_RESNET, data, images, folder, options))
+        return _report("CIFAR-10", data, *_train_and_score(_RESNET, data, images, folder, options))
     source = {
         "model": "resnet20",
         "weights": options.data / "checkpoints" / "resnet20-12fca82f.th",
@@ -86,7 +86,7 @@ def run_cifar(options: Options) -> str:
         "std": (0.229, 0.224, 0.225),
     }
     answers = _post_hoc(source, data, images, folder / "resnet20", options)
-    return _report("CIFAR-10", data, {method: [each] for method, each in answers.items()})
+    return _report("CIFAR-10", data, {method: [each] for method, each in answers.items()}, [])
 
 
 def _images(data: sets.Sets, outliers: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -100,7 +100,7 @@ def _train_and_score(
     images: dict[str, np.ndarray],
     folder: Path,
     options: Options,
-) -> Results:
+) -> tuple[Results, list[str]]:
     epochs = options.epochs or (_PAPER_EPOCHS if options.full else _REDUCED_EPOCHS)
     common = recipe | _TRAINING | {"data": data.train, "val": data.val, "epochs": epochs}
     costly_seeds = options.seeds if options.full else 1
@@ -110,7 +110,8 @@ def _train_and_score(
         for seed in range(options.seeds if objective == "plain" else costly_seeds)
     }
     results: Results = defaultdict(list)
-    for trained in train_all(runs, options):
+    histories = train_all(runs, options)
+    for trained in histories:
         if (objective := runs[trained]["objective"]) == "plain":
             for method, each in _post_hoc(
                 {"model": trained}, data, images, trained, options
@@ -122,7 +123,7 @@ def _train_and_score(
                 name: Answers.of(softmax(logits_on(x, network))) for name, x in images.items()
             }
             results[objective.upper()].append(answers)
-    return results
+    return results, diverged(runs, histories)
 
 
 def _post_hoc(
@@ -157,7 +158,7 @@ def _post_hoc(
     return answers
 
 
-def _report(title: str, data: sets.Sets, results: Results) -> str:
+def _report(title: str, data: sets.Sets, results: Results, notes: list[str]) -> str:
     methods = [m for m in (*_PAPER_METHODS, _DEFAULT, _DEFAULT_FLAG) if m in results]
     outliers = [name for name in results[methods[0]][0] if name != _TEST]
 
@@ -188,6 +189,7 @@ def _report(title: str, data: sets.Sets, results: Results) -> str:
             "The paper's figures are in brackets, and ± is the standard deviation over seeds.",
             table(["MMC", "Accuracy", title, *names], confidences),
             table(["AUROC", *names], aurocs),
+            *notes,
         ]
     )
 

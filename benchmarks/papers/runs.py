@@ -2,6 +2,8 @@
 
 import logging
 import multiprocessing
+import os
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -34,7 +36,9 @@ class Options:
     device: str = "auto"
 
     def folder(self, experiment: str) -> Path:
-        folder = self.out / (f"{experiment}-full" if self.full else experiment)
+        # A longer run would otherwise go on from a trial, whose schedule was another.
+        length = f"-{self.epochs}-epochs" if self.epochs else ""
+        folder = self.out / (experiment + "-full" * self.full + length)
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
@@ -44,10 +48,21 @@ def train_all(runs: Mapping[Path, dict[str, Any]], options: Options) -> dict[Pat
     threads = max(available_cpus() // options.jobs, 1)
     # Neither torch's threads nor CUDA survive a fork.
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(options.jobs, context, torch.set_num_threads, (threads,)) as pool:
+    with ProcessPoolExecutor(options.jobs, context, _start_worker, (threads,)) as pool:
         arguments = [run | {"out": out, "device": options.device} for out, run in runs.items()]
         histories = dict(zip(runs, pool.map(_train, arguments), strict=True))
     return {folder: history for folder, history in histories.items() if history}
+
+
+def _start_worker(threads: int) -> None:
+    torch.set_num_threads(threads)
+
+    def end_with_parent() -> None:
+        # After a kill, a worker would go on holding its folder against the next command.
+        multiprocessing.parent_process().join()
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 def _train(arguments: dict[str, Any]) -> list[Epoch]:

@@ -1,6 +1,7 @@
 """Figures as Markdown."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -20,3 +21,7 @@ def over_seeds(values: Sequence[float], digits: int) -> str:
 
 def beside(ours: str, paper: object | None) -> str:
     return ours if paper is None else f"{ours} ({paper})"
+
+
+def diverged(runs: Iterable[Path], finished: Container[Path]) -> list[str]:
+    return [f"{run.name} diverged, and is left out." for run in runs if run not in finished]

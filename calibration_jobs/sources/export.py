@@ -91,6 +91,6 @@ def export_onnx(network: ScoresOnly, shape: tuple[int, int, int]) -> onnx.ModelP
     except Exception as error:  # tracing runs the user's code
         raise ModelError(
             f"The network cannot be exported to ONNX ({summary(error)}). "
-            "Export it yourself, with dynamo=True for instance, and pass the .onnx file."
+            "Export it yourself, with dynamo=True for instance, and fit the .onnx file."
         ) from error
     return onnx.load_from_string(content.getvalue())

@@ -21,8 +21,8 @@ CHECKPOINT_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".
 FOREIGN_SUFFIXES = (".h5", ".keras", ".pb", ".tflite", ".engine", ".plan", ".mlmodel", ".pt2")
 FACTORY = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 FORMS = (
-    "A model is one of: model.onnx, timm:NAME, torchvision:NAME, hf:REPOSITORY, file.py:factory, "
-    f"a trained network's folder, or, with --weights, {', '.join(ARCHITECTURES)}."
+    "A model is one of: timm:NAME, torchvision:NAME, hf:REPOSITORY, file.py:factory, a trained "
+    f"network's folder, {', '.join(ARCHITECTURES)} or, to fit, model.onnx."
 )
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...models.errors import ModelError
+from ...models.networks import DESCRIPTION_FILE
 from ...models.networks.folder import GRAPH_FILE, WEIGHTS_FILE, Description, read_description
 from ..data import ClassList
 from .checkpoint import load_checkpoint
@@ -48,6 +49,19 @@ def open_trained(folder: Path) -> TorchSource:
         preprocessing=description.preprocessing,
         classes=_classes(description),
     )
+
+
+def described_by_folder(source: TorchSource) -> TorchSource:
+    """If its --weights lie in a trained folder, the source with that folder's settings."""
+    weights = source.checkpoint
+    if (
+        weights is None
+        or weights.name != WEIGHTS_FILE
+        or not weights.with_name(DESCRIPTION_FILE).exists()
+    ):
+        return source
+    description = read_description(weights.parent)
+    return replace(source, preprocessing=description.preprocessing, classes=_classes(description))
 
 
 def _classes(description: Description) -> ClassList:

@@ -1,5 +1,6 @@
 """Cooling: temperature scaling after each epoch, folded into the network that goes on training."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, get_args
 
@@ -9,15 +10,18 @@ from torch import Tensor, nn
 from ...models.choices import CoolingMode
 from ...models.errors import DataError, DivergenceError, ModelError, SettingsError
 from ..likelihood import Likelihood, minimise_positive
-from ..sources.export import scores_in
-from .layers import Layer, evaluating, layers_in_order
-from .scales import ActivationScales, multiply_all_layers, multiply_layer
+from .exactness import multiplies_logits, scales_cancel
+from .layers import layers_in_order
+from .scales import ActivationScales, has_scales, multiply_all_layers, multiply_layer
 from .settings import DEFAULT_PERIOD
 
 # Activation scales are kept well inside float32. Beyond this, the last layer takes the factor.
 _MOST_SPREAD = 1e4
-# As a share of the largest logit. A layer that does not scale is off by far more.
-_TOLERANCE = 1e-2
+# Over guessing, in nats on all held-out images: what logits of no worth reach once in 40 times.
+_GAIN_BY_CHANCE = 1.92
+# The least product of τ over a stretch of epochs that do no better than that.
+_LEAST_BY_CHANCE = 0.5
+_STATE = ("steps", "pending", "spread", "by_chance")
 
 
 class Cooling:
@@ -44,18 +48,23 @@ class Cooling:
     ) -> None:
         if mode not in get_args(CoolingMode):
             raise SettingsError(f"{mode!r} is not one of {', '.join(get_args(CoolingMode))}.")
-        if period < 1 or not 0 < limits[0] <= 1 <= limits[1] < float("inf"):
+        if period < 1 or not 0 < limits[0] <= 1 <= limits[1] < math.inf:
             raise SettingsError("Give a period of 1 or more, and finite limits 0 < low ≤ 1 ≤ high.")
+        if not isinstance(example, Tensor):
+            raise SettingsError("Give as the example one tensor of images, without their labels.")
+        if has_scales(network):
+            raise ModelError("This network already has a Cooling. Use that one, or finish() it.")
         self._mode, self._period, self._limits = mode, period, limits
         self._steps = 0
         self._pending = 1.0  # in the last layer, and due to be spread
         self._spread = 1.0  # over all layers so far
+        self._by_chance = 1.0
         self._finished = False
         self._layers = layers_in_order(network, example)
         self._scales: ActivationScales | None = None
         if mode == "last-layer":
             del self._layers[:-1]
-        elif not _scales_cancel(network, example, self._layers):
+        elif not scales_cancel(network, example, self._layers):
             self._scales = ActivationScales(self._layers)
         self._prove(network, example)
 
@@ -63,7 +72,7 @@ class Cooling:
         """Multiply the network's logits by the τ that suits these held-out ones, and return τ."""
         if self._finished:
             raise SettingsError("This Cooling has finished. Make a new one to train on.")
-        tau = best_factor(logits, labels, self._limits)
+        tau = self._choose(_likelihood(logits, labels))
         multiply_layer(self._layers[-1], tau, tau)
         self._steps += 1
         if self._mode != "last-layer":
@@ -80,11 +89,11 @@ class Cooling:
 
     def state_dict(self) -> dict[str, Any]:
         """To save beside the network's own, which holds the activation scales."""
-        return {"steps": self._steps, "pending": self._pending, "spread": self._spread}
+        return {name: getattr(self, f"_{name}") for name in _STATE}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._steps, self._pending = state["steps"], state["pending"]
-        self._spread = state["spread"]
+        for name in _STATE:
+            setattr(self, f"_{name}", state[name])
 
     def _spread_pending(self) -> None:
         factor, self._pending = self._pending, 1.0
@@ -99,19 +108,28 @@ class Cooling:
         if self._scales is not None:
             self._scales.follow(factor)
 
+    def _choose(self, likelihood: Likelihood) -> float:
+        def loss(factor: float) -> float:
+            return likelihood.of_divisors(1 / factor)
+
+        # The search never quite reaches a limit. And where the loss is flat, the first one wins.
+        inside, _ = minimise_positive(loss, *self._limits, tolerance=1e-4)
+        tau = min(1.0, *self._limits, inside, key=loss)
+        gain = len(likelihood.labels) * (likelihood.of_divisors(math.inf) - loss(tau))
+        if gain > _GAIN_BY_CHANCE:
+            self._by_chance = 1.0
+            return tau
+        # A clip alone would compound, until no gradient is left to learn from.
+        tau = max(tau, min(_LEAST_BY_CHANCE / self._by_chance, 1))
+        self._by_chance *= tau
+        return tau
+
     def _prove(self, network: nn.Module, example: Tensor) -> None:
-        tensors = [t for layer in self._layers for t in layer.state_dict().values()]
-        saved = [tensor.clone() for tensor in tensors]
-        before = _logits(network, example)
-        self._multiply_all(0.25)
-        after = _logits(network, example)
-        for tensor, value in zip(tensors, saved, strict=True):
-            tensor.copy_(value)
-        if _agree(after, before / 4):
+        if multiplies_logits(network, example, self._multiply_all):
             return
         if self._scales is not None:
             self._scales.discard()
-        cause = "Let the network end in a plain linear layer, with no softmax or sigmoid after it."
+        cause = "Let the network end in a plain linear layer, with no softmax or norm after it."
         if self._mode != "last-layer":
             cause = (
                 "Its weights may be shared, standardised or normalised, or a softmax may follow "
@@ -122,53 +140,23 @@ class Cooling:
         )
 
 
-def best_factor(logits: Tensor, labels: Tensor, limits: tuple[float, float]) -> float:
-    """The factor within `limits` that minimises the NLL. One logit a row means two classes."""
-    values = torch.as_tensor(logits).detach().cpu().double()
-    targets = torch.as_tensor(labels).detach().cpu().flatten()
+def _likelihood(logits: Tensor, labels: Tensor) -> Likelihood:
+    """One logit a row means two classes."""
+    remedy = "Give one tensor with a row of logits for each held-out image, and one of its labels."
+    try:
+        values = torch.as_tensor(logits).detach().cpu().double()
+        targets = torch.as_tensor(labels).detach().cpu().flatten()
+    except (ValueError, TypeError, RuntimeError):
+        raise DataError(f"The logits or the labels are not a tensor. {remedy}") from None
     if values.ndim not in (1, 2) or not 0 < len(values) == len(targets):
-        raise DataError(
-            f"There are logits of shape {tuple(values.shape)} and {len(targets)} labels. "
-            "Give a row of logits and one class index for each held-out image."
-        )
+        shape = tuple(values.shape)
+        raise DataError(f"There are logits of shape {shape} and {len(targets)} labels. {remedy}")
     values = values.reshape(len(values), -1)
     class_count = max(values.shape[1], 2)
     if not torch.isin(targets.double(), torch.arange(class_count).double()).all():
         raise DataError(f"Give the labels as class indices from 0 to {class_count - 1}.")
     if not values.isfinite().all():
         raise DivergenceError("The logits hold NaN or infinity. Lower the learning rate.")
-    likelihood = Likelihood(values.numpy(), targets.long().numpy())
-
-    def loss(factor: float) -> float:
-        return likelihood.of_divisors(1 / factor)
-
-    # The search never quite reaches a limit. And where the loss is flat, the first one wins.
-    return min(1.0, *limits, minimise_positive(loss, *limits, tolerance=1e-4)[0], key=loss)
-
-
-def _scales_cancel(network: nn.Module, example: Tensor, layers: list[Layer]) -> bool:
-    """Whether sρ(·/s) = ρ throughout, as in a chain of ReLU layers. No scales are needed then."""
-    theirs = {id(tensor) for layer in layers for tensor in layer.parameters()}
-    # A new batch norm would pass the test below, since it has no statistics yet.
-    if any(id(tensor) not in theirs for tensor in (*network.parameters(), *network.buffers())):
-        return False
-    before = _logits(network, example)
-    scales = ActivationScales(layers)
-    # Powers of two cause no rounding. These drive any bounded activation to its bound, and
-    # differ so that a skip connection shows.
-    scales.multiply([2.0 ** -(10 + depth % 23) for depth in range(1, len(layers))])
-    try:
-        return torch.equal(_logits(network, example), before)
-    finally:
-        scales.discard()
-
-
-def _logits(network: nn.Module, example: Tensor) -> Tensor:
-    """Less their mean, so that a closing log-softmax makes no difference."""
-    with evaluating(network):
-        logits = scores_in(network(example)).reshape(len(example), -1).double()
-    return logits - logits.mean(dim=1, keepdim=True) if logits.shape[1] > 1 else logits
-
-
-def _agree(ours: Tensor, theirs: Tensor) -> bool:
-    return bool((ours - theirs).abs().max() <= _TOLERANCE * theirs.abs().max())
+    if values.min() >= 0 and (values.sum(dim=1) - 1).abs().max() < 1e-4:
+        raise DataError("These are probabilities. Give the logits, from before the softmax.")
+    return Likelihood(values.numpy(), targets.long().numpy())

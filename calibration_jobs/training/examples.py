@@ -1,5 +1,6 @@
 """Labelled images at the network's size, decoded once and kept on disk."""
 
+import hashlib
 import math
 import shutil
 import tempfile
@@ -28,6 +29,7 @@ _STATISTICS_IMAGES = 2000
 class Examples:
     levels: np.ndarray  # uint16, NCHW
     labels: Ints
+    digest: str = ""  # of both, whatever the names and dates of the files
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -58,7 +60,7 @@ def read_examples(
     """
     _check_room(folder, 2 * len(dataset) * math.prod(preprocessing.shape), dataset)
     unnormalised = preprocessing.model_copy(update={"mean": (0.0,), "std": (1.0,)})
-    usable, skipped = labels >= 0, {}
+    usable, skipped, digest = labels >= 0, {}, hashlib.sha256()
     with (
         tempfile.TemporaryFile(dir=folder) as file,
         progress(f"Reading {dataset.path}", len(dataset)) as advance,
@@ -68,7 +70,8 @@ def read_examples(
                 if isinstance(row, ImageError):
                     usable[index], skipped[index] = False, str(row)
                 elif usable[index] and batch.output is not None:
-                    file.write(batch.output[row].tobytes())
+                    file.write(content := batch.output[row].tobytes())
+                    digest.update(content + labels[index].tobytes())
             advance(len(batch.rows))
         report_skipped(dataset, skipped, folder / listing)
         if not usable.any():
@@ -77,7 +80,7 @@ def read_examples(
         levels = np.memmap(file, np.uint16, "r", shape=(int(usable.sum()), *preprocessing.shape))
     if unlabelled := int((labels < 0).sum()):
         log.warning("Left out %d image(s) of %s with no label", unlabelled, dataset.path)
-    return Examples(levels, labels[usable])
+    return Examples(levels, labels[usable], digest.hexdigest())
 
 
 def augmented(pixels: Tensor, augmentation: Augmentation) -> Tensor:

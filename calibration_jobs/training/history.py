@@ -43,8 +43,9 @@ def as_plot(history: Sequence[Epoch]) -> str:
         _panel(history, "NLL", {"val_nll": "validation", "train_loss": "training"}),
         _panel(history, "ECE", eces),
         _panel(history, "gradient norm", {"grad_norm": "mean over the steps"}, logarithmic=True),
-        _panel(history, "τ", {"tau": "Cooling's factor on the logits"}),
-        _panel(history, "learning rate", {"learning_rate": "at the last step"}),
+        _panel(history, "tau", {"tau": "Cooling's factor on the logits"}),
+        # Its long numbers leave no room for a title.
+        _panel(history, "", {"learning_rate": "learning rate at the epoch's end"}),
     ]
     width, height = _PANEL
     place = Markup('<svg x="{}" y="{}" width="{}" height="{}">{}</svg>')

@@ -15,6 +15,7 @@ from ...models.arrays import Ints
 from ...models.engines.devices import available_cpus, parse_device
 from ...models.engines.pytorch import check_cuda
 from ...models.errors import DataError, DeviceError, ModelError, SettingsError
+from ...models.networks.folder import WEIGHTS_FILE
 from ...models.networks.weights import serialise_weights
 from .. import holdout, options
 from ..data import ClassList, Dataset, class_indices, open_dataset
@@ -63,9 +64,11 @@ def train(
     device = _choose_device(device)
     check_local(out, "--out")
     folder, datasets = Path(out).expanduser(), [open_dataset(Path(path)) for path in (data, val)]
+    _check_apart(folder, arch, weights)
     class_list, labels = _labels(datasets, options.class_list(classes))
 
     with ExitStack() as stack:
+        stack.enter_context(_speaking_of_arch())
         stack.enter_context(claimed(folder))
         stack.enter_context(seeded(chosen.seed, 0))
         start = stack.enter_context(
@@ -74,23 +77,20 @@ def train(
             )
         )
         chosen = chosen.suited_to(pretrained=start.pretrained)
-        choices = {
-            **{options.flag(key): value for key, value in chosen if key != "epochs"},
-            "--arch": start.source.title,
-            "--width": width,
-            "--weights": _digest(serialise_weights(start.source.module))
-            if start.pretrained
-            else None,
-            "the classes": class_list.names,
-            "--data": _digest(datasets[0].fingerprint.encode() + labels[0].tobytes()),
-            "--val": _digest(datasets[1].fingerprint.encode() + labels[1].tobytes()),
-            "the preprocessing": start.preprocessing.model_dump(),
-        }
-        run = RunFolder(folder, choices, restart=restart)
-        _report_resumption(len(run.history), chosen.epochs, folder)
+        run = RunFolder(folder, restart=restart)
+        first_weights = serialise_weights(start.source.module) if start.pretrained else b""
+        run.record({"--arch": start.source.title, "--width": width})
+        run.record({"--weights": hashlib.sha256(first_weights).hexdigest()})
+        run.record({options.flag(key): value for key, value in chosen if key != "epochs"})
+        run.record({"the classes": class_list.names})
+        run.record({"the preprocessing": start.preprocessing.model_dump()})
+        run.allow_at_most(chosen.epochs)
         training, validation = (
             read_examples(dataset, indices, start.preprocessing, folder, f"skipped-{name}.txt")
             for dataset, indices, name in zip(datasets, labels, ("data", "val"), strict=True)
+        )
+        run.record(
+            {"the images of --data": training.digest, "the images of --val": validation.digest}
         )
         start = start.measured_on(training)
         log.info("Preprocessing: %s", start.preprocessing.describe())
@@ -106,7 +106,7 @@ def train(
             _run_epochs(trainer, run, chosen.epochs)
         trainer.finish()
         start.save(folder)
-    _warn_if_nothing_was_learnt(run.history[-1], validation)
+    _warn_if_nothing_was_learnt(run.history[-1], validation, chosen)
     return run.history
 
 
@@ -146,21 +146,17 @@ def _labels(datasets: list[Dataset], given: ClassList | None) -> tuple[ClassList
     return classes, labels
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def _report_resumption(done: int, epochs: int, folder: Path) -> None:
-    if done > epochs:
+def _check_apart(folder: Path, arch: PathLike, weights: PathLike | None) -> None:
+    start = Path(weights or arch).expanduser()
+    if start.exists() and start.resolve() in (folder.resolve(), folder.resolve() / WEIGHTS_FILE):
         raise SettingsError(
-            f"{folder} has been trained for {done} epochs, which is more than --epochs. "
-            "Give another --out, or --restart to replace what is there."
+            f"--out would replace {start}, which this run starts from. Give another folder."
         )
-    if done:
-        log.info("Resuming: %d of %d epochs are done in %s", done, epochs, folder)
 
 
 def _run_epochs(trainer: Trainer, run: RunFolder, epochs: int) -> None:
+    if run.history:
+        log.info("Resuming: %d of %d epochs are done", len(run.history), epochs)
     for number in range(len(run.history) + 1, epochs + 1):
         began = time.monotonic()
         epoch = trainer.run_epoch(number)
@@ -170,6 +166,15 @@ def _run_epochs(trainer: Trainer, run: RunFolder, epochs: int) -> None:
             *(number, epochs, epoch["train_loss"], 100 * epoch["val_accuracy"]),
             *(epoch["val_ece"], epoch["tau"], time.monotonic() - began),
         )
+
+
+@contextmanager
+def _speaking_of_arch() -> Iterator[None]:
+    """The readers of networks word their remedies for `fit`."""
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(str(error).replace("--model ", "--arch ")) from error
 
 
 @contextmanager
@@ -187,11 +192,16 @@ def _faults_explained() -> Iterator[None]:
         ) from error
 
 
-def _warn_if_nothing_was_learnt(last: Epoch, validation: Examples) -> None:
+def _warn_if_nothing_was_learnt(last: Epoch, validation: Examples, settings: TrainSettings) -> None:
     commonest = np.bincount(validation.labels).max() / len(validation)
     if last["val_accuracy"] <= commonest < 1:
         log.warning(
             "The network is right no more often than always naming the commonest class (%.1f%%). "
             "Check the labels, and try more --epochs or another --learning-rate.",
             100 * commonest,
+        )
+    elif settings.cooling != "none" and last["tau"] == 1:
+        log.warning(
+            "Cooling left the last epoch as it was: its accuracy on --val could be chance. "
+            "Give more images, with the classes in the same shares in --data and --val."
         )

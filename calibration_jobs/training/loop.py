@@ -41,7 +41,7 @@ def seeded(seed: int, stream: int, device: str = "cpu") -> Iterator[None]:
             *(torch.cuda.default_generators[i] for i in gpus),
         ):
             generator.manual_seed(start)
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
             yield
 
 
@@ -170,9 +170,11 @@ class Trainer:
         return logits
 
     def _diverged(self, epoch: int, sign: str) -> DivergenceError:
+        cooling = " Or change --cooling." if self._cooling and epoch > 1 else ""
         return DivergenceError(
             f"Training diverged in epoch {epoch}: {sign}. Start again with --restart and a lower "
             f"--learning-rate (it was {self._settings.learning_rate:g}), or with a longer --warmup."
+            + cooling
         )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
+from ...models.bundle import MANIFEST
 from ...models.errors import SettingsError
 from ...models.io.folders import write_file
 from ...models.networks import CHECKPOINT_FILE, DESCRIPTION_FILE
@@ -23,7 +24,7 @@ _LOCK_FILE = ".lock"
 _FORMAT_VERSION = 1
 # The description comes first: without it, a folder that is half cleared does not load.
 _NETWORK_FILES = (DESCRIPTION_FILE, WEIGHTS_FILE, GRAPH_FILE)
-_REMEDY = "To start anew, give another --out, or --restart to replace what is there."
+_REMEDY = "Give another --out, or --restart to replace what is there."
 
 
 @contextmanager
@@ -50,14 +51,27 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 class RunFolder:
-    """`choices` is all that makes this run the one it is, by the name that the user knows."""
-
-    def __init__(self, path: Path, choices: dict[str, Any], *, restart: bool) -> None:
-        self._path = path
-        self._choices = json.loads(json.dumps(choices))
+    def __init__(self, path: Path, *, restart: bool) -> None:
+        self._path, self._restart = path, restart
         self._checkpoint = path / CHECKPOINT_FILE
-        self._saved = None if restart else self._read()
+        self._choices: dict[str, Any] = {}
+        self._refuse_other_contents()
+        self._saved = self._read()
         self.history: list[Epoch] = self._saved["history"] if self._saved else []
+
+    def record(self, choices: dict[str, Any]) -> None:
+        """Add to what makes this run the one it is, by the names that the user knows."""
+        self._choices |= json.loads(json.dumps(choices))
+        for name, value in self._choices.items():
+            if self._saved and (earlier := self._saved["choices"].get(name)) != value:
+                # Hashes and long lists would tell the user nothing.
+                change = f" ({earlier}, not {value})" if len(f"{earlier}{value}") < 60 else ""
+                self._give_up(f"{self._path} holds a run that differs in {name}{change}.")
+
+    def allow_at_most(self, epochs: int) -> None:
+        if len(self.history) > epochs:
+            done = len(self.history)
+            self._give_up(f"{self._path} holds {done} epochs, which is more than --epochs.")
 
     def restore(self, trainer: Trainer) -> None:
         if self._saved is None:
@@ -89,13 +103,26 @@ class RunFolder:
         write_file(self._path / HISTORY_FILE, as_lines(self.history).encode())
         write_file(self._path / PLOT_FILE, as_plot(self.history).encode())
 
-    def _read(self) -> dict[str, Any] | None:
-        if not self._checkpoint.exists():
-            names = (*_NETWORK_FILES, HISTORY_FILE, PLOT_FILE)
-            if taken := [name for name in names if (self._path / name).exists()]:
+    def _give_up(self, cause: str) -> None:
+        if not self._restart:
+            raise SettingsError(f"{cause} {_REMEDY}")
+        self._saved, self.history = None, []
+
+    def _refuse_other_contents(self) -> None:
+        if self._checkpoint.exists() or (self._path / DESCRIPTION_FILE).exists():
+            return
+        for name in (*_NETWORK_FILES, HISTORY_FILE, PLOT_FILE, MANIFEST):
+            if (self._path / name).exists():
                 raise SettingsError(
-                    f"{self._path} holds {taken[0]}, but no checkpoint to go on from. {_REMEDY}"
+                    f"{self._path} holds {name}, and is not a training run. Give another --out."
                 )
+
+    def _read(self) -> dict[str, Any] | None:
+        is_finished = (self._path / DESCRIPTION_FILE).exists()
+        # An unfinished run goes on even with --restart, which may be the command that began it.
+        if is_finished and (self._restart or not self._checkpoint.exists()):
+            return self._give_up(f"{self._path} holds a network, but no checkpoint to go on from.")
+        if not self._checkpoint.exists():
             return None
         try:
             with safe_open(self._checkpoint, "pt") as file:
@@ -103,13 +130,5 @@ class RunFolder:
         except (SafetensorError, KeyError, ValueError):
             saved = {}
         if saved.get("format_version") != _FORMAT_VERSION:
-            raise SettingsError(f"{self._checkpoint} is damaged or from a newer release. {_REMEDY}")
-        for name, value in self._choices.items():
-            if (earlier := saved["choices"].get(name)) != value:
-                # Hashes and long lists would tell the user nothing.
-                change = f" ({earlier}, not {value})" if len(f"{earlier}{value}") < 60 else ""
-                raise SettingsError(
-                    f"{self._path} holds a run that differs in {name}{change}. To go on with it, "
-                    f"repeat its command. {_REMEDY}"
-                )
+            return self._give_up(f"{self._checkpoint} is damaged or from a newer release.")
         return saved

@@ -32,6 +32,10 @@ def multiply_all_layers(layers: Sequence[Layer], factor: float) -> None:
         multiply_layer(layer, beta, beta**depth)
 
 
+def has_scales(network: nn.Module) -> bool:
+    return any(hasattr(module, _BUFFER) for module in network.modules())
+
+
 class ActivationScales:
     """The scale s between each layer and the next. All start at 1."""
 

@@ -9,24 +9,35 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...models.errors import SettingsError
+from ...models.engines import open_engine
+from ...models.errors import ModelError, SettingsError
+from ...models.links import class_logits
 from ...models.networks import ARCHITECTURES, build_network
 from ...models.networks.folder import Description, save_trained
 from ...models.networks.recipe import Architecture
 from ...models.networks.weights import input_channels
 from ...models.preprocessing import Preprocessing
 from ..data import ClassList, Dataset
+from ..data.labels import ClassFinder
 from ..progress import log
-from ..sources.convert import convert
+from ..sources.convert import convert, probe_images
 from ..sources.export import ScoresOnly, export_onnx, run_module
 from ..sources.load import open_torch_source
+from ..sources.matching import agree
 from ..sources.settings import settle_preprocessing
-from ..sources.torch_source import TorchSource
+from ..sources.torch_source import TorchSource, located
+from ..sources.trained import described_by_folder
 from .classifier import Classifier
+from .exactness import centred
 from .examples import Examples
 from .from_data import image_form
+from .layers import evaluating
 
 _UNNORMALISED = {"mean": 0, "std": 1}
+_FACTORY_NOTE = (
+    "With no --weights, the factory's network is taken to be new. If it loads trained weights "
+    "itself, give their --size, --mean and --std, and a --learning-rate such as 0.0001."
+)
 
 
 @dataclass(frozen=True)
@@ -47,21 +58,54 @@ class Start:
 
     def classifier(self) -> Classifier:
         """The network with a last layer for the classes."""
-        source, count = self.source, len(self.classes.names)
-        run_module(ScoresOnly(source.module), np.zeros((2, *self.preprocessing.shape), np.float32))
+        source = self.source
+        run_module(ScoresOnly(source.module), probe_images(self.preprocessing))
         classifier = Classifier(source.module, self.preprocessing)
-        same_names = source.classes is None or source.classes.names == self.classes.names
-        if classifier.class_count != count or not same_names:
-            log.info("Giving %s a new last layer for %d classes", source.title, count)
-            classifier.replace_head(count)
-            classifier.head_is_new = self.pretrained
+        self._suit_head(classifier)
         if source.architecture is not None and source.architecture.library == "builtin":
             # A quarter faster. Other code may call view() on its maps, which this would break.
             classifier.to(memory_format=torch.channels_last)  # pyright: ignore[reportCallIssue]
         else:
-            # What `fit` would refuse is refused before the training, not after it.
-            convert(replace(source, classes=None), self.preprocessing.model_dump())
+            self._check_serving(classifier)
         return classifier
+
+    def _suit_head(self, classifier: Classifier) -> None:
+        title, count = self.source.title, len(self.classes.names)
+        rows = _positions(self.classes, self.source.classes)
+        if classifier.class_count == count and rows == list(range(count)):
+            return
+        if classifier.class_count == count and self.source.classes is None:
+            if self.pretrained:
+                log.info("Keeping the last layer. If its order of classes differs, give --classes.")
+        elif rows and len(classifier.head.weight) > 1:
+            log.info("Keeping the %d outputs of %s that name these classes", count, title)
+            classifier.select_outputs(rows)
+        else:
+            log.info("Giving %s a new last layer for %d classes", title, count)
+            classifier.replace_head(count)
+            classifier.head_is_new = self.pretrained
+
+    def _check_serving(self, classifier: Classifier) -> None:
+        """What `fit` would refuse or read otherwise is refused before training, not after it."""
+        pixels = torch.rand(2, *self.preprocessing.shape)
+        try:
+            with evaluating(classifier):
+                ours = centred(classifier(pixels))
+        except RuntimeError as error:
+            raise ModelError(
+                f"{self.source.title} fails with a last layer for {len(self.classes.names)} "
+                f"classes ({located(error)}). Build it for that many in a function of your own, "
+                "and pass --arch file.py:factory."
+            ) from error
+        served = convert(replace(self.source, classes=None), self.preprocessing.model_dump())
+        engine = open_engine(served.backbone, device="cpu", threads=1)
+        features = engine.run(self.preprocessing.normalise(pixels.numpy())).features
+        theirs = centred(torch.from_numpy(class_logits(served.last_layer.logits(features))))
+        if not agree(ours.numpy(), theirs.numpy()):
+            raise ModelError(
+                f"The logits of {self.source.title} cannot be told from what it returns. "
+                "Let it return them, with no softmax or sigmoid."
+            )
 
     def save(self, folder: Path) -> None:
         network, architecture = self.source.module, self.source.architecture
@@ -76,6 +120,17 @@ class Start:
         if architecture is None:
             graph = export_onnx(ScoresOnly(network), self.preprocessing.shape).SerializeToString()
         save_trained(folder, network, description, graph)
+
+
+def _positions(wanted: ClassList, offered: ClassList | None) -> list[int] | None:
+    """Where each wanted class is among the offered ones, if each is there once."""
+    if offered is None:
+        return None
+    if wanted.names == offered.names:
+        return list(range(len(wanted.names)))
+    found = list(map(ClassFinder(offered).find, wanted.names))
+    rows = [each[0] for each in found if len(each) == 1]
+    return rows if len(set(rows)) == len(found) else None
 
 
 @contextmanager
@@ -106,10 +161,10 @@ def open_start(
         return
     if width is not None:
         raise SettingsError("--width is for a built-in network with no --weights. Leave it out.")
-    with open_torch_source(arch, weights) as source:
-        # A factory alone may or may not load weights. It is taken to make a new network.
+    with open_torch_source(arch, weights) as opened:
+        source = described_by_folder(opened)
         pretrained = bool(source.checkpoint or source.libraries)
-        for note in source.notes if pretrained else ():
+        for note in source.notes if pretrained else (_FACTORY_NOTE,):
             log.info("%s", note)
         channels = input_channels(source.module)
         declared = source.preprocessing if pretrained else image_form(dataset) | _UNNORMALISED

@@ -182,21 +182,53 @@ def test_tau_minimises_the_held_out_nll(sharpness, width):
     assert tau_for(sharpness * logits, labels) == pytest.approx(best, rel=0.015)
 
 
+LABELS = torch.arange(400) % 2
+RIGHT = 2.0 * functional.one_hot(LABELS) - 1
+
+
 def test_tau_is_clipped_on_both_sides():
-    labels = torch.arange(100) % 2
-    right = 0.01 * functional.one_hot(labels).float()
-    assert tau_for(right, labels) == 10
-    assert tau_for(-100 * right, labels) == 0.1
-    assert tau_for(-100 * right, labels, limits=(0.5, 2)) == 0.5
-    assert tau_for(0 * right, labels) == 1
+    mostly_right = torch.cat([RIGHT[:320], -RIGHT[320:]])
+    assert tau_for(0.01 * RIGHT, LABELS) == 10
+    assert tau_for(8 * mostly_right, LABELS) == 0.1
+    assert tau_for(2 * mostly_right, LABELS, limits=(0.5, 2)) == 0.5
+    assert tau_for(0 * RIGHT, LABELS) == 1
+
+
+def test_epochs_at_chance_halve_the_logits_once_and_no_more():
+    cooling = Cooling(nn.Linear(2, 2), torch.ones(1, 2))
+    assert [cooling.step(-RIGHT, LABELS) for _ in range(3)] == [0.5, 1, 1]
+    assert cool_by(cooling, 0.2) == pytest.approx(0.2, rel=0.01)
+    assert cooling.step(-RIGHT, LABELS) == 0.5
 
 
 def test_a_perfect_held_out_set_does_not_sharpen_the_logits_for_ever():
-    labels = torch.arange(100) % 2
-    logits = functional.one_hot(labels).float()
+    logits = RIGHT
     for _ in range(30):
-        logits = logits * tau_for(logits, labels)
-    assert logits.softmax(1).max() == pytest.approx(101 / 102, abs=1e-3)
+        logits = logits * tau_for(logits, LABELS)
+    assert logits.softmax(1).max() == pytest.approx(401 / 402, abs=1e-4)
+
+
+def test_a_last_layer_of_zeros_does_not_hide_the_activations():
+    network, inputs = chain([3, 4, 4, 2], nn.Tanh, 0)
+    for parameter in network[-1].parameters():
+        nn.init.zeros_(parameter)
+    cooling = Cooling(network, inputs, "distributed")
+    assert not network(inputs).any()
+    nn.init.normal_(network[-1].weight)
+    before = network(inputs)
+    torch.testing.assert_close(before * cool_by(cooling, 0.2), network(inputs))
+
+
+def test_a_second_cooling_must_wait_for_the_first_to_finish():
+    network, inputs = chain([3, 4, 2], nn.Tanh, 0)
+    first = Cooling(network, inputs, "distributed")
+    cool_by(first, 0.5)
+    before = network(inputs)
+    with pytest.raises(LaplaceServeError, match="already has a Cooling"):
+        Cooling(network, inputs, "distributed")
+    first.finish()
+    Cooling(network, inputs, "distributed")
+    torch.testing.assert_close(network(inputs), before)
 
 
 def tied():
@@ -209,6 +241,7 @@ def tied():
     ("make", "mode", "reason"),
     [
         (lambda: nn.Sequential(nn.Linear(3, 2), nn.Softmax(1)), "last-layer", "no softmax"),
+        (lambda: nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), "last-layer", "or norm"),
         (tied, "distributed", "shared.*Use last-layer"),
         (tied, "periodic", "shared.*Use last-layer"),
         (nn.Identity, "last-layer", "no torch.nn.Linear"),
@@ -227,9 +260,11 @@ def test_a_network_that_cannot_be_cooled_exactly_is_refused_and_left_alone(make,
 @pytest.mark.parametrize(
     ("logits", "labels", "reason"),
     [
-        (torch.ones(3, 2), [0, 1], "one class index for each"),
+        (torch.ones(3, 2), [0, 1], "a row of logits for each"),
         (torch.ones(2, 2), [0, 2], "from 0 to 1"),
         (torch.ones(2, 2), [0, -100], "from 0 to 1"),
+        (torch.ones(2, 2) / 2, [0, 1], "probabilities"),
+        ([torch.ones(2, 2), torch.ones(1, 2)], [0, 1, 1], "not a tensor"),
         (torch.ones(2, 2) / 0, [0, 1], "NaN or infinity"),
     ],
 )

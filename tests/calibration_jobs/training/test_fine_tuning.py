@@ -31,6 +31,12 @@ def softmax():
 def sigmoid():
     return Net(1, nn.Sigmoid())
 
+def times_ten():
+    return Net(3, lambda logits: 10 * logits)
+
+def tempered_softmax():
+    return Net(3, lambda logits: (10 * logits).softmax(1))
+
 def several_sigmoids():
     return Net(7, nn.Sigmoid())
 """
@@ -81,6 +87,9 @@ def test_a_factorys_folder_needs_none_of_its_code(factory, stripes, fitted, tmp_
     assert history[-1]["val_accuracy"] > 0.7
     with pytest.raises(LaplaceServeError, match=r"--weights .*weights\.safetensors"):
         train(tmp_path / "run", **options, out=tmp_path / "more")
+    options |= {"weights": tmp_path / "run" / "weights.safetensors", "learning_rate": 1e-9}
+    more = train(f"{factory}:softmax", **options | {"epochs": 1}, out=tmp_path / "more")
+    assert more[0]["val_nll"] == pytest.approx(history[-1]["val_nll"], rel=1e-3)
     shutil.rmtree(factory.parent)
     manifest = fitted(tmp_path / "run", history)
     assert (manifest.name, manifest.classes) == ("run", CLASSES)
@@ -97,20 +106,28 @@ def test_a_binary_network_keeps_its_single_logit(factory, fitted, tmp_path):
     fitted(tmp_path / "run", history, **data)
 
 
-def test_what_fit_would_refuse_is_refused_before_training(factory, stripes, tmp_path):
-    with pytest.raises(LaplaceServeError, match="multi-label"):
-        train(f"{factory}:several_sigmoids", **stripes, epochs=1, out=tmp_path / "run")
+def test_what_follows_the_last_layer_is_trained_as_it_is_served(factory, stripes, fitted, tmp_path):
+    options = {"epochs": 1, "cooling": "last-layer", "out": tmp_path / "run"}
+    fitted(tmp_path / "run", train(f"{factory}:times_ten", **stripes, **options))
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("several_sigmoids", "multi-label"), ("tempered_softmax", "no softmax")]
+)
+def test_what_fit_would_read_otherwise_is_refused_first(name, reason, factory, stripes, tmp_path):
+    with pytest.raises(LaplaceServeError, match=reason):
+        train(f"{factory}:{name}", **stripes, epochs=1, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
-def test_a_trained_folder_keeps_its_head_only_for_the_same_classes(stripes, tmp_path):
+def test_a_trained_folder_keeps_its_outputs_only_for_classes_that_it_knows(stripes, tmp_path):
     options = stripes | {"batch_size": 16}
     first = train(
         "lenet", **options, width=4, epochs=6, learning_rate=0.005, out=tmp_path / "first"
     )
     options |= {"epochs": 1, "learning_rate": 1e-9}
-    same = train(tmp_path / "first", **options, out=tmp_path / "same")
-    other = train(tmp_path / "first", **options, classes=CLASSES[::-1], out=tmp_path / "other")
+    same = train(tmp_path / "first", **options, classes=CLASSES[::-1], out=tmp_path / "same")
+    other = train(tmp_path / "first", **options, classes=[*CLASSES, "new"], out=tmp_path / "other")
     assert same[0]["val_nll"] == pytest.approx(first[-1]["val_nll"], rel=1e-4)
     assert first[-1]["val_nll"] < 0.9
-    assert other[0]["val_nll"] == pytest.approx(np.log(3), abs=0.05)
+    assert other[0]["val_nll"] == pytest.approx(np.log(4), abs=0.05)

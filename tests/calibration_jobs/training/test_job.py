@@ -1,5 +1,6 @@
 import json
 import logging
+import shutil
 
 import numpy as np
 import pytest
@@ -99,7 +100,11 @@ def test_a_run_that_was_cut_short_ends_as_a_whole_one(
             train(**options, out=tmp_path / "cut")
     with pytest.raises(LaplaceServeError, match="has not finished"):
         fit(tmp_path / "cut", **stripes, out=tmp_path / "bundle")
-    assert train(**options, out=tmp_path / "cut") == whole
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Trainer, "run_epoch", lambda self, epoch: epoch > 1 and run_epoch(self, epoch)
+        )
+        assert train(**options, out=tmp_path / "cut", restart=True) == whole
     assert weights(tmp_path / "cut") == weights(tmp_path / "whole")
 
 
@@ -118,8 +123,10 @@ def test_a_finished_run_is_kept_extended_or_replaced_only_as_asked(stripes, tmp_
     refused = [
         ({"seed": 3}, r"--seed \(0, not 3\)"),
         ({"epochs": 1}, "more than --epochs"),
-        ({"val": stripes["data"]}, "differs in --val"),
+        ({"val": stripes["data"]}, "differs in the images of --val"),
         ({"size": 20}, "differs in the preprocessing"),
+        ({"arch": tmp_path, "width": None, "restart": True}, "which this run starts from"),
+        ({"weights": tmp_path / "weights.safetensors", "restart": True}, "starts from"),
         ({"restart": True, "learning_rate": 1e6}, "diverged in epoch 1"),
     ]
     for change, reason in refused:
@@ -139,6 +146,14 @@ def test_a_finished_run_is_kept_extended_or_replaced_only_as_asked(stripes, tmp_
     with pytest.raises(LaplaceServeError, match="no checkpoint to go on from"):
         train(**options)
     assert len(train(**options | {"epochs": 1, "restart": True})) == 1
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "manifest.json"])
+def test_other_peoples_files_are_never_replaced(name, stripes, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(LaplaceServeError, match="is not a training run"):
+        train(**stripes, **SMALL, out=tmp_path, restart=True)
+    assert (tmp_path / name).read_text() == "mine"
 
 
 def test_two_runs_cannot_share_a_folder(stripes, tmp_path):
@@ -203,6 +218,8 @@ def test_class_folders_of_grey_files_need_no_settings(fitted, tmp_path, caplog):
     finally:
         logger.removeHandler(caplog.handler)
     assert "0-cut.png" in caplog.text
+    copied = shutil.copytree(data["data"], tmp_path / "copy", copy_function=shutil.copy)
+    assert train(**data | {"data": copied}, **SMALL, out=tmp_path / "run") == history
     manifest = fitted(tmp_path / "run", history, **data)
     assert manifest.classes == tuple(names)
     assert manifest.preprocessing.shape == (1, 32, 64)
