@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -13,6 +14,7 @@ from ..models.manifest import Manifest
 from .fitting import fit
 from .progress import log
 
+_TRAINING: dict[str, Any] = {"epochs": 4, "learning_rate": 0.01, "warmup": 1}
 _PARTS = {"train": slice(0, 3000), "val": slice(3000, 4500), "test": slice(4500, None)}
 _CLASSES = [str(digit) for digit in range(10)]
 _MARKER = ".laplace-serve-demo"
@@ -48,7 +50,7 @@ def _train_and_fit(folder: Path, bundle: Path, device: str) -> None:
         np.savez(folder / f"{name}.npz", images=images[rows], labels=labels[rows], classes=_CLASSES)
 
     trained, data = folder / "network", (folder / "train.npz", folder / "val.npz")
-    train("resnet8", *data, out=trained, device=device, epochs=4, learning_rate=0.01, warmup=1)
+    train("resnet8", *data, out=trained, device=device, restart=True, **_TRAINING)
     fit(trained, *data, out=bundle, name="digits", device=device, cache=folder / "features")
 
 

@@ -3,8 +3,8 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ import torch
 from ...models.arrays import Ints
 from ...models.engines.devices import available_cpus, parse_device
 from ...models.engines.pytorch import check_cuda
-from ...models.errors import DataError, DeviceError, ModelError, SettingsError
+from ...models.errors import DataError, SettingsError
+from ...models.networks import ARCHITECTURES
 from ...models.networks.folder import WEIGHTS_FILE
 from ...models.networks.weights import serialise_weights
 from .. import holdout, options
@@ -22,7 +23,7 @@ from ..data import ClassList, Dataset, class_indices, open_dataset
 from ..data.stores import check_local
 from ..options import PathLike, optional_path
 from ..progress import log
-from ..sources.torch_source import located
+from . import faults
 from .examples import Examples, read_examples
 from .from_data import classes_of
 from .history import Epoch
@@ -68,7 +69,7 @@ def train(
     class_list, labels = _labels(datasets, options.class_list(classes))
 
     with ExitStack() as stack:
-        stack.enter_context(_speaking_of_arch())
+        stack.enter_context(faults.explained())
         stack.enter_context(claimed(folder))
         stack.enter_context(seeded(chosen.seed, 0))
         start = stack.enter_context(
@@ -100,7 +101,7 @@ def train(
             *(start.source.title, len(training), len(class_list.names), device),
             *(chosen.optimizer, chosen.learning_rate, chosen.schedule),
         )
-        with _faults_explained():
+        with faults.blamed_on_the_network():
             trainer = Trainer(classifier, training, validation, chosen, device)
             run.restore(trainer)
             _run_epochs(trainer, run, chosen.epochs)
@@ -147,6 +148,8 @@ def _labels(datasets: list[Dataset], given: ClassList | None) -> tuple[ClassList
 
 
 def _check_apart(folder: Path, arch: PathLike, weights: PathLike | None) -> None:
+    if weights is None and arch in ARCHITECTURES:
+        return
     start = Path(weights or arch).expanduser()
     if start.exists() and start.resolve() in (folder.resolve(), folder.resolve() / WEIGHTS_FILE):
         raise SettingsError(
@@ -166,30 +169,6 @@ def _run_epochs(trainer: Trainer, run: RunFolder, epochs: int) -> None:
             *(number, epochs, epoch["train_loss"], 100 * epoch["val_accuracy"]),
             *(epoch["val_ece"], epoch["tau"], time.monotonic() - began),
         )
-
-
-@contextmanager
-def _speaking_of_arch() -> Iterator[None]:
-    """The readers of networks word their remedies for `fit`."""
-    try:
-        yield
-    except ModelError as error:
-        raise ModelError(str(error).replace("--model ", "--arch ")) from error
-
-
-@contextmanager
-def _faults_explained() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError, ValueError, TypeError, AssertionError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error):
-            raise DeviceError(
-                "Training ran out of memory. Lower --batch-size or --size."
-            ) from error
-        raise ModelError(
-            f"The network failed in training with {located(error)}. Check that it takes batches "
-            "of this --batch-size and --size in training mode, and has weights to train."
-        ) from error
 
 
 def _warn_if_nothing_was_learnt(last: Epoch, validation: Examples, settings: TrainSettings) -> None:

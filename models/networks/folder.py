@@ -1,5 +1,6 @@
 """The folder that holds a trained network: its weights, and a description in JSON."""
 
+from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,7 +43,7 @@ def save_trained(
 def read_description(folder: Path) -> Description:
     path = folder / DESCRIPTION_FILE
     try:
-        return Description.model_validate_json(path.read_bytes())
+        return Description.model_validate_json(path.read_bytes().removeprefix(BOM_UTF8))
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
     except ValidationError as error:

@@ -14,8 +14,8 @@ def test_a_killed_run_goes_on_and_the_command_that_it_prints_fits_it(tmp_path):
     toy = write_toy(tmp_path)
     options = {"arch": "lenet", "data": toy["data"], "val": toy["val"], "epochs": EPOCHS}
     words = ["train", *map(str, flags(options | {"width": 4, "cooling": "last-layer"}))]
-    words += ["--out", "my run"]
-    history = tmp_path / "my run" / "history.jsonl"
+    words += ["--out", "lenet"]
+    history = tmp_path / "lenet" / "history.jsonl"
     with subprocess.Popen([COMMAND, *words], cwd=tmp_path, stderr=subprocess.DEVNULL) as first:
         try:
             wait_until(history.exists)

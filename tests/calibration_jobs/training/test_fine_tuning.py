@@ -37,6 +37,9 @@ def times_ten():
 def tempered_softmax():
     return Net(3, lambda logits: (10 * logits).softmax(1))
 
+def frozen():
+    return Net(3, nn.Identity()).requires_grad_(False)
+
 def several_sigmoids():
     return Net(7, nn.Sigmoid())
 """
@@ -112,9 +115,14 @@ def test_what_follows_the_last_layer_is_trained_as_it_is_served(factory, stripes
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("several_sigmoids", "multi-label"), ("tempered_softmax", "no softmax")]
+    ("name", "reason"),
+    [
+        ("several_sigmoids", "multi-label"),
+        ("tempered_softmax", "no softmax"),
+        ("frozen", "has weights to train"),
+    ],
 )
-def test_what_fit_would_read_otherwise_is_refused_first(name, reason, factory, stripes, tmp_path):
+def test_a_network_that_cannot_work_is_refused_at_once(name, reason, factory, stripes, tmp_path):
     with pytest.raises(LaplaceServeError, match=reason):
         train(f"{factory}:{name}", **stripes, epochs=1, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()

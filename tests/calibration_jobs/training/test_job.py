@@ -169,6 +169,7 @@ def test_two_runs_cannot_share_a_folder(stripes, tmp_path):
         ({"coling": "none"}, "Did you mean 'cooling'"),
         ({"warmup": 500}, "--warmup counts epochs"),
         ({"cooling_period": 3}, "is for --cooling periodic"),
+        ({"arch": "mlp", "width": 10**12}, "out of memory"),
         ({"size": 8}, "needs 16 pixels"),
         ({"arch": "resnet8"}, "--width is for"),
         ({"arch": "lenett", "width": None}, "lenet"),
