@@ -137,7 +137,9 @@ def _share_of_copies(fit: Rows, validation: Rows) -> float:
     found = fit.tally("Looking for validation images in --data", partial(_Nearest, sample))
     among_sample = _squared_distances(found.sample, found.sample)
     np.fill_diagonal(among_sample, np.inf)
-    return float(np.mean(found.distances <= 0.2**2 * np.median(among_sample.min(axis=1))))
+    spacing = among_sample.min(axis=1)
+    # In a tight class, such as handwritten ones, different images lie close too.
+    return float(np.mean(found.distances <= 0.2**2 * np.minimum(spacing, np.median(spacing))))
 
 
 class _Guesses:

@@ -21,7 +21,7 @@ _MOST_SPREAD = 1e4
 _GAIN_BY_CHANCE = 1.92
 # The least product of τ over a stretch of epochs that do no better than that.
 _LEAST_BY_CHANCE = 0.5
-_STATE = ("steps", "pending", "spread", "by_chance")
+_STATE = ("steps", "pending", "spread", "by_chance", "norm")
 
 
 class Cooling:
@@ -67,6 +67,7 @@ class Cooling:
         elif not scales_cancel(network, example, self._layers):
             self._scales = ActivationScales(self._layers)
         self._prove(network, example)
+        self._norm = self._last_norm()  # as the latest spread left it
 
     def step(self, logits: Tensor, labels: Tensor) -> float:
         """Multiply the network's logits by the τ that suits these held-out ones, and return τ."""
@@ -97,11 +98,19 @@ class Cooling:
 
     def _spread_pending(self) -> None:
         factor, self._pending = self._pending, 1.0
+        if self._mode == "periodic" and self._norm > 0:
+            # Training undoes much of each τ. Taking out more than the last layer still holds
+            # would blow it up, and the next steps would wreck the shrunken layers below it.
+            factor = sorted((factor, self._last_norm() / self._norm, 1.0))[1]
         if self._scales is not None:
             total = min(max(self._spread * factor, 1 / _MOST_SPREAD), _MOST_SPREAD)
             factor, self._spread = total / self._spread, total
         multiply_layer(self._layers[-1], 1 / factor, 1 / factor)
         self._multiply_all(factor)
+        self._norm = self._last_norm()
+
+    def _last_norm(self) -> float:
+        return self._layers[-1].weight.detach().norm().item()
 
     def _multiply_all(self, factor: float) -> None:
         multiply_all_layers(self._layers, factor)

@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 
 from laplace_serve.calibration_jobs import fit
+from laplace_serve.calibration_jobs.advice import _share_of_copies
 from laplace_serve.calibration_jobs.holdout import hold_out
+from laplace_serve.calibration_jobs.rows import Rows
 from laplace_serve.models import LaplaceServeError, Predictor
+from laplace_serve.models.arrays import Activations
 from laplace_serve.models.engines.onnx_runtime import OnnxRuntimeEngine
 from support.toy import CLASSES, png, toy_images, toy_logits, write_toy
 
@@ -96,6 +99,16 @@ def test_unreadable_files_are_skipped_and_listed_without_shifting_labels(
 def test_a_wrong_class_order_is_called_near_chance(arguments):
     warnings = fit(**arguments, classes=CLASSES[1:] + CLASSES[:1]).validation.warnings
     assert any("near chance" in warning for warning in warnings)
+
+
+def test_images_of_a_tight_class_are_not_called_copies():
+    def rows(seed, count):
+        features = np.random.default_rng(seed).normal(size=(count, 16))
+        features[::10] *= 0.05
+        return Rows.of(Activations(features, features[:, :0]))
+
+    assert _share_of_copies(rows(0, 3000), rows(1, 200)) == 0
+    assert _share_of_copies(rows(0, 3000), rows(0, 200)) == 1
 
 
 def test_near_copies_of_fit_images_are_called_training_images(arguments, tmp_path):

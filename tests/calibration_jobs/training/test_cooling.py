@@ -144,6 +144,18 @@ def test_periodic_cooling_moves_the_factor_out_of_the_last_layer_at_each_period(
     assert growth() == pytest.approx([beta, beta, beta * third])
 
 
+@pytest.mark.parametrize(("regrowth", "spread"), [(2, 0.4), (10, 1), (0.5, 0.2)])
+def test_periodic_cooling_spreads_only_what_training_has_not_undone(regrowth, spread):
+    network, inputs = chain([3, 4, 2], nn.ReLU, 0)
+    first = network[0].weight.clone()
+    cooling = Cooling(network, inputs, "periodic", period=2)
+    cool_by(cooling, 0.5)
+    network[-1].weight.data *= regrowth
+    before = network(inputs)
+    torch.testing.assert_close(before * cool_by(cooling, 0.4), network(inputs))
+    torch.testing.assert_close(network[0].weight, spread**0.5 * first, rtol=2e-3, atol=0)
+
+
 def test_scales_are_saved_with_the_weights_and_a_plain_network_refuses_them():
     network, inputs = chain([3, 4, 4, 2], nn.Tanh, 0)
     cool_by(Cooling(network, inputs, "distributed"), 0.3)
