@@ -41,6 +41,8 @@ def main() -> None:
             continue
         each.add_argument("data", type=Path, help="the folder with small/ and checkpoints/")
         each.add_argument("--full", action="store_true", help="the full size; downloads data")
+        if name != "cooling":
+            each.add_argument("--post-hoc", action="store_true", help="leave out CEDA and ACET")
         each.add_argument("--seeds", type=_count, default=3, help="default: %(default)s")
         each.add_argument("--jobs", type=_count, default=2, help="networks to train at once")
         each.add_argument("--device", default="auto", help="auto, cpu or cuda[:N]")

@@ -103,10 +103,11 @@ def _train_and_score(
 ) -> tuple[Results, list[str]]:
     epochs = options.epochs or (_PAPER_EPOCHS if options.full else _REDUCED_EPOCHS)
     common = recipe | _TRAINING | {"data": data.train, "val": data.val, "epochs": epochs}
+    objectives = ["plain"] if options.post_hoc else ["acet", "ceda", "plain"]  # the longest first
     costly_seeds = options.seeds if options.full else 1
     runs = {
         folder / f"{objective}-{seed}": common | {"objective": objective, "seed": seed}
-        for objective in ("acet", "ceda", "plain")  # the longest first
+        for objective in objectives
         for seed in range(options.seeds if objective == "plain" else costly_seeds)
     }
     results: Results = defaultdict(list)

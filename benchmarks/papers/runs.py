@@ -31,6 +31,7 @@ class Options:
     epochs: int | None = None
     full: bool = False
     centred: bool = False
+    post_hoc: bool = False
     seeds: int = 3
     jobs: int = 2
     device: str = "auto"
