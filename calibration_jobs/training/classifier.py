@@ -11,13 +11,18 @@ from .layers import Layer, evaluating, layers_in_order
 _NEW_HEAD_DEVIATION = 1e-3
 
 
+def as_class_logits(logits: Tensor) -> Tensor:
+    """A single logit f becomes [0, f]."""
+    return nn.functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
 class Classifier(nn.Module):
     """If the network ends in a softmax or a sigmoid, the logits are read before it."""
 
     def __init__(self, network: nn.Module, preprocessing: Preprocessing) -> None:
         super().__init__()
         self.network = network
-        self.head_is_new = False  # on a body that has been trained
+        self.head_is_new = False
         self._statistics = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
         example = torch.zeros(2, *preprocessing.shape)
         head = layers_in_order(network, example)[-1]
@@ -43,6 +48,7 @@ class Classifier(nn.Module):
         count = len(self.head.weight) if class_count == self.class_count else class_count
         weight = _NEW_HEAD_DEVIATION * torch.randn(count, *self.head.weight.shape[1:])
         self._set_head(weight, torch.zeros(count))
+        self.head_is_new = True
 
     def select_outputs(self, rows: list[int]) -> None:
         weight, bias = self.head.weight, self.head.bias
@@ -56,8 +62,7 @@ class Classifier(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         mean, std = (values.to(pixels.device).view(-1, 1, 1) for values in self._statistics)
         of_head, of_network = self._run((pixels - mean) / std)
-        logits = of_head if self._gives_probabilities else of_network
-        return nn.functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+        return as_class_logits(of_head if self._gives_probabilities else of_network)
 
     def _run(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         outputs: list[Tensor] = []

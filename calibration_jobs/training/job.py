@@ -28,6 +28,7 @@ from .examples import Examples, read_examples
 from .from_data import classes_of
 from .history import Epoch
 from .loop import Trainer, seeded
+from .new_head import fit_head
 from .run_folder import RunFolder, claimed
 from .settings import TrainSettings
 from .start import open_start
@@ -102,6 +103,8 @@ def train(
             *(chosen.optimizer, chosen.learning_rate, chosen.schedule),
         )
         with faults.blamed_on_the_network():
+            if start.pretrained and classifier.head_is_new and not run.history:
+                fit_head(classifier, training, chosen.batch_size, device)
             trainer = Trainer(classifier, training, validation, chosen, device)
             run.restore(trainer)
             _run_epochs(trainer, run, chosen.epochs)

@@ -24,8 +24,6 @@ from .schedules import rate_share
 from .settings import TrainSettings
 
 _MOMENTUM = 0.9
-# A new last layer has everything to learn, and the layers below it little.
-_NEW_HEAD_BOOST = 10
 # Times the loss of guessing. Ordinary spikes stay far below it.
 _DIVERGED = 1000
 
@@ -133,8 +131,7 @@ class Trainer:
         settings, count = self._settings, self._steps_an_epoch
         steps, warmup = settings.epochs * count, round(settings.warmup * count)
         rate = settings.learning_rate * rate_share(settings.schedule, step, steps, warmup)
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate * group["boost"]
+        self._optimizer.param_groups[0]["lr"] = rate
 
     def _step(self, rows: np.ndarray, epoch: int) -> list[float]:
         pixels, labels = self._train.batch(rows, self._device)
@@ -179,12 +176,7 @@ class Trainer:
 
 
 def _optimizer(classifier: Classifier, settings: TrainSettings) -> torch.optim.Optimizer:
-    head = list(classifier.head.parameters())
-    rest = [each for each in classifier.parameters() if all(each is not own for own in head)]
-    groups = [
-        {"params": rest, "boost": 1},
-        {"params": head, "boost": _NEW_HEAD_BOOST if classifier.head_is_new else 1},
-    ]
+    parameters = classifier.parameters()
     if settings.optimizer == "adam":
-        return torch.optim.Adam(groups, weight_decay=settings.weight_decay)
-    return torch.optim.SGD(groups, momentum=_MOMENTUM, weight_decay=settings.weight_decay)
+        return torch.optim.Adam(parameters, weight_decay=settings.weight_decay)
+    return torch.optim.SGD(parameters, momentum=_MOMENTUM, weight_decay=settings.weight_decay)

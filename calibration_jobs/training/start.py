@@ -83,7 +83,6 @@ class Start:
         else:
             log.info("Giving %s a new last layer for %d classes", title, count)
             classifier.replace_head(count)
-            classifier.head_is_new = self.pretrained
 
     def _check_serving(self, classifier: Classifier) -> None:
         """What `fit` would refuse or read otherwise is refused before training, not after it."""

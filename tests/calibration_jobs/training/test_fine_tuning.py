@@ -135,7 +135,9 @@ def test_a_trained_folder_keeps_its_outputs_only_for_classes_that_it_knows(strip
     )
     options |= {"epochs": 1, "learning_rate": 1e-9}
     same = train(tmp_path / "first", **options, classes=CLASSES[::-1], out=tmp_path / "same")
-    other = train(tmp_path / "first", **options, classes=[*CLASSES, "new"], out=tmp_path / "other")
+    other = train(tmp_path / "first", **options, classes=["new", *CLASSES], out=tmp_path / "other")
     assert same[0]["val_nll"] == pytest.approx(first[-1]["val_nll"], rel=1e-4)
     assert first[-1]["val_nll"] < 0.9
-    assert other[0]["val_nll"] == pytest.approx(np.log(4), abs=0.05)
+    # At this rate the steps do nothing, so the new last layer must have started well.
+    assert other[0]["val_accuracy"] > first[-1]["val_accuracy"] - 0.05
+    assert other[0]["val_nll"] != pytest.approx(first[-1]["val_nll"], rel=1e-3)
