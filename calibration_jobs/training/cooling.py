@@ -58,7 +58,7 @@ class Cooling:
         self._steps = 0
         self._pending = 1.0  # in the last layer, and due to be spread
         self._spread = 1.0  # over all layers so far
-        self._by_chance = 1.0
+        self._by_chance = 1.0  # over the latest stretch of epochs that did not beat guessing
         self._finished = False
         self._layers = layers_in_order(network, example)
         self._scales: ActivationScales | None = None
@@ -101,9 +101,9 @@ class Cooling:
         if self._mode == "periodic" and self._norm > 0:
             # Training undoes much of each τ. Taking out more than the last layer still holds
             # would blow it up, and the next steps would wreck the shrunken layers below it.
-            factor = sorted((factor, self._last_norm() / self._norm, 1.0))[1]
+            factor = _between(self._last_norm() / self._norm, factor, 1.0)
         if self._scales is not None:
-            total = min(max(self._spread * factor, 1 / _MOST_SPREAD), _MOST_SPREAD)
+            total = _between(self._spread * factor, 1 / _MOST_SPREAD, _MOST_SPREAD)
             factor, self._spread = total / self._spread, total
         multiply_layer(self._layers[-1], 1 / factor, 1 / factor)
         self._multiply_all(factor)
@@ -147,6 +147,10 @@ class Cooling:
         raise ModelError(
             f"{self._mode.capitalize()} Cooling would not scale this network's logits. {cause}"
         )
+
+
+def _between(value: float, one_end: float, other_end: float) -> float:
+    return sorted((value, one_end, other_end))[1]
 
 
 def _likelihood(logits: Tensor, labels: Tensor) -> Likelihood:
