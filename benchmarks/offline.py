@@ -27,11 +27,12 @@ from laplace_serve.models.bundle import read_manifest
 from laplace_serve.models.engines import Engine, available_cpus, open_engine
 from laplace_serve.models.pipeline import Pace
 
+from .markdown import table
 from .serving.arguments import add_networks, parser_for, positive
 from .serving.bare import BareEngine, Layout
 from .serving.contenders import BARE, settings_of
 from .serving.networks import Network, prepare, show_progress
-from .serving.report import spread, table, verdict
+from .serving.report import spread, verdict
 from .uncertainty.workloads import RECIPES
 
 IMAGES = {"resnet20": 2000, "resnet18": 100}

@@ -19,10 +19,11 @@ from laplace_serve.calibration_jobs.data import open_dataset
 from laplace_serve.calibration_jobs.progress import progress
 from laplace_serve.models import Predictor
 
+from .markdown import table
 from .serving.arguments import parser_for, positive
 from .serving.networks import prepare, show_progress
 from .serving.plain import Plain
-from .serving.report import table, verdict
+from .serving.report import verdict
 
 # The smaller is the worst case for agreement: the least that is still decoded at an eighth.
 SIZES = ((4000, 3000), (3352, 2514))

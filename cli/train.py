@@ -6,7 +6,6 @@ import typer
 from ..models.choices import Augmentation, CoolingMode, Objective, Optimizer, Schedule
 from ..models.networks import ARCHITECTURES
 from .options import (
-    DATA_FORMS,
     Device,
     PerChannel,
     Preprocess,
@@ -28,7 +27,9 @@ def train(
             "hf:REPOSITORY, file.py:factory or a trained network's folder."
         ),
     ],
-    data: Annotated[Path, typer.Option(help=f"Labelled training images: {DATA_FORMS}.")],
+    data: Annotated[
+        Path, typer.Option(help="Training images: class folders, a CSV with labels, or an .npz.")
+    ],
     val: Annotated[Path, typer.Option(help="Labelled images to validate and cool on.")],
     epochs: Annotated[int, typer.Option(help="Passes over the training images, in all.")],
     out: Annotated[Path, typer.Option(help="The folder to write. The same command resumes it.")],

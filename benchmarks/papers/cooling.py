@@ -16,9 +16,10 @@ from laplace_serve.calibration_jobs.training.history import Epoch
 from laplace_serve.models.choices import Schedule
 from laplace_serve.models.links import softmax
 
+from ..markdown import table
 from . import sets
 from .runs import Options, logits_on, train_all
-from .tables import beside, diverged, over_seeds, table
+from .tables import beside, diverged, over_seeds
 
 _MODES = {
     "none": "#555555",

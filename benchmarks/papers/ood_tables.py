@@ -5,17 +5,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.metrics import roc_auc_score
 
 from laplace_serve.calibration_jobs import fit
+from laplace_serve.calibration_jobs.evaluation.measures import auroc
 from laplace_serve.calibration_jobs.sources import load_network
 from laplace_serve.models import Predictor
 from laplace_serve.models.arrays import Floats
 from laplace_serve.models.links import softmax
 
+from ..markdown import table
+from ..uncertainty.workloads import RECIPES
 from . import sets
 from .runs import Options, logits_on, outputs_on, train_all
-from .tables import beside, diverged, over_seeds, table
+from .tables import beside, diverged, over_seeds
 
 _TEST, _NOISE = "test set", "uniform noise"
 _PAPER_METHODS = ("MAP", "CEDA", "ACET", "Temperature scaling", "LLLA")
@@ -78,13 +80,8 @@ def run_cifar(options: Options) -> str:
     images = _images(data, sets.cifar_outliers(options))
     if options.full:
         return _report("CIFAR-10", data, *_train_and_score(_RESNET, data, images, folder, options))
-    source = {
-        "model": "resnet20",
-        "weights": options.data / "checkpoints" / "resnet20-12fca82f.th",
-        "size": 32,
-        "mean": (0.485, 0.456, 0.406),
-        "std": (0.229, 0.224, 0.225),
-    }
+    known = RECIPES["resnet20"]
+    source = {"model": known.source, "weights": options.data / known.weights, **known.preprocessing}
     answers = _post_hoc(source, data, images, folder / "resnet20", options)
     return _report("CIFAR-10", data, {method: [each] for method, each in answers.items()}, [])
 
@@ -181,7 +178,8 @@ def _report(title: str, data: sets.Sets, results: Results, notes: list[str]) -> 
                 )
             confidences.append([method, *row])
         row = [
-            cell(_PAPER_AUROC, method, n, [_auroc(s[_TEST], s[n]) for s in seeds]) for n in outliers
+            cell(_PAPER_AUROC, method, n, [auroc(s[_TEST].unusual, s[n].unusual) for s in seeds])
+            for n in outliers
         ]
         aurocs.append([method, *row])
     names = [f"{n}, for {_STANDS_IN_FOR[n]}" if n in _STANDS_IN_FOR else n for n in outliers]
@@ -193,8 +191,3 @@ def _report(title: str, data: sets.Sets, results: Results, notes: list[str]) -> 
             *notes,
         ]
     )
-
-
-def _auroc(usual: Answers, outliers: Answers) -> float:
-    truth = np.repeat([0, 1], [len(usual.unusual), len(outliers.unusual)])
-    return float(roc_auc_score(truth, np.concatenate([usual.unusual, outliers.unusual])))

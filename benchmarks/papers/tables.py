@@ -1,14 +1,9 @@
-"""Figures as Markdown."""
+"""The cells and notes of our tables."""
 
 from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = ["| " + " | ".join(row) + " |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
 def over_seeds(values: Sequence[float], digits: int) -> str:

@@ -22,8 +22,8 @@ from laplace_serve.models.manifest import FitSettings
 from laplace_serve.models.networks import build_network
 from laplace_serve.models.preprocessing import build_preprocessing
 
+from ..markdown import table
 from .runs import Options
-from .tables import table
 from .toy_pictures import NEAR, Panel, confidence_panel, draw, entropy_panel
 
 _CENTRES = {2: [(-1.2, -1.2), (1.2, 1.2)], 4: [(-2, -2), (2, -2), (-2, 2), (2, 2)]}

@@ -1,9 +1,10 @@
 """The figures and the targets, as Markdown."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ..markdown import table
 from .contenders import BARE, OURS, TITLES
 from .rounds import Figures
 
@@ -12,11 +13,6 @@ _THROUGHPUT_TARGETS = {
     "resnet20": {BARE: 0.6, "litserve-torch": 2, "litserve-onnx": 1},
     "resnet18": {BARE: 0.88, "litserve-torch": 1.2, "litserve-onnx": 1},
 }
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def verdict(is_met: bool) -> str:

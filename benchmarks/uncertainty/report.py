@@ -1,8 +1,9 @@
 """Results as Markdown and as JSON values."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from ..markdown import table
 from .running import Results
 from .sets_peer import IMPORT_FAILURE
 from .splits import LAC, LAPLACE, MAP, OURS, PAPER, TEMPERATURE, auroc_on, confidence_on
@@ -42,7 +43,7 @@ def markdown(results: Results) -> str:
             "### AUROC",
             *_detection(results),
             "### Targets",
-            _table(["Target", "Verdict", "Measured"], verdicts),
+            table(["Target", "Verdict", "Measured"], verdicts),
         ]
     )
 
@@ -92,7 +93,7 @@ def _detection(results: Results) -> list[str]:
     return [
         _figures(results, [OURS, PAPER, *ranked], columns),
         *(f"{name} cannot be used: {reason}." for name, reason in results.unusable.items()),
-        _table(["Sets", "Settings chosen", "Best detector", "Its AUROC", "Our margin"], margins),
+        table(["Sets", "Settings chosen", "Best detector", "Its AUROC", "Our margin"], margins),
     ]
 
 
@@ -104,9 +105,4 @@ def _figures(results: Results, methods: Sequence[str], columns: dict[str, tuple[
         return results.summary(method, measure).text(digits) if measured else "–"
 
     rows = ([m, *(cell(m, *column) for column in columns.values())] for m in methods)
-    return _table(["Method", *columns], rows)
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [headings, ["---"] * len(headings), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return table(["Method", *columns], rows)

@@ -1,1 +1,1 @@
-"""Training of torch networks. Its modules import torch, but for `settings` and `history`."""
+"""Training of torch networks. Most of its modules import torch."""
