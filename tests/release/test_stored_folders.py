@@ -1,15 +1,14 @@
 """Folders that `train` wrote in format 1. Every later release must read the same networks."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from laplace_serve.calibration_jobs.sources import load_network
 from laplace_serve.models.engines import open_engine
+from support.release import FIXTURES, RUNS, assert_holds, network_answers, recorded, train
 from support.toy import CLASSES
 
-FIXTURES = Path(__file__).parents[2] / "fixtures"
 LOGITS = json.loads((FIXTURES / "trained-1" / "logits.json").read_text())
 
 
@@ -20,3 +19,19 @@ def test_a_stored_folder_gives_its_logits(name):
     features = open_engine(network.backbone, device="cpu").run(pixels[None]).features
     assert network.last_layer.logits(features)[0] == pytest.approx(LOGITS[name], abs=1e-5)
     assert network.classes.names == CLASSES
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_fit_finds_the_same_network_in_a_folder_of_the_release(stored, tmp_path, name):
+    answers = network_answers(stored, name, tmp_path / "bundle")
+    assert_holds(answers, recorded("answers")["networks"][name])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stopped_run_goes_on_to_the_end_of_an_unbroken_one(stored, name, caplog):
+    with caplog.at_level("INFO", "laplace_serve"):
+        run = train(stored, name, f"stopped/{name}")
+    assert_holds(run, recorded("answers")["runs"][name])
+    # Starting again would end the same.
+    assert "Epoch 3/4" in caplog.text
+    assert "Epoch 2/4" not in caplog.text
