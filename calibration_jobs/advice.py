@@ -10,6 +10,7 @@ from scipy.special import bdtrc, chdtri
 
 from ..models.arrays import Activations, Floats, Ints
 from ..models.backbone import LastLayer
+from ..models.decision import NEVER
 from ..models.head import Head, decide
 from ..models.manifest import FitSettings
 from .head_fit import HeldOut
@@ -27,6 +28,7 @@ _TRAINING_HARM = (
 def validation_warnings(
     held_out: HeldOut, settings: FitSettings, classes: Sequence[str]
 ) -> Iterator[str]:
+    yield from _unproven_promise(held_out, settings.max_error)
     count, accuracy = len(held_out.labels), float(held_out.after.correct.mean())
     chance = 1 / len(classes)
     if accuracy < chance + max(
@@ -63,6 +65,21 @@ def training_image_warnings(
             f"{held_out.after.correct.mean():.1%} of them right, and finds them no harder than "
             f"--data. {_TRAINING_HARM}"
         )
+
+
+def _unproven_promise(held_out: HeldOut, max_error: float | None) -> Iterator[str]:
+    ranking = held_out.ranking
+    if max_error is None or ranking.threshold(max_error) != NEVER:
+        return
+    if (needed := ranking.images_to_prove(max_error)) is None:
+        cause = "even the most confident answers are wrong that often. Check the labels"
+    else:
+        rounded = round(needed, 2 - len(str(needed)))
+        cause = f"at the error rates seen there, that takes about {rounded} images. Add some"
+    yield (
+        f"Every image will go to review. The {ranking.images} validation images cannot prove "
+        f"--max-error {max_error:g}: {cause}, or allow more errors."
+    )
 
 
 def _overflagged_classes(

@@ -5,8 +5,10 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 import PIL
@@ -14,21 +16,43 @@ import safetensors.numpy
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
-from ..models.arrays import Activations, Ints
+from ..models.arrays import Activations, Floats, Ints
 from ..models.engines import Engine
 from ..models.errors import DataError, ImageError, SettingsError
+from ..models.ood.pixel_statistics import measure_pixels
 from ..models.pipeline import Batch, Pace, run_in_order
 from ..models.preprocessing import Preprocessing
 from .data import Dataset
 from .data.dataset import Item
 from .progress import log, progress
-from .rows import Rows, joined
+from .rows import Rows
 
 # Raise it when the same image and settings would give other activations.
-_CACHE_LAYOUT = 1
+_CACHE_LAYOUT = 2
 _CHUNK_IMAGES = 128
 _LISTED = 10
 _NOT_FINITE = "The network gives NaN or infinite values for it."
+
+
+class Measured(NamedTuple):
+    """The activations of some images, and their pixel statistics."""
+
+    features: Floats
+    stages: Floats
+    pixels: Floats
+
+    @classmethod
+    def of(cls, engine: Engine, preprocessing: Preprocessing, inputs: Floats) -> Self:
+        pixels = measure_pixels(inputs, preprocessing.mean, preprocessing.std)
+        return cls(*engine.run(inputs), pixels)
+
+    @property
+    def activations(self) -> Activations:
+        return Activations(self.features, self.stages)
+
+    @classmethod
+    def joined(cls, pieces: list[Self]) -> Self:
+        return cls(*map(np.concatenate, zip(*pieces, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -36,6 +60,7 @@ class Extracted:
     rows: Rows  # of the readable images
     indices: Ints  # each row's position in the data set
     skipped: dict[int, str]  # the cause, by position
+    pixels: Floats  # the pixel statistics of each row
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,15 +113,13 @@ class Extractor:
         report_skipped(dataset, skipped, folder / "skipped.txt")
         indices = np.delete(np.arange(len(dataset), dtype=np.int32), list(skipped))
         rows = Rows(lambda: _read(chunks), np.ones(len(indices), bool))
-        return Extracted(rows, indices, skipped)
+        return Extracted(rows, indices, skipped, np.concatenate(list(_read_pixels(chunks))))
 
     def _key(self, dataset: Dataset) -> str:
-        # Left out while it is off, so that caches from before the option still serve.
-        unused = None if self.preprocessing.reduced_jpeg else {"reduced_jpeg"}
         parts = [
             _CACHE_LAYOUT,
             self.backbone_hash,
-            self.preprocessing.model_dump_json(exclude=unused),
+            self.preprocessing.model_dump_json(),
             dataset.fingerprint,
             self.engine.name,
             self.engine.device.partition(":")[0],
@@ -119,11 +142,12 @@ class Extractor:
         return True
 
     def _compute(self, dataset: Dataset, folder: Path, start: int) -> Iterator[_Chunk]:
-        pieces: list[Activations] = []
+        pieces: list[Measured] = []
         skipped: dict[int, str] = {}
         images = enumerate(dataset.items(start), start)
+        measure = partial(Measured.of, self.engine, self.preprocessing)
         with progress(str(dataset.path), len(dataset), start) as advance:
-            for batch in run_in_order(images, self.preprocessing, self.engine.run, self.pace):
+            for batch in run_in_order(images, self.preprocessing, measure, self.pace):
                 sort_out(batch, pieces, skipped)
                 advance(len(batch.rows))
                 stop = batch.rows[-1][0] + 1
@@ -132,14 +156,12 @@ class Extractor:
                     start, pieces, skipped = stop, [], {}
 
 
-def sort_out(
-    batch: Batch[int, Activations], pieces: list[Activations], skipped: dict[int, str]
-) -> None:
+def sort_out(batch: Batch[int, Measured], pieces: list[Measured], skipped: dict[int, str]) -> None:
     """Add the batch's usable rows to `pieces`, and why the others have none to `skipped`."""
     finite = np.zeros(0, bool)
     if batch.output is not None:
         finite = np.asarray(np.isfinite(np.hstack(batch.output)).all(axis=1))
-        pieces.append(Activations(*(part[finite] for part in batch.output)))
+        pieces.append(Measured(*(part[finite] for part in batch.output)))
     for index, row in batch.rows:
         if isinstance(row, ImageError):
             skipped[index] = str(row)
@@ -151,12 +173,12 @@ def _chunk_file(folder: Path, start: int) -> Path:
     return folder / f"{start:09d}.safetensors"
 
 
-def _save(chunk: _Chunk, pieces: list[Activations]) -> _Chunk:
-    arrays = joined(pieces)._asdict() if pieces else {"features": np.zeros(0, np.float32)}
+def _save(chunk: _Chunk, pieces: list[Measured]) -> _Chunk:
+    arrays = Measured.joined(pieces)._asdict() if pieces else {"features": np.zeros(0, np.float32)}
     metadata = {"stop": str(chunk.stop), "skipped": json.dumps(chunk.skipped)}
-    partial = chunk.file.with_suffix(".partial")
-    partial.write_bytes(safetensors.numpy.save(arrays, metadata))
-    partial.replace(chunk.file)
+    unfinished = chunk.file.with_suffix(".partial")
+    unfinished.write_bytes(safetensors.numpy.save(arrays, metadata))
+    unfinished.replace(chunk.file)
     return chunk
 
 
@@ -177,7 +199,14 @@ def _read(chunks: list[_Chunk]) -> Iterator[Activations]:
     for chunk in chunks:
         arrays = safetensors.numpy.load(chunk.file.read_bytes())
         if len(arrays["features"]):
-            yield Activations(**arrays)
+            yield Activations(arrays["features"], arrays["stages"])
+
+
+def _read_pixels(chunks: list[_Chunk]) -> Iterator[Floats]:
+    for chunk in chunks:
+        if len(chunk.skipped) < chunk.stop - chunk.start:
+            with safe_open(chunk.file, "numpy") as opened:
+                yield opened.get_tensor("pixels")
 
 
 def report_skipped(dataset: Dataset, skipped: dict[int, str], listing: Path) -> None:

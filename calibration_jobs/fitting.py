@@ -11,10 +11,9 @@ from typing import Any
 
 from ..models.arrays import Ints
 from ..models.bundle import Bundle, check_destination, read_manifest, write_bundle
-from ..models.engines import open_engine
+from ..models.engines import Engine, open_engine
 from ..models.errors import DataError
 from ..models.manifest import FitSettings, Manifest, Validation
-from ..models.ood.conformal import images_needed
 from ..models.pipeline import Pace
 from ..models.probes import Probes
 from . import advice, holdout, options
@@ -30,20 +29,28 @@ from .data.files import printable
 from .data.stores import check_local
 from .expect import check_expectations
 from .features import Extracted, Extractor, default_cache
-from .head_fit import FittedHead, calibrate, check_settings, check_validation_size, fit_statistics
+from .head_fit import (
+    FittedHead,
+    calibrate,
+    check_settings,
+    check_validation_size,
+    fit_statistics,
+    greatest_need,
+)
 from .metrics import false_flag_interval
 from .options import PathLike, optional_path
 from .progress import log
-from .rows import Rows
-from .sources import load_network
+from .rows import Examples, Rows
+from .sources import Network, load_network
+from .spoiled_copies import Plan, run_spoiled
 
 
 @dataclass(frozen=True)
 class _Split:
     fit: Rows
     fit_labels: Ints  # -1 where unknown
-    validation: Rows
-    labels: Ints
+    validation: Examples
+    positions: Ints  # of the validation images, in the last data set
     warnings: tuple[str, ...]
 
 
@@ -109,13 +116,7 @@ def fit(
     with connect(ray, device) as cluster:
         if cluster is None:
             opened = open_engine(network.backbone, engine=engine, device=device, threads=1)
-            extractor = Extractor(
-                opened,
-                hashlib.sha256(network.backbone.onnx).hexdigest(),
-                network.preprocessing,
-                cache,
-                Pace.for_one_thread(opened),
-            )
+            extractor = _local_extractor(opened, network, cache)
         else:
             from .cluster.extraction import ClusterExtractor
 
@@ -127,8 +128,15 @@ def fit(
             check_expectations(expected, answers, layer, class_list, chosen.decision_threshold)
         split = _extract(extractor.extract, datasets, labels, chosen)
         statistics = fit_statistics(layer, split.fit, chosen)
-        log.info("Calibrating on %d validation images", len(split.labels))
-        result = calibrate(statistics, split.validation, split.labels, chosen)
+        rows, truth, pixels = split.validation
+        spoiled = None
+        if chosen.shift_aware:
+            # There are few enough of them for one machine, so a cluster's driver runs them.
+            local = _local_extractor(extractor.engine, network, cache)
+            plan = Plan.draw(len(truth), len(split.fit))
+            spoiled = run_spoiled(local, datasets[-1], split.positions, truth, plan)
+        log.info("Calibrating on %d validation images", len(truth))
+        result = calibrate(statistics, rows, truth, chosen, pixels, spoiled)
         validation = _validation(result, split, chosen, class_list)
 
     provenance = {key: printable(value) for key, value in network.provenance.items()}
@@ -143,10 +151,17 @@ def fit(
         settings=chosen,
         fitted=result.fitted,
         validation=validation,
+        accuracy_estimator=result.estimator,
     )
     shape, normalise = network.preprocessing.shape, network.preprocessing.normalise
     probes = Probes.record(extractor.engine, shape, normalise)
-    return write_bundle(Bundle(manifest, network.backbone, result.head, probes), Path(out))
+    budgets = result.held_out.ranking.budgets(chosen.max_error)
+    return write_bundle(Bundle(manifest, network.backbone, result.head, probes, budgets), Path(out))
+
+
+def _local_extractor(engine: Engine, network: Network, cache: Path) -> Extractor:
+    digest = hashlib.sha256(network.backbone.onnx).hexdigest()
+    return Extractor(engine, digest, network.preprocessing, cache, Pace.for_one_thread(engine))
 
 
 def _extract(
@@ -163,21 +178,20 @@ def _extract(
     # Validation first: it is the smaller set, so its faults show early.
     last = extract(datasets[-1])
     last_labels = labels[-1][last.indices]
-    known = last_labels >= 0
+    known, examples = last_labels >= 0, Examples(last.rows, last_labels, last.pixels)
     if len(datasets) == 1:
         groups = datasets[0].groups and [datasets[0].groups[int(i)] for i in last.indices]
-        held = holdout.hold_out(known, groups, images_needed(settings.false_flag_rate))
+        held = holdout.hold_out(known, groups, greatest_need(settings)[1])
         warning = holdout.SPLIT_WARNING.format(count=held.sum())
-        fit_rows, validation = last.rows.select(~held), last.rows.select(held & known)
-        return _Split(
-            fit_rows, last_labels[~held], validation, last_labels[held & known], (warning,)
-        )
+        fit_rows, fit_labels, _ = examples.select(~held)
+        kept = held & known
+        return _Split(fit_rows, fit_labels, examples.select(kept), last.indices[kept], (warning,))
     if not known.all():
         log.warning("Left out %d validation image(s) with no label", (~known).sum())
     check_validation_size(int(known.sum()), settings)
     first = extract(datasets[0])
-    validation = last.rows.select(known)
-    return _Split(first.rows, labels[0][first.indices], validation, last_labels[known], ())
+    validation = examples.select(known)
+    return _Split(first.rows, labels[0][first.indices], validation, last.indices[known], ())
 
 
 def _validation(
@@ -187,7 +201,7 @@ def _validation(
     warnings = (
         *split.warnings,
         *advice.training_image_warnings(
-            result.head, split.fit, split.fit_labels, split.validation, held_out
+            result.head, split.fit, split.fit_labels, split.validation.rows, held_out
         ),
         *advice.validation_warnings(held_out, settings, classes.names),
     )
@@ -195,9 +209,9 @@ def _validation(
         log.warning("%s", warning)
     return Validation(
         fit_images=len(split.fit),
-        images=len(split.labels),
+        images=len(held_out.labels),
         before=held_out.before.quality(),
         after=held_out.after.quality(),
-        false_flag_interval=false_flag_interval(len(split.labels), settings.false_flag_rate),
+        false_flag_interval=false_flag_interval(len(held_out.labels), settings.false_flag_rate),
         warnings=warnings,
     )

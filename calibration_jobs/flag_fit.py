@@ -11,6 +11,7 @@ from ..models.choices import OodScore, Signal
 from ..models.errors import SettingsError
 from ..models.head_arrays import in_float32
 from ..models.links import class_logits
+from ..models.manifest import NEWER_SIGNALS
 from ..models.ood.conformal import Reference
 from ..models.ood.flag import Flag, Fusion
 from ..models.ood.gaussian import GaussianSum
@@ -21,11 +22,12 @@ from .rows import Rows
 _FROM_STAGES = ("stages", "peak")
 # These say little about an image of an unknown class. Counted only where they are clearly
 # unusual, they add no noise to the signals that do.
-_FROM_ACTIVATIONS = ("mahalanobis", *_FROM_STAGES)
-_ALLOWANCE = 1.0
+_ALLOWANCES: dict[Signal, float] = {"mahalanobis": 1, "stages": 1, "peak": 1, "pixels": 2}
 
 
-def choose_signals(score: OodScore, stage_width: int) -> tuple[Signal, ...]:
+def choose_signals(
+    score: OodScore, stage_width: int, shift_aware: bool = False
+) -> tuple[Signal, ...]:
     if score in _FROM_STAGES and not stage_width:
         raise SettingsError(
             f"--ood-score {score} needs a convolutional network with earlier stages, and this one "
@@ -34,6 +36,7 @@ def choose_signals(score: OodScore, stage_width: int) -> tuple[Signal, ...]:
     if score != "fused":
         return (score,)
     left_out = {"confidence"} if stage_width else {"confidence", *_FROM_STAGES}
+    left_out |= set() if shift_aware else NEWER_SIGNALS
     return tuple(name for name in get_args(Signal) if name not in left_out)
 
 
@@ -51,7 +54,8 @@ class _FlagTally:
         # Another machine may round a tie towards a class that the first pass never saw.
         self._class_weights = 1 / np.maximum(class_counts, 1)
         self.total = np.zeros(width)
-        self.features = GaussianSum(layer.class_count, width) if "mahalanobis" in names else None
+        by_class = "mahalanobis" in names or "relative_mahalanobis" in names
+        self.features = GaussianSum(layer.class_count, width) if by_class else None
         self.stages = GaussianSum(1, stage_width - 1) if "stages" in names else None
 
     def add(self, batch: Activations) -> None:
@@ -79,11 +83,13 @@ def fit_signals(
     )
     weight = class_logits(layer.weight.T).T
     bearings = unit_length(weight - weight.mean(axis=0))
+    relative = sums.features if "relative_mahalanobis" in names else None
     return Signals(
         layer,
         mean_features=(sums.total / np.count_nonzero(class_counts)).astype(np.float32),
         features=sums.features and in_float32(sums.features.by_class(bearings)),
         stages=sums.stages and in_float32(sums.stages.pooled()),
+        background=relative and in_float32(relative.pooled()),
     )
 
 
@@ -99,7 +105,7 @@ def calibrate_flag(
 def _fusion(names: tuple[Signal, ...], class_count: int) -> Fusion:
     if len(names) == 1:
         return Fusion(np.ones(1), np.zeros(1))
-    from_activations = np.isin(names, _FROM_ACTIVATIONS)
+    allowances = np.array([_ALLOWANCES.get(name, 0) for name in names], np.float64)
     # With two classes, the other signals all restate one number.
     logit_weight = 0.5 if class_count == 2 else 1.0
-    return Fusion(np.where(from_activations, 1, logit_weight), _ALLOWANCE * from_activations)
+    return Fusion(np.where(allowances > 0, 1, logit_weight), allowances)

@@ -6,23 +6,30 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from ..models.accuracy import AccuracyEstimator
 from ..models.arrays import Activations, Floats, Ints
 from ..models.backbone import LastLayer
 from ..models.choices import Damping, Signal, Structure
+from ..models.decision import Acceptance
 from ..models.errors import DataError, SettingsError
 from ..models.head import Head, decide, gather_evidence
 from ..models.head_arrays import in_float32
 from ..models.links import Predictive, fixed_draws, softmax
 from ..models.manifest import FitSettings, Fitted
 from ..models.ood.conformal import images_needed, pool_classes
+from ..models.ood.reasons import UsualPixels
 from ..models.ood.signals import Signals
 from ..models.posteriors import Posterior, choose_structure, curvature_sum
 from ..models.sets import set_thresholds
+from .accuracy_fit import fit_estimator
+from .decision_fit import Ranking, images_for_promise
 from .flag_fit import calibrate_flag, choose_signals, fit_signals
 from .likelihood import Likelihood
 from .metrics import Outcomes
 from .progress import log
-from .rows import Rows, sample_mask
+from .rows import Examples, Rows, sample_mask
+from .shift_fit import adapt_to_shift
+from .spoiled_copies import Spoiled
 from .tuning import Tuner
 
 # τ and T are two numbers: more images than this would only slow their search.
@@ -49,12 +56,14 @@ class HeldOut(NamedTuple):
     after: Outcomes
     p_values: Floats
     sample: Likelihood  # the images that tuning saw
+    ranking: Ranking
 
 
 class FittedHead(NamedTuple):
     head: Head
     fitted: Fitted
     held_out: HeldOut
+    estimator: AccuracyEstimator | None
 
 
 class _CurvatureTally:
@@ -98,17 +107,26 @@ def check_settings(settings: FitSettings, layer: LastLayer) -> Structure:
     return choose_structure(wanted, settings.damping, layer)
 
 
-def check_validation_size(count: int, settings: FitSettings) -> None:
+def greatest_need(settings: FitSettings) -> tuple[str, int]:
+    """The option that takes the most validation images, and how many."""
     needs = {
         f"--false-flag-rate {settings.false_flag_rate:g}": images_needed(settings.false_flag_rate),
         f"--coverage {settings.coverage:g}": _images_for_coverage(settings),
     }
-    for option, needed in needs.items():
-        if count < needed:
-            raise DataError(
-                f"{option} needs at least {needed} labelled validation images, and there are "
-                f"{count}. Add images to --val (some hundreds are better), or relax that option."
-            )
+    if (max_error := settings.max_error) is not None:
+        needs[f"--max-error {max_error:g}"] = images_for_promise(
+            max_error, settings.false_flag_rate
+        )
+    return max(needs.items(), key=lambda need: need[1])
+
+
+def check_validation_size(count: int, settings: FitSettings) -> None:
+    option, needed = greatest_need(settings)
+    if count < needed:
+        raise DataError(
+            f"{option} needs at least {needed} labelled validation images, and there are "
+            f"{count}. Add images to --val (some hundreds are better), or relax that option."
+        )
 
 
 def fit_statistics(layer: LastLayer, rows: Rows, settings: FitSettings) -> Statistics:
@@ -117,15 +135,23 @@ def fit_statistics(layer: LastLayer, rows: Rows, settings: FitSettings) -> Stati
     sums = rows.tally(
         "Summing the curvature", partial(_CurvatureTally, layer, structure, settings.damping)
     )
-    names = choose_signals(settings.ood_score, sums.stage_width)
+    names = choose_signals(settings.ood_score, sums.stage_width, settings.shift_aware)
     signals = fit_signals(layer, names, rows, sums.stage_width, sums.class_counts)
     return Statistics(layer, structure, sums.curvature.posterior(), names, signals)
 
 
 def calibrate(
-    statistics: Statistics, rows: Rows, labels: Ints, settings: FitSettings
+    statistics: Statistics,
+    rows: Rows,
+    labels: Ints,
+    settings: FitSettings,
+    pixels: Floats | None = None,
+    spoiled: Spoiled | None = None,
 ) -> FittedHead:
-    """Tune, scale and rank on the same validation images, in the float32 that is served."""
+    """Tune, scale and rank on the same validation images, in the float32 that is served.
+
+    Shift-aware settings need the images' pixel statistics and their spoiled copies.
+    """
     check_validation_size(len(rows), settings)
     layer = statistics.layer
     most = max(_TUNING_VALUES // sum(layer.weight.shape), _LEAST_TUNING_ROWS)
@@ -135,10 +161,12 @@ def calibrate(
     predictive = _tune(statistics, features, sample, settings)
 
     values, guesses, before, after = [], [], [], []
-    for batch in rows.batches():
-        evidence = gather_evidence(layer, predictive, batch)
+    validation = Examples(rows, labels, pixels)
+    usual = None if pixels is None else UsualPixels.of(pixels)
+    for batch, truth, measured in validation.batches():
+        strengths = None if usual is None or measured is None else usual.strengths(measured)
+        evidence = gather_evidence(layer, predictive, batch, strengths)
         guess = decide(evidence.logits, settings.decision_threshold)
-        truth = labels[sum(map(len, guesses)) :][: len(guess)]
         guesses.append(guess)
         values.append(statistics.signals.measure(statistics.names, evidence))
         before.append(Outcomes.of(softmax(evidence.logits), guess, truth))
@@ -156,6 +184,20 @@ def calibrate(
     thresholds = set_thresholds(
         after.true_probability, labels, predicted, set_groups, settings.coverage
     )
+    head = Head(
+        layer, settings.decision_threshold, predictive, flag, thresholds, settings.coverage, usual
+    )
+    estimator = None
+    if spoiled is not None:
+        surprises = flag.tails.surprises(values)
+        head = adapt_to_shift(head, validation, spoiled.examples, surprises, predicted)
+        after = _outcomes(head, validation)
+        estimator = fit_estimator(after, _outcomes(head, spoiled.examples), spoiled.plan)
+
+    rate, p_values = settings.false_flag_rate, head.flag.judge_values(values, predicted).p_value
+    ranking = Ranking.of(after.confidence, after.correct, p_values <= rate)
+    if settings.max_error is not None:
+        head = replace(head, acceptance=Acceptance(ranking.threshold(settings.max_error), rate))
     fitted = Fitted(
         structure=statistics.structure,
         prior_precision=predictive.posterior.prior,
@@ -163,10 +205,18 @@ def calibrate(
         covariance_scale=predictive.covariance_scale,
         signals=statistics.names,
         baseline_temperature=sample.best_temperature()[0],
+        accept_threshold=head.acceptance and head.acceptance.threshold,
     )
-    p_values = flag.judge_values(values, predicted).p_value
-    head = Head(layer, settings.decision_threshold, predictive, flag, thresholds)
-    return FittedHead(head, fitted, HeldOut(labels, before, after, p_values, sample))
+    held_out = HeldOut(labels, before, after, p_values, sample, ranking)
+    return FittedHead(head, fitted, held_out, estimator)
+
+
+def _outcomes(head: Head, examples: Examples) -> Outcomes:
+    pieces = []
+    for batch, labels, pixels in examples.batches():
+        scores = head.score(batch, pixels)
+        pieces.append(Outcomes.of(scores.probabilities, scores.class_index, labels))
+    return Outcomes.joined(pieces)
 
 
 def _tune(

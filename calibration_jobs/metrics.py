@@ -52,6 +52,13 @@ def confidence_bins(confidence: Floats) -> Ints:
     return np.clip(np.ceil(confidence * ECE_BINS).astype(np.int64) - 1, 0, ECE_BINS - 1)
 
 
+def auroc(usual: Floats, unusual: Floats) -> float:
+    """The chance that an unusual image scores above a usual one. A tie counts half."""
+    ordered = np.sort(usual)
+    below, not_above = ordered.searchsorted(unusual, "left"), ordered.searchsorted(unusual, "right")
+    return float((below + not_above).mean() / (2 * len(usual)))
+
+
 def false_flag_interval(held_out: int, rate: float) -> tuple[float, float]:
     """The central 95% of the Beta law that the real rate follows over draws of the held-out set."""
     rank = int(np.sum(np.arange(1, held_out + 2) / (held_out + 1) <= rate))

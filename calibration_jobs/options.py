@@ -21,7 +21,17 @@ Settings = TypeVar("Settings", bound=BaseModel)
 
 def fit_settings(given: Mapping[str, Any], like: Manifest | None) -> FitSettings:
     inherited = {} if like is None else like.settings.model_dump()
-    return checked("fit", FitSettings, inherited | _without_none(given))
+    settings = checked("fit", FitSettings, inherited | _without_none(given))
+    if given.get("shift_aware") is not None:
+        return settings
+    # Another link or prior asks for the paper's method, which must then be what is served.
+    by_default = settings.link == "shared" and settings.prior == "nll"
+    if like is None or given.get("link") or given.get("prior"):
+        inherits = like is None or like.settings.shift_aware
+        return settings.model_copy(update={"shift_aware": by_default and inherits})
+    if by_default and not settings.shift_aware:
+        log.info("The bundle of --like is not shift-aware. For this one to be, add --shift-aware.")
+    return settings
 
 
 def checked(command: str, kind: type[Settings], given: Mapping[str, Any]) -> Settings:

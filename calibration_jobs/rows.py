@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, Self, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
-from ..models.arrays import Activations, Bools
+from ..models.arrays import Activations, Bools, Floats, Ints
 from .progress import progress
 
 _BATCH_ROWS = 2048
@@ -76,6 +76,24 @@ class Rows:
 
     def load(self) -> Activations:
         return joined(list(self.batches()))
+
+
+class Examples(NamedTuple):
+    """Labelled images."""
+
+    rows: Rows
+    labels: Ints
+    pixels: Floats | None = None  # the pixel statistics
+
+    def select(self, mask: Bools) -> "Examples":
+        pixels = None if self.pixels is None else self.pixels[mask]
+        return Examples(self.rows.select(mask), self.labels[mask], pixels)
+
+    def batches(self) -> Iterator[tuple[Activations, Ints, Floats | None]]:
+        stop = 0
+        for batch in self.rows.batches():
+            span = slice(stop, stop := stop + len(batch.features))
+            yield batch, self.labels[span], None if self.pixels is None else self.pixels[span]
 
 
 def joined(pieces: Sequence[Activations]) -> Activations:

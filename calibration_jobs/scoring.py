@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..models.accuracy import AccuracyEstimator, Estimate
 from ..models.bundle import read_bundle
 from ..models.errors import DataError, SettingsError
 from ..models.io.writers import check_results_path, write_results
@@ -25,6 +26,8 @@ class ScoreSummary:
     scored: int = 0
     flagged: int = 0
     failed: int = 0
+    accepted: int | None = None  # None for a bundle with no --max-error
+    estimated_accuracy: Estimate | None = None
 
 
 def score(
@@ -54,6 +57,7 @@ def score(
                 bundle, device=device, engine=engine, threads=1, precision=precision
             )
             predictor.check_options(top_k, false_flag_rate)
+            manifest = predictor.manifest
             images = zip(dataset.names, dataset.items(), strict=True)
             pace = Pace.for_one_thread(predictor.engine)
             results = predictor.stream(
@@ -63,14 +67,20 @@ def score(
             from .cluster.results import Scoring, stream
 
             job = Scoring(read_bundle(Path(bundle)), engine, precision, top_k, false_flag_rate)
-            results = stream(cluster, job, dataset)
-        return _write(results, dataset, out)
+            manifest, results = job.bundle.manifest, stream(cluster, job, dataset)
+        return _write(results, dataset, out, manifest.accuracy_estimator)
 
 
-def _write(results: Iterator[Prediction | Failure], dataset: Dataset, out: Path) -> ScoreSummary:
-    summary = ScoreSummary()
+def _write(
+    results: Iterator[Prediction | Failure],
+    dataset: Dataset,
+    out: Path,
+    estimator: AccuracyEstimator | None,
+) -> ScoreSummary:
+    summary, squared_confidence = ScoreSummary(), 0.0
 
     def rows() -> Iterator[dict[str, Any]]:
+        nonlocal squared_confidence
         with progress(str(dataset.path), len(dataset)) as advance:
             for result in results:
                 if "error" in result:
@@ -80,12 +90,17 @@ def _write(results: Iterator[Prediction | Failure], dataset: Dataset, out: Path)
                 else:
                     summary.scored += 1
                     summary.flagged += result["ood"]
+                    squared_confidence += result["confidence"] ** 2
+                    if decision := result["decision"]:
+                        summary.accepted = (summary.accepted or 0) + (decision == "accept")
                 advance(1)
                 yield dict(result)
         if not summary.scored:
             raise DataError(f"No image in {dataset.path} can be read, so {out} was not written.")
 
     write_results(rows(), out)
+    if estimator is not None:
+        summary.estimated_accuracy = estimator.estimate(summary.scored, squared_confidence)
     if dataset.ignored:
         names = ", ".join(dataset.ignored[:_LISTED])
         log.warning("Passed over %d file(s) that are not images: %s", len(dataset.ignored), names)

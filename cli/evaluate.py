@@ -29,6 +29,9 @@ def evaluate(
     max_nll: Annotated[float | None, _gate("Highest negative log-likelihood.")] = None,
     max_brier: Annotated[float | None, _gate("Highest Brier score.")] = None,
     min_coverage: Annotated[float | None, _gate("Lowest coverage of the prediction sets.")] = None,
+    max_error: Annotated[
+        float | None, _gate("Highest share of errors among accepted images.")
+    ] = None,
     max_false_flag_rate: Annotated[float | None, _gate("Highest share of --data flagged.")] = None,
     min_auroc: Annotated[float | None, _gate("Lowest AUROC on each --ood set, 0 to 1.")] = None,
     max_far_confidence: Annotated[
@@ -53,6 +56,7 @@ def evaluate(
         max_nll=max_nll,
         max_brier=max_brier,
         min_coverage=min_coverage,
+        max_error=max_error,
         max_false_flag_rate=max_false_flag_rate,
         min_auroc=min_auroc,
         max_far_confidence=max_far_confidence,
@@ -83,6 +87,7 @@ def _named_sets(options: list[str]) -> dict[str, Path]:
 
 def _print_figures(metrics: dict[str, Any]) -> None:
     from ..calibration_jobs.evaluation.figures import TITLES
+    from ..calibration_jobs.evaluation.summary import commonest_reason
 
     if metrics["methods"]:
         forms = {"accuracy": ".1%", "mean_confidence": ".1%"}
@@ -95,11 +100,13 @@ def _print_figures(metrics: dict[str, Any]) -> None:
             ],
         )
         print()
+    shares = ["flagged", "accepted"] if metrics["decision"] else ["flagged"]
     rows = []
     for name, each in (*metrics["ood"].items(), *metrics["built_in"].items()):
         if each["images"]:
             plain, own = each["methods"]["map"], each["methods"]["bundle"]
             versus = [f"{own[key]:.3f} ({plain[key]:.3f})" for key in ("auroc", "mmc")]
-            rows.append([name, f"{each['flagged']['value']:.1%}", *versus])
-    print_table(["unusual set", "flagged", "AUROC (MAP's)", "MMC (MAP's)"], rows)
+            values = [f"{each[key]['value']:.1%}" for key in shares]
+            rows.append([name, *values, *versus, commonest_reason(each["reasons"])])
+    print_table(["unusual set", *shares, "AUROC (MAP's)", "MMC (MAP's)", "main reason"], rows)
     print()

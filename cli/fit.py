@@ -17,7 +17,7 @@ from .options import (
     parse_numbers,
     parse_size,
 )
-from .output import command_line, print_validation
+from .output import command_line, print_budgets, print_validation
 
 _POSTERIOR, _DECISION = "Posterior", "Flag, sets and decision"
 
@@ -38,6 +38,13 @@ def fit(
     weights: Annotated[Path | None, typer.Option(help="A checkpoint for a torch model.")] = None,
     classes: Annotated[Path | None, typer.Option(help="Class names in the model's order.")] = None,
     name: Annotated[str | None, typer.Option(help="The model's name in URLs and metrics.")] = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(
+            help="Decide `accept` or `review`, so that at most this share of accepted images "
+            "is wrong, such as 0.02."
+        ),
+    ] = None,
     expect: Annotated[
         Path | None,
         typer.Option(help="A CSV of paths with production's labels or logits, to be reproduced."),
@@ -59,6 +66,14 @@ def fit(
     reduced_jpeg: Annotated[
         bool | None,
         in_panel(PREPROCESSING, "Decode large JPEGs at a smaller size, which is faster."),
+    ] = None,
+    shift_aware: Annotated[
+        bool | None,
+        in_panel(
+            _POSTERIOR,
+            "Lower the confidence in unusual images, as learnt from spoiled copies of --val.",
+            "on, with the default link and prior",
+        ),
     ] = None,
     structure: Annotated[
         Literal["auto", Structure] | None, in_panel(_POSTERIOR, "Of the covariance.", "auto")
@@ -97,6 +112,7 @@ def fit(
 ) -> None:
     """Fit a posterior and a flag for a deployed network, and write a bundle."""
     from ..calibration_jobs import fit as fit_bundle
+    from ..models.bundle import read_bundle
 
     manifest = fit_bundle(
         model,
@@ -128,8 +144,11 @@ def fit(
         coverage=coverage,
         per_class=per_class,
         decision_threshold=decision_threshold,
+        shift_aware=shift_aware,
+        max_error=max_error,
     )
     print()
     print_validation(manifest)
-    print(f"Wrote {out} (model {manifest.name}, version {manifest.version}). Next:")
+    print_budgets(read_bundle(out))
+    print(f"\nWrote {out} (model {manifest.name}, version {manifest.version}). Next:")
     print(f"\n  {command_line('serve', out)}")

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from .options import BundleArgument
-from .output import print_table, print_validation
+from .output import print_budgets, print_table, print_validation
 
 _LISTED_CLASSES = 10
 
@@ -39,6 +39,7 @@ def inspect(
         "Link": f"{settings.link}, temperature {fitted.temperature:.3g}"
         + (", class offsets" if settings.class_offsets else "")
         + ("" if cap is None else f", confidence at most {cap:g} far from the data"),
+        "Shift-aware": "yes" if settings.shift_aware else "no",
         "Flag": f"{' + '.join(fitted.signals)}, rate {settings.false_flag_rate:g} {scope}",
         "Sets": f"coverage {settings.coverage:g} {scope}",
         "Engines": "onnxruntime" + (", torch" if manifest.torch_recipe else ""),
@@ -47,5 +48,6 @@ def inspect(
     print_table(["", ""], facts.items())
     print()
     print_validation(manifest)
+    print_budgets(opened)
     for warning in manifest.validation.warnings:
         print(f"Warning from the fit: {warning}")

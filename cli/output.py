@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
+    from ..models.bundle import Bundle
     from ..models.manifest import Manifest
 
 
@@ -66,3 +67,33 @@ def print_validation(manifest: "Manifest") -> None:
         f"\nThe flag fires on {100 * settings.false_flag_rate:g}% of in-distribution images "
         f"(95% interval {low:.2%} to {high:.2%})."
     )
+
+
+def print_budgets(bundle: "Bundle") -> None:
+    from ..models.decision import NEVER
+
+    budgets, chosen = bundle.budgets, bundle.manifest.settings.max_error
+    if budgets is None:
+        print("\nThis bundle is older than --max-error. Fit it again to see what it could accept.")
+        return
+    rows = [
+        [
+            f"{error:g}",
+            "none can be proven" if threshold == NEVER else f"{threshold:.4f}",
+            f"{share:.1%}",
+        ]
+        for error, threshold, share in zip(
+            budgets.errors, budgets.thresholds, budgets.shares, strict=True
+        )
+    ]
+    print()
+    print_table(["--max-error", "confidence threshold", "accepted"], rows)
+    if chosen is None:
+        print("\nFit with one of these for each result to say `accept` or `review`.")
+    elif share := budgets.shares[budgets.errors == chosen].sum():
+        print(
+            f"\nThis bundle accepts {share:.1%} of images like the validation set. With 90% "
+            f"certainty, at most {100 * chosen:g}% of those are wrong."
+        )
+    else:
+        print(f"\nWith --max-error {chosen:g}, this bundle accepts no image.")

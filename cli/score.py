@@ -22,6 +22,7 @@ def score(
 ) -> None:
     """Score images into a file, one row each, in input order."""
     from ..calibration_jobs import score as score_data
+    from ..models.accuracy import describe
 
     summary = score_data(
         bundle,
@@ -38,3 +39,7 @@ def score(
         f"Wrote {out}: {summary.scored} scored, {summary.flagged} of them flagged "
         f"({summary.flagged / summary.scored:.1%}), {summary.failed} unreadable."
     )
+    if (accepted := summary.accepted) is not None:
+        print(f"Accepted {accepted} ({accepted / summary.scored:.1%}); the rest are for review.")
+    if summary.estimated_accuracy is not None:
+        print(f"Estimated accuracy: {describe(summary.estimated_accuracy)}.")

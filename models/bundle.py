@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from safetensors import SafetensorError
 
 from .backbone import Backbone
+from .decision import Budgets
 from .errors import BundleError
 from .head import Head
 from .head_arrays import from_arrays, to_arrays
@@ -32,6 +33,7 @@ class Bundle:
     backbone: Backbone
     head: Head
     probes: Probes | None = None  # early bundles have none
+    budgets: Budgets | None = None  # the same
 
 
 def check_destination(path: Path) -> None:
@@ -43,10 +45,11 @@ def write_bundle(bundle: Bundle, path: Path) -> Manifest:
     """Write all or nothing, and return the manifest with its hashes and version filled in."""
     check_destination(path)
     arrays = to_arrays(bundle.head) | (bundle.probes.to_arrays() if bundle.probes else {})
+    arrays |= bundle.budgets.to_arrays() if bundle.budgets else {}
     files = {_BACKBONE: bundle.backbone.onnx, _HEAD: safetensors.numpy.save(arrays)}
     if bundle.backbone.torch_weights is not None:
         files[_TORCH_WEIGHTS] = bundle.backbone.torch_weights
-    record = bundle.manifest.model_dump(mode="json")
+    record = bundle.manifest.in_oldest_format()
     record["torch_recipe"] = bundle.backbone.torch_recipe
     record["files"] = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
     record["version"] = content_version(record)
@@ -61,10 +64,11 @@ def read_bundle(path: Path) -> Bundle:
         arrays = _arrays(files[_HEAD])
         head = from_arrays(arrays, manifest)
         probes = Probes.from_arrays(arrays, channels=manifest.preprocessing.shape[0])
+        budgets = Budgets.from_arrays(arrays)
     except BundleError as error:
         raise _damaged(path, str(error)) from None
     backbone = Backbone(files[_BACKBONE], manifest.torch_recipe, files.get(_TORCH_WEIGHTS))
-    return Bundle(manifest, backbone, head, probes)
+    return Bundle(manifest, backbone, head, probes, budgets)
 
 
 def read_manifest(path: Path) -> Manifest:

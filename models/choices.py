@@ -6,8 +6,29 @@ Structure = Literal["full", "kron", "diag", "isotropic", "feature-covariance"]
 Damping = Literal["exact", "factored"]
 Link = Literal["shared", "probit", "mc"]
 PriorRule = Literal["nll", "marglik", "mmc"]
-Signal = Literal["confidence", "logit", "snr", "boundary", "mahalanobis", "stages", "peak"]
+Signal = Literal[
+    "confidence",
+    "logit",
+    "snr",
+    "boundary",
+    "mahalanobis",
+    "stages",
+    "peak",
+    "relative_mahalanobis",
+    "pixels",
+]
 OodScore = Literal["fused", Signal]
+Decision = Literal["accept", "review"]
+Reason = Literal[
+    "darker",
+    "brighter",
+    "low_contrast",
+    "blurrier",
+    "noisier",
+    "colour_shift",
+    "blank",
+    "unfamiliar_content",
+]
 Precision = Literal["float32", "float16"]
 EngineName = Literal["auto", "onnxruntime", "torch"]
 

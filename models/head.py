@@ -1,4 +1,4 @@
-"""Everything after the backbone: label, probabilities, flag and set, for a batch of features."""
+"""Everything after the backbone: label, probabilities, flag, set and decision, for a batch."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,10 +7,13 @@ import numpy as np
 
 from .arrays import Activations, Bools, Floats, Ints
 from .backbone import LastLayer
+from .decision import Acceptance
 from .links import Predictive, class_logits, softmax
+from .moderation import Moderation
 from .ood.flag import Flag
+from .ood.reasons import REASONS, UsualPixels
 from .ood.signals import Evidence
-from .sets import members
+from .sets import members, widened
 
 
 class Scores(NamedTuple):
@@ -26,6 +29,8 @@ class Scores(NamedTuple):
     ood_score: Floats
     ood_p_value: Floats
     ood_surprises: Floats  # (n, signals)
+    reason_strengths: Floats  # (n, reasons)
+    accepted: Bools  # none, without an `Acceptance`
 
 
 @dataclass(frozen=True)
@@ -35,34 +40,58 @@ class Head:
     predictive: Predictive
     flag: Flag
     set_thresholds: Floats  # (classes,)
+    coverage: float = 0.0  # the probability up to which moderation widens a set
+    usual_pixels: UsualPixels | None = None
+    moderation: Moderation | None = None
+    acceptance: Acceptance | None = None
 
-    def score(self, activations: Activations) -> Scores:
+    def score(self, activations: Activations, pixel_statistics: Floats | None = None) -> Scores:
+        """`pixel_statistics` are needed if the head has `usual_pixels`."""
         # An absurd input may overflow; that must spoil its own row only.
         with np.errstate(all="ignore"):
-            evidence = gather_evidence(self.layer, self.predictive, activations)
+            strengths = np.zeros((len(activations.features), len(REASONS)))
+            if self.usual_pixels is not None:
+                assert pixel_statistics is not None
+                strengths = self.usual_pixels.strengths(pixel_statistics)
+            evidence = gather_evidence(self.layer, self.predictive, activations, strengths)
             predicted = decide(evidence.logits, self.decision_threshold)
             verdict = self.flag.judge(evidence, predicted)
-            probabilities = evidence.probabilities
+            before = probabilities = evidence.probabilities
+            in_set = members(before, predicted, self.set_thresholds)
+            if self.moderation is not None:
+                probabilities = self.moderation.apply(before, verdict.surprises)
+                in_set = widened(in_set, before, probabilities, self.coverage)
+            labels = np.arange(len(predicted)), predicted
+            accepted = np.zeros(len(predicted), bool)
+            if self.acceptance is not None:
+                accepted = self.acceptance.accepts(probabilities[labels], verdict.p_value)
             return Scores(
                 finite=np.isfinite(verdict.score + evidence.variance + probabilities.sum(axis=1)),
                 logits=evidence.logits,
                 class_index=predicted,
                 probabilities=probabilities,
-                map_confidence=softmax(evidence.logits)[np.arange(len(predicted)), predicted],
+                map_confidence=softmax(evidence.logits)[labels],
                 logit_std=np.sqrt(evidence.variance),
-                in_set=members(probabilities, predicted, self.set_thresholds),
+                in_set=in_set,
                 ood_score=verdict.score,
                 ood_p_value=verdict.p_value,
                 ood_surprises=verdict.surprises,
+                reason_strengths=strengths,
+                accepted=accepted,
             )
 
 
-def gather_evidence(layer: LastLayer, predictive: Predictive, activations: Activations) -> Evidence:
+def gather_evidence(
+    layer: LastLayer,
+    predictive: Predictive,
+    activations: Activations,
+    reason_strengths: Floats | None = None,
+) -> Evidence:
     features = activations.features
     logits = layer.logits(features)
     variance = predictive.variance(features)
     probabilities = predictive.probabilities(features, logits, variance)
-    return Evidence(activations, logits, variance, probabilities)
+    return Evidence(activations, logits, variance, probabilities, reason_strengths)
 
 
 def decide(logits: Floats, threshold: float | None) -> Ints:

@@ -7,13 +7,16 @@ import numpy as np
 
 from .arrays import Floats
 from .backbone import LastLayer
+from .decision import Acceptance
 from .errors import BundleError
 from .head import Head
 from .links import Predictive
 from .manifest import Manifest
+from .moderation import Moderation
 from .ood.conformal import Reference
 from .ood.flag import Flag, Fusion
 from .ood.gaussian import Gaussians
+from .ood.reasons import UsualPixels
 from .ood.signals import Signals
 from .ood.tails import Tails
 from .posteriors import posterior_type
@@ -36,9 +39,12 @@ def to_arrays(head: Head) -> Arrays:
         "signals": head.flag.signals,
         "features": head.flag.signals.features,
         "stages": head.flag.signals.stages,
+        "background": head.flag.signals.background,
         "tails": head.flag.tails,
         "fusion": head.flag.fusion,
         "reference": head.flag.reference,
+        "pixels": head.usual_pixels,
+        "moderation": head.moderation,
     }
     return {
         f"{prefix}.{name}": np.ascontiguousarray(array)
@@ -80,15 +86,30 @@ def _assemble(arrays: Arrays, manifest: Manifest) -> Head:
     predictive = Predictive(
         posterior, settings.link, fitted.temperature, fitted.covariance_scale, **part("link")
     )
+    used = set(fitted.signals)
     signals = Signals(
         layer,
-        features=Gaussians(**part("features")) if "mahalanobis" in fitted.signals else None,
-        stages=Gaussians(**part("stages")) if "stages" in fitted.signals else None,
+        features=Gaussians(**part("features"))
+        if used & {"mahalanobis", "relative_mahalanobis"}
+        else None,
+        stages=Gaussians(**part("stages")) if "stages" in used else None,
+        background=Gaussians(**part("background")) if "relative_mahalanobis" in used else None,
         **part("signals"),
     )
     tails, fusion = Tails(**part("tails")), Fusion(**part("fusion"))
     flag = Flag(fitted.signals, signals, tails, fusion, Reference(**part("reference")))
-    return Head(layer, settings.decision_threshold, predictive, flag, **part("head"))
+    threshold = fitted.accept_threshold
+    return Head(
+        layer,
+        settings.decision_threshold,
+        predictive,
+        flag,
+        coverage=settings.coverage,
+        usual_pixels=UsualPixels(**part("pixels")) if part("pixels") or "pixels" in used else None,
+        moderation=Moderation(**part("moderation")) if settings.shift_aware else None,
+        acceptance=None if threshold is None else Acceptance(threshold, settings.false_flag_rate),
+        **part("head"),
+    )
 
 
 def _expected_shapes(head: Head, manifest: Manifest) -> dict[str, tuple[int, ...]]:
@@ -120,6 +141,12 @@ def _expected_shapes(head: Head, manifest: Manifest) -> dict[str, tuple[int, ...
         shapes["features"] = signals.features.expected_shapes(classes, width)
     if signals.stages is not None:
         shapes["stages"] = signals.stages.expected_shapes(1, len(signals.stages.scales))
+    if signals.background is not None:
+        shapes["background"] = signals.background.expected_shapes(1, width)
+    if head.usual_pixels is not None:
+        shapes["pixels"] = head.usual_pixels.expected_shapes()
+    if head.moderation is not None:
+        shapes["moderation"] = shapes["fusion"]
     return {f"{part}.{name}": s for part, named in shapes.items() for name, s in named.items()}
 
 

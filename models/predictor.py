@@ -14,6 +14,8 @@ from .engines import Engine, open_engine
 from .engines.adaptive import parts_of
 from .errors import ImageError, SettingsError
 from .head import Scores
+from .ood.pixel_statistics import measure_pixels
+from .ood.reasons import named
 from .pipeline import Pace, run_in_order
 from .prediction_ids import make_id
 from .preprocessing import ImageInput
@@ -85,8 +87,8 @@ class Predictor:
         false_flag_rate: float | None = None,
     ) -> list[Prediction | Failure]:
         """Results in order, with `{"input", "error"}` in place of an image that is unreadable."""
-        named = ((_name(image), _content(image)) for image in images)
-        return list(self.stream(named, top_k=top_k, false_flag_rate=false_flag_rate))
+        contents = ((_name(image), _content(image)) for image in images)
+        return list(self.stream(contents, top_k=top_k, false_flag_rate=false_flag_rate))
 
     def stream(
         self,
@@ -112,7 +114,7 @@ class Predictor:
 
     def score(self, pixels: Floats) -> Scores:
         """Run the engine and the head on preprocessed float32 (n, channels, height, width)."""
-        return self.head.score(self.engine.run(pixels))
+        return self.head.score(self.engine.run(pixels), self._measure(pixels))
 
     def result(
         self,
@@ -137,6 +139,8 @@ class Predictor:
         unusual = [name for name, p in signals.items() if p <= rate]
         in_set = scores.in_set[row].nonzero()[0].tolist()
         in_set.sort(key=probabilities.item, reverse=True)
+        flagged = p_value <= rate
+        decision = "accept" if scores.accepted.item(row) and not flagged else "review"
         return {
             "id": make_id(self.name, self.version, index, confidence),
             "input": input,
@@ -144,7 +148,7 @@ class Predictor:
             "class_index": index,
             "confidence": confidence,
             "map_confidence": scores.map_confidence.item(row),
-            "ood": p_value <= rate,
+            "ood": flagged,
             "ood_p_value": p_value,
             "ood_score": scores.ood_score.item(row),
             "ood_signals": signals,
@@ -160,6 +164,8 @@ class Predictor:
             },
             "model": self.name,
             "version": self.version,
+            "decision": None if self.head.acceptance is None else decision,
+            "ood_reasons": named(scores.reason_strengths[row]) if flagged else [],
         }
 
     def check_options(self, top_k: int, false_flag_rate: float | None) -> None:
@@ -185,7 +191,14 @@ class Predictor:
         """Pay the first calls' costs before any user waits, and have the engine prove itself."""
         shape = self.preprocessing.shape
         for engine in parts_of(self.engine):
-            self.head.score(prove(engine, self._probes, shape, self.preprocessing.normalise))
+            activations = prove(engine, self._probes, shape, self.preprocessing.normalise)
+            blank = np.zeros((len(activations.features), *shape), np.float32)
+            self.head.score(activations, self._measure(blank))
+
+    def _measure(self, pixels: Floats) -> Floats | None:
+        if self.head.usual_pixels is None:
+            return None
+        return measure_pixels(pixels, self.preprocessing.mean, self.preprocessing.std)
 
 
 def most_probable(probabilities: Floats, count: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+from .choices import Decision, Reason
 from .errors import LaplaceServeError
 
 
@@ -37,6 +38,8 @@ class Prediction(TypedDict):
     uncertainty: Uncertainty
     model: str
     version: str
+    decision: Decision | None  # None for a bundle with no --max-error
+    ood_reasons: list[Reason]  # empty unless `ood`
 
 
 class Problem(TypedDict):

@@ -26,6 +26,21 @@ def members(probabilities: Floats, predicted: Ints, thresholds: Floats) -> Bools
     return inside
 
 
+def widened(inside: Bools, before: Floats, after: Floats, coverage: float) -> Bools:
+    """Where moderation took probability out of a set, add the next classes until it is back.
+
+    Sets only grow, so the coverage still holds. They stop growing at a mass of `coverage`.
+    """
+    wanted = np.minimum((before * inside).sum(axis=1), coverage)
+    missing = wanted - (after * inside).sum(axis=1)
+    inside = inside.copy()
+    for row in (missing > 0).nonzero()[0].tolist():
+        others = np.sort(after[row, ~inside[row]])[::-1]
+        last = min(int(others.cumsum().searchsorted(missing[row])), len(others) - 1)
+        inside[row] |= after[row] >= others[last]
+    return inside
+
+
 def _quantile(needed: Floats, coverage: float) -> float:
     rank = math.ceil((len(needed) + 1) * coverage - 1e-9)
     return 0.0 if rank > len(needed) else float(np.sort(needed)[len(needed) - rank])

@@ -8,20 +8,22 @@ from pathlib import Path
 
 import numpy as np
 
-from ...models.arrays import Activations
+from ...models.arrays import Activations, Floats
 from ...models.backbone import Backbone
 from ...models.engines import Engine, open_engine
 from ...models.pipeline import run_in_order
 from ...models.preprocessing import Preprocessing
 from ...models.probes import Probes, prove
 from ..data.dataset import Dataset, Item
-from ..features import Extracted, report_skipped, sort_out
+from ..features import Extracted, Measured, report_skipped, sort_out
 from ..progress import log, progress
-from ..rows import joined
 from .kept_rows import Block, ClusterRows
 from .nodes import Cluster
 from .shards import Shard, cut
 from .workers import run_job, worker_pace
+
+# Why an image has no row, and the pixel statistics of those that have one.
+_Note = tuple[dict[int, str], list[Floats]]
 
 
 @dataclass(frozen=True)
@@ -43,17 +45,19 @@ class ClusterExtractor:
         log.info("%s: running the network on %d images", dataset.path, len(dataset))
         run = partial(run_job, self.cluster, job, dataset)
         shards = list(cut(dataset, self.cluster.workers))
-        blocks, skipped = [], {}
+        blocks, skipped, pixels = [], {}, []
         with progress(str(dataset.path), len(dataset)) as advance:
-            for shard, (causes, reference) in zip(shards, run(shards), strict=True):
+            for shard, ((causes, measured), reference) in zip(shards, run(shards), strict=True):
                 blocks.append(Block(shard, causes, reference))
                 skipped |= causes
+                pixels += measured
                 advance(len(shard.names))
         self.cache.mkdir(parents=True, exist_ok=True)
         key = hashlib.sha256(ascii(str(dataset.path)).encode()).hexdigest()[:24]
         report_skipped(dataset, skipped, self.cache / f"{key}-skipped.txt")
         indices = np.delete(np.arange(len(dataset)), list(skipped))
-        return Extracted(ClusterRows.in_blocks(blocks, run, self.cluster.cpus), indices, skipped)
+        rows = ClusterRows.in_blocks(blocks, run, self.cluster.cpus)
+        return Extracted(rows, indices, skipped, np.concatenate(pixels))
 
 
 @dataclass
@@ -70,11 +74,14 @@ class _Extraction:
         prove(self._engine, self.probes, self.preprocessing.shape, self.preprocessing.normalise)
         return self._engine
 
-    def run(self, shard: Shard, items: Iterator[Item]) -> tuple[dict[int, str], Activations | None]:
-        """Notes why an image has no row."""
-        pieces: list[Activations] = []
+    def run(self, shard: Shard, items: Iterator[Item]) -> tuple[_Note, Activations | None]:
+        pieces: list[Measured] = []
         skipped: dict[int, str] = {}
         images, pace = enumerate(items, shard.start), worker_pace(self._engine)
-        for batch in run_in_order(images, self.preprocessing, self._engine.run, pace):
+        measure = partial(Measured.of, self._engine, self.preprocessing)
+        for batch in run_in_order(images, self.preprocessing, measure, pace):
             sort_out(batch, pieces, skipped)
-        return skipped, joined(pieces) if pieces else None
+        if not pieces:
+            return (skipped, []), None
+        measured = Measured.joined(pieces)
+        return (skipped, [measured.pixels]), measured.activations

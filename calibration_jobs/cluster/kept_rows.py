@@ -90,7 +90,7 @@ class ClusterRows(Rows):
             log.warning("The features of %d images were lost with a Ray node", count)
         with progress("Running the network on those again", count) as advance:
             answers = self.rerun([block.shard for block in lost])
-            for block, (skipped, reference) in zip(lost, answers, strict=True):
+            for block, ((skipped, _), reference) in zip(lost, answers, strict=True):
                 if skipped.keys() != block.skipped.keys():
                     raise DataError("Images were changed during the fit. Run it again.")
                 block.reference = reference

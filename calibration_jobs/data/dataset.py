@@ -40,6 +40,10 @@ class Dataset(ABC):
     def item(self, index: int) -> Item:
         """One image. For many, `items` is faster."""
 
+    def items_at(self, indices: Sequence[int]) -> Iterator[Item]:
+        """The images at `indices`, which never fall."""
+        return map(self.item, indices)
+
     def locate(self, index: int) -> str:
         """Where the user finds an item, for messages."""
         return f"{self.path}, {self.names[index]}"

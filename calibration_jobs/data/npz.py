@@ -6,7 +6,8 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Generator, Iterator
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO
@@ -66,6 +67,12 @@ class NpzDataset(Dataset):
     def item(self, index: int) -> np.ndarray:
         with closing(self.items(range(len(self))[index])) as images:
             return next(images)
+
+    def items_at(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
+        """In one pass, since `item` may have to unpack all that comes before an image."""
+        wanted = Counter(indices)
+        for index, image in enumerate(self.items()):
+            yield from [image] * wanted[index]
 
     def locate(self, index: int) -> str:
         return f"{self.path}, row {index}"

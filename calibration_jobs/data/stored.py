@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import fields
 from functools import cache
@@ -26,9 +26,12 @@ class StoredDataset(FileDataset):
     """Its `files` are URLs."""
 
     def items(self, start: int = 0) -> Iterator[Item]:
+        return self.items_at(range(start, len(self)))
+
+    def items_at(self, indices: Sequence[int]) -> Iterator[Item]:
         with ThreadPoolExecutor(_READS_AT_ONCE, "fetch") as pool:
             ahead: deque[Future[Item]] = deque()
-            for index in range(start, len(self)):
+            for index in indices:
                 ahead.append(pool.submit(self.item, index))
                 if len(ahead) > _READS_AT_ONCE:
                     yield ahead.popleft().result()

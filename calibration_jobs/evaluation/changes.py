@@ -70,6 +70,16 @@ def changes_section(old: Run, new: Run) -> Section:
             {"input": inputs[at], "old": a, "new": b} for at, a, b in zip(*columns, strict=True)
         ]
 
+    decisions = None
+    if old.manifest.settings.max_error and new.manifest.settings.max_error:
+        redecided = np.flatnonzero(before.accepted != after.accepted)
+        was, now = (np.where(each.accepted, "accept", "review") for each in (before, after))
+        decisions = {
+            "now_accepted": int((after.accepted & ~before.accepted).sum()),
+            "now_reviewed": int((before.accepted & ~after.accepted).sum()),
+            "examples": examples(redecided, was, now),
+        }
+
     return {
         "bundle": bundle_section(old.manifest),
         "images": after.size,
@@ -88,6 +98,7 @@ def changes_section(old: Run, new: Run) -> Section:
             "cleared": int((before.flagged & ~after.flagged).sum()),
             "examples": examples(reflagged, before.flagged, after.flagged),
         },
+        "decisions": decisions,
         "classes": {
             "added": [name for name in new.manifest.classes if name not in old_classes],
             "removed": [name for name in old.manifest.classes if name not in new_classes],
@@ -104,6 +115,10 @@ def _figures(run: Run, records: Records, judged: Records) -> Section:
     if judged.size:
         figures |= measures.calibration(judged.outcomes("bundle"))
         figures["coverage"] = float(judged.covered.mean())
+    if run.manifest.settings.max_error is not None:
+        figures["accepted"] = float(records.accepted.mean())
+    if len(wrong := judged.accepted_errors()):
+        figures["accepted_errors"] = float(wrong.mean())
 
     def detection(unusual: Records) -> Section | None:
         section = detection_section(records, unusual)

@@ -26,6 +26,19 @@ def _coverage(metrics: Section) -> float | None:
     return coverage and coverage["value"]
 
 
+def _accepted_errors(metrics: Section) -> float:
+    decision = metrics["decision"]
+    # Passing would let CI release a bundle that sends every image to review.
+    if decision["errors"] is None:
+        raise DataError(
+            "--max-error cannot be judged: the bundle accepts none of the "
+            f"{metrics['data']['labelled']:,} labelled images of --data, and flags "
+            f"{metrics['flag']['rate']['value']:.0%} of the data. Give more images like the "
+            "validation set, fit again with a larger --max-error, or leave this gate out."
+        )
+    return decision["errors"]["value"]
+
+
 def _lowest_auroc(metrics: Section) -> float:
     return min(each["methods"]["bundle"]["auroc"] for each in metrics["ood"].values())
 
@@ -41,13 +54,16 @@ GATES = {
     "max_nll": Gate("NLL", _of_bundle("nll"), largest_limit=math.inf),
     "max_brier": Gate("Brier score", _of_bundle("brier"), largest_limit=2),
     "min_coverage": Gate("set coverage", _coverage),
+    "max_error": Gate("error rate among accepted images", _accepted_errors),
     "max_false_flag_rate": Gate("false-flag rate", lambda m: m["flag"]["rate"]["value"], False),
     "min_auroc": Gate("lowest AUROC of the --ood sets", _lowest_auroc, False),
     "max_far_confidence": Gate("mean confidence on far-away inputs", _far_confidence, False),
 }
 
 
-def check_limits(limits: Mapping[str, float], *, has_labels: bool, has_ood: bool) -> None:
+def check_limits(
+    limits: Mapping[str, float], *, has_labels: bool, has_ood: bool, has_decision: bool
+) -> None:
     """Refuse, before any image is scored, a gate that could not be judged."""
     for name, limit in limits.items():
         if name not in GATES:
@@ -66,6 +82,11 @@ def check_limits(limits: Mapping[str, float], *, has_labels: bool, has_ood: bool
     if "min_auroc" in limits and not has_ood:
         raise SettingsError(
             "--min-auroc judges the --ood sets, and none was given. Add --ood NAME=DATA."
+        )
+    if "max_error" in limits and not has_decision:
+        raise SettingsError(
+            "--max-error judges the accepted images, and this bundle makes no decision to accept "
+            "or review. Fit it again with `fit --max-error`, or leave this gate out."
         )
 
 

@@ -53,7 +53,12 @@ def evaluate(
     predictor = load(bundle)
     labels = class_indices(dataset, classes_of(predictor.manifest))
     limits = {name: limit for name, limit in gates.items() if limit is not None}
-    check_limits(limits, has_labels=bool((labels >= 0).any()), has_ood=bool(ood_sets))
+    check_limits(
+        limits,
+        has_labels=bool((labels >= 0).any()),
+        has_ood=bool(ood_sets),
+        has_decision=predictor.manifest.settings.max_error is not None,
+    )
     old = None if baseline is None else load(baseline)
 
     run = _run(predictor, dataset, labels, ood_sets)
@@ -92,19 +97,20 @@ def _measure(run: Run) -> Section:
     records, manifest = run.data.records, run.manifest
     labelled = records.labelled()
     rate = manifest.settings.false_flag_rate
+    unusual_set = partial(sections.unusual_set_section, records, manifest=manifest)
     log.info("Computing figures and intervals on %d images", records.size)
     return {
         "bundle": sections.bundle_section(manifest),
         "data": sections.source_section(run.data) | {"labelled": labelled.size},
         "methods": sections.methods_section(labelled),
+        "estimated_accuracy": sections.estimated_accuracy(records, manifest),
+        "decision": sections.decision_section(records, manifest),
         "flag": sections.flag_section(records, manifest),
         "sets": sections.sets_section(records, manifest),
         "classes": sections.classes_section(records, manifest.classes, rate),
         "ood": {
-            name: sections.source_section(each) | sections.detection_section(records, each.records)
+            name: sections.source_section(each) | unusual_set(each.records)
             for name, each in run.ood.items()
         },
-        "built_in": {
-            name: sections.detection_section(records, each) for name, each in run.built_in.items()
-        },
+        "built_in": {name: unusual_set(each) for name, each in run.built_in.items()},
     }

@@ -75,13 +75,6 @@ def risk_coverage(outcomes: Outcomes) -> dict[str, Any]:
     }
 
 
-def auroc(usual: Floats, unusual: Floats) -> float:
-    """The chance that an unusual image scores above a usual one. A tie counts half."""
-    ordered = np.sort(usual)
-    below, not_above = ordered.searchsorted(unusual, "left"), ordered.searchsorted(unusual, "right")
-    return float((below + not_above).mean() / (2 * len(usual)))
-
-
 def fpr_at_95_tpr(usual: Floats, unusual: Floats) -> float:
     """The share of usual images above the highest threshold that catches 95% of unusual ones."""
     caught = math.ceil(95 * len(unusual) / 100)

@@ -10,6 +10,7 @@ from ...models.arrays import Bools, Floats, Ints
 from ...models.errors import DataError, ImageError
 from ...models.head import Scores
 from ...models.links import softmax
+from ...models.ood.reasons import found
 from ...models.pipeline import run_in_order
 from ...models.predictor import Predictor
 from ..data import Dataset
@@ -21,7 +22,7 @@ _OVERFLOW = "The network's activations overflowed on this input."
 
 
 class Records(NamedTuple):
-    """A row an image. Arrays of two dimensions have a column for each of METHODS."""
+    """A row an image. Floats of two dimensions have a column for each of METHODS."""
 
     position: Ints  # in the data set
     label: Ints  # -1 for none, which leaves `true_probability`, `brier` and `covered` meaningless
@@ -36,6 +37,8 @@ class Records(NamedTuple):
     p_value: Floats
     flagged: Bools
     strongest_signal: Ints
+    reasons: Bools  # a column for each of REASONS, and none set unless `flagged`
+    accepted: Bools
 
     @classmethod
     def of(cls, predictor: Predictor, scores: Scores, positions: Ints, labels: Ints) -> Self:
@@ -47,6 +50,7 @@ class Records(NamedTuple):
         temperature = predictor.manifest.fitted.baseline_temperature
         methods = (softmax(logits), softmax(logits / temperature), scores.probabilities)
         outcomes = [Outcomes.of(each, scores.class_index, labels) for each in methods]
+        flagged = scores.ood_p_value <= predictor.false_flag_rate
         return cls(
             position=positions,
             label=labels,
@@ -59,8 +63,10 @@ class Records(NamedTuple):
             set_size=scores.in_set.sum(axis=1),
             ood_score=scores.ood_score,
             p_value=scores.ood_p_value,
-            flagged=scores.ood_p_value <= predictor.false_flag_rate,
+            flagged=flagged,
             strongest_signal=scores.ood_surprises.argmax(axis=1),
+            reasons=found(scores.reason_strengths) & flagged[:, None],
+            accepted=scores.accepted,
         )
 
     @classmethod
@@ -76,6 +82,10 @@ class Records(NamedTuple):
 
     def labelled(self) -> Self:
         return self.select(self.label >= 0)
+
+    def accepted_errors(self) -> Bools:
+        """For each accepted image that has a label, whether it is wrong."""
+        return (self.predicted != self.label)[self.accepted & (self.label >= 0)]
 
     def outcomes(self, method: str) -> Outcomes:
         column = METHODS.index(method)

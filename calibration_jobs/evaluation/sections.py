@@ -5,7 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ...models.accuracy import Estimate
 from ...models.manifest import Manifest
+from ...models.ood.reasons import REASONS
+from ..metrics import auroc
 from . import measures
 from .records import METHODS, Records, ScoredSet
 
@@ -51,11 +54,33 @@ def methods_section(labelled: Records) -> Section | None:
     }
 
 
+def estimated_accuracy(records: Records, manifest: Manifest) -> Estimate | None:
+    """What the server would estimate from these images. It reads no label."""
+    if manifest.accuracy_estimator is None:
+        return None
+    confidence = records.outcomes("bundle").confidence
+    return manifest.accuracy_estimator.estimate(records.size, float(np.sum(confidence**2)))
+
+
+def decision_section(records: Records, manifest: Manifest) -> Section | None:
+    if manifest.settings.max_error is None:
+        return None
+    wrong = records.accepted_errors()
+    return {
+        "promised": manifest.settings.max_error,
+        "threshold": manifest.fitted.accept_threshold,
+        "accepted": measures.share(records.accepted),
+        "labelled": len(wrong),
+        "errors": measures.share(wrong) if len(wrong) else None,
+    }
+
+
 def flag_section(records: Records, manifest: Manifest) -> Section:
     return {
         "promised": manifest.settings.false_flag_rate,
         "promised_interval": list(manifest.validation.false_flag_interval),
         "rate": measures.share(records.flagged),
+        "reasons": _reason_counts(records),
     }
 
 
@@ -107,7 +132,7 @@ def detection_section(usual: Records, unusual: Records) -> Section:
         ]
         methods[method] = {
             "mmc": float(unusual.top_probability[:, column].mean()),
-            "auroc": measures.auroc(*scores),
+            "auroc": auroc(*scores),
             "fpr_at_95_tpr": measures.fpr_at_95_tpr(*scores),
         }
     return {
@@ -116,6 +141,18 @@ def detection_section(usual: Records, unusual: Records) -> Section:
         "methods": methods,
         "histogram": measures.histograms(usual.ood_score, unusual.ood_score),
     }
+
+
+def unusual_set_section(usual: Records, unusual: Records, manifest: Manifest) -> Section:
+    decided = manifest.settings.max_error is not None and unusual.size
+    return detection_section(usual, unusual) | {
+        "accepted": measures.share(unusual.accepted) if decided else None,
+        "reasons": _reason_counts(unusual),
+    }
+
+
+def _reason_counts(records: Records) -> dict[str, int]:
+    return dict(zip(REASONS, records.reasons.sum(axis=0).tolist(), strict=True))
 
 
 def _worst_first(row: Section) -> tuple[float, float, float]:

@@ -1,5 +1,6 @@
 """The findings in plain words, for a reader who will not study the charts."""
 
+from ...models.accuracy import FEWEST_IMAGES, describe
 from .sections import Section
 from .synthetic import FAR_AWAY
 
@@ -7,13 +8,15 @@ _NAMED = 5
 
 
 def summarise(metrics: Section) -> list[str]:
-    parts = (_confidence, _flag, _sets, _detection, _far_away, _baseline)
+    parts = (_confidence, _estimate, _decision, _flag, _sets, _detection, _far_away, _baseline)
     return [sentence for part in parts if (sentence := part(metrics))]
 
 
 def cautions(metrics: Section) -> list[str]:
     """What this data shows to be wrong, or makes the figures less sure."""
-    found = []
+    found = [
+        warning for check in (_broken_decision, _missed_estimate) if (warning := check(metrics))
+    ]
     flag, sets = metrics["flag"], metrics["sets"]
     # The promise is itself uncertain, as it rests on one validation set.
     if flag["rate"]["interval"][0] > flag["promised_interval"][1]:
@@ -40,6 +43,45 @@ def cautions(metrics: Section) -> list[str]:
     return found
 
 
+def commonest_reason(counts: dict[str, int]) -> str:
+    """In plain words; empty if no image was flagged."""
+    reason = max(counts, key=counts.__getitem__)
+    return reason.replace("_", " ") if counts[reason] else ""
+
+
+def _broken_decision(metrics: Section) -> str | None:
+    if not (decision := metrics["decision"]):
+        return None
+    if not decision["accepted"]["count"]:
+        return (
+            "No image is accepted: each is flagged or not confident enough, and would go to "
+            "review. If this is normal traffic, fit again with validation images like it, or "
+            "with a larger --max-error."
+        )
+    if decision["errors"] and decision["errors"]["interval"][0] > decision["promised"]:
+        return (
+            "Accepted images are wrong clearly more often than promised. The promise holds only "
+            "for images like the validation set: check these labels, and if this is normal "
+            "traffic, fit again with validation images like it."
+        )
+    return None
+
+
+def _missed_estimate(metrics: Section) -> str | None:
+    estimate, data = metrics["estimated_accuracy"], metrics["data"]
+    # The estimate is of all images, and those that were given labels may be no fair sample.
+    if not estimate or data["labelled"] < data["images"]:
+        return None
+    low, high = metrics["methods"]["bundle"]["accuracy"]["interval"]
+    if low <= estimate["high"] and estimate["low"] <= high:
+        return None
+    return (
+        f"The accuracy estimated without labels is clearly too "
+        f"{'high' if estimate['low'] > high else 'low'} on this data. On traffic like it, "
+        "measure accuracy from labels."
+    )
+
+
 def _confidence(metrics: Section) -> str:
     if not metrics["methods"]:
         return "The data has no labels, so accuracy, calibration and set coverage are not measured."
@@ -54,12 +96,43 @@ def _confidence(metrics: Section) -> str:
     )
 
 
+def _estimate(metrics: Section) -> str | None:
+    if not (estimate := metrics["estimated_accuracy"]):
+        too_few = metrics["data"]["images"] < FEWEST_IMAGES
+        if too_few and metrics["bundle"]["settings"]["shift_aware"]:
+            return f"Estimating accuracy without labels takes {FEWEST_IMAGES} images or more."
+        return None
+    methods = metrics["methods"]
+    truth = f"; the labels give {methods['bundle']['accuracy']['value']:.1%}" if methods else ""
+    return f"From confidence alone, accuracy is estimated at {describe(estimate)}{truth}."
+
+
+def _decision(metrics: Section) -> str | None:
+    if not (decision := metrics["decision"]):
+        return None
+    accepted = f"The bundle accepts {decision['accepted']['value']:.1%} of this data"
+    promise = f"at most {100 * decision['promised']:g}%"
+    if not (errors := decision["errors"]):
+        return (
+            f"{accepted}. No accepted image has a label, so the promise that {promise} of them "
+            "are wrong is not checked."
+        )
+    low, high = errors["interval"]
+    return (
+        f"{accepted}. Of {decision['labelled']:,} accepted images with labels, "
+        f"{errors['value']:.1%} are wrong (95% interval {low:.1%} to {high:.1%}), where {promise} "
+        "was promised."
+    )
+
+
 def _flag(metrics: Section) -> str:
     flag = metrics["flag"]
     low, high = flag["rate"]["interval"]
+    reason = commonest_reason(flag["reasons"])
+    why = f" Its commonest reason is “{reason}”." if reason else ""
     return (
         f"The flag fires on {flag['rate']['value']:.1%} of this data (95% interval {low:.1%} to "
-        f"{high:.1%}), where {100 * flag['promised']:g}% was promised."
+        f"{high:.1%}), where {100 * flag['promised']:g}% was promised.{why}"
     )
 
 
@@ -76,7 +149,13 @@ def _detection(metrics: Section) -> str:
     sets = metrics["ood"] or metrics["built_in"]
     caught = [f"{s['flagged']['value']:.0%} of {name}" for name, s in sets.items() if s["images"]]
     lack = "" if metrics["ood"] else " No real unusual images were given; they may be harder."
-    return f"Of unusual images, the flag catches {', '.join(caught) or 'none'}.{lack}"
+    accepted = [
+        f"{s['accepted']['value']:.1%} of {name}"
+        for name, s in metrics["ood"].items()
+        if s["accepted"]
+    ]
+    slipped = f" The bundle accepts {', '.join(accepted)}." if accepted else ""
+    return f"Of unusual images, the flag catches {', '.join(caught) or 'none'}.{slipped}{lack}"
 
 
 def _far_away(metrics: Section) -> str | None:
@@ -93,8 +172,15 @@ def _baseline(metrics: Section) -> str | None:
         return None
     old, labels, flags = changes["bundle"], changes["labels"], changes["flags"]
     outcome = f" ({labels['now_right']:,} now right, {labels['now_wrong']:,} now wrong)"
+    decided = ""
+    if decisions := changes["decisions"]:
+        decided = (
+            f" {decisions['now_accepted']:,} are newly accepted and "
+            f"{decisions['now_reviewed']:,} newly go to review."
+        )
     return (
         f"Since {old['name']} {old['version']}, {labels['changed']:,} of {changes['images']:,} "
         f"labels changed{outcome if changes['labelled'] and labels['changed'] else ''}; "
         f"{flags['raised']:,} images are newly flagged and {flags['cleared']:,} no longer are."
+        f"{decided}"
     )

@@ -2,12 +2,14 @@
 
 import base64
 import io
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from ...models.arrays import Floats, Ints
+from ...models.ood.reasons import REASONS
 from ...models.predictor import Predictor
 from .changes import Run
 from .records import ScoredSet
@@ -25,7 +27,9 @@ class Thumbnail(NamedTuple):
     confidence: float
     p_value: float
     flagged: bool
+    reasons: list[str]
     signal: str
+    accepted: bool
 
 
 def galleries(predictor: Predictor, run: Run) -> list[tuple[str, list[Thumbnail]]]:
@@ -55,7 +59,9 @@ def _thumbnails(predictor: Predictor, scored: ScoredSet, rows: Ints) -> list[Thu
             confidence=float(records.confidence[row, -1]),
             p_value=float(records.p_value[row]),
             flagged=bool(records.flagged[row]),
+            reasons=list(compress(REASONS, records.reasons[row])),
             signal=predictor.head.flag.names[int(records.strongest_signal[row])],
+            accepted=bool(records.accepted[row]),
         )
         for row, picture in enumerate(pictures)
     ]

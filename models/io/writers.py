@@ -22,6 +22,7 @@ CSV_COLUMNS = (
     *("ood", "ood_p_value", "ood_score", "ood_signals", "unusual_signals"),
     *("top", "prediction_set", "entropy", "logit_std"),
     *("id", "model", "version", "error_code", "error_message"),
+    *("decision", "ood_reasons"),  # New ones go last, for readers that count columns.
 )
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _ROW_GROUP_SIZE = 8192
@@ -145,6 +146,8 @@ def _parquet_schema(arrow: ModuleType) -> Any:
             "model": text,
             "version": text,
             "error": arrow.struct({"code": text, "message": text}),
+            "decision": text,
+            "ood_reasons": arrow.list_(text),
         }
     )
 

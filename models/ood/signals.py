@@ -22,7 +22,8 @@ class Evidence(NamedTuple):
     activations: Activations
     logits: Floats
     variance: Floats
-    probabilities: Floats
+    probabilities: Floats  # before moderation, which reads the signals
+    reason_strengths: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Signals:
     mean_features: Floats
     features: Gaussians | None  # of unit-length features, one a class
     stages: Gaussians | None
+    background: Gaussians | None = None  # of unit-length features, whatever their class
 
     def measure(self, names: Sequence[Signal], evidence: Evidence) -> Floats:
         """(n, len(names)), in float64."""
@@ -63,6 +65,17 @@ class Signals:
         assert self.features is not None
         nearest = class_logits(evidence.logits).argmax(axis=1)
         return self.features.distances(unit_length(evidence.activations.features), nearest)
+
+    def _relative_mahalanobis(self, evidence: Evidence) -> Floats:
+        """That distance over the one to all features: what no class explains in particular."""
+        assert self.background is not None
+        overall = self.background.distances(unit_length(evidence.activations.features))
+        return self._mahalanobis(evidence) / (overall + _TINY)
+
+    def _pixels(self, evidence: Evidence) -> Floats:
+        """How far exposure, contrast, sharpness, noise or colour are from their usual range."""
+        assert evidence.reason_strengths is not None
+        return evidence.reason_strengths.max(axis=1)
 
     def _stages(self, evidence: Evidence) -> Floats:
         assert self.stages is not None

@@ -5,7 +5,7 @@ from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
 from laplace_serve.calibration_jobs.evaluation import measures
-from laplace_serve.calibration_jobs.metrics import Outcomes
+from laplace_serve.calibration_jobs.metrics import Outcomes, auroc
 
 
 @pytest.mark.parametrize("decimals", [-2, 0, 1, 9])
@@ -15,7 +15,7 @@ def test_detection_agrees_with_scikit_learn_with_and_without_ties(decimals, coun
     usual, unusual = rng.normal(0, 1, 300).round(decimals), rng.normal(1, 1, count).round(decimals)
     truth, scores = np.arange(300 + count) >= 300, np.concatenate([usual, unusual])
     fpr, tpr, _ = reference.roc_curve(truth, scores, drop_intermediate=False)
-    assert measures.auroc(usual, unusual) == pytest.approx(reference.roc_auc_score(truth, scores))
+    assert auroc(usual, unusual) == pytest.approx(reference.roc_auc_score(truth, scores))
     assert measures.fpr_at_95_tpr(usual, unusual) == pytest.approx(fpr[np.argmax(tpr >= 0.95)])
     assert sum(measures.histograms(usual, unusual)["ood"]) == count
 
