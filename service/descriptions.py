@@ -19,6 +19,9 @@ class ModelDescription(BaseModel):
     classes: list[str] = Field(description="In the order of `class_index`.")
     input_shape: list[int] = Field(description="Channels, height and width after preprocessing.")
     false_flag_rate: float
+    max_error: float | None = Field(
+        description="The promised share of errors among accepted images. Null: no decisions."
+    )
     engine: str
     device: str
     validation: dict[str, Any] = Field(description="Figures on the validation images of the fit.")
@@ -33,6 +36,7 @@ class ModelDescription(BaseModel):
             classes=list(predictor.classes),
             input_shape=list(predictor.preprocessing.shape),
             false_flag_rate=predictor.false_flag_rate,
+            max_error=predictor.manifest.settings.max_error,
             engine=predictor.engine.name,
             device=str(predictor.engine.device),
             versions=models.versions(predictor.name),

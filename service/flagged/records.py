@@ -1,12 +1,13 @@
 """What the store knows about one image."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
 
 from ...models.io.signatures import file_kind
 from ...models.results import Prediction
+from ..stored_results import with_missing_fields
 
 # By the file's content, never by its name. No browser runs a script from any of these.
 _FORMATS = {
@@ -36,7 +37,8 @@ class Record(BaseModel):
     time: AwareDatetime
     source: str
     suffix: str = Field(pattern=f"^({'|'.join(MEDIA_TYPES)})$")
-    result: Prediction
+    # The store deletes a record that does not validate, so an older one must.
+    result: Annotated[Prediction, BeforeValidator(with_missing_fields)]
 
 
 @dataclass(frozen=True)

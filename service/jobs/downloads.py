@@ -7,8 +7,9 @@ import orjson
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from ...models.io.writers import csv_lines
+from ...models.io.writers import csv_lines, jsonl_lines
 from ..openapi import NDJSON
+from ..stored_results import with_missing_fields
 from .table import Job
 
 Format = Literal["jsonl", "csv"]
@@ -23,8 +24,11 @@ class Download(StreamingResponse):
         self._file = file
         lines = _lines(file, job.result_bytes)
         headers = {"Content-Disposition": f'attachment; filename="{job.id}.{format}"'}
+        rows = map(with_missing_fields, map(orjson.loads, lines))
         if format == "csv":
-            lines = csv_lines(map(orjson.loads, lines))
+            lines = csv_lines(rows)
+        elif _lacks_fields(file):
+            lines = jsonl_lines(rows)
         else:
             headers["Content-Length"] = str(job.result_bytes)
         media_type = "text/csv" if format == "csv" else NDJSON
@@ -33,6 +37,13 @@ class Download(StreamingResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._file:
             await super().__call__(scope, receive, send)
+
+
+def _lacks_fields(file: IO[bytes]) -> bool:
+    """Whether an older release began the job. If not, its lines are sent with no parsing."""
+    first_scored = next((line for line in file if b'"ood":' in line), None)
+    file.seek(0)
+    return first_scored is not None and b'"ood_reasons":' not in first_scored
 
 
 def _lines(file: IO[bytes], size: int) -> Iterator[bytes]:

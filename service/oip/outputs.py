@@ -37,6 +37,9 @@ _OUTPUTS = {
     "prediction_set": _Output("BYTES", []),
     "uncertainty": _Output("BYTES", {}),
     "error": _Output("BYTES", ""),
+    # New outputs go last, since some clients read them by position.
+    "decision": _Output("BYTES", "review"),
+    "ood_reasons": _Output("BYTES", []),
 }
 _NUMPY_TYPES = {"INT64": "<i8", "FP64": "<f8", "BOOL": "?"}
 
@@ -89,6 +92,8 @@ def inference_reply(
 def _element(name: str, outcome: Outcome) -> Any:
     fields = {"error": str(outcome)} if isinstance(outcome, LaplaceServeError) else outcome
     value = fields.get(name, _OUTPUTS[name].stand_in)
+    if value is None:  # A tensor has no null.
+        return ""
     return orjson.dumps(value).decode() if isinstance(value, list | dict) else value
 
 

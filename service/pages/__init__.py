@@ -15,7 +15,7 @@ from ..errors import UnauthorizedError
 
 # The addresses that a person opens, and their files.
 PAGES = {"/": "try-it.html", "/docs": "docs.html", "/flagged": "flagged.html"}
-_OWN_ASSETS = ("style.css", "try-it.js", "card.js", "api.js", "docs.js", "flagged.js")
+_OWN_ASSETS = ("style.css", "try-it.js", "card.js", "api.js", "docs.js", "flagged.js", "words.js")
 _SWAGGER_ASSETS = ("swagger-ui.css", "swagger-ui-bundle.js")
 _FILES = PAGES | {f"/static/{name}": name for name in _OWN_ASSETS + _SWAGGER_ASSETS}
 # All that --open-docs opens.

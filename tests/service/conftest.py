@@ -28,7 +28,7 @@ def assert_answers(predictor):
     def check(result, image):
         expected = predictor.predict(image)
         assert result.keys() == expected.keys()
-        assert result["label"] == expected["label"]
+        assert (result["label"], result["decision"]) == (expected["label"], expected["decision"])
         assert result["confidence"] == pytest.approx(expected["confidence"], abs=1e-5)
         assert result["ood_score"] == pytest.approx(expected["ood_score"], abs=1e-3)
         step = 1.001 / (predictor.manifest.validation.images + 1)

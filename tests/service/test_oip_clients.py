@@ -53,6 +53,8 @@ def test_a_bad_image_is_reported_beside_the_good_one(report):
     outputs = report["one_bad"]
     assert list(map(bool, outputs["error"])) == [True, False]
     assert outputs["label"] == ["", report["answers"]["files"]["label"][0]]
+    assert outputs["decision"] == ["review", ""]
+    assert outputs["ood_reasons"][0] == "[]"
 
 
 def test_the_client_shows_why_nan_is_refused(report):

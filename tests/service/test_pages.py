@@ -99,6 +99,7 @@ def test_images_picked_by_keyboard_show_the_servers_answers(visit, server, image
             expect(card.locator(".set li")).to_have_text(result["prediction_set"])
             verdict = "do not trust the label" if result["ood"] else "Nothing unusual"
             expect(card.locator(".flag")).to_contain_text(verdict)
+            expect(card.locator(".decision")).to_be_hidden()
             expect(card.locator("img")).to_have_js_property("naturalWidth", SIZE)
         page.get_by_role("button", name="Clear").click()
         expect(page.get_by_role("article")).to_have_count(0)

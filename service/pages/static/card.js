@@ -1,5 +1,7 @@
 // One image and its answer. Names only ever go into textContent, so they stay text.
 
+import { DECISIONS, reasonsInWords } from "./words.js";
+
 const SET_SHOWN = 12;
 
 export class Card {
@@ -42,6 +44,8 @@ export class Card {
     const [verdict, reason] = flagInWords(result, model);
     write(view, ".flag strong", verdict);
     write(view, ".flag span", reason);
+    write(view, ".reasons", reasonsInWords(result));
+    if (result.decision) showDecision(view.querySelector(".decision"), result, model);
     view
       .querySelector(".confidences")
       .append(
@@ -54,6 +58,19 @@ export class Card {
     write(view, "pre", JSON.stringify(result, null, 2));
     this.outcome.replaceChildren(view);
   }
+}
+
+function showDecision(notice, result, model) {
+  notice.hidden = false;
+  notice.classList.add(result.decision === "accept" ? "good" : "warning");
+  write(notice, "strong", `${DECISIONS[result.decision]}.`);
+  write(notice, "span", groundsInWords(result, model));
+}
+
+function groundsInWords({ decision, ood }, { max_error }) {
+  if (ood) return "A flagged image is never accepted.";
+  const budget = `to keep errors among accepted images within ${percent(max_error)}`;
+  return `${decision === "accept" ? "Confident" : "Not confident"} enough ${budget}.`;
 }
 
 function flagInWords({ ood, ood_p_value }, { false_flag_rate }) {

@@ -1,6 +1,7 @@
 // The gallery of flagged images. Names only ever go into textContent, so they stay text.
 
 import { flaggedImage, listFlagged, storeKey } from "./api.js";
+import { DECISIONS, reasonsInWords } from "./words.js";
 
 const PAGE = 20;
 const byId = (id) => document.getElementById(id);
@@ -34,12 +35,16 @@ function tile({ id, time, source, true_label, result }) {
   const view = byId("tile").content.cloneNode(true);
   view.querySelector("strong").textContent = result.input ?? "No name";
   view.querySelector("span").textContent = [
+    reasonsInWords(result),
+    DECISIONS[result.decision],
     `Guess: ${result.label}, ${Math.round(100 * result.confidence)}%`,
     `True label: ${true_label ?? "not given"}`,
     `OOD p-value: ${result.ood_p_value.toPrecision(2)}`,
     source ? `${result.model}, from ${source}` : result.model,
     new Date(time).toLocaleString(),
-  ].join("\n");
+  ]
+    .filter(Boolean)
+    .join("\n");
   const image = view.querySelector("img");
   image.onload = image.onerror = () => URL.revokeObjectURL(image.src);
   // An <img> cannot send the key. One that is gone, or is a TIFF, shows its alt text.
