@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..models.choices import Reason
 from ..models.errors import ImageError, LaplaceServeError
 from ..models.predictor import TOP_K, Predictor
 from ..models.results import Prediction
@@ -34,6 +35,8 @@ class Item:
     background: bool = field(init=False, default=False)
     # The uploaded file, for observers. Only of a live item, if the core keeps originals.
     original: bytes | None = field(init=False, default=None)
+    # For monitoring: at the bundle's own false-flag rate, whatever rate the caller asked for.
+    ood_reasons: Sequence[Reason] = field(init=False, default=())
     # Noted by the scheduler, on the monotonic clock.
     submitted_at: float = field(init=False, default=0)
     decode_seconds: float = field(init=False, default=0)
@@ -83,6 +86,9 @@ def score(items: Sequence[Item], pixels: Sequence[np.ndarray]) -> list[Outcome]:
                     top_k=item.top_k,
                     false_flag_rate=item.false_flag_rate,
                 )
+                if outcome["ood_p_value"] <= predictor.false_flag_rate:
+                    flagged = outcome if outcome["ood"] else predictor.result(scores, row, top_k=0)
+                    item.ood_reasons = flagged["ood_reasons"]
             except LaplaceServeError as error:
                 outcome = _detached(error)
             outcomes.append(outcome)

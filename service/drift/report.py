@@ -4,7 +4,9 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
-from .formula import WINDOW_SECONDS, flag_limit, source_shares
+from ...models.accuracy import AccuracyEstimator, Estimate
+from ...models.choices import Reason
+from .formula import flag_limit, source_shares
 from .window import Counts
 
 
@@ -16,9 +18,22 @@ class DriftVerdict(BaseModel):
     flags: int
     ood_rate: float | None = Field(description="Flags per image; null with no images.")
     ood_rate_limit: float | None = Field(description="A higher `ood_rate` is drift.")
+    ood_reasons: dict[Reason, int] = Field(
+        description="Flagged images by reason, the commonest first. An image may have several."
+    )
+    estimated_accuracy: Estimate | None = Field(
+        description="Null with too few images, or for a bundle with no estimator."
+    )
 
     @classmethod
-    def of(cls, counts: Counts, bound: float, burst: float, shares: int = 1) -> Self:
+    def of(
+        cls,
+        counts: Counts,
+        bound: float,
+        burst: float,
+        estimator: AccuracyEstimator | None,
+        shares: int = 1,
+    ) -> Self:
         images, flags = counts.images, counts.flags
         limit = float(flag_limit(images, bound, burst=burst, shares=shares))
         judged = "drift" if flags > limit else "no_drift"
@@ -28,27 +43,40 @@ class DriftVerdict(BaseModel):
             flags=flags,
             ood_rate=flags / images if images else None,
             ood_rate_limit=limit / images if images else None,
+            ood_reasons=dict(counts.reasons.most_common()),
+            estimated_accuracy=_estimate(counts, burst, estimator),
         )
 
 
 class DriftReport(DriftVerdict):
     model: str
     version: str
-    window_seconds: int = WINDOW_SECONDS
+    window_seconds: int
     false_flag_rate: float
     false_flag_rate_bound: float = Field(description="What the limit falls to at high volume.")
     sources: dict[str, DriftVerdict] = Field(description="Each named source in the window.")
 
 
 def judge(
-    by_source: dict[str, Counts], bound: float, burst: float
+    by_source: dict[str, Counts],
+    bound: float,
+    burst: float,
+    estimator: AccuracyEstimator | None = None,
 ) -> tuple[DriftVerdict, dict[str, DriftVerdict]]:
     """All traffic together, and each named source."""
-    total = Counts(
-        sum(each.images for each in by_source.values()),
-        sum(each.flags for each in by_source.values()),
-    )
+    total = Counts()
+    for counts in by_source.values():
+        total += counts
     named = sorted(filter(None, by_source))
     shares = source_shares(len(named))
-    sources = {name: DriftVerdict.of(by_source[name], bound, burst, shares) for name in named}
-    return DriftVerdict.of(total, bound, burst), sources
+    sources = {
+        name: DriftVerdict.of(by_source[name], bound, burst, estimator, shares) for name in named
+    }
+    return DriftVerdict.of(total, bound, burst, estimator), sources
+
+
+def _estimate(counts: Counts, burst: float, estimator: AccuracyEstimator | None) -> Estimate | None:
+    if estimator is None or not counts.images:
+        return None
+    draws = int(counts.images / burst)  # A run of similar images says no more than one of them.
+    return estimator.estimate(draws, counts.squared_confidence * (draws / counts.images))

@@ -1,11 +1,17 @@
 """The drift verdict, for users with no Prometheus."""
 
-from fastapi import FastAPI
+from typing import Annotated
+
+from fastapi import FastAPI, Query
 
 from ..core import Core
 from ..openapi import error_replies
+from .formula import WINDOW_SECONDS
 from .report import DriftReport
 from .watch import DriftWatch
+from .window import window_seconds
+
+_WINDOW = Query(description="Seconds, or a time such as 15m or 1h, up to 1d. By default 5m.")
 
 
 def add_drift_routes(app: FastAPI, core: Core) -> None:
@@ -19,6 +25,9 @@ def add_drift_routes(app: FastAPI, core: Core) -> None:
         operation_id="judge_drift",
         responses=error_replies(404, 422, 503),
     )
-    async def judge_drift(name: str, version: str | None = None) -> DriftReport:
-        """Whether this replica's recent live traffic was flagged more than chance allows."""
-        return watch.report(await core.models.find(name, version or None))
+    async def judge_drift(
+        name: str, version: str | None = None, window: Annotated[str | None, _WINDOW] = None
+    ) -> DriftReport:
+        """Whether this replica's recent live traffic has drifted, why, and its likely accuracy."""
+        seconds = window_seconds(window) if window else WINDOW_SECONDS
+        return watch.report(await core.models.find(name, version or None), seconds)

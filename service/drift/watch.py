@@ -33,15 +33,22 @@ class DriftWatch(Collector):
             if not item.background:
                 # Not the `ood` field: that follows the rate that the caller asked for.
                 flagged = prediction["ood_p_value"] <= predictor.false_flag_rate
-                window.add(item.source, flagged=flagged)
+                window.add(
+                    item.source,
+                    flagged=flagged,
+                    confidence=prediction["confidence"],
+                    reasons=item.ood_reasons,
+                )
 
-    def report(self, predictor: Predictor) -> DriftReport:
+    def report(self, predictor: Predictor, seconds: int) -> DriftReport:
         bound, window = self._watch(predictor)
-        overall, sources = judge(window.by_source(), bound, self._core.settings.drift_burst)
+        burst, estimator = self._core.settings.drift_burst, predictor.manifest.accuracy_estimator
+        overall, sources = judge(window.by_source(seconds), bound, burst, estimator)
         return DriftReport(
             **overall.model_dump(),
             model=predictor.name,
             version=predictor.version,
+            window_seconds=seconds,
             false_flag_rate=predictor.false_flag_rate,
             false_flag_rate_bound=bound,
             sources=sources,

@@ -1,7 +1,9 @@
 """The names, labels and help texts of the metrics, made afresh at each scrape."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import product
 from operator import attrgetter
+from typing import get_args
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -10,6 +12,7 @@ from prometheus_client.core import (
     Metric,
 )
 
+from ...models.choices import Decision, Reason
 from ..admission import Admission
 from ..catalog import Models
 from ..sources import UNNAMED
@@ -26,6 +29,13 @@ _HISTOGRAMS: tuple[tuple[str, str, Callable[[Series], Histogram]], ...] = (
     ("prediction_set_size", "Classes in a live image's prediction set.", attrgetter("set_size")),
     ("batch_size", "Images scored together, live or of jobs.", attrgetter("batch_size")),
 )
+_ESTIMATOR_CONSTANTS = {
+    "accuracy": "Accuracy on the validation images.",
+    "squared_confidence": "Mean squared confidence on the validation images.",
+    "slope": "Accuracy lost for each unit by which the mean squared confidence falls.",
+    "base_spread": "The squared half-width of the estimate's interval where nothing has fallen.",
+    "spread_slope": "What that squared half-width gains for each unit of accuracy lost.",
+}
 
 
 def counter(
@@ -91,6 +101,38 @@ def of_images(versions: Versions, sources: Iterable[str]) -> Iterator[Metric]:
         (*_VERSION, "stage"),
         {(*key, stage): h for key, each in versions.items() for stage, h in each.stages.items()},
     )
+
+
+def of_verdicts(versions: Versions, sources: Collection[str]) -> Iterator[Metric]:
+    reasons = list(product(sources, get_args(Reason)))
+    yield counter(
+        "ood_reasons_total",
+        "Live images flagged at the bundle's own false-flag rate, once for each of their reasons.",
+        (*_VERSION, "source", "reason"),
+        {key + kind: each.reasons[kind] for key, each in versions.items() for kind in reasons},
+    )
+    decisions = list(product(sources, get_args(Decision)))
+    deciding = [(key, each) for key, each in versions.items() if each.decides]
+    yield counter(
+        "decisions_total",
+        "Live images by the decision that the caller got.",
+        (*_VERSION, "source", "decision"),
+        {key + kind: each.decisions[kind] for key, each in deciding for kind in decisions},
+    )
+
+
+def of_accuracy(versions: Versions, sources: Collection[str]) -> Iterator[Metric]:
+    """What the recording rules estimate the accuracy from."""
+    able = [(key, each) for key, each in versions.items() if each.estimator]
+    yield counter(
+        "squared_confidence_total",
+        "The sum of live images' squared confidences.",
+        (*_VERSION, "source"),
+        {(*key, name): each.squared_confidence[name] for key, each in able for name in sources},
+    )
+    for name, help in _ESTIMATOR_CONSTANTS.items():
+        values = {key: getattr(each.estimator, name) for key, each in able}
+        yield gauge(f"accuracy_estimator_{name}", help, _VERSION, values)
 
 
 def of_models(versions: Versions, models: Models) -> Iterator[Metric]:

@@ -61,6 +61,8 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from families.of_images(self._series, self.sources.labels)
+        yield from families.of_verdicts(self._series, self.sources.labels)
+        yield from families.of_accuracy(self._series, self.sources.labels)
         yield from families.of_models(self._series, self._models)
         yield from families.of_queue(self._admission)
         jobs = {(state,): count for state, count in self.count_jobs().items()}

@@ -36,10 +36,16 @@ class Series:
         self.engine, self.device = predictor.engine.name, str(predictor.engine.device)
         self.false_flag_rate = predictor.false_flag_rate
         self.calibration_images = len(predictor.head.flag.reference.scores)
+        self.decides = predictor.manifest.settings.max_error is not None
+        self.estimator = predictor.manifest.accuracy_estimator
 
         # By traffic and source. Not Counters, whose items take twice as long to set.
         self.images = defaultdict[tuple[str, str], int](int)
         self.flags = defaultdict[tuple[str, str], int](int)
+        # Of live images, by source.
+        self.reasons = defaultdict[tuple[str, str], int](int)
+        self.decisions = defaultdict[tuple[str, str], int](int)
+        self.squared_confidence = defaultdict[str, float](float)
         self.image_errors = Counter({error.code: 0 for error in _IMAGE_ERRORS})
         self.confidence = Histogram(_CONFIDENCE_EDGES)
         self.p_value = Histogram(_P_VALUE_EDGES)
@@ -61,6 +67,11 @@ class Series:
                 self.flags[key] += 1
             if item.background:
                 continue
+            for reason in item.ood_reasons:
+                self.reasons[item.source, reason] += 1
+            if decision := prediction["decision"]:
+                self.decisions[item.source, decision] += 1
+            self.squared_confidence[item.source] += prediction["confidence"] ** 2
             self._by_class[prediction["class_index"]] += 1
             self.confidence.add(prediction["confidence"])
             self.p_value.add(prediction["ood_p_value"])

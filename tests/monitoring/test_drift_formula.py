@@ -1,3 +1,6 @@
+import tracemalloc
+from collections import Counter
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -73,3 +76,35 @@ def test_the_window_forgets_after_five_minutes():
     assert window.by_source() == {"gate": Counts(2, 1)}
     now += 1
     assert window.by_source() == {}
+
+
+@pytest.mark.parametrize(
+    ("seconds", "step"), [(1, 1), (300, 1), (301, 10), (3600, 10), (3601, 300), (86400, 300)]
+)
+def test_a_window_holds_its_images_and_less_than_a_step_more(seconds, step):
+    rng, now, sent = np.random.default_rng(0), 0, []
+    window = Window(lambda: now)
+    # Three days, with busy hours and silences. A new source comes each day.
+    for gap in rng.choice([0, 1, 7, 200, 4000], 3000, p=[0.3, 0.4, 0.2, 0.08, 0.02]).tolist():
+        now += gap
+        source, reasons = str(rng.integers(now // 86400 + 1)), ["darker", "blank"][: gap % 3]
+        window.add(source, flagged=bool(reasons), confidence=0.5, reasons=reasons)
+        sent.append((now, source, reasons))
+        if len(sent) % 100 == 0:
+            expected, start = {}, (now - seconds + 1) // step * step
+            for _, source, reasons in (each for each in sent if each[0] >= start):
+                expected.setdefault(source, Counts())
+                expected[source] += Counts(1, bool(reasons), 0.25, Counter(reasons))
+            assert window.by_source(seconds) == expected
+
+
+def test_a_window_s_memory_is_bounded_for_each_source():
+    now, sources = 0, 100
+    window = Window(lambda: now)
+    tracemalloc.start()
+    for now in [*range(0, 200_000, 100), *range(200_000, 204_000)]:
+        window.add(str(now // 100 % sources), flagged=False)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < sources * 85_000
+    assert len(window.by_source(86400)) == sources

@@ -91,6 +91,11 @@ def test_counters_and_histograms_agree_with_the_answers(served, mixed, predictor
     assert 0 < flags < sum(each["ood"] for each in results)
     assert rise.by("predictions_total", "source", traffic="live") == {"gate": len(mixed)}
     assert rise.by("ood_flags_total", "source", traffic="live") == {"gate": flags}
+    reasons = Counter(name for r in predictor.predict_batch(mixed) for name in r["ood_reasons"])
+    assert rise.by("ood_reasons_total", "reason", source="gate") == reasons
+    squares = pytest.approx(sum(each["confidence"] ** 2 for each in results))
+    assert rise.by("squared_confidence_total", "source") == {"gate": squares}
+    assert before.by("decisions_total", "decision") == {}  # This bundle has no --max-error.
     assert rise.by("predicted_classes_total", "class_name") == Counter(r["label"] for r in results)
     assert rise.sum("batch_size_sum") == len(mixed)
     for name, values in {
@@ -108,6 +113,8 @@ def test_gauges_describe_the_model_and_the_queue(served, predictor):
     now, version = Scrape.of(served), {"model": predictor.name, "version": predictor.version}
     assert now.sum("false_flag_rate", **version) == predictor.false_flag_rate
     assert now.sum("calibration_images", **version) == 200
+    for name, value in predictor.manifest.accuracy_estimator:
+        assert now.sum(f"accuracy_estimator_{name}", **version) == value
     assert now.sum("model_info", **version, engine="onnxruntime", device="cpu", role="serving") == 1
     assert (now.sum("queue_limit_images"), now.sum("queue_limit_bytes")) == (1024, 512 * 2**20)
 
