@@ -37,6 +37,8 @@ PROMETHEUS = DataSourceRef(type_val="prometheus", uid="prometheus")
 CHOSEN = 'model="$model", version=~"$version"'
 OOD_RATE = "scope:laplace_serve_ood_flags:ratio5m"
 OOD_LIMIT = "scope:laplace_serve_ood_flags:limit_ratio5m"
+ESTIMATE = "scope:laplace_serve_estimated_accuracy"
+DASHES = {"fill": "dash", "dash": [8, 8]}
 
 
 def rate(metric: str, by: str = "", labels: str = CHOSEN) -> str:
@@ -89,7 +91,7 @@ def ood_rate() -> timeseries.Panel:
     )
     panel.override_by_query("A", style("orange", lineWidth=3))
     panel.override_by_query("B", style("green", fillOpacity=15))
-    return panel.override_by_query("C", style("green", lineStyle={"fill": "dash", "dash": [8, 8]}))
+    return panel.override_by_query("C", style("green", lineStyle=DASHES))
 
 
 def drift_alerts() -> stat.Panel:
@@ -165,6 +167,72 @@ def drift_panels() -> list[Any]:
             "none",
             {"Mean": mean("prediction_set_size")},
         ),
+    ]
+
+
+def estimated_accuracy() -> timeseries.Panel:
+    whole = f'{{{CHOSEN}, scope="model"}}'
+    correct, labels = (
+        feedback(f"feedback_{name}", "version") for name in ("correct_total", "total")
+    )
+    validation = f"max by (version) (laplace_serve_accuracy_estimator_accuracy{{{CHOSEN}}})"
+    panel = graph(
+        "Estimated accuracy",
+        "From the confidence of the last five minutes' images, with no labels. It cannot see "
+        "errors that leave the network confident: where the last hour's feedback on a random "
+        "sample disagrees, trust the feedback.",
+        "percentunit",
+        {
+            "Estimate {{version}}": f"{ESTIMATE}:value5m{whole}",
+            "Low {{version}}": f"{ESTIMATE}:low5m{whole}",
+            "High {{version}}": f"{ESTIMATE}:high5m{whole}",
+            "From feedback {{version}}": f"{correct} / ({labels} > 0)",
+            "On validation images {{version}}": validation,
+        },
+        span=12,
+    )
+    panel.override_by_query("A", style("blue", lineWidth=3))
+    for end in "BC":
+        panel.override_by_query(end, style("blue", lineStyle=DASHES))
+    panel.override_by_query("D", style("orange", lineWidth=3))
+    panel.override_by_query("E", style("green", lineStyle=DASHES))
+    return panel.max(1).no_value("The bundle has no estimator")
+
+
+def accuracy_panels() -> list[Any]:
+    def review_rate(by: str = "", labels: str = CHOSEN) -> str:
+        reviews = rate("decisions_total", by, f'{labels}, decision="review"')
+        return f"{reviews} / ({rate('decisions_total', by, labels)} > 0)"
+
+    reasons = rate("ood_reasons_total", "source, reason")
+    images = rate("predictions_total", "source", f'{CHOSEN}, traffic="live"')
+    return [
+        estimated_accuracy(),
+        graph(
+            "Estimated accuracy by source",
+            "Of each named source with at least 30 images in the last five minutes.",
+            "percentunit",
+            {"{{source}} {{version}}": f'{ESTIMATE}:value5m{{{CHOSEN}, scope="source"}}'},
+            span=12,
+        )
+        .max(1)
+        .no_value("No named source has an estimate"),
+        graph(
+            "Review rate",
+            "The share of live images whose decision is review.",
+            "percentunit",
+            {"All": review_rate(), "{{source}}": review_rate("source", f'{CHOSEN}, source!=""')},
+            span=12,
+        )
+        .override_by_query("A", style("orange", lineWidth=3))
+        .no_value("No traffic, or no --max-error"),
+        graph(
+            "Reasons by source",
+            "The share of each source's live images that are flagged for each reason.",
+            "percentunit",
+            {"{{source}} {{reason}}": f"({reasons} > 0) / on (source) group_left {images}"},
+            span=12,
+        ).no_value("No flags"),
     ]
 
 
@@ -307,6 +375,7 @@ def build() -> str:
     )
     rows = {
         "Drift": drift_panels(),
+        "Accuracy and review": accuracy_panels(),
         "Live calibration": calibration_panels(),
         "Traffic and latency": model_panels(),
         "Servers, all models": server_panels(),

@@ -1,4 +1,4 @@
-# Needs Prometheus 2.42 or later. docs/monitoring.md explains the drift rules,
+# Needs Prometheus 2.42 or later. docs/monitoring.md explains the drift and accuracy rules,
 # and docs/runbook.md has an entry for each alert.
 groups:
   - name: laplace-serve-drift
@@ -111,6 +111,106 @@ groups:
             {{ $value | humanizePercentage }} of the images from {{ $labels.source }} for
             {{ $labels.model }} are flagged as out of distribution.
           runbook: docs/runbook.md#laplaceservesourcedrift
+
+      # The estimated accuracy. In this group, since it divides by the counts of the same instant.
+      - record: source:laplace_serve_squared_confidence:sum5m
+        expr: |
+          sum by (model, version, source) (
+            (
+              laplace_serve_squared_confidence_total
+              and count_over_time(laplace_serve_squared_confidence_total[5m])
+                < on (job, instance) group_left max by (job, instance) (sum_over_time(up[5m]))
+            )
+            or last_over_time(laplace_serve_squared_confidence_total[5m])
+              - min_over_time(laplace_serve_squared_confidence_total[5m])
+          )
+      - record: scope:laplace_serve_squared_confidence:sum5m
+        expr: sum by (model, version) (source:laplace_serve_squared_confidence:sum5m)
+        labels: {scope: model}
+      - record: scope:laplace_serve_squared_confidence:sum5m
+        expr: source:laplace_serve_squared_confidence:sum5m{source!=""}
+        labels: {scope: source}
+
+      # The terms of AccuracyEstimator.estimate in models/accuracy.py.
+      - record: scope:laplace_serve_estimated_accuracy:draws5m
+        expr: floor(scope:laplace_serve_predictions:count5m / scope:laplace_serve_drift:burst) >= 30
+      - record: scope:laplace_serve_estimated_accuracy:fall5m
+        expr: |
+          max by (model, version) (laplace_serve_accuracy_estimator_slope)
+          * on (model, version) group_right () (
+            max by (model, version) (laplace_serve_accuracy_estimator_squared_confidence)
+            - on (model, version) group_right
+              scope:laplace_serve_squared_confidence:sum5m / scope:laplace_serve_predictions:count5m
+          )
+          and scope:laplace_serve_estimated_accuracy:draws5m
+      - record: scope:laplace_serve_estimated_accuracy:value5m
+        expr: |
+          clamp(
+            max by (model, version) (laplace_serve_accuracy_estimator_accuracy)
+            - on (model, version) group_right scope:laplace_serve_estimated_accuracy:fall5m,
+            0, 1
+          )
+      - record: scope:laplace_serve_estimated_accuracy:margin5m
+        expr: |
+          sqrt(
+            max by (model, version) (laplace_serve_accuracy_estimator_base_spread)
+            + on (model, version) group_right () (
+              max by (model, version) (laplace_serve_accuracy_estimator_spread_slope)
+              * on (model, version) group_right abs(scope:laplace_serve_estimated_accuracy:fall5m)
+            )
+            + 4 * scope:laplace_serve_estimated_accuracy:value5m
+              * (1 - scope:laplace_serve_estimated_accuracy:value5m)
+              / scope:laplace_serve_estimated_accuracy:draws5m
+          )
+      - record: scope:laplace_serve_estimated_accuracy:low5m
+        expr: |
+          clamp_min(
+            scope:laplace_serve_estimated_accuracy:value5m - scope:laplace_serve_estimated_accuracy:margin5m, 0
+          )
+      - record: scope:laplace_serve_estimated_accuracy:high5m
+        expr: |
+          clamp_max(
+            scope:laplace_serve_estimated_accuracy:value5m + scope:laplace_serve_estimated_accuracy:margin5m, 1
+          )
+
+      # The estimate, where it has fallen by ten points, and beyond chance by the drift rules' z. A
+      # number in [0, 1] with the mean m has a variance of at most m(1 - m). Not by the interval:
+      # that widens with the fall, and for some networks would hide even a collapse.
+      - record: scope:laplace_serve_estimated_accuracy:fallen5m
+        expr: |
+          scope:laplace_serve_estimated_accuracy:value5m
+          and scope:laplace_serve_estimated_accuracy:fall5m > 0.1
+          and scope:laplace_serve_estimated_accuracy:fall5m > sqrt(
+            scope:laplace_serve_drift:z_squared / scope:laplace_serve_estimated_accuracy:draws5m
+            * on (model, version) group_left max by (model, version) (
+              laplace_serve_accuracy_estimator_slope ^ 2
+              * laplace_serve_accuracy_estimator_squared_confidence
+              * (1 - laplace_serve_accuracy_estimator_squared_confidence)
+            )
+          )
+      - alert: LaplaceServeAccuracyDrop
+        expr: round(scope:laplace_serve_estimated_accuracy:fallen5m{scope="model"}, 0.01)
+        for: 3m
+        keep_firing_for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            The accuracy of {{ $labels.model }} has fallen from
+            {{ printf "round(laplace_serve_accuracy_estimator_accuracy{version=%q}, 0.01)" $labels.version
+            | query | first | value | humanizePercentage }} to about {{ $value | humanizePercentage }}.
+          runbook: docs/runbook.md#laplaceserveaccuracydrop
+      - alert: LaplaceServeSourceAccuracyDrop
+        expr: round(scope:laplace_serve_estimated_accuracy:fallen5m{scope="source"}, 0.01)
+        for: 3m
+        keep_firing_for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The accuracy of {{ $labels.model }} has fallen from
+            {{ printf "round(laplace_serve_accuracy_estimator_accuracy{version=%q}, 0.01)" $labels.version
+            | query | first | value | humanizePercentage }} to about {{ $value | humanizePercentage }}
+            on {{ $labels.source }}.
+          runbook: docs/runbook.md#laplaceservesourceaccuracydrop
 
   # Each share also needs a count, so that one fault on an idle server wakes nobody.
   - name: laplace-serve-health

@@ -108,6 +108,86 @@ tests:
               runbook: docs/runbook.md#laplaceservesourcedrift
       - {alertname: LaplaceServeSourceDrift, eval_time: 25m}
 
+  - name: one camera's accuracy falls, then the other's too, and both recover
+    interval: 1m
+    input_series:
+      - *bound
+      - *burst
+      - &accuracy
+        series: laplace_serve_accuracy_estimator_accuracy{model="m", version="v", instance="a"}
+        values: 0.9183+0x60
+      - &squared_confidence
+        series: laplace_serve_accuracy_estimator_squared_confidence{model="m", version="v", instance="a"}
+        values: 0.85+0x60
+      - &slope
+        series: laplace_serve_accuracy_estimator_slope{model="m", version="v", instance="a"}
+        values: 0.8+0x60
+      - &base_spread
+        series: laplace_serve_accuracy_estimator_base_spread{model="m", version="v", instance="a"}
+        values: 0.0002+0x60
+      - &spread_slope
+        series: laplace_serve_accuracy_estimator_spread_slope{model="m", version="v", instance="a"}
+        values: 0.01+0x60
+      # The mean squared confidence is 0.85, and 0.45 while a camera is spoiled.
+      - series: laplace_serve_predictions_total{model="m", version="v", instance="a", traffic="live", source="gate"}
+        values: 0+20x60
+      - series: laplace_serve_squared_confidence_total{model="m", version="v", instance="a", source="gate"}
+        values: 0+17x10 179+9x29 457+17x19
+      - series: laplace_serve_predictions_total{model="m", version="v", instance="a", traffic="live", source="dock"}
+        values: 0+200x60
+      - series: laplace_serve_squared_confidence_total{model="m", version="v", instance="a", source="dock"}
+        values: 0+170x25 4340+90x14 5770+170x19
+    alert_rule_test:
+      - {alertname: LaplaceServeSourceAccuracyDrop, eval_time: 10m}
+      - alertname: LaplaceServeSourceAccuracyDrop
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {model: m, version: v, scope: source, source: gate, severity: warning}
+            exp_annotations:
+              summary: The accuracy of m has fallen from 92% to about 60% on gate.
+              runbook: docs/runbook.md#laplaceservesourceaccuracydrop
+      - {alertname: LaplaceServeAccuracyDrop, eval_time: 25m}
+      - alertname: LaplaceServeAccuracyDrop
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {model: m, version: v, scope: model, severity: critical}
+            exp_annotations:
+              summary: The accuracy of m has fallen from 92% to about 60%.
+              runbook: docs/runbook.md#laplaceserveaccuracydrop
+      - {alertname: LaplaceServeAccuracyDrop, eval_time: 52m}
+      - {alertname: LaplaceServeSourceAccuracyDrop, eval_time: 52m}
+
+  - name: no accuracy alert for a slight fall, one that chance explains, or too few images
+    interval: 1m
+    input_series:
+      - *bound
+      - *burst
+      - *accuracy
+      - *squared_confidence
+      - *slope
+      - *base_spread
+      - *spread_slope
+      - series: laplace_serve_predictions_total{model="m", version="v", instance="a", traffic="live", source="slight"}
+        values: 0+10000x30
+      - series: laplace_serve_squared_confidence_total{model="m", version="v", instance="a", source="slight"}
+        values: 0+7800x30
+      - series: laplace_serve_predictions_total{model="m", version="v", instance="a", traffic="live", source="chance"}
+        values: 0+6x30
+      - series: laplace_serve_squared_confidence_total{model="m", version="v", instance="a", source="chance"}
+        values: 0+3.36x30
+      - series: laplace_serve_predictions_total{model="m", version="v", instance="a", traffic="live", source="few"}
+        values: 0+5x30
+      - series: laplace_serve_squared_confidence_total{model="m", version="v", instance="a", source="few"}
+        values: 0+0.1x30
+    promql_expr_test:
+      - expr: count_over_time(ALERTS{alertname=~".*AccuracyDrop"}[1h])
+        eval_time: 30m
+        exp_samples: []
+      # The size of the fall alone would have raised one.
+      - expr: count by (source) (scope:laplace_serve_estimated_accuracy:fall5m > 0.1)
+        eval_time: 30m
+        exp_samples: [{labels: '{source="chance"}', value: 1}]
+
   - name: every health alert fires on a server in trouble
     interval: 1m
     input_series:

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import runpy
+import shutil
 import time
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -12,17 +13,18 @@ import numpy as np
 import pytest
 import yaml
 
+from laplace_serve.models.bundle import read_bundle
 from support.archives import zip_of
 from support.prometheus import SHIPPED, program, running_prometheus
 from support.repository import write_version
 from support.server import running_server, wait_until
-from support.toy import SIZE, png, toy_images
+from support.toy import SIZE, fit_toy, png, toy_images
 
 GRAFANA = SHIPPED.parent / "grafana"
 COMMITTED = (GRAFANA / "dashboards" / "laplace-serve.json").read_text()
 DASHBOARD = json.loads(COMMITTED)
 PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}
-MODEL, LOOKALIKE = "toy.v1", "toy-v1"
+MODEL, LOOKALIKE, DARKENED = "toy.v1", "toy-v1", "darkened"
 KEY = "a-key-for-the-dashboard-test"
 
 
@@ -47,12 +49,14 @@ def firing(prometheus):
 
 
 @pytest.fixture(scope="module")
-def stack(tiny_bundle, tmp_path_factory):
-    """Two replicas that got clean traffic for one model, and drifting traffic for the other."""
+def stack(tmp_path_factory):
+    """Two replicas that got clean traffic for one model, and drifting traffic for the others."""
     program("prometheus")
     folder = tmp_path_factory.mktemp("stack")
-    version = write_version(tiny_bundle, folder / "models" / MODEL / "1", 0)
-    write_version(tiny_bundle, folder / "models" / LOOKALIKE / "1", 1)
+    bundle = fit_toy(folder, max_error=0.25)
+    manifest = read_bundle(shutil.copytree(bundle, folder / "models" / MODEL / "1")).manifest
+    write_version(bundle, folder / "models" / LOOKALIKE / "1", 1)
+    write_version(bundle, folder / "models" / DARKENED / "1", 2)
     with ExitStack() as running:
         replicas = [
             running.enter_context(
@@ -60,13 +64,16 @@ def stack(tiny_bundle, tmp_path_factory):
             )
             for _ in range(2)
         ]
+        for replica in replicas:
+            replica.client.headers["X-API-Key"] = KEY
+            # This starts the source's series at 0, for rate(). Those of the others start later.
+            send(replica, [b"not an image"], source="dock")
         prometheus = running.enter_context(running_prometheus(folder, replicas, KEY))
         wait_until(lambda: prometheus.values("up") == [1, 1])
 
         results, correct = [], []
         blank = png(np.full((SIZE, SIZE, 3), 255, np.uint8))
         for seed, (replica, count) in enumerate(zip(replicas, (150, 90), strict=True)):
-            replica.client.headers["X-API-Key"] = KEY
             images, labels = toy_images(count, seed)
             answers = send(replica, map(png, images), source="dock")
             pairs = list(zip(answers, labels.tolist(), strict=True))
@@ -78,15 +85,20 @@ def stack(tiny_bundle, tmp_path_factory):
             replica.client.post(f"/v1/models/{MODEL}/predict", content=b"not an image")
             # Too few to alert on one replica alone.
             send(replica, [blank] * 5, LOOKALIKE, source="gate")
+            send(replica, map(png, images[:60] // 8), DARKENED, source="yard")
         archive = zip_of((f"{number}.png", blank) for number in range(60))
         replicas[0].client.post(f"/v1/jobs?model={MODEL}", content=archive).raise_for_status()
 
-        wait_until(lambda: prometheus.values("sum(laplace_serve_predictions_total)") == [310])
+        wait_until(lambda: prometheus.values("sum(laplace_serve_predictions_total)") == [430])
         # Until both replicas' last scrapes have gone through the rules, and the `for` time is over.
         settled = time.time() + 4
         wait_until(lambda: prometheus.values(f"timestamp(ALERTS) > {settled}"))
         yield SimpleNamespace(
-            prometheus=prometheus, version=version, results=results, correct=correct
+            prometheus=prometheus,
+            version=manifest.version,
+            estimator=manifest.accuracy_estimator,
+            results=results,
+            correct=correct,
         )
 
 
@@ -119,7 +131,7 @@ def test_the_variables_list_the_models_and_one_model_s_versions(stack):
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
         found = stack.prometheus.get(f"label/{label}/values", **{"match[]": expand(series)})
         listed[variable["name"]] = set(found)
-    assert listed == {"model": {MODEL, LOOKALIKE}, "version": {stack.version}}
+    assert listed == {"model": {MODEL, LOOKALIKE, DARKENED}, "version": {stack.version}}
 
 
 def test_the_first_panel_shows_the_live_traffic_of_both_replicas(stack):
@@ -142,10 +154,43 @@ def test_live_accuracy_adds_up_over_replicas(stack):
     assert accuracy == [pytest.approx(np.mean(stack.correct), abs=0.02)]
 
 
+def test_the_estimate_and_its_interval_add_up_over_replicas(stack):
+    expected = stack.estimator.estimate(240, sum(r["confidence"] ** 2 for r in stack.results))
+    lines = [shown(stack.prometheus, "Estimated accuracy", target)[0] for target in range(5)]
+    assert lines[:3] == pytest.approx([expected[name] for name in ("value", "low", "high")])
+    assert lines[3:] == [pytest.approx(np.mean(stack.correct), abs=0.02), stack.estimator.accuracy]
+    assert shown(stack.prometheus, "Estimated accuracy by source") == pytest.approx(lines[:1])
+
+
+def test_the_review_rate_and_the_reasons_are_shares_of_live_images(stack):
+    reviews = np.mean([each["decision"] == "review" for each in stack.results])
+    for target in (0, 1):
+        assert shown(stack.prometheus, "Review rate", target) == [pytest.approx(reviews, abs=0.02)]
+    reasons = np.mean([len(each["ood_reasons"]) for each in stack.results])
+    assert sum(shown(stack.prometheus, "Reasons by source")) == pytest.approx(reasons, rel=0.3)
+
+
+def test_the_accuracy_alert_says_how_far_it_fell_and_where(stack):
+    alerts = {
+        each["labels"]["alertname"]: each for each in stack.prometheus.get("alerts")["alerts"]
+    }
+    summary = alerts["LaplaceServeSourceAccuracyDrop"]["annotations"]["summary"]
+    words = r"The accuracy of darkened has fallen from (\d+)% to about (\d+)% on yard\."
+    before, now = (int(each) / 100 for each in re.fullmatch(words, summary).groups())
+    estimate = stack.prometheus.values(
+        'scope:laplace_serve_estimated_accuracy:value5m{source="yard"}'
+    )
+    assert [before, now] == pytest.approx([stack.estimator.accuracy, *estimate], abs=0.0051)
+
+
 def test_only_the_drifting_model_and_source_fire(stack):
     assert firing(stack.prometheus) == {
         ("LaplaceServeDrift", LOOKALIKE, None),
         ("LaplaceServeSourceDrift", LOOKALIKE, "gate"),
+        ("LaplaceServeDrift", DARKENED, None),
+        ("LaplaceServeSourceDrift", DARKENED, "yard"),
+        ("LaplaceServeAccuracyDrop", DARKENED, None),
+        ("LaplaceServeSourceAccuracyDrop", DARKENED, "yard"),
     }
     assert shown(stack.prometheus, "Drift alerts firing") == [0]
     expression = PANELS["Drift alerts firing"]["targets"][0]["expr"].replace("$model", LOOKALIKE)

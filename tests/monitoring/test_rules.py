@@ -3,6 +3,7 @@ import re
 
 import yaml
 
+from laplace_serve.models.accuracy import AccuracyEstimator
 from laplace_serve.service.drift.report import judge
 from laplace_serve.service.drift.window import Counts
 from support.prometheus import SHIPPED, promtool, shipped
@@ -61,6 +62,53 @@ def test_the_rules_and_the_json_give_the_same_limits_and_verdicts(tmp_path):
         ],
         'count by (model, version, scope, source) (ALERTS{alertstate="firing"})': drifting,
     }
+    check_with_promtool(tmp_path, series, expected)
+
+
+def test_the_rules_and_the_json_give_the_same_estimates(tmp_path):
+    estimator = AccuracyEstimator(
+        accuracy=0.92, squared_confidence=0.8, slope=1.3, base_spread=2e-4, spread_slope=0.02
+    )
+    series, estimates = {}, []
+    grid = itertools.product([14, 29, 30, 230, 250_000], [0.02, 0.5, 0.8, 0.99], [1, 7.5])
+    for number, (images, mean, burst) in enumerate(grid):
+        version = f'model="m",version="{number}"'
+        by_source = {"": Counts(images, 0, 0.75 * images), "a": Counts(images, 0, mean * images)}
+        gauges = {f"accuracy_estimator_{name}": value for name, value in estimator}
+        for replica in (0, 1):
+            own = f'{version},instance="{replica}"'
+            for name, value in (gauges | {"drift_burst_images": burst}).items():
+                series[f"laplace_serve_{name}{{{own}}}"] = f"{value}+0x4"
+            for source, counts in (by_source | {"idle": Counts()}).items():
+                labels = own + f',source="{source}"' * bool(source)
+                for name, rise in {
+                    f'predictions_total{{{labels},traffic="live"}}': (counts.images + replica) // 2,
+                    f"squared_confidence_total{{{labels}}}": counts.squared_confidence / 2,
+                }.items():
+                    series[f"laplace_serve_{name}"] = f"7 7 {7 + rise}+0x2"
+        overall, sources = judge(by_source, 0.06, burst, estimator)
+        if burst == 1:
+            assert sources["a"].estimated_accuracy == estimator.estimate(images, mean * images)
+        for scope, each in (
+            ('scope="model"', overall),
+            ('scope="source",source="a"', sources["a"]),
+        ):
+            if estimate := each.estimated_accuracy:
+                estimates.append(estimate)
+                for name, value in estimate.items():
+                    series[f"json_{name}{{{version},{scope}}}"] = f"{value!r}+0x4"
+    assert {0, 1} < {each["value"] for each in estimates}
+    assert 30 < len(estimates) < 60
+
+    expected = {}
+    for name in ("value", "low", "high"):
+        rule = f"scope:laplace_serve_estimated_accuracy:{name}5m"
+        for expression in (rule, f"abs({rule} - json_{name}) < 1e-9"):
+            expected[f"count({expression})"] = [{"value": len(estimates)}]
+    check_with_promtool(tmp_path, series, expected)
+
+
+def check_with_promtool(folder, series, expected):
     test = {
         "interval": "1m",
         "input_series": [{"series": name, "values": values} for name, values in series.items()],
@@ -69,6 +117,6 @@ def test_the_rules_and_the_json_give_the_same_limits_and_verdicts(tmp_path):
             for expression, samples in expected.items()
         ],
     }
-    file = tmp_path / "test.yml"
+    file = folder / "test.yml"
     file.write_text(yaml.safe_dump({"rule_files": [str(SHIPPED / "rules.yml")], "tests": [test]}))
     promtool("test", "rules", file)
