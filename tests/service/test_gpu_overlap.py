@@ -100,9 +100,9 @@ def test_the_server_decodes_while_every_engine_worker_waits_for_the_device(
 def test_the_server_feeds_the_device_while_a_head_is_computed(on_device, device, monkeypatch):
     score, second_batch, met = Head.score, threading.Event(), []
 
-    def slow(head, activations):
+    def slow(head, *inputs):
         met.append(second_batch.wait(PATIENCE))
-        return score(head, activations)
+        return score(head, *inputs)
 
     device.during = lambda: len(device.sizes) > 1 and second_batch.set()
     monkeypatch.setattr(Head, "score", slow)
