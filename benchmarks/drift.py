@@ -15,12 +15,9 @@ import numpy as np
 import yaml
 from threadpoolctl import threadpool_limits
 
-from laplace_serve.calibration_jobs.head_fit import Statistics, calibrate, fit_statistics
 from laplace_serve.calibration_jobs.progress import log, progress
-from laplace_serve.calibration_jobs.rows import Rows
-from laplace_serve.models.arrays import Activations, Bools, Floats, Ints
+from laplace_serve.models.arrays import Bools, Floats, Ints
 from laplace_serve.models.errors import LaplaceServeError
-from laplace_serve.models.manifest import FitSettings
 from laplace_serve.service.drift.formula import (
     WINDOW_SECONDS,
     flag_limit,
@@ -28,7 +25,7 @@ from laplace_serve.service.drift.formula import (
     source_shares,
 )
 
-from .uncertainty.workloads import RECIPES, Workload, load_workload
+from .uncertainty.workloads import RECIPES, SETTINGS, Workload, load_workload, score
 
 VOLUMES = (200, 2_000, 20_000)  # requests a minute
 SOURCES = 10
@@ -92,19 +89,15 @@ class Schedule:
         return firing
 
 
-def draw_day(work: Workload, statistics: Statistics, setup: Setup, rng: np.random.Generator) -> Day:
-    pool, settings = len(work.labels), FitSettings(per_class=setup.per_class)
+def draw_day(work: Workload, setup: Setup, rng: np.random.Generator) -> Day:
+    pool, settings = len(work.labels), SETTINGS.model_copy(update={"per_class": setup.per_class})
     drawn = rng.choice(pool, setup.calibration_images, replace=not setup.disjoint)
-    rows = Rows.of(Activations(*(part[drawn] for part in work.pool)))
-    head, rate = (
-        calibrate(statistics, rows, work.labels[drawn], settings).head,
-        settings.false_flag_rate,
-    )
-    clean = head.score(work.pool).ood_p_value <= rate
+    head, rate = work.calibrate(drawn, settings).head, settings.false_flag_rate
+    clean = score(head, work.pool).ood_p_value <= rate
     return Day(
         rate_bound(head.flag.reference.group_sizes, rate),
         float((np.delete(clean, drawn) if setup.disjoint else clean).mean()),
-        float((head.score(work.ood["textures"]).ood_p_value <= rate).mean()),
+        float((score(head, work.ood["textures"]).ood_p_value <= rate).mean()),
     )
 
 
@@ -154,7 +147,6 @@ def main() -> None:
         raise SystemExit(str(error)) from None
     log.setLevel(logging.ERROR)
     threadpool_limits(1)
-    statistics = fit_statistics(work.layer, Rows.of(work.fit), FitSettings())
     schedule = Schedule.shipped()
 
     print(
@@ -165,7 +157,7 @@ def main() -> None:
         rng, days = np.random.default_rng(seed), []
         with progress(setup.title, arguments.days) as advance:
             for _ in range(arguments.days):
-                days.append(draw_day(work, statistics, setup, rng))
+                days.append(draw_day(work, setup, rng))
                 advance(1)
         for volume in VOLUMES:
             alerts = np.array([false_alerts(day, volume, schedule, rng) for day in days])

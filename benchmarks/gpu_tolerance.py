@@ -18,6 +18,7 @@ from laplace_serve.calibration_jobs.data import open_dataset
 from laplace_serve.models.arrays import Activations
 from laplace_serve.models.bundle import read_bundle
 from laplace_serve.models.engines import Engine, open_engine
+from laplace_serve.models.ood.pixel_statistics import measure_pixels
 from laplace_serve.models.probes import Probes, expand
 
 
@@ -76,7 +77,8 @@ def main() -> None:
     fitted = start(engine="onnxruntime")
     probes = Probes.record(fitted, preprocessing.shape, preprocessing.normalise)
     inputs = preprocessing.normalise(expand(probes.patterns, *preprocessing.size))
-    before = bundle.head.score(run(fitted, pixels))
+    measured = measure_pixels(pixels, preprocessing.mean, preprocessing.std)
+    before = bundle.head.score(run(fitted, pixels), measured)
 
     print(f"{bundle.manifest.name}, {len(pixels)} images; changes are mean / largest\n")
     print("| Damage | Probe error | Confidence | p-value | Labels changed | Flags changed |")
@@ -84,7 +86,7 @@ def main() -> None:
     for name, damage in DAMAGE.items():
         engine = start(engine="torch")
         damage(engine)
-        after = bundle.head.score(run(engine, pixels))
+        after = bundle.head.score(run(engine, pixels), measured)
         confidence = np.abs(after.probabilities.max(axis=1) - before.probabilities.max(axis=1))
         p_value = np.abs(after.ood_p_value - before.ood_p_value)
         print(

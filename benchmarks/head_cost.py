@@ -3,7 +3,8 @@
     python benchmarks/head_cost.py BUNDLE [--threads 1] [--rounds 15]
 
 The target is for a ResNet-50 bundle: 1000 classes and 2048 features. The head is the posterior,
-link, flag and set. The last layer's own product is counted as part of the network.
+link, pixel statistics, flag, moderation, set and decision. The last layer's own product is counted
+as part of the network. The images are noise, so each is moderated, which is the dearest case.
 """
 
 import argparse
@@ -15,13 +16,13 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from laplace_serve.models.bundle import read_bundle
+from laplace_serve.models.bundle import Bundle, read_bundle
 from laplace_serve.models.engines import Engine, open_engine
 from laplace_serve.models.errors import LaplaceServeError
-from laplace_serve.models.head import Head
+from laplace_serve.models.ood.pixel_statistics import measure_pixels
 
 BATCH_SIZES = (1, 8, 32)
-TARGET_PERCENT = 3
+TARGET_PERCENT = 2
 WARM_UP_ROUNDS = 2
 
 
@@ -30,15 +31,22 @@ def timed(function: Callable[[Any], Any], argument: Any) -> tuple[Any, float]:
     return function(argument), time.perf_counter() - start
 
 
-def one_round(engine: Engine, head: Head, pixels: np.ndarray) -> tuple[float, float]:
+def one_round(engine: Engine, bundle: Bundle, pixels: np.ndarray) -> tuple[float, float]:
     """Seconds in the network and in the head.
 
     Each part follows a forward pass, so it finds the processor's caches as cold as in a server.
     """
+    head, mean, std = (
+        bundle.head,
+        bundle.manifest.preprocessing.mean,
+        bundle.manifest.preprocessing.std,
+    )
     activations, first = timed(engine.run, pixels)
     _, last_layer = timed(head.layer.logits, activations.features)
     activations, second = timed(engine.run, pixels)
-    _, scoring = timed(head.score, activations)
+    _, scoring = timed(
+        lambda rows: head.score(rows, measure_pixels(pixels, mean, std)), activations
+    )
     return (first + second) / 2 + last_layer, scoring - last_layer
 
 
@@ -68,7 +76,7 @@ def main() -> None:
         pixels = rng.standard_normal((size, *bundle.manifest.preprocessing.shape), np.float32)
         with threadpool_limits(arguments.threads):
             count = WARM_UP_ROUNDS + arguments.rounds
-            rounds = [one_round(engine, bundle.head, pixels) for _ in range(count)]
+            rounds = [one_round(engine, bundle, pixels) for _ in range(count)]
         network, head = 1000 * np.array(rounds[WARM_UP_ROUNDS:]).T
         low, share, high = np.quantile(100 * head / network, [0.25, 0.5, 0.75])
         print(

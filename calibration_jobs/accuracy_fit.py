@@ -10,7 +10,8 @@ from .spoiled_copies import Plan
 _STRENGTH_STEPS = 3
 # If no spoiling lowers the confidence, the slope stays at 1: calibration's own guess.
 _PRIOR_WEIGHT = 0.01
-_DEVIATIONS = 2
+# The interval is meant to hold 90% of the misses on unseen kinds, and 95% of sampling noise.
+_MISS_DEVIATIONS, _SAMPLING_DEVIATIONS = 1.645, 2
 
 
 def fit_estimator(clean: Outcomes, spoiled: Outcomes, plan: Plan) -> AccuracyEstimator:
@@ -36,8 +37,8 @@ def fit_estimator(clean: Outcomes, spoiled: Outcomes, plan: Plan) -> AccuracyEst
         accuracy=float(clean.correct.mean()),
         squared_confidence=float(np.mean(clean.confidence**2)),
         slope=_slope(confidence, accuracy),
-        base_spread=float(_DEVIATIONS**2 * smoothed * (1 - smoothed) / count),
-        spread_slope=float(_DEVIATIONS**2 * spread_slope),
+        base_spread=float(_SAMPLING_DEVIATIONS**2 * smoothed * (1 - smoothed) / count),
+        spread_slope=float(_MISS_DEVIATIONS**2 * spread_slope),
     )
 
 

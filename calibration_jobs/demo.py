@@ -17,6 +17,8 @@ from .progress import log
 _TRAINING: dict[str, Any] = {"epochs": 4, "learning_rate": 0.01, "warmup": 1}
 _PARTS = {"train": slice(0, 3000), "val": slice(3000, 4500), "test": slice(4500, None)}
 _CLASSES = [str(digit) for digit in range(10)]
+_MAX_ERROR = 0.01
+_DIMMED = 0.4
 _MARKER = ".laplace-serve-demo"
 
 
@@ -25,6 +27,8 @@ class Demo:
     bundle: Path
     manifest: Manifest
     examples: list[Path]
+    streams: dict[str, np.ndarray]  # the test images, as they are and after the light has failed
+    labels: np.ndarray
 
 
 def prepare_demo(folder: Path, device: str) -> Demo:
@@ -34,8 +38,9 @@ def prepare_demo(folder: Path, device: str) -> Demo:
     else:
         _train_and_fit(folder, bundle, device)
     with np.load(folder / "test.npz") as test:
-        examples = _write_examples(folder, test["images"][0])
-    return Demo(bundle, read_manifest(bundle), examples)
+        images, labels = test["images"], test["labels"]
+    streams = {"digits": images, "darkened digits": (images * _DIMMED).astype(np.uint8)}
+    return Demo(bundle, read_manifest(bundle), _write_examples(folder, images[0]), streams, labels)
 
 
 def _train_and_fit(folder: Path, bundle: Path, device: str) -> None:
@@ -51,7 +56,8 @@ def _train_and_fit(folder: Path, bundle: Path, device: str) -> None:
 
     trained, data = folder / "network", (folder / "train.npz", folder / "val.npz")
     train("resnet8", *data, out=trained, device=device, restart=True, **_TRAINING)
-    fit(trained, *data, out=bundle, name="digits", device=device, cache=folder / "features")
+    cache = folder / "features"
+    fit(trained, *data, out=bundle, name="digits", device=device, cache=cache, max_error=_MAX_ERROR)
 
 
 def _claim(folder: Path) -> None:

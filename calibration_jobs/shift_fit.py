@@ -10,7 +10,6 @@ from ..models.ood.conformal import Reference
 from ..models.ood.flag import Flag
 from .metrics import auroc
 from .moderation_fit import Answers, fit_moderation
-from .progress import log
 from .rows import Examples, sample_mask
 
 # A weight for each signal is all that is fitted, so more probabilities would only slow it.
@@ -25,7 +24,6 @@ def adapt_to_shift(
     head: Head, clean: Examples, spoiled: Examples, surprises: Floats, predicted: Ints
 ) -> Head:
     """`surprises` and `predicted` are the head's own, for all of `clean`."""
-    log.info("Fitting the confidence to %d spoiled copies", len(spoiled.labels))
     answers = _answers(head, spoiled)
     misread = answers.surprises[answers.predicted != answers.labels]
     flag = _reweighed(head.flag, surprises, predicted, misread)

@@ -1,11 +1,16 @@
 import shlex
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from .options import Device
 from .output import command_line, print_table, print_validation
+
+if TYPE_CHECKING:
+    from ..calibration_jobs.demo import Demo
+    from ..models.predictor import Predictor
 
 
 def demo(
@@ -28,18 +33,43 @@ def demo(
     print()
     print_validation(made.manifest)
     print()
-    rows = []
-    for example in made.examples:
-        result = predictor.predict(example)
-        flag = f"{'yes' if result['ood'] else 'no'} (p = {result['ood_p_value']:.3f})"
-        confidences = (f"{result[key]:.1%}" for key in ("map_confidence", "confidence"))
-        rows.append([example.name, result["label"], *confidences, flag])
-    print_table(["image", "label", "plain softmax", "laplace-serve", "out of distribution"], rows)
-    print("\nConfidence is calibrated for digits. Where the flag says yes, do not trust it.")
+    _print_examples(predictor, made)
+    print("\nWhen the light fails, the estimate needs no labels to show it:\n")
+    _print_streams(predictor, made)
     if not keep_serving:
         print(f"\nNext:\n\n  {command_line('serve', made.bundle)}")
         return
     _serve(made.bundle, made.examples[-1], host=host, port=port, device=device)
+
+
+def _print_examples(predictor: "Predictor", made: "Demo") -> None:
+    rows = []
+    for example in made.examples:
+        result = predictor.predict(example)
+        confidences = (f"{result[key]:.1%}" for key in ("map_confidence", "confidence"))
+        flag, reasons = "yes" if result["ood"] else "no", ", ".join(result["ood_reasons"][:2])
+        decision = result["decision"] or "-"
+        rows.append([example.name, result["label"], *confidences, flag, decision, reasons])
+    print_table(["image", "label", "softmax", "confidence", "flagged", "decision", "reasons"], rows)
+
+
+def _print_streams(predictor: "Predictor", made: "Demo") -> None:
+    from ..models.accuracy import describe
+
+    rows, estimator = [], made.manifest.accuracy_estimator
+    for name, images in made.streams.items():
+        results = [each for each in predictor.predict_batch(images) if "error" not in each]
+        flagged = [each["ood_reasons"][0] for each in results if each["ood"]]
+        # A few flags are the false ones that were asked for, and have no common cause.
+        reason = Counter(flagged).most_common(1)[0][0] if len(flagged) > len(results) / 2 else ""
+        squares = sum(each["confidence"] ** 2 for each in results)
+        estimate = estimator and estimator.estimate(len(results), squares)
+        accuracy = (made.labels == [each["class_index"] for each in results]).mean()
+        share, guess = f"{len(flagged) / len(results):.0%}", describe(estimate) if estimate else "-"
+        rows.append([name, share, reason, guess, f"{accuracy:.0%}"])
+    print_table(
+        [f"{len(made.labels)} images", "flagged", "reason", "estimated accuracy", "true"], rows
+    )
 
 
 def _serve(bundle: Path, example: Path, **options: object) -> None:

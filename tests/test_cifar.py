@@ -56,3 +56,12 @@ def test_same_labels_better_confidence_and_a_working_flag(
     assert 0.03 < mean("ood") < 0.08
     textures = np.load(small / "textures.npz")["images"][::4]
     assert mean("ood", predictor.predict_batch(textures)) > 0.6
+
+    # A kind that `fit` does not make: each block of 2 × 2 pixels takes the colour of its first.
+    blocky = predictor.predict_batch(images[:, ::2, ::2].repeat(2, axis=1).repeat(2, axis=2))
+    accuracy = np.mean([result["class_index"] for result in blocky] == truth)
+    overconfidence = [mean(field, blocky) - accuracy for field in ("confidence", "map_confidence")]
+    assert abs(overconfidence[0]) < overconfidence[1] / 2
+    squares = sum(result["confidence"] ** 2 for result in blocky)
+    estimate = manifest.accuracy_estimator.estimate(len(blocky), squares)
+    assert estimate["low"] < accuracy < estimate["high"] < 0.85

@@ -51,7 +51,7 @@ def test_the_mnist_tables_stand_beside_the_papers(data, tmp_path):
     found = tables("mnist", data, "--seeds", 1, "--jobs", 1, out=tmp_path)
     assert list(found["MMC"])[:5] == ["MAP", "CEDA", "ACET", "Temperature scaling", "LLLA"]
     assert found["AUROC"]["LLLA"]["Fashion-MNIST"].endswith("(0.995)")
-    assert float(found["AUROC"]["Our default: `ood_score`"]["notMNIST"]) > 0.9
+    assert float(found["AUROC"]["Ours: `ood_score`"]["notMNIST"]) > 0.9
 
 
 def test_the_cooling_tables_stand_beside_the_papers(data, tmp_path):

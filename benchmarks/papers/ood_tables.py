@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from laplace_serve.calibration_jobs import fit
-from laplace_serve.calibration_jobs.evaluation.measures import auroc
+from laplace_serve.calibration_jobs.metrics import auroc
 from laplace_serve.calibration_jobs.sources import load_network
 from laplace_serve.models import Predictor
 from laplace_serve.models.arrays import Floats
@@ -21,7 +21,7 @@ from .tables import beside, diverged, over_seeds
 
 _TEST, _NOISE = "test set", "uniform noise"
 _PAPER_METHODS = ("MAP", "CEDA", "ACET", "Temperature scaling", "LLLA")
-_DEFAULT, _DEFAULT_FLAG = "Our default: confidence", "Our default: `ood_score`"
+_DEFAULT, _DEFAULT_FLAG = "Ours: confidence", "Ours: `ood_score`"
 _LLLA = {"structure": "kron", "damping": "factored", "link": "mc", "prior": "mmc"}
 
 # In the order of _PAPER_METHODS.
@@ -136,7 +136,7 @@ def _post_hoc(
     inputs["cache"] = options.out / "features"
     paper, default = Path(f"{stem}-llla"), Path(f"{stem}-default")
     fit(**inputs, **_LLLA, out=paper, ood_score="confidence")
-    temperature = fit(**inputs, out=default).fitted.baseline_temperature
+    temperature = fit(**inputs, out=default, shift_aware=False).fitted.baseline_temperature
     paper, default = (Predictor.load(each, device=options.device) for each in (paper, default))
 
     def side_by_side(pixels: Floats) -> Floats:

@@ -38,7 +38,7 @@ _POSTERIORS = {
     "Feature covariance": "feature-covariance",
     "Laplace": "full",
 }
-_DEFAULT = "Our default"
+_DEFAULT = "Ours"
 
 Predict = Callable[[Floats], Floats]  # from points to class probabilities
 

@@ -8,15 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from laplace_serve.calibration_jobs.head_fit import fit_statistics
 from laplace_serve.calibration_jobs.progress import log, progress
-from laplace_serve.calibration_jobs.rows import Rows
 from laplace_serve.models.arrays import Floats
 
 from .detectors import run_detectors
 from .laplace_peer import run_laplace, uses_library
 from .measures import Summary
-from .splits import SETTINGS, Experiment, Figures, auroc_on, title
+from .splits import Experiment, Figures, auroc_on, title
 from .workloads import Recipe, Workload
 
 
@@ -43,8 +41,7 @@ class Results:
 
 def measure(recipe: Recipe, work: Workload, splits: int, rate_splits: int, jobs: int) -> Results:
     candidates, unusable = run_detectors(work)
-    statistics = fit_statistics(work.layer, Rows.of(work.fit), SETTINGS)
-    experiment = Experiment(work, recipe.near, statistics, run_laplace(work), candidates, splits)
+    experiment = Experiment(work, recipe.near, run_laplace(work), candidates, splits)
 
     values = defaultdict(list)
     count = max(splits, rate_splits)

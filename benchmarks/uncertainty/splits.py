@@ -1,24 +1,21 @@
 """One random split: tune on one half of the pool, and measure on the other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import softmax
 
-from laplace_serve.calibration_jobs.head_fit import Statistics, calibrate
-from laplace_serve.calibration_jobs.rows import Rows
-from laplace_serve.models.arrays import Activations, Bools, Floats, Ints
+from laplace_serve.calibration_jobs.features import Measured
+from laplace_serve.models.arrays import Bools, Floats, Ints
 from laplace_serve.models.head import Head, Scores
-from laplace_serve.models.manifest import FitSettings
 
 from .detectors import Candidate
 from .laplace_peer import AtPrior
 from .measures import Answers, auroc
 from .sets_peer import lac_sets
 from .temperature_peer import fit_temperature
-from .workloads import Workload
+from .workloads import SETTINGS, Workload, score, take
 
-SETTINGS = FitSettings()
 OURS, MAP, TEMPERATURE, LAPLACE = "laplace-serve", "MAP", "Temperature scaling", "Laplace kron"
 PAPER, LAC = "The paper's confidence", "TorchCP LAC"
 
@@ -43,7 +40,6 @@ class Experiment:
 
     work: Workload
     near: tuple[str, ...]
-    statistics: Statistics
     laplace: list[AtPrior]
     candidates: list[Candidate]
     compared_splits: int  # later splits measure the flag's rate and the sets only
@@ -52,9 +48,8 @@ class Experiment:
         work = self.work
         order = np.random.default_rng(seed).permutation(len(work.labels))
         validation, test = np.array_split(order, 2)
-        rows = Rows.of(_take(work.pool, validation))
-        head = calibrate(self.statistics, rows, work.labels[validation], SETTINGS).head
-        scores, labels = head.score(_take(work.pool, test)), work.labels[test]
+        head = work.calibrate(validation).head
+        scores, labels = score(head, take(work.pool, test)), work.labels[test]
         logits = work.layer.logits(work.pool.features)
 
         figures = _set_figures(OURS, scores.in_set, labels)
@@ -73,7 +68,7 @@ class Experiment:
         self, head: Head, scores: Scores, logits: Floats, validation: Ints, test: Ints
     ) -> Figures:
         work, labels = self.work, self.work.labels[test]
-        outliers = {name: head.score(rows) for name, rows in work.outliers.items()}
+        outliers = {name: score(head, rows) for name, rows in work.outliers.items()}
         factor, converged = fit_temperature(logits[validation], work.labels[validation])
         laplace = min(self.laplace, key=lambda at: at.pool.losses[validation].mean())
 
@@ -99,8 +94,13 @@ class Experiment:
 
         fused = {name: outliers[name].ood_score for name in work.ood}
         figures |= self._aurocs(OURS, scores.ood_score, fused)
-        doubt = {name: -outliers[name].probabilities.max(axis=1) for name in work.ood}
-        figures |= self._aurocs(PAPER, -ours.confidence, doubt)
+        plain = replace(head, moderation=None)
+
+        def doubt(images: Measured) -> Floats:
+            return -score(plain, images).probabilities.max(axis=1)
+
+        doubts = {name: doubt(images) for name, images in work.ood.items()}
+        figures |= self._aurocs(PAPER, doubt(take(work.pool, test)), doubts)
         for candidate in self.candidates:
             figures |= self._aurocs(title(candidate), candidate.pool[test], candidate.ood)
         return figures
@@ -111,10 +111,6 @@ class Experiment:
         if self.near:
             by_set["near"] = float(np.mean([by_set[name] for name in self.near]))
         return {(method, auroc_on(name)): value for name, value in by_set.items()}
-
-
-def _take(rows: Activations, indices: Ints) -> Activations:
-    return Activations(*(part[indices] for part in rows))
 
 
 def _scaled(logits: Floats, factor: float) -> Floats:

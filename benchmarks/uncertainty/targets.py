@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .running import Results
-from .splits import LAPLACE, OURS, SETTINGS, TEMPERATURE, auroc_on, confidence_on
-from .workloads import NOISE
+from .splits import LAPLACE, OURS, TEMPERATURE, auroc_on, confidence_on
+from .workloads import NOISE, SETTINGS
 
-_NLL_RATIO = 1.01
-_AUROC_MARGIN = 1.0
+_NLL_RATIO = 1.02
+_AUROC_MARGIN = 2.5
+_NEAR_MARGIN = 1.0
 # In points: what tuning and ranking on the same validation images may cost.
 _RATE_SLACK = 0.5
 
@@ -60,10 +61,10 @@ def _promises(results: Results) -> Iterator[Target]:
 def _detection(results: Results) -> Iterator[Target]:
     best = results.best(results.standard, "mean")
     margin = results.margin(OURS, best, auroc_on("mean"))
-    claim = f"Mean AUROC at least {_AUROC_MARGIN:g} point above the best detector"
+    claim = f"Mean AUROC at least {_AUROC_MARGIN:g} points above the best detector"
     yield Target(claim, margin.mean >= _AUROC_MARGIN, f"{margin.text(2)} over {best}")
     if results.recipe.near:
         best = results.best(results.standard, "near")
         margin = results.margin(OURS, best, auroc_on("near"))
-        claim = "Near-OOD AUROC above the best detector"
-        yield Target(claim, margin.mean > 0, f"{margin.text(2)} over {best}")
+        claim = f"Near-OOD AUROC at least {_NEAR_MARGIN:g} point above the best detector"
+        yield Target(claim, margin.mean >= _NEAR_MARGIN, f"{margin.text(2)} over {best}")

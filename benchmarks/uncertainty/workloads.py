@@ -7,14 +7,31 @@ from typing import Any
 
 import numpy as np
 
-from laplace_serve.calibration_jobs.data import class_indices, classes_from_data, open_dataset
-from laplace_serve.calibration_jobs.features import Extractor, default_cache
-from laplace_serve.calibration_jobs.rows import joined
+from laplace_serve.calibration_jobs.data import (
+    Dataset,
+    class_indices,
+    classes_from_data,
+    open_dataset,
+)
+from laplace_serve.calibration_jobs.features import Extractor, Measured, default_cache
+from laplace_serve.calibration_jobs.head_fit import (
+    FittedHead,
+    Statistics,
+    calibrate,
+    fit_statistics,
+)
+from laplace_serve.calibration_jobs.options import fit_settings
+from laplace_serve.calibration_jobs.rows import Examples, Rows
 from laplace_serve.calibration_jobs.sources import load_network
-from laplace_serve.models.arrays import Activations, Floats, Ints
+from laplace_serve.calibration_jobs.spoiled_copies import Plan, Spoiled, run_spoiled
+from laplace_serve.models.arrays import Floats, Ints
 from laplace_serve.models.backbone import LastLayer
-from laplace_serve.models.engines import Engine, open_engine
+from laplace_serve.models.engines import open_engine
+from laplace_serve.models.head import Head, Scores
+from laplace_serve.models.manifest import FitSettings
+from laplace_serve.models.pipeline import Pace
 
+SETTINGS = fit_settings({}, None)
 NOISE = "noise × 2000"
 _NOISE_SCALE = 2000
 _NOISE_BATCH = 20
@@ -40,17 +57,29 @@ def _on_photos(source: str) -> Recipe:
     return Recipe(source, "photos/train", ("photos/val", "photos/test"), ood, noise_images=100)
 
 
-RECIPES = {
-    "resnet20": Recipe(
-        "resnet20",
+def _on_cifar(source: str, mean: tuple[float, ...], std: tuple[float, ...], **rest: Any) -> Recipe:
+    return Recipe(
+        source,
         fit="small/cifar10-train.npz",
         pool=("small/cifar10-val.npz", "small/cifar10-test.npz"),
         ood={n: f"small/{n}.npz" for n in ("cifar100", "rooms", "textures", "fashion-mnist")},
         noise_images=500,
         near=("cifar100", "rooms"),
+        preprocessing={"size": 32, "mean": mean, "std": std},
+        **rest,
+    )
+
+
+RECIPES = {
+    "resnet20": _on_cifar(
+        "resnet20",
+        (0.485, 0.456, 0.406),
+        (0.229, 0.224, 0.225),
         noise_target=0.55,
         weights="checkpoints/resnet20-12fca82f.th",
-        preprocessing={"size": 32, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
+    ),
+    "densenet": _on_cifar(
+        "checkpoints/densenet100.onnx", (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
     ),
     "resnet18": _on_photos("timm:resnet18.a1_in1k"),
     "resnet50": _on_photos("timm:resnet50.a1_in1k"),
@@ -60,50 +89,93 @@ RECIPES = {
 @dataclass(frozen=True)
 class Workload:
     layer: LastLayer
-    fit: Activations
+    extractor: Extractor
+    fit: Measured
     fit_labels: Ints
-    pool: Activations  # each split halves it into validation and test images
+    statistics: Statistics
+    pool_sets: list[Dataset]
+    pool: Measured  # each split halves it into validation and test images
     labels: Ints
-    ood: dict[str, Activations]
-    noise: Activations
-    tuning_noise: Activations  # for a peer that needs outliers to set a parameter
+    spoiled: Measured  # copies of the pool, as `fit` makes them of each of its sets
+    plan: Plan
+    ood: dict[str, Measured]
+    noise: Measured
+    tuning_noise: Measured  # for a peer that needs outliers to set a parameter
 
     @property
-    def outliers(self) -> dict[str, Activations]:
+    def outliers(self) -> dict[str, Measured]:
         return {NOISE: self.noise} | self.ood
+
+    def calibrate(self, validation: Ints, settings: FitSettings = SETTINGS) -> FittedHead:
+        """What `fit` makes of these rows of the pool. It sees no copy of any other row."""
+        positions = np.full(len(self.labels), -1)
+        positions[validation] = np.arange(len(validation))
+        kept = np.flatnonzero(positions[self.plan.originals] >= 0)
+        plan, copies = self.plan.select(kept), take(self.spoiled, kept)
+        examples = Examples(Rows.of(copies.activations), self.labels[plan.originals], copies.pixels)
+        spoiled = Spoiled(plan._replace(originals=positions[plan.originals]), examples)
+        clean, labels = take(self.pool, validation), self.labels[validation]
+        rows = Rows.of(clean.activations)
+        return calibrate(self.statistics, rows, labels, settings, clean.pixels, spoiled)
+
+
+def take(images: Measured, rows: Ints) -> Measured:
+    return Measured(*(part[rows] for part in images))
+
+
+def score(head: Head, images: Measured) -> Scores:
+    return head.score(images.activations, images.pixels)
+
+
+def measure_set(extractor: Extractor, dataset: Dataset) -> Measured:
+    extracted = extractor.extract(dataset)
+    if extracted.skipped:
+        raise SystemExit(f"Some images of {dataset.path} cannot be read. Copy the data again.")
+    return Measured(*extracted.rows.load(), extracted.pixels)
+
+
+def measure_inputs(extractor: Extractor, inputs: Floats) -> Measured:
+    batches = np.array_split(inputs, -(-len(inputs) // _NOISE_BATCH))
+    engine, preprocessing = extractor.engine, extractor.preprocessing
+    return Measured.joined([Measured.of(engine, preprocessing, batch) for batch in batches])
 
 
 def load_workload(recipe: Recipe, data: Path) -> Workload:
     weights = None if recipe.weights is None else data / recipe.weights
-    network = load_network(recipe.source, weights=weights, preprocessing=recipe.preprocessing)
-    engine = open_engine(network.backbone)
+    source = str(data / recipe.source) if recipe.source.endswith(".onnx") else recipe.source
+    network = load_network(source, weights=weights, preprocessing=recipe.preprocessing)
+    engine = open_engine(network.backbone, threads=1)
     digest = hashlib.sha256(network.backbone.onnx).hexdigest()
-    extractor = Extractor(engine, digest, network.preprocessing, default_cache())
+    pace = Pace.for_one_thread(engine)
+    extractor = Extractor(engine, digest, network.preprocessing, default_cache(), pace)
 
-    datasets = [open_dataset(data / path) for path in (recipe.fit, *recipe.pool)]
+    fit_set, *pool_sets = datasets = [open_dataset(data / p) for p in (recipe.fit, *recipe.pool)]
     classes = network.classes or classes_from_data(datasets, network.last_layer.class_count)[0]
-    rows, labels = [], []
-    for dataset in datasets:
-        extracted = extractor.extract(dataset)
-        rows.append(extracted.rows.load())
-        labels.append(class_indices(dataset, classes)[extracted.indices])
-    ood = {
-        name: extractor.extract(open_dataset(data / path)).rows.load()
-        for name, path in recipe.ood.items()
-    }
+    fit_labels, *labels = (class_indices(dataset, classes) for dataset in datasets)
+    plans, copies, start = [], [], 0
+    for dataset, truth in zip(pool_sets, labels, strict=True):
+        drawn = Plan.draw(len(dataset), len(fit_set))
+        plan, made = run_spoiled(extractor, dataset, np.arange(len(dataset)), truth, drawn)
+        plans.append(plan._replace(originals=start + plan.originals))
+        copies.append(Measured(*made.rows.load(), made.pixels))
+        start += len(dataset)
     rng, shape = np.random.default_rng(0), (recipe.noise_images, *network.preprocessing.shape)
+    fit = measure_set(extractor, fit_set)
     return Workload(
         network.last_layer,
-        fit=rows[0],
-        fit_labels=labels[0],
-        pool=joined(rows[1:]),
-        labels=np.concatenate(labels[1:]),
-        ood=ood,
-        noise=_run(engine, _NOISE_SCALE * rng.random(shape, np.float32)),
-        tuning_noise=_run(engine, rng.standard_normal(shape, np.float32)),
+        extractor,
+        fit=fit,
+        fit_labels=fit_labels,
+        statistics=fit_statistics(network.last_layer, Rows.of(fit.activations), SETTINGS),
+        pool_sets=pool_sets,
+        pool=Measured.joined([measure_set(extractor, dataset) for dataset in pool_sets]),
+        labels=np.concatenate(labels),
+        spoiled=Measured.joined(copies),
+        plan=Plan(*map(np.concatenate, zip(*plans, strict=True))),
+        ood={
+            name: measure_set(extractor, open_dataset(data / path))
+            for name, path in recipe.ood.items()
+        },
+        noise=measure_inputs(extractor, _NOISE_SCALE * rng.random(shape, np.float32)),
+        tuning_noise=measure_inputs(extractor, rng.standard_normal(shape, np.float32)),
     )
-
-
-def _run(engine: Engine, pixels: Floats) -> Activations:
-    starts = range(0, len(pixels), _NOISE_BATCH)
-    return joined([engine.run(pixels[start : start + _NOISE_BATCH]) for start in starts])

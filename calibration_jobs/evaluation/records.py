@@ -10,7 +10,6 @@ from ...models.arrays import Bools, Floats, Ints
 from ...models.errors import DataError, ImageError
 from ...models.head import Scores
 from ...models.links import softmax
-from ...models.ood.reasons import found
 from ...models.pipeline import run_in_order
 from ...models.predictor import Predictor
 from ..data import Dataset
@@ -22,7 +21,7 @@ _OVERFLOW = "The network's activations overflowed on this input."
 
 
 class Records(NamedTuple):
-    """A row an image. Floats of two dimensions have a column for each of METHODS."""
+    """A row an image. Unless noted, two dimensions mean a column for each of METHODS."""
 
     position: Ints  # in the data set
     label: Ints  # -1 for none, which leaves `true_probability`, `brier` and `covered` meaningless
@@ -37,7 +36,7 @@ class Records(NamedTuple):
     p_value: Floats
     flagged: Bools
     strongest_signal: Ints
-    reasons: Bools  # a column for each of REASONS, and none set unless `flagged`
+    reason_strengths: Floats  # a column a reason
     accepted: Bools
 
     @classmethod
@@ -50,7 +49,6 @@ class Records(NamedTuple):
         temperature = predictor.manifest.fitted.baseline_temperature
         methods = (softmax(logits), softmax(logits / temperature), scores.probabilities)
         outcomes = [Outcomes.of(each, scores.class_index, labels) for each in methods]
-        flagged = scores.ood_p_value <= predictor.false_flag_rate
         return cls(
             position=positions,
             label=labels,
@@ -63,9 +61,9 @@ class Records(NamedTuple):
             set_size=scores.in_set.sum(axis=1),
             ood_score=scores.ood_score,
             p_value=scores.ood_p_value,
-            flagged=flagged,
+            flagged=scores.ood_p_value <= predictor.false_flag_rate,
             strongest_signal=scores.ood_surprises.argmax(axis=1),
-            reasons=found(scores.reason_strengths) & flagged[:, None],
+            reason_strengths=scores.reason_strengths.astype(np.float32),
             accepted=scores.accepted,
         )
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...models.accuracy import Estimate
 from ...models.manifest import Manifest
-from ...models.ood.reasons import REASONS
+from ...models.ood.reasons import REASONS, found
 from ..metrics import auroc
 from . import measures
 from .records import METHODS, Records, ScoredSet
@@ -152,7 +152,8 @@ def unusual_set_section(usual: Records, unusual: Records, manifest: Manifest) ->
 
 
 def _reason_counts(records: Records) -> dict[str, int]:
-    return dict(zip(REASONS, records.reasons.sum(axis=0).tolist(), strict=True))
+    counts = found(records.reason_strengths[records.flagged]).sum(axis=0)
+    return dict(zip(REASONS, counts.tolist(), strict=True))
 
 
 def _worst_first(row: Section) -> tuple[float, float, float]:

@@ -2,14 +2,14 @@
 
 import base64
 import io
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from ...models.arrays import Floats, Ints
-from ...models.ood.reasons import REASONS
+from ...models.choices import Reason
+from ...models.ood.reasons import named
 from ...models.predictor import Predictor
 from .changes import Run
 from .records import ScoredSet
@@ -27,7 +27,7 @@ class Thumbnail(NamedTuple):
     confidence: float
     p_value: float
     flagged: bool
-    reasons: list[str]
+    reasons: list[Reason]
     signal: str
     accepted: bool
 
@@ -59,7 +59,7 @@ def _thumbnails(predictor: Predictor, scored: ScoredSet, rows: Ints) -> list[Thu
             confidence=float(records.confidence[row, -1]),
             p_value=float(records.p_value[row]),
             flagged=bool(records.flagged[row]),
-            reasons=list(compress(REASONS, records.reasons[row])),
+            reasons=named(records.reason_strengths[row]) if records.flagged[row] else [],
             signal=predictor.head.flag.names[int(records.strongest_signal[row])],
             accepted=bool(records.accepted[row]),
         )

@@ -59,13 +59,15 @@ def test_other_settings_reuse_the_features_and_other_preprocessing_does_not(argu
     assert sum(images_run) >= 500
 
 
-def test_an_interrupted_fit_resumes_to_the_same_bundle(arguments, images_run, tmp_path):
+@pytest.mark.parametrize("stop", [400, 700], ids=["in the fit set", "in the spoiled copies"])
+def test_an_interrupted_fit_resumes_to_the_same_bundle(stop, arguments, images_run, tmp_path):
     whole = fit(**arguments | {"cache": tmp_path / "other", "out": tmp_path / "whole"})
+    total = sum(images_run)
     images_run.clear()
     counting = OnnxRuntimeEngine.run
 
     def interrupted(engine, pixels):
-        if sum(images_run) > 400:
+        if sum(images_run) > stop:
             raise KeyboardInterrupt
         return counting(engine, pixels)
 
@@ -75,7 +77,7 @@ def test_an_interrupted_fit_resumes_to_the_same_bundle(arguments, images_run, tm
     assert not arguments["out"].exists()
     images_run.clear()
     assert fit(**arguments).version == whole.version
-    assert 0 < sum(images_run) < 100
+    assert 0 < sum(images_run) < total - stop
 
 
 def test_a_damaged_cache_file_is_computed_again(arguments):

@@ -27,6 +27,15 @@ def test_the_demo_trains_fits_and_flags_what_is_not_a_digit(first_run):
     assert shown.rstrip().endswith("laplace-serve serve laplace-demo/bundle")
 
 
+def test_noise_gets_a_low_confidence_and_dark_digits_their_reason_and_estimate(first_run):
+    rows = {line.split()[0]: line.split() for line in first_run.stdout.splitlines() if line.strip()}
+    assert (rows["digit.png"][5], rows["noise.png"][5]) == ("accept", "review")
+    assert float(rows["noise.png"][3].rstrip("%")) < 40
+    assert "darker" in rows["darkened"]
+    clean, dark = (int(rows[name][-5].rstrip("%")) for name in ("digits", "darkened"))
+    assert dark < 80 < 90 < clean
+
+
 def test_a_second_run_shows_the_same_without_training(first_run, folder):
     again = run("demo", "--no-serve", cwd=folder)
     assert again.stdout == first_run.stdout

@@ -80,12 +80,20 @@ def test_half_precision_is_refused_only_where_it_does_harm(tiny_bundle, tmp_path
 def test_scores_in_half_precision_are_close_and_not_the_same(tiny_bundle, tmp_path):
     np.savez(tmp_path / "data.npz", images=toy_images(50)[0])
 
-    def confidences(precision):
+    def answers(bundle, precision):
         out = tmp_path / f"{precision}.jsonl"
-        score(tiny_bundle, tmp_path / "data.npz", out=out, device="cpu", precision=precision)
-        return np.array([json.loads(line)["confidence"] for line in out.read_text().splitlines()])
+        score(bundle, tmp_path / "data.npz", out=out, device="cpu", precision=precision)
+        rows = map(json.loads, out.read_text().splitlines())
+        return np.array([(row["confidence"], row["class_index"]) for row in rows]).T
 
-    assert 0 < np.abs(confidences("float16") - confidences("float32")).max() < 0.01
+    def changes(bundle):
+        return np.abs(answers(bundle, "float16") - answers(bundle, "float32"))
+
+    assert 0 < changes(fit_toy(tmp_path, shift_aware=False))[0].max() < 0.01
+    # Where a tie falls the other way, moderation measures the distance to another class.
+    confidence, label = changes(tiny_bundle)
+    assert np.count_nonzero(label) <= 1
+    assert 0 < confidence[label == 0].max() < 0.01
 
 
 def test_a_bundle_without_probes_runs_in_float32_alone():

@@ -46,7 +46,23 @@ def test_boundary_is_the_mean_distance_to_the_decision_boundaries():
         assert value == pytest.approx(-np.mean(gaps) / radius, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", Signal.__args__)
+def test_the_relative_distance_ignores_what_all_classes_find_equally_odd():
+    world = World(spread=3)
+    head = world.fit(ood_score="relative_mahalanobis").head
+    (features, stages), labels = world.draw(500)
+    between = features + (world.means[(labels + 1) % 4] - world.means[labels]) * 0.45
+
+    def distances(rows):
+        evidence = gather_evidence(head.layer, head.predictive, Activations(rows, stages))
+        return head.flag.signals.measure(["mahalanobis", "relative_mahalanobis"], evidence)
+
+    aside = features + 10 * np.linalg.svd(world.means)[2][-1]  # where no class lies
+    usual, between, aside = (np.median(distances(x), axis=0) for x in (features, between, aside))
+    assert aside[0] > between[0] > usual[0]
+    assert between[1] > aside[1]
+
+
+@pytest.mark.parametrize("name", [name for name in Signal.__args__ if name != "pixels"])
 def test_each_signal_works_alone_at_the_promised_rate(name):
     world = World()
     head = world.fit(ood_score=name).head

@@ -33,6 +33,8 @@ RESULT = {
     "uncertainty": {"entropy": 0.6, "logit_std": 1.9},
     "model": "pets",
     "version": "3f9c1a7e",
+    "decision": "review",
+    "ood_reasons": ["darker"],
 }
 
 

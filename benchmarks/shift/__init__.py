@@ -1,0 +1,1 @@
+"""Confidence, decisions and the estimated accuracy when the images change."""
