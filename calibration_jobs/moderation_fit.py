@@ -9,8 +9,9 @@ from ..models.arrays import Floats, Ints
 from ..models.links import softmax
 from ..models.moderation import Moderation, logarithms
 
-# A surprise of 3 is a p-value of 5%.
-_ALLOWANCE = 3.0
+# P-values of 14% and 2%. The first sees a mild shift. Beyond the second there are so few clean
+# images that the budget allows a steep rise.
+_ALLOWANCES = (2.0, 4.0)
 CLEAN_BUDGET = 0.01  # as a share of the NLL without moderation
 # Signals overlap, and this spreads the weight among them.
 _RIDGE = 0.01
@@ -22,14 +23,14 @@ class Answers(NamedTuple):
     """What the unmoderated head says of labelled images."""
 
     probabilities: Floats
-    surprises: Floats
+    surprises: Floats  # as `unusualness` gives them
     predicted: Ints
     labels: Ints
 
 
 def fit_moderation(clean: Answers, spoiled: Answers) -> Moderation:
-    signals = clean.surprises.shape[1]
-    none = Moderation(np.zeros(signals), np.full(signals, _ALLOWANCE))
+    count = clean.surprises.shape[1] * len(_ALLOWANCES)
+    none = Moderation(np.zeros(count), np.array(_ALLOWANCES))
     loss, cost = ConfidenceLoss(spoiled, none), CleanCost(clean, none)
     scale = loss(none.weights)[0] + _TINY
 
@@ -48,7 +49,7 @@ def fit_moderation(clean: Answers, spoiled: Answers) -> Moderation:
         none.weights,
         jac=True,
         method="SLSQP",
-        bounds=[(0, _LARGEST_WEIGHT)] * signals,
+        bounds=[(0, _LARGEST_WEIGHT)] * count,
         constraints=budget,
         options={"ftol": 1e-7},
     )

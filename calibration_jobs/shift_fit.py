@@ -6,6 +6,7 @@ import numpy as np
 
 from ..models.arrays import Floats, Ints
 from ..models.head import Head
+from ..models.moderation import unusualness
 from ..models.ood.conformal import Reference
 from ..models.ood.flag import Flag
 from .metrics import auroc
@@ -25,7 +26,7 @@ def adapt_to_shift(
 ) -> Head:
     """`surprises` and `predicted` are the head's own, for all of `clean`."""
     answers = _answers(head, spoiled)
-    misread = answers.surprises[answers.predicted != answers.labels]
+    misread = answers.surprises[answers.predicted != answers.labels, : surprises.shape[1]]
     flag = _reweighed(head.flag, surprises, predicted, misread)
     return replace(head, flag=flag, moderation=fit_moderation(_answers(head, clean), answers))
 
@@ -35,7 +36,8 @@ def _answers(head: Head, examples: Examples) -> Answers:
     pieces = []
     for batch, labels, pixels in examples.select(sample_mask(len(examples.labels), most)).batches():
         scores = head.score(batch, pixels)
-        pieces.append((scores.probabilities, scores.ood_surprises, scores.class_index, labels))
+        surprises = unusualness(scores.ood_surprises, scores.reason_strengths)
+        pieces.append((scores.probabilities, surprises, scores.class_index, labels))
     return Answers(*map(np.concatenate, zip(*pieces, strict=True)))
 
 

@@ -9,7 +9,7 @@ from .arrays import Activations, Bools, Floats, Ints
 from .backbone import LastLayer
 from .decision import Acceptance
 from .links import Predictive, class_logits, softmax
-from .moderation import Moderation
+from .moderation import Moderation, unusualness
 from .ood.flag import Flag
 from .ood.reasons import REASONS, UsualPixels
 from .ood.signals import Evidence
@@ -59,7 +59,9 @@ class Head:
             before = probabilities = evidence.probabilities
             in_set = members(before, predicted, self.set_thresholds)
             if self.moderation is not None:
-                probabilities = self.moderation.apply(before, verdict.surprises)
+                probabilities = self.moderation.apply(
+                    before, unusualness(verdict.surprises, strengths)
+                )
                 in_set = widened(in_set, before, probabilities, self.coverage)
             labels = np.arange(len(predicted)), predicted
             accepted = np.zeros(len(predicted), bool)

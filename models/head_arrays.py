@@ -16,7 +16,7 @@ from .moderation import Moderation
 from .ood.conformal import Reference
 from .ood.flag import Flag, Fusion
 from .ood.gaussian import Gaussians
-from .ood.reasons import UsualPixels
+from .ood.reasons import REASONS, UsualPixels
 from .ood.signals import Signals
 from .ood.tails import Tails
 from .posteriors import posterior_type
@@ -98,14 +98,14 @@ def _assemble(arrays: Arrays, manifest: Manifest) -> Head:
     )
     tails, fusion = Tails(**part("tails")), Fusion(**part("fusion"))
     flag = Flag(fitted.signals, signals, tails, fusion, Reference(**part("reference")))
-    threshold = fitted.accept_threshold
+    threshold, needs_pixels = fitted.accept_threshold, settings.shift_aware or "pixels" in used
     return Head(
         layer,
         settings.decision_threshold,
         predictive,
         flag,
         coverage=settings.coverage,
-        usual_pixels=UsualPixels(**part("pixels")) if part("pixels") or "pixels" in used else None,
+        usual_pixels=UsualPixels(**part("pixels")) if part("pixels") or needs_pixels else None,
         moderation=Moderation(**part("moderation")) if settings.shift_aware else None,
         acceptance=None if threshold is None else Acceptance(threshold, settings.false_flag_rate),
         **part("head"),
@@ -146,7 +146,8 @@ def _expected_shapes(head: Head, manifest: Manifest) -> dict[str, tuple[int, ...
     if head.usual_pixels is not None:
         shapes["pixels"] = head.usual_pixels.expected_shapes()
     if head.moderation is not None:
-        shapes["moderation"] = shapes["fusion"]
+        measures, steps = len(head.flag.names) + len(REASONS) - 1, head.moderation.allowances.size
+        shapes["moderation"] = {"weights": (measures * steps,), "allowances": (steps,)}
     return {f"{part}.{name}": s for part, named in shapes.items() for name, s in named.items()}
 
 

@@ -9,17 +9,25 @@ from .links import softmax
 
 # Nothing that the weights are fitted on says how much a still greater surprise should count.
 _MOST_EXCESS = 50
+# A reason's strength is 1 where 5% of ordinary images pass it, and there a surprise is 3.
+_SURPRISE_A_STRENGTH = 3
+
+
+def unusualness(surprises: Floats, reason_strengths: Floats) -> Floats:
+    """(n, measures): the flag's signals, then the reasons that pixels show, all as surprises."""
+    return np.hstack([surprises, _SURPRISE_A_STRENGTH * reason_strengths[:, :-1]])
 
 
 @dataclass(frozen=True)
 class Moderation:
     """The link's divisor is multiplied by exp(Σ weight · log(1 + excess surprise)), so by ≥ 1."""
 
-    weights: Floats  # (signals,), none below 0
-    allowances: Floats  # (signals,): up to this surprise, an image keeps its confidence
+    weights: Floats  # (measures × allowances,), none below 0
+    allowances: Floats  # each measure counts once for each of these, by how far it passes it
 
     def excess(self, surprises: Floats) -> Floats:
-        return np.log1p(np.clip(surprises - self.allowances, 0, _MOST_EXCESS))
+        passed = (surprises[:, :, None] - self.allowances).reshape(-1, len(self.weights))
+        return np.log1p(passed.clip(0, _MOST_EXCESS))
 
     def apply(self, probabilities: Floats, surprises: Floats) -> Floats:
         factors = np.exp(self.excess(surprises) @ self.weights)

@@ -45,7 +45,10 @@ class UsualPixels:
         strengths = np.zeros((len(REASONS), len(statistics)))
         # Haze too dims the highlights and lifts the shadows, so the whole image must have moved.
         strengths[0] = np.minimum(-moved.highlights, -2 * moved.brightness)
-        strengths[1] = np.maximum(moved.brightness, np.minimum(moved.shadows, 2 * moved.brightness))
+        # Highlights soon clip, so there the shadows tell more, or all levels rising together.
+        together = (moved.highlights + moved.brightness + moved.shadows) / 2
+        lifted = np.minimum(np.maximum(moved.shadows, together), 2 * moved.brightness)
+        strengths[1] = np.maximum(moved.brightness, lifted)
         strengths[2] = -moved.relative_contrast
         strengths[3] = -np.minimum(moved.edges, moved.detail)
         strengths[4] = np.maximum(moved.grain, moved.detail)

@@ -20,7 +20,7 @@ def answers(seed, surprise, true_weights, count=4000):
     rng = np.random.default_rng(seed)
     probabilities = softmax(rng.normal(0, 5, (count, 6)), axis=1)
     surprises = rng.exponential(surprise, (count, 2))
-    truth = Moderation(np.array(true_weights), np.full(2, 3.0)).apply(probabilities, surprises)
+    truth = Moderation(np.array(true_weights), np.array([4.0])).apply(probabilities, surprises)
     labels = (truth.cumsum(axis=1) < rng.random((count, 1))).sum(axis=1)
     return Answers(probabilities, surprises, probabilities.argmax(axis=1), labels)
 
@@ -31,7 +31,7 @@ def nll(given, probabilities):
 
 @pytest.mark.parametrize("kind", [ConfidenceLoss, CleanCost])
 def test_the_gradients_are_those_of_the_losses(kind):
-    loss = kind(answers(0, 4, [0.3, 0.1], 300), Moderation(np.zeros(2), np.full(2, 3.0)))
+    loss = kind(answers(0, 4, [0.3, 0.1], 300), Moderation(np.zeros(2), np.array([3.0])))
     at = np.array([0.2, 0.4])
     np.testing.assert_allclose(loss(at)[1], approx_fprime(at, lambda w: loss(w)[0]), rtol=1e-4)
 
@@ -39,7 +39,7 @@ def test_the_gradients_are_those_of_the_losses(kind):
 @pytest.mark.parametrize("true_weights", [[0.5, 0], [0.2, 0.3], [0, 0]])
 def test_a_signal_counts_by_as_much_as_accuracy_falls_with_it(true_weights):
     fitted = fit_moderation(answers(0, 1, true_weights), answers(1, 8, true_weights))
-    np.testing.assert_allclose(fitted.weights, true_weights, atol=0.05)
+    np.testing.assert_allclose(fitted.weights.reshape(2, -1).sum(axis=1), true_weights, atol=0.05)
 
 
 def test_the_clean_images_pay_little_however_much_the_copies_would_gain():

@@ -46,7 +46,7 @@ def test_unusual_images_lose_confidence_and_gain_classes_but_keep_their_ranking(
 
 def test_most_ordinary_images_keep_their_confidence(bundle, plain):
     aware, before = (Predictor.load(each).predict_batch(CLEAN) for each in (bundle, plain))
-    assert np.mean(column(aware, "confidence") == column(before, "confidence")) > 0.7
+    assert np.median(column(before, "confidence") - column(aware, "confidence")) < 0.005
 
 
 @pytest.mark.parametrize("rate", [None, 0.01, 0.3])

@@ -12,14 +12,16 @@ SEEDS = st.integers(0, 10_000)
 
 def case(seed, classes=7, signals=3, sharpness=4):
     rng = np.random.default_rng(seed)
-    moderation = Moderation(rng.uniform(0, 0.6, signals), np.full(signals, 3.0))
+    moderation = Moderation(rng.uniform(0, 0.3, 2 * signals), np.array([2.0, 4.0]))
     return moderation, rng.normal(0, sharpness, (40, classes)), rng.exponential(3, (40, signals))
 
 
 @given(SEEDS)
 def test_moderation_multiplies_the_divisor_of_the_logits(seed):
     moderation, logits, surprises = case(seed)
-    factors = np.prod((1 + np.maximum(surprises - 3, 0)) ** moderation.weights, axis=1)
+    mild, strong = moderation.weights.reshape(-1, 2).T
+    terms = np.maximum(surprises - 1, 1) ** mild * np.maximum(surprises - 3, 1) ** strong
+    factors = terms.prod(axis=1)
     moderated = moderation.apply(softmax(logits, axis=1), surprises)
     np.testing.assert_allclose(moderated, softmax(logits / factors[:, None], axis=1), rtol=1e-9)
 
@@ -36,13 +38,13 @@ def test_the_ranking_stays_and_more_surprise_never_raises_the_confidence(seed):
 
 def test_an_ordinary_image_keeps_its_very_probabilities_whatever_its_batch_mates():
     moderation, logits, surprises = case(0)
-    surprises[::2] = 2.99
+    surprises[::2] = 1.99
     before = softmax(logits, axis=1)
     np.testing.assert_array_equal(moderation.apply(before, surprises)[::2], before[::2])
 
 
 def test_a_certain_answer_to_an_absurd_input_is_moderated_too():
-    moderation = Moderation(np.ones(2), np.full(2, 3.0))
+    moderation = Moderation(np.ones(2), np.array([3.0]))
     (moderated,) = moderation.apply(np.array([[0.0, 1.0, 0.0]]), np.array([[1e30, np.inf]]))
     assert moderated.sum() == pytest.approx(1)
     assert 1 / 3 < moderated[1] < 0.5
