@@ -64,7 +64,8 @@ class Bench:
         else:
             words = ["--model", self.network.folder / "whole.onnx", "--like", self.network.bundle]
             words += ["--data", data, "--val", self.validation, "--out", self.scratch / "bundle"]
-            words += ["--cache", self.scratch / "cache"]
+            # The spoiled copies stop at 4,000, so they are no part of the steady rate.
+            words += ["--cache", self.scratch / "cache", "--no-shift-aware"]
         line = [sys.executable, "-c", _COMMAND, command, *map(str, words), "--device", "cpu"]
         began = time.perf_counter()
         done = subprocess.run(line, capture_output=True, text=True, check=False)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -16,7 +16,7 @@ import safetensors.numpy
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
-from ..models.arrays import Activations, Floats, Ints
+from ..models.arrays import Activations, Bools, Floats, Ints
 from ..models.engines import Engine
 from ..models.errors import DataError, ImageError, SettingsError
 from ..models.ood.pixel_statistics import measure_pixels
@@ -25,7 +25,7 @@ from ..models.preprocessing import Preprocessing
 from .data import Dataset
 from .data.dataset import Item
 from .progress import log, progress
-from .rows import Rows
+from .rows import Examples, Rows
 
 # Raise it when the same image and settings would give other activations.
 _CACHE_LAYOUT = 2
@@ -60,7 +60,15 @@ class Extracted:
     rows: Rows  # of the readable images
     indices: Ints  # each row's position in the data set
     skipped: dict[int, str]  # the cause, by position
-    pixels: Floats  # the pixel statistics of each row
+    read_pixels: Callable[[], Iterable[Floats]]  # the rows' pixel statistics, in pieces
+
+    def examples(self, labels: Ints, kept: Bools | None = None) -> Examples:
+        """Only the pixel statistics of the `kept` rows are held in memory."""
+        kept = np.ones(len(labels), bool) if kept is None else kept
+        pieces, stop = [], 0
+        for piece in self.read_pixels():
+            pieces.append(piece[kept[stop : (stop := stop + len(piece))]])
+        return Examples(self.rows.select(kept), labels[kept], np.concatenate(pieces))
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +121,7 @@ class Extractor:
         report_skipped(dataset, skipped, folder / "skipped.txt")
         indices = np.delete(np.arange(len(dataset), dtype=np.int32), list(skipped))
         rows = Rows(lambda: _read(chunks), np.ones(len(indices), bool))
-        return Extracted(rows, indices, skipped, np.concatenate(list(_read_pixels(chunks))))
+        return Extracted(rows, indices, skipped, partial(_read_pixels, chunks))
 
     def _key(self, dataset: Dataset) -> str:
         parts = [

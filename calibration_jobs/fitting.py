@@ -178,19 +178,19 @@ def _extract(
     # Validation first: it is the smaller set, so its faults show early.
     last = extract(datasets[-1])
     last_labels = labels[-1][last.indices]
-    known, examples = last_labels >= 0, Examples(last.rows, last_labels, last.pixels)
+    known = last_labels >= 0
     if len(datasets) == 1:
         groups = datasets[0].groups and [datasets[0].groups[int(i)] for i in last.indices]
         held = holdout.hold_out(known, groups, greatest_need(settings)[1])
         warning = holdout.SPLIT_WARNING.format(count=held.sum())
-        fit_rows, fit_labels, _ = examples.select(~held)
-        kept = held & known
-        return _Split(fit_rows, fit_labels, examples.select(kept), last.indices[kept], (warning,))
+        fit_rows, kept = last.rows.select(~held), held & known
+        validation = last.examples(last_labels, kept)
+        return _Split(fit_rows, last_labels[~held], validation, last.indices[kept], (warning,))
     if not known.all():
         log.warning("Left out %d validation image(s) with no label", (~known).sum())
     check_validation_size(int(known.sum()), settings)
     first = extract(datasets[0])
-    validation = examples.select(known)
+    validation = last.examples(last_labels, known)
     return _Split(first.rows, labels[0][first.indices], validation, last.indices[known], ())
 
 

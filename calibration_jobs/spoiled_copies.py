@@ -60,7 +60,7 @@ def run_spoiled(
     copies = SpoiledCopies(source, extractor.preprocessing, in_source)
     extracted = for_scaled_images(extractor).extract(copies)
     plan = plan.select(extracted.indices)
-    return Spoiled(plan, Examples(extracted.rows, labels[plan.originals], extracted.pixels))
+    return Spoiled(plan, extracted.examples(labels[plan.originals]))
 
 
 def for_scaled_images(extractor: Extractor) -> Extractor:

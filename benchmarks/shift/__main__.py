@@ -19,16 +19,13 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.shift", description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with small/, photos/ and checkpoints/")
     parser.add_argument("--networks", nargs="+", choices=RECIPES, default=list(RECIPES))
-    parser.add_argument("--draws", type=int, default=100, help="of the validation set")
     arguments = parser.parse_args()
-    if arguments.draws < 1:
-        parser.error("--draws must be at least 1")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
     for name in arguments.networks:
         try:
-            results = measure(load_workload(RECIPES[name], arguments.data), arguments.draws)
+            results = measure(load_workload(RECIPES[name], arguments.data))
         except LaplaceServeError as error:
             raise SystemExit(str(error)) from None
         print(markdown(RECIPES[name].source, results), end="\n\n", flush=True)

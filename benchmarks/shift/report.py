@@ -11,8 +11,7 @@ def markdown(source: str, results: Results) -> str:
     accuracies = list(results.accuracy.values())
     calibration = ([m, *(f"{x:.3f}" for x in row)] for m, row in results.calibration.items())
     decisions = (
-        [m, f"{row.accepted:.1%}", _share(row.errors), f"{row.coverage:.1%}", f"{row.set_size:.1f}"]
-        for m, row in results.decisions.items()
+        [m, *map(_share, row[:-1]), f"{row.set_size:.1f}"] for m, row in results.decisions.items()
     )
     promises = ([name, *(f"{x:.1%}" for x in row)] for name, row in results.promises.items())
     reasons = (
@@ -38,8 +37,18 @@ def markdown(source: str, results: Results) -> str:
                 calibration,
             ),
             f"### Under corruption, with `--max-error {MAX_ERROR}`",
-            table(["Method", "Accepted", "Wrong of those", "Set coverage", "Set size"], decisions),
-            f"### On clean images, with `--max-error {results.scale.promise}`",
+            table(
+                [
+                    "Method",
+                    "Accepted",
+                    "Wrong of those",
+                    "By confidence alone",
+                    "Set coverage",
+                    "Set size",
+                ],
+                decisions,
+            ),
+            f"### On clean images, with `--max-error {results.scale.promise}`, {results.scale.draws} draws",
             table(["Validation set", "Promise held", "Wrong if accepted", "Accepted"], promises),
             "### Accuracy without labels",
             table(["Set", "True", *results.estimates], estimates),

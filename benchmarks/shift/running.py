@@ -30,9 +30,10 @@ class Scale(NamedTuple):
     images: int
     severities: tuple[int, ...]
     promise: float  # what its validation set is large enough to prove
+    draws: int  # of the validation set
 
 
-SMALL, PHOTOS = Scale(1000, (1, 3, 5), 0.02), Scale(500, (2, 4), 0.05)
+SMALL, PHOTOS = Scale(1000, (1, 3, 5), 0.02, 100), Scale(500, (2, 4), 0.05, 50)
 
 
 class Calibration(NamedTuple):
@@ -49,6 +50,7 @@ class Decisions(NamedTuple):
 
     accepted: float
     errors: float | None  # among the accepted
+    errors_with_no_flag: float  # among those that reach the threshold, flagged or not
     coverage: float
     set_size: float
 
@@ -76,7 +78,7 @@ class Results:
         return float(np.abs(np.subtract(self.estimates[method], [*self.accuracy.values()])).mean())
 
 
-def measure(work: Workload, draws: int) -> Results:
+def measure(work: Workload) -> Results:
     scale = SMALL if work.extractor.preprocessing.size == (32, 32) else PHOTOS
     first, second = np.split(np.arange(len(work.labels)), [len(work.pool_sets[0])])
     validation, labels = take(work.pool, first), work.labels[first]
@@ -123,7 +125,7 @@ def measure(work: Workload, draws: int) -> Results:
         half_width=float(np.mean(high - low) / 2),
         reasons={kind: _reasons(fitted.head, work, scale, kind) for kind in RIGHT_REASONS},
         promises={
-            name: try_promise(work, scale.promise, draws, disjoint=disjoint)
+            name: try_promise(work, scale.promise, scale.draws, disjoint=disjoint)
             for name, disjoint in (("with replacement", False), ("disjoint halves", True))
         },
     )
@@ -160,9 +162,11 @@ def _calibration(
 def _decisions(head: Head, shifted: list[Measured], labels: Ints) -> Decisions:
     scores, truth = score(head, Measured.joined(shifted)), np.tile(labels, len(shifted))
     wrong = (scores.class_index != truth)[scores.accepted]
+    confident = scores.probabilities.max(axis=1) >= head.acceptance.threshold
     return Decisions(
         float(scores.accepted.mean()),
         float(wrong.mean()) if len(wrong) else None,
+        float((scores.class_index != truth)[confident].sum() / max(confident.sum(), 1)),
         float(scores.in_set[np.arange(len(truth)), truth].mean()),
         float(scores.in_set.sum(axis=1).mean()),
     )

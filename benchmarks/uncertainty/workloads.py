@@ -131,7 +131,7 @@ def measure_set(extractor: Extractor, dataset: Dataset) -> Measured:
     extracted = extractor.extract(dataset)
     if extracted.skipped:
         raise SystemExit(f"Some images of {dataset.path} cannot be read. Copy the data again.")
-    return Measured(*extracted.rows.load(), extracted.pixels)
+    return Measured(*extracted.rows.load(), np.concatenate(list(extracted.read_pixels())))
 
 
 def measure_inputs(extractor: Extractor, inputs: Floats) -> Measured:

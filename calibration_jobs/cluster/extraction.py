@@ -57,7 +57,7 @@ class ClusterExtractor:
         report_skipped(dataset, skipped, self.cache / f"{key}-skipped.txt")
         indices = np.delete(np.arange(len(dataset)), list(skipped))
         rows = ClusterRows.in_blocks(blocks, run, self.cluster.cpus)
-        return Extracted(rows, indices, skipped, np.concatenate(pixels))
+        return Extracted(rows, indices, skipped, lambda: pixels)
 
 
 @dataclass
