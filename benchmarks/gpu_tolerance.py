@@ -18,7 +18,6 @@ from laplace_serve.calibration_jobs.data import open_dataset
 from laplace_serve.models.arrays import Activations
 from laplace_serve.models.bundle import read_bundle
 from laplace_serve.models.engines import Engine, open_engine
-from laplace_serve.models.ood.pixel_statistics import measure_pixels
 from laplace_serve.models.probes import Probes, expand
 
 
@@ -77,7 +76,7 @@ def main() -> None:
     fitted = start(engine="onnxruntime")
     probes = Probes.record(fitted, preprocessing.shape, preprocessing.normalise)
     inputs = preprocessing.normalise(expand(probes.patterns, *preprocessing.size))
-    measured = measure_pixels(pixels, preprocessing.mean, preprocessing.std)
+    measured = preprocessing.pixel_statistics(pixels)
     before = bundle.head.score(run(fitted, pixels), measured)
 
     print(f"{bundle.manifest.name}, {len(pixels)} images; changes are mean / largest\n")

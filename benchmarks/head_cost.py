@@ -19,7 +19,6 @@ from threadpoolctl import threadpool_limits
 from laplace_serve.models.bundle import Bundle, read_bundle
 from laplace_serve.models.engines import Engine, open_engine
 from laplace_serve.models.errors import LaplaceServeError
-from laplace_serve.models.ood.pixel_statistics import measure_pixels
 
 BATCH_SIZES = (1, 8, 32)
 TARGET_PERCENT = 2
@@ -36,17 +35,11 @@ def one_round(engine: Engine, bundle: Bundle, pixels: np.ndarray) -> tuple[float
 
     Each part follows a forward pass, so it finds the processor's caches as cold as in a server.
     """
-    head, mean, std = (
-        bundle.head,
-        bundle.manifest.preprocessing.mean,
-        bundle.manifest.preprocessing.std,
-    )
+    head, measure = bundle.head, bundle.manifest.preprocessing.pixel_statistics
     activations, first = timed(engine.run, pixels)
     _, last_layer = timed(head.layer.logits, activations.features)
     activations, second = timed(engine.run, pixels)
-    _, scoring = timed(
-        lambda rows: head.score(rows, measure_pixels(pixels, mean, std)), activations
-    )
+    _, scoring = timed(lambda rows: head.score(rows, measure(pixels)), activations)
     return (first + second) / 2 + last_layer, scoring - last_layer
 
 

@@ -67,6 +67,21 @@ def training_image_warnings(
         )
 
 
+def dependence_warnings(groups: Sequence[str] | None, pixels: Floats | None) -> Iterator[str]:
+    """For --max-error, whose test takes each validation image as new evidence."""
+    assert pixels is not None
+    count = len(pixels)
+    distinct = len(np.unique(pixels, axis=0))
+    if groups is not None:
+        distinct = min(distinct, len({group or at for at, group in enumerate(groups)}))
+    if distinct < 0.9 * count:
+        yield (
+            f"The {count} validation images are only {distinct} different pictures or groups. "
+            "--max-error takes them as independent, so its promise is less certain than 90%. "
+            "Keep one image of each."
+        )
+
+
 def _unproven_promise(held_out: HeldOut, max_error: float | None) -> Iterator[str]:
     ranking = held_out.ranking
     if max_error is None or ranking.threshold(max_error) != NEVER:

@@ -16,6 +16,8 @@ from ..models.decision import NEVER, Budgets
 
 RISK = 0.1  # that the validation set is so lucky a draw that the promise fails
 _USUAL_BUDGETS = (0.01, 0.02, 0.05, 0.1)
+_POWER = 0.8  # the odds that the number of images advised is enough
+_LEAST_GROWTH = 1.25  # The best stretch is picked in hindsight, and these images did fail.
 
 
 def images_for_promise(max_error: float, false_flag_rate: float) -> int:
@@ -56,14 +58,16 @@ class Ranking:
         return Budgets(np.array(errors), thresholds, shares)
 
     def images_to_prove(self, max_error: float) -> int | None:
-        """Roughly, for traffic like this. None if even its most confident answers err too often."""
+        """Roughly, for traffic like this. None if even the most confident answers err too often."""
         counts = np.arange(1, len(self.errors) + 1)
-        margins = max_error - (self.errors + 0.5) / counts
-        counts, margins = counts[margins > 0], margins[margins > 0]
+        rates = (self.errors + 0.5) / counts
+        counts, rates = counts[rates < max_error], rates[rates < max_error]
         if not len(counts):
             return None
-        accepted = (2 * ndtri(RISK) / margins) ** 2 * max_error * (1 - max_error)
-        return max(math.ceil((accepted / counts).min() * self.images), 2 * self.images)
+        # The square root of a count of rare errors is about normal, with a deviation of a half.
+        gaps = 2 * (math.sqrt(max_error) - np.sqrt(rates))
+        accepted = ((ndtri(_POWER) - ndtri(RISK)) / gaps) ** 2
+        return math.ceil(max((accepted / counts).min(), _LEAST_GROWTH) * self.images)
 
     def _checkpoints(self, max_error: float) -> tuple[Ints, Ints]:
         """Numbers of accepted images, and the most errors that pass the exact binomial test there.

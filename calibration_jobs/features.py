@@ -19,7 +19,6 @@ from safetensors import SafetensorError, safe_open
 from ..models.arrays import Activations, Bools, Floats, Ints
 from ..models.engines import Engine
 from ..models.errors import DataError, ImageError, SettingsError
-from ..models.ood.pixel_statistics import measure_pixels
 from ..models.pipeline import Batch, Pace, run_in_order
 from ..models.preprocessing import Preprocessing
 from .data import Dataset
@@ -43,8 +42,7 @@ class Measured(NamedTuple):
 
     @classmethod
     def of(cls, engine: Engine, preprocessing: Preprocessing, inputs: Floats) -> Self:
-        pixels = measure_pixels(inputs, preprocessing.mean, preprocessing.std)
-        return cls(*engine.run(inputs), pixels)
+        return cls(*engine.run(inputs), preprocessing.pixel_statistics(inputs))
 
     @property
     def activations(self) -> Activations:

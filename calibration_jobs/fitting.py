@@ -137,7 +137,7 @@ def fit(
             spoiled = run_spoiled(local, datasets[-1], split.positions, truth, plan)
         log.info("Calibrating on %d validation images", len(truth))
         result = calibrate(statistics, rows, truth, chosen, pixels, spoiled)
-        validation = _validation(result, split, chosen, class_list)
+        validation = _validation(result, split, chosen, class_list, datasets[-1].groups)
 
     provenance = {key: printable(value) for key, value in network.provenance.items()}
     manifest = Manifest(
@@ -195,7 +195,11 @@ def _extract(
 
 
 def _validation(
-    result: FittedHead, split: _Split, settings: FitSettings, classes: ClassList
+    result: FittedHead,
+    split: _Split,
+    settings: FitSettings,
+    classes: ClassList,
+    groups: Sequence[str] | None,
 ) -> Validation:
     held_out = result.held_out
     warnings = (
@@ -205,6 +209,9 @@ def _validation(
         ),
         *advice.validation_warnings(held_out, settings, classes.names),
     )
+    if settings.max_error is not None:
+        kept = groups and [groups[position] for position in split.positions.tolist()]
+        warnings += (*advice.dependence_warnings(kept, split.validation.pixels),)
     for warning in warnings:
         log.warning("%s", warning)
     return Validation(

@@ -125,7 +125,7 @@ def check_validation_size(count: int, settings: FitSettings) -> None:
     if count < needed:
         raise DataError(
             f"{option} needs at least {needed} labelled validation images, and there are "
-            f"{count}. Add images to --val (some hundreds are better), or relax that option."
+            f"{count}. Add images to --val (more are better), or relax that option."
         )
 
 
@@ -152,6 +152,7 @@ def calibrate(
 
     Shift-aware settings need the images' pixel statistics and their spoiled copies.
     """
+    assert settings.shift_aware == (spoiled is not None)
     check_validation_size(len(rows), settings)
     layer = statistics.layer
     most = max(_TUNING_VALUES // sum(layer.weight.shape), _LEAST_TUNING_ROWS)

@@ -53,7 +53,7 @@ def fit_moderation(clean: Answers, spoiled: Answers) -> Moderation:
         constraints=budget,
         options={"ftol": 1e-7},
     )
-    weights = np.maximum(best.x, 0)
+    weights = np.where(best.x > _TINY, best.x, 0)
     while cost(weights)[0] > 1.01 * CLEAN_BUDGET:  # The search may stop outside the budget.
         weights *= 0.9
     return Moderation(weights, none.allowances)

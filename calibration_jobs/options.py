@@ -26,9 +26,8 @@ def fit_settings(given: Mapping[str, Any], like: Manifest | None) -> FitSettings
         return settings
     # Another link or prior asks for the paper's method, which must then be what is served.
     by_default = settings.link == "shared" and settings.prior == "nll"
-    if like is None or given.get("link") or given.get("prior"):
-        inherits = like is None or like.settings.shift_aware
-        return settings.model_copy(update={"shift_aware": by_default and inherits})
+    if like is None or (not by_default and (given.get("link") or given.get("prior"))):
+        return settings.model_copy(update={"shift_aware": by_default})
     if by_default and not settings.shift_aware:
         log.info("The bundle of --like is not shift-aware. For this one to be, add --shift-aware.")
     return settings

@@ -64,10 +64,12 @@ def run_spoiled(
 
 
 def for_scaled_images(extractor: Extractor) -> Extractor:
-    """For images that have the network's size and channel order already."""
+    """For images that have the network's scale and channel order already."""
     given = extractor.preprocessing
     channels = "gray" if given.channels == "gray" else "rgb"
     plain = Preprocessing(size=given.size, channels=channels, mean=given.mean, std=given.std)
+    if given.resize == "letterbox":
+        plain = plain.model_copy(update={"resize": "letterbox", "pad": given.pad})
     return replace(extractor, preprocessing=plain)
 
 
@@ -98,7 +100,7 @@ class SpoiledCopies(Dataset):
         try:
             if isinstance(original, ImageError):
                 raise original
-            image = self._preprocessing.scaled(original).transpose(1, 2, 0)
+            image = self._preprocessing.unpadded(original).transpose(1, 2, 0)
         except ImageError as error:
             raise DataError(
                 f"{self._source.locate(position)} changed during the fit ({error}) "

@@ -88,7 +88,9 @@ def print_budgets(bundle: "Bundle") -> None:
     ]
     print()
     print_table(["--max-error", "confidence threshold", "accepted"], rows)
-    if chosen is None:
+    if chosen is None and not budgets.shares.any():
+        print("\nTo decide `accept` or `review`, add validation images, or allow more errors.")
+    elif chosen is None:
         print("\nFit with one of these for each result to say `accept` or `review`.")
     elif share := budgets.shares[budgets.errors == chosen].sum():
         print(

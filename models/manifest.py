@@ -42,7 +42,7 @@ class FitSettings(_Record):
     class_offsets: bool = False
     per_class: bool = False
     shift_aware: bool = False  # as in format 1; `fit` turns it on unless told otherwise
-    max_error: Share | None = None
+    max_error: Annotated[float, Field(ge=1e-6, lt=1)] | None = None
 
 
 class Fitted(_Record):

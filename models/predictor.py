@@ -14,7 +14,6 @@ from .engines import Engine, open_engine
 from .engines.adaptive import parts_of
 from .errors import ImageError, SettingsError
 from .head import Scores
-from .ood.pixel_statistics import measure_pixels
 from .ood.reasons import named
 from .pipeline import Pace, run_in_order
 from .prediction_ids import make_id
@@ -198,7 +197,7 @@ class Predictor:
     def _measure(self, pixels: Floats) -> Floats | None:
         if self.head.usual_pixels is None:
             return None
-        return measure_pixels(pixels, self.preprocessing.mean, self.preprocessing.std)
+        return self.preprocessing.pixel_statistics(pixels)
 
 
 def most_probable(probabilities: Floats, count: int) -> list[int]:

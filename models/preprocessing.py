@@ -9,9 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from .arrays import Floats
 from .errors import SettingsError
 from .io.images import MAX_PIXELS, ImageInput, read_reduced
 from .io.pictures import DeepPicture
+from .ood.pixel_statistics import measure_pixels
 from .resizing import Filter, Span, resize_window
 from .settings_files import check_keys, read_settings_file
 
@@ -83,6 +85,16 @@ class Preprocessing(BaseModel):
     def scaled(self, image: ImageInput, *, max_pixels: int = MAX_PIXELS) -> NDArray[np.float32]:
         """The image at the network's size and in its channel order, CHW in 0–1."""
         return self._placed(*self._window(image, max_pixels))
+
+    def unpadded(self, image: ImageInput) -> NDArray[np.float32]:
+        """What `scaled` gives, without the bars of a letterbox."""
+        window, rows, columns = self._window(image, MAX_PIXELS)
+        pixels = self._placed(window, rows, columns)
+        return pixels[:, rows.target, columns.target] if self.resize == "letterbox" else pixels
+
+    def pixel_statistics(self, inputs: Floats) -> Floats:
+        pad = self.pad if self.resize == "letterbox" else None
+        return measure_pixels(inputs, self.mean, self.std, pad)
 
     def _placed(self, window: np.ndarray, rows: Span, columns: Span) -> NDArray[np.float32]:
         planes = window.transpose(2, 0, 1)[:: -1 if self.channels == "bgr" else 1]

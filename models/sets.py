@@ -8,6 +8,7 @@ from .arrays import Bools, Floats, Ints
 
 # Above any probability: the label alone already gives the coverage.
 _LABEL_ONLY = 2.0
+_ROUNDING = 1e-6
 
 
 def set_thresholds(
@@ -27,17 +28,18 @@ def members(probabilities: Floats, predicted: Ints, thresholds: Floats) -> Bools
 
 
 def widened(inside: Bools, before: Floats, after: Floats, coverage: float) -> Bools:
-    """Where moderation took probability out of a set, add the next classes until it is back.
+    """Where moderation took probability out of a set, add the next classes to bring it back.
 
-    Sets only grow, so the coverage still holds. They stop growing at a mass of `coverage`.
+    Sets only grow, so the coverage still holds. They aim at a mass of `coverage` at most, and a
+    class joins only if that brings its set nearer to the aim.
     """
     wanted = np.minimum((before * inside).sum(axis=1), coverage)
     missing = wanted - (after * inside).sum(axis=1)
     inside = inside.copy()
-    for row in (missing > 0).nonzero()[0].tolist():
+    for row in (missing > _ROUNDING).nonzero()[0].tolist():
         others = np.sort(after[row, ~inside[row]])[::-1]
-        last = min(int(others.cumsum().searchsorted(missing[row])), len(others) - 1)
-        inside[row] |= after[row] >= others[last]
+        if count := int((others.cumsum() - others / 2).searchsorted(missing[row])):
+            inside[row] |= after[row] >= others[count - 1]
     return inside
 
 

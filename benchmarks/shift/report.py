@@ -48,7 +48,8 @@ def markdown(source: str, results: Results) -> str:
                 ],
                 decisions,
             ),
-            f"### On clean images, with `--max-error {results.scale.promise}`, {results.scale.draws} draws",
+            f"### On clean images, with `--max-error {results.scale.promise}`, "
+            f"{results.scale.draws} draws",
             table(["Validation set", "Promise held", "Wrong if accepted", "Accepted"], promises),
             "### Accuracy without labels",
             table(["Set", "True", *results.estimates], estimates),

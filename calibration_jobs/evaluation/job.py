@@ -75,7 +75,7 @@ def evaluate(
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "passed": all(verdict["passed"] for verdict in verdicts),
         "gates": verdicts,
-        "summary": summarise(metrics),
+        "summary": summarise(metrics, predictor.manifest.validation.after.accuracy),
         "warnings": cautions(metrics),
     } | metrics
 

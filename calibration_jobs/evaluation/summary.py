@@ -1,5 +1,7 @@
 """The findings in plain words, for a reader who will not study the charts."""
 
+from functools import partial
+
 from ...models.accuracy import FEWEST_IMAGES, describe
 from .sections import Section
 from .synthetic import FAR_AWAY
@@ -7,8 +9,9 @@ from .synthetic import FAR_AWAY
 _NAMED = 5
 
 
-def summarise(metrics: Section) -> list[str]:
-    parts = (_confidence, _estimate, _decision, _flag, _sets, _detection, _far_away, _baseline)
+def summarise(metrics: Section, validation_accuracy: float) -> list[str]:
+    estimate = partial(_estimate, validation_accuracy)
+    parts = (_confidence, estimate, _decision, _flag, _sets, _detection, _far_away, _baseline)
     return [sentence for part in parts if (sentence := part(metrics))]
 
 
@@ -96,7 +99,7 @@ def _confidence(metrics: Section) -> str:
     )
 
 
-def _estimate(metrics: Section) -> str | None:
+def _estimate(usual: float, metrics: Section) -> str | None:
     if not (estimate := metrics["estimated_accuracy"]):
         too_few = metrics["data"]["images"] < FEWEST_IMAGES
         if too_few and metrics["bundle"]["settings"]["shift_aware"]:
@@ -104,7 +107,10 @@ def _estimate(metrics: Section) -> str | None:
         return None
     methods = metrics["methods"]
     truth = f"; the labels give {methods['bundle']['accuracy']['value']:.1%}" if methods else ""
-    return f"From confidence alone, accuracy is estimated at {describe(estimate)}{truth}."
+    return (
+        f"From confidence alone, accuracy is estimated at {describe(estimate)}{truth}. "
+        f"On the validation set it was {usual:.0%}."
+    )
 
 
 def _decision(metrics: Section) -> str | None:

@@ -3,6 +3,7 @@
 Bundles store their usual values, so a change to any of them needs a new bundle format.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -32,8 +33,14 @@ class PixelStatistics(NamedTuple):
     blue: Floats  # the last channel's
 
 
-def measure_pixels(inputs: Floats, mean: tuple[float, ...], std: tuple[float, ...]) -> Floats:
-    """(n, statistics) for the network's normalised inputs, NCHW."""
+def measure_pixels(
+    inputs: Floats, mean: Sequence[float], std: Sequence[float], pad: Sequence[float] | None = None
+) -> Floats:
+    """(n, statistics) for the network's normalised inputs, NCHW, without their bars of `pad`."""
+    if pad is not None:
+        level, step = np.subtract(pad, mean) / std, 1 / 255 / np.array(std)
+        pictures = (_between_bars(image, level, step / 2) for image in inputs)
+        return np.concatenate([measure_pixels(each[None], mean, std) for each in pictures])
     count, channels, height, width = inputs.shape
     places = _patch_places(height, width)
     with np.errstate(all="ignore"):
@@ -63,6 +70,19 @@ def measure_pixels(inputs: Floats, mean: tuple[float, ...], std: tuple[float, ..
             blue=colours[:, -1] - colours[:, channels // 2],
         )
     return np.array(columns, np.float32).T
+
+
+def _between_bars(image: Floats, level: Floats, tolerance: Floats) -> Floats:
+    """A letterbox has two bars of equal width, across or down. A picture may be all one bar."""
+    scene = (np.abs(image - level[:, None, None]) > tolerance[:, None, None]).any(axis=0)
+    top, left = (min(used.argmax(), used[::-1].argmax()) for used in (scene.any(1), scene.any(0)))
+    height, width = scene.shape
+    # An odd margin leaves one more line of the bar on one side.
+    if top > left:
+        return image[:, min(top + 1, (height - 1) // 2) : max(height - top - 1, height // 2 + 1)]
+    if left:
+        return image[..., min(left + 1, (width - 1) // 2) : max(width - left - 1, width // 2 + 1)]
+    return image
 
 
 @lru_cache(64)

@@ -125,6 +125,21 @@ def test_a_promise_that_cannot_be_proven_is_not_made(tmp_path):
     assert set(column(predictor.predict_batch(CLEAN), "decision")) == {"review"}
 
 
+def test_a_promise_on_repeated_images_comes_with_a_warning(bundle, tmp_path):
+    assert read_manifest(bundle).validation.warnings == ()
+    arguments, rows = write_toy(tmp_path), np.arange(200) % 40
+    np.savez(arguments["val"], images=CLEAN[rows], labels=LABELS[rows])
+    warnings = fit(**arguments, out=tmp_path / "b", max_error=0.3).validation.warnings
+    assert "are only 40 different pictures or groups" in warnings[-1]
+
+
+@pytest.mark.parametrize("options", [{}, {"max_far_confidence": 0.9}])
+def test_sets_do_not_depend_on_batch_mates(options, tmp_path):
+    predictor = Predictor.load(fit_toy(tmp_path, logit_count=2, val_count=100, **options))
+    together = [result["prediction_set"] for result in predictor.predict_batch(CLEAN[:300])]
+    assert [predictor.predict(image)["prediction_set"] for image in CLEAN[:300]] == together
+
+
 def test_inspect_prints_the_share_that_the_validation_images_get(bundle):
     images = np.load(bundle.parent / "inputs" / "val.npz")["images"]
     share = np.mean(column(Predictor.load(bundle).predict_batch(images), "decision") == "accept")

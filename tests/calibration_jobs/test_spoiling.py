@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.calibration_jobs.spoiled_copies import Plan, SpoiledCopies
+from laplace_serve.calibration_jobs.features import Extractor
+from laplace_serve.calibration_jobs.spoiled_copies import Plan, SpoiledCopies, for_scaled_images
 from laplace_serve.calibration_jobs.spoiling import KINDS, spoil
 from laplace_serve.models import LaplaceServeError
 from laplace_serve.models.preprocessing import Preprocessing
@@ -31,7 +32,7 @@ def test_a_greater_strength_spoils_more(kind):
         copies = [spoil(image / np.float32(255), kind, strength, rng) for image in images]
         return np.abs(np.subtract(copies, images, dtype=float)).mean()
 
-    assert 0 < damage(0.3) < damage(0.9)
+    assert damage(0.05) < damage(0.6)
 
 
 @given(st.integers(19, 20_000), st.integers(1, 100_000))
@@ -42,6 +43,16 @@ def test_the_plan_is_even_and_costs_less_than_the_fit_itself(validation, fit):
     streams = Counter(zip(plan.kinds.tolist(), (3 * plan.strengths).astype(int), strict=True))
     assert len(streams) == 3 * len(KINDS)
     assert max(streams.values()) - min(streams.values()) <= 2
+
+
+def test_the_bars_of_a_letterbox_are_not_spoiled(tmp_path):
+    np.savez(tmp_path / "wide.npz", images=toy_images(30)[0][:, :8])
+    rule = Preprocessing(**PREPROCESSING, resize="letterbox", pad=0.5)
+    copies = SpoiledCopies(open_dataset(tmp_path / "wide.npz"), rule, Plan.draw(30, 30))
+    plain = for_scaled_images(Extractor(None, "", rule, tmp_path)).preprocessing
+    inputs = np.stack([plain.scaled(copy) for copy in copies.items()])
+    assert (np.delete(inputs, np.s_[4:12], axis=2) == 0.5).all()
+    assert (inputs[:, :, 4:12] != 0.5).all()
 
 
 def test_copies_are_the_same_from_an_npz_from_files_and_after_a_resume(tmp_path):

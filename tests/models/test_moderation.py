@@ -51,13 +51,14 @@ def test_a_certain_answer_to_an_absurd_input_is_moderated_too():
 
 
 @given(SEEDS, st.floats(0.5, 0.99), st.floats(0, 0.5))
-def test_a_set_grows_by_the_fewest_classes_that_restore_its_probability(seed, coverage, threshold):
+def test_a_set_grows_by_the_classes_that_best_restore_its_probability(seed, coverage, threshold):
     moderation, logits, surprises = case(seed)
     before = softmax(logits, axis=1)
     after = moderation.apply(before, surprises)
     inside = members(before, before.argmax(axis=1), np.full(7, threshold))
     for row, grown in enumerate(widened(inside, before, after, coverage)):
         expected, wanted = inside[row].copy(), min(before[row, inside[row]].sum(), coverage)
-        for index in np.argsort(-after[row]):
-            expected[index] |= after[row, expected].sum() < wanted - 1e-12
+        moved = wanted - after[row, expected].sum() > 1e-6
+        for index in np.argsort(-after[row]) if moved else []:
+            expected[index] |= after[row, expected].sum() + after[row, index] / 2 < wanted
         np.testing.assert_array_equal(grown, expected)

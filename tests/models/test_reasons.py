@@ -6,6 +6,7 @@ from scipy.ndimage import gaussian_filter, uniform_filter
 
 from laplace_serve.models.ood.pixel_statistics import PixelStatistics, measure_pixels
 from laplace_serve.models.ood.reasons import UsualPixels, named
+from laplace_serve.models.preprocessing import Preprocessing
 
 
 def scenes(count, seed, side=48, channels=3):
@@ -49,12 +50,29 @@ def test_what_the_validation_images_share_is_no_reason(reason):
     assert np.mean([reason in named(row) for row in strengths]) < 0.2
 
 
+@pytest.mark.parametrize("pad", [0, 0.447])
+@pytest.mark.parametrize("part", [np.s_[..., :27, :], np.s_[..., :30]], ids=["wide", "tall"])
+def test_the_bars_of_a_letterbox_hide_no_reason(pad, part):
+    rule = Preprocessing(size=48, resize="letterbox", pad=pad, mean=0.5, std=0.25)
+
+    def boxed(images):
+        levels = (255 * images[part].clip(0, 1)).round().astype(np.uint8).transpose(0, 2, 3, 1)
+        return rule.pixel_statistics(np.stack([rule.prepare(image) for image in levels]))
+
+    usual = UsualPixels.of(boxed(scenes(200, 0)))
+    for reason in ("darker", "blurrier", "blank"):
+        strengths = usual.strengths(boxed(CHANGES[reason](scenes(20, 1))))
+        assert {named(row)[0] for row in strengths} == {reason}
+
+
 @given(st.integers(1, 70), st.integers(1, 70), st.sampled_from([1, 3]))
 def test_any_size_is_measured_alike_in_any_batch_and_under_any_normalisation(rows, columns, depth):
     images = np.random.default_rng(0).random((3, depth, rows, columns), np.float32)
     plain = statistics(images)
     assert plain.shape == (3, len(PixelStatistics._fields))
     assert np.isfinite(plain).all()
+    images[0, :, : rows // 2] = images[0, :, rows // 2 + 1 :] = images[2] = 0
+    assert np.isfinite(measure_pixels(images, (0,), (1,), pad=(0,))).all()
     alone = measure_pixels((images[1:2] - 0.4) / 0.2, (0.4,), (0.2,))
     np.testing.assert_allclose(alone[0], plain[1], atol=2e-3)
 
