@@ -58,7 +58,8 @@ def test_a_set_grows_by_the_classes_that_best_restore_its_probability(seed, cove
     inside = members(before, before.argmax(axis=1), np.full(7, threshold))
     for row, grown in enumerate(widened(inside, before, after, coverage)):
         expected, wanted = inside[row].copy(), min(before[row, inside[row]].sum(), coverage)
-        moved = wanted - after[row, expected].sum() > 1e-6
-        for index in np.argsort(-after[row]) if moved else []:
-            expected[index] |= after[row, expected].sum() + after[row, index] / 2 < wanted
+        missing = wanted - after[row, expected].sum()
+        others = [index for index in np.argsort(-after[row]) if not expected[index]]
+        misses = [abs(missing - after[row, others[:n]].sum()) for n in range(len(others) + 1)]
+        expected[others[: np.argmin(misses)]] = missing > 1e-6
         np.testing.assert_array_equal(grown, expected)
