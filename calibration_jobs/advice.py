@@ -14,11 +14,14 @@ from ..models.decision import NEVER
 from ..models.head import Head, decide
 from ..models.manifest import FitSettings
 from .head_fit import HeldOut
+from .metrics import Outcomes
 from .rows import Rows, sample_mask
 
 _FEW_ERRORS = 10
 _COPY_SAMPLE = 256
 _LISTED_CLASSES = 5
+_LEAST_ECE_RISE = 0.005
+_RESAMPLES = 200
 _TRAINING_HARM = (
     "Calibrated on those, the confidence is too high and the flag fires too often on new images. "
     "Give --val images that the network has never seen."
@@ -48,6 +51,7 @@ def validation_warnings(
         )
     yield from _overflagged_classes(held_out, settings, classes)
     yield from _calibration_hints(held_out, settings)
+    yield from _worse_calibration(held_out, settings)
 
 
 def training_image_warnings(
@@ -147,6 +151,34 @@ def _calibration_hints(held_out: HeldOut, settings: FitSettings) -> Iterator[str
             f"The bundle is underconfident, by {shortfall:.1%} on average. A posterior can only "
             "lower confidence; --link shared with --prior nll also tunes a temperature."
         )
+
+
+def _worse_calibration(held_out: HeldOut, settings: FitSettings) -> Iterator[str]:
+    before, after, count = held_out.before, held_out.after, len(held_out.labels)
+
+    def rise(rows: Ints | slice) -> float:
+        old, new = (Outcomes(*(part[rows] for part in each)).ece() for each in (before, after))
+        return new - old
+
+    if rise(slice(None)) < _LEAST_ECE_RISE:
+        return
+    rng = np.random.default_rng(0)
+    noise = np.std([rise(rng.integers(count, size=count)) for _ in range(_RESAMPLES)])
+    if rise(slice(None)) < 2 * noise:
+        return
+    if settings.max_far_confidence is not None:
+        remedy = "That is the cost of --max-far-confidence: raise it, or leave it out."
+    elif settings.link != "shared" or settings.prior != "nll":
+        remedy = "Fit with the default --link and --prior, which also tune a temperature."
+    else:
+        remedy = (
+            "The fit minimises NLL, which a few confident errors can dominate. Look for wrong "
+            "labels in --val, and until then prefer `map_confidence`."
+        )
+    yield (
+        f"Calibration made the ECE worse: {after.ece():.3f}, where the network's own is "
+        f"{before.ece():.3f}. {remedy}"
+    )
 
 
 def _as_easy_as_training(head: Head, fit: Rows, fit_labels: Ints, held_out: HeldOut) -> bool:

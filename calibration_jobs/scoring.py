@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..models.accuracy import AccuracyEstimator, Estimate
+from ..models.arguments import check_types
 from ..models.bundle import read_bundle
 from ..models.errors import DataError, SettingsError
 from ..models.io.writers import check_results_path, write_results
@@ -17,6 +18,7 @@ from .cluster.connection import check_reachable, connect
 from .data import Dataset, open_dataset
 from .data.stores import check_local, is_in_store
 from .progress import log, progress
+from .threads import within_cpu_quota
 
 _LISTED = 10
 
@@ -30,6 +32,8 @@ class ScoreSummary:
     estimated_accuracy: Estimate | None = None
 
 
+@check_types
+@within_cpu_quota()
 def score(
     bundle: str | os.PathLike[str],
     data: str | os.PathLike[str],

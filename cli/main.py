@@ -1,5 +1,6 @@
 """The `laplace-serve` command."""
 
+import signal
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -43,6 +44,8 @@ def _root(
 
 
 def main() -> None:
+    # As an exception, so that unfinished files are removed. The status is the one a shell gives.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app()
     except LaplaceServeError as error:

@@ -1,5 +1,6 @@
 """A bundle, ready to score images."""
 
+import io
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from .arguments import check_types
 from .arrays import Floats
 from .bundle import Bundle, read_bundle
 from .engines import Engine, open_engine
@@ -43,6 +45,7 @@ class Predictor:
         self.false_flag_rate = bundle.manifest.settings.false_flag_rate
 
     @classmethod
+    @check_types
     def load(
         cls,
         bundle: str | os.PathLike[str],
@@ -61,6 +64,7 @@ class Predictor:
         predictor.warm_up()
         return predictor
 
+    @check_types
     def predict(
         self,
         image: ImageInput | str | os.PathLike[str],
@@ -78,6 +82,7 @@ class Predictor:
             scores, 0, input=_name(image), top_k=top_k, false_flag_rate=false_flag_rate
         )
 
+    @check_types
     def predict_batch(
         self,
         images: Iterable[ImageInput | str | os.PathLike[str]],
@@ -86,6 +91,7 @@ class Predictor:
         false_flag_rate: float | None = None,
     ) -> list[Prediction | Failure]:
         """Results in order, with `{"input", "error"}` in place of an image that is unreadable."""
+        _check_many(images)
         contents = ((_name(image), _content(image)) for image in images)
         return list(self.stream(contents, top_k=top_k, false_flag_rate=false_flag_rate))
 
@@ -209,6 +215,27 @@ def most_probable(probabilities: Floats, count: int) -> list[int]:
     return leading[(-probabilities[leading]).argsort(kind="stable")[:count]].tolist()
 
 
+def _check_many(images: object) -> None:
+    """A path, a file and a single image can be iterated too, over what are no images."""
+    if isinstance(images, str | os.PathLike):
+        raise SettingsError(
+            f"predict_batch() takes many images, and got the one path {os.fspath(images)!r}. Use "
+            "predict() for a file, and sorted(Path(folder).iterdir()) or score() for a folder."
+        )
+    shape = getattr(images, "shape", ())
+    if len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4)):
+        raise SettingsError(
+            f"predict_batch() got an array of shape {tuple(shape)}, which is one image. Use "
+            "predict(), or give a list of images."
+        )
+    many = isinstance(images, Iterable) or hasattr(images, "__getitem__")
+    if not many or isinstance(images, bytes | bytearray | memoryview | io.IOBase):
+        raise SettingsError(
+            f"predict_batch() got images={type(images).__name__}(…). Give a list of images, or "
+            "use predict() for one."
+        )
+
+
 def _name(image: ImageInput | str | os.PathLike[str]) -> str | None:
     return os.fspath(image) if isinstance(image, str | os.PathLike) else None
 
@@ -220,3 +247,5 @@ def _content(image: ImageInput | str | os.PathLike[str]) -> ImageInput | ImageEr
         return Path(image).read_bytes()
     except OSError as error:
         return ImageError(f"Cannot read {os.fspath(image)}: {error.strerror}. Check the path.")
+    except ValueError:  # It holds a NUL.
+        return ImageError("This text is no path. Give a path, or the file's content as bytes.")

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
+from ...models.arguments import check_types
 from ...models.arrays import Ints
 from ...models.engines import available_cpus
 from ...models.errors import SettingsError
@@ -14,6 +15,7 @@ from ...models.predictor import Predictor
 from ..data import Dataset, class_indices, open_dataset
 from ..options import classes_of
 from ..progress import log
+from ..threads import within_cpu_quota
 from . import sections
 from .changes import Run, baseline_labels, changes_section
 from .destination import GENERATOR, METRICS, REPORT, check_destination, write_files
@@ -28,6 +30,8 @@ from .thumbnails import galleries
 FORMAT_VERSION = 1
 
 
+@check_types
+@within_cpu_quota()
 def evaluate(
     bundle: str | os.PathLike[str],
     data: str | os.PathLike[str],

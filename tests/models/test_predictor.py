@@ -1,10 +1,13 @@
+import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 from scipy.special import softmax
 
+from laplace_serve.calibration_jobs import evaluate, score
 from laplace_serve.models import LaplaceServeError, Predictor
 from laplace_serve.models.predictor import most_probable
 from support.toy import CLASSES, png, toy_images, toy_logits
@@ -60,6 +63,50 @@ def test_an_image_gets_the_same_answer_alone_and_in_a_batch(predictor):
         alone = predictor.predict(image)
         assert alone["confidence"] == pytest.approx(batched["confidence"], abs=1e-5)
         assert alone["ood_p_value"] == pytest.approx(batched["ood_p_value"], abs=1.001 / 201)
+
+
+ONE = toy_images(1)[0][0]
+
+
+@pytest.mark.parametrize(
+    "images",
+    ["folder", Path("a.png"), png(ONE), io.BytesIO(png(ONE)), Image.fromarray(ONE), None, 3],
+    ids=lambda images: type(images).__name__,
+)
+def test_one_thing_is_not_taken_for_a_batch_of_its_parts(predictor, images):
+    with pytest.raises(LaplaceServeError, match=r"predict_batch.*[Uu]se predict\(\)"):
+        predictor.predict_batch(images)
+
+
+def test_one_array_is_no_batch_of_its_rows_but_a_stack_of_grey_images_is_one(predictor):
+    for image in (ONE, ONE[..., 0], ONE[..., :1]):
+        with pytest.raises(LaplaceServeError, match="which is one image"):
+            predictor.predict_batch(image)
+    assert len(predictor.predict_batch(toy_images(3)[0][..., 0])) == 3
+    assert "no path" in predictor.predict_batch(["a\0b"])[0]["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda p: p.predict(ONE, top_k="3"), r"top_k=str.*whole number"),
+        (lambda p: p.predict_batch([ONE], top_k=2.5), r"top_k=float.*whole number"),
+        (lambda p: p.predict(ONE, false_flag_rate="5%"), r"false_flag_rate=str.*a number or None"),
+        (lambda p: Predictor.load(None), r"bundle=NoneType.*a path"),
+        (lambda p: Predictor.load(p.folder, device=0), r"device=int.*text"),
+        (lambda p: Predictor.load(p.folder, threads="2"), r"threads=str"),
+        (lambda p: score(p, "data", out="a.csv"), r"score\(\) got bundle=Predictor"),
+        (lambda p: evaluate(p.folder, "data", out="o", ood=["a"]), r"ood=list.*a dict"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named_with_what_it_should_be(predictor, call, message):
+    with pytest.raises(LaplaceServeError, match=message):
+        call(predictor)
+
+
+def test_numpy_numbers_pass_as_numbers(predictor):
+    result = predictor.predict(ONE, top_k=np.int64(2), false_flag_rate=np.float32(0.1))
+    assert len(result["top"]) == 2
 
 
 def test_a_bad_image_keeps_its_place_and_harms_no_other(predictor, tmp_path):
