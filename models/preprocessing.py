@@ -1,5 +1,6 @@
 """From an image to the network's input, by the rule that the network was trained with."""
 
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -7,14 +8,23 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from .arrays import Floats
 from .errors import SettingsError
 from .io.images import MAX_PIXELS, ImageInput, read_reduced
+from .io.memory import Claim
 from .io.pictures import DeepPicture
 from .ood.pixel_statistics import measure_pixels
-from .resizing import Filter, Span, resize_window
+from .resizing import Filter, Span, resize_window, resizing_bytes
 from .settings_files import check_keys, read_settings_file
 
 __all__ = ["ImageInput", "Preprocessing", "build_preprocessing", "read_preprocessing_file"]
@@ -22,8 +32,8 @@ __all__ = ["ImageInput", "Preprocessing", "build_preprocessing", "read_preproces
 _Side = Annotated[int, Field(ge=1, le=16384)]
 
 _EXPECTED = {
-    "size": "a number of pixels from 1 to 16384, or [height, width]",
-    "resize_to": "the shorter side in pixels from 1 to 16384, or [height, width]",
+    "size": "a number of pixels from 1 to 16384, HEIGHTxWIDTH or [height, width]",
+    "resize_to": "the shorter side in pixels from 1 to 16384, HEIGHTxWIDTH or [height, width]",
     "mean": "one number or one for each channel, such as [0.485, 0.456, 0.406]",
     "std": "one number or one for each channel, such as [0.229, 0.224, 0.225]",
     "pad": "one number from 0 to 1, or one for each channel",
@@ -60,12 +70,14 @@ class Preprocessing(BaseModel):
         """The network's input for one image, CHW."""
         return self.stack([self.decode(image, max_pixels=max_pixels)])[0]
 
-    def decode(self, image: ImageInput, *, max_pixels: int = MAX_PIXELS) -> np.ndarray:
+    def decode(
+        self, image: ImageInput, *, max_pixels: int = MAX_PIXELS, claim: Claim | None = None
+    ) -> np.ndarray:
         """One image for `stack`: uint8 HWC where that is all it takes, else the network's input.
 
         Each NumPy call hands Python's lock to another thread, so those are left to the batch.
         """
-        window, rows, columns = self._window(image, max_pixels)
+        window, rows, columns = self._window(image, max_pixels, claim)
         if window.dtype == np.uint8 and window.shape == (*self.size, self.shape[0]):
             return np.ascontiguousarray(window)
         return self.normalise(self._placed(window, rows, columns))
@@ -138,7 +150,9 @@ class Preprocessing(BaseModel):
             [*steps, channels, f"mean {_listed(self.mean)}", f"std {_listed(self.std)}"]
         )
 
-    def _window(self, image: ImageInput, max_pixels: int) -> tuple[np.ndarray, Span, Span]:
+    def _window(
+        self, image: ImageInput, max_pixels: int, claim: Claim | None = None
+    ) -> tuple[np.ndarray, Span, Span]:
         """The resized pixels that reach the network, HWC in uint8 or in 0–1, and their place."""
         height, width = self.size
         if (
@@ -148,11 +162,23 @@ class Preprocessing(BaseModel):
             and width * height <= max_pixels
         ):  # Pillow would only copy it twice.
             return image, *self._spans(width, height)
+        with claim or Claim() as claim:  # Around a call, so that the picture is freed first.
+            return self._decoded_window(image, max_pixels, claim)
+
+    def _decoded_window(
+        self, image: ImageInput, max_pixels: int, claim: Claim
+    ) -> tuple[np.ndarray, Span, Span]:
+        def reserve(width: int, height: int, size: int) -> None:
+            # Either way up, since not every header tells whether the picture will be turned.
+            resizing = max(self._resizing_bytes(width, height), self._resizing_bytes(height, width))
+            claim.reserve(size + resizing + width * height * (self.channels == "gray"))
+
         picture, reduction = read_reduced(
             image,
             self._resized_size if self.reduced_jpeg else None,
             max_pixels=max_pixels,
             deep_colour=self.intensity_range is not None,
+            reserve=reserve,
         )
         if isinstance(picture, DeepPicture):
             rows, columns = self._spans(*picture.planes[0].size)
@@ -162,6 +188,9 @@ class Preprocessing(BaseModel):
         full_size, box = reduction or (picture.size, None)
         rows, columns = self._spans(*full_size)
         return resize_window(picture, rows, columns, self.filter, box), rows, columns
+
+    def _resizing_bytes(self, width: int, height: int) -> int:
+        return resizing_bytes(width, height, self._resized_size(width, height)[1], self.filter)
 
     def _deep_window(self, picture: DeepPicture, rows: Span, columns: Span) -> np.ndarray:
         planes = picture.unit_planes(self.intensity_range)
@@ -196,11 +225,13 @@ class Preprocessing(BaseModel):
             return Span(resized, margin // 2, length)
         return Span(resized, round(margin / 2) if margin > 0 else -(-margin // 2), length)
 
-    @field_validator("size", mode="before")
+    @field_validator("size", "resize_to", mode="before")
     @classmethod
-    def _square(cls, value: Any) -> Any:
+    def _sides(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, str) and len(sides := re.split("[xX×]", value)) == 2:
+            return tuple(sides)
         is_one_number = isinstance(value, int | float | str | np.integer) and value is not True
-        return (value, value) if is_one_number else value
+        return (value, value) if is_one_number and info.field_name == "size" else value
 
     @field_validator("mean", "std", "pad", mode="before")
     @classmethod

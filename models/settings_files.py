@@ -1,6 +1,5 @@
 """Small files of named settings, in JSON, TOML or YAML, as people and editors save them."""
 
-import codecs
 import contextlib
 import difflib
 import json
@@ -13,8 +12,21 @@ from typing import Any
 import yaml
 
 from .errors import SettingsError
+from .io.text import decode_text
 
 _SYNTAX_OF_SUFFIX = {".json": "JSON", ".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
+        """YAML would read 032 as 26, 0x10 as 16 and 24:32 as 1472."""
+        try:
+            return int(node.value)
+        except ValueError:
+            return node.value
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 
 def read_settings_file(path: str | Path, *, keys: list[str]) -> dict[str, Any]:
@@ -24,6 +36,7 @@ def read_settings_file(path: str | Path, *, keys: list[str]) -> dict[str, Any]:
         text = decode_text(path.read_bytes())
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    text = text.replace("\N{NO-BREAK SPACE}", " ").expandtabs(4)
     syntax = _SYNTAX_OF_SUFFIX.get(path.suffix.lower()) or _guess_syntax(text)
     try:
         pairs = _parse(text, syntax)
@@ -63,20 +76,6 @@ def _tidy(text: str) -> str | list[float]:
     return text.strip().lower()
 
 
-def decode_text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    # Names and values are ASCII, so a legacy code page can only show in comments.
-    text = data.decode(encoding, errors="replace")
-    return "\n".join(text.replace("\N{NO-BREAK SPACE}", " ").expandtabs(4).splitlines())
-
-
 def _guess_syntax(text: str) -> str:
     if text.lstrip().startswith("{"):
         return "JSON"
@@ -90,6 +89,6 @@ def _parse(text: str, syntax: str) -> list[tuple[Any, Any]]:
     if syntax == "JSON":
         parsed = json.loads(text, object_pairs_hook=tuple)
         return list(parsed) if isinstance(parsed, tuple) else []
-    loader = yaml.SafeLoader(text)
+    loader = _Loader(text)
     root = loader.get_single_node()
     return loader.construct_pairs(root, deep=True) if isinstance(root, yaml.MappingNode) else []

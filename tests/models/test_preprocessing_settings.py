@@ -68,6 +68,27 @@ def test_wrong_settings_are_explained(change, cause):
         build_preprocessing({"size": 32, "mean": 0.5, "std": 0.5} | change)
 
 
+@pytest.mark.parametrize("text", ["24x32", "24 X 32", "24×32", "[24, 32]", "[024, 032]"])
+def test_a_size_is_written_as_on_the_command_line(tmp_path, text):
+    (tmp_path / "rule.yaml").write_text(f"size: {text}\nresize_to: {text}\nresize: crop", "utf-8")
+    rule = build_preprocessing(
+        read_preprocessing_file(tmp_path / "rule.yaml") | {"mean": 0, "std": 1}
+    )
+    assert rule.size == rule.resize_to == (24, 32)
+
+
+@pytest.mark.parametrize("text", ["24x32x3", "24x", "0x10", "24:32"])
+def test_what_is_no_size_is_not_read_as_another_number(tmp_path, text):
+    (tmp_path / "rule.yaml").write_text(f"size: {text}\nmean: 0\nstd: 1")
+    with pytest.raises(SettingsError, match=f"size is '{text}'"):
+        build_preprocessing(read_preprocessing_file(tmp_path / "rule.yaml"))
+
+
+def test_a_comment_may_be_in_any_code_page(tmp_path):
+    (tmp_path / "rule.yaml").write_text("size: 32 # размер", "cp1251")
+    assert read_preprocessing_file(tmp_path / "rule.yaml") == {"size": 32}
+
+
 def test_normalisation_is_never_guessed():
     with pytest.raises(SettingsError, match=r"give --mean.*give --std"):
         build_preprocessing({"size": 32})
