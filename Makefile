@@ -1,14 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+NEWEST_PYTHON ?= python3.14
+# Quick, with no need of torch, and through every part that leans on the standard library.
+NEWEST_TESTS := tests/calibration_jobs/data tests/calibration_jobs/test_fitting.py \
+	$(patsubst %,tests/models/test_%.py,archives bundle predictor writers) \
+	$(patsubst %,tests/service/test_%.py,jobs keys predictions) tests/release/test_served.py
 
-.PHONY: demo test lint format install
+.PHONY: demo test test-newest lint format install
 
 demo: $(VENV)/.demo
 	$(BIN)/laplace-serve demo $(DEMO_OPTIONS)
 
 test: install
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_OPTIONS)
+
+test-newest: .venv-newest/.ready
+	.venv-newest/bin/pytest -n auto --maxprocesses 4 --dist loadfile $(NEWEST_TESTS) $(PYTEST_OPTIONS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -28,6 +36,11 @@ $(BIN)/python:
 .venv-clients/.ready: tests/clients/requirements.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --requirement $<
+	touch $@
+
+.venv-newest/.ready: pyproject.toml
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --editable ".[parquet]" httpx hypothesis psutil pytest-xdist "scikit-learn<1.10"
 	touch $@
 
 # Each stamp is named after the extra that it installs.

@@ -23,7 +23,10 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v7.0.0
         with:
-          python-version: "3.11"
+          # The last is the default one.
+          python-version: |
+            3.14
+            3.11
       - run: .ci/run
         env:
           # That data is not in the repository: see docs/development.md.
