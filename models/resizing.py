@@ -65,6 +65,15 @@ def resize_window(
     return _as_array(image)
 
 
+def resizing_bytes(width: int, height: int, resized_width: int, filter: Filter) -> int:
+    """The memory that `resize_window` takes beside the picture. Sides count in a thin strip."""
+    row_pointers = 32 * height
+    if filter == "opencv-bilinear":
+        return row_pointers + 7 * width * height  # for the picture as an array
+    # The filter's weights, and the picture once only its rows are resized.
+    return row_pointers + 56 * (width + height) + 4 * resized_width * height
+
+
 def _as_array(image: Image.Image) -> np.ndarray:
     values = np.frombuffer(image.tobytes(), np.float32 if image.mode == "F" else np.uint8)
     return values.reshape(image.height, image.width, -1)

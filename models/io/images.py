@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import struct
 import warnings
 
 import numpy as np
@@ -10,7 +11,8 @@ from PIL.IcoImagePlugin import IcoFile
 from PIL.TiffImagePlugin import TiffImageFile
 
 from ..errors import ImageError, ImageTooLargeError, MissingExtraError
-from . import extra_decoders
+from . import costs, extra_decoders
+from .costs import Gate, Reserve
 from .pictures import (
     DeepPicture,
     Picture,
@@ -64,11 +66,17 @@ def read_picture(
 
 
 def read_reduced(
-    image: ImageInput, resized_size: ResizedSize | None, *, max_pixels: int, deep_colour: bool
+    image: ImageInput,
+    resized_size: ResizedSize | None,
+    *,
+    max_pixels: int,
+    deep_colour: bool,
+    reserve: Reserve | None = None,
 ) -> tuple[Picture, Reduction | None]:
     """As `read_picture`, but a JPEG file may be decoded no larger than `resized_size` needs."""
+    gate = Gate(max_pixels, reserve, len(image) if isinstance(image, bytes) else 0)
     if isinstance(image, np.ndarray):
-        return _from_array(image, max_pixels), None
+        return _from_array(image, gate), None
     if not isinstance(image, bytes | Image.Image):
         raise ImageError(
             f"A {type(image).__name__} is not an image. Give a file's bytes "
@@ -80,10 +88,10 @@ def read_reduced(
     _silence_pillow()
     try:
         if not isinstance(image, bytes):
-            return _load(image, max_pixels), None
+            return _load(image, gate, costs.of_pillow(image)), None
         if kind == "JPEG":
-            return _decode_jpeg(image, max_pixels, resized_size)
-        return _decode(image, kind, max_pixels, deep_colour), None
+            return _decode_jpeg(image, gate, resized_size)
+        return _decode(image, kind, gate, deep_colour), None
     except ImageError:
         raise
     except MissingExtraError as error:
@@ -100,43 +108,72 @@ def read_reduced(
         ) from error
 
 
-def _decode(data: bytes, kind: str, max_pixels: int, deep_colour: bool) -> Picture:
+def _decode(data: bytes, kind: str, gate: Gate, deep_colour: bool) -> Picture:
     if kind == "HEIC":
-        return extra_decoders.decode_heic(data, max_pixels)
+        return extra_decoders.decode_heic(data, gate)
     if kind == "TIFF":
-        return _decode_tiff(data, max_pixels, deep_colour)
+        return _decode_tiff(data, gate, deep_colour)
     if kind == "PNG":
-        return _decode_png(data, max_pixels, deep_colour)
+        return _decode_png(data, gate, deep_colour)
     if kind == "JPEG 2000" and b"\xff\xd9" not in data:
         raise EOFError("no end marker")
     if kind == "ICO":  # Pillow decodes an icon as it opens it, and its PNG may have any size.
-        check_pixel_count(*IcoFile(io.BytesIO(data)).frame(0).size, max_pixels)
-    return _load(_open(data, kind), max_pixels)
+        gate.admit(*_icon_size(data), costs.ICON)
+    if kind == "GIF":  # Pillow may fill an animation's canvas as it opens it.
+        width, height = struct.unpack_from("<HH", data, 6)
+        gate.admit(width or 1, height or 1, costs.GIF)
+    image = _open(data, kind)
+    cost = costs.of_jpeg_2000(image, data) if kind == "JPEG 2000" else costs.of_pillow(image)
+    return _load(image, gate, cost)
+
+
+def _icon_size(data: bytes) -> tuple[int, int]:
+    """Of the picture that Pillow chooses, by that picture's own header."""
+    content = data[IcoFile(io.BytesIO(data)).entry[0].offset :]
+    if file_kind(content) == "PNG":
+        return _png_size(content) if _is_animated(content) else _open(content, "PNG").size
+    width, height = Image.open(io.BytesIO(content), formats=["DIB"]).size
+    return width, height // 2  # The other half is its mask.
+
+
+def _is_animated(png: bytes) -> bool:
+    """Pillow may fill an animation's canvas as it opens it, so its size is read from the bytes."""
+    return png.find(b"acTL", 0, png.find(b"IDAT")) >= 0
+
+
+def _png_size(data: bytes) -> tuple[int, int]:
+    return struct.unpack_from(">II", data, data.index(b"IHDR") + 4)
 
 
 def _decode_jpeg(
-    data: bytes, max_pixels: int, resized_size: ResizedSize | None
+    data: bytes, gate: Gate, resized_size: ResizedSize | None
 ) -> tuple[Picture, Reduction | None]:
     if (frame := extra_decoders.jpeg_frame(data)) and frame.bits > 8:
-        return extra_decoders.decode_deep_jpeg(data, frame, max_pixels), None
+        return extra_decoders.decode_deep_jpeg(data, frame, gate), None
     image = _open(data, "JPEG")
-    check_pixel_count(*image.size, max_pixels)
+    width, height = image.size
+    check_pixel_count(width, height, gate.max_pixels)
     reduction = None if resized_size is None else reduce_jpeg(image, data, resized_size)
-    return _load(image, max_pixels), reduction
+    orientation = exif_orientation(image)
+    gate.admit(width, height, costs.of_jpeg(image, data, width * height, turns=orientation > 1))
+    image.load()
+    return from_pillow(image, orientation), reduction
 
 
-def _decode_tiff(data: bytes, max_pixels: int, deep_colour: bool) -> Picture:
+def _decode_tiff(data: bytes, gate: Gate, deep_colour: bool) -> Picture:
     with contextlib.suppress(OSError, ValueError):  # The other decoder knows more layouts.
         image = _open(data, "TIFF")
         assert isinstance(image, TiffImageFile)
         if extra_decoders.pillow_suits_tiff(image, deep_colour):
-            return _load(image, max_pixels)
-    return extra_decoders.decode_tiff(data, max_pixels)
+            return _load(image, gate, costs.of_tiff(image))
+    return extra_decoders.decode_tiff(data, gate)
 
 
-def _decode_png(data: bytes, max_pixels: int, deep_colour: bool) -> Picture:
-    if plain := small_plain_png(data, max_pixels):
+def _decode_png(data: bytes, gate: Gate, deep_colour: bool) -> Picture:
+    if plain := small_plain_png(data, gate.max_pixels):
         return plain
+    if _is_animated(data):
+        gate.admit(*_png_size(data), costs.ANIMATED_PNG)
     image, bits = _open(data, "PNG"), data[24]
     # Pillow brings the pixels to 8 bits, but not the colour that stands for transparent.
     key = image.info.get("transparency")
@@ -144,8 +181,9 @@ def _decode_png(data: bytes, max_pixels: int, deep_colour: bool) -> Picture:
         image.info["transparency"] = key * 255 // (2**bits - 1)
     if key and image.mode == "RGB" and bits == 16:
         image.info["transparency"] = tuple(level >> 8 for level in key)
-    picture = _load(image, max_pixels)
-    if deep_colour and bits == 16 and not isinstance(picture, DeepPicture):
+    keeps_depth = deep_colour and bits == 16 and not image.mode.startswith("I")
+    picture = _load(image, gate, costs.of_samples(4, 2) if keeps_depth else costs.of_pillow(image))
+    if keeps_depth:
         return upright(extra_decoders.decode_deep_png(data), exif_orientation(image))
     return picture
 
@@ -170,13 +208,13 @@ class _StrictStream(io.BytesIO):
         return chunk
 
 
-def _load(image: Image.Image, max_pixels: int) -> Picture:
-    check_pixel_count(*image.size, max_pixels)
+def _load(image: Image.Image, gate: Gate, bytes_a_pixel: float) -> Picture:
+    gate.admit(*image.size, bytes_a_pixel)
     image.load()
     return from_pillow(image)
 
 
-def _from_array(array: np.ndarray, max_pixels: int) -> Picture:
+def _from_array(array: np.ndarray, gate: Gate) -> Picture:
     has_image_shape = array.ndim == 2 or (array.ndim == 3 and 1 <= array.shape[2] <= 4)
     if not has_image_shape:
         raise ImageError(
@@ -188,7 +226,9 @@ def _from_array(array: np.ndarray, max_pixels: int) -> Picture:
             f"An array of {array.dtype} has no fixed white level. "
             "Give the pixels as uint8 (0-255) or uint16, not normalised."
         )
-    check_pixel_count(array.shape[1], array.shape[0], max_pixels)
+    bands = array.shape[2] if array.ndim == 3 else 1
+    cost = costs.BYTE_ARRAY if array.dtype == np.uint8 else costs.of_samples(bands, 2)
+    gate.admit(array.shape[1], array.shape[0], cost)
     return from_samples(array)
 
 

@@ -65,13 +65,13 @@ def check_pixel_count(width: int, height: int, max_pixels: int) -> None:
         raise ImageError(f"The image is empty ({width}x{height} pixels). Export it again.")
 
 
-def from_pillow(image: Image.Image) -> Picture:
+def from_pillow(image: Image.Image, orientation: int | None = None) -> Picture:
     """The picture in a loaded image, which is left unchanged and may itself be returned."""
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         picture = _deep_grey(image)
     else:
         picture = _opaque_8_bits(image)
-    return upright(picture, exif_orientation(image))
+    return upright(picture, exif_orientation(image) if orientation is None else orientation)
 
 
 def from_samples(samples: np.ndarray, white: float | None = None) -> Picture:
@@ -128,7 +128,8 @@ def _deep_grey(image: Image.Image) -> Picture:
 
 def _opaque_8_bits(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
-        with_alpha = image.convert("LA" if image.mode == "La" else "RGBA")
+        mode = "LA" if image.mode == "La" else "RGBA"
+        with_alpha = image if image.mode == mode else image.convert(mode)  # That would copy it.
         page = Image.new("RGB", image.size, "white")
         page.paste(with_alpha, mask=with_alpha)
         return page
