@@ -34,6 +34,50 @@ def test_a_line_that_is_not_one_key_is_named_but_not_repeated(tmp_path, line):
     assert "secr" not in str(raised.value).replace(str(tmp_path), "")
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("[staging]", "<your-key>", "**Production**", "--prod--", "```text", "${API_KEY}", "$KEY"),
+        *("NAME=", "API_KEY=", "PASSWORD=", "token=", "myApiKey=", "LAPLACE_SERVE_API_KEYS="),
+    ],
+)
+def test_what_is_plainly_no_key_stops_the_start(tmp_path, monkeypatch, line):
+    with pytest.raises(SettingsError, match=r"Line 1 of .* holds no key") as raised:
+        keys_of(tmp_path, line.encode())
+    assert line not in str(raised.value)
+    monkeypatch.setenv("LAPLACE_SERVE_API_KEYS", f"{FIRST},{line}")
+    with pytest.raises(SettingsError, match=r"Entry 2 of .* holds no key"):
+        load_settings(bundle="b")
+
+
+@pytest.mark.parametrize(
+    "word",
+    ["Production", "staging", "API_KEYS", "mobile-clients", "TeamBlue", "Team2", "//qa", "a@b.org"],
+)
+def test_a_word_above_a_real_key_is_a_heading_unless_it_is_quoted(tmp_path, word):
+    with pytest.raises(SettingsError, match=r"Line 3 of .* like a heading") as raised:
+        keys_of(tmp_path, f"{FIRST}\n\n{word}\n\n{SECOND}\n".encode())
+    assert not any(key in str(raised.value) for key in (FIRST, SECOND, word))
+    assert keys_of(tmp_path, f"'{word}'\n{SECOND}\n".encode()) == (word, SECOND)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ("secret",),
+        ("alpha", "beta", "abc123"),
+        ("abc123", FIRST, "dev"),
+        ("c2hvcnQ=", "MFRGGZDFMZTWQ2I=", "qwhzkxvbnmrtplsdfgjc", "correct-horse-battery", FIRST),
+    ],
+)
+def test_short_and_padded_keys_work(tmp_path, keys):
+    assert keys_of(tmp_path, "\n".join(keys).encode()) == keys
+
+
+def test_a_comment_may_be_in_any_code_page(tmp_path):
+    assert keys_of(tmp_path, f"# ключи\fold\n{FIRST}".encode("cp1251")) == (FIRST,)
+
+
 def test_a_missing_or_huge_file_is_an_error(tmp_path):
     with pytest.raises(SettingsError, match="Cannot read the API keys"):
         load_settings(bundle="b", api_key_file=tmp_path / "absent")
