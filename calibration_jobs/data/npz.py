@@ -1,6 +1,7 @@
 """An .npz file, whose images are streamed out of the archive."""
 
 import hashlib
+import lzma
 import math
 import shutil
 import tempfile
@@ -22,7 +23,13 @@ from .texts import Texts
 _IMAGES = "images.npy"
 _CHANNEL_COUNTS = (1, 3, 4)
 _TRANSPOSED_BYTES = 16 << 20
+_CHECKED_BYTES = 1 << 18
+# zipfile raises RuntimeError where damage looks like a password or an unknown compression.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, RuntimeError)
 UNLABELLED = -1
+MINUS_ONE_FAULT = (
+    "has the labels -1 and 1, but -1 stands for an unlabelled image. Number two classes 0 and 1."
+)
 
 
 class NpzDataset(Dataset):
@@ -37,6 +44,7 @@ class NpzDataset(Dataset):
                     f"{path} has no array named 'images' (it has: {found or 'nothing'}). "
                     "Save it with numpy.savez(file, images=..., labels=...)."
                 )
+            _check_sums(archive)
             member = archive.getinfo(_IMAGES)
             with archive.open(member) as stream:
                 self._shape, self._fortran_order, dtype = _read_header(stream)
@@ -100,7 +108,7 @@ class NpzDataset(Dataset):
                 yield archive
         except OSError as error:
             raise DataError(f"Cannot read {self.path}: {error.strerror or error}.") from error
-        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        except _DAMAGE as error:
             raise DataError(
                 f"{self.path} is damaged or not an .npz file ({error}). "
                 "Copy it again, or save it again with numpy.savez."
@@ -142,10 +150,20 @@ class NpzDataset(Dataset):
                 )
         self.labels = [texts[number] for number in numbers.tolist()] if len(texts) > 1 else None
         if set(texts) == {UNLABELLED, 1} and UNLABELLED in numbers:
-            self.label_fault = (
-                f"{self.path} has the labels -1 and 1, but -1 stands for an unlabelled image. "
-                "Number two classes 0 and 1."
-            )
+            self.label_fault = f"{self.path} {MINUS_ONE_FAULT}"
+
+
+def _check_sums(archive: zipfile.ZipFile) -> None:
+    """zipfile checks an array only when it is read from its first byte to its last, which a
+    resumed run, a shard, one image and cached features never do.
+    """
+    for member in archive.infolist():
+        # The list of arrays has no checksum, and a wrong length in it hides those that follow.
+        if b"PK\x01\x02" in member.extra + member.comment:
+            raise zipfile.BadZipFile("its list of arrays is broken")
+        with archive.open(member) as stream:
+            while stream.read(_CHECKED_BYTES):
+                pass
 
 
 def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:

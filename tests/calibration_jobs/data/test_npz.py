@@ -1,3 +1,4 @@
+import contextlib
 import tracemalloc
 
 import numpy as np
@@ -130,3 +131,24 @@ def test_a_damaged_file_says_so(npz, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(DataError, match="damaged"):
         list(open_dataset(path).items())
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("place", [0.02, 0.5, 0.9])
+def test_damage_is_found_on_opening_whichever_images_are_then_read(npz, save, place):
+    path = npz(np.random.default_rng(0).integers(0, 256, (30, 32, 32), np.uint8), save).path
+    raw = bytearray(path.read_bytes())
+    raw[int(place * len(raw))] ^= 1
+    path.write_bytes(raw)
+    with pytest.raises(DataError, match="damaged"):
+        open_dataset(path)
+
+
+def test_no_damaged_byte_changes_what_is_read(npz):
+    path = npz(labels=np.uint8([2, 0, 1]), save=np.savez_compressed).path
+    raw = path.read_bytes()
+    for at in range(len(raw)):
+        path.write_bytes(raw[:at] + bytes([raw[at] ^ 0x41]) + raw[at + 1 :])
+        with contextlib.suppress(DataError):
+            data = open_dataset(path)
+            assert (data.labels, data.item(2).tolist()) == (["2", "0", "1"], IMAGES[2].tolist()), at
