@@ -1,4 +1,4 @@
-"""Files that list a model's classes: names a line, tables and JSON."""
+"""Files that list a model's classes: names a line, tables, and JSON, YAML or Python values."""
 
 import ast
 import json
@@ -7,102 +7,121 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...models.errors import DataError
-from .class_tables import classes_from_table
-from .classes import WORDNET_ID, ClassList, are_indices, in_index_order
-from .tables import parse_rows, read_text, whole_number
+import yaml
 
-_NUMBERED_LINE = re.compile(r"(\d+)(?: *[:.)=] +| +|[:=])([^\t]+)")
-_WORDNET_LINE = re.compile(r"(n\d{8})[ :]+([^\t]+)", re.IGNORECASE)
-_JSON_START = re.compile(r"""\s*(\{|\[\s*["'\[{\d\]])""")
+from ...models.errors import DataError
+from .class_lines import classes_from_lines, classes_from_wordnet_lines
+from .class_tables import classes_from_table
+from .classes import WORDNET_ID, ClassList, in_index_order
+from .tables import check_readable, parse_rows, read_text, whole_number
+
+_LIST_KEYS = ("id2label", "label2id", "class_to_idx", "classes", "labels", "names", "class_names")
+# Comments and `classes =` may stand before it. "[0] cat" and "(none)" are lines.
+_VALUE_START = re.compile(
+    r"""(?:\s*+#.*+)*+\s*(?:\w+ *= *)?(?=\{\s*\S|\[\s*[]"'[{]|\[\s*\d++(?!] +\S)|\(\s*["'])"""
+)
+_YAML_START = re.compile(
+    rf"^(?:{'|'.join(_LIST_KEYS)}):(?: *\[| *\{{|\s*\n\s*- |\s*\n +\S+: )", re.M
+)
+# NumPy prints no commas, and Python would join such names into one.
+_NO_COMMA = re.compile(r"""(?<=[^\s,:[({]['"])\s+(?=['"])""")
 
 
 def read_class_list(path: str | Path) -> ClassList:
-    """Read names a line, a table, or JSON."""
     path = Path(path)
     text = read_text(path)
-    if path.suffix.lower() == ".json" or _JSON_START.match(text):
-        classes = _from_json(path, _parse_json(path, text))
+    start = _VALUE_START.match(text)
+    if start or path.suffix.lower() == ".json":
+        classes = _from_value(path, _parse_json(path, text, start.end() if start else 0))
+    elif (content := _parse_yaml(path, text)) is not None:
+        classes = _from_value(path, content)
     else:
         classes = _from_text(path, text)
     if not classes.names:
         raise DataError(f"{path} lists no classes. Write one name a line, in the model's order.")
+    for name in (*classes.names, *(classes.ids or ())):
+        check_readable(name, path)
     return classes
 
 
 def _from_text(path: Path, text: str) -> ClassList:
     lines = [line.strip() for line in text.split("\n")]
     lines = [line for line in lines if line and not line.startswith("# ")]
-    if wordnet := _match_all(_WORDNET_LINE, lines):
-        return ClassList(tuple(match[2] for match in wordnet), tuple(match[1] for match in wordnet))
+    if wordnet := classes_from_wordnet_lines(lines):
+        return wordnet
     rows = list(parse_rows(text, path))
     if table := classes_from_table(path, rows):
         return table
     filled = [list(filter(None, row.cells)) for row in rows if not row.is_comment]
     if len(filled) == 1:  # "cat,dog,bird"
-        return ClassList(tuple(filled[0]))
-    if all(len(cells) == 1 for cells in filled):
+        lines = filled[0]
+    elif all(len(cells) == 1 for cells in filled):
         lines = [cells[0] for cells in filled]  # Without a spreadsheet's quotes and empty cells.
     elif any("\t" in line for line in lines):
         raise DataError(
             f"{path} has several columns, and it is unclear which holds the class names. "
             "Add a header line with 'name' and, if wanted, 'index' and 'id'."
         )
-    numbered = _match_all(_NUMBERED_LINE, lines)
-    indices, names = [match[1] for match in numbered], [match[2] for match in numbered]
-    # "1 euro", "2 euro" and "20 km/h", "30 km/h" are names.
-    if len(set(names)) > len(lines) / 2 and are_indices(indices):
-        return in_index_order(path, indices, names)
-    return ClassList(tuple(lines))
+    return classes_from_lines(path, lines) if lines else ClassList(())
 
 
-def _match_all(pattern: re.Pattern[str], lines: list[str]) -> list[re.Match[str]]:
-    matches = [match for line in lines if (match := pattern.fullmatch(line))]
-    return matches if len(matches) == len(lines) else []
-
-
-def _parse_json(path: Path, text: str) -> Any:
+def _parse_json(path: Path, text: str, start: int) -> Any:
     try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        try:
-            return ast.literal_eval(text.strip())  # What print(class_to_idx) gives.
-        except (ValueError, SyntaxError, TypeError):
+        return json.loads("\n" * text.count("\n", 0, start) + text[start:])
+    except (ValueError, RecursionError) as error:
+        try:  # What print(class_to_idx) gives.
+            return ast.literal_eval(_NO_COMMA.sub(",", text[start:].strip()))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise DataError(
-                f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}). "
+                f"{path}, line {getattr(error, 'lineno', 1)}: this is not valid JSON "
+                f"({getattr(error, 'msg', 'too deep or too long')}). "
                 "Mend it, or write one class name a line."
             ) from error
 
 
-def _from_json(path: Path, content: Any) -> ClassList:
+def _parse_yaml(path: Path, text: str) -> Any:
+    """None unless the file is a list or a mapping in YAML, by its suffix or by how it begins."""
+    is_bracketed = re.fullmatch(r"\s*\[[^][]*]\s*", text)
+    if not (path.suffix.lower() in (".yaml", ".yml") or is_bracketed or _YAML_START.search(text)):
+        return None
+    try:
+        # This loader leaves no, on and 007 as they are written.
+        content = yaml.load(text.expandtabs(4), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        detail = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise DataError(
+            f"{path} is not valid YAML: {detail} Mend it, or write one name a line in a .txt file."
+        ) from error
+    return content if isinstance(content, list | dict) else None
+
+
+def _from_value(path: Path, content: Any) -> ClassList:
     if isinstance(content, dict):
-        for key in ("id2label", "label2id", "class_to_idx", "classes", "labels", "names"):
+        for key in _LIST_KEYS:
             if isinstance(content.get(key), dict | list):
-                return _from_json(path, content[key])
+                return _from_value(path, content[key])
         keys, values = [str(key).strip() for key in content], list(content.values())
         if all(type(value) in (int, float) for value in values):
             return in_index_order(path, [str(value) for value in values], keys)
         if None not in map(whole_number, keys):
-            return in_index_order(path, keys, *_json_entries(path, values))
+            return in_index_order(path, keys, *_entries(path, values))
         if all(map(WORDNET_ID.fullmatch, keys)):
-            return ClassList(_json_entries(path, values)[0], tuple(keys))
+            return ClassList(_entries(path, values)[0], tuple(keys))
         if all(whole_number(str(value)) is not None for value in values):
             return in_index_order(path, [str(value) for value in values], keys)
     elif isinstance(content, list | tuple):
-        return ClassList(*_json_entries(path, content))
+        return ClassList(*_entries(path, content))
     raise DataError(
         f'{path} holds no class list. Write ["cat", "dog"], {{"0": "cat", "1": "dog"}} '
         'or {"cat": 0, "dog": 1}.'
     )
 
 
-def _json_entries(
-    path: Path, entries: Sequence[Any]
-) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
+def _entries(path: Path, entries: Sequence[Any]) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
     """Names and ids, from plain names or from Keras' pairs of id and name."""
     if entries and all(isinstance(entry, list | tuple) and len(entry) == 2 for entry in entries):
         ids, names = zip(*entries, strict=True)
-        return _json_entries(path, names)[0], _json_entries(path, ids)[0]
+        return _entries(path, names)[0], _entries(path, ids)[0]
     for entry in entries:
         if not isinstance(entry, str | int | float) or not str(entry).strip():
             raise DataError(f"{path}: {entry!r:.60} is not a class name. Write each as text.")

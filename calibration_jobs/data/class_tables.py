@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ...models.errors import DataError
 from .classes import WORDNET_ID, ClassList, are_indices, in_index_order
-from .tables import Row, find_column, header_key, whole_number
+from .tables import Row, find_column, header_key, is_numbered_header, whole_number
 
 _NAME_TITLES = (
     *("name", "classname", "labelname", "displayname", "categoryname", "label", "class"),
@@ -20,6 +20,8 @@ def classes_from_table(path: Path, rows: list[Row]) -> ClassList | None:
     """None unless there is a header, or a column of numbers or WordNet ids beside the names."""
     # numpy.savetxt writes its header as a comment.
     rows = [row for row in rows if not row.is_comment or _title_count(row) > 1]
+    if len(rows) > 1 and _is_pandas_header(*rows[:2]):
+        rows = rows[1:]
     header, rows = _split_off_header(path, rows)
     rows = [row for row in rows if row.cells != header]
     width = max((len(row.cells) for row in rows), default=0)
@@ -96,6 +98,12 @@ def _split_off_header(path: Path, rows: list[Row]) -> tuple[list[str], list[Row]
     # Above a list that starts at 1, unknown words may as well be class 0 with a bad index.
     starts_at_one = 1 in map(whole_number, rows[first].cells)
     return ([], rows[first - 1 :]) if starts_at_one else (above, rows[first:])
+
+
+def _is_pandas_header(first: Row, second: Row) -> bool:
+    """Above more numbers, "0,1" is a class with its index."""
+    is_class = first.cells[0] and all(map(_is_key, second.cells))
+    return is_numbered_header(first.cells) and not is_class
 
 
 def _title_count(row: Row) -> int:

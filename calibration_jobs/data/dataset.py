@@ -23,6 +23,8 @@ class Dataset(ABC):
     # Why the labels cannot be trusted. It stops only the work that needs them, so that any
     # tree of images can still be scored.
     label_fault: str | None = None
+    # The line of each item, where a table lists them.
+    lines: Sequence[int] | None = None
 
     def __len__(self) -> int:
         return len(self.names)

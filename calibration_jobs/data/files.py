@@ -35,7 +35,6 @@ class FileDataset(Dataset):
     groups: Sequence[str] | None = None
     ignored: Sequence[str] = ()
     label_fault: str | None = None
-    # The line of each item, where a table lists them.
     lines: Sequence[int] | None = None
 
     @cached_property

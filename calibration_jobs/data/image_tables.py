@@ -1,6 +1,7 @@
 """Tables that list an image a row: finding the header and the column of paths."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Self
@@ -8,7 +9,15 @@ from typing import Self
 from ...models.errors import DataError
 from .files import FileDataset, has_image_suffix
 from .paths import FileFinder, Finder
-from .tables import Row, find_column, header_key, parse_rows, read_text, whole_number
+from .tables import (
+    Row,
+    check_readable,
+    find_column,
+    header_key,
+    parse_rows,
+    read_text,
+    whole_number,
+)
 
 PATH_TITLES = (
     *("path", "filepath", "imagepath", "imgpath", "relativepath", "fullpath", "paths"),
@@ -33,7 +42,14 @@ class ImageTable:
         self.path = path
         self._finder = finder
         self._rest = parse_rows(text, path)
-        self.header, self.sample = self._split_off_header(list(islice(self._rest, _SAMPLE_ROWS)))
+        first = list(islice(self._rest, _SAMPLE_ROWS))
+        # Paths and labels may hold spaces, so spaces divide cells only if that finds more files.
+        if (found := self._count_files(first)) < len(first):
+            with suppress(DataError):
+                spaced = _spaced_rows(text, path)
+                if self._count_files(others := list(islice(spaced, _SAMPLE_ROWS))) > found:
+                    self._rest, first = spaced, others
+        self.header, self.sample = self._split_off_header(first)
         if not self.sample:
             raise DataError(f"{path} lists no images. Write one row of path and label for each.")
         width = len(self.header or ()) or max(len(row.cells) for row in self.sample)
@@ -88,6 +104,8 @@ class ImageTable:
         for row in rows:
             written = row.cell(self.path_column)
             file = self._finder.find(written)
+            if file is None:
+                self._check_readable(row, self.path_column)
             any_found = any_found or file is not None
             names.append(written.replace("\\", "/"))
             files.append(file or self._finder.literal(written))
@@ -95,10 +113,12 @@ class ImageTable:
             if label_column is not None:
                 label = row.cell(label_column)
                 if label not in known_labels:
+                    self._check_readable(row, label_column)
                     known_labels[label] = _without_decimals(label)
                 labels.append(known_labels[label])
             if group_column is not None:
                 group = row.cell(group_column)
+                self._check_readable(row, group_column)
                 # Images of no known group have nothing in common, so each is its own.
                 groups.append(names[-1] if group in _NO_VALUE else _without_decimals(group))
         if not any_found:
@@ -127,6 +147,12 @@ class ImageTable:
             return rows[first - 1].cells, rows[first:]
         return None, rows[first:]
 
+    def _check_readable(self, row: Row, column: int) -> None:
+        check_readable(row.cell(column), f"{self.path}, line {row.line}")
+
+    def _count_files(self, rows: list[Row]) -> int:
+        return sum(any(map(self._is_file, row.cells)) for row in rows)
+
     def _names_an_image(self, row: Row) -> bool:
         return any(has_image_suffix(cell) or self._is_file(cell) for cell in row.cells)
 
@@ -146,6 +172,21 @@ class ImageTable:
         cells = [row.cell(column) for row in self.sample]
         titled = column == find_column(self.header or (), PATH_TITLES)
         return any(map(self._is_file, cells)), titled, any(map(has_image_suffix, cells)), -column
+
+
+def _spaced_rows(text: str, path: Path | str) -> Iterator[Row]:
+    """`path label`, as Caffe lists images. The path ends with its suffix, or at the first space."""
+    has_more_columns = False
+    for line, words in parse_rows(text, path, " "):
+        end = next((at for at, word in enumerate(words, 1) if has_image_suffix(word)), 0)
+        if not end and find_column(words[:1], PATH_TITLES) is not None:
+            has_more_columns = len(words) > 2
+        if words[0] == "#":
+            continue
+        rest = words[end or 1 :]
+        if not has_more_columns and not all(map(_is_number, rest)):
+            rest = [" ".join(rest)]
+        yield Row(line, [" ".join(words[: end or 1]), *rest])
 
 
 def _is_number(cell: str) -> bool:

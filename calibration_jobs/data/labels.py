@@ -10,11 +10,12 @@ import numpy as np
 from ...models.errors import DataError
 from .classes import WORDNET_ID, ClassList
 from .dataset import Dataset
-from .files import FileDataset
-from .npz import UNLABELLED, NpzDataset
+from .npz import MINUS_ONE_FAULT, UNLABELLED, NpzDataset
 from .tables import whole_number
 
 _LISTED_LABELS = 5
+# In a table, an unlabelled image, unless a class is called so.
+_MINUS_ONE = "-1"
 
 
 class ClassFinder:
@@ -57,6 +58,12 @@ def class_indices(dataset: Dataset, classes: ClassList) -> np.ndarray:
     if dataset.labels is None:
         return np.full(len(dataset), UNLABELLED, np.int64)
     distinct = [label for label in dict.fromkeys(dataset.labels) if label is not None]
+    gaps: dict[str | None, int] = {None: UNLABELLED}
+    if dataset.lines and _MINUS_ONE in distinct and not ClassFinder(classes).find(_MINUS_ONE):
+        distinct.remove(_MINUS_ONE)
+        gaps[_MINUS_ONE] = UNLABELLED
+        if distinct == ["1"] and len(classes.names) == 2:
+            raise DataError(f"{dataset.path} {MINUS_ONE_FAULT}")
     if isinstance(dataset, NpzDataset) and dataset.label_numbers is not None:
         if dataset.class_names is None:
             mapping = _by_id(distinct, classes) or _by_index(dataset, distinct, classes)
@@ -68,7 +75,7 @@ def class_indices(dataset: Dataset, classes: ClassList) -> np.ndarray:
         mapping = _by_name(dataset, distinct, classes)
     else:
         mapping = _by_id(distinct, classes) or _by_number(dataset, distinct, classes)
-    indices = (UNLABELLED if label is None else mapping[label] for label in dataset.labels)
+    indices = (mapping[label] if label in mapping else gaps[label] for label in dataset.labels)
     return np.fromiter(indices, np.int64, len(dataset))
 
 
@@ -82,11 +89,11 @@ def classes_from_data(
         if isinstance(dataset, NpzDataset) and len(dataset.class_names or ()) == class_count:
             assumed = f"Class names are taken from 'classes' in {dataset.path}, in that order."
             return ClassList(dataset.class_names or ()), assumed
-    labels = sorted({label for dataset in datasets for label in dataset.labels or () if label})
+    labels = _class_labels(datasets, class_count)
     numbers = [whole_number(label) for label in labels]
     if labels and all(number is not None and 0 <= number < class_count for number in numbers):
         assumed = f"Labels are read as the model's output indices, 0 to {class_count - 1}."
-        in_folders = any(isinstance(each, FileDataset) and not each.lines for each in datasets)
+        in_folders = any(not each.lines and not isinstance(each, NpzDataset) for each in datasets)
         if in_folders and numbers != sorted(number or 0 for number in numbers):
             assumed += (
                 " If it was trained with ImageFolder, which puts 10 before 2, give --classes."
@@ -102,6 +109,22 @@ def classes_from_data(
     )
     # As ids, numbers keep standing for these classes in a set that has only some of them.
     return ClassList(tuple(labels), None if None in numbers else tuple(labels)), assumed
+
+
+def _class_labels(datasets: Sequence[Dataset], class_count: int) -> list[str]:
+    """In sorted order. -1 is among them on a scale with signs, such as -1, 1 or -2 to 2."""
+    labels = {label for dataset in datasets for label in dataset.labels or () if label}
+    table = next(
+        (each for each in datasets if each.lines and _MINUS_ONE in (each.labels or ())), None
+    )
+    if table is None or labels == {_MINUS_ONE, "1"} or min(map(_number, labels)) < -1:
+        return sorted(labels)
+    if labels == set(map(str, range(-1, class_count - 1))):
+        raise DataError(
+            f"{_locate(table, _MINUS_ONE)}: it is unclear whether -1 is a class or stands for an "
+            "unlabelled image. List the classes with --classes FILE, with -1 if it is one."
+        )
+    return sorted(labels - {_MINUS_ONE})
 
 
 def _shares_numbering(names: Sequence[str], classes: ClassList) -> bool:

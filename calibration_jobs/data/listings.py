@@ -6,7 +6,7 @@ from pathlib import Path
 from ...models.errors import DataError
 from .files import FileDataset
 from .image_tables import LABEL_TITLES, PATH_TITLES, ImageTable
-from .tables import find_column
+from .tables import find_column, is_numbered_header
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def open_listing(path: Path) -> FileDataset:
 
 
 def listed_dataset(table: ImageTable) -> FileDataset:
-    if table.header is None:
+    if table.header is None or is_numbered_header(table.header):
         label, group = _columns_by_position(table)
     else:
         label, group = _columns_by_title(table, table.header)

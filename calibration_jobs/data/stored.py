@@ -14,7 +14,7 @@ from .files import FileDataset, has_image_suffix
 from .folders import folder_dataset, is_clutter
 from .image_tables import ImageTable
 from .listings import listed_dataset
-from .tables import decode_text
+from .tables import text_of
 
 _LARGEST_BYTES = 1 << 30
 # A request takes far longer than an image does in the network.
@@ -79,7 +79,7 @@ def _open_table(url: str) -> FileDataset:
     if not isinstance(content, bytes):
         raise DataError(f"{url} is larger than 1 GB. Split it into several files.")
     finder = _StoreFinder(posixpath.dirname(url))
-    return listed_dataset(ImageTable(url, decode_text(content, url), finder))
+    return listed_dataset(ImageTable(url, text_of(content, url), finder))
 
 
 class _StoreFinder:

@@ -1,6 +1,5 @@
 """Text files and tables, as people and spreadsheets save them."""
 
-import codecs
 import csv
 import io
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...models.errors import DataError
+from ...models.io.text import UNREADABLE, decode_text
 
 # In order of preference: commas also occur inside names and numbers.
 _DELIMITERS = "\t;,|"
@@ -23,12 +23,6 @@ _CODE_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _LARGEST_TEXT_BYTES = 1 << 30
 _HEAD_BYTES = 4096
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class Row(NamedTuple):
@@ -46,36 +40,35 @@ class Row(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    """The file's text, whatever its encoding, with every line ending in a line feed."""
     try:
         with path.open("rb") as stream:
             head = stream.read(_HEAD_BYTES)
-            _encoding(path, head)  # What is no text is refused unread.
+            _check_is_text(head, path)  # What is no text is refused unread.
             if path.stat().st_size > _LARGEST_TEXT_BYTES:
                 raise DataError(f"{path} is larger than 1 GB. Split it into several files.")
             content = head + stream.read()
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    return decode_text(content, path)
+    return text_of(content, path)
 
 
-def decode_text(content: bytes, path: Path | str) -> str:
-    encoding = _encoding(path, content[:_HEAD_BYTES])
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8":
-            raise DataError(f"{path} is not whole {encoding} text. Save it as UTF-8.") from error
-        text = content.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
-    # Files that were joined carry byte-order marks in the middle too, and DOS ends with Ctrl-Z.
-    text = text.replace("\ufeff", "").removesuffix("\x1a")
-    return _CODE_FENCE.sub("", re.sub(r"\r\r\n|\r\n?", "\n", text))
+def text_of(content: bytes, path: Path | str) -> str:
+    _check_is_text(content[:_HEAD_BYTES], path)
+    return _CODE_FENCE.sub("", decode_text(content, warn_of=path))
 
 
-def parse_rows(text: str, path: Path | str) -> Iterator[Row]:
+def check_readable(value: str, where: Path | str) -> None:
+    if UNREADABLE in value or "\0" in value:
+        raise DataError(
+            f"{where}: {value!r:.60} is not in UTF-8, UTF-16 or Windows-1252. Save the file as "
+            "UTF-8; in Excel, that is 'CSV UTF-8'."
+        )
+
+
+def parse_rows(text: str, path: Path | str, delimiter: str | None = None) -> Iterator[Row]:
     """The rows of a table that are not empty, whichever delimiter it uses."""
     declared = _DELIMITER_LINE.fullmatch(next(_lines(text), "").rstrip("\n"))
-    delimiter = declared[1] if declared else _guess_delimiter(text)
+    delimiter = str(declared[1]) if declared else delimiter or _guess_delimiter(text)
     # csv takes the rest of the file as one cell when a quote is never closed. An extra empty
     # line shows that up, since it then lands in that cell.
     lines = chain(_lines(text), ["\n"])
@@ -108,30 +101,29 @@ def find_column(header: Sequence[str], titles: Iterable[str]) -> int | None:
     return next((keys.index(title) for title in titles if title in keys), None)
 
 
+def is_numbered_header(cells: Sequence[str]) -> bool:
+    """pandas heads columns that have no names 0, 1, …, after an empty title for its index."""
+    titles = list(cells[0 if cells[0] else 1 :])
+    return len(cells) > 1 and titles == list(map(str, range(len(titles))))
+
+
 def whole_number(text: str) -> int | None:
     """The value of "3", "03", "3.0" or, as numpy.savetxt writes it, "3.00e+00"."""
+    text = text.replace("\N{MINUS SIGN}", "-")
     if not _NUMBER.fullmatch(text):
         return None
     number = Decimal(text.replace(",", "."))
     return int(number) if number == int(number) else None
 
 
-def _encoding(path: Path | str, head: bytes) -> str:
+def _check_is_text(head: bytes, path: Path | str) -> None:
     if head.startswith(_WORKBOOK_SIGNATURES):
         raise DataError(
             f"{path} is a workbook or an archive, not text. "
             "Save the sheet as CSV, or unpack the archive, and give that."
         )
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    if b"\0" not in head:
-        return "utf-8"
-    # In UTF-16, mostly Latin text has a zero in every second byte, and hardly any in the others.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 50:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    raise DataError(f"{path} is not a text file. Give a table saved as CSV.")
+    if "\0" in decode_text(head):
+        raise DataError(f"{path} is not a text file. Give a table saved as CSV, in UTF-8.")
 
 
 def _lines(text: str) -> Iterator[str]:

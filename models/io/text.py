@@ -20,7 +20,8 @@ _NOT_WESTERN = re.compile(
     rb"""[\x81\x8d\x8f\x90\x9d]  # Windows-1252 has no such characters.
     | [\xc2\xc3][\x80-\xbf] | \xe2\x80 | \xef\xbf\xbd  # A part of the file is UTF-8.
     | [\xc0-\xff]{4}  # These two are words in another alphabet.
-    | (?<![a-zA-Z\x80-\xff]) (?=[\x80-\xbf]*[\xc0-\xff]) [\x80-\xff]{2,}+ (?![a-zA-Z])""",
+    | (?<![a-zA-Z\x80-\xff]) (?=[\x80-\xbf]*[\x83\x8a\x8c\x8e\xc0-\xff])
+      [\x80-\xff]{2,}+ (?![a-zA-Z])""",
     re.VERBOSE,
 )
 

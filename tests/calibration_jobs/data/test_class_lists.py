@@ -62,6 +62,75 @@ def test_wordnet_ids_are_kept(read, suffix, head, row, between, tail):
     assert read(head + between.join(rows) + tail, suffix, "utf-16") == ClassList(NAMES, IDS)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "- ant\n- no\n- sea lion\n",
+        "Classes:\n* ant\n* no\n* sea lion\n",
+        "0 - ant\n1 – no\n2 - sea lion\n",
+        "1. ant\n2. no\n3. sea lion\n",
+        "1 ant\n2 no\n3 sea lion\n",
+        "[0] ant\n[1] no\n[2] sea lion\n",
+        "2 -> sea lion\n0 -> ant\n1 -> no\n",
+        "0: 'ant',\n1: 'no',\n2: 'sea lion'\n",
+        "0: ant, 1: no, 2: sea lion",
+        "sea lion: 2\nno: 1\nant: 0\n",
+        "no=1\nant=0\nsea lion=2\n",
+        "no 1\nant 0\nsea lion 2\n",
+        "'ant',\n'no',\n'sea lion',\n",
+        "'ant', 'no', 'sea lion'",
+        "# the last run\n#checked\n{0: 'ant',\n 1: 'no',\n 2: 'sea lion'}\n",
+        "classes = ('ant', 'no',\n    'sea lion')  # as trained\n",
+        "['ant' 'no'\n 'sea lion']",
+        "[ant, no, sea lion]",
+        "path: data\nnames:\n  1: no\n  0: ant  # small\n  2: sea lion\n",
+        "nc: 3\nnames: [ant, no, 'sea lion']\n",
+        ",0\n0,ant\n1,no\n2,sea lion\n",
+        ",0\nno,1\nant,0\nsea lion,2\n",
+        "0,1\nno,1\nant,0\nsea lion,2\n",
+        ",0,1\n0,0,ant\n1,1,no\n2,2,sea lion\n",
+    ],
+)
+def test_bullets_indices_and_quotes_are_no_part_of_a_name(read, text):
+    assert read(text, ".txt").names == ("ant", "no", "sea lion")
+
+
+@pytest.mark.parametrize(
+    "text", ["---\n- 007  # a spy\n- 'no'\n", "1: no\n0: 007\n", "no: 1\n007: 0\n", "007\nno\n"]
+)
+def test_yaml_leaves_names_as_they_are_written(read, text):
+    assert read(text, ".yaml").names == ("007", "no")
+
+
+def test_an_index_with_a_colon_keeps_any_name_whole(read):
+    assert read("0: 1 Stern\n1: 2 Sterne\n2: 3 Sterne\n").names[0] == "1 Stern"
+
+
+@pytest.mark.parametrize(
+    "names", [("Äpfel", "Soße", "été"), ("é", "5 €", "kääpiö"), ("maçã", "µm")]
+)
+def test_windows_1252_is_read_with_a_warning(read, names, caplog):
+    assert read("\n".join(names), ".txt", "cp1252").names == names
+    assert f"If {names[0]!r} is misspelt" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("красный\nсиний", "cp1251"),
+        ("да\nнет", "koi8-r"),
+        ("γάτα\nσκύλος", "cp1253"),
+        ("猫\n犬\n鳥", "cp932"),
+        ("猫\n狗", "gbk"),
+        ("고양이\n개", "cp949"),
+    ],
+)
+def test_another_alphabets_code_page_is_refused_except_in_a_comment(read, text, encoding):
+    with pytest.raises(DataError, match="Save the file as UTF-8"):
+        read(text, ".txt", encoding)
+    assert read(f"# {text.split()}\ncat\ndog", ".txt", encoding).names == ("cat", "dog")
+
+
 def test_class_to_idx_is_ordered_by_its_values_even_when_the_names_are_numbers(read):
     assert read('{"10": 1, "2": 2, "1": 0}', ".json").names == ("1", "10", "2")
 
@@ -79,6 +148,16 @@ def test_an_id_column_beside_the_index_is_kept(read):
     [
         ("1 euro", "2 euro"),
         ("20 km/h", "30 km/h", "stop"),
+        ("1 star", "2 stars"),
+        ("1 star", "2 stars", "3 stars"),
+        ("0 stars", "1 star", "2 stars"),
+        ("none", "1 box", "2 boxes"),
+        ("grade 0", "grade 1", "grade 2"),
+        ("Boeing 737", "Airbus 320"),
+        ("0 - 9", "10 - 19", "20 - 29"),
+        ("1:1", "4:3", "3:2"),
+        ("+", "-", "*", ":"),
+        ("(none)", "[other]", "'tis"),
         ("label", "box", "name"),
         ("3", "1", "2"),
         ("cat, feline", "dog, canine"),
@@ -103,6 +182,13 @@ def test_no_is_a_class_and_not_the_title_of_a_column_of_numbers(read, text):
         (".csv", "n/a,cat\n1,dog\n2,fish\n", "line 1: 'cat' has the index 'n/a'"),
         (".csv", "0,cat\nx,dog\n2,fish\n", "line 2: 'dog' has the index 'x'"),
         (".csv", "index,name\n0,cat\n1,\n", "line 3: the class has no name"),
+        (".txt", "0 - cat\n2 - dog\n", "'dog' has the index '2'"),
+        (".txt", "cat: 0\ndog: 0\n", "'dog' has the index '0'"),
+        (".txt", "0 cat\n1 dog\nfish\n", "'fish' has no index"),
+        (".txt", "1 Stern\n2 Sterne\n3 Sterne\n", "an index or part of the name"),
+        (".txt", "healthy 0\nstage 1\nstage 2\n", "an index or part of the name"),
+        (".yaml", "names: [cat, dog\n", "not valid YAML"),
+        pytest.param(".json", "[" * 5000, "not valid JSON", id="deep"),
         (".tsv", "cat\tKatze\ndog\tHund\n", "Add a header"),
         (".json", '["cat",\n dog]', "line 2.*not valid JSON"),
         (".json", '["cat", null]', "None is not a class name"),

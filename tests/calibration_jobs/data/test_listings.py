@@ -5,7 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laplace_serve.calibration_jobs.data import open_dataset
+from laplace_serve.calibration_jobs.data import (
+    ClassList,
+    class_indices,
+    classes_from_data,
+    open_dataset,
+)
 from laplace_serve.models.errors import DataError, ImageError
 
 CLEAN = "path,label,group\ncats/a.jpg,café,p1\ndogs/b é.jpg,3,p2\n"
@@ -79,6 +84,70 @@ def test_labels_survive_any_delimiter_and_encoding(listing, labels, delimiter, e
     rows = [("path", "label"), *(("a.jpg", label) for label in labels)]
     csv.writer(text, delimiter=delimiter).writerows(rows)
     assert list(listing(text.getvalue().encode(encoding)).labels) == labels
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cats/a.jpg {}\ndogs/b é.jpg {}\n",
+        "# spring\npath label\ncats/a.jpg   {}  \n\ndogs/b é.jpg {}",
+        '"cats/a.jpg" "{}"\n"dogs/b é.jpg" "{}"\n',
+        ',0,1\n0,cats/a.jpg,"{}"\n1,dogs/b é.jpg,"{}"\n',
+        ',0\ncats/a.jpg,"{}"\ndogs/b é.jpg,"{}"\n',
+        '0,1\ncats/a.jpg,"{}"\ndogs/b é.jpg,"{}"\n',
+    ],
+)
+@pytest.mark.parametrize("labels", [["0", "12"], ["tabby, tabby cat", "2 dogs, big"]])
+def test_spaces_and_the_headers_of_pandas_give_path_and_label(listing, text, labels):
+    data = listing(text.format(*labels), "list.txt")
+    assert (list(data.items()), list(data.labels)) == (FILES, labels)
+
+
+def test_a_spaced_list_may_have_a_group_and_gaps(listing):
+    data = listing("path group label\ncats/a.jpg p1 cat\ndogs/b é.jpg p2\n")
+    assert (data.labels, data.groups) == (["cat", None], ["p1", "p2"])
+    assert listing("cats/a.jpg\ndogs/b é.jpg 1\n").labels == [None, "1"]
+    assert listing("cats/a.jpg\ndogs/b é.jpg\n").labels is None
+
+
+@pytest.mark.parametrize(
+    ("labels", "names", "indices"),
+    [
+        ("0 -1 2", "a b c", [0, -1, 2]),
+        ("0.0 -1.0 1.0", "a b", [0, -1, 1]),
+        ("b \N{MINUS SIGN}1", "a b", [1, -1]),
+        ("-1 -1", "a b", [-1, -1]),
+        ("1 -1 0", "-1 0 1", [2, 0, 1]),
+    ],
+)
+def test_minus_one_is_unlabelled_unless_it_names_a_class(listing, labels, names, indices):
+    data = listing("".join(f"a.jpg,{label}\n" for label in labels.split()))
+    assert class_indices(data, ClassList(tuple(names.split()))).tolist() == indices
+
+
+def test_minus_one_is_a_class_only_on_a_scale_with_signs(listing):
+    def names(labels, count):
+        data = listing("".join(f"a.jpg,{label}\n" for label in labels.split()))
+        return " ".join(classes_from_data([data], count)[0].names)
+
+    assert (names("0 -1 2", 3), names("0 -1 1", 2), names("b -1 a", 2)) == ("0 1 2", "0 1", "a b")
+    assert (names("1 -1", 2), names("-2 -1 0", 3)) == ("-1 1", "-1 -2 0")
+    with pytest.raises(DataError, match="line 2: it is unclear whether -1 is a class"):
+        names("0 -1 1", 3)
+    with pytest.raises(DataError, match="Number two classes 0 and 1"):
+        class_indices(listing("a.jpg,-1\na.jpg,1\n"), ClassList(("no", "yes")))
+
+
+def test_an_unknown_code_page_matters_only_in_the_columns_that_are_used(listing):
+    assert listing("path,label,note\na.jpg,cat,кошка\n".encode("cp1251")).labels == ["cat"]
+    for row in ("кот.jpg,cat,p", "a.jpg,кот,p", "a.jpg,cat,Иван"):
+        with pytest.raises(DataError, match=r"line 3.*Save the file as UTF-8"):
+            listing(f"path,label,group\na.jpg,cat,p\n{row}\n".encode("cp1251"))
+
+
+def test_a_file_that_is_partly_utf_8_is_not_read_as_windows_1252(listing):
+    with pytest.raises(DataError, match=r"line 2.*Save the file as UTF-8"):
+        listing("a.jpg,café\n".encode() + "a.jpg,café\n".encode("cp1252"))
 
 
 def test_absolute_paths_work(listing, folder):
