@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ...models.errors import DataError
+from .archived import ArchiveDataset
 from .dataset import Dataset
 from .files import FileDataset, has_image_suffix, printable, starts_like_image
 from .folders import open_folder
@@ -11,8 +12,20 @@ from .npz import NpzDataset
 from .stored import open_stored
 from .stores import is_in_store, store_url
 
-_FORMS = "a folder of images, an image, a CSV file or an .npz file"
-_ARCHIVE_SUFFIXES = {".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"}
+_FORMS = "a folder of images, an image, a CSV file, an .npz file, or a zip or tar archive"
+_ARCHIVE_SUFFIXES = {
+    ".zip",
+    ".tar",
+    ".gz",
+    ".tgz",
+    ".bz2",
+    ".tbz2",
+    ".xz",
+    ".txz",
+    ".zst",
+    ".7z",
+    ".rar",
+}
 _OTHER_DATA_SUFFIXES = {
     ".npy",
     ".pt",
@@ -27,7 +40,7 @@ _OTHER_DATA_SUFFIXES = {
 
 
 def open_dataset(path: str | Path, *, stores: bool = False) -> Dataset:
-    """List a folder, an image, a table or an .npz file. No image is decoded yet."""
+    """List the images, and decode none yet. `stores` is for work on a Ray cluster."""
     if is_in_store(path):
         url = store_url(path)
         if not stores:
@@ -49,7 +62,9 @@ def open_dataset(path: str | Path, *, stores: bool = False) -> Dataset:
     if has_image_suffix(path.name) or starts_like_image(str(path)):
         return FileDataset(path, [printable(path.name)], [str(path.resolve())])
     if suffix in _ARCHIVE_SUFFIXES:
-        raise DataError(f"{path} is an archive. Unpack it, and give what it holds.")
+        if stores:
+            raise DataError(f"{path} is an archive, which --ray does not read. Unpack it first.")
+        return ArchiveDataset(path)
     if suffix in _OTHER_DATA_SUFFIXES:
         raise DataError(f"{path}: data is not read from {suffix} files. Give {_FORMS}.")
     return open_listing(path)

@@ -7,6 +7,8 @@ from ..errors import LaplaceServeError
 
 # For the history that an xz or LZMA stream may ask to keep. `xz -9` needs 65 MiB.
 LZMA_MEMORY = 2**27
+# Bare bytes, as in a plain tar. No method of zip has this number.
+UNPACKED = 2**16
 
 
 class ArchiveError(LaplaceServeError):
@@ -36,6 +38,16 @@ class Limits(NamedTuple):
             )
 
 
+class Place(NamedTuple):
+    """Where a file's content lies, for a reader that comes back to it."""
+
+    method: int  # of zip, or UNPACKED
+    crc: int
+    packed_size: int
+    size: int
+    offset: int
+
+
 class Entry(NamedTuple):
     """A file, link or folder. Its name is only ever text, never a path that is opened."""
 
@@ -46,6 +58,8 @@ class Entry(NamedTuple):
     # Gives the first so many bytes, until the next entry is asked for. Raises ImageError for
     # damage that spares the other entries.
     read: Callable[[int], bytes]
+    # None where the content cannot be reached but from the front of the archive.
+    place: Place | None = None
 
 
 def damaged(cause: object) -> ArchiveError:

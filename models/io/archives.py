@@ -5,14 +5,14 @@ import re
 import struct
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from ..errors import ImageError, ImageTooLargeError
-from .archive_entries import ArchiveError, Entry, Limits, damaged
+from .archive_entries import UNPACKED, ArchiveError, Entry, Limits, Place, damaged
 from .images import IMAGE_SUFFIXES
 from .signatures import REFUSALS, file_kind
 from .tars import tar_entries
-from .zips import zip_entries
+from .zips import zip_content, zip_entries
 
 _HEAD_BYTES = 1024
 _ZIP_END_BYTES = 22
@@ -65,6 +65,14 @@ def read_image(entry: Entry, max_bytes: int) -> bytes | ImageError:
         return entry.read(entry.size)
     except ImageError as error:
         return ImageError(str(error))  # without the frames that hold its bytes
+
+
+def read_at(file: IO[bytes], place: Place) -> bytes:
+    """An entry's content, in any order. Raises ImageError for damage."""
+    if place.method != UNPACKED:
+        return zip_content(file, place, place.size)
+    file.seek(place.offset)
+    return file.read(place.size)
 
 
 def _entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:

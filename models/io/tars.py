@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from .archive_entries import LZMA_MEMORY, ArchiveError, Entry, Limits, damaged
+from .archive_entries import LZMA_MEMORY, UNPACKED, ArchiveError, Entry, Limits, Place, damaged
 
 # For all the headers of one entry, which `tarfile` would read into memory whatever their size.
 _HEADER_BYTES = 2**20
@@ -20,7 +20,7 @@ _STEP = 2**18
 
 def tar_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
     with _explained():
-        stream = _Metered(_unpacked(file), limits)
+        stream = _Metered(unpacked := _unpacked(file), limits)
         try:
             source: Any = stream
             tar = tarfile.TarFile(fileobj=source, encoding="utf-8", errors="backslashreplace")
@@ -41,7 +41,11 @@ def tar_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
             is_link = member.issym() or member.islnk()
             if member.isfile() or is_link:
                 read = _Content(tar, member, stream).read
-                yield Entry(member.name, member.size, is_link, False, read)
+                place = Place(UNPACKED, 0, member.size, member.size, member.offset_data)
+                is_bare = unpacked is file and not member.issparse()
+                yield Entry(
+                    member.name, member.size, is_link, False, read, place if is_bare else None
+                )
             else:
                 yield Entry(member.name, 0, False, True, bytes)
             stream.allowance = _HEADER_BYTES

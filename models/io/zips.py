@@ -12,10 +12,10 @@ import struct
 import zlib
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, BinaryIO, NamedTuple
+from typing import IO, Any, BinaryIO
 
 from ..errors import ImageError
-from .archive_entries import LZMA_MEMORY, ArchiveError, Entry, Limits, damaged
+from .archive_entries import LZMA_MEMORY, ArchiveError, Entry, Limits, Place, damaged
 
 _END = struct.Struct("<4sH4xHIIH")
 _END_64 = struct.Struct("<4s28xQQQ20x")  # with the locator that follows it
@@ -27,14 +27,6 @@ _ENCRYPTED, _UTF8 = 0x1, 0x800
 _ZIP64_FIELD, _UNICODE_NAME_FIELD = 0x0001, 0x7075
 _WRAP = 2**32
 _STEP = 2**18
-
-
-class _Member(NamedTuple):
-    method: int
-    crc: int
-    packed_size: int
-    size: int
-    offset: int
 
 
 def zip_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
@@ -55,8 +47,9 @@ def zip_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
         _check_readable(name, flags, method)
         unpacked += max(size, packed_size)
         limits.check(unpacked_bytes=unpacked)
-        read = partial(_content, file, _Member(method, crc, packed_size, size, offset))
-        yield Entry(name, size, stat.S_ISLNK(mode >> 16), name.endswith("/"), read)
+        place = Place(method, crc, packed_size, size, offset)
+        read = partial(zip_content, file, place)
+        yield Entry(name, size, stat.S_ISLNK(mode >> 16), name.endswith("/"), read, place)
 
 
 def _find_directory(file: BinaryIO, limits: Limits) -> tuple[int, int, int]:
@@ -83,7 +76,7 @@ def _find_directory(file: BinaryIO, limits: Limits) -> tuple[int, int, int]:
     return end - size, end, shift
 
 
-def _read(file: BinaryIO, layout: struct.Struct) -> tuple[Any, ...]:
+def _read(file: IO[bytes], layout: struct.Struct) -> tuple[Any, ...]:
     return layout.unpack(file.read(layout.size))
 
 
@@ -122,7 +115,7 @@ def _check_readable(name: str, flags: int, method: int) -> None:
         )
 
 
-def _content(file: BinaryIO, member: _Member, count: int) -> bytes:
+def zip_content(file: IO[bytes], member: Place, count: int) -> bytes:
     count = min(count, member.size)
     try:
         file.seek(member.offset)
@@ -137,7 +130,7 @@ def _content(file: BinaryIO, member: _Member, count: int) -> bytes:
     raise ImageError("This file is damaged inside the zip. Pack it again.")
 
 
-def _unpack(file: BinaryIO, member: _Member, count: int) -> bytes:
+def _unpack(file: IO[bytes], member: Place, count: int) -> bytes:
     if member.method == _STORED:
         return file.read(count)
     end = file.tell() + member.packed_size
@@ -151,7 +144,7 @@ def _unpack(file: BinaryIO, member: _Member, count: int) -> bytes:
     return bytes(data)
 
 
-def _unpacker(file: BinaryIO, method: int) -> Any:
+def _unpacker(file: IO[bytes], method: int) -> Any:
     if method == _DEFLATE:
         return zlib.decompressobj(-zlib.MAX_WBITS)
     if method == _BZIP2:
