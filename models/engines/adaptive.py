@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from ..arrays import Activations, Floats
 from .base import Engine
+from .one_by_one import OneByOneEngine
 
 
 class _Calls:
@@ -48,4 +49,6 @@ class AdaptiveEngine:
 
 def parts_of(engine: Engine) -> list[Engine]:
     """Each engine that may answer for this one."""
+    if isinstance(engine, OneByOneEngine):
+        engine = engine.batched  # The probes were recorded in such batches as the graph takes.
     return [engine.one_core, engine.all_cores] if isinstance(engine, AdaptiveEngine) else [engine]

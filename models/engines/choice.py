@@ -13,6 +13,7 @@ from ..extras import require
 from .adaptive import AdaptiveEngine
 from .base import Engine
 from .devices import available_cpus, has_nvidia_device, parse_device
+from .one_by_one import OneByOneEngine, quantises_dynamically
 from .onnx_cuda import BoundOnnxRunner
 from .onnx_runtime import OnnxRuntimeEngine
 from .padded import PaddedEngine
@@ -61,7 +62,7 @@ def open_engine(
         logger.info("Running on %s with %s", opened.device, opened.name)
     if opened.device == "cpu" and precision == "float16":
         logger.warning("float16 is meant for a GPU. On most CPUs, --precision float32 is faster.")
-    return opened
+    return OneByOneEngine(opened) if quantises_dynamically(backbone.onnx) else opened
 
 
 def open_for_gpu(

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from collections.abc import Iterator
 from importlib import metadata
 from typing import NamedTuple
 
@@ -11,11 +12,12 @@ import onnxruntime
 from ..arrays import Activations, Floats
 from ..backbone import INPUT, Backbone
 from ..choices import Precision
-from ..errors import DeviceError
+from ..errors import DeviceError, LaplaceServeError
 from .onnx_half import graph_in
 from .onnx_runtime import CPU_PROVIDER, load_session, open_session, read_signature
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
+_INSTALL = 'install the CUDA libraries with pip install "onnxruntime-gpu[cuda,cudnn]"'
 
 
 class _Slot(NamedTuple):
@@ -46,14 +48,40 @@ class BoundOnnxRunner:
         self._slots: dict[tuple[int, ...], _Slot] = {}
         self._unused = [self._open_session()]
         self._outputs, self.fixed_batch = read_signature(self._unused[0])
+        if device != "cpu":
+            self._try_out(self._unused[0])
 
     def host_buffer(self, shape: tuple[int, ...]) -> Floats:
         return np.empty(shape, np.float32)
 
     def run(self, pixels: Floats) -> Activations:
-        if pixels.shape not in self._slots:
-            self._slots[pixels.shape] = self._new_slot(pixels.shape)
-        slot = self._slots[pixels.shape]
+        if slot := self._slots.get(pixels.shape):
+            return self._run_in(slot, pixels)
+        with self._first_run():
+            slot = self._slots[pixels.shape] = self._new_slot(pixels.shape)
+            return self._run_in(slot, pixels)
+
+    def _try_out(self, session: onnxruntime.InferenceSession) -> None:
+        """A session opens without parts of cuDNN, and without kernels for its GPU."""
+        shape = [size if isinstance(size, int) else 1 for size in session.get_inputs()[0].shape]
+        with self._first_run():
+            session.run(self._outputs, {INPUT: np.zeros(shape, np.float32)})
+
+    @contextlib.contextmanager
+    def _first_run(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            if self.device == "cpu" or isinstance(error, LaplaceServeError):
+                raise
+            cause = str(error).strip().partition("\n")[0]  # cuDNN's whole graph may follow
+            raise DeviceError(
+                f"ONNX Runtime opened {self.device}, but cannot run the network there: {cause}. "
+                "cuDNN may be missing, this build may have no kernels for that GPU, or its memory "
+                f"may be full. Check nvidia-smi, and {_INSTALL}; or use --device cpu."
+            ) from error
+
+    def _run_in(self, slot: _Slot, pixels: Floats) -> Activations:
         slot.pixels.update_inplace(pixels)
         slot.binding.synchronize_inputs()  # the copy and the session use different streams
         slot.session.run_with_iobinding(slot.binding)
@@ -76,15 +104,19 @@ class BoundOnnxRunner:
     def _open_session(self) -> onnxruntime.InferenceSession:
         if self.device == "cpu":
             return open_session(self._graph, device="cpu", threads=self._threads)
-        return _open_cuda_session(self._graph, self.device, self._threads, self._channels_last)
+        return _open_cuda_session(
+            self._graph, self.device, self._threads, self.precision, self._channels_last
+        )
 
 
 def _open_cuda_session(
-    graph: bytes, device: str, threads: int, channels_last: bool
+    graph: bytes, device: str, threads: int, precision: str, channels_last: bool
 ) -> onnxruntime.InferenceSession:
     options = {
         "device_id": device.removeprefix("cuda:"),
-        "use_tf32": "0",  # it keeps 10 bits of mantissa, and float32 was asked for
+        # TF32 keeps 10 bits of mantissa, as float16 does. Turning it off bars every convolution
+        # from the tensor cores, whatever its type.
+        "use_tf32": "0" if precision == "float32" else "1",
         "cudnn_conv_algo_search": "HEURISTIC",  # the default times every algorithm, at each load
         "arena_extend_strategy": "kSameAsRequested",  # a session's needs never grow
         "prefer_nhwc": str(int(channels_last)),
@@ -104,8 +136,7 @@ def _open_cuda_session(
         cause = "its CUDA provider did not start"
     raise DeviceError(
         f"ONNX Runtime cannot use {device}: {cause}. Check that nvidia-smi lists that GPU, and "
-        'install the CUDA libraries with pip install "onnxruntime-gpu[cuda,cudnn]"; '
-        "or use --device cpu."
+        f"{_INSTALL}; or use --device cpu."
     )
 
 

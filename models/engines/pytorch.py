@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import safetensors.torch
@@ -16,9 +18,12 @@ from ..networks.recipe import Recipe
 from ..networks.taps import Tap, as_features, as_peak, as_stage
 from ..networks.weights import load_weights
 from .cuda_graphs import CudaGraphs
+from .torch_settings import Result, limit_this_thread, run_limited, without_tf32
 
 
 class TorchEngine:
+    """For a GPU, one thread that does nothing else must make it and run it."""
+
     name = "torch"
 
     def __init__(
@@ -36,24 +41,28 @@ class TorchEngine:
                 "rebuild this one. Use --engine onnxruntime."
             )
         if device != "cpu":
+            limit_this_thread(threads)
             check_cuda(device)
-            # TF32 keeps ten bits of mantissa, which is enough to change a close label.
-            torch.backends.cuda.matmul.allow_tf32 = False
-            torch.backends.cudnn.allow_tf32 = False
-        torch.set_num_threads(threads)
-        self.device, self.precision = device, precision
+        self.device, self.precision, self._threads = device, precision, threads
         self.fixed_batch: int | None = None
         self._form: dict[str, Any] = {
             "dtype": getattr(torch, precision),
             "memory_format": torch.channels_last if channels_last else torch.contiguous_format,
         }
-        # Hooks run on the caller's thread, so each call collects its own tensors.
+        # Hooks run on the thread that runs the network, so each call collects its own tensors.
         self._call = threading.local()
         recipe = Recipe.from_json(backbone.torch_recipe)
         self._stage_count = len(recipe.stages)
+        self._within_limit(partial(self._build, recipe, backbone.torch_weights))
+        self._graphs = None if device == "cpu" else CudaGraphs(device)
+
+    def _within_limit(self, work: Callable[[], Result]) -> Result:
+        return run_limited(self._threads, work) if self.device == "cpu" else work()
+
+    def _build(self, recipe: Recipe, weights: bytes) -> None:
         try:
             self._network = recipe.architecture.build()
-            load_weights(self._network, safetensors.torch.load(backbone.torch_weights))
+            load_weights(self._network, safetensors.torch.load(weights))
             self._collect("features", recipe.features, as_features)
             for index, tap in enumerate(recipe.stages):
                 is_final = index == self._stage_count - 1
@@ -63,8 +72,7 @@ class TorchEngine:
                 f"The torch engine cannot rebuild {recipe.architecture.name} with the installed "
                 f"libraries. Use --engine onnxruntime, or fit again. Cause: {error}"
             ) from error
-        self._network.eval().to(device, **self._form)
-        self._graphs = None if device == "cpu" else CudaGraphs(device)
+        self._network.eval().to(self.device, **self._form)
 
     def host_buffer(self, shape: tuple[int, ...]) -> Floats:
         # torch keeps freed pinned memory for reuse, so only the first buffer of a size is slow.
@@ -77,6 +85,9 @@ class TorchEngine:
         tap.attach(self._network, lambda tensor: call.tensors.update({key: reduce(tensor)}))
 
     def run(self, pixels: Floats) -> Activations:
+        return self._within_limit(partial(self._run, pixels))
+
+    def _run(self, pixels: Floats) -> Activations:
         is_usable = pixels.flags.writeable and min(pixels.strides) >= 0
         batch = torch.from_numpy(pixels if is_usable else pixels.copy())
         with torch.inference_mode():
@@ -87,8 +98,9 @@ class TorchEngine:
 
     def _forward(self, batch: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         tensors = self._call.tensors = {}
-        # Always copied, since the network may work in place.
-        self._network(batch.to(**self._form, copy=True))
+        with nullcontext() if self.device == "cpu" else without_tf32():
+            # Always copied, since the network may work in place.
+            self._network(batch.to(**self._form, copy=True))
         features = tensors["features"]
         stages = [tensors[index] for index in range(self._stage_count)]
         pooled = torch.cat(stages, dim=1) if stages else features[:, :0]
@@ -108,3 +120,12 @@ def check_cuda(device: str) -> None:
         raise DeviceError(
             f"{device} was asked for, but the last GPU is cuda:{count - 1}. Pass that to --device."
         )
+    try:  # A build with no kernels for this GPU finds it all the same.
+        ones = torch.ones(1, 1, 3, 3, device=device)
+        torch.nn.functional.conv2d(ones, ones).cpu()
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise DeviceError(
+            f"torch cannot compute on {device} ({cause}). Check its free memory with nvidia-smi, "
+            "install a build of torch for that GPU (see pytorch.org), or pass --device cpu."
+        ) from error

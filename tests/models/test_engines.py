@@ -148,3 +148,43 @@ def test_the_torch_engine_imports_neither_pydantic_nor_rich():
         "print({'pydantic', 'rich'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_the_torch_engine_keeps_to_its_threads_and_leaves_the_hosts(network, pixels):
+    def hosts():
+        with ThreadPoolExecutor(1) as new_thread:
+            return torch.get_num_threads(), new_thread.submit(torch.get_num_threads).result()
+
+    before, seen = hosts(), []
+    threads = max(before) + 1
+    engine = open_engine(network.backbone, engine="torch", device="cpu", threads=threads)
+    engine._network.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
+    with ThreadPoolExecutor(3) as callers:
+        list(callers.map(engine.run, [pixels[:1]] * 6))
+    assert (hosts(), set(seen)) == (before, {threads})
+
+
+def test_tf32_is_off_only_while_the_network_runs_on_a_gpu(network, pixels, request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    torch.backends.cuda.matmul.allow_tf32 = True
+    switches, seen = (torch.backends.cuda.matmul, torch.backends.cudnn.conv), []
+    engine = open_engine(network.backbone, engine="torch", device="cpu", threads=1)
+    engine.device = "cuda:0"  # Its tensors stay on the CPU.
+    engine._network.register_forward_hook(
+        lambda *_: seen.extend(switch.fp32_precision for switch in switches)
+    )
+    engine.run(pixels[:1])
+    assert seen == ["ieee", "ieee"]
+    assert torch.backends.cuda.matmul.allow_tf32
+    assert torch.backends.cudnn.allow_tf32
+
+
+def test_a_gpu_for_which_torch_has_no_kernels_is_explained(network, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available\nCompile with more")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", fail)
+    with pytest.raises(DeviceError, match=r"no kernel image is available\).*--device cpu"):
+        open_engine(network.backbone, engine="torch", device="cuda")

@@ -191,3 +191,43 @@ def test_auto_takes_the_gpu_if_it_can_and_logs_its_choice(
     assert (opened.name, opened.device) == expected
     assert f"{opened.device} with {opened.name}" in caplog.text
     assert ("Leaving the GPU unused" in caplog.text) == (opened.device == "cpu")
+
+
+def test_float16_keeps_the_tensor_cores(machine):
+    machine.built_with_cuda = machine.cuda_starts = True
+    open_engine(backbone(), device="cuda", precision="float16")
+    assert machine.providers[0][1]["use_tf32"] == "1"
+
+
+def test_a_gpu_that_fails_at_its_first_run_is_explained_or_left(machine, monkeypatch, caplog):
+    machine.built_with_cuda = machine.cuda_starts = True
+    run = onnxruntime.InferenceSession.run
+
+    def run_without_kernels(session, *arguments):
+        if machine.providers != [CPU_PROVIDER]:
+            raise Fail("CUDA error: no kernel image is available\n{the graph}")
+        return run(session, *arguments)
+
+    class Fail(Exception): ...
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", run_without_kernels)
+    with pytest.raises(DeviceError, match=r"no kernel image is available\. cuDNN.*--device cpu"):
+        open_engine(backbone(), device="cuda")
+    with caplog.at_level(logging.INFO, "laplace_serve"):
+        engine = open_engine(backbone())
+    assert engine.device == "cpu"
+    assert "no kernel image" in caplog.text
+    assert_allclose(engine.run(PIXELS).features, PIXELS.reshape(7, -1))
+    machine.torch_has_cuda = True
+    assert open_engine(backbone(recipe={})).name == "torch"
+
+
+def test_a_batch_size_that_the_gpu_has_no_room_for_is_explained(machine, monkeypatch):
+    def allocate(*_):
+        raise RuntimeError("Failed to allocate memory")
+
+    machine.built_with_cuda = machine.cuda_starts = True
+    engine = open_engine(backbone(), device="cuda")
+    monkeypatch.setattr(onnxruntime.OrtValue, "ortvalue_from_shape_and_type", allocate)
+    with pytest.raises(DeviceError, match=r"Failed to allocate.*nvidia-smi"):
+        engine.run(PIXELS)
