@@ -99,16 +99,18 @@ def fit(
 
     log.info("Loading %s", model)
     network = load_network(
-        os.fspath(model), weights=optional_path(weights), preprocessing=preprocessing
+        os.fspath(model),
+        weights=optional_path(weights),
+        preprocessing=preprocessing,
+        class_count=options.expected_class_count(given_classes, earlier, datasets),
     )
     for note in network.notes:
         log.info("%s", note)
     layer = network.last_layer
     check_settings(chosen, layer)
-    declared = network.classes
-    if earlier is not None and len(earlier.classes) == layer.class_count:
-        declared = options.classes_of(earlier)
-    class_list = options.settle_classes(given_classes, declared, layer.class_count, datasets)
+    class_list = options.settle_classes(
+        given_classes, earlier, network.classes, layer.class_count, datasets
+    )
     labels = [class_indices(dataset, class_list) for dataset in datasets]
     expected = None if expect is None else read_expectations(Path(expect), class_list)
 
@@ -210,7 +212,7 @@ def _validation(
         *advice.validation_warnings(held_out, settings, classes.names),
     )
     if settings.max_error is not None:
-        kept = groups and [groups[position] for position in split.positions.tolist()]
+        kept = groups and [groups[int(position)] for position in split.positions]
         warnings += (*advice.dependence_warnings(kept, split.validation.pixels),)
     for warning in warnings:
         log.warning("%s", warning)

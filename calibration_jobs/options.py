@@ -14,6 +14,7 @@ from ..models.manifest import NAME_PATTERN, FitSettings, Manifest
 from ..models.preprocessing import read_preprocessing_file
 from .data import ClassList, Dataset, classes_from_data, read_class_list
 from .progress import log
+from .sources.class_order import check_same_order
 
 PathLike = str | os.PathLike[str]
 Settings = TypeVar("Settings", bound=BaseModel)
@@ -90,16 +91,23 @@ def classes_of(manifest: Manifest) -> ClassList:
 
 
 def settle_classes(
-    given: ClassList | None, declared: ClassList | None, count: int, datasets: Sequence[Dataset]
+    given: ClassList | None,
+    like: Manifest | None,
+    declared: ClassList | None,
+    count: int,
+    datasets: Sequence[Dataset],
 ) -> ClassList:
-    """The user's list, else the model's own, else what the data imply, said aloud."""
+    """The user's list, else an earlier bundle's, the model's own, or what the data imply."""
     if given is not None:
         if len(given.names) != count:
             raise DataError(
                 f"The class list has {len(given.names)} classes, and the model has {count}. "
                 "Give --classes a file with one name for each output, in the model's order."
             )
-        return given
+        return _in_place_of(declared, given, "--classes", "Correct the list, or leave it out.")
+    if like is not None and len(like.classes) == count:
+        remedy = "Give --classes in the new model's order."
+        return _in_place_of(declared, classes_of(like), "The bundle of --like", remedy)
     if declared is not None:
         return declared
     implied = classes_from_data(datasets, count)
@@ -110,6 +118,29 @@ def settle_classes(
         )
     log.info("%s", implied[1])
     return implied[0]
+
+
+def expected_class_count(
+    given: ClassList | None, like: Manifest | None, datasets: Sequence[Dataset]
+) -> int | None:
+    """As far as it shows before the model is read. Data may hold only some of the classes."""
+    if given is not None:
+        return len(given.names)
+    labels = {label for dataset in datasets for label in dataset.labels or ()} - {None, "-1"}
+    return len(like.classes) if like else len(labels) or None
+
+
+def _in_place_of(
+    declared: ClassList | None, classes: ClassList, origin: str, remedy: str
+) -> ClassList:
+    if declared is not None and declared.names != classes.names:
+        check_same_order(classes, declared, origin, remedy)
+        pairs = [
+            pair for pair in zip(declared.names, classes.names, strict=True) if len(set(pair)) > 1
+        ]
+        shown = ", ".join(f"{old!r} becomes {new!r}" for old, new in pairs[:3])
+        log.info("%s renames %d of the model's classes: %s.", origin, len(pairs), shown)
+    return classes
 
 
 def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:

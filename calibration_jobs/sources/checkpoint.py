@@ -5,6 +5,7 @@ import pickle
 import re
 import warnings
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,10 @@ from torch import nn
 
 from ...models.errors import ModelError
 from ...models.networks.weights import Weights, load_weights
-from .torch_source import summary
+from ..data import ClassList
+from .averages import averages_in, is_average, raw_weights_note, without_averages
+from .class_names import recorded_classes
+from .torch_source import TorchSource, summary
 
 # Where training scripts put the weights, most usual first.
 WRAPPERS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "module")
@@ -33,18 +37,41 @@ WRAPPER_MODULES = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 OLD_DENSENET_LAYER = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])\.")
 
 
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    weights: Weights  # on the CPU
+    classes: ClassList | None
+    notes: tuple[str, ...]  # if it holds more than one set of weights
+
+    def load(self, network: nn.Module) -> tuple[str, ...]:
+        """Gives a sentence for each assumption."""
+        expected = network.state_dict().keys()
+        weights, averages = without_averages(self.weights, expected)
+        try:
+            assumptions = load_weights(network, align_keys(weights, expected))
+        except ModelError as error:
+            raise ModelError(f"{self.path.name}: {error}") from error
+        return (*self.notes, *([raw_weights_note(averages)] if averages else []), *assumptions)
+
+    def loaded_into(self, source: TorchSource) -> TorchSource:
+        notes = (*source.notes, *self.load(source.module))
+        return replace(source, checkpoint=self.path, classes=self.classes, notes=notes)
+
+
+def with_checkpoint(source: TorchSource, path: Path) -> TorchSource:
+    """The source with the file's weights, and with its class names if it has any."""
+    return read_checkpoint(path).loaded_into(source)
+
+
 def load_checkpoint(network: nn.Module, path: Path) -> tuple[str, ...]:
     """Load the file into `network`, and return a sentence for each assumption."""
-    weights, notes = read_checkpoint(path)
-    try:
-        return (*notes, *load_weights(network, align_keys(weights, network.state_dict().keys())))
-    except ModelError as error:
-        raise ModelError(f"{path.name}: {error}") from error
+    return read_checkpoint(path).load(network)
 
 
-def read_checkpoint(path: Path) -> tuple[Weights, list[str]]:
-    """The file's tensors on the CPU, and a note if it holds more than one set of them."""
-    found = _find_weights(_read(path))
+def read_checkpoint(path: Path) -> Checkpoint:
+    content, record = _read(path)
+    found = _find_weights(content)
     if not found:
         raise ModelError(
             f"{path.name} holds no state dict. Save one: torch.save(network.state_dict(), FILE)"
@@ -59,8 +86,19 @@ def read_checkpoint(path: Path) -> tuple[Weights, list[str]]:
     weights = dict(found[chosen])
     if broken := [key for key, tensor in weights.items() if tensor.isnan().any()]:
         raise ModelError(f"{path.name} has NaN in {broken[0]}. Use an earlier checkpoint.")
-    note = f"The weights are those under {chosen!r} in {path.name}, not {', '.join(others)}."
-    return weights, [note] if others else []
+    notes = []
+    if others:
+        notes.append(
+            f"The weights are those under {chosen!r} in {path.name}, not {', '.join(others)}."
+        )
+    averages = [place for place in others if is_average(place)] or averages_in(content)
+    if averages and not is_average(chosen):
+        notes.append(raw_weights_note(averages))
+    names = recorded_classes(record) or []
+    # Plain indices are no names, and would keep the data from giving theirs.
+    is_named = names != list(map(str, range(len(names))))
+    classes = ClassList(tuple(names)) if is_named else None
+    return Checkpoint(path, weights, classes, tuple(notes))
 
 
 def align_keys(weights: Weights, expected: Collection[str]) -> Weights:
@@ -92,7 +130,8 @@ def require_safe_torch() -> None:
         )
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path) -> tuple[Any, Any]:
+    """What holds the tensors, and what holds the rest."""
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -105,12 +144,14 @@ def _read(path: Path) -> Any:
         require_safe_torch()
     try:
         if is_safetensors:
-            return safetensors.torch.load(path.read_bytes())
+            with safetensors.safe_open(path, "pt") as opened:
+                return safetensors.torch.load(path.read_bytes()), opened.metadata()
         with (
             warnings.catch_warnings(action="ignore"),
             torch.serialization.safe_globals(PLAIN_VALUES),
         ):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            content = torch.load(path, map_location="cpu", weights_only=True)
+            return content, content
     except Exception as error:  # a damaged pickle can raise anything
         raise ModelError(_why_unreadable(path, error)) from error
 

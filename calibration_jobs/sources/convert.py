@@ -19,6 +19,7 @@ from .export import ScoresOnly, export_onnx, run_module
 from .graph import SplitModel, split_model
 from .matching import agree, find_taps
 from .network import Network, model_name, settle_classes, versions
+from .outputs import with_one_output
 from .settings import settle_preprocessing
 from .torch_source import TorchSource
 
@@ -30,16 +31,21 @@ CLOSINGS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def convert(source: TorchSource, given: dict[str, Any]) -> Network:
+def convert(source: TorchSource, given: dict[str, Any], class_count: int | None = None) -> Network:
+    """`class_count` is a hint, for a network that returns several tensors."""
     channels = input_channels(source.module)
     if source.architecture is None and channels not in (1, 3):
         channels = None  # in unknown code, the first convolution listed need not see the image
-    title = source.checkpoint.name if source.checkpoint and not source.classes else source.title
+    title = (
+        source.title if source.preprocessing or not source.checkpoint else source.checkpoint.name
+    )
     preprocessing, notes = settle_preprocessing(
         title, declared=source.preprocessing, given=given, channels=channels
     )
-    network = ScoresOnly(source.module)
     probes = probe_images(preprocessing)
+    hint = len(source.classes.names) if source.classes else class_count
+    source = with_one_output(source, probes, hint)
+    network = ScoresOnly(source.module)
     outputs = run_module(network, probes)
     split = split_model(export_onnx(network, preprocessing.shape), shape=preprocessing.shape)
     backbone = Backbone(split.onnx)
@@ -47,7 +53,8 @@ def convert(source: TorchSource, given: dict[str, Any]) -> Network:
     _verify(source.title, split, activations, outputs)
 
     weights = serialise_weights(source.module)
-    if source.architecture is not None:
+    # Only the graph is tied to one image a call.
+    if source.architecture is not None and not split.one_image_a_call:
         if taps := find_taps(source.module, probes, activations, split.stage_shapes):
             backbone = Backbone(split.onnx, Recipe(source.architecture, *taps).to_json(), weights)
         else:
@@ -60,7 +67,7 @@ def convert(source: TorchSource, given: dict[str, Any]) -> Network:
         classes=classes,
         name=model_name(source.name),
         provenance=_provenance(source, weights),
-        notes=(*source.notes, *notes, class_note),
+        notes=(*source.notes, *notes, *split.notes, class_note),
     )
 
 

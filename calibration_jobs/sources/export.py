@@ -29,29 +29,40 @@ class ScoresOnly(nn.Module):
         return scores_in(self.network(pixels))
 
 
-def scores_in(output: Any) -> torch.Tensor:
-    if isinstance(output, torch.Tensor):
-        return output
-    if isinstance(output, Mapping):
-        named = [key for key in ("logits", "logit", "out", "output") if key in output]
-        if named or len(output) == 1:
-            return scores_in(output[(named or list(output))[0]])
-    elif hasattr(output, "logits"):
-        return scores_in(output.logits)
-    elif isinstance(output, tuple | list) and output:
-        return scores_in(output[0])
+def scores_in(output: Any, width: int | None = None) -> torch.Tensor:
+    """Of several tensors, the first with rows of `width`, or else the first."""
+    tensors = tensors_in(output)
+    return next((each for each in tensors if width and each.shape[1:] == (width,)), tensors[0])
+
+
+def tensors_in(output: Any) -> list[torch.Tensor]:
+    """Those that may be the logits: one where the output names them, and never none."""
+    if tensors := _tensors(output):
+        return tensors
     keys = f" with the keys {', '.join(map(str, output))}" if isinstance(output, Mapping) else ""
     raise ModelError(
         f"The network returns a {type(output).__name__}{keys}, in which no logits can be found. "
-        'Return them as a tensor, first in a tuple, or under the name "logits".'
+        'Return them as a tensor, in a tuple, or under the name "logits".'
     )
 
 
-def run_module(network: ScoresOnly, pixels: np.ndarray) -> np.ndarray:
-    """The network's outputs, a row for each image."""
+def _tensors(output: Any) -> list[torch.Tensor]:
+    if isinstance(output, torch.Tensor):
+        return [output]
+    if isinstance(output, Mapping):
+        named = [key for key in ("logits", "logit", "out", "output") if key in output]
+        return _tensors(output[(named or list(output))[0]]) if named or len(output) == 1 else []
+    if hasattr(output, "logits"):
+        return _tensors(output.logits)
+    if isinstance(output, tuple | list):
+        return [tensor for item in output for tensor in _tensors(item)]
+    return []
+
+
+def call_module(network: nn.Module, pixels: np.ndarray) -> Any:
     try:
         with quiet(), torch.no_grad():
-            scores = network(torch.tensor(pixels))
+            return network(torch.tensor(pixels))
     except ModelError:
         raise
     except Exception as error:  # the user's code may raise anything
@@ -60,6 +71,11 @@ def run_module(network: ScoresOnly, pixels: np.ndarray) -> np.ndarray:
             f"The network failed on {size} images with {located(error)}. "
             "Check that --size is the size it was trained on."
         ) from error
+
+
+def run_module(network: ScoresOnly, pixels: np.ndarray) -> np.ndarray:
+    """The network's outputs, a row for each image."""
+    scores = call_module(network, pixels)
     if scores.ndim == 0 or len(scores) != len(pixels):
         raise ModelError(
             f"For {len(pixels)} images the network gives a tensor of shape {tuple(scores.shape)}. "
@@ -71,20 +87,24 @@ def run_module(network: ScoresOnly, pixels: np.ndarray) -> np.ndarray:
 
 
 def export_onnx(network: ScoresOnly, shape: tuple[int, int, int]) -> onnx.ModelProto:
-    content: Any = io.BytesIO()
     # A TorchScript program cannot be traced from inside a wrapper, but exports by itself.
     is_script = isinstance(network.network, torch.jit.ScriptModule)
+    return export_outputs(network.network if is_script else network, shape, ["scores"])
+
+
+def export_outputs(network: nn.Module, shape: tuple[int, ...], names: list[str]) -> onnx.ModelProto:
+    content: Any = io.BytesIO()
     # On a failure the exporter prints the whole graph from C++, whatever `verbose` says.
     no_graph_dump = mock.patch("torch._C._jit_onnx_log", create=True)
     try:
         with quiet(), no_graph_dump:
             torch.onnx.export(
-                network.network if is_script else network,
+                network,
                 (torch.zeros(2, *shape),),  # traced with one image, the batch axis may stay 1
                 content,
                 input_names=["images"],
-                output_names=["scores"],
-                dynamic_axes={"images": {0: "batch"}, "scores": {0: "batch"}},
+                output_names=names,
+                dynamic_axes={name: {0: "batch"} for name in ("images", *names)},
                 opset_version=OPSET,
                 dynamo=False,  # many times quicker, and needs no further package
             )

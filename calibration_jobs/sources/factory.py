@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.export import ExportedProgram
 
 from ...models.errors import ModelError
-from .checkpoint import load_checkpoint
-from .suggestions import did_you_mean, similar_sources
+from .checkpoint import with_checkpoint
+from .suggestions import did_you_mean, exported_program, similar_sources
 from .torch_source import TorchSource, located
 
 # Stands in as the package of a file that is in none, so that its relative imports work.
@@ -37,10 +38,11 @@ def open_factory(source: str, weights: Path | None) -> Iterator[TorchSource]:
         title, name = source, attribute
     with _importable(folders):
         network = _build(title, _find(module_name, attribute))
-        notes = (f"No --weights were given, so the weights are those that {title} loads.",)
-        if weights is not None:
-            notes = load_checkpoint(network, weights)
-        yield TorchSource(network, title=title, name=name, checkpoint=weights, notes=notes)
+        if weights is None:
+            note = f"No --weights were given, so the weights are those that {title} loads."
+            yield TorchSource(network, title=title, name=name, notes=(note,))
+        else:
+            yield with_checkpoint(TorchSource(network, title=title, name=name), weights)
 
 
 def _locate(file: Path) -> tuple[str, list[Path]]:
@@ -118,7 +120,7 @@ def _no_such_module(name: str, attribute: str) -> str:
 
 def _build(title: str, factory: Any) -> nn.Module:
     network = factory
-    if callable(factory) and not isinstance(factory, nn.Module):
+    if callable(factory) and not isinstance(factory, nn.Module | ExportedProgram):
         try:
             inspect.signature(factory).bind()
         except (TypeError, ValueError) as error:
@@ -130,8 +132,16 @@ def _build(title: str, factory: Any) -> nn.Module:
             network = factory()
         except (Exception, SystemExit) as error:
             raise ModelError(f"{title} failed with {located(error)}.") from error
+    if isinstance(network, ExportedProgram):
+        raise ModelError(exported_program(f"{title} gives"))
     if not isinstance(network, nn.Module):
         raise ModelError(f"{title} gives a {type(network).__name__}. Return a torch.nn.Module.")
+    try:
+        network.eval()
+    except NotImplementedError as error:  # as such a program's module() does, at any depth
+        raise ModelError(exported_program(f"{title} gives")) from error
+    except Exception as error:
+        raise ModelError(f"eval() of {title} failed with {located(error)}.") from error
     # Neither torch.compile's wrapper nor DataParallel can be exported.
     network = getattr(network, "_orig_mod", network)
     return network.module if isinstance(network, nn.DataParallel) else network

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,7 +14,7 @@ from ...models.errors import ModelError, SettingsError
 from ...models.extras import require
 from ...models.preprocessing import build_preprocessing
 from ..data import ClassList
-from .checkpoint import load_checkpoint
+from .checkpoint import with_checkpoint
 from .imagenet import classes_from_labels
 from .quiet import quiet
 from .torch_source import TorchSource, summary
@@ -31,24 +32,11 @@ def open_huggingface(place: str, weights: Path | None) -> TorchSource:
         title, name = f"hf:{place}", place.rpartition("/")[2]
     with quiet(), _no_progress_bars(transformers):
         module = _load_model(transformers, place, pretrained=weights is None)
+        source = TorchSource(module, title=title, name=name, libraries=("transformers",))
         if weights is not None:
-            preprocessing, classes, notes = {}, None, load_checkpoint(module, weights)
-        else:
-            preprocessing, classes, notes = (
-                _preprocessing(transformers, place),
-                _classes(module),
-                (),
-            )
-    return TorchSource(
-        module,
-        title=title,
-        name=name,
-        libraries=("transformers",),
-        checkpoint=weights,
-        preprocessing=preprocessing,
-        classes=classes,
-        notes=notes,
-    )
+            return with_checkpoint(source, weights)
+        preprocessing = _preprocessing(transformers, place)
+        return replace(source, preprocessing=preprocessing, classes=_classes(module))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +12,14 @@ from ...models.extras import require
 from ...models.networks import ARCHITECTURES, CHECKPOINT_FILE, DESCRIPTION_FILE
 from .network import Network
 from .onnx_file import load_onnx
-from .suggestions import similar_sources
+from .suggestions import exported_program, similar_sources
 
 if TYPE_CHECKING:
     from .torch_source import TorchSource
 
 LIBRARIES = ("timm", "torchvision", "hf")
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".tar", ".pkl")
-FOREIGN_SUFFIXES = (".h5", ".keras", ".pb", ".tflite", ".engine", ".plan", ".mlmodel", ".pt2")
+FOREIGN_SUFFIXES = (".h5", ".keras", ".pb", ".tflite", ".engine", ".plan", ".mlmodel")
 FACTORY = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 FORMS = (
     "A model is one of: timm:NAME, torchvision:NAME, hf:REPOSITORY, file.py:factory, a trained "
@@ -27,9 +28,16 @@ FORMS = (
 
 
 def load_network(
-    source: str, *, weights: Path | None = None, preprocessing: dict[str, Any] | None = None
+    source: str,
+    *,
+    weights: Path | None = None,
+    preprocessing: dict[str, Any] | None = None,
+    class_count: int | None = None,
 ) -> Network:
-    """Read `source`. The settings in `preprocessing` overrule those that it declares."""
+    """Read `source`. The settings in `preprocessing` overrule those that it declares.
+
+    `class_count` is a hint, by which the logits are told from a network's other outputs.
+    """
     settings = preprocessing or {}
     kind, name = _classify(source)
     weights = _checked_weights(source, kind, weights)
@@ -38,12 +46,13 @@ def load_network(
 
     require("torch", extra="torch", purpose=f"The model {source}")
     from .convert import convert
-    from .trained import load_trained
+    from .trained import described_by_folder, load_trained
 
     if kind == "folder":
         return load_trained(Path(name), settings)
     with open_torch_source(source, weights) as opened:
-        return convert(opened, settings)
+        named = replace(opened, classes=described_by_folder(opened).classes)
+        return convert(named, settings, class_count)
 
 
 @contextmanager
@@ -80,6 +89,8 @@ def _checked_weights(source: str, kind: str, weights: Path | None) -> Path | Non
         raise SettingsError(f"{source} holds its own weights. Leave out --weights.")
     if not weights.is_file():
         raise ModelError(f"There is no file {weights}. Pass a checkpoint file to --weights.")
+    if weights.suffix.lower() == ".pt2":
+        raise ModelError(exported_program(f"{weights.name} is"))
     return weights
 
 
@@ -106,6 +117,8 @@ def _file_kind(path: Path) -> str:
     suffix = path.suffix.lower()
     if suffix == ".py":
         raise ModelError(f"Name the function that builds the network: --model {path}:FUNCTION")
+    if suffix == ".pt2":
+        raise ModelError(exported_program(f"{path.name} is"))
     if suffix in FOREIGN_SUFFIXES:
         raise ModelError(f"{suffix} files cannot be read. Export {path.name} to ONNX first.")
     return "checkpoint" if suffix in CHECKPOINT_SUFFIXES else "onnx"

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from ...models.backbone import Backbone
 from ...models.errors import SettingsError
 from ...models.preprocessing import Preprocessing
 from ..data import ClassList
-from .graph import InputLayout, declared_classes, input_layout, read_onnx, split_model
+from .graph import declared_classes, input_layout, read_onnx, split_model
+from .image_metadata import ImageMetadata
 from .network import Network, model_name, settle_classes, versions
 from .settings import settle_preprocessing
 
@@ -19,7 +21,7 @@ def load_onnx(path: Path, given: dict[str, Any]) -> Network:
     model = read_onnx(path)
     # The whole model, so that weights in a side file count too.
     digest = hashlib.sha256(model.SerializeToString()).hexdigest()
-    preprocessing, notes = _preprocessing(path.name, input_layout(model), given)
+    preprocessing, notes = _preprocessing(path.name, model, given)
     names = declared_classes(model)
     split = split_model(model, shape=preprocessing.shape)
     classes, class_note = settle_classes(
@@ -32,15 +34,17 @@ def load_onnx(path: Path, given: dict[str, Any]) -> Network:
         classes=classes,
         name=model_name(path.stem),
         provenance={"source": path.name, "weights_sha256": digest, **versions()},
-        notes=(*notes, class_note),
+        notes=(*notes, *split.notes, class_note),
     )
 
 
 def _preprocessing(
-    title: str, layout: InputLayout, given: dict[str, Any]
+    title: str, model: onnx.ModelProto, given: dict[str, Any]
 ) -> tuple[Preprocessing, list[str]]:
+    layout = input_layout(model)
+    metadata = ImageMetadata.read(title, model, layout)
     size = (layout.height, layout.width)
-    declared: dict[str, Any] = {} if None in size else {"size": size}
+    declared = metadata.settings | ({} if None in size else {"size": size})
     takes_bytes = layout.dtype == np.uint8
     if takes_bytes:
         declared |= {"mean": 0, "std": 1}  # the backbone turns 0–1 back into bytes
@@ -57,4 +61,5 @@ def _preprocessing(
         raise SettingsError(
             f"{title} takes uint8 pixels and normalises them itself. Leave out --mean and --std."
         )
-    return preprocessing, notes
+    metadata.check(preprocessing)
+    return preprocessing, [*notes, *metadata.notes]

@@ -39,3 +39,11 @@ def similar_sources(source: str) -> str:
 def _offer(names: Iterable[str]) -> str:
     choice = " or ".join(names)
     return f" Did you mean {choice}?" if choice else ""
+
+
+def exported_program(subject: str) -> str:
+    return (
+        f"{subject} an exported program (torch.export), whose mode and input sizes are fixed. "
+        "Use the module that it was exported from. Or export it to ONNX and fit that file: "
+        'pip install onnxscript, then torch.onnx.export(torch.export.load(FILE), f="model.onnx").'
+    )

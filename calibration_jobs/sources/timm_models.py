@@ -9,7 +9,7 @@ from ...models.errors import ModelError
 from ...models.extras import require
 from ...models.networks.recipe import PLAIN_NAME, Architecture
 from ..data import ClassList
-from .checkpoint import load_checkpoint
+from .checkpoint import with_checkpoint
 from .imagenet import imagenet_classes
 from .quiet import quiet
 from .suggestions import did_you_mean
@@ -21,16 +21,14 @@ def open_timm(name: str, weights: Path | None) -> TorchSource:
     _check_name(timm, name, pretrained=weights is None)
     if weights is not None:
         architecture = Architecture("timm", name)
-        module = architecture.build()
-        return TorchSource(
-            module,
+        source = TorchSource(
+            architecture.build(),
             title=f"timm:{name}",
             name=name.partition(".")[0],
             libraries=("timm",),
-            checkpoint=weights,
             architecture=architecture,
-            notes=load_checkpoint(module, weights),
         )
+        return with_checkpoint(source, weights)
 
     notes = ()
     if "." not in name and (tag := timm.models.get_pretrained_cfg(name).tag):

@@ -9,7 +9,7 @@ from typing import Any
 from ...models.errors import ModelError
 from ...models.extras import require
 from ...models.networks.recipe import Architecture
-from .checkpoint import load_checkpoint, require_safe_torch
+from .checkpoint import require_safe_torch, with_checkpoint
 from .imagenet import classes_from_labels
 from .quiet import quiet
 from .suggestions import did_you_mean
@@ -33,16 +33,14 @@ def open_torchvision(text: str, weights: Path | None) -> TorchSource:
                 f"A checkpoint of {name} does not record its transform_input setting. "
                 "Build the network in a function of your own and pass --model file.py:factory."
             )
-        module = architecture.build()
-        return TorchSource(
-            module,
+        source = TorchSource(
+            architecture.build(),
             title=f"torchvision:{name}",
             name=name,
             libraries=("torchvision",),
-            checkpoint=weights,
             architecture=architecture,
-            notes=load_checkpoint(module, weights),
         )
+        return with_checkpoint(source, weights)
 
     published = _published_weights(models, name, tag)
     title = f"torchvision:{name}.{published.name}"

@@ -68,5 +68,6 @@ class Classifier(nn.Module):
         outputs: list[Tensor] = []
         # A copy, since the next layer may work in place.
         with self.head.register_forward_hook(lambda *call: outputs.append(call[-1].clone())):
-            scores = scores_in(self.network(inputs))
+            # Some networks return more while they train than the one tensor that was chosen.
+            scores = scores_in(self.network(inputs), len(self.head.weight))
         return outputs[-1].reshape(len(inputs), -1), scores.reshape(len(inputs), -1)

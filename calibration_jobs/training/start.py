@@ -24,6 +24,7 @@ from ..sources.convert import convert, probe_images
 from ..sources.export import ScoresOnly, export_onnx, run_module
 from ..sources.load import open_torch_source
 from ..sources.matching import agree
+from ..sources.outputs import with_one_output
 from ..sources.settings import settle_preprocessing
 from ..sources.torch_source import TorchSource, located
 from ..sources.trained import described_by_folder
@@ -71,10 +72,13 @@ class Start:
 
     def _suit_head(self, classifier: Classifier) -> None:
         title, count = self.source.title, len(self.classes.names)
-        rows = _positions(self.classes, self.source.classes)
+        offered = self.source.classes
+        if offered is not None and len(offered.names) != classifier.class_count:
+            offered = None  # A checkpoint may keep the names of an earlier last layer.
+        rows = _positions(self.classes, offered)
         if classifier.class_count == count and rows == list(range(count)):
             return
-        if classifier.class_count == count and self.source.classes is None:
+        if classifier.class_count == count and offered is None:
             if self.pretrained:
                 log.info("Keeping the last layer. If its order of classes differs, give --classes.")
         elif rows and len(classifier.head.weight) > 1:
@@ -175,4 +179,9 @@ def open_start(
             given=given,
             channels=channels if channels in (1, 3) else None,
         )
+        told = len(source.notes)
+        hint = len((source.classes or classes).names)
+        source = with_one_output(source, probe_images(preprocessing), hint)
+        for note in source.notes[told:]:
+            log.info("%s", note)
         yield Start(source, preprocessing, classes, pretrained, () if pretrained else unmeasured)

@@ -11,6 +11,8 @@ from onnx import helper, numpy_helper
 from ....models.engines.onnx_runtime import open_session
 from ....models.errors import ModelError
 
+OWN_PREFIX = "laplace_serve/"
+
 
 class Dataflow:
     def __init__(self, model: onnx.ModelProto) -> None:
@@ -82,7 +84,7 @@ class Additions:
     """New nodes for a graph, with names that cannot clash with its own."""
 
     def __init__(self, prefix: str) -> None:
-        self._prefix = f"laplace_serve/{prefix}"
+        self._prefix = OWN_PREFIX + prefix
         self.nodes: list[onnx.NodeProto] = []
 
     def add(self, op_type: str, *inputs: str, output: str = "", **attributes: Any) -> str:

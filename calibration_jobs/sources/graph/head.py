@@ -32,6 +32,16 @@ class Head:
 
 
 def find_head(flow: Dataflow) -> Head:
+    heads, faults = heads_behind_outputs(flow)
+    if not (heads := last_of(flow, heads)):
+        raise faults[0] if faults else ModelError("The model has no output. Export it again.")
+    head = _only_classifier(heads)
+    _check_single_label(head)
+    return head
+
+
+def heads_behind_outputs(flow: Dataflow) -> tuple[list[Head], list[ModelError]]:
+    """The linear layer of each output that has one, and why each of the others has none."""
     heads: list[Head] = []
     faults: list[ModelError] = []
     for output in flow.outputs:
@@ -39,14 +49,13 @@ def find_head(flow: Dataflow) -> Head:
             heads.append(_head_behind(flow, output))
         except ModelError as fault:
             faults.append(fault)
-    # An embedding may come out of a linear layer too, but not out of the last one.
+    return heads, faults
+
+
+def last_of(flow: Dataflow, heads: list[Head]) -> list[Head]:
+    """An embedding may come out of a linear layer too, but not out of the last one."""
     hidden = _tensors_before_a_layer(flow)
-    heads = [head for head in heads if head.linear.output[0] not in hidden]
-    if not heads:
-        raise faults[0] if faults else ModelError("The model has no output. Export it again.")
-    head = _only_classifier(heads)
-    _check_single_label(head)
-    return head
+    return [head for head in heads if head.linear.output[0] not in hidden]
 
 
 def _head_behind(flow: Dataflow, output: str) -> Head:
@@ -127,6 +136,16 @@ def _check_single_label(head: Head) -> None:
         )
 
 
+def _follows_a_linear_layer(flow: Dataflow, node: onnx.NodeProto) -> bool:
+    """With at most a bias, batch norm or other steps of one input between them."""
+    while not _is_layer(node) and len(inputs := set(flow.varying_inputs(node))) == 1:
+        if (before := flow.producer.get(inputs.pop())) is None:
+            return False
+        if _is_layer(node := before):
+            return read_linear(flow, node) is not None
+    return False
+
+
 def _no_head(flow: Dataflow, output: str, obstacle: onnx.NodeProto | None) -> ModelError:
     for node in reversed(flow.varying_nodes(output)):
         if _QUANTISED_OP.search(node.op_type):
@@ -137,6 +156,15 @@ def _no_head(flow: Dataflow, output: str, obstacle: onnx.NodeProto | None) -> Mo
             )
         if _is_layer(node):
             break
+    if obstacle and _follows_a_linear_layer(flow, obstacle):
+        step = obstacle.op_type
+        return ModelError(
+            f"The model's output {output!r} comes from {step}, which follows its last linear "
+            "layer, as ReLU does in SqueezeNet. So its scores are not linear in any features, and "
+            f"the Laplace approximation needs that. If the {step} only rescales finished logits, "
+            "leave it out. Otherwise fine-tune the network with pooling and then a linear layer "
+            "as its last steps."
+        )
     source = f"comes from {obstacle.op_type}" if obstacle else "is not computed"
     return ModelError(
         f"The model's output {output!r} {source}, not from a last linear layer (Gemm, MatMul or "

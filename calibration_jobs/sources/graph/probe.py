@@ -31,8 +31,12 @@ def run_probe(
     *,
     values: Sequence[str],
     shapes: Sequence[str],
+    alone: bool = False,
 ) -> Probe:
-    """Shapes are measured, as inference loses them at the first computed Pad or Reshape."""
+    """Shapes are measured, as inference loses them at the first computed Pad or Reshape.
+
+    With `alone`, each batch is filled with copies of one image.
+    """
     new = Additions("probe")
     names = [new.add("Identity", name) for name in values]
     names += [new.add("Shape", name) for name in shapes]
@@ -47,10 +51,12 @@ def run_probe(
     failure = None
     # A batch axis may be declared free while the graph works for one image only.
     for batch in [layout.batch] if layout.batch else [2, 1]:
-        run_count = -(-_IMAGE_COUNT // batch)
-        pixels = _images(run_count * batch, shape)
+        copies = batch if alone else 1
+        run_count = -(-_IMAGE_COUNT * copies // batch)
+        pixels = _images(run_count * batch // copies, shape)
+        pieces = np.split(pixels.repeat(copies, axis=0), run_count)
         try:
-            runs = [session.run(names, {INPUT: piece}) for piece in np.split(pixels, run_count)]
+            runs = [session.run(names, {INPUT: piece}) for piece in pieces]
             rows = {
                 name: np.concatenate([np.reshape(np.asarray(run[i]), (batch, -1)) for run in runs])
                 for i, name in enumerate(values)
@@ -59,6 +65,7 @@ def run_probe(
             failure = error
             continue
         sizes = [tuple(np.asarray(size).tolist()) for size in runs[0][len(values) :]]
+        rows = {name: each[::copies] for name, each in rows.items()}
         return Probe(batch, pixels, rows, dict(zip(shapes, sizes, strict=True)))
     raise ModelError(
         f"The model does not run on images of {'×'.join(map(str, shape))} (channels × height × "

@@ -1,10 +1,7 @@
 """ONNX files, and what their metadata declares."""
 
-import ast
-import json
 import os
 from pathlib import Path
-from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -12,10 +9,10 @@ from onnx import external_data_helper
 from onnx.checker import ValidationError
 
 from ....models.errors import ModelError
+from ..class_names import recorded_classes
 from .dataflow import graphs_within
 
 MAX_BYTES = 2**31 - 1  # protobuf's limit on one message
-_CLASS_KEYS = ("names", "classes", "class_names", "labels", "class_labels", "id2label")
 
 
 def read_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
@@ -97,29 +94,4 @@ def _refuse_lfs_pointer(path: Path) -> None:
 
 def declared_classes(model: onnx.ModelProto) -> list[str] | None:
     """The class names in the model's metadata, in the order of its outputs."""
-    metadata = {entry.key.lower(): entry.value for entry in model.metadata_props}
-    declared = (_class_list(_parse(metadata[key])) for key in _CLASS_KEYS if key in metadata)
-    return next(filter(None, declared), None)
-
-
-def _parse(text: str) -> Any:
-    # Ultralytics writes a Python dict; others write JSON, lines or a comma-separated list.
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError):
-            continue
-    text = text.strip()
-    if text.startswith(("{", "[")):
-        return None
-    names = [name.strip() for name in text.split("\n" if "\n" in text else ",")]
-    return names if len(names) > 1 else None
-
-
-def _class_list(value: Any) -> list[str] | None:
-    if isinstance(value, dict):
-        by_index = {str(index): name for index, name in value.items()}
-        value = [by_index.get(str(index)) for index in range(len(value))]
-    if isinstance(value, list | tuple) and all(isinstance(name, str | int) for name in value):
-        return [str(name) for name in value]
-    return None
+    return recorded_classes({entry.key: entry.value for entry in model.metadata_props})

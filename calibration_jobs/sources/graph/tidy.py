@@ -5,11 +5,12 @@ from onnx import inliner, version_converter
 
 from ....models.backbone import FEATURES, INPUT, STAGES
 from ....models.errors import ModelError
-from .dataflow import graphs_within, opset_of
+from .dataflow import OWN_PREFIX, graphs_within, opset_of
 from .inputs import image_input
 
 _OLDEST_OPSET = 7  # that ONNX Runtime runs
 _OLDEST_IR_VERSION = 4  # before it, every initializer had to be an input
+_MOVED = "source/"
 
 
 def tidied(source: onnx.ModelProto) -> onnx.ModelProto:
@@ -24,7 +25,8 @@ def tidied(source: onnx.ModelProto) -> onnx.ModelProto:
     for graph in graphs_within(model.graph):
         # Recorded shapes repeat the batch size of the export.
         del graph.value_info[:]
-        for value in (*graph.input, *graph.output, *graph.initializer):
+        sparse = (tensor.values for tensor in graph.sparse_initializer)
+        for value in (*graph.input, *graph.output, *graph.initializer, *sparse):
             value.name = _unreserved(value.name)
             _drop_notes(value)
         for node in graph.node:
@@ -47,7 +49,9 @@ def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _unreserved(name: str) -> str:
-    return f"source/{name}" if name in (INPUT, FEATURES, STAGES) else name
+    # A name that already has the prefix gets it again, so that no two become one.
+    is_taken = name in (INPUT, FEATURES, STAGES) or name.startswith((OWN_PREFIX, _MOVED))
+    return _MOVED + name if is_taken else name
 
 
 def _drop_notes(part: onnx.NodeProto | onnx.ValueInfoProto | onnx.TensorProto) -> None:

@@ -172,3 +172,31 @@ def test_a_saturated_softmax_does_not_hide_a_wrong_layer(build, pixels, run_sour
     monkeypatch.setattr(head_module, "read_linear", misread)
     with pytest.raises(ModelError, match="does not reproduce"):
         split_model(model, SHAPE)
+
+
+@pytest.mark.parametrize("between", ["b = Identity(c)", "b = Add(c, w5x1x1)"])
+def test_an_activation_between_the_last_layer_and_the_pooling_is_explained(between, build):
+    head = f"c = Conv(maps, w5x6x1x1)  {between}  r = Relu(b)  y = GlobalAveragePool(r)"
+    with pytest.raises(ModelError, match=r"Relu, which follows.*not linear.*pooling and then"):
+        split_model(build(head), SHAPE)
+
+
+def test_tensors_may_have_the_names_that_the_split_gives_its_own(
+    build, pixels, run_source, run_split
+):
+    names = {
+        "x": "pixels",
+        "c1": "source/pixels",
+        "early": "laplace_serve/features/0",
+        "c2": "source/laplace_serve/features/0",
+        "maps": "laplace_serve/probe/0",
+        "w5": "laplace_serve/stages/0",
+    }
+    model = build()
+    for value in (*model.graph.input, *model.graph.initializer):
+        value.name = names.get(value.name, value.name)
+    for node in model.graph.node:
+        for side in (node.input, node.output):
+            side[:] = [names.get(name, name) for name in side]
+    logits, _ = run_split(split_model(model, SHAPE), pixels)
+    assert_allclose(logits, run_source(build(), pixels), atol=1e-4)

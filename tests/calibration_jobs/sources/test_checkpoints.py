@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from laplace_serve.calibration_jobs.sources import load_network
-from laplace_serve.calibration_jobs.sources.checkpoint import load_checkpoint
+from laplace_serve.calibration_jobs.sources.checkpoint import load_checkpoint, read_checkpoint
 from laplace_serve.models.engines import open_engine
 from laplace_serve.models.errors import ModelError, SettingsError
 from laplace_serve.models.networks import build_network
@@ -177,3 +177,49 @@ def test_the_published_resnet20_is_recognised_and_accurate(real_data):
     features = open_engine(network.backbone, device="cpu", threads=1).run(pixels).features
     assert network.name == "resnet20"
     assert np.mean(network.last_layer.logits(features).argmax(axis=1) == labels) > 0.87
+
+
+@pytest.mark.parametrize(
+    ("extras", "names"),
+    [
+        ({"class_to_idx": {"ant": 1, "bee": 0}}, ("bee", "ant")),
+        ({"class_to_idx": {"1": 1, "10": 0}}, ("10", "1")),
+        ({"classes": ["ant", "bee"], "idx_to_class": {1: "ant", 0: "bee"}}, ("bee", "ant")),
+        ({"classes": 2, "class_names": ("bee", "ant")}, ("bee", "ant")),
+        ({"meta": {"CLASSES": ["bee", "ant"]}}, ("bee", "ant")),
+        ({"meta": {"dataset_meta": {"classes": ["bee", "ant"]}}}, ("bee", "ant")),
+        ({"config": {"label2id": {"ant": "1", "bee": "0"}}}, ("bee", "ant")),
+        ({"classes": [0, 1]}, None),
+        ({"class_to_idx": {"ant": 0, "bee": 0}}, None),
+    ],
+)
+def test_class_names_are_read_beside_the_weights(saved, extras, names):
+    classes = read_checkpoint(saved({"model": nn.Linear(3, 2).state_dict()} | extras)).classes
+    assert (classes and classes.names) == names
+
+
+def test_class_names_are_read_from_safetensors_metadata(tmp_path):
+    path = tmp_path / "weights.safetensors"
+    metadata = {"id2label": '{"1": "ant", "0": "bee"}'}
+    safetensors.torch.save_file(nn.Linear(3, 2).state_dict(), path, metadata)
+    assert read_checkpoint(path).classes.names == ("bee", "ant")
+
+
+@pytest.mark.parametrize(
+    ("place", "content"),
+    [
+        ("model_ema", lambda raw, ema: {"model_ema": ema, "model": raw}),
+        ("ema", lambda raw, ema: {"model": raw, "ema": {"decay": 0.9, "shadow": [*ema.values()]}}),
+        ("ema", lambda raw, ema: {"state_dict": prefixed("ema.", ema) | prefixed("net.", raw)}),
+    ],
+)
+def test_raw_weights_are_used_beside_their_average_and_that_is_said(saved, place, content):
+    raw, average, network = (nn.Linear(3, 2) for _ in range(3))
+    notes = load_checkpoint(network, saved(content(raw.state_dict(), average.state_dict())))
+    assert torch.equal(network.weight, raw.weight)
+    assert f"raw weights are used, not their moving average (EMA) in {place}." in notes[-1]
+
+
+def test_a_layer_or_a_figure_named_ema_is_no_average(saved):
+    network = nn.ModuleDict({"ema": nn.Linear(3, 3), "head": nn.Linear(3, 2)})
+    assert load_checkpoint(network, saved({"model": network.state_dict(), "ema_loss": [0.3]})) == ()

@@ -160,3 +160,60 @@ def test_a_failed_export_is_one_line_and_prints_nothing(project, plain, capfd):
     with pytest.raises(ModelError, match=r"cannot be exported.*fft"):
         load_network("net.py:Net", preprocessing=plain)
     assert capfd.readouterr() == ("", "")
+
+
+def several(result):
+    """With a projection to 16 values beside the logits, and auxiliary logits."""
+    layers = "self.project, self.aux = nn.Linear(6, 16), nn.Linear(6, classes)\n        self.head ="
+    return NETWORK.format(result=result).replace("self.head =", layers)
+
+
+@pytest.mark.filterwarnings("ignore:.*(torch.jit|TorchScript)")
+@pytest.mark.parametrize(
+    ("result", "class_count", "factory"),
+    [
+        ("self.project(features), logits", 3, "Net"),
+        ("self.project(features), logits", 3, "traced"),
+        ("logits, self.project(features)", 3, "Net"),
+        ("features, logits", None, "Net"),
+        ("logits.argmax(1), [logits.sum(), None, logits]", None, "Net"),
+        ("features, logits, self.aux(features)", None, "Net"),
+        ("torch.fft.fft(features).real, logits", 3, "Net"),
+    ],
+)
+def test_the_logits_are_told_from_other_outputs(project, plain, result, class_count, factory):
+    code = (
+        several(result)
+        + "def traced(): return torch.jit.trace(Net().eval(), torch.ones(2,3,32,32))"
+    )
+    project({"net.py": code})
+    network = load_network(f"net.py:{factory}", preprocessing=plain, class_count=class_count)
+    own = {}
+    exec(code, own)
+    torch.manual_seed(0)
+    assert torch.equal(torch.tensor(network.last_layer.weight), own["Net"]().head.weight)
+    assert any("is taken as its logits" in note for note in network.notes)
+
+
+@pytest.mark.parametrize("class_count", [None, 5])
+def test_outputs_that_nothing_tells_apart_are_refused(project, plain, class_count):
+    project({"net.py": several("self.project(features), logits")})
+    with pytest.raises(ModelError, match=r"number 1 has 16, number 2 has 3.*--classes"):
+        load_network("net.py:Net", preprocessing=plain, class_count=class_count)
+
+
+def test_an_embedding_does_not_stand_in_for_logits_that_cannot_be_calibrated(project, plain):
+    project({"net.py": several("self.project(features), logits.relu()")})
+    with pytest.raises(ModelError, match="comes from Relu, which follows its last linear layer"):
+        load_network("net.py:Net", preprocessing=plain, class_count=3)
+
+
+def test_an_exported_program_is_refused_with_the_remedy(project, plain):
+    code = """
+program = torch.export.export(nn.Linear(2, 2), (torch.zeros(2),))
+def wrapped(): return nn.Sequential(program.module())
+"""
+    project({"net.py": NET + code, "model.pt2": ""})
+    for source in ("net.py:program", "net.py:wrapped", "model.pt2"):
+        with pytest.raises(ModelError, match=r"an exported program.*torch.onnx.export"):
+            load_network(source, preprocessing=plain)

@@ -130,3 +130,52 @@ load_network("timm:resnet18")
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stderr.strip().endswith('pip install ".[torch]"')
+
+
+def described(path, **entries):
+    model = onnx.load(path)
+    helper.set_model_props(model, {f"Image.{key}": value for key, value in entries.items()})
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("form", "span", "pixels", "settings", "fed"),
+    [
+        ("Bgr8", "NominalRange_0_255", TensorProto.FLOAT, {}, [255, 51, 0]),
+        ("Bgr8", "NominalRange_0_255", TensorProto.FLOAT, {"std": 0.00392156862}, [255, 51, 0]),
+        ("Bgr8", "NominalRange_0_255", TensorProto.FLOAT, {"mean": 0.2}, [204, 0, -51]),
+        ("Bgr8", "NominalRange_0_255", TensorProto.UINT8, {}, [255, 51, 0]),
+        ("RGB8", "normalized_0_1", TensorProto.FLOAT, {}, [0, 0.2, 1]),
+        ("Rgb8", "Normalized_0_1", TensorProto.FLOAT, {"mean": 0.5, "std": 0.25}, [-2, -1.2, 2]),
+        ("Rgb8", "Normalized_1_1", TensorProto.FLOAT, {}, [-1, -0.6, 1]),
+        ("Bgra8", "NominalRange_16_235", TensorProto.FLOAT, {}, [235, 59.8, 16]),
+    ],
+)
+def test_pixels_are_fed_as_the_metadata_says(write_model, form, span, pixels, settings, fed):
+    path = described(write_model(pixels=pixels), BitmapPixelFormat=form, NominalPixelRange=span)
+    network = load_network(path, preprocessing=settings)
+    image = network.preprocessing.prepare(np.full((8, 12, 3), (0, 51, 255), np.uint8))
+    features = open_engine(network.backbone, device="cpu").run(image[None]).features
+    np.testing.assert_allclose(features, [fed], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"channels": "rgb"}, "Bgr8, but channels is rgb. Set channels to bgr"),
+        (UNIT, "0_255, but --mean and --std give pixels from 0 to 1. Leave out"),
+        ({"mean": 0.45, "std": 0.22}, "0_255, but"),
+    ],
+)
+def test_settings_that_contradict_the_metadata_are_refused(write_model, settings, message):
+    entries = {"BitmapPixelFormat": "Bgr8", "NominalPixelRange": "NominalRange_0_255"}
+    with pytest.raises(SettingsError, match=message):
+        load_network(described(write_model(), **entries), preprocessing=settings)
+
+
+def test_metadata_that_cannot_be_followed_is_named(write_model):
+    entries = {"BitmapPixelFormat": "Gray8", "NominalPixelRange": "8", "ColorSpaceGamma": "Linear"}
+    notes = " ".join(load_network(described(write_model(), **entries), preprocessing=UNIT).notes)
+    for key, value in entries.items():
+        assert f"{key}={value}, which is not used" in notes

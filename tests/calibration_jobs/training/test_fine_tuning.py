@@ -141,3 +141,21 @@ def test_a_trained_folder_keeps_its_outputs_only_for_classes_that_it_knows(strip
     # At this rate the steps do nothing, so the new last layer must have started well.
     assert other[0]["val_accuracy"] > first[-1]["val_accuracy"] - 0.05
     assert other[0]["val_nll"] != pytest.approx(first[-1]["val_nll"], rel=1e-3)
+
+
+def test_the_logits_are_trained_and_not_an_embedding_before_them(stripes, fitted, tmp_path):
+    (tmp_path / "net.py").write_text("""
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 4, 5), nn.Tanh(), nn.MaxPool2d(6), nn.Flatten())
+        self.project, self.head = nn.Linear(16, 8), nn.Linear(8, 3)
+
+    def forward(self, pixels):
+        embedding = self.project(self.body(pixels))
+        return embedding, self.head(embedding)
+""")
+    history = train(f"{tmp_path / 'net.py'}:Net", **stripes, out=tmp_path / "run", epochs=1)
+    assert fitted(tmp_path / "run", history).classes == CLASSES
