@@ -16,12 +16,15 @@ _RULE = "A key is printable ASCII with no space, quote, comma or semicolon, and 
 _NOT_A_KEY = re.compile(
     r"""[\[<({*`]+ [$A-Za-z][\w.:-]* [\]>)}*`]+ | ```[a-z]* | (--+|__+) [A-Za-z]+ (--+|__+)
     | \$\{.*\} | \$\(\w+\) | \$[A-Z_]+ | %[A-Z_]+%  # a variable that was not filled in
-    | ([A-Z]+(_[A-Z0-9]+)+ | [A-Z]{1,14} | [A-Za-z][a-z_.-]{0,13} | .*(?i:key|token|secret)s?)=""",
+    | ([A-Z]+(_[A-Z0-9]+)+ | [A-Z]{1,14} | [A-Za-z][a-z_.-]{0,13}
+       | [A-Za-z_.-]*(key|Key|token|Token|secret|Secret)s?)=""",
     re.VERBOSE,
 )
 _WORD = r"(?:[A-Z]?[a-z]{1,15}+|[A-Z]{1,15}+)"
 _HEADING = re.compile(
-    rf"\W*(?:{_WORD}(?:[_./-]{_WORD}|(?:[A-Z][a-z]{{2,}})+)?|[A-Z][a-z]+[_-]?\d{{1,4}}|[\w.+-]+@[\w-]+\.[a-z.]+)\W*"
+    rf"""\W* ( {_WORD} ([_./-]{_WORD} | ([A-Z][a-z]{{2,}}){{1,2}})?  # staging, web-team, WebTeam
+    | [A-Z][a-z]+[_-]?\d{{1,4}} | [\w.+-]+@[\w-]+\.[a-z.]+ ) [^\w=]*  # Team2, an email address""",
+    re.VERBOSE,
 )
 _LONG_KEY = 16
 
