@@ -22,6 +22,8 @@ def classes_from_wordnet_lines(lines: list[str]) -> ClassList | None:
 
 
 def classes_from_lines(path: Path, lines: list[str]) -> ClassList:
+    if re.search(r".[\[{][^]}]*$|^[\[{][^]}]+$", lines[0]):  # "dict_keys(['cat'"
+        raise _unclear(path, f"{lines[0]!r:.60} looks like code, not like a name")
     if lines[0].endswith(":") and not any(line.endswith(":") for line in lines[1:]):
         lines = lines[1:] if len(lines[0]) > 1 else lines  # "Classes:"
     if all(map(_BULLET.match, lines)):
@@ -40,8 +42,9 @@ def _are_indexed(path: Path, matches: list[re.Match[str]], count: int) -> bool:
     """Whether the numbers are meant as indices, right or wrong, and not as part of the names."""
     numbers, names = [match["index"] for match in matches], [match["name"] for match in matches]
     repeats = len(names) - len(set(names))
-    if repeats >= len(names) / 2:  # "1 euro", "2 euro" and "grade 0", "grade 1"
-        return False
+    leads = matches[0].re is _INDEX_FIRST
+    if repeats >= len(names) / 2 and not (leads and matches[0]["mark"] == ": "):
+        return False  # "1 euro", "2 euro" and "grade 0", "grade 1"
     is_spaced = all(match["mark"].isspace() for match in matches)
     named = dict(zip(numbers, names, strict=True))
     if is_spaced and named.get("2") in (f"{named.get('1')}s", f"{named.get('1')}es"):
@@ -50,8 +53,7 @@ def _are_indexed(path: Path, matches: list[re.Match[str]], count: int) -> bool:
         # "0 cat", "2 dog" lacks a class, while "20 km/h", "5 t" and "4:3", "1:1" are names.
         are_small = sum(len(n) < 9 and int(n) <= count for n in numbers) > len(numbers) / 2
         return are_small and not repeats and not any(name[0].isdigit() for name in names)
-    leads_from_zero = matches[0].re is _INDEX_FIRST and "0" in numbers
-    if is_spaced and repeats > len(names) / 10 and not leads_from_zero:
+    if is_spaced and repeats > len(names) / 10 and not (leads and "0" in numbers):
         raise _unclear(
             path, f"the number in {matches[-1][0]!r} may be an index or part of the name"
         )

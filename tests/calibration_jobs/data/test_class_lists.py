@@ -104,6 +104,7 @@ def test_yaml_leaves_names_as_they_are_written(read, text):
 
 def test_an_index_with_a_colon_keeps_any_name_whole(read):
     assert read("0: 1 Stern\n1: 2 Sterne\n2: 3 Sterne\n").names[0] == "1 Stern"
+    assert read("0: crane\n1: crane\n").names == ("crane", "crane")
 
 
 @pytest.mark.parametrize(
@@ -187,6 +188,8 @@ def test_no_is_a_class_and_not_the_title_of_a_column_of_numbers(read, text):
         (".txt", "0 cat\n1 dog\nfish\n", "'fish' has no index"),
         (".txt", "1 Stern\n2 Sterne\n3 Sterne\n", "an index or part of the name"),
         (".txt", "healthy 0\nstage 1\nstage 2\n", "an index or part of the name"),
+        (".txt", "dict_keys(['cat', 'dog'])", "looks like code"),
+        (".txt", "names = [cat,\n dog]", "looks like code"),
         (".yaml", "names: [cat, dog\n", "not valid YAML"),
         pytest.param(".json", "[" * 5000, "not valid JSON", id="deep"),
         (".tsv", "cat\tKatze\ndog\tHund\n", "Add a header"),
