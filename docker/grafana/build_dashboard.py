@@ -96,7 +96,9 @@ def ood_rate() -> timeseries.Panel:
 
 def drift_alerts() -> stat.Panel:
     firing = f'ALERTS{{alertname=~"LaplaceServe.*Drift", alertstate="firing", {CHOSEN}}}'
-    steps = [Threshold(color="green"), Threshold(value=1, color="red")]
+    # With no value, Grafana takes the first step's colour, which must not say that all is well.
+    colors = {None: "text", 0: "green", 1: "red"}
+    steps = [Threshold(value=value, color=color) for value, color in colors.items()]
     return (
         stat.Panel()
         .title("Drift alerts firing")

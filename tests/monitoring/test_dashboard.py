@@ -108,6 +108,18 @@ def test_the_committed_dashboard_is_what_the_script_builds():
     assert runpy.run_path(str(GRAFANA / "build_dashboard.py"))["build"]() == COMMITTED
 
 
+def test_no_panel_shows_the_lack_of_data_in_a_colour_of_health():
+    """Grafana gives the text for no value the colour of the first threshold."""
+    steps = {
+        title: panel["fieldConfig"]["defaults"]["thresholds"]["steps"]
+        for title, panel in PANELS.items()
+        if panel["type"] in ("stat", "gauge", "bargauge")
+    }
+    assert {each[0]["color"] for each in steps.values()} == {"text"}
+    judged = [(step["value"], step["color"]) for step in steps["Drift alerts firing"][1:]]
+    assert judged == [(0, "green"), (1, "red")]
+
+
 def test_every_query_uses_the_provisioned_data_source():
     file = GRAFANA / "provisioning" / "datasources" / "prometheus.yml"
     (source,) = yaml.safe_load(file.read_text())["datasources"]
