@@ -13,13 +13,17 @@ from .pictures import check_pixel_count
 # Told a picture's width and height and the bytes that it needs. Returns once they are free.
 Reserve = Callable[[int, int, int], None]
 
+# Pillow allocates for these as it opens them, so only their size is known in time.
+WEBP = 22
 ICON = 24
 ANIMATED_PNG = 24
 GIF = 16
+
 BYTE_ARRAY = 13
 
 # What a decoder holds beside Pillow's image.
-_DECODERS = {"WEBP": 13, "AVIF": 16, "TIFF": 9, "PPM": 7, "BMP": 2}
+_DECODERS = {"AVIF": 16, "PPM": 7, "BMP": 2}
+_TIFF_PART = 9
 _JPEG_2000_SAMPLE = 7
 _JPEG_2000_BLOCK = 512
 
@@ -67,10 +71,14 @@ def of_jpeg_2000(image: Image.Image, data: bytes) -> float:
 
 def of_tiff(image: Image.Image) -> float:
     tags = getattr(image, "tag_v2", {})
-    tile = tags.get(ExifTags.Base.TileWidth, 0) * tags.get(ExifTags.Base.TileLength, 0)
-    # A tile is decoded whole, and may be larger than the picture.
-    overhang = max(tile / max(image.width * image.height, 1) - 1, 0)
-    return of_pillow(image) + _DECODERS["TIFF"] * overhang
+
+    def number(tag: ExifTags.Base) -> int:
+        return value if isinstance(value := tags.get(tag), int) else 0
+
+    tile = number(ExifTags.Base.TileWidth) * number(ExifTags.Base.TileLength)
+    strip = image.width * min(number(ExifTags.Base.RowsPerStrip) or image.height, image.height)
+    # Each is decoded whole, and a tile may be larger than the picture.
+    return of_pillow(image) + _TIFF_PART * (tile or strip) / max(image.width * image.height, 1)
 
 
 def of_heic(has_alpha: bool) -> float:

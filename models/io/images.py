@@ -119,12 +119,26 @@ def _decode(data: bytes, kind: str, gate: Gate, deep_colour: bool) -> Picture:
         raise EOFError("no end marker")
     if kind == "ICO":  # Pillow decodes an icon as it opens it, and its PNG may have any size.
         gate.admit(*_icon_size(data), costs.ICON)
+    if kind == "WebP":  # Pillow clears two canvases as it opens it.
+        gate.admit(*_webp_size(data), costs.WEBP)
     if kind == "GIF":  # Pillow may fill an animation's canvas as it opens it.
         width, height = struct.unpack_from("<HH", data, 6)
         gate.admit(width or 1, height or 1, costs.GIF)
     image = _open(data, kind)
     cost = costs.of_jpeg_2000(image, data) if kind == "JPEG 2000" else costs.of_pillow(image)
     return _load(image, gate, cost)
+
+
+def _webp_size(data: bytes) -> tuple[int, int]:
+    if data[12:16] == b"VP8X":
+        return 1 + int.from_bytes(data[24:27], "little"), 1 + int.from_bytes(data[27:30], "little")
+    if data[12:16] == b"VP8L":
+        bits = int.from_bytes(data[21:25], "little")
+        return 1 + (bits & 0x3FFF), 1 + (bits >> 14 & 0x3FFF)
+    if data[12:16] != b"VP8 ":
+        raise UnidentifiedImageError
+    width, height = struct.unpack_from("<HH", data, 26)
+    return width & 0x3FFF, height & 0x3FFF
 
 
 def _icon_size(data: bytes) -> tuple[int, int]:

@@ -1,11 +1,10 @@
 """One allowance of memory for all the pictures that are being decoded at once."""
 
-import ctypes
 import os
-import sys
 import threading
 import traceback
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -27,8 +26,10 @@ class _Line:
 class Budget:
     """First come, first served, but large pictures always leave room for an ordinary one."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, after_large: Callable[[], None] | None = None) -> None:
+        """`after_large` runs on a large picture's thread, before the next one gets its memory."""
         self.total = total
+        self._after_large = after_large
         self.ordinary = min(_ORDINARY_BYTES, total // 4)  # A picture that takes more is large.
         self.largest = total - self.ordinary
         self._changed = threading.Condition(threading.Lock())
@@ -51,8 +52,8 @@ class Budget:
 
     def give_back(self, claim: "Claim") -> None:
         line = self._line(claim)
-        if line is self._large:
-            trim_heap()  # or each thread would keep what its last large picture took
+        if line is self._large and self._after_large:
+            self._after_large()
         with self._changed:
             line.held -= claim.size
             self._wake()
@@ -133,9 +134,3 @@ def _limit_files(root: Path) -> list[Path]:
             mount, own = root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
             files += [mount / folder / name for folder in (own, *own.parents)]
     return files
-
-
-def trim_heap() -> None:
-    """glibc would keep what was freed, and a container's limit counts that too."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
