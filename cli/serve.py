@@ -107,6 +107,9 @@ def serve(
         str | None, _option("Of one request, also once unpacked.", "64MiB", _LIMITS, "SIZE")
     ] = None,
     max_pixels: Annotated[int | None, _option("Of one image.", "120000000", _LIMITS)] = None,
+    max_decode_bytes: Annotated[
+        str | None, _option("Of all images being decoded.", "half the memory", _LIMITS, "SIZE")
+    ] = None,
     max_batch_images: Annotated[int | None, _option("In one request.", "256", _LIMITS)] = None,
     max_queue_images: Annotated[
         int | None, _option("Of all requests in progress.", "1024", _LIMITS)

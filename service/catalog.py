@@ -5,11 +5,11 @@ import logging
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import ClassVar
 
 from ..models.errors import BundleError
 from ..models.predictor import Predictor
-from .errors import ServiceError, UnknownModelError, quoted
+from .errors import EngineDownError, ModelUnavailableError, UnknownModelError, quoted
+from .health import Health
 from .loading import release_memory
 from .rollout import Pins, Rollout
 from .settings import Settings
@@ -17,11 +17,7 @@ from .watcher import Watcher
 
 logger = logging.getLogger(__name__)
 
-
-class ModelUnavailableError(ServiceError):
-    code = "model_unavailable"
-    status = 503
-    headers: ClassVar = {"Retry-After": "2"}
+_MEND_SECONDS = 0.25
 
 
 class Models:
@@ -31,6 +27,7 @@ class Models:
         """Blocks until each model is loaded."""
         self._settings = settings
         self._watcher = Watcher(settings)
+        self.health = Health()
         self._pins = Pins(settings.max_pinned_versions)
         # One load at a time bounds the memory and the processors that loading takes.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="loader")
@@ -51,13 +48,29 @@ class Models:
         """The name and version of each serving or pinned predictor."""
         return {(each.name, each.version) for each in self} | self._pins.keys()
 
+    def errors(self, rollout: Rollout) -> list[str]:
+        """Why what should serve does not."""
+        serving = rollout.serving
+        down = [str(EngineDownError(serving))] if serving and self.health.is_down(serving) else []
+        return [*map(self.public, rollout.errors), *down]
+
+    def can_score(self, predictor: Predictor | None) -> bool:
+        return not (predictor is None or self.health.is_down(predictor) or self.health.is_hung())
+
+    def is_beyond_repair(self) -> bool:
+        """Whether only a restart can help. One model's fault must not take the others with it."""
+        lost = [self.health.is_lost(predictor) for predictor in self]
+        return self.health.is_hung() or (bool(lost) and all(lost))
+
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
         polling = asyncio.create_task(self._keep_polling())
+        mending = asyncio.create_task(self._keep_mending())
         try:
             yield
         finally:
             polling.cancel()
+            mending.cancel()
 
     async def find(self, name: str | None = None, version: str | None = None) -> Predictor:
         """As `get`, but loads a stored version that is not in memory."""
@@ -147,6 +160,13 @@ class Models:
                 await asyncio.wrap_future(self._thread.submit(self._poll))
             except Exception:
                 logger.exception("Looking for new bundles failed")
+
+    async def _keep_mending(self) -> None:
+        while True:
+            await asyncio.sleep(_MEND_SECONDS)
+            if self.health.due():
+                mend = self._thread.submit(self.health.mend, list(self), self._settings)
+                await asyncio.wrap_future(mend)
 
     def _poll(self) -> None:
         self._watcher.poll()

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+from ..models.io.memory import Budget
 from .admission import Admission
 from .capacity import Capacity, uses_gpu
 from .catalog import Models
+from .heap import trim_own_heap
 from .metrics import Metrics
 from .scheduler import Observer, Scheduler
 from .settings import Settings
@@ -22,6 +24,8 @@ class Core:
             Capacity.plan(settings, on_gpu=any(map(uses_gpu, models))),
             max_pixels=settings.max_pixels,
             observers=self.observers,
+            budget=Budget(settings.decode_limit, after_large=trim_own_heap),
+            health=models.health,
         )
         # From the signal to stop onwards. Requests are still answered, but /readyz fails.
         self.draining = False

@@ -40,7 +40,7 @@ class ModelDescription(BaseModel):
             engine=predictor.engine.name,
             device=str(predictor.engine.device),
             versions=models.versions(predictor.name),
-            load_errors=list(map(models.public, models.rollout(predictor.name).errors)),
+            load_errors=models.errors(models.rollout(predictor.name)),
             **predictor.manifest.model_dump(mode="json", include={"created", "validation"}),
         )
 
@@ -65,7 +65,7 @@ def add_description_routes(app: FastAPI, core: Core) -> None:
             if predictor := rollout.serving:
                 listed.models.append(ModelDescription.of(predictor, models))
             else:
-                errors = list(map(models.public, rollout.errors))
+                errors = models.errors(rollout)
                 listed.unavailable.append(UnavailableModel(name=rollout.name, load_errors=errors))
         return listed
 

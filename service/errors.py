@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import ClassVar
 
 from ..models.errors import ImageError, ImageTooLargeError, LaplaceServeError, SettingsError
+from ..models.predictor import Predictor
 
 
 class ServiceError(LaplaceServeError):
@@ -74,6 +75,21 @@ class ShuttingDownError(ServiceError):
 
     def __init__(self) -> None:
         super().__init__("The server is shutting down. Send the request again.")
+
+
+class ModelUnavailableError(ServiceError):
+    code = "model_unavailable"
+    status = 503
+    headers: ClassVar = {"Retry-After": "2"}
+
+
+class EngineDownError(ModelUnavailableError):
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__(
+            f"The engine of {predictor.name!r} {predictor.version} has failed on "
+            f"{predictor.engine.device}, and the server is reloading it. Retry in a moment. "
+            "If it lasts, check the device and restart the server."
+        )
 
 
 class DeadlineError(ServiceError):

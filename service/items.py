@@ -9,9 +9,12 @@ import numpy as np
 
 from ..models.choices import Reason
 from ..models.errors import ImageError, LaplaceServeError
+from ..models.io.memory import Claim
 from ..models.predictor import TOP_K, Predictor
 from ..models.results import Prediction
-from .errors import internal_error
+from .decoding import NotHereError
+from .errors import EngineDownError, internal_error
+from .health import Health
 from .request_ids import request_id
 from .sources import UNNAMED
 
@@ -54,8 +57,11 @@ class Item:
             self.outcome.set_result(outcome)
 
 
-def prepare(item: Item, *, max_pixels: int) -> np.ndarray | LaplaceServeError | None:
-    """The decoded image, the reason why there is none, or None if nobody waits for it."""
+def prepare(item: Item, *, max_pixels: int, claim: Claim) -> np.ndarray | LaplaceServeError | None:
+    """The decoded image, the reason why there is none, or None if nobody waits for it.
+
+    Raises NotHereError if the claim does, and the item then keeps its image.
+    """
     image, item.image = item.image, None
     if image is None or item.outcome.done():
         return None
@@ -63,7 +69,10 @@ def prepare(item: Item, *, max_pixels: int) -> np.ndarray | LaplaceServeError | 
     try:
         if isinstance(image, np.ndarray):
             return _checked_pixels(image, preprocessing.shape)
-        return preprocessing.decode(image, max_pixels=max_pixels)
+        return preprocessing.decode(image, max_pixels=max_pixels, claim=claim)
+    except NotHereError:
+        item.image = None if item.outcome.done() else image
+        raise
     except ImageError as error:
         return _detached(error)
     except Exception:
@@ -71,11 +80,15 @@ def prepare(item: Item, *, max_pixels: int) -> np.ndarray | LaplaceServeError | 
         return internal_error()
 
 
-def score(items: Sequence[Item], pixels: Sequence[np.ndarray]) -> list[Outcome]:
+def score(items: Sequence[Item], pixels: Sequence[np.ndarray], health: Health) -> list[Outcome]:
     """One engine call for items that share a predictor. Never raises."""
     predictor = items[0].predictor
+    if health.is_down(predictor):
+        return [EngineDownError(predictor)] * len(items)
     try:
         scores = predictor.score(predictor.preprocessing.stack(pixels))
+        if not scores.finite.any() and not health.examine(predictor):
+            return [EngineDownError(predictor)] * len(items)
         outcomes: list[Outcome] = []
         for row, item in enumerate(items):
             try:
@@ -95,10 +108,13 @@ def score(items: Sequence[Item], pixels: Sequence[np.ndarray]) -> list[Outcome]:
     except Exception:
         culprit = items[0].request_id if len(items) == 1 else None
         logger.exception("Scoring a batch of %d failed", len(items), extra={"request_id": culprit})
+        if not health.examine(predictor):
+            return [EngineDownError(predictor)] * len(items)
         if len(items) == 1:
             return [internal_error()]
         # One by one, so that only the image at fault fails.
-        return [score([item], [alone])[0] for item, alone in zip(items, pixels, strict=True)]
+        pairs = zip(items, pixels, strict=True)
+        return [score([item], [alone], health)[0] for item, alone in pairs]
     return outcomes
 
 

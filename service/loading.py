@@ -1,9 +1,7 @@
 """Loads one model's bundles, and gives the memory of retired ones back. For one thread only."""
 
-import ctypes
 import gc
 import logging
-import sys
 import threading
 import time
 import weakref
@@ -16,6 +14,7 @@ from ..models.errors import BundleError, LaplaceServeError
 from ..models.predictor import Predictor
 from ..models.repository import Shelf, Stored, read_stored
 from ..models.shortages import raise_if_shortage
+from .heap import trim_heap
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -124,6 +123,4 @@ def release_memory() -> None:
         return
     _has_garbage.clear()
     gc.collect()
-    # glibc would keep what was freed, and a container's limit counts that too.
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    trim_heap()

@@ -30,7 +30,7 @@ _ERRORS = {
     422: "The image cannot be read, or a field is wrong.",
     429: "The queue is full. Retry after the seconds in Retry-After.",
     500: "The server failed.",
-    503: "The server is shutting down.",
+    503: "The model is not loaded, its engine has failed, or the server is shutting down.",
     504: "The deadline passed before an image was scored.",
 }
 

@@ -1,7 +1,7 @@
 """The routes that score images."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -52,13 +52,12 @@ def add_prediction_routes(app: FastAPI, core: Core) -> None:
             ticket = held.enter_context(core.admission.ticket())
             items, source = await _read_items(core, request, ticket, batch=True)
             held.enter_context(submitted(core, items, source, request.scope))
-            if NDJSON in request.headers.get("accept", "").lower():
+            if NDJSON in request.headers.get("accept", "").lower() and await _has_a_line(items):
                 patience = core.settings.request_timeout + core.settings.idle_timeout
                 return _Lines(items, held.pop_all(), patience)
             outcomes = [await item.outcome for item in items]
-        # Where the server answered nothing, a 200 would hide that from retries and monitoring.
-        if isinstance(outcomes[0], ServiceError) and all(each is outcomes[0] for each in outcomes):
-            return error_response(request.scope, outcomes[0])
+        if fault := _server_fault(outcomes):
+            return error_response(request.scope, fault)
         return json_response({"results": list(map(_result, items, outcomes))})
 
     for prefix, named in (("/v1", False), ("/v1/models/{name}", True)):
@@ -101,6 +100,21 @@ async def _read_items(
             item.finish(image)
         items.append(item)
     return items, options.source
+
+
+async def _has_a_line(items: Sequence[Item]) -> bool:
+    """False if the server failed every image. A stream's status waits until that is ruled out."""
+    for item in items:
+        if not isinstance(await item.outcome, ServiceError):
+            return True
+    return False
+
+
+def _server_fault(outcomes: Sequence[Outcome]) -> ServiceError | None:
+    """Where the server answered nothing, a 200 would hide that from retries and monitoring."""
+    if all(isinstance(each, LaplaceServeError) for each in outcomes):
+        return next((each for each in outcomes if isinstance(each, ServiceError)), None)
+    return None
 
 
 def _result(item: Item, outcome: Outcome) -> Any:

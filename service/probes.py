@@ -1,5 +1,7 @@
 """The routes that orchestrators and Prometheus call. None of them waits for a worker."""
 
+from typing import Any
+
 from fastapi import FastAPI
 from prometheus_client.exposition import choose_encoder
 from pydantic import BaseModel
@@ -17,24 +19,40 @@ class Readiness(BaseModel):
     ready: bool
 
 
+NOT_LIVE: dict[int | str, dict[str, Any]] = {
+    503: {"model": Liveness, "description": "The engine has failed, and only a restart can help."}
+}
+
+
+def liveness(core: Core, response: Response) -> Liveness:
+    is_live = not core.models.is_beyond_repair()
+    response.status_code = 200 if is_live else 503
+    return Liveness(live=is_live)
+
+
+def readiness(core: Core, response: Response, *, can_score: bool) -> Readiness:
+    is_ready = can_score and not core.draining
+    response.status_code = 200 if is_ready else 503
+    return Readiness(ready=is_ready)
+
+
 def add_probe_routes(app: FastAPI, core: Core) -> None:
     @app.head("/healthz", include_in_schema=False)
-    @app.get("/healthz", tags=["probes"], operation_id="health")
-    async def health() -> Liveness:
-        """Whether the process answers."""
-        return Liveness(live=True)
+    @app.get("/healthz", tags=["probes"], operation_id="health", responses=NOT_LIVE)
+    async def health(response: Response) -> Liveness:
+        """Whether the process should be left running."""
+        return liveness(core, response)
 
     @app.head("/readyz", include_in_schema=False)
     @app.get(
         "/readyz",
         tags=["probes"],
         operation_id="readiness",
-        responses={503: {"model": Readiness, "description": "The server is shutting down."}},
+        responses={503: {"model": Readiness, "description": "Shutting down, or no model works."}},
     )
-    async def readiness(response: Response) -> Readiness:
-        """Whether to send traffic here. A full queue does not make the server unready."""
-        response.status_code = 503 if core.draining else 200
-        return Readiness(ready=not core.draining)
+    async def ready(response: Response) -> Readiness:
+        """Whether to send traffic here. One working model is enough, even with a full queue."""
+        return readiness(core, response, can_score=any(map(core.models.can_score, core.models)))
 
     @app.get("/metrics", tags=["probes"], operation_id="metrics", response_class=PlainTextResponse)
     async def metrics(request: Request) -> Response:

@@ -2,6 +2,9 @@
 
 One pool of threads does both steps. No processor then idles while the other step is the slow one,
 and a lone image is decoded and scored by the same thread, with no wait for company.
+
+An image whose header shows that it is large is handed to other threads, which wait there for
+memory. So ordinary images never queue behind it.
 """
 
 import asyncio
@@ -18,10 +21,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ..models.errors import LaplaceServeError
+from ..models.io.memory import Budget, default_budget
 from ..models.predictor import Predictor
 from ..models.results import Prediction
 from .capacity import Capacity
+from .decoding import NotHereError, ServerClaim
 from .errors import ShuttingDownError
+from .health import Health
 from .items import Item, Outcome, prepare, score
 
 logger = logging.getLogger(__name__)
@@ -43,6 +49,7 @@ class _Decoded(NamedTuple):
 class _Lane:
     undecoded: deque[Item] = field(default_factory=deque)
     decoded: deque[_Decoded] = field(default_factory=deque)
+    large: deque[Item] = field(default_factory=deque)  # not the workers' concern until decoded
 
     def __len__(self) -> int:
         return len(self.undecoded) + len(self.decoded)
@@ -62,13 +69,21 @@ class Scheduler:
     """Knows no transport. Callers bound what they submit: live requests do so by `Admission`."""
 
     def __init__(
-        self, capacity: Capacity, *, max_pixels: int, observers: Sequence[Observer]
+        self,
+        capacity: Capacity,
+        *,
+        max_pixels: int,
+        observers: Sequence[Observer],
+        budget: Budget | None = None,
+        health: Health | None = None,
     ) -> None:
         self.capacity = capacity
         self._max_pixels = max_pixels
         self._observers = observers
+        self._budget, self._health = budget or default_budget(), health or Health()
         self._threads: list[threading.Thread] = []
-        self._changed = threading.Condition(threading.Lock())  # guards all that follows
+        lock = threading.Lock()  # guards all that follows
+        self._changed, self._has_large = threading.Condition(lock), threading.Condition(lock)
         self._live, self._background = _Lane(), _Lane()
         self._free_engines = capacity.engine_workers
         self._closed = False
@@ -76,9 +91,12 @@ class Scheduler:
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
         for number in range(self.capacity.workers):
-            thread = threading.Thread(target=self._work, name=f"worker-{number}", daemon=True)
-            self._threads.append(thread)
-            thread.start()
+            for name, wait in (("worker", self._wait_for_step), ("large", self._wait_for_large)):
+                thread = threading.Thread(
+                    target=_work, args=(wait,), name=f"{name}-{number}", daemon=True
+                )
+                self._threads.append(thread)
+                thread.start()
 
     def submit(self, items: Sequence[Item], *, background: bool = False) -> None:
         """Queue the items. Background ones are taken up only while no live one waits."""
@@ -97,20 +115,17 @@ class Scheduler:
         with self._changed:
             self._closed = True
             for lane in (self._live, self._background):
-                _turn_away([*lane.undecoded, *(entry.item for entry in lane.decoded)])
+                _turn_away([*lane.undecoded, *lane.large, *(entry.item for entry in lane.decoded)])
                 lane.undecoded.clear()
+                lane.large.clear()
                 lane.decoded.clear()
             self._changed.notify_all()
+            self._has_large.notify_all()
 
     async def stop(self) -> None:
         self.close()
         for thread in self._threads:
             await asyncio.to_thread(thread.join)
-
-    def _work(self) -> None:
-        while step := self._wait_for_step():
-            step()
-            del step  # An idle thread must not keep pixels, or a retired model, alive.
 
     def _wait_for_step(self) -> Callable[[], None] | None:
         with self._changed:
@@ -120,6 +135,15 @@ class Scheduler:
                         self._changed.notify()
                     return step
                 self._changed.wait()
+        return None
+
+    def _wait_for_large(self) -> Callable[[], None] | None:
+        with self._has_large:
+            while not self._closed:
+                for lane in (self._live, self._background):
+                    if lane.large:
+                        return partial(self._decode, lane, lane.large.popleft(), is_large=True)
+                self._has_large.wait()
         return None
 
     def _take_step(self) -> Callable[[], None] | None:
@@ -138,9 +162,22 @@ class Scheduler:
                 return None
         return partial(self._decode, lane, lane.undecoded.popleft()) if lane.undecoded else None
 
-    def _decode(self, lane: _Lane, item: Item) -> None:
+    def _decode(self, lane: _Lane, item: Item, *, is_large: bool = False) -> None:
+        def is_wanted() -> bool:
+            return not (self._closed or item.outcome.done())
+
+        claim = ServerClaim(self._budget, takes_large=is_large, is_wanted=is_wanted)
         began = time.monotonic()
-        pixels = prepare(item, max_pixels=self._max_pixels)
+        try:
+            pixels = prepare(item, max_pixels=self._max_pixels, claim=claim)
+        except NotHereError:
+            with self._changed:
+                if is_wanted():
+                    lane.large.append(item)
+                    self._has_large.notify()
+                else:
+                    self._loop.call_soon_threadsafe(_turn_away, [item])
+            return
         ended = time.monotonic()
         item.decode_seconds = ended - began
         if isinstance(pixels, LaplaceServeError):
@@ -151,12 +188,15 @@ class Scheduler:
                     self._loop.call_soon_threadsafe(_turn_away, [item])
                 else:
                     lane.decoded.append(_Decoded(item, pixels, ended))
+                    if is_large:  # A worker would go on to score it.
+                        self._changed.notify()
 
     def _score(self, batch: list[_Decoded]) -> None:
         if wanted := [entry for entry in batch if not entry.item.outcome.done()]:
             items = [entry.item for entry in wanted]
             began = time.monotonic()
-            outcomes = score(items, [entry.pixels for entry in wanted])
+            with self._health.engine_call():
+                outcomes = score(items, [entry.pixels for entry in wanted], self._health)
             seconds = time.monotonic() - began
             for item in items:
                 item.queue_seconds = began - item.submitted_at - item.decode_seconds
@@ -175,6 +215,12 @@ class Scheduler:
                     logger.exception("Recording a batch failed")
         for item, outcome in pairs:
             item.finish(outcome)
+
+
+def _work(wait_for_step: Callable[[], Callable[[], None] | None]) -> None:
+    while step := wait_for_step():
+        step()
+        del step  # An idle thread must not keep pixels, or a retired model, alive.
 
 
 def _turn_away(items: Sequence[Item]) -> None:

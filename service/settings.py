@@ -21,6 +21,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from ..models.choices import EngineName, Precision
 from ..models.errors import SettingsError
 from ..models.io.images import MAX_PIXELS
+from ..models.io.memory import default_budget
 from .keys import keys_in_file, keys_in_list
 from .sources import source_names
 
@@ -88,6 +89,7 @@ class Settings(BaseSettings):
 
     max_body_bytes: Bytes = ByteSize(64 * 2**20)
     max_pixels: PositiveInt = MAX_PIXELS
+    max_decode_bytes: Bytes | None = None
     max_batch_images: PositiveInt = 256
     max_queue_images: PositiveInt = 1024
     max_queue_bytes: Bytes = ByteSize(512 * 2**20)
@@ -104,6 +106,10 @@ class Settings(BaseSettings):
     @property
     def body_limit(self) -> int:
         return min(self.max_body_bytes, self.max_queue_bytes)
+
+    @property
+    def decode_limit(self) -> int:
+        return self.max_decode_bytes or default_budget().total
 
     @property
     def threads_a_call(self) -> int | None:

@@ -19,7 +19,7 @@ configMapGenerator:
     literals:
       # For Prometheus. The Ingress does not route /metrics.
       - LAPLACE_SERVE_OPEN_METRICS=true
-      # So that a full queue and the largest image in each worker fit the memory limit.
+      # Decoding may take half of the memory limit. A full queue and the models need the rest.
       - LAPLACE_SERVE_MAX_QUEUE_BYTES=256MiB
       - LAPLACE_SERVE_MAX_PIXELS=50000000
       # With 3 s for the last replies, within terminationGracePeriodSeconds.

@@ -238,7 +238,7 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests fail in the server."
           runbook: docs/runbook.md#laplaceserveerrors
-      # A batch answers 200 even if every image in it fails.
+      # A batch answers 200 even if every image in it is bad.
       - alert: LaplaceServeImageErrors
         expr: |
           (sum by (model) (increase(laplace_serve_image_errors_total[5m])) >= 5)

@@ -167,9 +167,9 @@ def of_models(versions: Versions, models: Models) -> Iterator[Metric]:
     )
     yield gauge(
         "model_load_failing",
-        "1 while the bundle that should serve cannot be loaded.",
+        "1 while the bundle that should serve cannot be loaded, or its engine has failed.",
         ("model",),
-        {(each.name,): bool(each.errors) for each in rollouts},
+        {(each.name,): bool(models.errors(each)) for each in rollouts},
     )
 
 

@@ -84,7 +84,10 @@ class ModelMetadata(BaseModel):
     name: str
     versions: list[str] = Field(description="The serving version first.")
     platform: str
-    inputs: list[TensorMetadata] = Field(description="A request holds one of these.")
+    inputs: list[TensorMetadata] = Field(description="What a request must hold.")
+    alternative_inputs: list[TensorMetadata] = Field(
+        description="Each may be sent in place of `inputs`. The protocol has no such field."
+    )
     outputs: list[TensorMetadata]
 
 

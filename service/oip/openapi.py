@@ -15,7 +15,7 @@ _LENGTH = {
 _OWN_ERRORS = {
     400: "The JSON, the binary tensor or the compression is broken.",
     422: "A field or tensor is wrong, or an image cannot be read.",
-    503: "The model is not loaded, or the server is shutting down.",
+    503: "The model is not loaded, its engine has failed, or the server is shutting down.",
 }
 
 

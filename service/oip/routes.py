@@ -9,12 +9,15 @@ from starlette.responses import Response
 
 from ..core import Core
 from ..predictions import PlainRoute
-from ..probes import Liveness, Readiness
+from ..probes import NOT_LIVE, Liveness, Readiness, liveness, readiness
 from .inference import infer
 from .inputs import describe_inputs
 from .messages import ModelMetadata, ModelReadiness, PlainError, ServerMetadata
 from .openapi import TAGS, describe_inference, path_parameters, plain_errors
 from .outputs import describe_outputs
+
+# The protocol's name for ONNX, which is how a bundle holds its network, whatever engine runs it.
+_PLATFORM = "onnx_onnxv1"
 
 
 def add_inference_routes(app: FastAPI, core: Core) -> None:
@@ -26,19 +29,20 @@ def add_inference_routes(app: FastAPI, core: Core) -> None:
         extensions = ["binary_tensor_data", "parameters"]
         return ServerMetadata(name=app.title, version=app.version, extensions=extensions)
 
-    @app.get("/v2/health/live", tags=TAGS, operation_id="v2_server_live")
-    async def server_live() -> Liveness:
-        return Liveness(live=True)
+    @app.get("/v2/health/live", tags=TAGS, operation_id="v2_server_live", responses=NOT_LIVE)
+    async def server_live(response: Response) -> Liveness:
+        return liveness(core, response)
 
     @app.get(
         "/v2/health/ready",
         tags=TAGS,
         operation_id="v2_server_ready",
-        responses={503: {"model": Readiness, "description": "The server is shutting down."}},
+        responses={503: {"model": Readiness, "description": "Shutting down, or a model is down."}},
     )
     async def server_ready(response: Response) -> Readiness:
-        response.status_code = 503 if core.draining else 200
-        return Readiness(ready=not core.draining)
+        """Whether all models are ready, as the protocol has it. /readyz asks for only one."""
+        serving = [rollout.serving for rollout in core.models.rollouts()]
+        return readiness(core, response, can_score=all(map(core.models.can_score, serving)))
 
 
 def _add_model_routes(app: FastAPI, core: Core, *, versioned: bool) -> None:
@@ -68,11 +72,13 @@ def _add_model_routes(app: FastAPI, core: Core, *, versioned: bool) -> None:
     async def model_metadata(request: Request) -> ModelMetadata:
         name = request.path_params["name"]
         predictor = await core.models.find(name, request.path_params.get("version"))
+        image, pixels = describe_inputs(predictor.preprocessing.shape)
         return ModelMetadata(
             name=predictor.name,
             versions=core.models.versions(name),
-            platform=app.title,
-            inputs=describe_inputs(predictor.preprocessing.shape),
+            platform=_PLATFORM,
+            inputs=[image],
+            alternative_inputs=[pixels],
             outputs=describe_outputs(),
         )
 
@@ -82,5 +88,5 @@ def _add_model_routes(app: FastAPI, core: Core, *, versioned: bool) -> None:
     async def model_ready(request: Request, response: Response) -> ModelReadiness:
         path = request.path_params
         predictor = await core.models.find(path["name"], path.get("version"))
-        response.status_code = 503 if core.draining else 200
-        return ModelReadiness(name=predictor.name, ready=not core.draining)
+        state = readiness(core, response, can_score=core.models.can_score(predictor))
+        return ModelReadiness(name=predictor.name, ready=state.ready)

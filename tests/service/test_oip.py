@@ -76,8 +76,9 @@ def test_metadata_describes_what_infer_takes_and_gives(server, model, predictor,
     metadata = server.client.get(model).json()
     assert metadata == server.client.get(f"{model}/versions/{predictor.version}").json()
     assert (metadata["name"], metadata["versions"]) == (predictor.name, [predictor.version])
-    assert metadata["inputs"] == [
-        {"name": "image", "datatype": "BYTES", "shape": [-1]},
+    assert metadata["platform"] == "onnx_onnxv1"
+    assert metadata["inputs"] == [{"name": "image", "datatype": "BYTES", "shape": [-1]}]
+    assert metadata["alternative_inputs"] == [
         {"name": "pixels", "datatype": "FP32", "shape": [-1, 3, 16, 16]},
     ]
     reply = infer(files_message(images[:1], id="visit 7")).json()

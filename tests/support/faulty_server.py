@@ -1,7 +1,11 @@
 """The real command, with faults that bytes at the end of an image set off.
 
-WAIT holds the image up while the file $GATE exists, and FATAL kills the process. No file may grow
-past $FILE_LIMIT bytes, which stands in for a full disk.
+WAIT holds the image up while the file $GATE exists, and FATAL kills the process. HOLD waits too,
+but once it has its memory, and says so in that file. No file may grow past $FILE_LIMIT bytes,
+which stands in for a full disk.
+
+A file in the folder $ENGINE_FAULTS breaks the engines of the bundle folder of its name. It says
+how: `raise`, `nan`, `hang`, or `old` to spare those that are opened after it was written.
 """
 
 import os
@@ -10,24 +14,65 @@ import signal
 import time
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 from laplace_serve.cli.main import main
+from laplace_serve.models.predictor import Predictor
 from laplace_serve.models.preprocessing import Preprocessing
 
 decode = Preprocessing.decode
+
+
+def wait_at_gate(note=""):
+    # By this very file, since the next test may make a new one before the next look.
+    with suppress(FileNotFoundError), Path(os.environ["GATE"]).open("r+") as gate:
+        gate.seek(0, os.SEEK_END)
+        print(note, end="", file=gate, flush=True)
+        while os.fstat(gate.fileno()).st_nlink:
+            time.sleep(0.005)
 
 
 def faulty_decode(self, image, **options):
     if image.endswith(b"FATAL"):
         os.kill(os.getpid(), signal.SIGKILL)
     if image.endswith(b"WAIT"):
-        # By this very file, since the next test may make a new one before the next look.
-        with suppress(FileNotFoundError), Path(os.environ["GATE"]).open() as gate:
-            while os.fstat(gate.fileno()).st_nlink:
-                time.sleep(0.005)
+        wait_at_gate()
+    if image.endswith(b"HOLD"):
+        claim, reserve = options["claim"], options["claim"].reserve
+        claim.reserve = lambda size: (reserve(size), wait_at_gate("holding\n"))
     return decode(self, image, **options)
 
 
+class FaultyEngine:
+    def __init__(self, engine, file):
+        self.name, self.device, self.precision = engine.name, engine.device, engine.precision
+        self.engine, self.file = engine, file
+        self.is_spared = self.fault() == "old"
+
+    def fault(self):
+        with suppress(FileNotFoundError):
+            return self.file.read_text()
+
+    def run(self, pixels):
+        fault = self.fault()
+        if fault == "raise" or (fault == "old" and not self.is_spared) or (pixels == 77).any():
+            raise RuntimeError("CUDA failure 719: unspecified launch failure")
+        if fault == "hang":
+            with patch("laplace_serve.service.health.HUNG_SECONDS", 0):
+                while self.fault():
+                    time.sleep(0.005)
+        activations = self.engine.run(pixels)
+        if fault == "nan":
+            return activations._replace(features=activations.features * float("nan"))
+        return activations
+
+
+def faulty_init(self, bundle, engine, folder):
+    init(self, bundle, FaultyEngine(engine, Path(engine_faults, folder.name)), folder)
+
+
+if engine_faults := os.environ.get("ENGINE_FAULTS"):
+    init, Predictor.__init__ = Predictor.__init__, faulty_init
 if limit := os.environ.get("FILE_LIMIT"):
     resource.setrlimit(resource.RLIMIT_FSIZE, (int(limit), int(limit)))
 Preprocessing.decode = faulty_decode
