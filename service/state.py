@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 _LAST_SERVER = "server.json"
 _STOPPING = "stopping"
+LOCK = "lock"
 
 
 class StateError(LaplaceServeError):
@@ -41,6 +42,19 @@ def announce_release(folder: Path) -> None:
     """Tell a successor to wait for this folder, and not to take another."""
     with suppress(OSError):
         (folder / _STOPPING).touch()
+
+
+class HeldFiles:
+    """Files that are kept open, and so go on seeming to work after someone has deleted them."""
+
+    def __init__(self, *paths: Path) -> None:
+        self._found = {path: path.stat() for path in paths}
+
+    def are_in_place(self) -> bool:
+        try:
+            return all(os.path.samestat(path.stat(), old) for path, old in self._found.items())
+        except OSError:
+            return False
 
 
 def _claim(settings: Settings, held: ExitStack) -> Path:
@@ -105,7 +119,7 @@ def _last_server(folder: Path) -> dict[str, object]:
 def _lock(folder: Path, held: ExitStack) -> bool:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
-        held.enter_context(FileLock(folder / "lock", timeout=0, thread_local=False))
+        held.enter_context(FileLock(folder / LOCK, timeout=0, thread_local=False))
     except Timeout:
         return False
     (folder / _STOPPING).unlink(missing_ok=True)

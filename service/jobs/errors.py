@@ -16,6 +16,22 @@ class IncompleteJobError(ServiceError):
     status = 409
 
 
+class FilesLostError(ServiceError):
+    code = "job_files_lost"
+    status = 410
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The job's files were deleted from the server's state folder, or cut short. "
+            "Send the archive again, and remove jobs only with DELETE /v1/jobs/ID."
+        )
+
+
+class FormatUnavailableError(ServiceError):
+    code = "format_unavailable"
+    status = 406
+
+
 class BundleChangedError(ServiceError):
     code = "bundle_changed"
     status = 409
@@ -49,6 +65,14 @@ class JobsUnavailableError(ServiceError):
 
 class StoreBusyError(JobsUnavailableError):
     """Says nothing about any one job."""
+
+
+class StoreLostError(JobsUnavailableError):
+    def __init__(self) -> None:
+        super().__init__(
+            "Files were deleted from the server's state folder, and it is opening its job store "
+            "again. Retry in a moment."
+        )
 
 
 class DiskFullError(ServiceError):

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from ...models.results import Problem
 from ..openapi import NDJSON, ErrorReply, describe_prediction
+from .downloads import PARQUET
 from .table import Job, State
 
 
@@ -102,7 +103,10 @@ DELETE = _describe("delete_job", "Stop a job, and remove it with its results", _
 
 
 def describe_results() -> dict[str, Any]:
-    errors = _NO_JOB | {409: "The job has not succeeded, and `partial` is not set."}
+    errors = _NO_JOB | _DISK_FULL
+    errors[406] = "Parquet was asked for, and the server lacks the extra for it."
+    errors[409] = "The job has not succeeded, and `partial` is not set."
+    errors[410] = "The results were deleted from the server's disk."
     description = _describe("get_job_results", "Download a job's results", errors)
     line = [{"$ref": f"#/components/schemas/{name}"} for name in ("Prediction", "Failure")]
     description["responses"][200] = {
@@ -110,6 +114,7 @@ def describe_results() -> dict[str, Any]:
         "content": {
             NDJSON: {"schema": {"anyOf": line}},
             "text/csv": {"schema": {"type": "string"}},
+            PARQUET: {"schema": {"type": "string", "format": "binary"}},
         },
     }
     return description

@@ -10,13 +10,13 @@ from ...models.io.archive_entries import ArchiveError, ArchiveTooLargeError
 from ..access import key_owner
 from ..options import read_options, read_query
 from . import replies
-from .downloads import Download, Format
-from .errors import IncompleteJobError, InvalidArchiveError, OversizedArchiveError
+from .downloads import Download, Format, ParquetDownload, accepted_format, open_results
+from .errors import FilesLostError, IncompleteJobError, InvalidArchiveError, OversizedArchiveError
 from .replies import JobList, JobReply, job_reply
 from .service import Jobs
 from .table import Job
 
-_FORMAT = "`jsonl`, unless this or `Accept: text/csv` asks for `csv`."
+_FORMAT = "`jsonl`, unless this or the Accept header asks for `csv` or `parquet`."
 _PARTIAL = "Give the results so far of a job that has not succeeded."
 
 
@@ -72,16 +72,18 @@ def add_job_routes(app: FastAPI, jobs: Jobs) -> None:
         format: Annotated[Format | None, Query(description=_FORMAT)] = None,
         partial: Annotated[bool, Query(description=_PARTIAL)] = False,
     ) -> Response:
-        job = find(request, id)
+        store, job = jobs.store, find(request, id)
         if job.state != "succeeded" and not partial:
             raise IncompleteJobError(
                 f"The job's state is {job.state}, with {job.done} of {job.images} images done. "
                 "Add ?partial=true for the results so far."
             )
         try:
-            file = jobs.store.results(job.id).open("rb")
-        except FileNotFoundError:
+            file = open_results(job, store.results(job.id))
+        except FilesLostError:
             find(request, id)  # 404, if it was deleted just now
             raise
-        accepts_csv = "text/csv" in request.headers.get("accept", "").lower()
-        return Download(job, file, format or ("csv" if accepts_csv else "jsonl"))
+        format = format or accepted_format(request.headers.get("accept", ""))
+        if format == "parquet":
+            return ParquetDownload(job, file, store.scratch())
+        return Download(job, file, format)

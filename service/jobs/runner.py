@@ -9,9 +9,9 @@ import time
 from ...models.errors import LaplaceServeError
 from ...models.predictor import Predictor
 from ..core import Core
-from ..errors import internal_error
+from ..errors import EngineDownError, internal_error
 from .disk import full_disk_explained, shortage_explained
-from .errors import CrashError, DiskFullError, StoreBusyError
+from .errors import CrashError, DiskFullError, FilesLostError, StoreBusyError
 from .scoring import Interrupted, Scoring
 from .store import Store
 from .table import Job
@@ -52,7 +52,7 @@ class Runner:
                     self._news.wait()
                     self._news.clear()
                 self._last_fault = ""
-            except Exception as error:  # The store's own trouble, which no job should pay for.
+            except Exception as error:  # The server's own trouble, which no job should pay for.
                 if self._last_fault != str(error):
                     logger.error("Jobs are waiting: %s", error)
                 self._last_fault = str(error)
@@ -63,6 +63,7 @@ class Runner:
         total, _, free = shutil.disk_usage(store.folder)
         if total and free < _ROOM_TO_START:
             raise DiskFullError
+        self._check_engine(job)
         has_died = job.id in self._cut_off
         store.table.update(
             job.id,
@@ -77,6 +78,9 @@ class Runner:
                 self._score(job.id)
         except Interrupted:
             store.table.update(job.id, state="queued", lone_tries=0)
+        except EngineDownError:
+            store.table.update(job.id, state="queued", lone_tries=0)
+            raise
         except StoreBusyError:
             raise  # The job goes on from its last stored result once this has passed.
         except LaplaceServeError as error:
@@ -90,6 +94,15 @@ class Runner:
             logger.info("Job %s succeeded", job.id)
             store.finish(job.id, "succeeded")
 
+    def _check_engine(self, job: Job) -> None:
+        models = self._core.models
+        if held := models.held(job.model, job.version):
+            if models.health.is_down(held):
+                raise EngineDownError(held)
+        # Its own copy would fail to load on a device that is down, and that would end the job.
+        elif (serving := list(models)) and not any(map(models.health.examine, serving)):
+            raise EngineDownError(serving[0])
+
     def _score(self, id: str) -> None:
         for job in self._store.table.select("id = ? AND state = 'running'", id):
             if job.deaths >= _MAX_DEATHS:
@@ -97,12 +110,21 @@ class Runner:
                     f"The server died {job.deaths} times in a row while it ran this job. "
                     "Give it more memory, and send the archive again."
                 )
+            self._check_files(id)
             predictor = self._predictor(job)
             Scoring(self._core, self._loop, self._stopping, self._store, predictor, job).run()
+            if not self._store.results(id).exists():  # Deleted while it was open.
+                raise FilesLostError
+
+    def _check_files(self, id: str) -> None:
+        if not (self._store.archive(id).exists() and self._store.results(id).exists()):
+            raise FilesLostError
 
     def _predictor(self, job: Job) -> Predictor:
         if predictor := self._core.models.held(job.model, job.version):
             return predictor
+        if not self._store.snapshot(job.version).exists():
+            raise FilesLostError
         settings = self._core.settings
         predictor = Predictor.load(
             self._store.snapshot(job.version),

@@ -18,10 +18,10 @@ from ...models.io.writers import jsonl_lines
 from ...models.predictor import Predictor
 from ...models.results import failure
 from ..core import Core
-from ..errors import ShuttingDownError
+from ..errors import EngineDownError, ShuttingDownError
 from ..items import Item
 from .disk import sync_file
-from .errors import CrashError, JobsUnavailableError
+from .errors import CrashError, FilesLostError
 from .store import Store
 from .table import Job
 
@@ -64,7 +64,7 @@ class Scoring:
             self.store.results(self.job.id).open("r+b") as file,
         ):
             if file.seek(0, 2) < self.job.result_bytes:
-                raise JobsUnavailableError("The job's results were cut short. Send it again.")
+                raise FilesLostError
             file.truncate(file.seek(self.job.result_bytes))
             images = self._images(entries)
             if self.job.deaths:  # Any of those that were under way may have been the cause.
@@ -128,6 +128,9 @@ class Scoring:
         if any(isinstance(outcome, ShuttingDownError) for outcome in outcomes):
             self.stopping.set()
             raise Interrupted
+        for outcome in outcomes:
+            if isinstance(outcome, EngineDownError):  # It says nothing about the image.
+                raise EngineDownError(self.predictor)
         return [
             failure(item.input, outcome) if isinstance(outcome, LaplaceServeError) else outcome
             for item, outcome in zip(items, outcomes, strict=True)

@@ -7,6 +7,8 @@ import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -18,9 +20,9 @@ from ..access import possible_owners
 from ..bodies import interruption
 from ..core import Core
 from ..options import Options
-from ..state import announce_release, claimed_state_folder
+from ..state import LOCK, HeldFiles, announce_release, claimed_state_folder
 from .disk import shortage_explained
-from .errors import JobsUnavailableError, TooManyJobsError
+from .errors import JobsUnavailableError, StoreLostError, TooManyJobsError
 from .intake import Census, receive_archive, take_census
 from .runner import Runner
 from .store import Store
@@ -29,6 +31,7 @@ from .table import STATES, Job, State
 logger = logging.getLogger(__name__)
 
 _REOPEN_SECONDS = 2
+_LOOK_SECONDS = 0.5
 
 
 class Jobs:
@@ -36,6 +39,7 @@ class Jobs:
         self.core = core
         self._store: Store | None = None
         self._obstacle = "Jobs are turned off. Start the server with --max-jobs above 0."
+        self._held_files = HeldFiles()
         self._arriving = 0
         self._census_turn = asyncio.Semaphore(2)
 
@@ -43,6 +47,8 @@ class Jobs:
     def store(self) -> Store:
         if self._store is None:
             raise JobsUnavailableError(self._obstacle)
+        if not self._held_files.are_in_place():
+            raise StoreLostError
         return self._store
 
     def counts(self) -> dict[State, int]:
@@ -74,9 +80,10 @@ class Jobs:
         owner: str | None,
         input: str | None,
     ) -> Job:
-        async with self._draft(predictor) as id:
-            filename = await receive_archive(request, self.store.archive(id), self.core.settings)
-            census = await self._census(request, id)
+        store = self.store
+        async with self._draft(store, predictor) as id:
+            filename = await receive_archive(request, store.archive(id), self.core.settings)
+            census = await self._census(request, store.archive(id))
             job = Job(
                 id=id,
                 owner=owner,
@@ -89,13 +96,13 @@ class Jobs:
                 skipped=census.skipped,
                 created=time.time(),
             )
-            await run_in_threadpool(self.store.accept, job)
+            await run_in_threadpool(store.accept, job)
             self._runner.wake()
         return job
 
     @asynccontextmanager
-    async def _draft(self, predictor: Predictor) -> AsyncIterator[str]:
-        store, counts, limit = self.store, self.counts(), self.core.settings.max_jobs
+    async def _draft(self, store: Store, predictor: Predictor) -> AsyncIterator[str]:
+        counts, limit = self.counts(), self.core.settings.max_jobs
         if counts["queued"] + counts["running"] - len(store.stranded) + self._arriving >= limit:
             raise TooManyJobsError(
                 f"The server has its limit of {limit} unfinished jobs. "
@@ -110,17 +117,21 @@ class Jobs:
                     yield id
                 finally:
                     await run_in_threadpool(store.end_draft, id)
+        except FileNotFoundError:
+            raise JobsUnavailableError(
+                "The upload was deleted from the server's state folder. Send it again."
+            ) from None
         finally:
             self._arriving -= 1
 
-    async def _census(self, request: Request, id: str) -> Census:
+    async def _census(self, request: Request, path: Path) -> Census:
         settings, abandoned = self.core.settings, threading.Event()
         limits = Limits(settings.max_archive_entries, settings.max_unpacked_bytes)
         interrupted = asyncio.create_task(interruption(request))
         interrupted.add_done_callback(lambda _: abandoned.set())
         try:
             async with self._census_turn:
-                path = self.store.archive(id)
+                path.stat()  # The reader would blame the archive for having been deleted.
                 census = await run_in_threadpool(take_census, path, limits, abandoned)
             if census is None or interrupted.done():
                 raise interrupted.result()
@@ -134,6 +145,7 @@ class Jobs:
                 folder = opened.enter_context(claimed_state_folder(self.core.settings))
                 store = Store(folder / "jobs")
                 opened.callback(store.table.close)
+                held_files = HeldFiles(folder / LOCK, store.table_file)
                 store.sweep()
                 strangers = store.set_aside_strangers(possible_owners(self.core.settings))
                 held.enter_context(opened.pop_all())
@@ -154,7 +166,10 @@ class Jobs:
                     len(strangers),
                     len(store.stranded),
                 )
-            self.core.on_drain.append(lambda: announce_release(folder))
+            release = partial(announce_release, folder)
+            self.core.on_drain.append(release)
+            held.callback(self.core.on_drain.remove, release)
+            self._held_files = held_files
             self._store, self._runner = store, Runner(self.core, store)
             held.push_async_callback(self._runner.stop)
 
@@ -164,15 +179,26 @@ class Jobs:
         self._obstacle = obstacle
 
     async def _keep_house(self, held: AsyncExitStack) -> None:
-        while self._store is None:  # In a rolling update, the old server lets go in the end.
-            await asyncio.sleep(_REOPEN_SECONDS)
-            if self.core.draining:
-                return
-            self._open(held)
-        retention = self.core.settings.job_retention
-        while True:
-            try:
-                await run_in_threadpool(self._store.expire, retention)
-            except (LaplaceServeError, OSError, sqlite3.Error) as error:
-                logger.warning("Old jobs could not be removed: %s", error)
-            await asyncio.sleep(min(max(retention / 4, 0.1), 60))
+        while not self.core.draining:
+            if self._store is None:  # In a rolling update, the old server lets go in the end.
+                await asyncio.sleep(_REOPEN_SECONDS)
+            else:
+                await self._tend(self._store)
+                logger.warning("Files in %s were deleted", self._store.folder.parent)
+                self._store, self._obstacle = None, str(StoreLostError())
+                await held.aclose()
+            if not self.core.draining:
+                self._open(held)
+
+    async def _tend(self, store: Store) -> None:
+        """Remove old jobs, for as long as the store's files are in place."""
+        retention, due = self.core.settings.job_retention, 0.0
+        pause = min(max(retention / 4, 0.1), 60)
+        while await run_in_threadpool(self._held_files.are_in_place):
+            if time.monotonic() >= due:
+                due = time.monotonic() + pause
+                try:
+                    await run_in_threadpool(store.expire, retention)
+                except (LaplaceServeError, OSError, sqlite3.Error) as error:
+                    logger.warning("Old jobs could not be removed: %s", error)
+            await asyncio.sleep(min(pause, _LOOK_SECONDS))

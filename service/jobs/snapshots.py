@@ -29,6 +29,10 @@ def take_snapshot(predictor: Predictor, target: Path, others: Sequence[Path] = (
     )
 
 
+def has_all_files(predictor: Predictor, folder: Path) -> bool:
+    return all((folder / name).exists() for name in (MANIFEST, *predictor.manifest.files))
+
+
 def _copy(predictor: Predictor, source: Path, target: Path) -> None:
     """All or nothing, and checked to be the version that the predictor holds in memory."""
     staging = target.with_suffix(".partial")

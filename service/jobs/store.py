@@ -23,7 +23,7 @@ from ...models.predictor import Predictor
 from ..errors import quoted
 from .disk import full_disk_explained, sync_folders
 from .errors import UnknownJobError
-from .snapshots import take_snapshot
+from .snapshots import has_all_files, take_snapshot
 from .table import UNFINISHED, Job, JobTable, State
 
 _JOB_FOLDER = re.compile(r"[0-9a-f]{32}")
@@ -34,7 +34,8 @@ class Store:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
         self.folder = folder
-        self.table = JobTable(folder / "jobs.sqlite")
+        self.table_file = folder / "jobs.sqlite"
+        self.table = JobTable(self.table_file)
         self._snapshot_lock = threading.Lock()
         self._drafts: dict[str, str] = {}  # the version of each job that is still arriving
         self.stranded: set[str] = set()  # unfinished jobs that no key can ask for
@@ -47,6 +48,10 @@ class Store:
 
     def snapshot(self, version: str) -> Path:
         return self.folder / f"{version}.bundle"
+
+    def scratch(self) -> Path:
+        """A name for a passing folder, which `sweep` takes for a job that was never accepted."""
+        return self.folder / uuid.uuid4().hex
 
     def sweep(self) -> None:
         """Only at the start, when no upload is under way."""
@@ -94,8 +99,10 @@ class Store:
         """The id of a job to come, with its folder and its model. Follow with `end_draft`."""
         id = uuid.uuid4().hex
         with self._snapshot_lock, full_disk_explained():
-            if not self.snapshot(predictor.version).exists():
-                take_snapshot(predictor, self.snapshot(predictor.version), copies)
+            snapshot = self.snapshot(predictor.version)
+            if not has_all_files(predictor, snapshot):
+                shutil.rmtree(snapshot, ignore_errors=True)
+                take_snapshot(predictor, snapshot, copies)
             (self.folder / id).mkdir()
             self._drafts[id] = predictor.version
         return id

@@ -2,13 +2,14 @@
 
 import sqlite3
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from .disk import full_disk_explained, is_disk_full, shortage_explained
-from .errors import JobsUnavailableError
+from .errors import JobsUnavailableError, StoreLostError
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 STATES: tuple[State, ...] = get_args(State)
@@ -73,6 +74,7 @@ class Job:
 class JobTable:
     def __init__(self, path: Path) -> None:
         self._lock = threading.Lock()
+        self._is_closed = False
         self._reserve = path.with_name("reserve")
         self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         self._db.row_factory = sqlite3.Row
@@ -87,10 +89,11 @@ class JobTable:
 
     def close(self) -> None:
         with self._lock:
+            self._is_closed = True
             self._db.close()
 
     def select(self, clauses: str, *values: object) -> list[Job]:
-        with self._lock, shortage_explained():
+        with self._in_use(), shortage_explained():
             rows = self._db.execute(f"SELECT * FROM jobs WHERE {clauses}", values)
             return [Job(**row) for row in rows]
 
@@ -110,8 +113,15 @@ class JobTable:
     def delete(self, id: str) -> None:
         self._write("DELETE FROM jobs WHERE id = ?", id)
 
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_closed:  # A request that began before the store was opened again.
+                raise StoreLostError
+            yield
+
     def _write(self, statement: str, *values: object, recount: bool = True) -> bool:
-        with self._lock, shortage_explained(), full_disk_explained():
+        with self._in_use(), shortage_explained(), full_disk_explained():
             try:
                 cursor = self._db.execute(statement, values)
             except sqlite3.OperationalError as error:

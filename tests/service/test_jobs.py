@@ -2,9 +2,14 @@ import csv
 import io
 import json
 import resource
+import sys
+from types import SimpleNamespace
 
+import pyarrow.parquet
 import pytest
 
+from laplace_serve.service.jobs.downloads import PARQUET, ParquetDownload
+from laplace_serve.service.jobs.errors import FormatUnavailableError
 from support.archives import tar_of, zip_of
 from support.jobs import (
     FAULTY_COMMAND,
@@ -103,6 +108,29 @@ def test_a_form_is_unwrapped_wherever_its_end_falls(server, images, beyond_first
     )
     job = ended(server, response.headers["location"])
     assert (job["input"], job["summary"]["scored"]) == ("a.zip", 1)
+
+
+def test_parquet_holds_the_same_results_and_leaves_no_file(server, state, images):
+    path = submit(server, numbered([b"\x89PNG broken", *images]))
+    ended(server, path)
+    before = set(state.glob("jobs/" + "?" * 32))
+    reply = server.client.get(f"{path}/results?format=parquet")
+    assert reply.headers["content-type"] == PARQUET
+    assert reply.headers["content-disposition"].endswith('.parquet"')
+    assert (
+        server.client.get(f"{path}/results", headers={"Accept": PARQUET}).content == reply.content
+    )
+    rows = pyarrow.parquet.read_table(io.BytesIO(reply.content)).to_pylist(maps_as_pydicts="strict")
+    lines = results(server, path)
+    assert [{key: row[key] for key in line} for row, line in zip(rows, lines, strict=True)] == lines
+    wait_until(lambda: set(state.glob("jobs/" + "?" * 32)) == before)
+
+
+def test_parquet_without_its_extra_is_refused_with_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    with pytest.raises(FormatUnavailableError, match="extra `parquet`"):
+        ParquetDownload(SimpleNamespace(id="a", result_bytes=0), io.BytesIO(), tmp_path / "scratch")
+    assert not (tmp_path / "scratch").exists()
 
 
 def test_bad_uploads_are_refused_and_leave_nothing(server, state, images):
