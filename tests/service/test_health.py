@@ -180,3 +180,16 @@ def test_unfinished_jobs_end_when_their_files_are_deleted(server, folders, image
     assert_jobs_work_again(server, images[:2])
     codes = {server.client.get(job).json()["error"]["code"] for job in jobs}
     assert codes == {"job_not_found" if deleted == "state" else "job_files_lost"}
+
+
+def test_an_upload_whose_folder_is_deleted_is_told_to_come_again(server, folders, images):
+    archive = numbered(images)
+
+    def body():
+        yield archive[:100]
+        wait_until(lambda: list(folders.state.glob("jobs/*/archive")))
+        shutil.rmtree(folders.state)
+        yield archive[100:]
+
+    assert refusal(server.client.post("/v1/jobs", content=body())) == (503, "jobs_unavailable")
+    assert_jobs_work_again(server, images[:2])
