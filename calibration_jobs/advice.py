@@ -14,14 +14,13 @@ from ..models.decision import NEVER
 from ..models.head import Head, decide
 from ..models.manifest import FitSettings
 from .head_fit import HeldOut
-from .metrics import Outcomes
 from .rows import Rows, sample_mask
 
 _FEW_ERRORS = 10
 _COPY_SAMPLE = 256
 _LISTED_CLASSES = 5
 _LEAST_ECE_RISE = 0.005
-_RESAMPLES = 200
+_NOISE_DRAWS = 20
 _TRAINING_HARM = (
     "Calibrated on those, the confidence is too high and the flag fires too often on new images. "
     "Give --val images that the network has never seen."
@@ -154,17 +153,11 @@ def _calibration_hints(held_out: HeldOut, settings: FitSettings) -> Iterator[str
 
 
 def _worse_calibration(held_out: HeldOut, settings: FitSettings) -> Iterator[str]:
-    before, after, count = held_out.before, held_out.after, len(held_out.labels)
-
-    def rise(rows: Ints | slice) -> float:
-        old, new = (Outcomes(*(part[rows] for part in each)).ece() for each in (before, after))
-        return new - old
-
-    if rise(slice(None)) < _LEAST_ECE_RISE:
-        return
-    rng = np.random.default_rng(0)
-    noise = np.std([rise(rng.integers(count, size=count)) for _ in range(_RESAMPLES)])
-    if rise(slice(None)) < 2 * noise:
+    before, after, rng = held_out.before, held_out.after, np.random.default_rng(0)
+    # The ECE that confidences which are exactly right would show on so few images.
+    draws = (rng.random(len(after.correct)) < after.confidence for _ in range(_NOISE_DRAWS))
+    noise = np.mean([after._replace(correct=correct).ece() for correct in draws])
+    if after.ece() - before.ece() < max(float(noise), _LEAST_ECE_RISE):
         return
     if settings.max_far_confidence is not None:
         remedy = "That is the cost of --max-far-confidence: raise it, or leave it out."

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from ..models.arguments import check_types
 from ..models.arrays import Ints
 from ..models.bundle import Bundle, check_destination, read_manifest, write_bundle
 from ..models.engines import Engine, open_engine
@@ -43,6 +44,7 @@ from .progress import log
 from .rows import Examples, Rows
 from .sources import Network, load_network
 from .spoiled_copies import Plan, run_spoiled
+from .threads import within_cpu_quota
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class _Split:
     warnings: tuple[str, ...]
 
 
+@check_types
+@within_cpu_quota()
 def fit(
     model: PathLike,
     data: PathLike,

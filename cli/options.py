@@ -9,7 +9,9 @@ import typer
 from ..models.choices import EngineName
 from ..models.errors import SettingsError
 
-DATA_FORMS = "class folders, a flat folder, a CSV of path and label, or an .npz"
+DATA_FORMS = (
+    "class folders, a flat folder, a zip or tar of those, a CSV of path and label, or an .npz"
+)
 PREPROCESSING = "Preprocessing"
 
 

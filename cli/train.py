@@ -28,7 +28,8 @@ def train(
         ),
     ],
     data: Annotated[
-        Path, typer.Option(help="Training images: class folders, a CSV with labels, or an .npz.")
+        Path,
+        typer.Option(help="Class folders or an archive of them, a CSV with labels, or an .npz."),
     ],
     val: Annotated[Path, typer.Option(help="Labelled images to validate and cool on.")],
     epochs: Annotated[int, typer.Option(help="Passes over the training images, in all.")],

@@ -6,7 +6,7 @@ import uuid
 from pathlib import Path, PurePosixPath
 
 from .errors import BundleError
-from .settings_files import decode_text
+from .io.text import decode_text
 
 ACTIVE = "active"
 _SPELLINGS = (ACTIVE, "active.txt")  # Notepad and TextEdit add the suffix unasked.

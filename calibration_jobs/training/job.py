@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...models.arguments import check_types
 from ...models.arrays import Ints
 from ...models.engines.devices import available_cpus, parse_device
 from ...models.engines.pytorch import check_cuda
@@ -34,6 +35,7 @@ from .settings import TrainSettings
 from .start import open_start
 
 
+@check_types
 def train(
     arch: PathLike,
     data: PathLike,

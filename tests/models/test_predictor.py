@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from scipy.special import softmax
 
-from laplace_serve.calibration_jobs import evaluate, score
+from laplace_serve.calibration_jobs import evaluate, fit, score
 from laplace_serve.models import LaplaceServeError, Predictor
 from laplace_serve.models.predictor import most_probable
 from support.toy import CLASSES, png, toy_images, toy_logits
@@ -96,6 +96,7 @@ def test_one_array_is_no_batch_of_its_rows_but_a_stack_of_grey_images_is_one(pre
         (lambda p: Predictor.load(p.folder, device=0), r"device=int.*text"),
         (lambda p: Predictor.load(p.folder, threads="2"), r"threads=str"),
         (lambda p: score(p, "data", out="a.csv"), r"score\(\) got bundle=Predictor"),
+        (lambda p: fit("model.onnx", [ONE], out="o"), r"fit\(\) got data=list.*a path"),
         (lambda p: evaluate(p.folder, "data", out="o", ood=["a"]), r"ood=list.*a dict"),
     ],
 )
