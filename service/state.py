@@ -45,16 +45,17 @@ def announce_release(folder: Path) -> None:
 
 
 class HeldFiles:
-    """Files that are kept open, and so go on seeming to work after someone has deleted them."""
+    """Files that are kept open and never shrink, which someone may delete or empty meanwhile."""
 
     def __init__(self, *paths: Path) -> None:
         self._found = {path: path.stat() for path in paths}
 
     def are_in_place(self) -> bool:
         try:
-            return all(os.path.samestat(path.stat(), old) for path, old in self._found.items())
+            pairs = [(path.stat(), old) for path, old in self._found.items()]
         except OSError:
             return False
+        return all(os.path.samestat(now, old) and now.st_size >= old.st_size for now, old in pairs)
 
 
 def _claim(settings: Settings, held: ExitStack) -> Path:

@@ -184,7 +184,7 @@ class Jobs:
                 await asyncio.sleep(_REOPEN_SECONDS)
             else:
                 await self._tend(self._store)
-                logger.warning("Files in %s were deleted", self._store.folder.parent)
+                logger.warning("Files in %s were deleted or emptied", self._store.folder.parent)
                 self._store, self._obstacle = None, str(StoreLostError())
                 await held.aclose()
             if not self.core.draining:
