@@ -12,20 +12,21 @@ _QUOTED = re.compile(r"""(["'])(.*)\1""")
 # Refuses what suggests more than a key: a title, a name beside it, NAME=value, a ruler, a list.
 _KEY = re.compile(r"""(?=.*[A-Za-z0-9])(?!.*(["',;]|=[^=]|:$))[!-~]+""")
 _RULE = "A key is printable ASCII with no space, quote, comma or semicolon, and = only at its end."
-# Each is so narrow that a random key hardly ever fits it.
 _NOT_A_KEY = re.compile(
-    r"""[\[<({*`]+ [$A-Za-z][\w.:-]* [\]>)}*`]+ | ```[a-z]* | (--+|__+) [A-Za-z]+ (--+|__+)
-    | \$\{.*\} | \$\(\w+\) | \$[A-Z_]+ | %[A-Z_]+%  # a variable that was not filled in
-    | ([A-Z]+(_[A-Z0-9]+)+ | [A-Z]{1,14} | [A-Za-z][a-z_.-]{0,13}
-       | [A-Za-z_.-]*(key|Key|token|Token|secret|Secret)s?)=""",
+    r"""(?!\{[-\da-fA-F]{36}\}) \$? (\[.*\] | <.*> | \(.*\) | \{.*\})  # in brackets, unless a GUID
+    | (?P<mark>[*`]+ | --+ | __+) [A-Za-z][\w.-]{0,40} (?P=mark) | ```[a-z]*  # Markdown
+    | \$[A-Z_]+ | %[A-Z_]+%  # a variable that was not filled in""",
     re.VERBOSE,
 )
-_WORD = r"(?:[A-Z]?[a-z]{1,15}+|[A-Z]{1,15}+)"
-_HEADING = re.compile(
-    rf"""\W* ( {_WORD} ([_./-]{_WORD} | ([A-Z][a-z]{{2,}}){{1,2}})?  # staging, web-team, WebTeam
-    | [A-Z][a-z]+[_-]?\d{{1,4}} | [\w.+-]+@[\w-]+\.[a-z.]+ ) [^\w=]*  # Team2, an email address""",
+# staging, QA, WebTeam, iOS or team1. Each is so narrow that a random key hardly ever fits it.
+_WORD = r"""(?: [A-Z]{1,15}+ | (?:(?:API)?[A-Z]?[a-z]{2,15}+ | [a-z])
+    (?:[A-Z][a-z]{2,15}+ | API | [A-Z]{2,3}(?![A-Za-z])){0,3} ) (?:20\d\d | \d\d?)?"""
+_WORDS = re.compile(
+    rf"""(?!(?i:.*[b-df-hj-np-tv-xz]{{6}})) \W* {_WORD} ([_./-] ({_WORD} | \d{{1,4}})){{0,5}} \W*
+    | [\w.+-]+@[\w-]+\.[a-z.]+  # an email address""",
     re.VERBOSE,
 )
+_LONGEST_HEADING = 20  # unless it is only two words: a passphrase has more
 _LONG_KEY = 16
 
 
@@ -43,22 +44,21 @@ def keys_in_list(text: str, source: str) -> list[str]:
 def keys_in_file(path: Path) -> list[str]:
     """One a line, with comments after #. What is in quotes is never taken for a heading."""
     keys: list[str] = []
-    heading, is_capital = 0, False
+    heading, is_short = 0, False
     for number, line in enumerate(_read(path).split("\n"), 1):
         if not (entry := _COMMENT.sub("", line).strip()):
             continue
         key = _unquoted(entry)
         where, is_quoted = f"Line {number} of {path}", key != entry
         keys.append(_checked(key, where, "Put any remark after a #.", is_meant=is_quoted))
-        is_word, is_long = _HEADING.fullmatch(key) is not None, len(key) >= _LONG_KEY
-        # A capital makes a heading likelier, so less is then asked of what stands below it.
-        if heading and ((is_long or not is_word) if is_capital else (is_long and not is_word)):
+        is_word = _is_heading_like(key)
+        if heading and len(key) >= _LONG_KEY and (is_short or not is_word):
             raise SettingsError(
-                f"Line {heading} of {path} is a word above other keys, like a heading. "
+                f"Line {heading} of {path} is a word above a long key, like a heading. "
                 "Put a # before it, or quotation marks around it if it is a key."
             )
-        if is_word and not is_quoted and not is_capital:
-            heading, is_capital = number, key.istitle()
+        if is_word and not is_quoted and not is_short:
+            heading, is_short = number, len(key) < _LONG_KEY
     if not keys:
         raise SettingsError(
             f"{path} holds no API key. Write one a line, "
@@ -83,12 +83,26 @@ def _read(path: Path) -> str:
 def _checked(key: str, where: str, remedy: str, *, is_meant: bool = False) -> str:
     if not _KEY.fullmatch(key):
         raise SettingsError(f"{where} is not one key. {remedy} {_RULE}")
-    if not is_meant and _NOT_A_KEY.fullmatch(key):
+    if not is_meant and (_NOT_A_KEY.fullmatch(key) or _is_empty_assignment(key)):
         raise SettingsError(
             f"{where} holds no key, but a heading, a placeholder or a name with no value. Delete "
             "it, or write the key alone. In a key file, what is in quotation marks is a key."
         )
     return key
+
+
+def _is_heading_like(key: str) -> bool:
+    is_brief = len(key) <= _LONGEST_HEADING or len(re.findall("[_/-]", key)) < 2
+    return is_brief and not key.endswith("=") and _WORDS.fullmatch(key) is not None
+
+
+def _is_empty_assignment(key: str) -> bool:
+    """NAME=, as against base64, which is random and is padded to a multiple of four."""
+    if not re.fullmatch(r"[A-Za-z_][\w.-]*=", key):
+        return False
+    is_snake_case = "_" in key and (key.isupper() or key.islower())
+    is_badly_padded = len(key) < _LONG_KEY and len(key) % 4 != 0
+    return is_snake_case or is_badly_padded or _WORDS.fullmatch(key) is not None
 
 
 def _unquoted(text: str) -> str:

@@ -39,6 +39,7 @@ def test_a_line_that_is_not_one_key_is_named_but_not_repeated(tmp_path, line):
     [
         *("[staging]", "<your-key>", "**Production**", "--prod--", "```text", "${API_KEY}", "$KEY"),
         *("NAME=", "API_KEY=", "PASSWORD=", "token=", "myApiKey=", "LAPLACE_SERVE_API_KEYS="),
+        *("[2024]", "KEY1=", "Key2=", "key_1=", "myapp_prod_key2=", "K8S_API_TOKEN_PROD="),
     ],
 )
 def test_what_is_plainly_no_key_stops_the_start(tmp_path, monkeypatch, line):
@@ -52,7 +53,10 @@ def test_what_is_plainly_no_key_stops_the_start(tmp_path, monkeypatch, line):
 
 @pytest.mark.parametrize(
     "word",
-    ["Production", "staging", "API_KEYS", "mobile-clients", "TeamBlue", "Team2", "//qa", "a@b.org"],
+    [
+        *("Production", "staging", "API_KEYS", "mobile-clients", "TeamBlue", "Team2", "//qa"),
+        *("a@b.org", "prod-eu-west", "eu-west-1", "PROD_API_KEYS", "team1", "iOS"),
+    ],
 )
 def test_a_word_above_a_real_key_is_a_heading_unless_it_is_quoted(tmp_path, word):
     with pytest.raises(SettingsError, match=r"Line 3 of .* like a heading") as raised:
@@ -67,6 +71,8 @@ def test_a_word_above_a_real_key_is_a_heading_unless_it_is_quoted(tmp_path, word
         ("secret",),
         ("alpha", "beta", "abc123"),
         ("abc123", FIRST, "dev"),
+        ("Secret123", "abc123"),
+        ("x7Kp2q", "xkqzvbnm", "sk_live_c2Vjb25kLXNlY3JldA0=", FIRST),
         ("c2hvcnQ=", "MFRGGZDFMZTWQ2I=", "qwhzkxvbnmrtplsdfgjc", "correct-horse-battery", FIRST),
     ],
 )
