@@ -50,6 +50,7 @@ def test_one_folder_of_images_is_unlabelled(archive):
 def test_splits_are_not_taken_for_classes(archive):
     data = archive([("pets/train/cat/1.png", b"a"), ("pets/val/cat/1.png", b"b")])
     assert "holds the splits" in data.label_fault
+    assert "such as its folder val." in data.label_fault
 
 
 def test_the_fingerprint_follows_the_archive(archive):
