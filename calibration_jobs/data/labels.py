@@ -89,7 +89,12 @@ def classes_from_data(
         if isinstance(dataset, NpzDataset) and len(dataset.class_names or ()) == class_count:
             assumed = f"Class names are taken from 'classes' in {dataset.path}, in that order."
             return ClassList(dataset.class_names or ()), assumed
-    labels = _class_labels(datasets, class_count)
+    labels, table = class_labels(datasets), _table_with_minus_one(datasets)
+    if table and labels and set(labels) == set(_numbered(class_count - 1)):
+        raise DataError(
+            f"{_locate(table, _MINUS_ONE)}: it is unclear whether -1 is a class or stands for an "
+            "unlabelled image. List the classes with --classes FILE, with -1 if it is one."
+        )
     numbers = [whole_number(label) for label in labels]
     if labels and all(number is not None and 0 <= number < class_count for number in numbers):
         assumed = f"Labels are read as the model's output indices, 0 to {class_count - 1}."
@@ -111,20 +116,17 @@ def classes_from_data(
     return ClassList(tuple(labels), None if None in numbers else tuple(labels)), assumed
 
 
-def _class_labels(datasets: Sequence[Dataset], class_count: int) -> list[str]:
+def class_labels(datasets: Sequence[Dataset]) -> list[str]:
     """In sorted order. -1 is among them on a scale with signs, such as -1, 1 or -2 to 2."""
     labels = {label for dataset in datasets for label in dataset.labels or () if label}
-    table = next(
-        (each for each in datasets if each.lines and _MINUS_ONE in (each.labels or ())), None
-    )
-    if table is None or labels == {_MINUS_ONE, "1"} or min(map(_number, labels)) < -1:
-        return sorted(labels)
-    if labels == set(map(str, range(-1, class_count - 1))):
-        raise DataError(
-            f"{_locate(table, _MINUS_ONE)}: it is unclear whether -1 is a class or stands for an "
-            "unlabelled image. List the classes with --classes FILE, with -1 if it is one."
-        )
-    return sorted(labels - {_MINUS_ONE})
+    has_signs = labels == {_MINUS_ONE, "1"} or min(map(_number, labels), default=0) < -1
+    is_gap = _table_with_minus_one(datasets) is not None and not has_signs
+    return sorted(labels - {_MINUS_ONE} if is_gap else labels)
+
+
+def _table_with_minus_one(datasets: Sequence[Dataset]) -> Dataset | None:
+    tables = (each for each in datasets if each.lines and _MINUS_ONE in (each.labels or ()))
+    return next(tables, None)
 
 
 def _shares_numbering(names: Sequence[str], classes: ClassList) -> bool:

@@ -9,6 +9,7 @@ from ...models.errors import DataError, ImageError
 from ...models.io.images import decode_image
 from ..data import ClassList, Dataset, classes_from_data
 from ..data.dataset import Item
+from ..data.labels import class_labels
 from ..data.npz import NpzDataset
 
 _SAMPLED_FILES = 32
@@ -17,11 +18,11 @@ _SIDES = (16, 64)
 
 
 def classes_of(dataset: Dataset) -> ClassList:
-    count = len(set(dataset.labels or ()) - {None})
+    count = len(class_labels([dataset]))
     if isinstance(dataset, NpzDataset) and dataset.class_names:
         count = len(dataset.class_names)
     found = classes_from_data([dataset], count)
-    if found is None:
+    if found is None or not count:
         raise DataError(f"The labels of {dataset.path} do not show its classes. Give --classes.")
     return found[0]
 

@@ -10,6 +10,7 @@ from laplace_serve.calibration_jobs.charts import linear_axis, log_axis
 from laplace_serve.calibration_jobs.data import open_dataset
 from laplace_serve.calibration_jobs.training.classifier import Classifier
 from laplace_serve.calibration_jobs.training.examples import augmented, read_examples
+from laplace_serve.calibration_jobs.training.from_data import classes_of
 from laplace_serve.calibration_jobs.training.objectives import batch_loss, most_confident_near
 from laplace_serve.calibration_jobs.training.schedules import rate_share
 from laplace_serve.models.preprocessing import build_preprocessing
@@ -102,3 +103,13 @@ def test_an_axis_holds_its_values_with_few_ticks(values):
     for axis in (linear_axis("", values), log_axis("", values)):
         assert all(-1e-6 <= axis.fraction(value) <= 1 + 1e-6 for value in values)
         assert 2 <= len(axis.ticks) <= 9
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"), [("-1 0 1", "0 1"), ("-1 dog cat", "cat dog"), ("-1 1", "-1 1")]
+)
+def test_minus_one_in_a_table_is_a_class_only_on_a_scale_with_signs(tmp_path, labels, classes):
+    Image.new("L", (4, 4)).save(tmp_path / "a.png")
+    rows = "".join(f"a.png,{label}\n" for label in labels.split())
+    (tmp_path / "data.csv").write_text(f"path,label\n{rows}")
+    assert classes_of(open_dataset(tmp_path / "data.csv")).names == tuple(classes.split())
