@@ -9,11 +9,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..models.arguments import check_types
 from ..models.arrays import Ints
+from ..models.backbone import LastLayer
 from ..models.bundle import Bundle, check_destination, read_manifest, write_bundle
 from ..models.engines import Engine, open_engine
-from ..models.errors import DataError
+from ..models.errors import DataError, ModelError
+from ..models.links import class_logits
 from ..models.manifest import FitSettings, Manifest, Validation
 from ..models.pipeline import Pace
 from ..models.probes import Probes
@@ -70,7 +74,7 @@ def fit(
     std: float | Sequence[float] | None = None,
     preprocess: PathLike | None = None,
     reduced_jpeg: bool | None = None,
-    classes: PathLike | Sequence[str] | None = None,
+    classes: options.Classes | None = None,
     name: str | None = None,
     expect: PathLike | None = None,
     like: PathLike | None = None,
@@ -106,7 +110,8 @@ def fit(
         os.fspath(model),
         weights=optional_path(weights),
         preprocessing=preprocessing,
-        class_count=options.expected_class_count(given_classes, earlier, datasets),
+        class_count=options.known_class_count(given_classes, earlier),
+        at_least=options.least_class_count(datasets),
     )
     for note in network.notes:
         log.info("%s", note)
@@ -133,6 +138,9 @@ def fit(
             answers = extractor.extract(expected.dataset)
             check_expectations(expected, answers, layer, class_list, chosen.decision_threshold)
         split = _extract(extractor.extract, datasets, labels, chosen)
+        if network.output_is_guessed:
+            is_named = bool(given_classes or earlier or network.classes)
+            _check_output(layer, split.validation, is_named)
         statistics = fit_statistics(layer, split.fit, chosen)
         rows, truth, pixels = split.validation
         spoiled = None
@@ -198,6 +206,29 @@ def _extract(
     first = extract(datasets[0])
     validation = last.examples(last_labels, known)
     return _Split(first.rows, labels[0][first.indices], validation, last.indices[known], ())
+
+
+def _check_output(layer: LastLayer, validation: Examples, is_named: bool) -> None:
+    """Hold the guess at which output is the logits to the labels."""
+    rows, truth, _ = validation
+    logits = (class_logits(layer.logits(batch.features)) for batch in rows.batches())
+    answers = np.concatenate([each.argmax(axis=1) for each in logits])
+    accuracy = np.mean(answers == truth)
+    # What the same answers would score in any order, however unequal the classes are.
+    shares = np.bincount(truth, minlength=layer.class_count)[answers] / len(truth)
+    chance = shares.mean()
+    if accuracy - chance < 0.2 * min(2 * chance + 0.1, 1 - chance):
+        fault = f"is right for {accuracy:.1%} of the images, near chance ({chance:.1%}) or below it"
+    elif not is_named and np.mean(shares == 0) > 0.5:  # An embedding may hit one class by luck.
+        fault = "mostly answers with classes that no validation image has"
+    else:
+        return
+    raise ModelError(
+        f"The network returns several tensors, and the one taken as its logits {fault}. "
+        'Return only the logits, or a dict with them under "logits"; if the tensors differ in '
+        "width, --classes tells them apart. If it is the right one, check --size, --mean, --std "
+        "and the order of the classes."
+    )
 
 
 def _validation(

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,11 +12,12 @@ from pydantic import BaseModel, ValidationError
 from ..models.errors import DataError, SettingsError
 from ..models.manifest import NAME_PATTERN, FitSettings, Manifest
 from ..models.preprocessing import read_preprocessing_file
-from .data import ClassList, Dataset, classes_from_data, read_class_list
+from .data import ClassList, Dataset, classes_from_data, classes_from_value, read_class_list
 from .progress import log
-from .sources.class_order import check_same_order
+from .sources.class_order import check_same_order, matched_by_id
 
 PathLike = str | os.PathLike[str]
+Classes = PathLike | Sequence[str] | Mapping[str, int] | Mapping[int, str]
 Settings = TypeVar("Settings", bound=BaseModel)
 
 
@@ -59,10 +60,21 @@ def optional_path(path: PathLike | None) -> Path | None:
     return None if path is None else Path(path)
 
 
-def class_list(classes: PathLike | Sequence[str] | None) -> ClassList | None:
+def class_list(classes: Classes | None) -> ClassList | None:
+    if classes is None:
+        return None
     if isinstance(classes, str | os.PathLike):
         return read_class_list(Path(classes))
-    return None if classes is None else ClassList(tuple(map(str, classes)))
+    if isinstance(classes, Mapping):
+        return classes_from_value("classes", classes)
+    if isinstance(classes, Iterable) and not isinstance(classes, set | frozenset | bytes):
+        names = list(classes)
+        if not any(isinstance(name, list | tuple | dict | None) for name in names):
+            return classes_from_value("classes", list(map(str, names)))
+    raise SettingsError(
+        f"classes={type(classes).__name__}(…) does not give a name for each output. Give a list "
+        'of names in the model\'s order, a dict such as {"cat": 0, "dog": 1}, or a file\'s path.'
+    )
 
 
 def preprocessing_settings(
@@ -120,21 +132,25 @@ def settle_classes(
     return implied[0]
 
 
-def expected_class_count(
-    given: ClassList | None, like: Manifest | None, datasets: Sequence[Dataset]
-) -> int | None:
-    """As far as it shows before the model is read. Data may hold only some of the classes."""
+def known_class_count(given: ClassList | None, like: Manifest | None) -> int | None:
     if given is not None:
         return len(given.names)
-    labels = {label for dataset in datasets for label in dataset.labels or ()} - {None, "-1"}
-    return len(like.classes) if like else len(labels) or None
+    return len(like.classes) if like else None
+
+
+def least_class_count(datasets: Sequence[Dataset]) -> int | None:
+    """Only a lower bound, since data may hold only some of the classes."""
+    return max(len(set(dataset.labels or ()) - {None, "-1"}) for dataset in datasets) or None
 
 
 def _in_place_of(
     declared: ClassList | None, classes: ClassList, origin: str, remedy: str
 ) -> ClassList:
     if declared is not None and declared.names != classes.names:
-        check_same_order(classes, declared, origin, remedy)
+        if matched := matched_by_id(classes, declared, origin):
+            classes = matched
+        else:
+            check_same_order(classes, declared, origin, remedy)
         pairs = [
             pair for pair in zip(declared.names, classes.names, strict=True) if len(set(pair)) > 1
         ]

@@ -1,6 +1,6 @@
 """Images with their labels, class lists, and the mapping from one to the other."""
 
-from .class_lists import read_class_list
+from .class_lists import classes_from_value, read_class_list
 from .classes import ClassList
 from .dataset import Dataset
 from .expectations import Expectations, read_expectations
@@ -13,6 +13,7 @@ __all__ = [
     "Expectations",
     "class_indices",
     "classes_from_data",
+    "classes_from_value",
     "open_dataset",
     "read_class_list",
     "read_expectations",

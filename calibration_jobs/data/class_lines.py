@@ -10,6 +10,7 @@ _MARK = r"(?P<mark> *(?:[-=]>|[:=→]) *| +[-–—] +{}| +)"
 _INDEX_FIRST = re.compile(rf"\[?(?P<index>\d+){_MARK.format('| *[].)] +')}(?P<name>.+)")
 _INDEX_LAST = re.compile(rf"(?!\d+:\d+$)(?P<name>.*?\S){_MARK.format('')}(?P<index>\d+),?")
 _WORDNET_LINE = re.compile(r"(n\d{8})[ :]+(?:- )?([^\t]+)", re.IGNORECASE)
+_CHANGED_STEMS = ("men", "feet", "teeth", "geese", "mice", "lice", "dice")
 _BULLET = re.compile(r"[-*•]\s+")
 _QUOTED = re.compile(r"""(?:'([^']+)'|"([^"]+)"|[“‘](.+)[”’]),?""")
 
@@ -46,14 +47,20 @@ def _are_indexed(path: Path, matches: list[re.Match[str]], count: int) -> bool:
     if repeats >= len(names) / 2 and not (leads and matches[0]["mark"] == ": "):
         return False  # "1 euro", "2 euro" and "grade 0", "grade 1"
     is_spaced = all(match["mark"].isspace() for match in matches)
-    named = dict(zip(numbers, names, strict=True))
-    if is_spaced and named.get("2") in (f"{named.get('1')}s", f"{named.get('1')}es"):
+    named = dict(zip(numbers, map(str.casefold, names), strict=True))
+    one, two = named.get("1", ""), named.get("2", "")
+    if is_spaced and two in (f"{one}s", f"{one}es"):
         return False  # "1 star", "2 stars"
     if not are_indices(numbers):
         # "0 cat", "2 dog" lacks a class, while "20 km/h", "5 t" and "4:3", "1:1" are names.
         are_small = sum(len(n) < 9 and int(n) <= count for n in numbers) > len(numbers) / 2
         return are_small and not repeats and not any(name[0].isdigit() for name in names)
-    if is_spaced and repeats > len(names) / 10 and not (leads and "0" in numbers):
+    # Other plurals: "0 people", "1 person", "2 people", and "1 leaf", "2 leaves".
+    are_alike = one[:2] == two[:2] or two in _CHANGED_STEMS
+    rest_is_plural = all(two in name for number, name in named.items() if number != "1")
+    may_count = two not in ("", one) and (named.get("0") == two or (are_alike and rest_is_plural))
+    often_repeats = repeats > len(names) / 10 and not (leads and "0" in numbers)
+    if is_spaced and (often_repeats or (leads and may_count)):
         raise _unclear(
             path, f"the number in {matches[-1][0]!r} may be an index or part of the name"
         )

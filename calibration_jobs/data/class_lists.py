@@ -3,7 +3,8 @@
 import ast
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,18 @@ from .class_tables import classes_from_table
 from .classes import WORDNET_ID, ClassList, in_index_order
 from .tables import check_readable, parse_rows, read_text, whole_number
 
-_LIST_KEYS = ("id2label", "label2id", "class_to_idx", "classes", "labels", "names", "class_names")
+_NAMES_FIRST, _INDICES_FIRST = ("label2id", "class_to_idx"), ("id2label", "idx_to_class")
+_LIST_KEYS = (*_INDICES_FIRST, *_NAMES_FIRST, "classes", "labels", "names", "class_names")
 # Comments and `classes =` may stand before it. "[0] cat" and "(none)" are lines.
 _VALUE_START = re.compile(
     r"""(?:\s*+#.*+)*+\s*(?:\w+ *= *)?(?=\{\s*\S|\[\s*[]"'[{]|\[\s*\d++(?!] +\S)|\(\s*["'])"""
 )
-_YAML_START = re.compile(
-    rf"^(?:{'|'.join(_LIST_KEYS)}):(?: *\[| *\{{|\s*\n\s*- |\s*\n +\S+: )", re.M
+_YAML_SIGN = re.compile(
+    rf"""\A (?:\s*+\#.*+)*+ \s*+ ---[ ]*$
+    | ^(?:{"|".join(_LIST_KEYS)}): (?:[ ]*[\[{{] | \s*\n\s*-[ ] | \s*\n[ ]+\S+:[ ])
+    | ^[ ]*+ (?:- | [^:\#\n]++:) [ ] [^\#\n]* [ \t]\#(?!\d)  # an item with a comment
+    | ^-[ ](?:name|id):[ ]""",
+    re.MULTILINE | re.VERBOSE,
 )
 # NumPy prints no commas, and Python would join such names into one.
 _NO_COMMA = re.compile(r"""(?<=[^\s,:[({]['"])\s+(?=['"])""")
@@ -32,9 +38,9 @@ def read_class_list(path: str | Path) -> ClassList:
     text = read_text(path)
     start = _VALUE_START.match(text)
     if start or path.suffix.lower() == ".json":
-        classes = _from_value(path, _parse_json(path, text, start.end() if start else 0))
+        classes = classes_from_value(path, _parse_json(path, text, start.end() if start else 0))
     elif (content := _parse_yaml(path, text)) is not None:
-        classes = _from_value(path, content)
+        classes = classes_from_value(path, content)
     else:
         classes = _from_text(path, text)
     if not classes.names:
@@ -80,9 +86,9 @@ def _parse_json(path: Path, text: str, start: int) -> Any:
 
 
 def _parse_yaml(path: Path, text: str) -> Any:
-    """None unless the file is a list or a mapping in YAML, by its suffix or by how it begins."""
+    """None unless the file is a list or a mapping in YAML, by its suffix or by its marks."""
     is_bracketed = re.fullmatch(r"\s*\[[^][]*]\s*", text)
-    if not (path.suffix.lower() in (".yaml", ".yml") or is_bracketed or _YAML_START.search(text)):
+    if not (path.suffix.lower() in (".yaml", ".yml") or is_bracketed or _YAML_SIGN.search(text)):
         return None
     try:
         # This loader leaves no, on and 007 as they are written.
@@ -95,34 +101,37 @@ def _parse_yaml(path: Path, text: str) -> Any:
     return content if isinstance(content, list | dict) else None
 
 
-def _from_value(path: Path, content: Any) -> ClassList:
-    if isinstance(content, dict):
-        for key in _LIST_KEYS:
-            if isinstance(content.get(key), dict | list):
-                return _from_value(path, content[key])
-        keys, values = [str(key).strip() for key in content], list(content.values())
-        if all(type(value) in (int, float) for value in values):
-            return in_index_order(path, [str(value) for value in values], keys)
-        if None not in map(whole_number, keys):
-            return in_index_order(path, keys, *_entries(path, values))
-        if all(map(WORDNET_ID.fullmatch, keys)):
-            return ClassList(_entries(path, values)[0], tuple(keys))
-        if all(whole_number(str(value)) is not None for value in values):
-            return in_index_order(path, [str(value) for value in values], keys)
+def classes_from_value(origin: Path | str, content: Any, key: str = "") -> ClassList:
+    """From a list or a mapping. The `key` that it stood under may say which side is the index."""
+    if isinstance(content, Mapping):
+        for inner in _LIST_KEYS:
+            if isinstance(content.get(inner), Mapping | list):
+                return classes_from_value(origin, content[inner], inner)
+        keys, values = [str(each).strip() for each in content], list(content.values())
+        are_numbers = all(isinstance(value, Real) for value in values)
+        if key in _INDICES_FIRST or not (are_numbers or key in _NAMES_FIRST):
+            if None not in map(whole_number, keys):
+                return in_index_order(origin, keys, *_entries(origin, values))
+            if all(map(WORDNET_ID.fullmatch, keys)):
+                return ClassList(_entries(origin, values)[0], tuple(keys))
+        if are_numbers or None not in map(whole_number, map(str, values)):
+            return in_index_order(origin, list(map(str, values)), *_entries(origin, keys))
     elif isinstance(content, list | tuple):
-        return ClassList(*_entries(path, content))
+        return ClassList(*_entries(origin, content))
     raise DataError(
-        f'{path} holds no class list. Write ["cat", "dog"], {{"0": "cat", "1": "dog"}} '
+        f'{origin} holds no class list. Write ["cat", "dog"], {{"0": "cat", "1": "dog"}} '
         'or {"cat": 0, "dog": 1}.'
     )
 
 
-def _entries(path: Path, entries: Sequence[Any]) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
+def _entries(
+    origin: Path | str, entries: Sequence[Any]
+) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
     """Names and ids, from plain names or from Keras' pairs of id and name."""
     if entries and all(isinstance(entry, list | tuple) and len(entry) == 2 for entry in entries):
         ids, names = zip(*entries, strict=True)
-        return _entries(path, names)[0], _entries(path, ids)[0]
+        return _entries(origin, names)[0], _entries(origin, ids)[0]
     for entry in entries:
-        if not isinstance(entry, str | int | float) or not str(entry).strip():
-            raise DataError(f"{path}: {entry!r:.60} is not a class name. Write each as text.")
+        if not isinstance(entry, str | Real) or not str(entry).strip():
+            raise DataError(f"{origin}: {entry!r:.60} is not a class name. Write each as text.")
     return tuple(str(entry).strip() for entry in entries), None

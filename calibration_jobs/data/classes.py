@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...models.errors import DataError
@@ -19,6 +19,8 @@ class ClassList:
     # What data sets call the classes, such as WordNet ids.
     ids: tuple[str, ...] | None = None
     aliases: tuple[tuple[str, ...], ...] | None = None
+    # Whether its file put a number beside each name, and no id.
+    is_numbered: bool = field(default=False, compare=False)
 
 
 def are_indices(numbers: Sequence[str]) -> bool:
@@ -28,7 +30,7 @@ def are_indices(numbers: Sequence[str]) -> bool:
 
 
 def in_index_order(
-    path: Path,
+    path: Path | str,
     indices: Sequence[str],
     names: Sequence[str],
     ids: Sequence[str] | None = None,
@@ -52,8 +54,8 @@ def in_index_order(
             )
         positions[value] = at
     order = [positions[value] for value in sorted(positions)]
-    if ids is None and first == 1:  # Labels that go with this list count from 1 too.
+    is_numbered = ids is None
+    if is_numbered and first == 1:  # Labels that go with this list count from 1 too.
         ids = [str(value) for value in values]
-    return ClassList(
-        tuple(names[at] for at in order), tuple(ids[at] for at in order) if ids else None
-    )
+    ordered_ids = tuple(ids[at] for at in order) if ids else None
+    return ClassList(tuple(names[at] for at in order), ordered_ids, is_numbered=is_numbered)

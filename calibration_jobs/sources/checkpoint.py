@@ -18,7 +18,7 @@ from ...models.errors import ModelError
 from ...models.networks.weights import Weights, load_weights
 from ..data import ClassList
 from .averages import averages_in, is_average, raw_weights_note, without_averages
-from .class_names import recorded_classes
+from .class_names import checkpoint_classes
 from .torch_source import TorchSource, summary
 
 # Where training scripts put the weights, most usual first.
@@ -94,11 +94,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     averages = [place for place in others if is_average(place)] or averages_in(content)
     if averages and not is_average(chosen):
         notes.append(raw_weights_note(averages))
-    names = recorded_classes(record) or []
-    # Plain indices are no names, and would keep the data from giving theirs.
-    is_named = names != list(map(str, range(len(names))))
-    classes = ClassList(tuple(names)) if is_named else None
-    return Checkpoint(path, weights, classes, tuple(notes))
+    return Checkpoint(path, weights, checkpoint_classes(record), tuple(notes))
 
 
 def align_keys(weights: Weights, expected: Collection[str]) -> Weights:

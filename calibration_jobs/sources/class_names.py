@@ -2,41 +2,54 @@
 
 import ast
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
+
+from ...models.errors import DataError
+from ..data import ClassList, classes_from_value
 
 # Those that state each index come first: a list may be in any order.
 _KEYS = (
     *("class_to_idx", "label2id", "idx_to_class", "id2label"),
     *("names", "classes", "class_names", "labels", "class_labels"),
 )
-_NAMES_FIRST = ("class_to_idx", "label2id")
 # Where checkpoints keep what is not a weight.
 _SECTIONS = ("meta", "metadata", "dataset_meta", "hyper_parameters", "config")
 
 
-def recorded_classes(record: Any) -> list[str] | None:
-    """In the order of the outputs. `record` is a checkpoint's content, or a file's metadata."""
-    if not isinstance(record, Mapping):
-        return None
-    entries = {str(key).lower(): value for key, value in record.items()}
-    own = (_in_order(entries[key], key in _NAMES_FIRST) for key in _KEYS if key in entries)
-    nested = (recorded_classes(entries[key]) for key in _SECTIONS if key in entries)
-    return next(filter(None, own), None) or next(filter(None, nested), None)
+def recorded_classes(metadata: Mapping[str, str]) -> list[str] | None:
+    """A graph's names, in the order of its outputs."""
+    return next(map(list, _lists_in(metadata)), None)
 
 
-def _in_order(value: Any, names_first: bool) -> list[str] | None:
-    if isinstance(value, str):
-        value = _parse(value)
-    if isinstance(value, Mapping):
-        if names_first or not all(str(key).isdecimal() for key in value):
-            by_index = {str(index): name for name, index in value.items()}
-        else:
-            by_index = {str(index): name for index, name in value.items()}
-        value = [by_index.get(str(index)) for index in range(len(value))]
-    if isinstance(value, list | tuple) and all(isinstance(name, str | int) for name in value):
-        return [str(name) for name in value]
+def checkpoint_classes(record: Any) -> ClassList | None:
+    """Stricter, since a checkpoint may keep anything under these keys, such as a batch's labels."""
+    for names in _lists_in(record):
+        # Distinct, but for a few namesakes in a long list, such as ImageNet's two cranes.
+        if len(set(names)) > 0.99 * len(names) and not are_placeholders(names):
+            return ClassList(names)
     return None
+
+
+def are_placeholders(names: Sequence[str]) -> bool:
+    """Whether the names only count the outputs: 0, LABEL_0 or class0, and so on."""
+    bare = [re.sub(r"(?i)^(label|class)[ _-]?|\.0$", "", name) for name in names]
+    return bare == list(map(str, range(len(names))))
+
+
+def _lists_in(record: Any) -> Iterator[tuple[str, ...]]:
+    if not isinstance(record, Mapping):
+        return
+    entries = {str(key).lower(): value for key, value in record.items()}
+    for key in filter(entries.__contains__, _KEYS):
+        value = _parse(entries[key]) if isinstance(entries[key], str) else entries[key]
+        with suppress(DataError):
+            if names := classes_from_value(key, value, key).names:
+                yield names
+    for key in _SECTIONS:
+        yield from _lists_in(entries.get(key))
 
 
 def _parse(text: str) -> Any:

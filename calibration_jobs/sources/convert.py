@@ -31,8 +31,13 @@ CLOSINGS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def convert(source: TorchSource, given: dict[str, Any], class_count: int | None = None) -> Network:
-    """`class_count` is a hint, for a network that returns several tensors."""
+def convert(
+    source: TorchSource,
+    given: dict[str, Any],
+    class_count: int | None = None,
+    at_least: int | None = None,
+) -> Network:
+    """`class_count` and its lower bound `at_least` tell the logits from other outputs."""
     channels = input_channels(source.module)
     if source.architecture is None and channels not in (1, 3):
         channels = None  # in unknown code, the first convolution listed need not see the image
@@ -44,7 +49,7 @@ def convert(source: TorchSource, given: dict[str, Any], class_count: int | None 
     )
     probes = probe_images(preprocessing)
     hint = len(source.classes.names) if source.classes else class_count
-    source = with_one_output(source, probes, hint)
+    source = with_one_output(source, probes, hint, at_least)
     network = ScoresOnly(source.module)
     outputs = run_module(network, probes)
     split = split_model(export_onnx(network, preprocessing.shape), shape=preprocessing.shape)
@@ -68,6 +73,7 @@ def convert(source: TorchSource, given: dict[str, Any], class_count: int | None 
         name=model_name(source.name),
         provenance=_provenance(source, weights),
         notes=(*source.notes, *notes, *split.notes, class_note),
+        output_is_guessed=source.output_is_guessed,
     )
 
 

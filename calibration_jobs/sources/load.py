@@ -33,10 +33,11 @@ def load_network(
     weights: Path | None = None,
     preprocessing: dict[str, Any] | None = None,
     class_count: int | None = None,
+    at_least: int | None = None,
 ) -> Network:
     """Read `source`. The settings in `preprocessing` overrule those that it declares.
 
-    `class_count` is a hint, by which the logits are told from a network's other outputs.
+    `class_count`, or else its lower bound `at_least`, tells the logits from other outputs.
     """
     settings = preprocessing or {}
     kind, name = _classify(source)
@@ -52,7 +53,7 @@ def load_network(
         return load_trained(Path(name), settings)
     with open_torch_source(source, weights) as opened:
         named = replace(opened, classes=described_by_folder(opened).classes)
-        return convert(named, settings, class_count)
+        return convert(named, settings, class_count, at_least)
 
 
 @contextmanager

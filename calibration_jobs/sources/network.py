@@ -18,6 +18,7 @@ class Network:
     name: str  # the default model name
     provenance: dict[str, str]  # file names but no folders: a bundle gets passed around
     notes: tuple[str, ...]  # where settings came from, and each assumption
+    output_is_guessed: bool = False  # Another of its outputs could be the logits too.
 
 
 def model_name(text: str) -> str:
@@ -30,7 +31,7 @@ def settle_classes(
 ) -> tuple[ClassList | None, str]:
     """The source's classes if they suit its last layer, and a sentence that says so."""
     if classes is None:
-        return None, f"{title} does not name its classes."
+        return None, f"{title} has no usable list of class names."
     if len(classes.names) != last_layer.class_count:
         return None, (
             f"{title} names {len(classes.names)} classes but has {last_layer.class_count}, "

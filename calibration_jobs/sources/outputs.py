@@ -1,6 +1,7 @@
 """Telling the logits from whatever else a torch network returns beside them."""
 
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,9 @@ from .torch_source import TorchSource
 
 
 def with_one_output(
-    source: TorchSource, pixels: np.ndarray, class_count: int | None
+    source: TorchSource, pixels: np.ndarray, class_count: int | None, at_least: int | None = None
 ) -> TorchSource:
-    """The source with a module that returns only its logits, for which `class_count` is a hint."""
+    """The source with a module that returns only its logits, of `class_count` or `at_least`."""
     tensors = call_module(_Outputs(source.module), pixels)
     if len(tensors) == 1:
         return source
@@ -26,7 +27,7 @@ def with_one_output(
         for position, tensor in enumerate(tensors)
         if tensor.is_floating_point() and tensor.shape[:1] == (len(pixels),)
     }
-    position, evidence = _choose(source, pixels, widths, class_count)
+    (position, *rivals), evidence = _candidates(source, pixels, widths, class_count, at_least)
     if isinstance(source.module, torch.jit.ScriptModule):  # which takes no hooks
         module = _traced(_Outputs(source.module, [position]), pixels)
     else:
@@ -35,27 +36,35 @@ def with_one_output(
         module.register_forward_hook(lambda *call: _pick(call[-1], position, len(tensors)))
     note = (
         f"{source.title} returns {len(tensors)} tensors. Number {position + 1} is taken as its "
-        f"logits: {evidence}."
+        f"logits: {'it is the first that' if rivals else 'no other'} {evidence}."
     )
-    return replace(source, module=module, notes=(*source.notes, note))
+    return replace(
+        source, module=module, notes=(*source.notes, note), output_is_guessed=bool(rivals)
+    )
 
 
-def _choose(
-    source: TorchSource, pixels: np.ndarray, widths: dict[int, int], class_count: int | None
-) -> tuple[int, str]:
+def _candidates(
+    source: TorchSource,
+    pixels: np.ndarray,
+    widths: dict[int, int],
+    class_count: int | None,
+    at_least: int | None,
+) -> tuple[list[int], str]:
+    """The outputs that may be the logits, the one to take first, and what speaks for it."""
     if len(widths) == 1:
-        return next(iter(widths)), "no other has a row of floats for each image"
+        return list(widths), "has a row of floats for each image"
     linear, last = _from_linear_layers(source.module, pixels, list(widths))
-    sized = [each for each in widths if max(widths[each], 2) == class_count]
-    if sized:
-        fitting = [each for each in sized if each in linear] or sized
-        left, evidence = [each for each in fitting if each in last] or fitting, "fits the classes"
-    else:
-        left, evidence = last, "comes from a last linear layer"
-    if len(left) == 1:
-        return left[0], f"no other {evidence}"
-    if len({widths[each] for each in left}) == 1:  # auxiliary logits, or the probabilities too
-        return left[0], f"it is the first that {evidence}"
+    # What feeds another layer is an embedding, whatever its width.
+    counts = {at: max(width, 2) for at, width in widths.items() if at in last or at not in linear}
+    if sized := [at for at in counts if counts[at] == class_count]:
+        return [at for at in sized if at in last] or sized, "fits the classes"
+    if class_count is None and (wide := [at for at in counts if counts[at] >= (at_least or inf)]):
+        if heads := [at for at in wide if at in last]:
+            others = [at for at in wide if at not in last and counts[at] == at_least]
+            return heads + others, "comes from a last linear layer wide enough for the labels"
+        return wide, "is wide enough for the labels"
+    if len({widths[at] for at in last}) == 1:  # with auxiliary logits, or the probabilities too
+        return last, "comes from a last linear layer"
     found = ", ".join(f"number {at + 1} has {width}" for at, width in widths.items()) or "none has"
     raise ModelError(
         f"{source.title} returns several tensors ({found} values an image), and nothing shows "

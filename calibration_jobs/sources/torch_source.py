@@ -23,6 +23,7 @@ class TorchSource:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     classes: ClassList | None = None
     notes: tuple[str, ...] = ()
+    output_is_guessed: bool = False  # Another of its outputs could be the logits too.
 
 
 def summary(error: BaseException) -> str:

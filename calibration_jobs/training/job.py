@@ -49,7 +49,7 @@ def train(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     preprocess: PathLike | None = None,
-    classes: PathLike | Sequence[str] | None = None,
+    classes: options.Classes | None = None,
     device: str = "auto",
     restart: bool = False,
     **settings: Any,

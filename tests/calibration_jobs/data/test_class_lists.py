@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 
 from laplace_serve.calibration_jobs.data import ClassList, read_class_list
-from laplace_serve.models.errors import DataError
+from laplace_serve.calibration_jobs.options import class_list
+from laplace_serve.models.errors import DataError, SettingsError
 
 NAMES = ("tench, Tinca tinca", "crane", "crane")
 IDS = ("n01440764", "n02012849", "n03126707")
@@ -66,6 +68,9 @@ def test_wordnet_ids_are_kept(read, suffix, head, row, between, tail):
     "text",
     [
         "- ant\n- no\n- sea lion\n",
+        "# run 3\n---\n- ant\n- no\n- sea lion\n",
+        "- ant # small, black\n- no\n- 'sea lion' #wet\n",
+        "0: ant # first\n1: no\n2: sea lion\n",
         "Classes:\n* ant\n* no\n* sea lion\n",
         "0 - ant\n1 – no\n2 - sea lion\n",
         "1. ant\n2. no\n3. sea lion\n",
@@ -187,6 +192,10 @@ def test_no_is_a_class_and_not_the_title_of_a_column_of_numbers(read, text):
         (".txt", "cat: 0\ndog: 0\n", "'dog' has the index '0'"),
         (".txt", "0 cat\n1 dog\nfish\n", "'fish' has no index"),
         (".txt", "1 Stern\n2 Sterne\n3 Sterne\n", "an index or part of the name"),
+        (".txt", "0 people\n1 person\n2 people\n", "an index or part of the name"),
+        (".txt", "1 child\n2 children\n", "an index or part of the name"),
+        (".txt", "1 leaf\n2 leaves\n3 or more leaves\n", "an index or part of the name"),
+        (".txt", "1 mouse\n2 mice\n", "an index or part of the name"),
         (".txt", "healthy 0\nstage 1\nstage 2\n", "an index or part of the name"),
         (".txt", "dict_keys(['cat', 'dog'])", "looks like code"),
         (".txt", "names = [cat,\n dog]", "looks like code"),
@@ -201,3 +210,35 @@ def test_no_is_a_class_and_not_the_title_of_a_column_of_numbers(read, text):
 def test_a_list_that_cannot_be_trusted_is_refused_with_the_cause(read, suffix, text, cause):
     with pytest.raises(DataError, match=cause):
         read(text, suffix)
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("1 cat\n2 cow", ("cat", "cow")),
+        ("1 bear\n2 beaver\n3 bed", ("bear", "beaver", "bed")),
+        ("0 female\n1 child\n2 male", ("female", "child", "male")),
+        ("- C#\n- gate #2", ("C#", "gate #2")),
+    ],
+)
+def test_what_only_resembles_a_plural_or_a_comment_is_read(read, text, names):
+    assert read(text, ".txt").names == names
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        {"red": 0, "blue": 2, "green": np.int64(1)},
+        {2: "blue", 0: "red", 1: "green"},
+        np.array(["red", "green", "blue"]),
+        dict.fromkeys(["red", "green", "blue"]).keys(),
+    ],
+)
+def test_classes_in_python_are_read_as_in_a_file(classes):
+    assert class_list(classes) == ClassList(("red", "green", "blue"))
+
+
+@pytest.mark.parametrize("classes", [3, {"red", "green"}, b"red", [("red", 0), ("green", 1)]])
+def test_classes_in_python_need_names_and_an_order(classes):
+    with pytest.raises(SettingsError, match="Give a list of names"):
+        class_list(classes)

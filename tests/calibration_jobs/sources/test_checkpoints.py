@@ -190,6 +190,13 @@ def test_the_published_resnet20_is_recognised_and_accurate(real_data):
         ({"meta": {"dataset_meta": {"classes": ["bee", "ant"]}}}, ("bee", "ant")),
         ({"config": {"label2id": {"ant": "1", "bee": "0"}}}, ("bee", "ant")),
         ({"classes": [0, 1]}, None),
+        ({"class_to_idx": {"ant": 2, "bee": 1}}, ("bee", "ant")),
+        ({"label2id": {"1": "0", "0": "1"}}, ("1", "0")),
+        ({"idx_to_class": {0: 7, 1: 5}}, ("7", "5")),
+        ({"config": {"id2label": {0: "LABEL_0", 1: "LABEL_1"}}}, None),
+        ({"names": {0: "class0", 1: "class1"}, "classes": ["bee", "ant"]}, ("bee", "ant")),
+        ({"labels": [2, 0, 2]}, None),
+        ({"classes": ["", "ant"]}, None),
         ({"class_to_idx": {"ant": 0, "bee": 0}}, None),
     ],
 )

@@ -195,6 +195,25 @@ def test_the_logits_are_told_from_other_outputs(project, plain, result, class_co
     assert any("is taken as its logits" in note for note in network.notes)
 
 
+@pytest.mark.parametrize(
+    ("result", "counts", "is_guessed"),
+    [
+        ("logits, self.side(features)", {"at_least": 2}, True),
+        ("logits, self.project(features)", {"at_least": 2}, True),
+        ("self.side(features), logits", {"at_least": 3}, False),
+        ("(code := self.side(features)), self.top(code)", {"at_least": 2}, False),
+        ("(code := self.side(features)), self.top(code)", {"class_count": 2}, False),
+    ],
+)
+def test_the_count_of_labels_does_not_overrule_the_graph(
+    project, plain, result, counts, is_guessed
+):
+    layers = "self.side, self.top = nn.Linear(6, 2), nn.Linear(2, 3)\n        self.head ="
+    project({"net.py": several(result).replace("self.head =", layers)})
+    network = load_network("net.py:Net", preprocessing=plain, **counts)
+    assert (network.last_layer.class_count, network.output_is_guessed) == (3, is_guessed)
+
+
 @pytest.mark.parametrize("class_count", [None, 5])
 def test_outputs_that_nothing_tells_apart_are_refused(project, plain, class_count):
     project({"net.py": several("self.project(features), logits")})
