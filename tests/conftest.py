@@ -6,6 +6,8 @@ from hypothesis import settings
 
 # Some tests start ONNX Runtime before they import our code.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# Test processes share the cores, and torch's idle threads would spin on them.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

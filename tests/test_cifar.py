@@ -64,4 +64,5 @@ def test_same_labels_better_confidence_and_a_working_flag(
     assert abs(overconfidence[0]) < overconfidence[1] / 2
     squares = sum(result["confidence"] ** 2 for result in blocky)
     estimate = manifest.accuracy_estimator.estimate(len(blocky), squares)
-    assert estimate["low"] < accuracy < estimate["high"] < 0.85
+    assert abs(estimate["value"] - accuracy) < (manifest.validation.after.accuracy - accuracy) / 2
+    assert accuracy < estimate["high"] < 0.85

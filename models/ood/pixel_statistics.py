@@ -74,9 +74,10 @@ def measure_pixels(
 
 def _between_bars(image: Floats, level: Floats, tolerance: Floats) -> Floats:
     """A letterbox has two bars of equal width, across or down. A picture may be all one bar."""
-    scene = (np.abs(image - level[:, None, None]) > tolerance[:, None, None]).any(axis=0)
-    top, left = (min(used.argmax(), used[::-1].argmax()) for used in (scene.any(1), scene.any(0)))
-    height, width = scene.shape
+    scene = np.abs(image - level[:, None, None]) > tolerance[:, None, None]
+    lines = (np.count_nonzero(scene, axis=(0, along)) > 0 for along in (2, 1))
+    top, left = (min(used.argmax(), np.flip(used).argmax()) for used in lines)
+    _, height, width = image.shape
     # An odd margin leaves one more line of the bar on one side.
     if top > left:
         return image[:, min(top + 1, (height - 1) // 2) : max(height - top - 1, height // 2 + 1)]
