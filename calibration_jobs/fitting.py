@@ -217,10 +217,10 @@ def _check_output(layer: LastLayer, validation: Examples, is_named: bool) -> Non
     # What the same answers would score in any order, however unequal the classes are.
     shares = np.bincount(truth, minlength=layer.class_count)[answers] / len(truth)
     chance = shares.mean()
-    if accuracy - chance < 0.2 * min(2 * chance + 0.1, 1 - chance):
-        fault = f"is right for {accuracy:.1%} of the images, near chance ({chance:.1%}) or below it"
-    elif not is_named and np.mean(shares == 0) > 0.5:  # An embedding may hit one class by luck.
+    if not is_named and np.mean(shares == 0) > 0.5:  # An embedding may hit one class by luck.
         fault = "mostly answers with classes that no validation image has"
+    elif accuracy - chance < 0.2 * min(2 * chance + 0.1, 1 - chance):
+        fault = f"is right for {accuracy:.1%} of the images, near chance ({chance:.1%}) or below it"
     else:
         return
     raise ModelError(
