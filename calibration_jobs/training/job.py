@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ def train(
     val: PathLike,
     *,
     out: PathLike,
-    epochs: int,
+    epochs: Annotated[int, "left to TrainSettings, which also takes 3.0 and '3'"],
     weights: PathLike | None = None,
     width: int | None = None,
     size: int | tuple[int, int] | None = None,
