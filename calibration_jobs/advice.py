@@ -133,11 +133,10 @@ def _calibration_hints(held_out: HeldOut, settings: FitSettings) -> Iterator[str
                 f"--class-offsets: it lowers the NLL by about {gain / scaled_nll:.0%}, and labels "
                 "stay as they are."
             )
-    is_default = settings.link == "shared" and settings.prior == "nll"
     after = held_out.after
     shortfall = float(after.correct.mean() - after.confidence.mean())
     # A cap on confidence is underconfident by request, and its cost is reported.
-    expected = is_default or settings.max_far_confidence is not None
+    expected = settings.tunes_temperature or settings.max_far_confidence is not None
     if expected or after.nll() <= 1.05 * scaled_nll:
         return
     if shortfall < -0.02:
@@ -161,7 +160,7 @@ def _worse_calibration(held_out: HeldOut, settings: FitSettings) -> Iterator[str
         return
     if settings.max_far_confidence is not None:
         remedy = "That is the cost of --max-far-confidence: raise it, or leave it out."
-    elif settings.link != "shared" or settings.prior != "nll":
+    elif not settings.tunes_temperature:
         remedy = "Fit with the default --link and --prior, which also tune a temperature."
     else:
         remedy = (

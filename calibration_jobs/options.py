@@ -27,7 +27,7 @@ def fit_settings(given: Mapping[str, Any], like: Manifest | None) -> FitSettings
     if given.get("shift_aware") is not None:
         return settings
     # Another link or prior asks for the paper's method, which must then be what is served.
-    by_default = settings.link == "shared" and settings.prior == "nll"
+    by_default = settings.tunes_temperature
     if like is None or (not by_default and (given.get("link") or given.get("prior"))):
         return settings.model_copy(update={"shift_aware": by_default})
     if by_default and not settings.shift_aware:

@@ -44,6 +44,11 @@ class FitSettings(_Record):
     shift_aware: bool = False  # as in format 1; `fit` turns it on unless told otherwise
     max_error: Annotated[float, Field(ge=1e-6, lt=1)] | None = None
 
+    @property
+    def tunes_temperature(self) -> bool:
+        """The default link and prior do. Any other is the paper's method."""
+        return self.link == "shared" and self.prior == "nll"
+
 
 class Fitted(_Record):
     """What the fit chose."""

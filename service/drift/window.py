@@ -5,12 +5,13 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Self, get_args
+from typing import Self
 
 import numpy as np
 
 from ...models.arrays import Floats
 from ...models.choices import Reason
+from ...models.ood.reasons import REASONS
 from ..errors import InvalidRequestError, quoted
 from .formula import WINDOW_SECONDS
 
@@ -20,7 +21,7 @@ _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": _DAY}
 _STEPS = {WINDOW_SECONDS: 1, 3600: 10, _DAY: 300}
 
 _IMAGES, _FLAGS, _SQUARED_CONFIDENCE = range(3)
-_REASONS: dict[Reason, int] = {name: at for at, name in enumerate(get_args(Reason), 3)}
+_REASONS: dict[Reason, int] = {name: at for at, name in enumerate(REASONS, 3)}
 
 
 def window_seconds(text: str) -> int:

@@ -12,7 +12,8 @@ from prometheus_client.core import (
     Metric,
 )
 
-from ...models.choices import Decision, Reason
+from ...models.choices import Decision
+from ...models.ood.reasons import REASONS
 from ..admission import Admission
 from ..catalog import Models
 from ..sources import UNNAMED
@@ -104,7 +105,7 @@ def of_images(versions: Versions, sources: Iterable[str]) -> Iterator[Metric]:
 
 
 def of_verdicts(versions: Versions, sources: Collection[str]) -> Iterator[Metric]:
-    reasons = list(product(sources, get_args(Reason)))
+    reasons = list(product(sources, REASONS))
     yield counter(
         "ood_reasons_total",
         "Live images flagged at the bundle's own false-flag rate, once for each of their reasons.",
