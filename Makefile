@@ -3,8 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NEWEST_PYTHON ?= python3.14
 # Quick, with no need of torch, and through every part that leans on the standard library.
-NEWEST_TESTS := tests/calibration_jobs/data tests/calibration_jobs/test_fitting.py \
-	$(patsubst %,tests/models/test_%.py,archives bundle predictor writers) \
+NEWEST_TESTS := tests/calibration_jobs/data tests/calibration_jobs/fit/test_job.py \
+	tests/models/io tests/models/bundle/test_bundle.py tests/models/test_predictor.py \
 	$(patsubst %,tests/service/test_%.py,jobs keys predictions) tests/release/test_served.py
 
 .PHONY: demo test test-newest lint format install

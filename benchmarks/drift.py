@@ -15,9 +15,9 @@ import numpy as np
 import yaml
 from threadpoolctl import threadpool_limits
 
-from laplace_serve.calibration_jobs.progress import log, progress
-from laplace_serve.models.arrays import Bools, Floats, Ints
-from laplace_serve.models.errors import LaplaceServeError
+from laplace_serve.calibration_jobs.base.progress import log, progress
+from laplace_serve.models.base.arrays import Bools, Floats, Ints
+from laplace_serve.models.base.errors import LaplaceServeError
 from laplace_serve.service.drift.formula import (
     WINDOW_SECONDS,
     flag_limit,

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.models.arrays import Activations
-from laplace_serve.models.bundle import read_bundle
+from laplace_serve.models.base.arrays import Activations
+from laplace_serve.models.bundle.bundle import read_bundle
+from laplace_serve.models.bundle.load_check import Probes, expand
 from laplace_serve.models.engines import Engine, open_engine
-from laplace_serve.models.probes import Probes, expand
 
 
 def rounded(tensor: torch.Tensor, bits: int) -> torch.Tensor:

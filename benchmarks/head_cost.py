@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from laplace_serve.models.bundle import Bundle, read_bundle
+from laplace_serve.models.base.errors import LaplaceServeError
+from laplace_serve.models.bundle.bundle import Bundle, read_bundle
 from laplace_serve.models.engines import Engine, open_engine
-from laplace_serve.models.errors import LaplaceServeError
 
 BATCH_SIZES = (1, 8, 32)
 TARGET_PERCENT = 2

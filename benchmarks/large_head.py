@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from laplace_serve.calibration_jobs.head_fit import calibrate, fit_statistics
-from laplace_serve.calibration_jobs.rows import Rows
-from laplace_serve.models.arrays import Activations
-from laplace_serve.models.backbone import LastLayer
-from laplace_serve.models.manifest import FitSettings
+from laplace_serve.calibration_jobs.base.rows import Rows
+from laplace_serve.calibration_jobs.fit.head import calibrate, fit_statistics
+from laplace_serve.models.base.arrays import Activations
+from laplace_serve.models.base.backbone import LastLayer
+from laplace_serve.models.bundle.manifest import FitSettings
 
 CLASSES, FEATURES, STAGES, CHUNK = 1000, 2048, 1856, 125
 

@@ -18,14 +18,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from laplace_serve.calibration_jobs.base.progress import log
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.calibration_jobs.features import Extractor
-from laplace_serve.calibration_jobs.progress import log
+from laplace_serve.calibration_jobs.fit.features import Extractor
 from laplace_serve.calibration_jobs.sources import load_network
-from laplace_serve.models.arrays import Activations
-from laplace_serve.models.bundle import read_manifest
+from laplace_serve.models.base.arrays import Activations
+from laplace_serve.models.bundle.bundle import read_manifest
 from laplace_serve.models.engines import Engine, available_cpus, open_engine
-from laplace_serve.models.pipeline import Pace
+from laplace_serve.models.engines.pipeline import Pace
 
 from .markdown import table
 from .serving.arguments import add_networks, parser_for, positive

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageChops, ImageOps
 
+from laplace_serve.calibration_jobs.base.progress import progress
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.calibration_jobs.progress import progress
 from laplace_serve.models import Predictor
 
 from .markdown import table

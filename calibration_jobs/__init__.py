@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ..models.extras import require
+from ..models.base.extras import require
 
 if TYPE_CHECKING:
     from .evaluation.job import evaluate
-    from .fitting import fit
-    from .scoring import score
+    from .fit.job import fit
+    from .scoring.job import score
     from .training.cooling import Cooling
     from .training.job import train
 
@@ -17,10 +17,15 @@ __all__ = ["Cooling", "evaluate", "fit", "score", "train"]
 _HOMES = {
     "Cooling": ".training.cooling",
     "evaluate": ".evaluation.job",
-    "fit": ".fitting",
-    "score": ".scoring",
+    "fit": ".fit.job",
+    "score": ".scoring.job",
     "train": ".training.job",
 }
+
+# `fit` is the public function. Python binds a subpackage's name at its first import, so that
+# import happens here, and the name is freed again.
+import_module(".fit", __name__)
+del globals()["fit"]
 
 
 def __getattr__(name: str) -> Any:

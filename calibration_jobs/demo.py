@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ..models.bundle import read_manifest
-from ..models.errors import SettingsError
-from ..models.extras import require
-from ..models.manifest import Manifest
-from .fitting import fit
-from .progress import log
+from ..models.base.errors import SettingsError
+from ..models.base.extras import require
+from ..models.bundle.bundle import read_manifest
+from ..models.bundle.manifest import Manifest
+from .base.progress import log
+from .fit.job import fit
 
 _TRAINING: dict[str, Any] = {"epochs": 4, "learning_rate": 0.01, "warmup": 1}
 _PARTS = {"train": slice(0, 3000), "val": slice(3000, 4500), "test": slice(4500, None)}

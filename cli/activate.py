@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..models.errors import BundleError, SettingsError
+from ..models.base.errors import BundleError, SettingsError
 from .output import command_line, print_table
 
 if TYPE_CHECKING:
-    from ..models.repository import Shelf, Stored
+    from ..models.bundle.repository import Shelf, Stored
 
 
 def activate(
@@ -28,9 +28,9 @@ def activate(
     ] = False,
 ) -> None:
     """Choose which of a model's bundles serves. With no choice, list them."""
-    from ..models.active_file import clear_active, folder_name, write_active
-    from ..models.bundle import read_bundle
-    from ..models.repository import read_shelf
+    from ..models.bundle.active_file import clear_active, folder_name, write_active
+    from ..models.bundle.bundle import read_bundle
+    from ..models.bundle.repository import read_shelf
 
     if (bundle is not None) + previous + newest > 1:
         raise SettingsError("Give only one of a bundle, --previous and --newest.")
@@ -54,7 +54,7 @@ def activate(
 
 
 def _check_is_model(shelf: "Shelf") -> None:
-    from ..models.repository import read_repository
+    from ..models.bundle.repository import read_repository
 
     folder = shelf.folder
     if not folder.is_dir():
@@ -70,9 +70,9 @@ def _check_is_model(shelf: "Shelf") -> None:
 
 def _check_is_no_repository(shelf: "Shelf") -> None:
     """ROOT/NAME and NAME/VERSION are laid out alike, so only the bundles can tell them apart."""
-    from ..models.active_file import ACTIVE, find_active
-    from ..models.bundle import read_manifest
-    from ..models.repository import is_bundle, read_repository
+    from ..models.bundle.active_file import ACTIVE, find_active
+    from ..models.bundle.bundle import read_manifest
+    from ..models.bundle.repository import is_bundle, read_repository
 
     folder, manifests = shelf.folder, {}
     for stored in shelf.bundles:
@@ -113,7 +113,7 @@ def _previous(shelf: "Shelf") -> "Stored":
 
 
 def _first_whole(bundles: "list[Stored]") -> "Stored | None":
-    from ..models.bundle import read_bundle
+    from ..models.bundle.bundle import read_bundle
 
     for stored in bundles:
         try:

@@ -54,7 +54,7 @@ def _print_examples(predictor: "Predictor", made: "Demo") -> None:
 
 
 def _print_streams(predictor: "Predictor", made: "Demo") -> None:
-    from ..models.accuracy import describe
+    from ..models.head.accuracy import describe
 
     rows, estimator = [], made.manifest.accuracy_estimator
     for name, images in made.streams.items():

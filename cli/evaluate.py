@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..models.errors import SettingsError
+from ..models.base.errors import SettingsError
 from .options import DATA_FORMS, BundleArgument, Device, Engine
 from .output import print_table
 

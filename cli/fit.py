@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from ..models.choices import Damping, Link, OodScore, Structure
+from ..models.base.choices import Damping, Link, OodScore, Structure
 from .options import (
     DATA_FORMS,
     PREPROCESSING,
@@ -112,7 +112,7 @@ def fit(
 ) -> None:
     """Fit a posterior and a flag for a deployed network, and write a bundle."""
     from ..calibration_jobs import fit as fit_bundle
-    from ..models.bundle import read_bundle
+    from ..models.bundle.bundle import read_bundle
 
     manifest = fit_bundle(
         model,

@@ -13,7 +13,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print the manifest.")] = False,
 ) -> None:
     """Check a bundle's files, and show what it holds."""
-    from ..models.bundle import read_bundle
+    from ..models.bundle.bundle import read_bundle
 
     opened = read_bundle(bundle)
     manifest = opened.manifest

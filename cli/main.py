@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ..models.errors import LaplaceServeError
+from ..models.base.errors import LaplaceServeError
 from .activate import activate
 from .demo import demo
 from .evaluate import evaluate

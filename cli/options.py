@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..models.choices import EngineName
-from ..models.errors import SettingsError
+from ..models.base.choices import EngineName
+from ..models.base.errors import SettingsError
 
 DATA_FORMS = (
     "class folders, a flat folder, a zip or tar of those, a CSV of path and label, or an .npz"

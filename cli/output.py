@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from ..models.bundle import Bundle
-    from ..models.manifest import Manifest
+    from ..models.bundle.bundle import Bundle
+    from ..models.bundle.manifest import Manifest
 
 
 class _StderrHandler(logging.Handler):
@@ -70,7 +70,7 @@ def print_validation(manifest: "Manifest") -> None:
 
 
 def print_budgets(bundle: "Bundle") -> None:
-    from ..models.decision import NEVER
+    from ..models.head.decision import NEVER
 
     budgets, chosen = bundle.budgets, bundle.manifest.settings.max_error
     if budgets is None:

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from ..models.choices import Precision
+from ..models.base.choices import Precision
 from .options import DATA_FORMS, BundleArgument, Device, Engine, Ray
 
 
@@ -22,7 +22,7 @@ def score(
 ) -> None:
     """Score images into a file, one row each, in input order."""
     from ..calibration_jobs import score as score_data
-    from ..models.accuracy import describe
+    from ..models.head.accuracy import describe
 
     summary = score_data(
         bundle,

@@ -3,17 +3,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from ..models.choices import Augmentation, CoolingMode, Objective, Optimizer, Schedule
+from ..models.base.choices import Augmentation, CoolingMode, Objective, Optimizer, Schedule
 from ..models.networks import ARCHITECTURES
-from .options import (
-    Device,
-    PerChannel,
-    Preprocess,
-    Size,
-    in_panel,
-    parse_numbers,
-    parse_size,
-)
+from .options import Device, PerChannel, Preprocess, Size, in_panel, parse_numbers, parse_size
 from .output import command_line
 
 _STEPS, _CALIBRATION = "Optimisation", "Calibration"

@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from .errors import LaplaceServeError
+from .base.errors import LaplaceServeError
 
 if TYPE_CHECKING:
     from .predictor import Predictor

@@ -9,18 +9,18 @@ from typing import Self
 
 import numpy as np
 
-from .arguments import check_types
-from .arrays import Floats
-from .bundle import Bundle, read_bundle
+from .base.arguments import check_types
+from .base.arrays import Floats
+from .base.errors import ImageError, SettingsError
+from .bundle.bundle import Bundle, read_bundle
+from .bundle.load_check import prove
 from .engines import Engine, open_engine
 from .engines.adaptive import parts_of
-from .errors import ImageError, SettingsError
-from .head import Scores
-from .ood.reasons import named
-from .pipeline import Pace, run_in_order
+from .engines.pipeline import Pace, run_in_order
+from .head.head import Scores
+from .head.ood.reasons import named
+from .images.preprocessing import ImageInput
 from .prediction_ids import make_id
-from .preprocessing import ImageInput
-from .probes import prove
 from .results import Failure, Prediction, failure
 
 TOP_K = 5

@@ -2,8 +2,8 @@
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
-from .choices import Decision, Reason
-from .errors import LaplaceServeError
+from .base.choices import Decision, Reason
+from .base.errors import LaplaceServeError
 
 
 class ClassProbability(TypedDict):

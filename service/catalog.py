@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
-from ..models.errors import BundleError
+from ..models.base.errors import BundleError
 from ..models.predictor import Predictor
 from .errors import EngineDownError, ModelUnavailableError, UnknownModelError, quoted
 from .health import Health

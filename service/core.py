@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..models.io.memory import Budget
+from ..models.images.memory import Budget
 from .admission import Admission
 from .capacity import Capacity, uses_gpu
 from .catalog import Models

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from ..models.errors import ImageError, ImageTooLargeError
-from ..models.io.memory import Budget, Claim
+from ..models.base.errors import ImageError, ImageTooLargeError
+from ..models.images.memory import Budget, Claim
 
 
 class NotHereError(ImageError):

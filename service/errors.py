@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection
 from typing import ClassVar
 
-from ..models.errors import ImageError, ImageTooLargeError, LaplaceServeError, SettingsError
+from ..models.base.errors import ImageError, ImageTooLargeError, LaplaceServeError, SettingsError
 from ..models.predictor import Predictor
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from ..models.errors import BundleError
+from ..models.base.errors import BundleError
+from ..models.bundle.load_check import expand, new_patterns
 from ..models.predictor import Predictor
-from ..models.probes import expand, new_patterns
 from .errors import EngineDownError
 from .settings import Settings
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..models.choices import Reason
-from ..models.errors import ImageError, LaplaceServeError
-from ..models.io.memory import Claim
+from ..models.base.choices import Reason
+from ..models.base.errors import ImageError, LaplaceServeError
+from ..models.images.memory import Claim
 from ..models.predictor import TOP_K, Predictor
 from ..models.results import Prediction
 from .decoding import NotHereError

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ..models.errors import SettingsError
+from ..models.base.errors import SettingsError
 from ..models.io.text import decode_text
 
 _MAX_FILE_BYTES = 2**20

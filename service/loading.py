@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from ..models.bundle import read_bundle
-from ..models.errors import BundleError, LaplaceServeError
+from ..models.base.errors import BundleError, LaplaceServeError
+from ..models.base.shortages import raise_if_shortage
+from ..models.bundle.bundle import read_bundle
+from ..models.bundle.repository import Shelf, Stored, read_stored
 from ..models.predictor import Predictor
-from ..models.repository import Shelf, Stored, read_stored
-from ..models.shortages import raise_if_shortage
 from .heap import trim_heap
 from .settings import Settings
 

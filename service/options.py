@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
-from ..models.errors import SettingsError
+from ..models.base.errors import SettingsError
 from ..models.predictor import TOP_K, Predictor
 from .errors import InvalidRequestError, closest, quoted
 from .sources import UNNAMED, source_name

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..models.errors import LaplaceServeError
+from ..models.base.errors import LaplaceServeError
 from ..models.results import failure
 from .admission import Ticket
 from .bodies import read_body

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
-from ..models.errors import LaplaceServeError
+from ..models.base.errors import LaplaceServeError
 from .errors import InvalidRequestError, ServiceError, internal_error, quoted, status_of
 
 ROUTER_CODES = ("not_found", "method_not_allowed")

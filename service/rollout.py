@@ -9,9 +9,9 @@ import threading
 from collections import OrderedDict
 from pathlib import Path
 
-from ..models.errors import BundleError
+from ..models.base.errors import BundleError
+from ..models.bundle.repository import Shelf, Stored
 from ..models.predictor import Predictor
-from ..models.repository import Shelf, Stored
 from .loading import Loader, StillChangingError
 from .settings import Settings
 

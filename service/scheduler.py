@@ -20,8 +20,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..models.errors import LaplaceServeError
-from ..models.io.memory import Budget, default_budget
+from ..models.base.errors import LaplaceServeError
+from ..models.images.memory import Budget, default_budget
 from ..models.predictor import Predictor
 from ..models.results import Prediction
 from .capacity import Capacity

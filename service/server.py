@@ -16,7 +16,7 @@ from types import FrameType
 import uvicorn
 from threadpoolctl import threadpool_limits
 
-from ..models.errors import SettingsError
+from ..models.base.errors import SettingsError
 from .app import create_app
 from .backlog import accept_waiting
 from .catalog import Models

@@ -18,10 +18,10 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from ..models.choices import EngineName, Precision
-from ..models.errors import SettingsError
-from ..models.io.images import MAX_PIXELS
-from ..models.io.memory import default_budget
+from ..models.base.choices import EngineName, Precision
+from ..models.base.errors import SettingsError
+from ..models.images.decoding import MAX_PIXELS
+from ..models.images.memory import default_budget
 from .keys import keys_in_file, keys_in_list
 from .sources import source_names
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..models.errors import LaplaceServeError
+from ..models.base.errors import LaplaceServeError
 from .settings import Settings
 
 logger = logging.getLogger(__name__)

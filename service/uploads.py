@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from ..models.errors import ImageError
+from ..models.base.errors import ImageError
 from ..models.io.signatures import REFUSALS, file_kind
 from .errors import InvalidRequestError, MalformedBodyError, TooManyImagesError, closest, quoted
 from .multipart import read_parts

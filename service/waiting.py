@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from starlette.types import Scope
 
-from ..models.errors import LaplaceServeError
+from ..models.base.errors import LaplaceServeError
 from .core import Core
 from .errors import ClientLeftError, DeadlineError
 from .items import Item

@@ -3,11 +3,11 @@
 import logging
 from collections import Counter
 
-from ..models.active_file import find_active
-from ..models.bundle import read_manifest
-from ..models.errors import BundleError, SettingsError
-from ..models.repository import Shelf, is_bundle, read_repository, read_shelf
-from ..models.shortages import raise_if_shortage
+from ..models.base.errors import BundleError, SettingsError
+from ..models.base.shortages import raise_if_shortage
+from ..models.bundle.active_file import find_active
+from ..models.bundle.bundle import read_manifest
+from ..models.bundle.repository import Shelf, is_bundle, read_repository, read_shelf
 from .rollout import Rollout
 from .settings import Settings
 

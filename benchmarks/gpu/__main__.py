@@ -39,7 +39,7 @@ def main() -> None:
     use_this_checkout()
     from report import run
 
-    from laplace_serve.models.errors import LaplaceServeError
+    from laplace_serve.models.base.errors import LaplaceServeError
 
     try:
         run(**vars(arguments))

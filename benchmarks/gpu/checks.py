@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 from subjects import Subject, normalise
 
-from laplace_serve.models.arrays import Activations
+from laplace_serve.models.base.arrays import Activations
+from laplace_serve.models.base.errors import DeviceError
+from laplace_serve.models.bundle.load_check import TOLERANCE, prove
 from laplace_serve.models.engines import Engine
-from laplace_serve.models.errors import DeviceError
-from laplace_serve.models.probes import TOLERANCE, prove
 
 # That of float32 is tight enough that TF32 fails.
 LIMITS = {"float32": 5e-5, "float16": TOLERANCE}

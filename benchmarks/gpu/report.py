@@ -11,12 +11,12 @@ import torch
 from checks import CHECKS, LIMITS
 from subjects import Subject, make_head, make_subject
 
+from laplace_serve.models.base.errors import DeviceError
 from laplace_serve.models.engines import Engine, available_cpus
 from laplace_serve.models.engines.choice import open_for_gpu
 from laplace_serve.models.engines.devices import parse_device
 from laplace_serve.models.engines.onnx_cuda import CUDA_PROVIDER
-from laplace_serve.models.errors import DeviceError
-from laplace_serve.models.head import Head
+from laplace_serve.models.head.head import Head
 
 HEADINGS = ("Engine", "Precision", "Layout", "Checks", "Batch 1", "16", "64", "Mixed", "With head")
 MIXED = (1, 5, 64, 12, 2, 40, 23)

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import nn
 
-from laplace_serve.models.arrays import Activations
-from laplace_serve.models.backbone import FEATURES, INPUT, STAGES, Backbone, LastLayer
-from laplace_serve.models.head import Head
-from laplace_serve.models.links import Predictive
+from laplace_serve.models.base.arrays import Activations
+from laplace_serve.models.base.backbone import FEATURES, INPUT, STAGES, Backbone, LastLayer
+from laplace_serve.models.bundle.load_check import Probes, expand, new_patterns
+from laplace_serve.models.head.head import Head
+from laplace_serve.models.head.links import Predictive
+from laplace_serve.models.head.ood.conformal import Reference
+from laplace_serve.models.head.ood.flag import Flag, Fusion
+from laplace_serve.models.head.ood.gaussian import Gaussians
+from laplace_serve.models.head.ood.signals import Signals
+from laplace_serve.models.head.ood.tails import Tails
+from laplace_serve.models.head.posteriors.kron import KronPosterior
 from laplace_serve.models.networks.recipe import Architecture, Recipe
 from laplace_serve.models.networks.taps import Tap
 from laplace_serve.models.networks.weights import serialise_weights
-from laplace_serve.models.ood.conformal import Reference
-from laplace_serve.models.ood.flag import Flag, Fusion
-from laplace_serve.models.ood.gaussian import Gaussians
-from laplace_serve.models.ood.signals import Signals
-from laplace_serve.models.ood.tails import Tails
-from laplace_serve.models.posteriors.kron import KronPosterior
-from laplace_serve.models.probes import Probes, expand, new_patterns
 
 SIGNALS = ("snr", "boundary", "mahalanobis", "stages", "peak")
 

@@ -8,7 +8,7 @@ import argparse
 from pathlib import Path
 
 from laplace_serve.cli.output import show_logs
-from laplace_serve.models.errors import LaplaceServeError
+from laplace_serve.models.base.errors import LaplaceServeError
 
 from . import cooling, ood_tables, toy
 from .runs import Options

@@ -8,13 +8,13 @@ from typing import NamedTuple, get_args
 import numpy as np
 from matplotlib.figure import Figure
 
-from laplace_serve.calibration_jobs.likelihood import Likelihood
-from laplace_serve.calibration_jobs.metrics import Outcomes
-from laplace_serve.calibration_jobs.progress import log
+from laplace_serve.calibration_jobs.base.metrics import Outcomes
+from laplace_serve.calibration_jobs.base.progress import log
+from laplace_serve.calibration_jobs.fit.likelihood import Likelihood
 from laplace_serve.calibration_jobs.sources import load_network
 from laplace_serve.calibration_jobs.training.history import Epoch
-from laplace_serve.models.choices import Schedule
-from laplace_serve.models.links import softmax
+from laplace_serve.models.base.choices import Schedule
+from laplace_serve.models.head.links import softmax
 
 from ..markdown import table
 from . import sets

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from laplace_serve.calibration_jobs import fit
-from laplace_serve.calibration_jobs.metrics import auroc
+from laplace_serve.calibration_jobs.base.metrics import auroc
 from laplace_serve.calibration_jobs.sources import load_network
 from laplace_serve.models import Predictor
-from laplace_serve.models.arrays import Floats
-from laplace_serve.models.links import softmax
+from laplace_serve.models.base.arrays import Floats
+from laplace_serve.models.head.links import softmax
 
 from ..markdown import table
 from ..uncertainty.workloads import RECIPES

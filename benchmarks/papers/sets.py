@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from laplace_serve.models.arrays import Ints
-from laplace_serve.models.errors import DataError
+from laplace_serve.models.base.arrays import Ints
+from laplace_serve.models.base.errors import DataError
 
 from .runs import Options
 

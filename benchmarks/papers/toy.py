@@ -7,20 +7,20 @@ import numpy as np
 import torch
 from torch import nn
 
-from laplace_serve.calibration_jobs.head_fit import calibrate, fit_statistics
-from laplace_serve.calibration_jobs.progress import log
-from laplace_serve.calibration_jobs.rows import Rows
+from laplace_serve.calibration_jobs.base.progress import log
+from laplace_serve.calibration_jobs.base.rows import Rows
+from laplace_serve.calibration_jobs.fit.head import calibrate, fit_statistics
 from laplace_serve.calibration_jobs.training.classifier import Classifier
 from laplace_serve.calibration_jobs.training.examples import Examples, to_levels
 from laplace_serve.calibration_jobs.training.loop import Trainer, seeded
 from laplace_serve.calibration_jobs.training.settings import TrainSettings
-from laplace_serve.models.arrays import Activations, Floats, Ints
-from laplace_serve.models.backbone import LastLayer
-from laplace_serve.models.head import Scores
-from laplace_serve.models.links import PROBIT_FACTOR, softmax
-from laplace_serve.models.manifest import FitSettings
+from laplace_serve.models.base.arrays import Activations, Floats, Ints
+from laplace_serve.models.base.backbone import LastLayer
+from laplace_serve.models.bundle.manifest import FitSettings
+from laplace_serve.models.head.head import Scores
+from laplace_serve.models.head.links import PROBIT_FACTOR, softmax
+from laplace_serve.models.images.preprocessing import build_preprocessing
 from laplace_serve.models.networks import build_network
-from laplace_serve.models.preprocessing import build_preprocessing
 
 from ..markdown import table
 from .runs import Options

@@ -10,8 +10,8 @@ from matplotlib.contour import ContourSet
 from matplotlib.figure import Figure
 from scipy.special import entr
 
-from laplace_serve.calibration_jobs.progress import log
-from laplace_serve.models.arrays import Floats
+from laplace_serve.calibration_jobs.base.progress import log
+from laplace_serve.models.base.arrays import Floats
 
 if TYPE_CHECKING:
     from .toy import Points, Predict

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from laplace_serve.calibration_jobs.progress import log
+from laplace_serve.calibration_jobs.base.progress import log
 from laplace_serve.models.engines import available_cpus
 
 from .bare import BareEngine

@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image
 
 from laplace_serve.calibration_jobs import fit
+from laplace_serve.calibration_jobs.base.progress import log
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.calibration_jobs.features import default_cache
-from laplace_serve.calibration_jobs.progress import log
+from laplace_serve.calibration_jobs.fit.features import default_cache
 from laplace_serve.models import LaplaceServeError
 
 from ..uncertainty.workloads import RECIPES

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from laplace_serve.calibration_jobs.progress import log
+from laplace_serve.calibration_jobs.base.progress import log
 
 from .bare import BareEngine, Layout
 from .contenders import BARE, CONNECTIONS, OURS, TITLES, settings_of, start_ours, start_peer

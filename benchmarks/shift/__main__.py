@@ -7,8 +7,8 @@ import argparse
 import logging
 from pathlib import Path
 
-from laplace_serve.calibration_jobs.progress import log
-from laplace_serve.models.errors import LaplaceServeError
+from laplace_serve.calibration_jobs.base.progress import log
+from laplace_serve.models.base.errors import LaplaceServeError
 
 from ..uncertainty.workloads import RECIPES, load_workload
 from .report import markdown

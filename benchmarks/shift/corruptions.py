@@ -10,9 +10,9 @@ from imagecorruptions import corrupt
 from PIL import Image, ImageEnhance
 
 from laplace_serve.calibration_jobs.data.dataset import Dataset, Item
-from laplace_serve.calibration_jobs.features import Extractor, Measured
-from laplace_serve.calibration_jobs.spoiled_copies import for_scaled_images
-from laplace_serve.models.preprocessing import Preprocessing
+from laplace_serve.calibration_jobs.fit.features import Extractor, Measured
+from laplace_serve.calibration_jobs.fit.spoiled_copies import for_scaled_images
+from laplace_serve.models.images.preprocessing import Preprocessing
 
 from ..uncertainty.workloads import measure_set
 

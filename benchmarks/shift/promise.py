@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplace_serve.calibration_jobs.progress import progress
+from laplace_serve.calibration_jobs.base.progress import progress
 
 from ..uncertainty.workloads import SETTINGS, Workload, score
 

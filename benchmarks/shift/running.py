@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplace_serve.calibration_jobs.features import Measured
-from laplace_serve.calibration_jobs.head_fit import calibrate, fit_statistics
-from laplace_serve.calibration_jobs.rows import Rows
-from laplace_serve.models.arrays import Ints
-from laplace_serve.models.head import Head
-from laplace_serve.models.ood.reasons import named
+from laplace_serve.calibration_jobs.base.rows import Rows
+from laplace_serve.calibration_jobs.fit.features import Measured
+from laplace_serve.calibration_jobs.fit.head import calibrate, fit_statistics
+from laplace_serve.models.base.arrays import Ints
+from laplace_serve.models.head.head import Head
+from laplace_serve.models.head.ood.reasons import named
 
 from ..uncertainty.measures import Answers
 from ..uncertainty.workloads import SETTINGS, Workload, measure_inputs, score, take

@@ -16,7 +16,7 @@ import numpy as np
 import uvloop
 from PIL import Image
 
-from laplace_serve.models.errors import LaplaceServeError
+from laplace_serve.models.base.errors import LaplaceServeError
 
 from .run import QUEUE_IMAGES, Soak
 from .versions import Versions

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from laplace_serve.models.active_file import clear_active, write_active
+from laplace_serve.models.bundle.active_file import clear_active, write_active
 
 from .versions import MODEL, Versions
 from .visitors import Visitors

@@ -10,7 +10,7 @@ from typing import Any
 from rich.progress import track
 
 from laplace_serve.models import Predictor
-from laplace_serve.models.bundle import MANIFEST, read_bundle, write_bundle
+from laplace_serve.models.bundle.bundle import MANIFEST, read_bundle, write_bundle
 
 MODEL = "soak"
 _COUNT = 16  # more than the metrics keep series for

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from laplace_serve.calibration_jobs.progress import log
-from laplace_serve.models.errors import LaplaceServeError
+from laplace_serve.calibration_jobs.base.progress import log
+from laplace_serve.models.base.errors import LaplaceServeError
 
 from .report import markdown, record
 from .running import measure

@@ -11,10 +11,10 @@ import torch
 from laplace import Laplace
 from torch.utils.data import DataLoader, TensorDataset
 
-from laplace_serve.calibration_jobs.progress import progress
-from laplace_serve.models.arrays import Floats
-from laplace_serve.models.links import Predictive, softmax
-from laplace_serve.models.posteriors import curvature_sum
+from laplace_serve.calibration_jobs.base.progress import progress
+from laplace_serve.models.base.arrays import Floats
+from laplace_serve.models.head.links import Predictive, softmax
+from laplace_serve.models.head.posteriors import curvature_sum
 
 from .detectors import linear_module
 from .measures import Answers

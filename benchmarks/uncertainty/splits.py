@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import softmax
 
-from laplace_serve.calibration_jobs.features import Measured
-from laplace_serve.models.arrays import Bools, Floats, Ints
-from laplace_serve.models.head import Head, Scores
+from laplace_serve.calibration_jobs.fit.features import Measured
+from laplace_serve.models.base.arrays import Bools, Floats, Ints
+from laplace_serve.models.head.head import Head, Scores
 
 from .detectors import Candidate
 from .laplace_peer import AtPrior

@@ -7,29 +7,29 @@ from typing import Any
 
 import numpy as np
 
+from laplace_serve.calibration_jobs.base.options import fit_settings
+from laplace_serve.calibration_jobs.base.rows import Examples, Rows
 from laplace_serve.calibration_jobs.data import (
     Dataset,
     class_indices,
     classes_from_data,
     open_dataset,
 )
-from laplace_serve.calibration_jobs.features import Extractor, Measured, default_cache
-from laplace_serve.calibration_jobs.head_fit import (
+from laplace_serve.calibration_jobs.fit.features import Extractor, Measured, default_cache
+from laplace_serve.calibration_jobs.fit.head import (
     FittedHead,
     Statistics,
     calibrate,
     fit_statistics,
 )
-from laplace_serve.calibration_jobs.options import fit_settings
-from laplace_serve.calibration_jobs.rows import Examples, Rows
+from laplace_serve.calibration_jobs.fit.spoiled_copies import Plan, Spoiled, run_spoiled
 from laplace_serve.calibration_jobs.sources import load_network
-from laplace_serve.calibration_jobs.spoiled_copies import Plan, Spoiled, run_spoiled
-from laplace_serve.models.arrays import Floats, Ints
-from laplace_serve.models.backbone import LastLayer
+from laplace_serve.models.base.arrays import Floats, Ints
+from laplace_serve.models.base.backbone import LastLayer
+from laplace_serve.models.bundle.manifest import FitSettings
 from laplace_serve.models.engines import open_engine
-from laplace_serve.models.head import Head, Scores
-from laplace_serve.models.manifest import FitSettings
-from laplace_serve.models.pipeline import Pace
+from laplace_serve.models.engines.pipeline import Pace
+from laplace_serve.models.head.head import Head, Scores
 
 SETTINGS = fit_settings({}, None)
 NOISE = "noise × 2000"

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ...models.errors import LaplaceServeError, SettingsError
-from ...models.extras import require
+from ...models.base.errors import LaplaceServeError, SettingsError
+from ...models.base.extras import require
 
 if TYPE_CHECKING:
     from .nodes import Cluster

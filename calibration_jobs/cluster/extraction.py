@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ...models.arrays import Activations, Floats
-from ...models.backbone import Backbone
+from ...models.base.arrays import Activations, Floats
+from ...models.base.backbone import Backbone
+from ...models.bundle.load_check import Probes, prove
 from ...models.engines import Engine, open_engine
-from ...models.pipeline import run_in_order
-from ...models.preprocessing import Preprocessing
-from ...models.probes import Probes, prove
+from ...models.engines.pipeline import run_in_order
+from ...models.images.preprocessing import Preprocessing
+from ..base.progress import log, progress
 from ..data.dataset import Dataset, Item
-from ..features import Extracted, Measured, report_skipped, sort_out
-from ..progress import log, progress
+from ..fit.features import Extracted, Measured, report_skipped, sort_out
 from .kept_rows import Block, ClusterRows
 from .nodes import Cluster
 from .shards import Shard, cut

@@ -9,10 +9,10 @@ import numpy as np
 import ray
 from ray.exceptions import RayError
 
-from ...models.arrays import Activations, Bools
-from ...models.errors import DataError
-from ..progress import log, progress
-from ..rows import Rows, SomeTally
+from ...models.base.arrays import Activations, Bools
+from ...models.base.errors import DataError
+from ..base.progress import log, progress
+from ..base.rows import Rows, SomeTally
 from .shards import Shard
 from .workers import ATTEMPTS, unpacked
 

@@ -9,9 +9,9 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ...models.base.errors import DeviceError, SettingsError
 from ...models.engines.devices import parse_device
-from ...models.errors import DeviceError, SettingsError
-from ..progress import log
+from ..base.progress import log
 from .connection import ClusterError
 
 # To decode images for one GPU.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...models.bundle import Bundle
+from ...models.bundle.bundle import Bundle
 from ...models.engines import Engine, open_engine
 from ...models.predictor import Predictor
 from ...models.results import Failure, Prediction

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from ...models.errors import DataError
+from ...models.base.errors import DataError
 from ..data.dataset import Dataset, Item
 from ..data.files import FileDataset
 from ..data.npz import NpzDataset

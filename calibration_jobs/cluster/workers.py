@@ -10,12 +10,12 @@ import ray
 import ray.data
 from ray.exceptions import RayError
 
+from ...models.base.errors import DataError, ImageError, LaplaceServeError
 from ...models.engines import Engine
-from ...models.errors import DataError, ImageError, LaplaceServeError
-from ...models.pipeline import Pace
+from ...models.engines.pipeline import Pace
+from ..base.progress import log
 from ..data.dataset import Dataset, Item
 from ..data.stores import PLACE_VARIABLES
-from ..progress import log
 from .nodes import Cluster
 from .shards import SHARE_THE_DATA, Shard, ShardReader
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-from ...models.errors import DataError, ImageError, ImageTooLargeError
+from ...models.base.errors import DataError, ImageError, ImageTooLargeError
 from ...models.io.archive_entries import UNPACKED, ArchiveError, Entry, Limits, Place
 from ...models.io.archives import is_image, read_at, read_entries, read_image
 from .dataset import Dataset, Item

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ...models.errors import DataError
+from ...models.base.errors import DataError
 from .classes import ClassList, are_indices, in_index_order
 
 _MARK = r"(?P<mark> *(?:[-=]>|[:=→]) *| +[-–—] +{}| +)"

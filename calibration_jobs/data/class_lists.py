@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from ...models.errors import DataError
+from ...models.base.errors import DataError
 from .class_lines import classes_from_lines, classes_from_wordnet_lines
 from .class_tables import classes_from_table
 from .classes import WORDNET_ID, ClassList, in_index_order

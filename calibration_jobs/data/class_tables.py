@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ...models.errors import DataError
+from ...models.base.errors import DataError
 from .classes import WORDNET_ID, ClassList, are_indices, in_index_order
 from .tables import Row, find_column, header_key, is_numbered_header, whole_number
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ...models.errors import DataError
+from ...models.base.errors import DataError
 from .tables import whole_number
 
 WORDNET_ID = re.compile(r"n\d{8}", re.IGNORECASE)

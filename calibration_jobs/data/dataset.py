@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...models.errors import ImageError
+from ...models.base.errors import ImageError
 
 Item = bytes | np.ndarray | ImageError
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...models.errors import DataError
+from ...models.base.errors import DataError
 from .classes import ClassList
 from .dataset import Dataset
 from .image_tables import LABEL_TITLES, ImageTable, holds_numbers

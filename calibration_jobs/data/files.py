@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ...models.errors import ImageError, ImageTooLargeError
-from ...models.io.images import IMAGE_SUFFIXES
+from ...models.base.errors import ImageError, ImageTooLargeError
+from ...models.io.signatures import IMAGE_SUFFIXES
 from .dataset import Dataset, Item
 
 # Smaller files go to the decoder whatever they hold, since it explains a refusal best.

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ...models.errors import DataError
+from ...models.base.errors import DataError
 from .files import FileDataset, has_image_suffix, printable, starts_like_image
 from .texts import Packed, Texts
 

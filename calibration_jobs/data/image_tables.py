@@ -6,7 +6,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Self
 
-from ...models.errors import DataError
+from ...models.base.errors import DataError
 from .files import FileDataset, has_image_suffix
 from .paths import FileFinder, Finder
 from .tables import (

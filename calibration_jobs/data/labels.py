@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ...models.errors import DataError
+from ...models.base.errors import DataError
 from .classes import WORDNET_ID, ClassList
 from .dataset import Dataset
 from .npz import MINUS_ONE_FAULT, UNLABELLED, NpzDataset

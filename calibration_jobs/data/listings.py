@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from ...models.errors import DataError
+from ...models.base.errors import DataError
 from .files import FileDataset
 from .image_tables import LABEL_TITLES, PATH_TITLES, ImageTable
 from .tables import find_column, is_numbered_header

@@ -16,7 +16,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from ...models.errors import DataError
+from ...models.base.errors import DataError
 from .dataset import Dataset
 from .texts import Texts
 

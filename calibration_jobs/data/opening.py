@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ...models.errors import DataError
+from ...models.base.errors import DataError
 from .archived import ArchiveDataset
 from .dataset import Dataset
 from .files import FileDataset, has_image_suffix, printable, starts_like_image

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import fields
 from functools import cache
 
-from ...models.errors import DataError, ImageError, ImageTooLargeError
+from ...models.base.errors import DataError, ImageError, ImageTooLargeError
 from . import stores
 from .dataset import Item
 from .files import FileDataset, has_image_suffix

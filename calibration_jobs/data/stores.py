@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from ...models.errors import DataError, SettingsError
-from ...models.extras import require
+from ...models.base.errors import DataError, SettingsError
+from ...models.base.extras import require
 
 # Where the store is. Workers are told these; their credentials are their own.
 PLACE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION")

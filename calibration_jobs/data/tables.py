@@ -11,7 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ...models.errors import DataError
+from ...models.base.errors import DataError
 from ...models.io.text import UNREADABLE, decode_text
 
 # In order of preference: commas also occur inside names and numbers.

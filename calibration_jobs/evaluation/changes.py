@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ...models.arrays import Ints
-from ...models.errors import DataError
-from ...models.manifest import Manifest
+from ...models.base.arrays import Ints
+from ...models.base.errors import DataError
+from ...models.bundle.manifest import Manifest
+from ..base.options import classes_of
 from ..data import Dataset, class_indices
-from ..options import classes_of
 from . import measures
 from .records import Records, ScoredSet
 from .sections import Section, bundle_section, detection_section

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...models.errors import SettingsError
+from ...models.base.errors import SettingsError
 
 METRICS = "metrics.json"
 REPORT = "report.html"

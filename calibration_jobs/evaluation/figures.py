@@ -4,7 +4,7 @@ import math
 
 from markupsafe import Markup
 
-from ..charts import Axis, Series, Style, chart, share_axis, steps
+from ..base.charts import Axis, Series, Style, chart, share_axis, steps
 from .sections import Section
 
 TITLES = {"map": "MAP", "temperature": "Temperature scaling", "bundle": "Bundle"}

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from ...models.errors import DataError, SettingsError
+from ...models.base.errors import DataError, SettingsError
 from .sections import Section
 from .synthetic import FAR_AWAY
 

@@ -7,15 +7,15 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from ...models.arguments import check_types
-from ...models.arrays import Ints
+from ...models.base.arguments import check_types
+from ...models.base.arrays import Ints
+from ...models.base.errors import SettingsError
 from ...models.engines import available_cpus
-from ...models.errors import SettingsError
 from ...models.predictor import Predictor
+from ..base.options import classes_of
+from ..base.progress import log
+from ..base.threads import within_cpu_quota
 from ..data import Dataset, class_indices, open_dataset
-from ..options import classes_of
-from ..progress import log
-from ..threads import within_cpu_quota
 from . import sections
 from .changes import Run, baseline_labels, changes_section
 from .destination import GENERATOR, METRICS, REPORT, check_destination, write_files

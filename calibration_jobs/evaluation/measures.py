@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.special import betaincinv
 
-from ...models.arrays import Bools, Floats
-from ..metrics import Outcomes, confidence_bins
+from ...models.base.arrays import Bools, Floats
+from ..base.metrics import Outcomes, confidence_bins
 
 _RESAMPLES = 400
 _CURVE_POINTS = 100

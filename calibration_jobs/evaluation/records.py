@@ -6,15 +6,15 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ...models.arrays import Bools, Floats, Ints
-from ...models.errors import DataError, ImageError
-from ...models.head import Scores
-from ...models.links import softmax
-from ...models.pipeline import run_in_order
+from ...models.base.arrays import Bools, Floats, Ints
+from ...models.base.errors import DataError, ImageError
+from ...models.engines.pipeline import run_in_order
+from ...models.head.head import Scores
+from ...models.head.links import softmax
 from ...models.predictor import Predictor
+from ..base.metrics import Outcomes
+from ..base.progress import progress
 from ..data import Dataset
-from ..metrics import Outcomes
-from ..progress import progress
 
 METHODS = ("map", "temperature", "bundle")
 _OVERFLOW = "The network's activations overflowed on this input."

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ...models.accuracy import Estimate
-from ...models.manifest import Manifest
-from ...models.ood.reasons import REASONS, found
-from ..metrics import auroc
+from ...models.bundle.manifest import Manifest
+from ...models.head.accuracy import Estimate
+from ...models.head.ood.reasons import REASONS, found
+from ..base.metrics import auroc
 from . import measures
 from .records import METHODS, Records, ScoredSet
 

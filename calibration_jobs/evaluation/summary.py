@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ...models.accuracy import FEWEST_IMAGES, describe
+from ...models.head.accuracy import FEWEST_IMAGES, describe
 from .sections import Section
 from .synthetic import FAR_AWAY
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
-from ...models.arrays import Floats, Ints
-from ...models.errors import DataError, ImageError
+from ...models.base.arrays import Floats, Ints
+from ...models.base.errors import DataError, ImageError
+from ...models.images.preprocessing import Preprocessing
 from ...models.predictor import Predictor
-from ...models.preprocessing import Preprocessing
+from ..base.progress import progress
+from ..base.rows import sample_mask
 from ..data import Dataset
-from ..progress import progress
-from ..rows import sample_mask
 from .records import METHODS, Records, ScoredSet
 
 FAR_AWAY = "far-away"

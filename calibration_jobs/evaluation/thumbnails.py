@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from ...models.arrays import Floats, Ints
-from ...models.choices import Reason
-from ...models.ood.reasons import named
+from ...models.base.arrays import Floats, Ints
+from ...models.base.choices import Reason
+from ...models.head.ood.reasons import named
 from ...models.predictor import Predictor
 from .changes import Run
 from .records import ScoredSet

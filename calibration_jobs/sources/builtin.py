@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ...models.errors import ModelError, SettingsError
+from ...models.base.errors import ModelError, SettingsError
 from ...models.networks import RESNETS
 from ...models.networks.recipe import Architecture
 from .checkpoint import read_checkpoint, with_checkpoint

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from ...models.errors import ModelError
+from ...models.base.errors import ModelError
 from ...models.networks.weights import Weights, load_weights
 from ..data import ClassList
 from .averages import averages_in, is_average, raw_weights_note, without_averages

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ...models.errors import DataError
+from ...models.base.errors import DataError
 from ..data import ClassList, classes_from_value
 
 # Those that state each index come first: a list may be in any order.

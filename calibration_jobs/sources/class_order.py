@@ -2,7 +2,7 @@
 
 import re
 
-from ...models.errors import DataError
+from ...models.base.errors import DataError
 from ..data import ClassList
 from ..data.tables import whole_number
 from .class_names import are_placeholders

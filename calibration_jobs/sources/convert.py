@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from ...models.arrays import Activations
-from ...models.backbone import Backbone
+from ...models.base.arrays import Activations
+from ...models.base.backbone import Backbone
+from ...models.base.errors import ModelError
 from ...models.engines import open_engine
-from ...models.errors import ModelError
+from ...models.images.preprocessing import Preprocessing
 from ...models.networks.recipe import Recipe
 from ...models.networks.weights import input_channels, serialise_weights
-from ...models.preprocessing import Preprocessing
 from .export import ScoresOnly, export_onnx, run_module
 from .graph import SplitModel, split_model
 from .matching import agree, find_taps

@@ -10,7 +10,7 @@ import onnx
 import torch
 from torch import nn
 
-from ...models.errors import ModelError
+from ...models.base.errors import ModelError
 from .quiet import quiet
 from .torch_source import located, summary
 

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
-from ...models.errors import ModelError
+from ...models.base.errors import ModelError
 from .checkpoint import with_checkpoint
 from .suggestions import did_you_mean, exported_program, similar_sources
 from .torch_source import TorchSource, located

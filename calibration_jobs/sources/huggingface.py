@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ...models.errors import ModelError, SettingsError
-from ...models.extras import require
-from ...models.preprocessing import build_preprocessing
+from ...models.base.errors import ModelError, SettingsError
+from ...models.base.extras import require
+from ...models.images.preprocessing import build_preprocessing
 from ..data import ClassList
 from .checkpoint import with_checkpoint
 from .imagenet import classes_from_labels

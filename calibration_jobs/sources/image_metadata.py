@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 import onnx
 
-from ...models.errors import ModelError, SettingsError
-from ...models.preprocessing import Preprocessing
+from ...models.base.errors import ModelError, SettingsError
+from ...models.images.preprocessing import Preprocessing
 from .graph import InputLayout
 
 _FORMAT, _RANGE, _GAMMA = (

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ...models.extras import require
+from ...models.base.extras import require
 from ..data import ClassList
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...models.errors import ModelError, SettingsError
-from ...models.extras import require
+from ...models.base.errors import ModelError, SettingsError
+from ...models.base.extras import require
 from ...models.networks import ARCHITECTURES, CHECKPOINT_FILE, DESCRIPTION_FILE
 from .network import Network
 from .onnx_file import load_onnx

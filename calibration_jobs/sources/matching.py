@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...models.arrays import Activations
+from ...models.base.arrays import Activations
 from ...models.networks.taps import Tap, as_features, as_peak, as_stage
 from .quiet import quiet
 

@@ -4,8 +4,8 @@ import importlib
 import re
 from dataclasses import dataclass
 
-from ...models.backbone import Backbone, LastLayer
-from ...models.preprocessing import Preprocessing
+from ...models.base.backbone import Backbone, LastLayer
+from ...models.images.preprocessing import Preprocessing
 from ..data import ClassList
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ...models.backbone import Backbone
-from ...models.errors import SettingsError
-from ...models.preprocessing import Preprocessing
+from ...models.base.backbone import Backbone
+from ...models.base.errors import SettingsError
+from ...models.images.preprocessing import Preprocessing
 from ..data import ClassList
 from .graph import declared_classes, input_layout, read_onnx, split_model
 from .image_metadata import ImageMetadata

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...models.errors import ModelError
+from ...models.base.errors import ModelError
 from .export import ScoresOnly, call_module, export_outputs, tensors_in
 from .graph import classifier_outputs
 from .quiet import quiet

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ...models.errors import ModelError, SettingsError
-from ...models.preprocessing import Preprocessing, build_preprocessing
+from ...models.base.errors import ModelError, SettingsError
+from ...models.images.preprocessing import Preprocessing, build_preprocessing
 
 HOW_TO_NORMALISE = (
     "Mean and std apply to pixels scaled to 0–1: for ImageNet's, pass --mean 0.485,0.456,0.406 "

@@ -5,8 +5,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ...models.errors import ModelError
-from ...models.extras import require
+from ...models.base.errors import ModelError
+from ...models.base.extras import require
 from ...models.networks.recipe import PLAIN_NAME, Architecture
 from ..data import ClassList
 from .checkpoint import with_checkpoint

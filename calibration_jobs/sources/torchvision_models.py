@@ -6,8 +6,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ...models.errors import ModelError
-from ...models.extras import require
+from ...models.base.errors import ModelError
+from ...models.base.extras import require
 from ...models.networks.recipe import Architecture
 from .checkpoint import require_safe_torch, with_checkpoint
 from .imagenet import classes_from_labels

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...models.errors import ModelError
+from ...models.base.errors import ModelError
 from ...models.networks import DESCRIPTION_FILE
 from ...models.networks.folder import GRAPH_FILE, WEIGHTS_FILE, Description, read_description
 from ..data import ClassList

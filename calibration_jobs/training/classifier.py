@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ...models.preprocessing import Preprocessing
+from ...models.images.preprocessing import Preprocessing
 from ..sources.export import scores_in
 from .layers import Layer, evaluating, layers_in_order
 

@@ -7,9 +7,9 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from ...models.choices import CoolingMode
-from ...models.errors import DataError, DivergenceError, ModelError, SettingsError
-from ..likelihood import Likelihood, minimise_positive
+from ...models.base.choices import CoolingMode
+from ...models.base.errors import DataError, DivergenceError, ModelError, SettingsError
+from ..fit.likelihood import Likelihood, minimise_positive
 from .exactness import multiplies_logits, scales_cancel
 from .layers import layers_in_order
 from .scales import ActivationScales, has_scales, multiply_all_layers, multiply_layer

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from ...models.errors import DeviceError, ModelError
+from ...models.base.errors import DeviceError, ModelError
 from ..sources.torch_source import located
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ...models.errors import DataError, ImageError
-from ...models.io.images import decode_image
+from ...models.base.errors import DataError, ImageError
+from ...models.images.decoding import decode_image
 from ..data import ClassList, Dataset, classes_from_data
 from ..data.dataset import Item
 from ..data.labels import class_labels

@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from markupsafe import Markup
 
-from ..charts import Axis, Series, Style, chart, linear_axis, log_axis
+from ..base.charts import Axis, Series, Style, chart, linear_axis, log_axis
 
 _PANEL = (420, 260)
 _COLUMNS = 3

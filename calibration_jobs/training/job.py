@@ -11,19 +11,20 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 
-from ...models.arguments import check_types
-from ...models.arrays import Ints
+from ...models.base.arguments import check_types
+from ...models.base.arrays import Ints
+from ...models.base.errors import DataError, SettingsError
 from ...models.engines.devices import available_cpus, parse_device
 from ...models.engines.pytorch import check_cuda
-from ...models.errors import DataError, SettingsError
 from ...models.networks import ARCHITECTURES
 from ...models.networks.folder import WEIGHTS_FILE
 from ...models.networks.weights import serialise_weights
-from .. import holdout, options
+from ..base import options
+from ..base.options import PathLike, optional_path
+from ..base.progress import log
 from ..data import ClassList, Dataset, class_indices, open_dataset
 from ..data.stores import check_local
-from ..options import PathLike, optional_path
-from ..progress import log
+from ..fit import holdout
 from . import faults
 from .examples import Examples, read_examples
 from .from_data import classes_of

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from ...models.errors import ModelError
+from ...models.base.errors import ModelError
 
 Layer = nn.Linear | nn.Conv2d
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.errors import DivergenceError
-from ...models.links import softmax
+from ...models.base.errors import DivergenceError
+from ...models.head.links import softmax
 from ...models.networks.weights import Weights
-from ..metrics import Outcomes
-from ..progress import progress
+from ..base.metrics import Outcomes
+from ..base.progress import progress
 from .classifier import Classifier
 from .cooling import Cooling
 from .examples import Examples, augmented

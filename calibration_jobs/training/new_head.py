@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
-from ..progress import progress
+from ..base.progress import progress
 from .classifier import Classifier, as_class_logits
 from .examples import Examples
 from .layers import evaluating

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...models.choices import Objective
+from ...models.base.choices import Objective
 
 _ATTACK_STEPS = 10
 _ATTACK_STEP_SIZE = 0.0075

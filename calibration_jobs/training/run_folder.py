@@ -9,8 +9,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
-from ...models.bundle import MANIFEST
-from ...models.errors import SettingsError
+from ...models.base.errors import SettingsError
+from ...models.bundle.bundle import MANIFEST
 from ...models.io.folders import write_file
 from ...models.networks import CHECKPOINT_FILE, DESCRIPTION_FILE
 from ...models.networks.folder import GRAPH_FILE, WEIGHTS_FILE

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ...models.choices import Schedule
+from ...models.base.choices import Schedule
 
 # Each takes the share of the steps after warm-up that are done.
 _CURVES: dict[Schedule, Callable[[float], float]] = {

@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ...models.choices import Augmentation, CoolingMode, Objective, Optimizer, Schedule
-from ...models.errors import SettingsError
+from ...models.base.choices import Augmentation, CoolingMode, Objective, Optimizer, Schedule
+from ...models.base.errors import SettingsError
 
 DEFAULT_PERIOD = 10
 

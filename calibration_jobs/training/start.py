@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...models.base.errors import ModelError, SettingsError
 from ...models.engines import open_engine
-from ...models.errors import ModelError, SettingsError
-from ...models.links import class_logits
+from ...models.head.links import class_logits
+from ...models.images.preprocessing import Preprocessing
 from ...models.networks import ARCHITECTURES, build_network
 from ...models.networks.folder import Description, save_trained
 from ...models.networks.recipe import Architecture
 from ...models.networks.weights import input_channels
-from ...models.preprocessing import Preprocessing
+from ..base.progress import log
 from ..data import ClassList, Dataset
 from ..data.labels import ClassFinder
-from ..progress import log
 from ..sources.convert import convert, probe_images
 from ..sources.export import ScoresOnly, export_onnx, run_module
 from ..sources.load import open_torch_source

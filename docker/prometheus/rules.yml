@@ -131,7 +131,7 @@ groups:
         expr: source:laplace_serve_squared_confidence:sum5m{source!=""}
         labels: {scope: source}
 
-      # The terms of AccuracyEstimator.estimate in models/accuracy.py.
+      # The terms of AccuracyEstimator.estimate in models/head/accuracy.py.
       - record: scope:laplace_serve_estimated_accuracy:draws5m
         expr: floor(scope:laplace_serve_predictions:count5m / scope:laplace_serve_drift:burst) >= 30
       - record: scope:laplace_serve_estimated_accuracy:fall5m

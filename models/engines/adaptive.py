@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..arrays import Activations, Floats
+from ..base.arrays import Activations, Floats
 from .base import Engine
 from .one_by_one import OneByOneEngine
 

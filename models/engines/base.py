@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from ..arrays import Activations, Floats
+from ..base.arrays import Activations, Floats
 
 
 class Engine(Protocol):

@@ -6,10 +6,10 @@ from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from ..backbone import Backbone
-from ..choices import Precision
-from ..errors import DeviceError, MissingExtraError, SettingsError
-from ..extras import require
+from ..base.backbone import Backbone
+from ..base.choices import Precision
+from ..base.errors import DeviceError, MissingExtraError, SettingsError
+from ..base.extras import require
 from .adaptive import AdaptiveEngine
 from .base import Engine
 from .devices import available_cpus, has_nvidia_device, parse_device

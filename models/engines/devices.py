@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import SettingsError
+from ..base.errors import SettingsError
 
 # Native Linux, WSL 2 and Jetson.
 _GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/nvgpu")

@@ -6,7 +6,7 @@ no such tie, so the usual cause is looked for at load too.
 
 import numpy as np
 
-from ..arrays import Activations, Floats
+from ..base.arrays import Activations, Floats
 from .base import Engine
 
 

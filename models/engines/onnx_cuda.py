@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import onnxruntime
 
-from ..arrays import Activations, Floats
-from ..backbone import INPUT, Backbone
-from ..choices import Precision
-from ..errors import DeviceError, LaplaceServeError
+from ..base.arrays import Activations, Floats
+from ..base.backbone import INPUT, Backbone
+from ..base.choices import Precision
+from ..base.errors import DeviceError, LaplaceServeError
 from .onnx_half import graph_in
 from .onnx_runtime import CPU_PROVIDER, load_session, open_session, read_signature
 

@@ -2,8 +2,8 @@
 
 import warnings
 
-from ..choices import Precision
-from ..errors import ModelError
+from ..base.choices import Precision
+from ..base.errors import ModelError
 
 
 def graph_in(precision: Precision, graph: bytes) -> bytes:

@@ -5,10 +5,10 @@ from typing import Any, Literal
 import numpy as np
 import onnxruntime
 
-from ..arrays import Activations, Floats
-from ..backbone import FEATURES, INPUT, STAGES, Backbone
-from ..choices import Precision
-from ..errors import ModelError
+from ..base.arrays import Activations, Floats
+from ..base.backbone import FEATURES, INPUT, STAGES, Backbone
+from ..base.choices import Precision
+from ..base.errors import ModelError
 from .onnx_half import graph_in
 
 CPU_PROVIDER = "CPUExecutionProvider"

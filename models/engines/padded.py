@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..arrays import Activations, Floats
+from ..base.arrays import Activations, Floats
 from .base import Engine
 
 # Past 8, less than half of a batch is padding.

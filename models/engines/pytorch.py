@@ -10,10 +10,10 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
-from ..arrays import Activations, Floats
-from ..backbone import Backbone
-from ..choices import Precision
-from ..errors import BundleError, DeviceError, ModelError
+from ..base.arrays import Activations, Floats
+from ..base.backbone import Backbone
+from ..base.choices import Precision
+from ..base.errors import BundleError, DeviceError, ModelError
 from ..networks.recipe import Recipe
 from ..networks.taps import Tap, as_features, as_peak, as_stage
 from ..networks.weights import load_weights

@@ -1,0 +1,1 @@
+"""Folders, archives, text and settings files, and result writers."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..errors import LaplaceServeError
+from ..base.errors import LaplaceServeError
 
 # For the history that an xz or LZMA stream may ask to keep. `xz -9` needs 65 MiB.
 LZMA_MEMORY = 2**27

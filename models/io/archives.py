@@ -7,10 +7,9 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import IO, BinaryIO
 
-from ..errors import ImageError, ImageTooLargeError
+from ..base.errors import ImageError, ImageTooLargeError
 from .archive_entries import UNPACKED, ArchiveError, Entry, Limits, Place, damaged
-from .images import IMAGE_SUFFIXES
-from .signatures import REFUSALS, file_kind
+from .signatures import IMAGE_SUFFIXES, REFUSALS, file_kind
 from .tars import tar_entries
 from .zips import zip_content, zip_entries
 

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Mapping, Set
 from pathlib import Path
 
-from ..errors import SettingsError
+from ..base.errors import SettingsError
 
 _CLUTTER = {".DS_Store", "Thumbs.db"}
 

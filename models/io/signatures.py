@@ -2,6 +2,11 @@
 
 import re
 
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".gif", ".webp", ".bmp", ".ico"}
+    | {".tif", ".tiff", ".avif", ".heic", ".heif", ".hif", ".jp2", ".j2k"}
+    | {".pbm", ".pgm", ".ppm", ".pnm", ".dcm", ".dicom", ".jxl"}
+)
 _SIGNATURES = {
     # First, because the 128 free bytes before the mark may hold a TIFF header.
     "DICOM": rb".{128}DICM",

@@ -12,8 +12,8 @@ from typing import IO, Any
 
 import orjson
 
-from ..errors import SettingsError
-from ..extras import require
+from ..base.errors import SettingsError
+from ..base.extras import require
 
 Row = dict[str, Any]
 

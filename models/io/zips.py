@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import IO, Any, BinaryIO
 
-from ..errors import ImageError
+from ..base.errors import ImageError
 from .archive_entries import LZMA_MEMORY, ArchiveError, Entry, Limits, Place, damaged
 
 _END = struct.Struct("<4sH4xHIIH")

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..errors import ModelError, SettingsError
-from ..extras import require
+from ..base.errors import ModelError, SettingsError
+from ..base.extras import require
 
 if TYPE_CHECKING:
     from torch import nn

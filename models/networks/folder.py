@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 from torch import nn
 
-from ..errors import ModelError
+from ..base.errors import ModelError
 from ..io.folders import write_file
 from . import DESCRIPTION_FILE
 from .recipe import Architecture

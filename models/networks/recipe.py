@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 
 from torch import nn
 
-from ..errors import BundleError, ModelError
-from ..extras import require
+from ..base.errors import BundleError, ModelError
+from ..base.extras import require
 from . import build_network
 from .taps import Tap
 

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from ..errors import ModelError
+from ..base.errors import ModelError
 from .plain import PlainNetwork
 
 Weights = dict[str, torch.Tensor]

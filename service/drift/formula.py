@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
-from ...models.arrays import Floats, Ints
+from ...models.base.arrays import Floats, Ints
 
 WINDOW_SECONDS = 300
 

@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
-from ...models.accuracy import AccuracyEstimator, Estimate
-from ...models.choices import Reason
+from ...models.base.choices import Reason
+from ...models.head.accuracy import AccuracyEstimator, Estimate
 from .formula import flag_limit, source_shares
 from .window import Counts
 

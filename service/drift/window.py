@@ -9,9 +9,9 @@ from typing import Self
 
 import numpy as np
 
-from ...models.arrays import Floats
-from ...models.choices import Reason
-from ...models.ood.reasons import REASONS
+from ...models.base.arrays import Floats
+from ...models.base.choices import Reason
+from ...models.head.ood.reasons import REASONS
 from ..errors import InvalidRequestError, quoted
 from .formula import WINDOW_SECONDS
 

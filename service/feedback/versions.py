@@ -6,9 +6,9 @@ from collections import OrderedDict, defaultdict
 from contextlib import suppress
 from functools import cached_property
 
-from ...models.bundle import read_manifest
-from ...models.errors import BundleError
-from ...models.manifest import Manifest
+from ...models.base.errors import BundleError
+from ...models.bundle.bundle import read_manifest
+from ...models.bundle.manifest import Manifest
 from ...models.prediction_ids import Predicted
 from ...models.predictor import Predictor
 from ..catalog import Models

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from ...models.errors import SettingsError
+from ...models.base.errors import SettingsError
 from ...models.prediction_ids import read_id
 from .records import Entry, Record, Selection, TrueLabel
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from ...models.shortages import shortage_behind
+from ...models.base.shortages import shortage_behind
 from .errors import DiskFullError, StoreBusyError
 
 _MARGIN = 64 * 2**20

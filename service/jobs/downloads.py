@@ -11,7 +11,7 @@ import orjson
 from starlette.responses import FileResponse, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from ...models.errors import MissingExtraError
+from ...models.base.errors import MissingExtraError
 from ...models.io.writers import Row, csv_lines, jsonl_lines, write_results
 from ..openapi import NDJSON
 from ..stored_results import with_missing_fields

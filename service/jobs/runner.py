@@ -6,7 +6,7 @@ import shutil
 import threading
 import time
 
-from ...models.errors import LaplaceServeError
+from ...models.base.errors import LaplaceServeError
 from ...models.predictor import Predictor
 from ..core import Core
 from ..errors import EngineDownError, internal_error

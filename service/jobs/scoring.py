@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
-from ...models.errors import LaplaceServeError
+from ...models.base.errors import LaplaceServeError
 from ...models.io.archive_entries import Entry, Limits
 from ...models.io.archives import is_image, read_entries, read_image
 from ...models.io.writers import jsonl_lines

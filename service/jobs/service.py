@@ -13,7 +13,7 @@ from pathlib import Path
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from ...models.errors import LaplaceServeError
+from ...models.base.errors import LaplaceServeError
 from ...models.io.archive_entries import Limits
 from ...models.predictor import Predictor
 from ..access import possible_owners

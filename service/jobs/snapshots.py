@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ...models.bundle import MANIFEST, read_manifest
-from ...models.errors import BundleError
+from ...models.base.errors import BundleError
+from ...models.base.shortages import raise_if_shortage
+from ...models.bundle.bundle import MANIFEST, read_manifest
 from ...models.predictor import Predictor
-from ...models.shortages import raise_if_shortage
 from .disk import check_room, sync_folders
 from .errors import BundleChangedError
 

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ...models.errors import LaplaceServeError
+from ...models.base.errors import LaplaceServeError
 from ...models.predictor import Predictor
 from ..errors import quoted
 from .disk import full_disk_explained, sync_folders

@@ -12,8 +12,8 @@ from prometheus_client.core import (
     Metric,
 )
 
-from ...models.choices import Decision
-from ...models.ood.reasons import REASONS
+from ...models.base.choices import Decision
+from ...models.head.ood.reasons import REASONS
 from ..admission import Admission
 from ..catalog import Models
 from ..sources import UNNAMED

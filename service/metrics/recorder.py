@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, disable_creat
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from ...models.errors import LaplaceServeError
+from ...models.base.errors import LaplaceServeError
 from ...models.predictor import Predictor
 from ...models.results import Prediction
 from ..admission import Admission

@@ -9,7 +9,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...models.errors import ImageError, ImageTooLargeError
+from ...models.base.errors import ImageError, ImageTooLargeError
 from ..errors import ServiceError, UnauthorizedError
 from ..responses import ROUTER_CODES, error_code
 from .families import counter

@@ -4,7 +4,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from ...models.errors import ImageError, ImageTooLargeError
+from ...models.base.errors import ImageError, ImageTooLargeError
 from ...models.predictor import Predictor
 from ...models.results import Prediction
 from ..errors import ClientLeftError, DeadlineError, ServiceError, ShuttingDownError

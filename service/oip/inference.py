@@ -8,7 +8,7 @@ from typing import NamedTuple
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ...models.errors import ImageError, LaplaceServeError
+from ...models.base.errors import ImageError, LaplaceServeError
 from ...models.predictor import Predictor
 from ..admission import Ticket
 from ..bodies import read_body

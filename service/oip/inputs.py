@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...models.errors import ImageError
+from ...models.base.errors import ImageError
 from ...models.io.signatures import file_kind
 from ..errors import InvalidRequestError, MalformedBodyError, TooManyImagesError
 from ..uploads import from_base64

@@ -7,7 +7,7 @@ import numpy as np
 import orjson
 from starlette.responses import Response
 
-from ...models.errors import LaplaceServeError
+from ...models.base.errors import LaplaceServeError
 from ...models.predictor import Predictor
 from ..errors import InvalidRequestError, quoted
 from ..items import Outcome

@@ -1,7 +1,7 @@
 import pytest
 
 from laplace_serve.cli.activate import activate
-from laplace_serve.models.errors import LaplaceServeError
+from laplace_serve.models.base.errors import LaplaceServeError
 from support.repository import damage, write_version
 
 

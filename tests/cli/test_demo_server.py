@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from laplace_serve.calibration_jobs import demo
 from laplace_serve.cli.main import main
-from laplace_serve.models.bundle import read_manifest
+from laplace_serve.models.bundle.bundle import read_manifest
 
 bundle = Path(sys.argv[2])
 made = demo.Demo(bundle, read_manifest(bundle), [bundle.with_name("an example.png")], {}, [])

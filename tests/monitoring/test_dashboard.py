@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import yaml
 
-from laplace_serve.models.bundle import read_bundle
+from laplace_serve.models.bundle.bundle import read_bundle
 from support.archives import zip_of
 from support.prometheus import SHIPPED, program, running_prometheus
 from support.repository import write_version

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from laplace_serve.models.ood.conformal import Reference
+from laplace_serve.models.head.ood.conformal import Reference
 from laplace_serve.service.drift.formula import flag_limit, rate_bound, source_shares
 from laplace_serve.service.drift.window import Counts, Window
 

@@ -3,7 +3,7 @@ import re
 
 import yaml
 
-from laplace_serve.models.accuracy import AccuracyEstimator
+from laplace_serve.models.head.accuracy import AccuracyEstimator
 from laplace_serve.service.drift.report import judge
 from laplace_serve.service.drift.window import Counts
 from support.prometheus import SHIPPED, promtool, shipped

@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 from laplace_serve.models import Predictor
-from laplace_serve.models.choices import Reason
+from laplace_serve.models.base.choices import Reason
 from support import jobs, release
 from support.browser import browser_page
 from support.server import PATIENCE, running_server

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from laplace_serve.models import Predictor
-from laplace_serve.models.bundle import read_bundle
+from laplace_serve.models.bundle.bundle import read_bundle
 from laplace_serve.models.engines import warmed_sizes
 from laplace_serve.models.engines.onnx_cuda import BoundOnnxRunner
 from laplace_serve.models.engines.padded import PaddedEngine
-from laplace_serve.models.head import Head
-from laplace_serve.models.preprocessing import Preprocessing
+from laplace_serve.models.head.head import Head
+from laplace_serve.models.images.preprocessing import Preprocessing
 from laplace_serve.service import capacity
 from laplace_serve.service.items import Item
 from laplace_serve.service.scheduler import Scheduler

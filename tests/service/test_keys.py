@@ -1,6 +1,6 @@
 import pytest
 
-from laplace_serve.models.errors import SettingsError
+from laplace_serve.models.base.errors import SettingsError
 from laplace_serve.service.settings import load_settings
 
 FIRST, SECOND = "first-secret-0123456789", "c2Vjb25k+secret/#0123=="

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from prometheus_client.openmetrics import parser as open_parser
 from prometheus_client.parser import text_string_to_metric_families
 
-from laplace_serve.models.bundle import read_bundle, write_bundle
-from laplace_serve.models.errors import SettingsError
+from laplace_serve.models.base.errors import SettingsError
+from laplace_serve.models.bundle.bundle import read_bundle, write_bundle
 from laplace_serve.service.metrics.series import OTHER_CLASSES, class_labels
 from laplace_serve.service.settings import load_settings
 from support import jobs

@@ -5,7 +5,7 @@ import copy
 
 import numpy as np
 
-from laplace_serve.models.errors import ImageError
+from laplace_serve.models.base.errors import ImageError
 from laplace_serve.service.capacity import Capacity
 from laplace_serve.service.errors import ServiceError
 from laplace_serve.service.items import Item

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from laplace_serve.cli.serve import serve
-from laplace_serve.models.errors import SettingsError
+from laplace_serve.models.base.errors import SettingsError
 from laplace_serve.service import capacity
 from laplace_serve.service.settings import Settings, load_settings
 

@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 
-from laplace_serve.models.errors import BundleError, SettingsError
+from laplace_serve.models.base.errors import BundleError, SettingsError
 from laplace_serve.models.predictor import Predictor
 from laplace_serve.service import loading
 from laplace_serve.service.settings import load_settings

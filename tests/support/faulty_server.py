@@ -17,8 +17,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 from laplace_serve.cli.main import main
+from laplace_serve.models.images.preprocessing import Preprocessing
 from laplace_serve.models.predictor import Predictor
-from laplace_serve.models.preprocessing import Preprocessing
 
 decode = Preprocessing.decode
 

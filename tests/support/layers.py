@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from laplace_serve.calibration_jobs.head_fit import calibrate, fit_statistics
-from laplace_serve.calibration_jobs.rows import Rows
-from laplace_serve.models.arrays import Activations
-from laplace_serve.models.backbone import LastLayer
-from laplace_serve.models.links import softmax
-from laplace_serve.models.manifest import FitSettings
-from laplace_serve.models.posteriors import curvature_sum
+from laplace_serve.calibration_jobs.base.rows import Rows
+from laplace_serve.calibration_jobs.fit.head import calibrate, fit_statistics
+from laplace_serve.models.base.arrays import Activations
+from laplace_serve.models.base.backbone import LastLayer
+from laplace_serve.models.bundle.manifest import FitSettings
+from laplace_serve.models.head.links import softmax
+from laplace_serve.models.head.posteriors import curvature_sum
 
 
 def random_layer(logits, width=5, bias=True, seed=0):

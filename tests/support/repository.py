@@ -3,7 +3,7 @@
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from laplace_serve.models.bundle import read_bundle, write_bundle
+from laplace_serve.models.bundle.bundle import read_bundle, write_bundle
 
 
 def write_version(source, folder, number, backbone=None):

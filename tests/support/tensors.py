@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 
-from laplace_serve.models.errors import ImageError
+from laplace_serve.models.base.errors import ImageError
 from laplace_serve.service.errors import ServiceError
 from laplace_serve.service.oip.inputs import read_images
 from laplace_serve.service.oip.outputs import choose_outputs

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ....models.backbone import Backbone
+from ....models.base.backbone import Backbone
 from ....models.engines import available_cpus
 from ....models.engines.onnx_runtime import OnnxRuntimeEngine
 

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from ....models.base.errors import ModelError
 from ....models.engines.onnx_runtime import open_session
-from ....models.errors import ModelError
 
 OWN_PREFIX = "laplace_serve/"
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from ....models.backbone import LastLayer
-from ....models.errors import ModelError
+from ....models.base.backbone import LastLayer
+from ....models.base.errors import ModelError
 from .dataflow import Dataflow
 from .linear import LINEAR_OPS, fold, is_affine, read_linear
 

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from ....models.backbone import INPUT
-from ....models.errors import ModelError
+from ....models.base.backbone import INPUT
+from ....models.base.errors import ModelError
 from .dataflow import Additions, attribute, opset_of
 
 _CHANNEL_COUNTS = (1, 3, 4)

@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 
-from ....models.backbone import LastLayer
-from ....models.errors import ModelError
+from ....models.base.backbone import LastLayer
+from ....models.base.errors import ModelError
 from .dataflow import Dataflow, attribute
 
 LINEAR_OPS = ("Gemm", "MatMul", "Conv")

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from ....models.backbone import INPUT
+from ....models.base.backbone import INPUT
+from ....models.base.errors import ModelError
 from ....models.engines import available_cpus
 from ....models.engines.onnx_runtime import open_session
-from ....models.errors import ModelError
 from .dataflow import Additions, Dataflow
 from .inputs import InputLayout, input_adapter, pixels_input
 

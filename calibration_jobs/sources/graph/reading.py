@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 from onnx.checker import ValidationError
 
-from ....models.errors import ModelError
+from ....models.base.errors import ModelError
 from ..class_names import recorded_classes
 from .dataflow import graphs_within
 

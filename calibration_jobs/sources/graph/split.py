@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from ....models.backbone import FEATURES, STAGES, LastLayer
+from ....models.base.backbone import FEATURES, STAGES, LastLayer
+from ....models.base.errors import ModelError
 from ....models.engines.one_by_one import quantises_dynamically
-from ....models.errors import ModelError
 from .batch_axis import freed_reshapes
 from .batch_mates import depends_on_batch_mates
 from .dataflow import Additions, Dataflow

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from ....models.backbone import STAGES
+from ....models.base.backbone import STAGES
 from .dataflow import Additions, Dataflow, attribute
 
 # ONNX defines these on NCHW only, so they reveal where the channels are.

@@ -3,8 +3,8 @@
 import onnx
 from onnx import inliner, version_converter
 
-from ....models.backbone import FEATURES, INPUT, STAGES
-from ....models.errors import ModelError
+from ....models.base.backbone import FEATURES, INPUT, STAGES
+from ....models.base.errors import ModelError
 from .dataflow import OWN_PREFIX, graphs_within, opset_of
 from .inputs import image_input
 

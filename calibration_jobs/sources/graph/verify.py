@@ -4,10 +4,10 @@ import numpy as np
 from onnx import TensorProto
 from scipy import special
 
-from ....models.backbone import Backbone
+from ....models.base.backbone import Backbone
+from ....models.base.errors import ModelError
 from ....models.engines import available_cpus
 from ....models.engines.onnx_runtime import OnnxRuntimeEngine
-from ....models.errors import ModelError
 from .dataflow import Dataflow, attribute
 from .head import Head
 from .probe import Probe

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 from laplace_serve.calibration_jobs import score
+from laplace_serve.calibration_jobs.base.rows import Rows
 from laplace_serve.calibration_jobs.cluster.nodes import Cluster, share_out
 from laplace_serve.calibration_jobs.cluster.shards import ShardReader, cut
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.calibration_jobs.head_fit import fit_statistics
-from laplace_serve.calibration_jobs.rows import Rows
-from laplace_serve.models.choices import Structure
-from laplace_serve.models.errors import LaplaceServeError
-from laplace_serve.models.manifest import FitSettings
+from laplace_serve.calibration_jobs.fit.head import fit_statistics
+from laplace_serve.models.base.choices import Structure
+from laplace_serve.models.base.errors import LaplaceServeError
+from laplace_serve.models.bundle.manifest import FitSettings
 from support.layers import World
 
 

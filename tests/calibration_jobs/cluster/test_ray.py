@@ -10,7 +10,7 @@ import pytest
 
 from laplace_serve.calibration_jobs import fit, score
 from laplace_serve.models import Predictor
-from laplace_serve.models.errors import LaplaceServeError
+from laplace_serve.models.base.errors import LaplaceServeError
 from support.command import flags, run
 from support.ray_cluster import local_cluster
 from support.s3 import s3_server

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from laplace_serve.calibration_jobs.data import archived, open_dataset
-from laplace_serve.models.errors import DataError, ImageError
+from laplace_serve.models.base.errors import DataError, ImageError
 from laplace_serve.models.io.archive_entries import Limits
 from support.archives import tar_of, zip_of
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from laplace_serve.calibration_jobs.base.options import class_list
 from laplace_serve.calibration_jobs.data import ClassList, read_class_list
-from laplace_serve.calibration_jobs.options import class_list
-from laplace_serve.models.errors import DataError, SettingsError
+from laplace_serve.models.base.errors import DataError, SettingsError
 
 NAMES = ("tench, Tinca tinca", "crane", "crane")
 IDS = ("n01440764", "n02012849", "n03126707")

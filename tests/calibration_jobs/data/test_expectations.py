@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laplace_serve.calibration_jobs.data import ClassList, read_expectations
-from laplace_serve.models.errors import DataError
+from laplace_serve.models.base.errors import DataError
 
 PETS = ClassList(("cat", "dog", "fish"))
 BINARY = ClassList(("good", "bad"))

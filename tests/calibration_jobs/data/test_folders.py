@@ -8,7 +8,7 @@ from laplace_serve.calibration_jobs.data import (
     classes_from_data,
     open_dataset,
 )
-from laplace_serve.models.errors import DataError, ImageError
+from laplace_serve.models.base.errors import DataError, ImageError
 
 PNG = b"\x89PNG\r\n\x1a\n"
 

@@ -13,7 +13,7 @@ from laplace_serve.calibration_jobs.data import (
     read_class_list,
 )
 from laplace_serve.calibration_jobs.data.files import FileDataset
-from laplace_serve.models.errors import DataError
+from laplace_serve.models.base.errors import DataError
 
 CLASSES = ClassList(
     names=("tench, Tinca tinca", "crane", "crane", "Cardigan", "cardigan", "café table"),

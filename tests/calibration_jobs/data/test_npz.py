@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laplace_serve.calibration_jobs.data import ClassList, class_indices, open_dataset
-from laplace_serve.models.errors import DataError
+from laplace_serve.models.base.errors import DataError
 
 IMAGES = np.arange(3 * 4 * 5, dtype=np.uint8).reshape(3, 4, 5)
 PETS = ClassList(("cat", "dog", "fish"))

@@ -4,8 +4,8 @@ from scipy.stats import binomtest
 from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
+from laplace_serve.calibration_jobs.base.metrics import Outcomes, auroc
 from laplace_serve.calibration_jobs.evaluation import measures
-from laplace_serve.calibration_jobs.metrics import Outcomes, auroc
 
 
 @pytest.mark.parametrize("decimals", [-2, 0, 1, 9])

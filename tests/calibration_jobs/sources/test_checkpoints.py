@@ -9,11 +9,11 @@ from torch import nn
 
 from laplace_serve.calibration_jobs.sources import load_network
 from laplace_serve.calibration_jobs.sources.checkpoint import load_checkpoint, read_checkpoint
+from laplace_serve.models.base.errors import ModelError, SettingsError
 from laplace_serve.models.engines import open_engine
-from laplace_serve.models.errors import ModelError, SettingsError
+from laplace_serve.models.images.preprocessing import build_preprocessing
 from laplace_serve.models.networks import build_network
 from laplace_serve.models.networks.folder import Description, save_trained
-from laplace_serve.models.preprocessing import build_preprocessing
 
 
 @pytest.fixture

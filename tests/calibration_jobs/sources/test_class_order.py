@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from laplace_serve.calibration_jobs import fit
+from laplace_serve.calibration_jobs.base.options import settle_classes
 from laplace_serve.calibration_jobs.data import ClassList, read_class_list
-from laplace_serve.calibration_jobs.options import settle_classes
 from laplace_serve.calibration_jobs.sources.imagenet import imagenet_classes
-from laplace_serve.models.errors import DataError, ModelError
+from laplace_serve.models.base.errors import DataError, ModelError
 from support.toy import CLASSES, write_toy
 
 FACTORY = """

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from laplace_serve.calibration_jobs.sources import load_network
-from laplace_serve.models.errors import ModelError
+from laplace_serve.models.base.errors import ModelError
 from laplace_serve.models.networks import build_network
 
 NETWORK = """\

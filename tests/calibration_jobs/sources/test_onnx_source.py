@@ -8,8 +8,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from laplace_serve.calibration_jobs.sources import load_network
 from laplace_serve.calibration_jobs.sources.settings import settle_preprocessing
+from laplace_serve.models.base.errors import ModelError, SettingsError
 from laplace_serve.models.engines import open_engine
-from laplace_serve.models.errors import ModelError, SettingsError
 
 UNIT = {"mean": 0, "std": 1}
 

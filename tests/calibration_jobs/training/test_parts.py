@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch import nn
 
-from laplace_serve.calibration_jobs.charts import linear_axis, log_axis
+from laplace_serve.calibration_jobs.base.charts import linear_axis, log_axis
 from laplace_serve.calibration_jobs.data import open_dataset
 from laplace_serve.calibration_jobs.training.classifier import Classifier
 from laplace_serve.calibration_jobs.training.examples import augmented, read_examples
 from laplace_serve.calibration_jobs.training.from_data import classes_of
 from laplace_serve.calibration_jobs.training.objectives import batch_loss, most_confident_near
 from laplace_serve.calibration_jobs.training.schedules import rate_share
-from laplace_serve.models.preprocessing import build_preprocessing
+from laplace_serve.models.images.preprocessing import build_preprocessing
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,66 @@
+"""Measures of calibration and of the flag, from a few numbers an image."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.special import betaincinv
+
+from ...models.base.arrays import Bools, Floats, Ints
+from ...models.bundle.manifest import Quality
+
+ECE_BINS = 15
+
+
+class Outcomes(NamedTuple):
+    """How one method's probabilities fared on each labelled image."""
+
+    correct: Bools
+    confidence: Floats  # the probability of the predicted label
+    true_probability: Floats
+    brier: Floats  # summed over the classes
+
+    @classmethod
+    def of(cls, probabilities: Floats, predicted: Ints, labels: Ints) -> Self:
+        rows = np.arange(len(labels))
+        true_probability = probabilities[rows, labels]
+        brier = np.square(probabilities).sum(axis=1) - 2 * true_probability + 1
+        return cls(predicted == labels, probabilities[rows, predicted], true_probability, brier)
+
+    @classmethod
+    def joined(cls, pieces: Iterable[Self]) -> Self:
+        return cls(*map(np.concatenate, zip(*pieces, strict=True)))
+
+    def nll(self) -> float:
+        return abs(float(np.log(np.maximum(self.true_probability, 1e-300)).mean()))
+
+    def ece(self) -> float:
+        """The gap between confidence and accuracy, averaged over equally wide confidence bins."""
+        gaps = np.bincount(confidence_bins(self.confidence), self.confidence - self.correct)
+        return float(np.abs(gaps).sum() / len(self.correct))
+
+    def quality(self) -> Quality:
+        return Quality(
+            accuracy=float(self.correct.mean()),
+            nll=self.nll(),
+            ece=self.ece(),
+            mean_confidence=float(self.confidence.mean()),
+        )
+
+
+def confidence_bins(confidence: Floats) -> Ints:
+    return np.clip(np.ceil(confidence * ECE_BINS).astype(np.int64) - 1, 0, ECE_BINS - 1)
+
+
+def auroc(usual: Floats, unusual: Floats) -> float:
+    """The chance that an unusual image scores above a usual one. A tie counts half."""
+    ordered = np.sort(usual)
+    below, not_above = ordered.searchsorted(unusual, "left"), ordered.searchsorted(unusual, "right")
+    return float((below + not_above).mean() / (2 * len(usual)))
+
+
+def false_flag_interval(held_out: int, rate: float) -> tuple[float, float]:
+    """The central 95% of the Beta law that the real rate follows over draws of the held-out set."""
+    rank = int(np.sum(np.arange(1, held_out + 2) / (held_out + 1) <= rate))
+    low, high = betaincinv(rank, held_out + 1 - rank, [0.025, 0.975])
+    return float(low), float(high)

@@ -1,0 +1,105 @@
+"""Activations of many images, read in batches so that memory does not grow with their number."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+
+from ...models.base.arrays import Activations, Bools, Floats, Ints
+from .progress import progress
+
+_BATCH_ROWS = 2048
+
+
+class Tally(Protocol):
+    """What a pass over rows adds up. A cluster tallies stretches of them apart, and merges."""
+
+    def add(self, batch: Activations) -> None: ...
+
+    def merge(self, other: Self) -> None:
+        """Take in the tally of the rows that come next."""
+
+
+SomeTally = TypeVar("SomeTally", bound=Tally)
+
+
+@dataclass(frozen=True)
+class Rows:
+    read: Callable[[], Iterable[Activations]]  # every stored row, in order, in pieces of any size
+    kept: Bools  # for each stored row
+
+    @classmethod
+    def of(cls, activations: Activations) -> Self:
+        count = len(activations.features)
+
+        def read() -> Iterator[Activations]:
+            for start in range(0, count, _BATCH_ROWS):
+                yield Activations(*(part[start : start + _BATCH_ROWS] for part in activations))
+
+        return cls(read, np.ones(count, bool))
+
+    def __len__(self) -> int:
+        return int(self.kept.sum())
+
+    def select(self, mask: Bools) -> Self:
+        kept = self.kept.copy()
+        kept[self.kept] = mask
+        return replace(self, kept=kept)
+
+    def pieces(self) -> Iterator[Activations]:
+        """The kept rows, in order, in pieces of any size."""
+        start = 0
+        for piece in self.read():
+            mask = self.kept[start : start + len(piece.features)]
+            start += len(mask)
+            if mask.any():
+                yield Activations(piece.features[mask], piece.stages[mask])
+
+    def batches(self) -> Iterator[Activations]:
+        held: list[Activations] = []
+        for piece in self.pieces():
+            held.append(piece)
+            if sum(len(part.features) for part in held) >= _BATCH_ROWS:
+                yield joined(held)
+                held = []
+        if held:
+            yield joined(held)
+
+    def tally(self, description: str, empty: Callable[[], SomeTally]) -> SomeTally:
+        total = empty()
+        with progress(description, len(self)) as advance:
+            for batch in self.batches():
+                total.add(batch)
+                advance(len(batch.features))
+        return total
+
+    def load(self) -> Activations:
+        return joined(list(self.batches()))
+
+
+class Examples(NamedTuple):
+    """Labelled images."""
+
+    rows: Rows
+    labels: Ints
+    pixels: Floats | None = None  # the pixel statistics
+
+    def select(self, mask: Bools) -> "Examples":
+        pixels = None if self.pixels is None else self.pixels[mask]
+        return Examples(self.rows.select(mask), self.labels[mask], pixels)
+
+    def batches(self) -> Iterator[tuple[Activations, Ints, Floats | None]]:
+        stop = 0
+        for batch in self.rows.batches():
+            span = slice(stop, stop := stop + len(batch.features))
+            yield batch, self.labels[span], None if self.pixels is None else self.pixels[span]
+
+
+def joined(pieces: Sequence[Activations]) -> Activations:
+    return Activations(*map(np.concatenate, zip(*pieces, strict=True)))
+
+
+def sample_mask(count: int, most: int) -> Bools:
+    """At most `most` of `count` rows, the same ones every time."""
+    return np.random.default_rng(0).permutation(count) < most

@@ -1,0 +1,231 @@
+"""Run the backbone over a data set once, and keep the activations on disk."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import PIL
+import safetensors.numpy
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+
+from ...models.base.arrays import Activations, Bools, Floats, Ints
+from ...models.base.errors import DataError, ImageError, SettingsError
+from ...models.engines import Engine
+from ...models.engines.pipeline import Batch, Pace, run_in_order
+from ...models.images.preprocessing import Preprocessing
+from ..base.progress import log, progress
+from ..base.rows import Examples, Rows
+from ..data import Dataset
+from ..data.dataset import Item
+
+# Raise it when the same image and settings would give other activations.
+_CACHE_LAYOUT = 2
+_CHUNK_IMAGES = 128
+_LISTED = 10
+_NOT_FINITE = "The network gives NaN or infinite values for it."
+
+
+class Measured(NamedTuple):
+    """The activations of some images, and their pixel statistics."""
+
+    features: Floats
+    stages: Floats
+    pixels: Floats
+
+    @classmethod
+    def of(cls, engine: Engine, preprocessing: Preprocessing, inputs: Floats) -> Self:
+        return cls(*engine.run(inputs), preprocessing.pixel_statistics(inputs))
+
+    @property
+    def activations(self) -> Activations:
+        return Activations(self.features, self.stages)
+
+    @classmethod
+    def joined(cls, pieces: list[Self]) -> Self:
+        return cls(*map(np.concatenate, zip(*pieces, strict=True)))
+
+
+@dataclass(frozen=True)
+class Extracted:
+    rows: Rows  # of the readable images
+    indices: Ints  # each row's position in the data set
+    skipped: dict[int, str]  # the cause, by position
+    read_pixels: Callable[[], Iterable[Floats]]  # the rows' pixel statistics, in pieces
+
+    def examples(self, labels: Ints, kept: Bools | None = None) -> Examples:
+        """Only the pixel statistics of the `kept` rows are held in memory."""
+        kept = np.ones(len(labels), bool) if kept is None else kept
+        pieces, stop = [], 0
+        for piece in self.read_pixels():
+            pieces.append(piece[kept[stop : (stop := stop + len(piece))]])
+        return Examples(self.rows.select(kept), labels[kept], np.concatenate(pieces))
+
+
+@dataclass(frozen=True, slots=True)
+class _Chunk:
+    folder: Path
+    start: int
+    stop: int
+    skipped: dict[int, str]
+
+    @property
+    def file(self) -> Path:
+        return _chunk_file(self.folder, self.start)
+
+
+def default_cache() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(home) / "laplace-serve" / "features"
+
+
+@dataclass(frozen=True)
+class Extractor:
+    engine: Engine
+    backbone_hash: str
+    preprocessing: Preprocessing
+    cache: Path
+    pace: Pace | None = None
+
+    def extract(self, dataset: Dataset) -> Extracted:
+        """Resumes after the last whole chunk that an earlier run left in the cache."""
+        folder = self.cache / self._key(dataset)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / "lock"):
+                cached = _whole_chunks(folder)
+                chunks = list(takewhile(lambda chunk: self._still_holds(chunk, dataset), cached))
+                done = chunks[-1].stop if chunks else 0
+                if done:
+                    log.info("%s: %d of %d images are cached", dataset.path, done, len(dataset))
+                if done < len(dataset):
+                    log.info(
+                        "%s: running the network on %d images", dataset.path, len(dataset) - done
+                    )
+                    chunks += self._compute(dataset, folder, done)
+        except OSError as error:
+            raise SettingsError(
+                f"Cannot write the feature cache {folder}: {error.strerror}. "
+                "Free some space, or give another folder with --cache."
+            ) from None
+        skipped = {index: cause for chunk in chunks for index, cause in chunk.skipped.items()}
+        report_skipped(dataset, skipped, folder / "skipped.txt")
+        indices = np.delete(np.arange(len(dataset), dtype=np.int32), list(skipped))
+        rows = Rows(lambda: _read(chunks), np.ones(len(indices), bool))
+        return Extracted(rows, indices, skipped, partial(_read_pixels, chunks))
+
+    def _key(self, dataset: Dataset) -> str:
+        parts = [
+            _CACHE_LAYOUT,
+            self.backbone_hash,
+            self.preprocessing.model_dump_json(),
+            dataset.fingerprint,
+            self.engine.name,
+            self.engine.device.partition(":")[0],
+            PIL.__version__,
+        ]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+    def _still_holds(self, chunk: _Chunk, dataset: Dataset) -> bool:
+        """Mended rights or a newly installed decoder make a file readable without changing it."""
+        skipped = (index for index, cause in chunk.skipped.items() if cause != _NOT_FINITE)
+        return not any(self._readable(dataset.item(index)) for index in skipped)
+
+    def _readable(self, item: Item) -> bool:
+        if isinstance(item, ImageError):
+            return False
+        try:
+            self.preprocessing.prepare(item)
+        except ImageError:
+            return False
+        return True
+
+    def _compute(self, dataset: Dataset, folder: Path, start: int) -> Iterator[_Chunk]:
+        pieces: list[Measured] = []
+        skipped: dict[int, str] = {}
+        images = enumerate(dataset.items(start), start)
+        measure = partial(Measured.of, self.engine, self.preprocessing)
+        with progress(str(dataset.path), len(dataset), start) as advance:
+            for batch in run_in_order(images, self.preprocessing, measure, self.pace):
+                sort_out(batch, pieces, skipped)
+                advance(len(batch.rows))
+                stop = batch.rows[-1][0] + 1
+                if stop - start >= _CHUNK_IMAGES or stop == len(dataset):
+                    yield _save(_Chunk(folder, start, stop, skipped), pieces)
+                    start, pieces, skipped = stop, [], {}
+
+
+def sort_out(batch: Batch[int, Measured], pieces: list[Measured], skipped: dict[int, str]) -> None:
+    """Add the batch's usable rows to `pieces`, and why the others have none to `skipped`."""
+    finite = np.zeros(0, bool)
+    if batch.output is not None:
+        finite = np.asarray(np.isfinite(np.hstack(batch.output)).all(axis=1))
+        pieces.append(Measured(*(part[finite] for part in batch.output)))
+    for index, row in batch.rows:
+        if isinstance(row, ImageError):
+            skipped[index] = str(row)
+        elif not finite[row]:
+            skipped[index] = _NOT_FINITE
+
+
+def _chunk_file(folder: Path, start: int) -> Path:
+    return folder / f"{start:09d}.safetensors"
+
+
+def _save(chunk: _Chunk, pieces: list[Measured]) -> _Chunk:
+    arrays = Measured.joined(pieces)._asdict() if pieces else {"features": np.zeros(0, np.float32)}
+    metadata = {"stop": str(chunk.stop), "skipped": json.dumps(chunk.skipped)}
+    unfinished = chunk.file.with_suffix(".partial")
+    unfinished.write_bytes(safetensors.numpy.save(arrays, metadata))
+    unfinished.replace(chunk.file)
+    return chunk
+
+
+def _whole_chunks(folder: Path) -> list[_Chunk]:
+    chunks: list[_Chunk] = []
+    while True:
+        start = chunks[-1].stop if chunks else 0
+        try:
+            with safe_open(_chunk_file(folder, start), "numpy") as opened:
+                metadata = opened.metadata()
+        except (FileNotFoundError, SafetensorError):
+            return chunks
+        skipped = {int(index): cause for index, cause in json.loads(metadata["skipped"]).items()}
+        chunks.append(_Chunk(folder, start, int(metadata["stop"]), skipped))
+
+
+def _read(chunks: list[_Chunk]) -> Iterator[Activations]:
+    for chunk in chunks:
+        arrays = safetensors.numpy.load(chunk.file.read_bytes())
+        if len(arrays["features"]):
+            yield Activations(arrays["features"], arrays["stages"])
+
+
+def _read_pixels(chunks: list[_Chunk]) -> Iterator[Floats]:
+    for chunk in chunks:
+        if len(chunk.skipped) < chunk.stop - chunk.start:
+            with safe_open(chunk.file, "numpy") as opened:
+                yield opened.get_tensor("pixels")
+
+
+def report_skipped(dataset: Dataset, skipped: dict[int, str], listing: Path) -> None:
+    lines = [f"{dataset.names[index]}: {cause}" for index, cause in skipped.items()]
+    if len(lines) == len(dataset):
+        raise DataError(f"No image in {dataset.path} can be read. The first is {lines[0]}")
+    lines += [f"{name}: not an image" for name in dataset.ignored]
+    if not lines:
+        return
+    shown = lines[:_LISTED]
+    if len(lines) > _LISTED:
+        listing.write_text("\n".join(lines) + "\n", "utf-8", "backslashreplace")
+        shown.append(f"… all {len(lines)} are listed in {listing}")
+    log.warning(
+        "Skipped %d unreadable file(s) in %s:\n  %s", len(lines), dataset.path, "\n  ".join(shown)
+    )

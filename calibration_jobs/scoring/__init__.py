@@ -1,0 +1,1 @@
+"""`score`: from a bundle and images to a result file."""

@@ -1,0 +1,111 @@
+"""Score a data set into a result file."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...models.base.arguments import check_types
+from ...models.base.errors import DataError, SettingsError
+from ...models.bundle.bundle import read_bundle
+from ...models.engines.pipeline import Pace
+from ...models.head.accuracy import AccuracyEstimator, Estimate
+from ...models.io.writers import check_results_path, write_results
+from ...models.predictor import TOP_K, Predictor
+from ...models.results import Failure, Prediction
+from ..base.progress import log, progress
+from ..base.threads import within_cpu_quota
+from ..cluster.connection import check_reachable, connect
+from ..data import Dataset, open_dataset
+from ..data.stores import check_local, is_in_store
+
+_LISTED = 10
+
+
+@dataclass
+class ScoreSummary:
+    scored: int = 0
+    flagged: int = 0
+    failed: int = 0
+    accepted: int | None = None  # None for a bundle with no --max-error
+    estimated_accuracy: Estimate | None = None
+
+
+@check_types
+@within_cpu_quota()
+def score(
+    bundle: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str],
+    top_k: int = TOP_K,
+    false_flag_rate: float | None = None,
+    device: str = "auto",
+    engine: str = "auto",
+    precision: str = "float32",
+    ray: str | None = None,
+) -> ScoreSummary:
+    """Write one row an image to a .jsonl, .csv or .parquet file, in the order of `data`."""
+    out = Path(out)
+    check_local(out, "--out")
+    check_local(bundle, "The bundle")
+    check_results_path(out)
+    check_reachable(ray)
+    dataset = open_dataset(Path(data), stores=ray is not None)
+    if out.exists() and not is_in_store(data) and out.samefile(dataset.path):
+        raise SettingsError(f"--out would overwrite the input {out}. Give another name.")
+    with connect(ray, device) as cluster:
+        if cluster is None:
+            predictor = Predictor.load(
+                bundle, device=device, engine=engine, threads=1, precision=precision
+            )
+            predictor.check_options(top_k, false_flag_rate)
+            manifest = predictor.manifest
+            images = zip(dataset.names, dataset.items(), strict=True)
+            pace = Pace.for_one_thread(predictor.engine)
+            results = predictor.stream(
+                images, top_k=top_k, false_flag_rate=false_flag_rate, pace=pace
+            )
+        else:
+            from ..cluster.results import Scoring, stream
+
+            job = Scoring(read_bundle(Path(bundle)), engine, precision, top_k, false_flag_rate)
+            manifest, results = job.bundle.manifest, stream(cluster, job, dataset)
+        return _write(results, dataset, out, manifest.accuracy_estimator)
+
+
+def _write(
+    results: Iterator[Prediction | Failure],
+    dataset: Dataset,
+    out: Path,
+    estimator: AccuracyEstimator | None,
+) -> ScoreSummary:
+    summary, squared_confidence = ScoreSummary(), 0.0
+
+    def rows() -> Iterator[dict[str, Any]]:
+        nonlocal squared_confidence
+        with progress(str(dataset.path), len(dataset)) as advance:
+            for result in results:
+                if "error" in result:
+                    summary.failed += 1
+                    if summary.failed <= _LISTED:
+                        log.warning("%s: %s", result["input"], result["error"]["message"])
+                else:
+                    summary.scored += 1
+                    summary.flagged += result["ood"]
+                    squared_confidence += result["confidence"] ** 2
+                    if decision := result["decision"]:
+                        summary.accepted = (summary.accepted or 0) + (decision == "accept")
+                advance(1)
+                yield dict(result)
+        if not summary.scored:
+            raise DataError(f"No image in {dataset.path} can be read, so {out} was not written.")
+
+    write_results(rows(), out)
+    if estimator is not None:
+        summary.estimated_accuracy = estimator.estimate(summary.scored, squared_confidence)
+    if dataset.ignored:
+        names = ", ".join(dataset.ignored[:_LISTED])
+        log.warning("Passed over %d file(s) that are not images: %s", len(dataset.ignored), names)
+    return summary

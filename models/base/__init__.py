@@ -1,0 +1,1 @@
+"""What every other folder uses: errors, array types and optional imports."""

@@ -1,0 +1,1 @@
+"""The stored form of a fitted model, and folders that hold several."""

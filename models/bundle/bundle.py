@@ -1,0 +1,141 @@
+"""The folder that holds all that serving needs. docs/bundle.md describes its format."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+from pydantic import ValidationError
+from safetensors import SafetensorError
+
+from ..base.backbone import Backbone
+from ..base.errors import BundleError
+from ..head.decision import Budgets
+from ..head.head import Head
+from ..io.folders import check_replaceable, write_folder
+from .head_arrays import from_arrays, to_arrays
+from .load_check import Probes
+from .manifest import FORMAT_VERSION, Manifest
+
+MANIFEST = "manifest.json"
+_BACKBONE = "backbone.onnx"
+_HEAD = "head.safetensors"
+_TORCH_WEIGHTS = "torch.safetensors"
+_FILES = {MANIFEST, _BACKBONE, _HEAD, _TORCH_WEIGHTS}
+_REMEDY = "Copy the bundle again from its source, or fit it again."
+
+
+@dataclass(frozen=True)
+class Bundle:
+    manifest: Manifest
+    backbone: Backbone
+    head: Head
+    probes: Probes | None = None  # early bundles have none
+    budgets: Budgets | None = None  # the same
+
+
+def check_destination(path: Path) -> None:
+    """Fail before any long work if a bundle could not be written to `path`."""
+    check_replaceable(path, _FILES, MANIFEST, "bundle")
+
+
+def write_bundle(bundle: Bundle, path: Path) -> Manifest:
+    """Write all or nothing, and return the manifest with its hashes and version filled in."""
+    check_destination(path)
+    arrays = to_arrays(bundle.head) | (bundle.probes.to_arrays() if bundle.probes else {})
+    arrays |= bundle.budgets.to_arrays() if bundle.budgets else {}
+    files = {_BACKBONE: bundle.backbone.onnx, _HEAD: safetensors.numpy.save(arrays)}
+    if bundle.backbone.torch_weights is not None:
+        files[_TORCH_WEIGHTS] = bundle.backbone.torch_weights
+    record = bundle.manifest.in_oldest_format()
+    record["torch_recipe"] = bundle.backbone.torch_recipe
+    record["files"] = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+    record["version"] = content_version(record)
+    write_folder(path, files | {MANIFEST: json.dumps(record, indent=1).encode() + b"\n"})
+    return Manifest.model_validate(record)
+
+
+def read_bundle(path: Path) -> Bundle:
+    manifest = read_manifest(path)
+    try:
+        files = {name: _checked(path / name, digest) for name, digest in manifest.files.items()}
+        arrays = _arrays(files[_HEAD])
+        head = from_arrays(arrays, manifest)
+        probes = Probes.from_arrays(arrays, channels=manifest.preprocessing.shape[0])
+        budgets = Budgets.from_arrays(arrays)
+    except BundleError as error:
+        raise _damaged(path, str(error)) from None
+    backbone = Backbone(files[_BACKBONE], manifest.torch_recipe, files.get(_TORCH_WEIGHTS))
+    return Bundle(manifest, backbone, head, probes, budgets)
+
+
+def read_manifest(path: Path) -> Manifest:
+    record = _read_record(path)
+    if record["format_version"] > FORMAT_VERSION:
+        raise BundleError(
+            f"The bundle {path} has format {record['format_version']}, and this laplace-serve "
+            f"reads up to {FORMAT_VERSION}. Upgrade laplace-serve, or fit again with this one."
+        )
+    try:
+        manifest = Manifest.model_validate(record)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise _damaged(path, f"{MANIFEST} has a bad {field}: {first['msg']}") from None
+    if not {_BACKBONE, _HEAD} <= manifest.files.keys() <= _FILES - {MANIFEST}:
+        raise _damaged(path, f"{MANIFEST} lists the wrong files")
+    if manifest.version != content_version(record):
+        raise _damaged(path, f"{MANIFEST} was changed after the fit")
+    return manifest
+
+
+def content_version(record: dict[str, Any]) -> str:
+    """A hash of the manifest, which holds each file's hash. The time of the fit is left out."""
+    content = {key: value for key, value in record.items() if key not in ("version", "created")}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads((path / MANIFEST).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        cause = f"it has no {MANIFEST}" if path.is_dir() else "there is no such folder"
+        raise BundleError(
+            f"{path} is not a bundle: {cause}. Give the folder that `laplace-serve fit` wrote."
+        ) from None
+    except OSError as error:
+        raise BundleError(
+            f"Cannot read {path / MANIFEST}: {error.strerror}. Check its permissions."
+        ) from None
+    except (ValueError, RecursionError):
+        raise _damaged(path, f"{MANIFEST} is not valid JSON") from None
+    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+        raise _damaged(path, f"{MANIFEST} has no format_version")
+    return record
+
+
+def _checked(file: Path, digest: str) -> bytes:
+    try:
+        data = file.read_bytes()
+    except FileNotFoundError:
+        raise BundleError(f"{file.name} is missing") from None
+    except OSError as error:
+        raise BundleError(f"{file.name} cannot be read ({error.strerror})") from None
+    if hashlib.sha256(data).hexdigest() != digest:
+        if data.startswith(b"version https://git-lfs"):
+            raise BundleError(f"{file.name} is a Git LFS pointer, so run `git lfs pull`")
+        raise BundleError(f"{file.name} does not match its SHA-256, so it is cut short or changed")
+    return data
+
+
+def _arrays(data: bytes) -> dict[str, Any]:
+    try:
+        return safetensors.numpy.load(data)
+    except SafetensorError as error:
+        raise BundleError(f"{_HEAD} is not a safetensors file ({error})") from None
+
+
+def _damaged(path: Path, cause: str) -> BundleError:
+    return BundleError(f"The bundle {path} is damaged: {cause}. {_REMEDY}")

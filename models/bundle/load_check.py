@@ -1,0 +1,124 @@
+"""Synthetic inputs with their fitted activations, by which an engine proves itself at load."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..base.arrays import Activations, Floats
+from ..base.errors import BundleError, DeviceError
+from ..engines import Engine, warmed_sizes
+
+# docs/gpu.md has the measurements behind this.
+TOLERANCE = 0.01
+
+_SIDE = 16
+_BLOCKS = (4, 2, 1)  # one probe each: the side of its blocks of equal cells
+
+Normalise = Callable[[Floats], Floats]
+
+
+@dataclass(frozen=True)
+class Probes:
+    patterns: NDArray[np.uint8]  # (n, channels, side, side)
+    features: Floats
+    stages: Floats
+
+    @classmethod
+    def record(
+        cls, engine: Engine, shape: tuple[int, int, int], normalise: Normalise
+    ) -> Self | None:
+        """None if the network overflows on them."""
+        patterns = new_patterns(shape[0])
+        activations = engine.run(normalise(expand(patterns, *shape[1:])))
+        return cls(patterns, *activations) if np.isfinite(np.hstack(activations)).all() else None
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, np.ndarray], channels: int) -> Self | None:
+        names = [f"probes.{field.name}" for field in fields(cls)]
+        if not any(name in arrays for name in names):
+            return None
+        patterns, features, stages = (arrays.get(name, np.empty(0)) for name in names)
+        if not (
+            patterns.shape[1:] == (channels, _SIDE, _SIDE)
+            and features.ndim == stages.ndim == 2
+            and len(patterns) == len(features) == len(stages) > 0
+        ):
+            raise BundleError("its probes are incomplete or have the wrong shape")
+        return cls(patterns, features, stages)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        return {f"probes.{name}": np.ascontiguousarray(each) for name, each in vars(self).items()}
+
+    def error(self, activations: Activations) -> float:
+        """The worst relative distance from the fitted activations. Row i is of probe i mod n."""
+        rows = np.arange(len(activations.features)) % len(self.patterns)
+        return max(
+            _relative_error(activations.features, self.features, rows),
+            _relative_error(activations.stages, self.stages, rows),
+        )
+
+
+def prove(
+    engine: Engine, probes: Probes | None, shape: tuple[int, int, int], normalise: Normalise
+) -> Activations:
+    """Run each of the engine's batch sizes, as each has kernels of its own. Gives the last rows.
+
+    Raises DeviceError unless all reproduce the probes. With no probes, it only warms the engine.
+    """
+    if probes is None and engine.precision != "float32":
+        raise DeviceError(
+            f"This bundle has no probes, so nothing can show that its calibration holds in "
+            f"{engine.precision}. Fit it again, or use --precision float32."
+        )
+    patterns = new_patterns(shape[0])[:1] if probes is None else probes.patterns
+    pixels = normalise(expand(patterns, *shape[1:]))
+    sizes = warmed_sizes(engine, *shape[1:]) or [1]
+    counts = [*sizes[:-1], max(sizes[-1], len(pixels))]
+    runs = [engine.run(pixels[np.arange(count) % len(pixels)]) for count in counts]
+    if probes is not None and (error := max(map(probes.error, runs))) > TOLERANCE:
+        raise DeviceError(_refusal(engine, error))
+    return runs[-1]
+
+
+def _refusal(engine: Engine, error: float) -> str:
+    if engine.precision != "float32":
+        remedy = "Use --precision float32"
+    elif engine.device != "cpu":
+        remedy = "Try the other --engine, or use --device cpu"
+    elif engine.name == "torch":
+        remedy = "Use --engine onnxruntime"
+    else:
+        remedy = "Fit again on this machine"
+    amount = f"by {error:.2%}" if np.isfinite(error) else "in shape, or overflow"
+    return (
+        f"With {engine.name} on {engine.device} in {engine.precision}, the features of the "
+        f"bundle's probes differ from the fitted ones {amount}. The calibration is trusted "
+        f"only within {TOLERANCE:.0%}. {remedy}."
+    )
+
+
+def new_patterns(channels: int) -> NDArray[np.uint8]:
+    shape = (len(_BLOCKS), channels, _SIDE, _SIDE)
+    noise = np.frombuffer(hashlib.shake_256(b"probes").digest(int(np.prod(shape))), np.uint8)
+    cells = [np.arange(_SIDE) // block for block in _BLOCKS]
+    pairs = zip(noise.reshape(shape), cells, strict=True)
+    return np.stack([each[:, kept][:, :, kept] for each, kept in pairs])
+
+
+def expand(patterns: NDArray[np.uint8], height: int, width: int) -> Floats:
+    """Images from 0 to 1, with no rounding. Stored bundles depend on this very rule."""
+    side, rows, columns = patterns.shape[-1], np.arange(height), np.arange(width)
+    stretched = patterns[:, :, rows * side // height][..., columns * side // width]
+    tiled = patterns[:, :, rows % side][..., columns % side]
+    return np.ascontiguousarray((3 * stretched.astype(np.float32) + tiled) / 1024)
+
+
+def _relative_error(given: Floats, fitted: Floats, rows: np.ndarray) -> float:
+    if given.shape[1:] != fitted.shape[1:] or not np.isfinite(given).all():
+        return np.inf
+    distance = np.linalg.norm(given.astype(np.float64) - fitted[rows], axis=1).max()
+    return float(distance / (np.linalg.norm(fitted.astype(np.float64), axis=1).max() + 1e-30))

@@ -1,0 +1,106 @@
+"""manifest.json: all of a bundle that is not an array or a network."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..base.choices import Damping, Link, OodScore, PriorRule, Signal, Structure
+from ..head.accuracy import AccuracyEstimator
+from ..images.preprocessing import Preprocessing
+
+FORMAT_VERSION = 2
+# What format 1 lacks. A bundle that uses none of it is written as format 1, for older servers.
+NEWER_SIGNALS: frozenset[Signal] = frozenset({"relative_mahalanobis", "pixels"})
+_NEWER_FIELDS: dict[str, Any] = {
+    "settings": {"shift_aware", "max_error"},
+    "fitted": {"accept_threshold"},
+    "accuracy_estimator": True,
+}
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+Positive = Annotated[float, Field(gt=0)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class FitSettings(_Record):
+    """What the user asked for. Each field is the `fit` option of the same name."""
+
+    structure: Literal["auto", Structure] = "auto"
+    damping: Damping = "exact"
+    link: Link = "shared"
+    prior: PriorRule | Positive = "nll"
+    ood_score: OodScore = "fused"
+    false_flag_rate: Share = 0.05
+    coverage: Share = 0.9
+    decision_threshold: Share | None = None
+    max_far_confidence: Annotated[float, Field(gt=0.5, lt=1)] | None = None
+    class_offsets: bool = False
+    per_class: bool = False
+    shift_aware: bool = False  # as in format 1; `fit` turns it on unless told otherwise
+    max_error: Annotated[float, Field(ge=1e-6, lt=1)] | None = None
+
+    @property
+    def tunes_temperature(self) -> bool:
+        """The default link and prior do. Any other is the paper's method."""
+        return self.link == "shared" and self.prior == "nll"
+
+
+class Fitted(_Record):
+    """What the fit chose."""
+
+    structure: Structure
+    prior_precision: Positive
+    temperature: Positive
+    covariance_scale: Positive
+    signals: Annotated[tuple[Signal, ...], Field(min_length=1)]
+    # Of plain temperature scaling on the same validation set; only for comparison in reports.
+    baseline_temperature: Positive
+    accept_threshold: float | None = None
+
+
+class Quality(_Record):
+    accuracy: float
+    nll: float
+    ece: float
+    mean_confidence: float
+
+
+class Validation(_Record):
+    fit_images: int
+    images: int
+    before: Quality
+    after: Quality
+    # Where the false-flag rate on new images lies, with 95% probability.
+    false_flag_interval: tuple[float, float]
+    warnings: tuple[str, ...] = ()
+
+
+class Manifest(_Record):
+    format_version: int = FORMAT_VERSION
+    name: Annotated[str, Field(pattern=NAME_PATTERN)]
+    version: str = ""
+    created: datetime
+    provenance: dict[str, str]
+    classes: tuple[str, ...]
+    # Other ways in which data may name each class: WordNet ids, and synonyms.
+    class_ids: tuple[str, ...] | None = None
+    class_aliases: tuple[tuple[str, ...], ...] | None = None
+    preprocessing: Preprocessing
+    settings: FitSettings
+    fitted: Fitted
+    validation: Validation
+    accuracy_estimator: AccuracyEstimator | None = None
+    torch_recipe: dict[str, Any] | None = None
+    files: dict[str, str] = {}  # SHA-256 by file name
+
+    def in_oldest_format(self) -> dict[str, Any]:
+        """As JSON, in the oldest format that loses nothing."""
+        settings = self.settings
+        if settings.shift_aware or settings.max_error or NEWER_SIGNALS & set(self.fitted.signals):
+            return self.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
+        return self.model_dump(mode="json", exclude=_NEWER_FIELDS) | {"format_version": 1}

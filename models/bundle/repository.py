@@ -1,0 +1,154 @@
+"""Which bundles a folder holds, found without reading their large files. See docs/repository.md."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ..base.errors import BundleError
+from ..base.shortages import raise_if_shortage
+from .active_file import find_active, read_active, same_name
+from .bundle import MANIFEST, read_manifest
+from .manifest import NAME_PATTERN
+
+# Any one of these makes a folder a bundle: in a copy, the manifest may be the last to arrive.
+_MARKERS = {MANIFEST, "backbone.onnx", "head.safetensors"}
+_CLUTTER = {"lost+found", "__MACOSX", "@eaDir", "#recycle"}
+
+
+class _FileStamp(NamedTuple):
+    size: int
+    modified: float
+    changed: float  # also by chmod, and by a copy that keeps the time of modification
+    inode: int
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One look at a bundle's folder. Two looks are equal only if no file changed between them."""
+
+    folder: Path
+    version: str | None  # as the manifest claims; None where that cannot be read
+    created: float  # by the manifest, or else when the folder was last written to
+    stamps: frozenset[tuple[str, _FileStamp]]
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """One look at a model's folder."""
+
+    folder: Path
+    bundles: tuple[Stored, ...] = ()  # newest first
+    active: str | None = None
+    fault: str | None = None  # why it is not known what should serve
+
+    def named(self, choice: str) -> list[Stored]:
+        """The bundles that a folder's name or a version stands for."""
+        found = [each for each in self.bundles if same_name(each.folder.name, choice)]
+        found = found or [each for each in self.bundles if each.version == choice.lower()]
+        if not found:
+            there = ", ".join(each.folder.name for each in self.bundles[:10]) or "none"
+            raise BundleError(f"{self.folder} has no bundle {choice!r}. Its bundles: {there}.")
+        return found
+
+    def candidates(self) -> list[Stored]:
+        """What should serve, best first. There is no falling back from an explicit choice."""
+        if self.fault:
+            raise BundleError(self.fault)
+        if self.active is None:
+            return list(self.bundles)
+        try:
+            return self.named(self.active)
+        except BundleError as error:
+            raise BundleError(f"{error} Mend or delete the `active` file there.") from None
+
+
+def is_bundle(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in _MARKERS)
+
+
+def read_repository(root: Path) -> dict[str, Shelf]:
+    """By the name of each model's folder. Raises OSError if `root` cannot be listed."""
+    shelves = {}
+    for folder in _subfolders(root):
+        shelf = read_shelf(folder)
+        if (shelf.bundles or shelf.fault) and not re.fullmatch(NAME_PATTERN, folder.name):
+            fault = f"Rename {folder}: a model's name has only letters, digits, '.', '_' and '-'."
+            shelf = Shelf(folder, fault=fault)
+        # As text that any log, label or reply can hold, whatever bytes the name has.
+        shelves[os.fsencode(folder.name).decode(errors="backslashreplace")] = shelf
+    return shelves
+
+
+def read_shelf(folder: Path) -> Shelf:
+    """The model's folder may itself be a bundle. Raises OSError only for a shortage."""
+    try:
+        found = filter(None, map(read_stored, [folder, *_subfolders(folder)]))
+        bundles = sorted(found, key=lambda each: (each.created, each.folder.name), reverse=True)
+        active_file = find_active(folder)
+    except OSError as error:
+        raise_if_shortage(error)
+        return Shelf(folder, fault=f"Cannot list {folder}: {error.strerror}. Check its volume.")
+    try:
+        return Shelf(folder, tuple(bundles), read_active(active_file) if active_file else None)
+    except BundleError as error:
+        raise_if_shortage(error)
+        return Shelf(folder, tuple(bundles), fault=str(error))
+
+
+def read_stored(folder: Path) -> Stored | None:
+    """None if the folder has nothing of a bundle."""
+    try:
+        if not os.access(folder, os.R_OK | os.X_OK):  # It may be one, and loading says why not.
+            return Stored(folder, None, folder.stat().st_mtime, frozenset())
+        stamps = _stamps(folder) if is_bundle(folder) else {}
+    except OSError as error:
+        raise_if_shortage(error)
+        return None
+    if not stamps:
+        return None
+    version, created = None, max(stamp.modified for stamp in stamps.values())
+    try:
+        version, created, files = _claims(folder, stamps.get(MANIFEST))
+    except BundleError as error:
+        raise_if_shortage(error)
+    else:
+        # Until all are there, a copying tool's temporary files show that it is still at work.
+        if files <= stamps.keys():
+            stamps = {name: stamps[name] for name in files}
+    return Stored(folder, version, created, frozenset(stamps.items()))
+
+
+@lru_cache(maxsize=4096)
+def _claims(folder: Path, _: _FileStamp | None) -> tuple[str, float, set[str]]:
+    manifest = read_manifest(folder)
+    return manifest.version, manifest.created.timestamp(), {MANIFEST, *manifest.files}
+
+
+def _stamps(folder: Path) -> dict[str, _FileStamp]:
+    stamps = {}
+    for file in folder.iterdir():
+        with suppress(OSError):
+            stat = file.stat()  # Through links, so that swapping one shows.
+            stamps[file.name] = _FileStamp(stat.st_size, stat.st_mtime, stat.st_ctime, stat.st_ino)
+    return stamps
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    """Hidden ones are those of `fit`, rsync and Kubernetes at work."""
+    with os.scandir(folder) as entries:
+        return sorted(
+            folder / entry.name
+            for entry in entries
+            if not entry.name.startswith(".") and entry.name not in _CLUTTER and _is_folder(entry)
+        )
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link in a loop, say, must not hide its neighbours.
+        return False

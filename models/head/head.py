@@ -1,0 +1,103 @@
+"""Everything after the backbone: label, probabilities, flag, set and decision, for a batch."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..base.arrays import Activations, Bools, Floats, Ints
+from ..base.backbone import LastLayer
+from .decision import Acceptance
+from .links import Predictive, class_logits, softmax
+from .moderation import Moderation, unusualness
+from .ood.flag import Flag
+from .ood.reasons import REASONS, UsualPixels
+from .ood.signals import Evidence
+from .sets import members, widened
+
+
+class Scores(NamedTuple):
+    """A row an image. Rows that are not `finite` mean nothing and must not be reported."""
+
+    finite: Bools
+    logits: Floats  # (n, logits): the network's own
+    class_index: Ints
+    probabilities: Floats  # (n, classes)
+    map_confidence: Floats
+    logit_std: Floats
+    in_set: Bools  # (n, classes)
+    ood_score: Floats
+    ood_p_value: Floats
+    ood_surprises: Floats  # (n, signals)
+    reason_strengths: Floats  # (n, reasons)
+    accepted: Bools  # none, without an `Acceptance`
+
+
+@dataclass(frozen=True)
+class Head:
+    layer: LastLayer
+    decision_threshold: float | None
+    predictive: Predictive
+    flag: Flag
+    set_thresholds: Floats  # (classes,)
+    coverage: float = 0.0  # the probability up to which moderation widens a set
+    usual_pixels: UsualPixels | None = None
+    moderation: Moderation | None = None
+    acceptance: Acceptance | None = None
+
+    def score(self, activations: Activations, pixel_statistics: Floats | None = None) -> Scores:
+        """`pixel_statistics` are needed if the head has `usual_pixels`."""
+        # An absurd input may overflow; that must spoil its own row only.
+        with np.errstate(all="ignore"):
+            strengths = np.zeros((len(activations.features), len(REASONS)))
+            if self.usual_pixels is not None:
+                assert pixel_statistics is not None
+                strengths = self.usual_pixels.strengths(pixel_statistics)
+            evidence = gather_evidence(self.layer, self.predictive, activations, strengths)
+            predicted = decide(evidence.logits, self.decision_threshold)
+            verdict = self.flag.judge(evidence, predicted)
+            before = probabilities = evidence.probabilities
+            in_set = members(before, predicted, self.set_thresholds)
+            if self.moderation is not None:
+                probabilities = self.moderation.apply(
+                    before, unusualness(verdict.surprises, strengths)
+                )
+                in_set = widened(in_set, before, probabilities, self.coverage)
+            labels = np.arange(len(predicted)), predicted
+            accepted = np.zeros(len(predicted), bool)
+            if self.acceptance is not None:
+                accepted = self.acceptance.accepts(probabilities[labels], verdict.p_value)
+            return Scores(
+                finite=np.isfinite(verdict.score + evidence.variance + probabilities.sum(axis=1)),
+                logits=evidence.logits,
+                class_index=predicted,
+                probabilities=probabilities,
+                map_confidence=softmax(evidence.logits)[labels],
+                logit_std=np.sqrt(evidence.variance),
+                in_set=in_set,
+                ood_score=verdict.score,
+                ood_p_value=verdict.p_value,
+                ood_surprises=verdict.surprises,
+                reason_strengths=strengths,
+                accepted=accepted,
+            )
+
+
+def gather_evidence(
+    layer: LastLayer,
+    predictive: Predictive,
+    activations: Activations,
+    reason_strengths: Floats | None = None,
+) -> Evidence:
+    features = activations.features
+    logits = layer.logits(features)
+    variance = predictive.variance(features)
+    probabilities = predictive.probabilities(features, logits, variance)
+    return Evidence(activations, logits, variance, probabilities, reason_strengths)
+
+
+def decide(logits: Floats, threshold: float | None) -> Ints:
+    """The deployed network's own label: argmax, or a threshold on class 1's plain probability."""
+    if threshold is None:
+        return class_logits(logits).argmax(axis=1)
+    return (softmax(logits)[:, 1] > threshold).astype(np.int64)

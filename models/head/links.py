@@ -1,0 +1,82 @@
+"""From a Gaussian over the logits to class probabilities."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtri
+
+from ..base.arrays import Floats
+from ..base.choices import Link
+from .posteriors import Posterior
+
+PROBIT_FACTOR = np.pi / 8
+_DRAWS = 256
+_ELEMENTS_AT_ONCE = 4_000_000
+
+
+def class_logits(logits: Floats) -> Floats:
+    """One column a class: a single logit f becomes [0, f]. Never for curvature or variance."""
+    if logits.shape[-1] > 1:
+        return logits
+    return np.concatenate([np.zeros_like(logits), logits], axis=-1)
+
+
+def softmax(logits: Floats) -> Floats:
+    """Class probabilities in float64, where small ones do not round to zero."""
+    scores = class_logits(logits).astype(np.float64)
+    scores -= scores.max(axis=-1, keepdims=True)
+    np.exp(scores, out=scores)
+    scores /= scores.sum(axis=-1, keepdims=True)
+    return scores
+
+
+def fixed_draws(logits: int) -> Floats:
+    """Noise for the `mc` link. All images share it, so its sampling error never averages out.
+
+    Hence the draws are evenly spread, whitened, and each comes with its mirror image.
+    """
+    rng, count = np.random.default_rng(0), _DRAWS // 2
+    sizes = ndtri(0.5 + (np.arange(count) + 0.5) / _DRAWS)
+    half = rng.permuted(np.tile(sizes[:, None], logits), axis=0)
+    left, _, right = np.linalg.svd(half * rng.choice([-1, 1], half.shape), full_matrices=False)
+    half = left @ right * max(count, logits) ** 0.5
+    return np.concatenate([half, -half])
+
+
+@dataclass(frozen=True)
+class Predictive:
+    """A posterior with the link and the tuned settings that turn it into probabilities."""
+
+    posterior: Posterior
+    link: Link = "shared"
+    temperature: float = 1.0  # of the `shared` link only
+    covariance_scale: float = 1.0
+    offsets: Floats | None = None  # (logits,), added to the logits before the link
+    draws: Floats | None = None  # (draws, logits); stored, as generators change between releases
+
+    def variance(self, features: Floats) -> Floats:
+        """v: the posterior variance of the difference between two logits."""
+        return self.covariance_scale * self.posterior.shared_variance(features)
+
+    def probabilities(self, features: Floats, logits: Floats, variance: Floats) -> Floats:
+        if self.offsets is not None:
+            logits = logits + self.offsets
+        if self.link == "shared":
+            scale = np.sqrt(self.temperature**2 + PROBIT_FACTOR * variance)
+            return softmax(logits / scale[:, None])
+        if self.link == "probit":
+            variances = self.covariance_scale * self.posterior.logit_variances(features)
+            return softmax(logits / np.sqrt(1 + PROBIT_FACTOR * variances))
+        step = max(1, _ELEMENTS_AT_ONCE // self._noise.size)
+        pieces = (slice(start, start + step) for start in range(0, len(logits), step))
+        return np.concatenate([self._sampled(features[rows], logits[rows]) for rows in pieces])
+
+    def _sampled(self, features: Floats, logits: Floats) -> Floats:
+        shifts = self.posterior.logit_draws(features, self._noise)
+        return softmax(logits[:, None, :] + shifts).mean(axis=1)
+
+    @cached_property
+    def _noise(self) -> Floats:
+        assert self.draws is not None
+        return self.draws * self.covariance_scale**0.5

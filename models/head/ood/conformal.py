@@ -1,0 +1,60 @@
+"""Split-conformal p-values: how a score ranks among those of held-out in-distribution images."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from ...base.arrays import Floats, Ints
+
+
+def images_needed(rate: float) -> int:
+    """The fewest held-out images with which a p-value can be as small as `rate`."""
+    count = max(1, math.ceil(1 / rate) - 2)
+    while 1 / (count + 1) > rate:
+        count += 1
+    return count
+
+
+def pool_classes(counts: Ints, minimum: int) -> Ints:
+    """A group number for each class, with small classes pooled until each group has `minimum`."""
+    pooled = counts < minimum
+    for smallest in np.argsort(counts, kind="stable"):
+        if pooled.any() and counts[pooled].sum() < minimum:
+            pooled[smallest] = True
+    return np.unique(np.where(pooled, -1, np.arange(len(counts))), return_inverse=True)[1]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Held-out scores, in groups by predicted class. Most bundles have a single group."""
+
+    scores: Floats  # (n,), sorted within each group
+    group_sizes: Ints  # (groups,)
+    class_groups: Ints  # (classes,)
+
+    @classmethod
+    def of(cls, scores: Floats, predicted: Ints, class_groups: Ints) -> Self:
+        groups = class_groups[predicted]
+        return cls(scores[np.lexsort((scores, groups))], np.bincount(groups), class_groups)
+
+    @property
+    def smallest_rate(self) -> float:
+        """The lowest false-flag rate at which every class can still be flagged."""
+        return 1 / (int(self.group_sizes.min()) + 1)
+
+    def p_values(self, scores: Floats, predicted: Ints) -> Floats:
+        """(1 + #{held-out ≥ s}) / (n + 1). Ties count as held-out, so they cannot add flags."""
+        groups = self.class_groups[predicted]
+        p_values = np.empty(len(scores))
+        for group in set(groups.tolist()):
+            rows, held_out = groups == group, self._by_group[group]
+            at_least = len(held_out) - np.searchsorted(held_out, scores[rows], side="left")
+            p_values[rows] = (1 + at_least) / (len(held_out) + 1)
+        return p_values
+
+    @cached_property
+    def _by_group(self) -> list[Floats]:
+        return np.split(self.scores, np.cumsum(self.group_sizes)[:-1])

@@ -1,0 +1,256 @@
+"""Image files, arrays and Pillow images, read as an image viewer shows them."""
+
+import contextlib
+import io
+import struct
+import warnings
+
+import numpy as np
+from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL.IcoImagePlugin import IcoFile
+from PIL.TiffImagePlugin import TiffImageFile
+
+from ..base.errors import ImageError, ImageTooLargeError, MissingExtraError
+from ..io.signatures import REFUSALS, file_kind
+from . import costs, extra_decoders
+from .costs import Gate, Reserve
+from .pictures import (
+    DeepPicture,
+    Picture,
+    check_pixel_count,
+    exif_orientation,
+    from_pillow,
+    from_samples,
+    upright,
+)
+from .shortcuts import Reduction, ResizedSize, reduce_jpeg, small_plain_png
+
+ImageInput = bytes | np.ndarray | Image.Image
+
+MAX_PIXELS = 120_000_000
+
+# Some of these are only ever refused: listing them tells the user why they were left out.
+
+# Pillow is only ever offered these: some of its other plugins start outside programs.
+_PILLOW_PLUGINS = {
+    **{kind: kind.upper() for kind in ("JPEG", "PNG", "GIF", "WebP", "TIFF", "BMP", "ICO", "AVIF")},
+    "JPEG 2000": "JPEG2000",
+    "PNM": "PPM",
+}
+
+
+def decode_image(data: ImageInput, *, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    """The first frame, upright and on white, in mode L or RGB. Raises only ImageError.
+
+    Deeper images are scaled to 8 bits. To keep their depth, use `read_picture`.
+    """
+    picture = read_picture(data, max_pixels=max_pixels)
+    image = picture.to_8_bits() if isinstance(picture, DeepPicture) else picture
+    image.info = {}  # A stale orientation would turn the picture a second time.
+    return image if type(image) is Image.Image else image.copy()
+
+
+def read_picture(
+    image: ImageInput, *, max_pixels: int = MAX_PIXELS, deep_colour: bool = False
+) -> Picture:
+    """The picture at its own depth. Raises only ImageError.
+
+    Pillow cuts colour files to 8 bits, as it did in training; `deep_colour` avoids that.
+    """
+    return read_reduced(image, None, max_pixels=max_pixels, deep_colour=deep_colour)[0]
+
+
+def read_reduced(
+    image: ImageInput,
+    resized_size: ResizedSize | None,
+    *,
+    max_pixels: int,
+    deep_colour: bool,
+    reserve: Reserve | None = None,
+) -> tuple[Picture, Reduction | None]:
+    """As `read_picture`, but a JPEG file may be decoded no larger than `resized_size` needs."""
+    gate = Gate(max_pixels, reserve, len(image) if isinstance(image, bytes) else 0)
+    if isinstance(image, np.ndarray):
+        return _from_array(image, gate), None
+    if not isinstance(image, bytes | Image.Image):
+        raise ImageError(
+            f"A {type(image).__name__} is not an image. Give a file's bytes "
+            "(Path(name).read_bytes()), a NumPy array or a Pillow image."
+        )
+    kind = file_kind(image) if isinstance(image, bytes) else "Pillow"
+    if kind in REFUSALS:
+        raise ImageError(REFUSALS[kind])
+    _silence_pillow()
+    try:
+        if not isinstance(image, bytes):
+            return _load(image, gate, costs.of_pillow(image)), None
+        if kind == "JPEG":
+            return _decode_jpeg(image, gate, resized_size)
+        return _decode(image, kind, gate, deep_colour), None
+    except ImageError:
+        raise
+    except MissingExtraError as error:
+        raise ImageError(str(error)) from error
+    except (Image.DecompressionBombError, MemoryError) as error:
+        raise ImageTooLargeError(
+            "The image has too many pixels to decode. Scale it down first."
+        ) from error
+    except Exception as error:  # Decoders raise nearly every built-in type on damaged input.
+        detail = "unreadable header" if isinstance(error, UnidentifiedImageError) else error
+        raise ImageError(
+            f"The {kind} image is truncated or damaged ({str(detail).strip()}). "
+            "Copy it again, or export it afresh as PNG or JPEG."
+        ) from error
+
+
+def _decode(data: bytes, kind: str, gate: Gate, deep_colour: bool) -> Picture:
+    if kind == "HEIC":
+        return extra_decoders.decode_heic(data, gate)
+    if kind == "TIFF":
+        return _decode_tiff(data, gate, deep_colour)
+    if kind == "PNG":
+        return _decode_png(data, gate, deep_colour)
+    if kind == "JPEG 2000" and b"\xff\xd9" not in data:
+        raise EOFError("no end marker")
+    if kind == "ICO":  # Pillow decodes an icon as it opens it, and its PNG may have any size.
+        gate.admit(*_icon_size(data), costs.ICON)
+    if kind == "WebP":  # Pillow clears two canvases as it opens it.
+        gate.admit(*_webp_size(data), costs.WEBP)
+    if kind == "GIF":  # Pillow may fill an animation's canvas as it opens it.
+        width, height = struct.unpack_from("<HH", data, 6)
+        gate.admit(width or 1, height or 1, costs.GIF)
+    image = _open(data, kind)
+    cost = costs.of_jpeg_2000(image, data) if kind == "JPEG 2000" else costs.of_pillow(image)
+    return _load(image, gate, cost)
+
+
+def _webp_size(data: bytes) -> tuple[int, int]:
+    if data[12:16] == b"VP8X":
+        return 1 + int.from_bytes(data[24:27], "little"), 1 + int.from_bytes(data[27:30], "little")
+    if data[12:16] == b"VP8L":
+        bits = int.from_bytes(data[21:25], "little")
+        return 1 + (bits & 0x3FFF), 1 + (bits >> 14 & 0x3FFF)
+    if data[12:16] != b"VP8 ":
+        raise UnidentifiedImageError
+    width, height = struct.unpack_from("<HH", data, 26)
+    return width & 0x3FFF, height & 0x3FFF
+
+
+def _icon_size(data: bytes) -> tuple[int, int]:
+    """Of the picture that Pillow chooses, by that picture's own header."""
+    content = data[IcoFile(io.BytesIO(data)).entry[0].offset :]
+    if file_kind(content) == "PNG":
+        return _png_size(content) if _is_animated(content) else _open(content, "PNG").size
+    width, height = Image.open(io.BytesIO(content), formats=["DIB"]).size
+    return width, height // 2  # The other half is its mask.
+
+
+def _is_animated(png: bytes) -> bool:
+    """Pillow may fill an animation's canvas as it opens it, so its size is read from the bytes."""
+    return png.find(b"acTL", 0, png.find(b"IDAT")) >= 0
+
+
+def _png_size(data: bytes) -> tuple[int, int]:
+    return struct.unpack_from(">II", data, data.index(b"IHDR") + 4)
+
+
+def _decode_jpeg(
+    data: bytes, gate: Gate, resized_size: ResizedSize | None
+) -> tuple[Picture, Reduction | None]:
+    if (frame := extra_decoders.jpeg_frame(data)) and frame.bits > 8:
+        return extra_decoders.decode_deep_jpeg(data, frame, gate), None
+    image = _open(data, "JPEG")
+    width, height = image.size
+    check_pixel_count(width, height, gate.max_pixels)
+    reduction = None if resized_size is None else reduce_jpeg(image, data, resized_size)
+    orientation = exif_orientation(image)
+    gate.admit(width, height, costs.of_jpeg(image, data, width * height, turns=orientation > 1))
+    image.load()
+    return from_pillow(image, orientation), reduction
+
+
+def _decode_tiff(data: bytes, gate: Gate, deep_colour: bool) -> Picture:
+    with contextlib.suppress(OSError, ValueError):  # The other decoder knows more layouts.
+        image = _open(data, "TIFF")
+        assert isinstance(image, TiffImageFile)
+        if extra_decoders.pillow_suits_tiff(image, deep_colour):
+            return _load(image, gate, costs.of_tiff(image))
+    return extra_decoders.decode_tiff(data, gate)
+
+
+def _decode_png(data: bytes, gate: Gate, deep_colour: bool) -> Picture:
+    if plain := small_plain_png(data, gate.max_pixels):
+        return plain
+    if _is_animated(data):
+        gate.admit(*_png_size(data), costs.ANIMATED_PNG)
+    image, bits = _open(data, "PNG"), data[24]
+    # Pillow brings the pixels to 8 bits, but not the colour that stands for transparent.
+    key = image.info.get("transparency")
+    if key and image.mode == "L" and key < 2**bits:
+        image.info["transparency"] = key * 255 // (2**bits - 1)
+    if key and image.mode == "RGB" and bits == 16:
+        image.info["transparency"] = tuple(level >> 8 for level in key)
+    keeps_depth = deep_colour and bits == 16 and not image.mode.startswith("I")
+    picture = _load(image, gate, costs.of_samples(4, 2) if keeps_depth else costs.of_pillow(image))
+    if keeps_depth:
+        return upright(extra_decoders.decode_deep_png(data), exif_orientation(image))
+    return picture
+
+
+def _open(data: bytes, kind: str) -> Image.Image:
+    stream = _StrictStream(data)
+    stream.forbids_end = ImageFile.LOAD_TRUNCATED_IMAGES and kind == "ICO"
+    image = Image.open(stream, formats=[_PILLOW_PLUGINS[kind]])
+    stream.forbids_end = ImageFile.LOAD_TRUNCATED_IMAGES
+    return image
+
+
+class _StrictStream(io.BytesIO):
+    """Stops Pillow from padding a truncated file, which training code often tells it to do."""
+
+    forbids_end = False
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        chunk = super().read(size)
+        if self.forbids_end and size and not chunk:
+            raise EOFError("it ends early")
+        return chunk
+
+
+def _load(image: Image.Image, gate: Gate, bytes_a_pixel: float) -> Picture:
+    gate.admit(*image.size, bytes_a_pixel)
+    image.load()
+    return from_pillow(image)
+
+
+def _from_array(array: np.ndarray, gate: Gate) -> Picture:
+    has_image_shape = array.ndim == 2 or (array.ndim == 3 and 1 <= array.shape[2] <= 4)
+    if not has_image_shape:
+        raise ImageError(
+            f"An array of shape {array.shape} is not one image. "
+            "Give (height, width) or (height, width, channels), with 1 to 4 channels."
+        )
+    if array.dtype.kind != "u" or array.dtype.itemsize > 2:
+        raise ImageError(
+            f"An array of {array.dtype} has no fixed white level. "
+            "Give the pixels as uint8 (0-255) or uint16, not normalised."
+        )
+    bands = array.shape[2] if array.ndim == 3 else 1
+    cost = costs.BYTE_ARRAY if array.dtype == np.uint8 else costs.of_samples(bands, 2)
+    gate.admit(array.shape[1], array.shape[0], cost)
+    return from_samples(array)
+
+
+_leading_filter: object = None
+
+
+def _silence_pillow() -> None:
+    """Keep Pillow's remarks on metadata from being printed, or raised under -W error.
+
+    catch_warnings is not thread-safe, so one lasting filter is set, and set anew only after
+    other code has displaced it.
+    """
+    global _leading_filter
+    if not warnings.filters or warnings.filters[0] is not _leading_filter:
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        _leading_filter = warnings.filters[0]
