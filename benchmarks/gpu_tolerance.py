@@ -17,7 +17,7 @@ import torch
 from laplace_serve.calibration_jobs.data import open_dataset
 from laplace_serve.models.base.arrays import Activations
 from laplace_serve.models.bundle.bundle import read_bundle
-from laplace_serve.models.bundle.load_check import Probes, expand
+from laplace_serve.models.bundle.load_check import ReferenceInputs, expand
 from laplace_serve.models.engines import Engine, open_engine
 
 
@@ -74,8 +74,8 @@ def main() -> None:
     pixels = np.stack([preprocessing.prepare(image) for image in images])
     start = partial(open_engine, bundle.backbone, device="cpu", threads=1)
     fitted = start(engine="onnxruntime")
-    probes = Probes.record(fitted, preprocessing.shape, preprocessing.normalise)
-    inputs = preprocessing.normalise(expand(probes.patterns, *preprocessing.size))
+    reference_inputs = ReferenceInputs.record(fitted, preprocessing.shape, preprocessing.normalise)
+    inputs = preprocessing.normalise(expand(reference_inputs.patterns, *preprocessing.size))
     measured = preprocessing.pixel_statistics(pixels)
     before = bundle.head.score(run(fitted, pixels), measured)
 
@@ -89,7 +89,7 @@ def main() -> None:
         confidence = np.abs(after.probabilities.max(axis=1) - before.probabilities.max(axis=1))
         p_value = np.abs(after.ood_p_value - before.ood_p_value)
         print(
-            f"| {name} | {probes.error(engine.run(inputs)):.1e} "
+            f"| {name} | {reference_inputs.error(engine.run(inputs)):.1e} "
             f"| {confidence.mean():.4f} / {confidence.max():.4f} "
             f"| {p_value.mean():.4f} / {p_value.max():.4f} "
             f"| {(after.class_index != before.class_index).sum()} "

@@ -25,7 +25,7 @@ from laplace_serve.calibration_jobs.sources import load_network
 from laplace_serve.models.base.arrays import Activations
 from laplace_serve.models.bundle.bundle import read_manifest
 from laplace_serve.models.engines import Engine, available_cpus, open_engine
-from laplace_serve.models.engines.pipeline import Pace
+from laplace_serve.models.engines.pipeline import Batching
 
 from .markdown import table
 from .serving.arguments import add_networks, parser_for, positive
@@ -138,7 +138,7 @@ def cached_rows(bench: Bench, images: Path, count: int) -> list[str]:
     for rows in (count // 10, count):
         data = bench.scratch / f"{rows}.npz"
         np.savez(data, images=np.zeros((rows, 1, 1, 3), np.uint8))
-        Extractor(Replay(engine, real), *rest, Pace(decodes_ahead=False)).extract(
+        Extractor(Replay(engine, real), *rest, Batching(decodes_ahead=False)).extract(
             open_dataset(data)
         )
         run = bench.run("fit", data)

@@ -12,7 +12,7 @@ from ..models.base.errors import BundleError, SettingsError
 from .output import command_line, print_table
 
 if TYPE_CHECKING:
-    from ..models.bundle.repository import Shelf, Stored
+    from ..models.bundle.repository import BundleFolder, ModelFolder
 
 
 def activate(
@@ -30,11 +30,11 @@ def activate(
     """Choose which of a model's bundles serves. With no choice, list them."""
     from ..models.bundle.active_file import clear_active, folder_name, write_active
     from ..models.bundle.bundle import read_bundle
-    from ..models.bundle.repository import read_shelf
+    from ..models.bundle.repository import read_model_folder
 
     if (bundle is not None) + previous + newest > 1:
         raise SettingsError("Give only one of a bundle, --previous and --newest.")
-    shelf = read_shelf(model)
+    shelf = read_model_folder(model)
     _check_is_model(shelf)
     if newest:
         clear_active(model)
@@ -53,7 +53,7 @@ def activate(
         _list(shelf)
 
 
-def _check_is_model(shelf: "Shelf") -> None:
+def _check_is_model(shelf: "ModelFolder") -> None:
     from ..models.bundle.repository import read_repository
 
     folder = shelf.folder
@@ -68,7 +68,7 @@ def _check_is_model(shelf: "Shelf") -> None:
         raise BundleError(f"{folder} is one bundle. If it is a version of a model, run: {command}")
 
 
-def _check_is_no_repository(shelf: "Shelf") -> None:
+def _check_is_no_repository(shelf: "ModelFolder") -> None:
     """ROOT/NAME and NAME/VERSION are laid out alike, so only the bundles can tell them apart."""
     from ..models.bundle.active_file import ACTIVE, find_active
     from ..models.bundle.bundle import read_manifest
@@ -99,7 +99,7 @@ def _check_is_no_repository(shelf: "Shelf") -> None:
     )
 
 
-def _previous(shelf: "Shelf") -> "Stored":
+def _previous(shelf: "ModelFolder") -> "BundleFolder":
     # Even if it is damaged: a server that loaded it before then still serves it.
     current = shelf.candidates()[0]
     older = [
@@ -112,7 +112,7 @@ def _previous(shelf: "Shelf") -> "Stored":
     raise BundleError(f"There is no whole bundle older than {current.folder} to roll back to.")
 
 
-def _first_whole(bundles: "list[Stored]") -> "Stored | None":
+def _first_whole(bundles: "list[BundleFolder]") -> "BundleFolder | None":
     from ..models.bundle.bundle import read_bundle
 
     for stored in bundles:
@@ -124,7 +124,7 @@ def _first_whole(bundles: "list[Stored]") -> "Stored | None":
     return None
 
 
-def _list(shelf: "Shelf") -> None:
+def _list(shelf: "ModelFolder") -> None:
     try:
         candidates, fault = shelf.candidates(), None
     except BundleError as error:

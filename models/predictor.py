@@ -13,10 +13,10 @@ from .base.arguments import check_types
 from .base.arrays import Floats
 from .base.errors import ImageError, SettingsError
 from .bundle.bundle import Bundle, read_bundle
-from .bundle.load_check import prove
+from .bundle.load_check import run_load_check
 from .engines import Engine, open_engine
 from .engines.adaptive import parts_of
-from .engines.pipeline import Pace, run_in_order
+from .engines.pipeline import Batching, run_in_order
 from .head.head import Scores
 from .head.ood.reasons import named
 from .images.preprocessing import ImageInput
@@ -37,7 +37,7 @@ class Predictor:
         self.manifest = bundle.manifest
         self.head = bundle.head
         self.engine = engine
-        self._probes = bundle.probes
+        self._reference_inputs = bundle.reference_inputs
         self.name = bundle.manifest.name
         self.version = bundle.manifest.version
         self.classes = bundle.manifest.classes
@@ -101,11 +101,11 @@ class Predictor:
         *,
         top_k: int = TOP_K,
         false_flag_rate: float | None = None,
-        pace: Pace | None = None,
+        batching: Batching | None = None,
     ) -> Iterator[Prediction | Failure]:
         """Score named images lazily, in memory that does not grow with their number."""
         self.check_options(top_k, false_flag_rate)
-        for batch in run_in_order(images, self.preprocessing, self.score, pace):
+        for batch in run_in_order(images, self.preprocessing, self.score, batching):
             for name, row in batch.rows:
                 try:
                     if isinstance(row, ImageError):
@@ -196,7 +196,9 @@ class Predictor:
         """Pay the first calls' costs before any user waits, and have the engine prove itself."""
         shape = self.preprocessing.shape
         for engine in parts_of(self.engine):
-            activations = prove(engine, self._probes, shape, self.preprocessing.normalise)
+            activations = run_load_check(
+                engine, self._reference_inputs, shape, self.preprocessing.normalise
+            )
             blank = np.zeros((len(activations.features), *shape), np.float32)
             self.head.score(activations, self._measure(blank))
 

@@ -9,10 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from ..models.base.errors import BundleError, LaplaceServeError
-from ..models.base.shortages import raise_if_shortage
+from ..models.base.errors import BundleError, LaplaceServeError, raise_if_out_of_resources
 from ..models.bundle.bundle import read_bundle
-from ..models.bundle.repository import Shelf, Stored, read_stored
+from ..models.bundle.repository import BundleFolder, ModelFolder, read_bundle_folder
 from ..models.predictor import Predictor
 from .heap import trim_heap
 from .settings import Settings
@@ -43,14 +42,14 @@ class Loader:
         self._name, self._settings = name, settings
         # A version that a request or a job still holds is never loaded a second time.
         self._alive = weakref.WeakValueDictionary[str, Predictor]()
-        self._failed: dict[Stored, _Failure] = {}
-        self._whole: set[Stored] = set()
+        self._failed: dict[BundleFolder, _Failure] = {}
+        self._whole: set[BundleFolder] = set()
 
     def in_memory(self, version: str) -> Predictor | None:
         """For any thread."""
         return self._alive.get(version)
 
-    def load(self, stored: Stored) -> Predictor:
+    def load(self, stored: BundleFolder) -> Predictor:
         """Checked and warmed. Raises BundleError."""
         if predictor := self.in_memory(stored.version or ""):
             return predictor
@@ -61,7 +60,7 @@ class Loader:
         self.successes += 1
         return predictor
 
-    def check(self, stored: Stored) -> None:
+    def check(self, stored: BundleFolder) -> None:
         """Raises BundleError unless the files are whole. Reads them only if they have changed."""
         if stored not in self._whole:
             self._attempt(stored, read_bundle)
@@ -71,18 +70,18 @@ class Loader:
         if not self.is_quiet:
             logger.error("Model %s: %s", self._name, message)
 
-    def forget_changed(self, shelf: Shelf) -> None:
+    def forget_changed(self, shelf: ModelFolder) -> None:
         """Drop the verdicts on folders that have since changed or gone."""
         self._failed = {each: why for each, why in self._failed.items() if each in shelf.bundles}
         self._whole &= set(shelf.bundles)
 
-    def _attempt(self, stored: Stored, read: Callable[[Path], _Read]) -> _Read:
+    def _attempt(self, stored: BundleFolder, read: Callable[[Path], _Read]) -> _Read:
         earlier = self._failed.get(stored)
         if earlier and time.monotonic() < earlier.retry_at:
             raise BundleError(earlier.message)
         outcome = _outcome(read, stored.folder)
         _has_garbage.set()
-        if read_stored(stored.folder) != stored:
+        if read_bundle_folder(stored.folder) != stored:
             raise StillChangingError(f"{stored.folder} is still being written. Retry in a moment.")
         if isinstance(outcome, str):
             self._failed[stored] = _Failure(outcome, time.monotonic() + _RETRY_SECONDS)
@@ -108,7 +107,7 @@ def _outcome(read: Callable[[Path], _Read], folder: Path) -> _Read | str:
     try:
         return read(folder)
     except Exception as error:  # Engines raise what they like, and the others must go on.
-        raise_if_shortage(error)
+        raise_if_out_of_resources(error)
         if isinstance(error, BundleError):
             return str(error)
         if isinstance(error, LaplaceServeError):

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 from ..models.base.errors import BundleError
-from ..models.bundle.repository import Shelf, Stored
+from ..models.bundle.repository import BundleFolder, ModelFolder
 from ..models.predictor import Predictor
 from .loading import Loader, StillChangingError
 from .settings import Settings
@@ -24,8 +24,8 @@ class Rollout:
         self.loader = Loader(name, settings)
         self.serving: Predictor | None = None
         self.errors: tuple[str, ...] = ()  # why what should serve does not
-        self.stored: tuple[Stored, ...] = ()  # as of the last look that found any
-        self._before: Shelf | None = None
+        self.stored: tuple[BundleFolder, ...] = ()  # as of the last look that found any
+        self._before: ModelFolder | None = None
         self._fault: str | None = None
 
     def versions(self) -> list[str]:
@@ -38,13 +38,13 @@ class Rollout:
         """Those whose manifest claims this version."""
         return [each.folder for each in self.stored if each.version == version]
 
-    def start(self, shelf: Shelf) -> None:
+    def start(self, shelf: ModelFolder) -> None:
         """Load at once and log nothing: the caller decides whether errors stop the server."""
         self._before, self.loader.is_quiet = shelf, True
         self.update(shelf)
         self.loader.is_quiet = False
 
-    def update(self, shelf: Shelf) -> None:
+    def update(self, shelf: ModelFolder) -> None:
         """Acts only on what two looks in a row agree on: a copy or an edit may be under way."""
         before, self._before = self._before, shelf
         if before is None or (before.active, before.fault) != (shelf.active, shelf.fault):
@@ -76,7 +76,7 @@ class Rollout:
                     cause = str(error)
         raise BundleError(cause)
 
-    def _choose(self, candidates: list[Stored], settled: tuple[Stored, ...]) -> None:
+    def _choose(self, candidates: list[BundleFolder], settled: tuple[BundleFolder, ...]) -> None:
         errors, serving = [], self.serving
         for stored in candidates:
             if serving and stored.version == serving.version:
@@ -97,7 +97,7 @@ class Rollout:
         self.errors = tuple(errors)
 
     def _follow_files(
-        self, serving: Predictor, copies: list[Stored], settled: tuple[Stored, ...]
+        self, serving: Predictor, copies: list[BundleFolder], settled: tuple[BundleFolder, ...]
     ) -> list[str]:
         """Why a restart could not load the serving version. Its folder may have been renamed."""
         errors = []
@@ -113,7 +113,7 @@ class Rollout:
                 errors.append(str(error))
         return errors
 
-    def _serve(self, predictor: Predictor, stored: Stored) -> None:
+    def _serve(self, predictor: Predictor, stored: BundleFolder) -> None:
         predictor.folder = stored.folder
         self.serving = predictor
         if not self.loader.is_quiet:

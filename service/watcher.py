@@ -3,11 +3,10 @@
 import logging
 from collections import Counter
 
-from ..models.base.errors import BundleError, SettingsError
-from ..models.base.shortages import raise_if_shortage
+from ..models.base.errors import BundleError, SettingsError, raise_if_out_of_resources
 from ..models.bundle.active_file import find_active
 from ..models.bundle.bundle import read_manifest
-from ..models.bundle.repository import Shelf, is_bundle, read_repository, read_shelf
+from ..models.bundle.repository import ModelFolder, is_bundle, read_model_folder, read_repository
 from .rollout import Rollout
 from .settings import Settings
 
@@ -51,21 +50,21 @@ class Watcher:
         try:
             shelves = self._look()
         except OSError as error:
-            raise_if_shortage(error)
+            raise_if_out_of_resources(error)
             shelves = {}
         self._unload_removed(shelves)
         for name, shelf in shelves.items():
             if name not in self.rollouts and _is_model(shelf):
                 self.rollouts = self.rollouts | {name: Rollout(name, self._settings)}
         for name, rollout in self.rollouts.items():
-            rollout.update(shelves.get(name) or Shelf(self._root / name))
+            rollout.update(shelves.get(name) or ModelFolder(self._root / name))
 
-    def _look(self) -> dict[str, Shelf]:
+    def _look(self) -> dict[str, ModelFolder]:
         if self._only_name:
-            return {self._only_name: read_shelf(self._root)}
+            return {self._only_name: read_model_folder(self._root)}
         return read_repository(self._root)
 
-    def _first_look(self) -> dict[str, Shelf]:
+    def _first_look(self) -> dict[str, ModelFolder]:
         if not self._root.is_dir():
             return {}
         if not self._only_name and find_active(self._root):
@@ -76,7 +75,7 @@ class Watcher:
             )
         return self._look()
 
-    def _check(self, shelves: dict[str, Shelf]) -> None:
+    def _check(self, shelves: dict[str, ModelFolder]) -> None:
         if not shelves:
             cause = "it holds no bundle" if self._root.is_dir() else "there is no such folder"
             raise BundleError(
@@ -89,7 +88,7 @@ class Watcher:
                 f"--default-model is {default!r}, but {self._root} has {', '.join(shelves)}."
             )
 
-    def _unload_removed(self, shelves: dict[str, Shelf]) -> None:
+    def _unload_removed(self, shelves: dict[str, ModelFolder]) -> None:
         # With no bundle at all, or with the model's folder left empty, a volume may be missing.
         is_mounted = any(shelf.bundles for shelf in shelves.values())
         missing = self.rollouts.keys() - shelves.keys() if is_mounted else ()
@@ -100,5 +99,5 @@ class Watcher:
                 logger.info("Model %s: dropped, because its folder is gone", name)
 
 
-def _is_model(shelf: Shelf) -> bool:
+def _is_model(shelf: ModelFolder) -> bool:
     return bool(shelf.bundles or shelf.fault)

@@ -8,7 +8,7 @@ from subjects import Subject, normalise
 
 from laplace_serve.models.base.arrays import Activations
 from laplace_serve.models.base.errors import DeviceError
-from laplace_serve.models.bundle.load_check import TOLERANCE, prove
+from laplace_serve.models.bundle.load_check import TOLERANCE, run_load_check
 from laplace_serve.models.engines import Engine
 
 # That of float32 is tight enough that TF32 fails.
@@ -24,13 +24,13 @@ def assert_close(engine: Engine, given: Activations, expected: Activations) -> N
 
 
 def the_probes_are_reproduced(engine: Engine, subject: Subject) -> None:
-    prove(engine, subject.probes, subject.pixels.shape[1:], normalise)
+    run_load_check(engine, subject.reference_inputs, subject.pixels.shape[1:], normalise)
 
 
 def other_features_are_refused(engine: Engine, subject: Subject) -> None:
-    other = replace(subject.probes, features=subject.probes.features * 1.02)
+    other = replace(subject.reference_inputs, features=subject.reference_inputs.features * 1.02)
     try:
-        prove(engine, other, subject.pixels.shape[1:], normalise)
+        run_load_check(engine, other, subject.pixels.shape[1:], normalise)
     except DeviceError:
         return
     raise AssertionError("the engine passed probes that are 2% off")

@@ -13,8 +13,8 @@ from subjects import Subject, make_head, make_subject
 
 from laplace_serve.models.base.errors import DeviceError
 from laplace_serve.models.engines import Engine, available_cpus
-from laplace_serve.models.engines.choice import open_for_gpu
 from laplace_serve.models.engines.devices import parse_device
+from laplace_serve.models.engines.factory import open_for_gpu
 from laplace_serve.models.engines.onnx_cuda import CUDA_PROVIDER
 from laplace_serve.models.head.head import Head
 

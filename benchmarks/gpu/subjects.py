@@ -10,7 +10,7 @@ from torch import nn
 
 from laplace_serve.models.base.arrays import Activations
 from laplace_serve.models.base.backbone import FEATURES, INPUT, STAGES, Backbone, LastLayer
-from laplace_serve.models.bundle.load_check import Probes, expand, new_patterns
+from laplace_serve.models.bundle.load_check import ReferenceInputs, expand, new_patterns
 from laplace_serve.models.head.head import Head
 from laplace_serve.models.head.links import Predictive
 from laplace_serve.models.head.ood.conformal import Reference
@@ -19,8 +19,8 @@ from laplace_serve.models.head.ood.gaussian import Gaussians
 from laplace_serve.models.head.ood.signals import Signals
 from laplace_serve.models.head.ood.tails import Tails
 from laplace_serve.models.head.posteriors.kron import KronPosterior
+from laplace_serve.models.networks.hooks import HookPoint
 from laplace_serve.models.networks.recipe import Architecture, Recipe
-from laplace_serve.models.networks.taps import Tap
 from laplace_serve.models.networks.weights import serialise_weights
 
 SIGNALS = ("snr", "boundary", "mahalanobis", "stages", "peak")
@@ -52,7 +52,7 @@ class Subject:
     backbone: Backbone
     pixels: np.ndarray  # a few images
     expected: Activations  # theirs, from plain torch on the CPU
-    probes: Probes
+    reference_inputs: ReferenceInputs
 
     def batch(self, count: int, first: int = 0) -> tuple[np.ndarray, Activations]:
         rows = (first + np.arange(count)) % len(self.pixels)
@@ -75,8 +75,8 @@ def make_subject(name: str, size: int) -> Subject:
             nn.init.constant_(getattr(block, "bn3", block.bn2).weight, 0.2)
     recipe = Recipe(
         architecture,
-        Tap("linear" if is_builtin else "fc", "input"),
-        tuple(Tap(layer, "output") for layer in plain.layers),
+        HookPoint("linear" if is_builtin else "fc", "input"),
+        tuple(HookPoint(layer, "output") for layer in plain.layers),
     )
     backbone = Backbone(_export(plain, size), recipe.to_json(), serialise_weights(network))
 
@@ -87,8 +87,8 @@ def make_subject(name: str, size: int) -> Subject:
     # Seven, so that no batch size is a multiple; of unlike contrast, so that a swap shows.
     pixels = torch.randn(7, 3, size, size) * torch.linspace(0.3, 1.5, 7).reshape(7, 1, 1, 1)
     patterns = new_patterns(3)
-    probes = Probes(patterns, *run(normalise(expand(patterns, size, size))))
-    return Subject(backbone, pixels.numpy(), run(pixels.numpy()), probes)
+    reference_inputs = ReferenceInputs(patterns, *run(normalise(expand(patterns, size, size))))
+    return Subject(backbone, pixels.numpy(), run(pixels.numpy()), reference_inputs)
 
 
 def _export(plain: Plain, size: int) -> bytes:

@@ -28,7 +28,7 @@ from laplace_serve.models.base.arrays import Floats, Ints
 from laplace_serve.models.base.backbone import LastLayer
 from laplace_serve.models.bundle.manifest import FitSettings
 from laplace_serve.models.engines import open_engine
-from laplace_serve.models.engines.pipeline import Pace
+from laplace_serve.models.engines.pipeline import Batching
 from laplace_serve.models.head.head import Head, Scores
 
 SETTINGS = fit_settings({}, None)
@@ -146,8 +146,8 @@ def load_workload(recipe: Recipe, data: Path) -> Workload:
     network = load_network(source, weights=weights, preprocessing=recipe.preprocessing)
     engine = open_engine(network.backbone, threads=1)
     digest = hashlib.sha256(network.backbone.onnx).hexdigest()
-    pace = Pace.for_one_thread(engine)
-    extractor = Extractor(engine, digest, network.preprocessing, default_cache(), pace)
+    batching = Batching.for_one_thread(engine)
+    extractor = Extractor(engine, digest, network.preprocessing, default_cache(), batching)
 
     fit_set, *pool_sets = datasets = [open_dataset(data / p) for p in (recipe.fit, *recipe.pool)]
     classes = network.classes or classes_from_data(datasets, network.last_layer.class_count)[0]

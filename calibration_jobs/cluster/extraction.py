@@ -10,7 +10,7 @@ import numpy as np
 
 from ...models.base.arrays import Activations, Floats
 from ...models.base.backbone import Backbone
-from ...models.bundle.load_check import Probes, prove
+from ...models.bundle.load_check import ReferenceInputs, run_load_check
 from ...models.engines import Engine, open_engine
 from ...models.engines.pipeline import run_in_order
 from ...models.images.preprocessing import Preprocessing
@@ -20,7 +20,7 @@ from ..fit.features import Extracted, Measured, report_skipped, sort_out
 from .kept_rows import Block, ClusterRows
 from .nodes import Cluster
 from .shards import Shard, cut
-from .workers import run_job, worker_pace
+from .workers import run_job, worker_batching
 
 # Why an image has no row, and the pixel statistics of those that have one.
 _Note = tuple[dict[int, str], list[Floats]]
@@ -36,12 +36,14 @@ class ClusterExtractor:
 
     @cached_property
     def engine(self) -> Engine:
-        """The driver's. It runs the probes alone, which every worker must then reproduce."""
+        """The driver's. It runs only the reference inputs, which every worker must reproduce."""
         return open_engine(self.backbone, engine="onnxruntime", device="cpu", threads=1)
 
     def extract(self, dataset: Dataset) -> Extracted:
-        probes = Probes.record(self.engine, self.preprocessing.shape, self.preprocessing.normalise)
-        job = _Extraction(self.backbone, self.engine_name, self.preprocessing, probes)
+        reference_inputs = ReferenceInputs.record(
+            self.engine, self.preprocessing.shape, self.preprocessing.normalise
+        )
+        job = _Extraction(self.backbone, self.engine_name, self.preprocessing, reference_inputs)
         log.info("%s: running the network on %d images", dataset.path, len(dataset))
         run = partial(run_job, self.cluster, job, dataset)
         shards = list(cut(dataset, self.cluster.workers))
@@ -65,21 +67,26 @@ class _Extraction:
     backbone: Backbone
     engine_name: str
     preprocessing: Preprocessing
-    probes: Probes | None
+    reference_inputs: ReferenceInputs | None
 
     def start(self, device: str, threads: int) -> Engine:
         self._engine = open_engine(
             self.backbone, engine=self.engine_name, device=device, threads=threads
         )
-        prove(self._engine, self.probes, self.preprocessing.shape, self.preprocessing.normalise)
+        run_load_check(
+            self._engine,
+            self.reference_inputs,
+            self.preprocessing.shape,
+            self.preprocessing.normalise,
+        )
         return self._engine
 
     def run(self, shard: Shard, items: Iterator[Item]) -> tuple[_Note, Activations | None]:
         pieces: list[Measured] = []
         skipped: dict[int, str] = {}
-        images, pace = enumerate(items, shard.start), worker_pace(self._engine)
+        images, batching = enumerate(items, shard.start), worker_batching(self._engine)
         measure = partial(Measured.of, self._engine, self.preprocessing)
-        for batch in run_in_order(images, self.preprocessing, measure, pace):
+        for batch in run_in_order(images, self.preprocessing, measure, batching):
             sort_out(batch, pieces, skipped)
         if not pieces:
             return (skipped, []), None

@@ -11,7 +11,7 @@ from ...models.results import Failure, Prediction
 from ..data.dataset import Dataset, Item
 from .nodes import Cluster
 from .shards import Shard, cut
-from .workers import run_job, worker_pace
+from .workers import run_job, worker_batching
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Scoring:
             zip(shard.names, items, strict=True),
             top_k=self.top_k,
             false_flag_rate=self.false_flag_rate,
-            pace=worker_pace(self._predictor.engine),
+            batching=worker_batching(self._predictor.engine),
         )
         return list(results), None
 

@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from ...models.base.arrays import Activations, Bools, Floats, Ints
 from ...models.base.errors import DataError, ImageError, SettingsError
 from ...models.engines import Engine
-from ...models.engines.pipeline import Batch, Pace, run_in_order
+from ...models.engines.pipeline import Batch, Batching, run_in_order
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
 from ..base.rows import Examples, Rows
@@ -92,7 +92,7 @@ class Extractor:
     backbone_hash: str
     preprocessing: Preprocessing
     cache: Path
-    pace: Pace | None = None
+    batching: Batching | None = None
 
     def extract(self, dataset: Dataset) -> Extracted:
         """Resumes after the last whole chunk that an earlier run left in the cache."""
@@ -153,7 +153,7 @@ class Extractor:
         images = enumerate(dataset.items(start), start)
         measure = partial(Measured.of, self.engine, self.preprocessing)
         with progress(str(dataset.path), len(dataset), start) as advance:
-            for batch in run_in_order(images, self.preprocessing, measure, self.pace):
+            for batch in run_in_order(images, self.preprocessing, measure, self.batching):
                 sort_out(batch, pieces, skipped)
                 advance(len(batch.rows))
                 stop = batch.rows[-1][0] + 1

@@ -1,5 +1,7 @@
 """Faults that a user can mend. Each message names the cause and the remedy."""
 
+import errno
+
 
 class LaplaceServeError(Exception):
     """Base of every error that is shown as one message, with no traceback."""
@@ -59,3 +61,17 @@ class BundleError(LaplaceServeError):
     """A bundle is missing, damaged or too new."""
 
     code = "invalid_bundle"
+
+
+def find_resource_error(error: BaseException | None) -> OSError | None:
+    """The lack of open files or memory that led to `error`, which then says nothing of the data."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            return error
+        error = error.__context__
+    return None
+
+
+def raise_if_out_of_resources(error: BaseException) -> None:
+    if cause := find_resource_error(error):
+        raise OSError(cause.errno, cause.strerror) from None

@@ -16,7 +16,7 @@ from ..head.decision import Budgets
 from ..head.head import Head
 from ..io.folders import check_replaceable, write_folder
 from .head_arrays import from_arrays, to_arrays
-from .load_check import Probes
+from .load_check import ReferenceInputs
 from .manifest import FORMAT_VERSION, Manifest
 
 MANIFEST = "manifest.json"
@@ -32,7 +32,7 @@ class Bundle:
     manifest: Manifest
     backbone: Backbone
     head: Head
-    probes: Probes | None = None  # early bundles have none
+    reference_inputs: ReferenceInputs | None = None  # early bundles have none
     budgets: Budgets | None = None  # the same
 
 
@@ -44,7 +44,9 @@ def check_destination(path: Path) -> None:
 def write_bundle(bundle: Bundle, path: Path) -> Manifest:
     """Write all or nothing, and return the manifest with its hashes and version filled in."""
     check_destination(path)
-    arrays = to_arrays(bundle.head) | (bundle.probes.to_arrays() if bundle.probes else {})
+    arrays = to_arrays(bundle.head) | (
+        bundle.reference_inputs.to_arrays() if bundle.reference_inputs else {}
+    )
     arrays |= bundle.budgets.to_arrays() if bundle.budgets else {}
     files = {_BACKBONE: bundle.backbone.onnx, _HEAD: safetensors.numpy.save(arrays)}
     if bundle.backbone.torch_weights is not None:
@@ -63,12 +65,14 @@ def read_bundle(path: Path) -> Bundle:
         files = {name: _checked(path / name, digest) for name, digest in manifest.files.items()}
         arrays = _arrays(files[_HEAD])
         head = from_arrays(arrays, manifest)
-        probes = Probes.from_arrays(arrays, channels=manifest.preprocessing.shape[0])
+        reference_inputs = ReferenceInputs.from_arrays(
+            arrays, channels=manifest.preprocessing.shape[0]
+        )
         budgets = Budgets.from_arrays(arrays)
     except BundleError as error:
         raise _damaged(path, str(error)) from None
     backbone = Backbone(files[_BACKBONE], manifest.torch_recipe, files.get(_TORCH_WEIGHTS))
-    return Bundle(manifest, backbone, head, probes, budgets)
+    return Bundle(manifest, backbone, head, reference_inputs, budgets)
 
 
 def read_manifest(path: Path) -> Manifest:

@@ -1,4 +1,6 @@
-"""Synthetic inputs with their fitted activations, by which an engine proves itself at load."""
+"""The load check: an engine must reproduce the activations that the fit recorded for a few
+synthetic reference inputs. Bundles and messages call these inputs "probes".
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -16,13 +18,13 @@ from ..engines import Engine, warmed_sizes
 TOLERANCE = 0.01
 
 _SIDE = 16
-_BLOCKS = (4, 2, 1)  # one probe each: the side of its blocks of equal cells
+_BLOCKS = (4, 2, 1)  # one input each: the side of its blocks of equal cells
 
 Normalise = Callable[[Floats], Floats]
 
 
 @dataclass(frozen=True)
-class Probes:
+class ReferenceInputs:
     patterns: NDArray[np.uint8]  # (n, channels, side, side)
     features: Floats
     stages: Floats
@@ -54,7 +56,7 @@ class Probes:
         return {f"probes.{name}": np.ascontiguousarray(each) for name, each in vars(self).items()}
 
     def error(self, activations: Activations) -> float:
-        """The worst relative distance from the fitted activations. Row i is of probe i mod n."""
+        """The worst relative distance from the fitted activations. Row i is of input i mod n."""
         rows = np.arange(len(activations.features)) % len(self.patterns)
         return max(
             _relative_error(activations.features, self.features, rows),
@@ -62,24 +64,27 @@ class Probes:
         )
 
 
-def prove(
-    engine: Engine, probes: Probes | None, shape: tuple[int, int, int], normalise: Normalise
+def run_load_check(
+    engine: Engine,
+    references: ReferenceInputs | None,
+    shape: tuple[int, int, int],
+    normalise: Normalise,
 ) -> Activations:
     """Run each of the engine's batch sizes, as each has kernels of its own. Gives the last rows.
 
-    Raises DeviceError unless all reproduce the probes. With no probes, it only warms the engine.
+    Raises DeviceError unless all reproduce `references`. With none, it only warms the engine.
     """
-    if probes is None and engine.precision != "float32":
+    if references is None and engine.precision != "float32":
         raise DeviceError(
             f"This bundle has no probes, so nothing can show that its calibration holds in "
             f"{engine.precision}. Fit it again, or use --precision float32."
         )
-    patterns = new_patterns(shape[0])[:1] if probes is None else probes.patterns
+    patterns = new_patterns(shape[0])[:1] if references is None else references.patterns
     pixels = normalise(expand(patterns, *shape[1:]))
     sizes = warmed_sizes(engine, *shape[1:]) or [1]
     counts = [*sizes[:-1], max(sizes[-1], len(pixels))]
     runs = [engine.run(pixels[np.arange(count) % len(pixels)]) for count in counts]
-    if probes is not None and (error := max(map(probes.error, runs))) > TOLERANCE:
+    if references is not None and (error := max(map(references.error, runs))) > TOLERANCE:
         raise DeviceError(_refusal(engine, error))
     return runs[-1]
 

@@ -8,8 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ..base.errors import BundleError
-from ..base.shortages import raise_if_shortage
+from ..base.errors import BundleError, raise_if_out_of_resources
 from .active_file import find_active, read_active, same_name
 from .bundle import MANIFEST, read_manifest
 from .manifest import NAME_PATTERN
@@ -27,7 +26,7 @@ class _FileStamp(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stored:
+class BundleFolder:
     """One look at a bundle's folder. Two looks are equal only if no file changed between them."""
 
     folder: Path
@@ -37,15 +36,15 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class ModelFolder:
     """One look at a model's folder."""
 
     folder: Path
-    bundles: tuple[Stored, ...] = ()  # newest first
+    bundles: tuple[BundleFolder, ...] = ()  # newest first
     active: str | None = None
     fault: str | None = None  # why it is not known what should serve
 
-    def named(self, choice: str) -> list[Stored]:
+    def named(self, choice: str) -> list[BundleFolder]:
         """The bundles that a folder's name or a version stands for."""
         found = [each for each in self.bundles if same_name(each.folder.name, choice)]
         found = found or [each for each in self.bundles if each.version == choice.lower()]
@@ -54,7 +53,7 @@ class Shelf:
             raise BundleError(f"{self.folder} has no bundle {choice!r}. Its bundles: {there}.")
         return found
 
-    def candidates(self) -> list[Stored]:
+    def candidates(self) -> list[BundleFolder]:
         """What should serve, best first. There is no falling back from an explicit choice."""
         if self.fault:
             raise BundleError(self.fault)
@@ -70,43 +69,49 @@ def is_bundle(folder: Path) -> bool:
     return any(os.path.lexists(folder / name) for name in _MARKERS)
 
 
-def read_repository(root: Path) -> dict[str, Shelf]:
+def read_repository(root: Path) -> dict[str, ModelFolder]:
     """By the name of each model's folder. Raises OSError if `root` cannot be listed."""
-    shelves = {}
+    model_folders = {}
     for folder in _subfolders(root):
-        shelf = read_shelf(folder)
-        if (shelf.bundles or shelf.fault) and not re.fullmatch(NAME_PATTERN, folder.name):
+        model_folder = read_model_folder(folder)
+        if (model_folder.bundles or model_folder.fault) and not re.fullmatch(
+            NAME_PATTERN, folder.name
+        ):
             fault = f"Rename {folder}: a model's name has only letters, digits, '.', '_' and '-'."
-            shelf = Shelf(folder, fault=fault)
+            model_folder = ModelFolder(folder, fault=fault)
         # As text that any log, label or reply can hold, whatever bytes the name has.
-        shelves[os.fsencode(folder.name).decode(errors="backslashreplace")] = shelf
-    return shelves
+        model_folders[os.fsencode(folder.name).decode(errors="backslashreplace")] = model_folder
+    return model_folders
 
 
-def read_shelf(folder: Path) -> Shelf:
+def read_model_folder(folder: Path) -> ModelFolder:
     """The model's folder may itself be a bundle. Raises OSError only for a shortage."""
     try:
-        found = filter(None, map(read_stored, [folder, *_subfolders(folder)]))
+        found = filter(None, map(read_bundle_folder, [folder, *_subfolders(folder)]))
         bundles = sorted(found, key=lambda each: (each.created, each.folder.name), reverse=True)
         active_file = find_active(folder)
     except OSError as error:
-        raise_if_shortage(error)
-        return Shelf(folder, fault=f"Cannot list {folder}: {error.strerror}. Check its volume.")
+        raise_if_out_of_resources(error)
+        return ModelFolder(
+            folder, fault=f"Cannot list {folder}: {error.strerror}. Check its volume."
+        )
     try:
-        return Shelf(folder, tuple(bundles), read_active(active_file) if active_file else None)
+        return ModelFolder(
+            folder, tuple(bundles), read_active(active_file) if active_file else None
+        )
     except BundleError as error:
-        raise_if_shortage(error)
-        return Shelf(folder, tuple(bundles), fault=str(error))
+        raise_if_out_of_resources(error)
+        return ModelFolder(folder, tuple(bundles), fault=str(error))
 
 
-def read_stored(folder: Path) -> Stored | None:
+def read_bundle_folder(folder: Path) -> BundleFolder | None:
     """None if the folder has nothing of a bundle."""
     try:
         if not os.access(folder, os.R_OK | os.X_OK):  # It may be one, and loading says why not.
-            return Stored(folder, None, folder.stat().st_mtime, frozenset())
+            return BundleFolder(folder, None, folder.stat().st_mtime, frozenset())
         stamps = _stamps(folder) if is_bundle(folder) else {}
     except OSError as error:
-        raise_if_shortage(error)
+        raise_if_out_of_resources(error)
         return None
     if not stamps:
         return None
@@ -114,12 +119,12 @@ def read_stored(folder: Path) -> Stored | None:
     try:
         version, created, files = _claims(folder, stamps.get(MANIFEST))
     except BundleError as error:
-        raise_if_shortage(error)
+        raise_if_out_of_resources(error)
     else:
         # Until all are there, a copying tool's temporary files show that it is still at work.
         if files <= stamps.keys():
             stamps = {name: stamps[name] for name in files}
-    return Stored(folder, version, created, frozenset(stamps.items()))
+    return BundleFolder(folder, version, created, frozenset(stamps.items()))
 
 
 @lru_cache(maxsize=4096)

@@ -1,8 +1,8 @@
 """Engines run a backbone on a device."""
 
 from .base import Engine
-from .choice import open_engine
 from .devices import available_cpus
+from .factory import open_engine
 from .padded import warmed_sizes
 
 __all__ = ["Engine", "available_cpus", "open_engine", "warmed_sizes"]

@@ -50,5 +50,5 @@ class AdaptiveEngine:
 def parts_of(engine: Engine) -> list[Engine]:
     """Each engine that may answer for this one."""
     if isinstance(engine, OneByOneEngine):
-        engine = engine.batched  # The probes were recorded in such batches as the graph takes.
+        engine = engine.batched  # The reference inputs were recorded in whole batches.
     return [engine.one_core, engine.all_cores] if isinstance(engine, AdaptiveEngine) else [engine]

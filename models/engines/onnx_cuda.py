@@ -13,8 +13,7 @@ from ..base.arrays import Activations, Floats
 from ..base.backbone import INPUT, Backbone
 from ..base.choices import Precision
 from ..base.errors import DeviceError, LaplaceServeError
-from .onnx_half import graph_in
-from .onnx_runtime import CPU_PROVIDER, load_session, open_session, read_signature
+from .onnx_runtime import CPU_PROVIDER, graph_in, load_session, open_session, read_signature
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _INSTALL = 'install the CUDA libraries with pip install "onnxruntime-gpu[cuda,cudnn]"'

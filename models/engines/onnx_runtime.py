@@ -1,5 +1,6 @@
 """The engine that runs a backbone's ONNX graph on the CPU."""
 
+import warnings
 from typing import Any, Literal
 
 import numpy as np
@@ -9,7 +10,6 @@ from ..base.arrays import Activations, Floats
 from ..base.backbone import FEATURES, INPUT, STAGES, Backbone
 from ..base.choices import Precision
 from ..base.errors import ModelError
-from .onnx_half import graph_in
 
 CPU_PROVIDER = "CPUExecutionProvider"
 
@@ -91,3 +91,21 @@ def load_session(graph: bytes, providers: list[Any], threads: int) -> onnxruntim
     session.disable_fallback()  # releases that ignore the keyword
     vars(session).pop("_model_bytes", None)  # the whole graph, kept only for that fallback
     return session
+
+
+def graph_in(precision: Precision, graph: bytes) -> bytes:
+    """With float16, float32 still goes in and comes out."""
+    if precision == "float32":
+        return graph
+    # Imported late: they cost time and memory that float32 has no need of.
+    import onnx
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            half = convert_float_to_float16(onnx.load_from_string(graph), keep_io_types=True)
+        return half.SerializeToString()
+    except Exception as error:  # the converter's errors share no narrower base
+        raise ModelError(
+            f"The network cannot be converted to float16 ({error}). Use --precision float32."
+        ) from error

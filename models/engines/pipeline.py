@@ -33,7 +33,7 @@ class Batch(Generic[Key, Output]):
     output: Output | None  # None if no image was readable
 
 
-class Pace(NamedTuple):
+class Batching(NamedTuple):
     """How to feed an engine. The default suits one that spreads each call over all cores."""
 
     calls: int = 1  # at once
@@ -54,14 +54,16 @@ def run_in_order(
     images: Iterable[tuple[Key, ImageInput | ImageError]],
     preprocessing: Preprocessing,
     run: Callable[[Floats], Output],
-    pace: Pace | None = None,
+    batching: Batching | None = None,
 ) -> Iterator[Batch[Key, Output]]:
     """Reads only a few batches ahead of the one that it yields. `run` is called on threads."""
-    pace = pace or Pace()
-    size = min(max(pace.batch_values // math.prod(preprocessing.shape), 1), _MOST_IMAGES_A_BATCH)
-    decoding, running = Semaphore(_MOST_DECODERS), Semaphore(pace.calls)
+    batching = batching or Batching()
+    size = min(
+        max(batching.batch_values // math.prod(preprocessing.shape), 1), _MOST_IMAGES_A_BATCH
+    )
+    decoding, running = Semaphore(_MOST_DECODERS), Semaphore(batching.calls)
     decoders = ThreadPoolExecutor(min(available_cpus(), _MOST_DECODERS), "decode")
-    callers = ThreadPoolExecutor(pace.calls + pace.decodes_ahead, "batch")
+    callers = ThreadPoolExecutor(batching.calls + batching.decodes_ahead, "batch")
 
     def prepare(image: ImageInput | ImageError) -> Floats | ImageError:
         try:
@@ -72,7 +74,7 @@ def run_in_order(
     def work(waiting: _Waiting[Key]) -> Batch[Key, Output]:
         keys, contents = zip(*waiting, strict=True)
         with decoding:
-            prepared = list((decoders.map if pace.decodes_ahead else map)(prepare, contents))
+            prepared = list((decoders.map if batching.decodes_ahead else map)(prepare, contents))
         rows, decoded = _readable(keys, prepared)
         pixels = preprocessing.stack(decoded) if decoded else None
         with running:
@@ -81,7 +83,7 @@ def run_in_order(
     with ExitStack() as stack:
         stack.callback(callers.shutdown, cancel_futures=True)
         stack.callback(decoders.shutdown, cancel_futures=True)
-        if pace.calls > 1:
+        if batching.calls > 1:
             from threadpoolctl import threadpool_limits
 
             # Idle BLAS threads spin on the cores that the other calls need.
@@ -90,7 +92,7 @@ def run_in_order(
         for waiting in _batches(images, size):
             started.append(callers.submit(work, waiting))
             # Twice the calls, so that none idles while an earlier, slower batch is awaited.
-            if len(started) >= 2 * pace.calls:
+            if len(started) >= 2 * batching.calls:
                 yield started.popleft().result()
         while started:
             yield started.popleft().result()

@@ -14,8 +14,8 @@ from ..base.arrays import Activations, Floats
 from ..base.backbone import Backbone
 from ..base.choices import Precision
 from ..base.errors import BundleError, DeviceError, ModelError
+from ..networks.hooks import HookPoint, as_features, as_peak, as_stage
 from ..networks.recipe import Recipe
-from ..networks.taps import Tap, as_features, as_peak, as_stage
 from ..networks.weights import load_weights
 from .cuda_graphs import CudaGraphs
 from .torch_settings import Result, limit_this_thread, run_limited, without_tf32
@@ -64,9 +64,9 @@ class TorchEngine:
             self._network = recipe.architecture.build()
             load_weights(self._network, safetensors.torch.load(weights))
             self._collect("features", recipe.features, as_features)
-            for index, tap in enumerate(recipe.stages):
+            for index, point in enumerate(recipe.stages):
                 is_final = index == self._stage_count - 1
-                self._collect(index, tap, as_peak if is_final else as_stage)
+                self._collect(index, point, as_peak if is_final else as_stage)
         except (ModelError, SafetensorError, AttributeError, RuntimeError) as error:
             raise BundleError(
                 f"The torch engine cannot rebuild {recipe.architecture.name} with the installed "
@@ -79,10 +79,10 @@ class TorchEngine:
         return torch.empty(shape, dtype=torch.float32, pin_memory=self.device != "cpu").numpy()
 
     def _collect(
-        self, key: str | int, tap: Tap, reduce: Callable[[torch.Tensor], torch.Tensor]
+        self, key: str | int, point: HookPoint, reduce: Callable[[torch.Tensor], torch.Tensor]
     ) -> None:
         call = self._call
-        tap.attach(self._network, lambda tensor: call.tensors.update({key: reduce(tensor)}))
+        point.attach(self._network, lambda tensor: call.tensors.update({key: reduce(tensor)}))
 
     def run(self, pixels: Floats) -> Activations:
         return self._within_limit(partial(self._run, pixels))

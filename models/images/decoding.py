@@ -12,18 +12,18 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from ..base.errors import ImageError, ImageTooLargeError, MissingExtraError
 from ..io.signatures import REFUSALS, file_kind
-from . import costs, extra_decoders
-from .costs import Gate, Reserve
-from .pictures import (
-    DeepPicture,
-    Picture,
+from . import extra_decoders, peak_memory
+from .conversion import (
+    DecodedImage,
+    HighDepthImage,
     check_pixel_count,
     exif_orientation,
     from_pillow,
     from_samples,
     upright,
 )
-from .shortcuts import Reduction, ResizedSize, reduce_jpeg, small_plain_png
+from .fast_paths import Reduction, ResizedSize, reduce_jpeg, small_plain_png
+from .peak_memory import DecodeLimits, Reserve
 
 ImageInput = bytes | np.ndarray | Image.Image
 
@@ -45,14 +45,14 @@ def decode_image(data: ImageInput, *, max_pixels: int = MAX_PIXELS) -> Image.Ima
     Deeper images are scaled to 8 bits. To keep their depth, use `read_picture`.
     """
     picture = read_picture(data, max_pixels=max_pixels)
-    image = picture.to_8_bits() if isinstance(picture, DeepPicture) else picture
+    image = picture.to_8_bits() if isinstance(picture, HighDepthImage) else picture
     image.info = {}  # A stale orientation would turn the picture a second time.
     return image if type(image) is Image.Image else image.copy()
 
 
 def read_picture(
     image: ImageInput, *, max_pixels: int = MAX_PIXELS, deep_colour: bool = False
-) -> Picture:
+) -> DecodedImage:
     """The picture at its own depth. Raises only ImageError.
 
     Pillow cuts colour files to 8 bits, as it did in training; `deep_colour` avoids that.
@@ -67,11 +67,11 @@ def read_reduced(
     max_pixels: int,
     deep_colour: bool,
     reserve: Reserve | None = None,
-) -> tuple[Picture, Reduction | None]:
+) -> tuple[DecodedImage, Reduction | None]:
     """As `read_picture`, but a JPEG file may be decoded no larger than `resized_size` needs."""
-    gate = Gate(max_pixels, reserve, len(image) if isinstance(image, bytes) else 0)
+    limits = DecodeLimits(max_pixels, reserve, len(image) if isinstance(image, bytes) else 0)
     if isinstance(image, np.ndarray):
-        return _from_array(image, gate), None
+        return _from_array(image, limits), None
     if not isinstance(image, bytes | Image.Image):
         raise ImageError(
             f"A {type(image).__name__} is not an image. Give a file's bytes "
@@ -83,10 +83,10 @@ def read_reduced(
     _silence_pillow()
     try:
         if not isinstance(image, bytes):
-            return _load(image, gate, costs.of_pillow(image)), None
+            return _load(image, limits, peak_memory.of_pillow(image)), None
         if kind == "JPEG":
-            return _decode_jpeg(image, gate, resized_size)
-        return _decode(image, kind, gate, deep_colour), None
+            return _decode_jpeg(image, limits, resized_size)
+        return _decode(image, kind, limits, deep_colour), None
     except ImageError:
         raise
     except MissingExtraError as error:
@@ -103,25 +103,29 @@ def read_reduced(
         ) from error
 
 
-def _decode(data: bytes, kind: str, gate: Gate, deep_colour: bool) -> Picture:
+def _decode(data: bytes, kind: str, limits: DecodeLimits, deep_colour: bool) -> DecodedImage:
     if kind == "HEIC":
-        return extra_decoders.decode_heic(data, gate)
+        return extra_decoders.decode_heic(data, limits)
     if kind == "TIFF":
-        return _decode_tiff(data, gate, deep_colour)
+        return _decode_tiff(data, limits, deep_colour)
     if kind == "PNG":
-        return _decode_png(data, gate, deep_colour)
+        return _decode_png(data, limits, deep_colour)
     if kind == "JPEG 2000" and b"\xff\xd9" not in data:
         raise EOFError("no end marker")
     if kind == "ICO":  # Pillow decodes an icon as it opens it, and its PNG may have any size.
-        gate.admit(*_icon_size(data), costs.ICON)
+        limits.admit(*_icon_size(data), peak_memory.ICON)
     if kind == "WebP":  # Pillow clears two canvases as it opens it.
-        gate.admit(*_webp_size(data), costs.WEBP)
+        limits.admit(*_webp_size(data), peak_memory.WEBP)
     if kind == "GIF":  # Pillow may fill an animation's canvas as it opens it.
         width, height = struct.unpack_from("<HH", data, 6)
-        gate.admit(width or 1, height or 1, costs.GIF)
+        limits.admit(width or 1, height or 1, peak_memory.GIF)
     image = _open(data, kind)
-    cost = costs.of_jpeg_2000(image, data) if kind == "JPEG 2000" else costs.of_pillow(image)
-    return _load(image, gate, cost)
+    cost = (
+        peak_memory.of_jpeg_2000(image, data)
+        if kind == "JPEG 2000"
+        else peak_memory.of_pillow(image)
+    )
+    return _load(image, limits, cost)
 
 
 def _webp_size(data: bytes) -> tuple[int, int]:
@@ -155,34 +159,36 @@ def _png_size(data: bytes) -> tuple[int, int]:
 
 
 def _decode_jpeg(
-    data: bytes, gate: Gate, resized_size: ResizedSize | None
-) -> tuple[Picture, Reduction | None]:
+    data: bytes, limits: DecodeLimits, resized_size: ResizedSize | None
+) -> tuple[DecodedImage, Reduction | None]:
     if (frame := extra_decoders.jpeg_frame(data)) and frame.bits > 8:
-        return extra_decoders.decode_deep_jpeg(data, frame, gate), None
+        return extra_decoders.decode_deep_jpeg(data, frame, limits), None
     image = _open(data, "JPEG")
     width, height = image.size
-    check_pixel_count(width, height, gate.max_pixels)
+    check_pixel_count(width, height, limits.max_pixels)
     reduction = None if resized_size is None else reduce_jpeg(image, data, resized_size)
     orientation = exif_orientation(image)
-    gate.admit(width, height, costs.of_jpeg(image, data, width * height, turns=orientation > 1))
+    limits.admit(
+        width, height, peak_memory.of_jpeg(image, data, width * height, turns=orientation > 1)
+    )
     image.load()
     return from_pillow(image, orientation), reduction
 
 
-def _decode_tiff(data: bytes, gate: Gate, deep_colour: bool) -> Picture:
+def _decode_tiff(data: bytes, limits: DecodeLimits, deep_colour: bool) -> DecodedImage:
     with contextlib.suppress(OSError, ValueError):  # The other decoder knows more layouts.
         image = _open(data, "TIFF")
         assert isinstance(image, TiffImageFile)
         if extra_decoders.pillow_suits_tiff(image, deep_colour):
-            return _load(image, gate, costs.of_tiff(image))
-    return extra_decoders.decode_tiff(data, gate)
+            return _load(image, limits, peak_memory.of_tiff(image))
+    return extra_decoders.decode_tiff(data, limits)
 
 
-def _decode_png(data: bytes, gate: Gate, deep_colour: bool) -> Picture:
-    if plain := small_plain_png(data, gate.max_pixels):
+def _decode_png(data: bytes, limits: DecodeLimits, deep_colour: bool) -> DecodedImage:
+    if plain := small_plain_png(data, limits.max_pixels):
         return plain
     if _is_animated(data):
-        gate.admit(*_png_size(data), costs.ANIMATED_PNG)
+        limits.admit(*_png_size(data), peak_memory.ANIMATED_PNG)
     image, bits = _open(data, "PNG"), data[24]
     # Pillow brings the pixels to 8 bits, but not the colour that stands for transparent.
     key = image.info.get("transparency")
@@ -191,7 +197,9 @@ def _decode_png(data: bytes, gate: Gate, deep_colour: bool) -> Picture:
     if key and image.mode == "RGB" and bits == 16:
         image.info["transparency"] = tuple(level >> 8 for level in key)
     keeps_depth = deep_colour and bits == 16 and not image.mode.startswith("I")
-    picture = _load(image, gate, costs.of_samples(4, 2) if keeps_depth else costs.of_pillow(image))
+    picture = _load(
+        image, limits, peak_memory.of_samples(4, 2) if keeps_depth else peak_memory.of_pillow(image)
+    )
     if keeps_depth:
         return upright(extra_decoders.decode_deep_png(data), exif_orientation(image))
     return picture
@@ -217,13 +225,13 @@ class _StrictStream(io.BytesIO):
         return chunk
 
 
-def _load(image: Image.Image, gate: Gate, bytes_a_pixel: float) -> Picture:
-    gate.admit(*image.size, bytes_a_pixel)
+def _load(image: Image.Image, limits: DecodeLimits, bytes_a_pixel: float) -> DecodedImage:
+    limits.admit(*image.size, bytes_a_pixel)
     image.load()
     return from_pillow(image)
 
 
-def _from_array(array: np.ndarray, gate: Gate) -> Picture:
+def _from_array(array: np.ndarray, limits: DecodeLimits) -> DecodedImage:
     has_image_shape = array.ndim == 2 or (array.ndim == 3 and 1 <= array.shape[2] <= 4)
     if not has_image_shape:
         raise ImageError(
@@ -236,8 +244,8 @@ def _from_array(array: np.ndarray, gate: Gate) -> Picture:
             "Give the pixels as uint8 (0-255) or uint16, not normalised."
         )
     bands = array.shape[2] if array.ndim == 3 else 1
-    cost = costs.BYTE_ARRAY if array.dtype == np.uint8 else costs.of_samples(bands, 2)
-    gate.admit(array.shape[1], array.shape[0], cost)
+    cost = peak_memory.BYTE_ARRAY if array.dtype == np.uint8 else peak_memory.of_samples(bands, 2)
+    limits.admit(array.shape[1], array.shape[0], cost)
     return from_samples(array)
 
 

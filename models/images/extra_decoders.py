@@ -10,9 +10,16 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from ..base.errors import ImageError
 from ..base.extras import require
-from . import costs
-from .costs import Gate
-from .pictures import Picture, check_pixel_count, from_pillow, from_samples, upright, white_level
+from . import peak_memory
+from .conversion import (
+    DecodedImage,
+    check_pixel_count,
+    from_pillow,
+    from_samples,
+    upright,
+    white_level,
+)
+from .peak_memory import DecodeLimits
 
 _JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _TIFF_COLOUR_COUNTS = {"MINISWHITE": 1, "MINISBLACK": 1, "RGB": 3, "SEPARATED": 4}
@@ -25,18 +32,18 @@ class JpegFrame(NamedTuple):
     width: int
 
 
-def decode_heic(data: bytes, gate: Gate) -> Picture:
+def decode_heic(data: bytes, limits: DecodeLimits) -> DecodedImage:
     pillow_heif = require("pillow_heif", extra="heic", purpose="Reading HEIC images")
     file = pillow_heif.open_heif(io.BytesIO(data))
     width, height = file.size
-    gate.admit(width, height, costs.of_heic(file.has_alpha))
+    limits.admit(width, height, peak_memory.of_heic(file.has_alpha))
     image = file.to_pillow()
     image.info = {}  # libheif has turned the picture already.
     return from_pillow(image)
 
 
-def decode_deep_png(data: bytes) -> Picture:
-    """The caller has passed the gate, and turns the picture."""
+def decode_deep_png(data: bytes) -> DecodedImage:
+    """The caller has passed the limits, and turns the picture."""
     codecs = require("imagecodecs", extra="codecs", purpose="Keeping a colour PNG's 16 bits")
     return from_samples(codecs.png_decode(data))
 
@@ -51,16 +58,16 @@ def jpeg_frame(data: bytes) -> JpegFrame | None:
     return None
 
 
-def decode_deep_jpeg(data: bytes, frame: JpegFrame, gate: Gate) -> Picture:
+def decode_deep_jpeg(data: bytes, frame: JpegFrame, limits: DecodeLimits) -> DecodedImage:
     bands = data[frame.offset + 9]
-    gate.admit(frame.width, frame.height, costs.of_samples(bands, 2))
+    limits.admit(frame.width, frame.height, peak_memory.of_samples(bands, 2))
     if data.find(b"\xff\xd9", frame.offset) < 0:  # libjpeg would pad it with grey.
         raise EOFError("no end marker")
     codecs = require("imagecodecs", extra="codecs", purpose=f"Reading a {frame.bits}-bit JPEG")
     return from_samples(codecs.jpeg8_decode(data), white=2**frame.bits - 1)
 
 
-def decode_tiff(data: bytes, gate: Gate) -> Picture:
+def decode_tiff(data: bytes, limits: DecodeLimits) -> DecodedImage:
     purpose = "This TIFF is damaged or of a rare kind. Reading the rare kinds"
     require("imagecodecs", extra="codecs", purpose=purpose)
     tifffile = require("tifffile", extra="codecs", purpose=purpose)
@@ -68,17 +75,17 @@ def decode_tiff(data: bytes, gate: Gate) -> Picture:
         if not file.pages:
             raise EOFError("its directory is missing")
         page = file.pages.first
-        check_pixel_count(page.imagewidth, page.imagelength, gate.max_pixels)
-        check_pixel_count(page.tilewidth or 1, page.tilelength or 1, gate.max_pixels)
+        check_pixel_count(page.imagewidth, page.imagelength, limits.max_pixels)
+        check_pixel_count(page.tilewidth or 1, page.tilelength or 1, limits.max_pixels)
         parts = list(zip(page.dataoffsets, page.databytecounts, strict=True))
         is_whole = all(start and size and start + size <= len(data) for start, size in parts)
         if not is_whole or len(parts) < np.prod(page.chunked):  # tifffile would fill in zeros.
             raise EOFError("some of its pixels are missing")
-        picture = _tiff_picture(page, gate)
+        picture = _tiff_picture(page, limits)
         return upright(picture, page.tags.valueof(ExifTags.Base.Orientation, 1))
 
 
-def _tiff_picture(page: Any, gate: Gate) -> Picture:
+def _tiff_picture(page: Any, limits: DecodeLimits) -> DecodedImage:
     model = getattr(page.photometric, "name", "unknown")
     colour_count = _TIFF_COLOUR_COUNTS.get(model, 0)
     extras = [getattr(extra, "name", "UNSPECIFIED") for extra in page.extrasamples]
@@ -94,8 +101,8 @@ def _tiff_picture(page: Any, gate: Gate) -> Picture:
     width, height, bands = page.imagewidth, page.imagelength, page.samplesperpixel
     sample_bytes = getattr(page.dtype, "itemsize", 8)
     tile_bytes = page.tilewidth * page.tilelength * bands * sample_bytes
-    cost = costs.of_samples(bands, sample_bytes) + 2 * tile_bytes / (width * height)
-    gate.admit(width, height, cost)
+    cost = peak_memory.of_samples(bands, sample_bytes) + 2 * tile_bytes / (width * height)
+    limits.admit(width, height, cost)
     samples = page.asarray(maxworkers=1)
     if not samples.size:
         raise EOFError("it has no pixels that can be read")

@@ -21,9 +21,9 @@ from pydantic import (
 from ..base.arrays import Floats
 from ..base.errors import SettingsError
 from ..io.settings_files import check_keys, read_settings_file
+from .conversion import HighDepthImage
 from .decoding import MAX_PIXELS, ImageInput, read_reduced
 from .memory import Claim
-from .pictures import DeepPicture
 from .pixel_statistics import measure_pixels
 from .resizing import Filter, Span, resize_window, resizing_bytes
 
@@ -180,7 +180,7 @@ class Preprocessing(BaseModel):
             deep_colour=self.intensity_range is not None,
             reserve=reserve,
         )
-        if isinstance(picture, DeepPicture):
+        if isinstance(picture, HighDepthImage):
             rows, columns = self._spans(*picture.planes[0].size)
             return self._deep_window(picture, rows, columns), rows, columns
         if self.channels == "gray" and picture.mode != "L":
@@ -192,7 +192,7 @@ class Preprocessing(BaseModel):
     def _resizing_bytes(self, width: int, height: int) -> int:
         return resizing_bytes(width, height, self._resized_size(width, height)[1], self.filter)
 
-    def _deep_window(self, picture: DeepPicture, rows: Span, columns: Span) -> np.ndarray:
+    def _deep_window(self, picture: HighDepthImage, rows: Span, columns: Span) -> np.ndarray:
         planes = picture.unit_planes(self.intensity_range)
         window = np.dstack([resize_window(plane, rows, columns, self.filter) for plane in planes])
         if self.channels == "gray" and len(planes) == 3:

@@ -9,7 +9,7 @@ from torch import nn
 from ..base.errors import BundleError, ModelError
 from ..base.extras import require
 from . import build_network
-from .taps import Tap
+from .hooks import HookPoint
 
 # No colon or slash: timm reads such a name as a hub repository or a folder.
 PLAIN_NAME = re.compile(r"\w+(\.[\w-]+)?")
@@ -37,15 +37,15 @@ class Architecture(NamedTuple):
 @dataclass(frozen=True)
 class Recipe:
     architecture: Architecture
-    features: Tap
-    stages: tuple[Tap, ...]
+    features: HookPoint
+    stages: tuple[HookPoint, ...]
 
     def to_json(self) -> dict[str, Any]:
         return {
             "library": self.architecture.library,
             "architecture": self.architecture.name,
             "features": asdict(self.features),
-            "stages": [asdict(tap) for tap in self.stages],
+            "stages": [asdict(point) for point in self.stages],
         }
 
     @classmethod
@@ -53,8 +53,8 @@ class Recipe:
         try:
             return cls(
                 Architecture(str(values["library"]), str(values["architecture"])),
-                Tap(**values["features"]),
-                tuple(Tap(**tap) for tap in values["stages"]),
+                HookPoint(**values["features"]),
+                tuple(HookPoint(**point) for point in values["stages"]),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise BundleError(

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from ...models.base.shortages import shortage_behind
+from ...models.base.errors import find_resource_error
 from .errors import DiskFullError, StoreBusyError
 
 _MARGIN = 64 * 2**20
@@ -39,7 +39,7 @@ def shortage_explained() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        shortage = shortage_behind(error)
+        shortage = find_resource_error(error)
         # SQLite gives no errno: short of open files, it is "unable to open database file".
         if shortage or (isinstance(error, sqlite3.OperationalError) and not is_disk_full(error)):
             cause = shortage.strerror if shortage else error

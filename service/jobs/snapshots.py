@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ...models.base.errors import BundleError
-from ...models.base.shortages import raise_if_shortage
+from ...models.base.errors import BundleError, raise_if_out_of_resources
 from ...models.bundle.bundle import MANIFEST, read_manifest
 from ...models.predictor import Predictor
 from .disk import check_room, sync_folders
@@ -21,7 +20,7 @@ def take_snapshot(predictor: Predictor, target: Path, others: Sequence[Path] = (
         try:
             return _copy(predictor, source, target)
         except (FileNotFoundError, NotADirectoryError, BundleError) as error:
-            raise_if_shortage(error)
+            raise_if_out_of_resources(error)
     raise BundleChangedError(
         f"The files of {predictor.name!r} {predictor.version} have changed or gone since it "
         "was loaded, so a job could not outlive a restart. If a new version is on its way, retry "

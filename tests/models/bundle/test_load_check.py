@@ -12,7 +12,7 @@ from laplace_serve.models import Predictor
 from laplace_serve.models.base.errors import BundleError, DeviceError
 from laplace_serve.models.bundle.bundle import read_bundle, write_bundle
 from laplace_serve.models.bundle.load_check import expand
-from laplace_serve.models.engines.choice import open_for_gpu
+from laplace_serve.models.engines.factory import open_for_gpu
 from laplace_serve.models.engines.onnx_cuda import BoundOnnxRunner
 from support.toy import fit_toy, toy_images
 
@@ -40,8 +40,8 @@ def test_the_rule_that_expands_stored_patterns_never_changes():
 
 
 def test_probes_do_not_depend_on_the_data(tiny_bundle, tmp_path):
-    other = read_bundle(fit_toy(tmp_path, val_count=60)).probes
-    assert np.array_equal(other.patterns, read_bundle(tiny_bundle).probes.patterns)
+    other = read_bundle(fit_toy(tmp_path, val_count=60)).reference_inputs
+    assert np.array_equal(other.patterns, read_bundle(tiny_bundle).reference_inputs.patterns)
     assert other.patterns.nbytes < 4096
 
 
@@ -70,8 +70,10 @@ def test_half_precision_is_refused_only_where_it_does_harm(tiny_bundle, tmp_path
     changes = {"first": lambda w: w * 2.0**24, "second": lambda w: w / 2.0**24}
     bundle = read_bundle(with_weights(tiny_bundle, tmp_path / "b", **changes))
     scale = np.append(np.full(8, 2.0**24), 1).astype(np.float32)
-    probes = replace(bundle.probes, stages=bundle.probes.stages * scale)
-    write_bundle(replace(bundle, probes=probes), tmp_path / "b")
+    reference_inputs = replace(
+        bundle.reference_inputs, stages=bundle.reference_inputs.stages * scale
+    )
+    write_bundle(replace(bundle, reference_inputs=reference_inputs), tmp_path / "b")
     Predictor.load(tmp_path / "b", device="cpu")
     with pytest.raises(DeviceError, match=r"probes.*Use --precision float32"):
         Predictor.load(tmp_path / "b", device="cpu", precision="float16")
@@ -97,7 +99,7 @@ def test_scores_in_half_precision_are_close_and_not_the_same(tiny_bundle, tmp_pa
 
 
 def test_a_bundle_without_probes_runs_in_float32_alone():
-    assert read_bundle(EARLY_BUNDLE).probes is None
+    assert read_bundle(EARLY_BUNDLE).reference_inputs is None
     Predictor.load(EARLY_BUNDLE, device="cpu")
     with pytest.raises(DeviceError, match=r"no probes.*Fit it again"):
         Predictor.load(EARLY_BUNDLE, device="cpu", precision="float16")
@@ -105,8 +107,10 @@ def test_a_bundle_without_probes_runs_in_float32_alone():
 
 def test_probes_of_the_wrong_shape_are_damage(tiny_bundle, tmp_path):
     bundle = read_bundle(tiny_bundle)
-    probes = replace(bundle.probes, features=bundle.probes.features[:1])
-    write_bundle(replace(bundle, probes=probes), tmp_path / "b")
+    reference_inputs = replace(
+        bundle.reference_inputs, features=bundle.reference_inputs.features[:1]
+    )
+    write_bundle(replace(bundle, reference_inputs=reference_inputs), tmp_path / "b")
     with pytest.raises(BundleError, match="probes are incomplete"):
         read_bundle(tmp_path / "b")
 

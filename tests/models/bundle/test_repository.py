@@ -3,7 +3,7 @@ import os
 import pytest
 
 from laplace_serve.models.base.errors import BundleError
-from laplace_serve.models.bundle.repository import read_repository, read_shelf
+from laplace_serve.models.bundle.repository import read_model_folder, read_repository
 from support.repository import write_version
 
 
@@ -16,7 +16,7 @@ def model(tiny_bundle, tmp_path):
 
 
 def choices(model):
-    return [each.folder.name for each in read_shelf(model).candidates()]
+    return [each.folder.name for each in read_model_folder(model).candidates()]
 
 
 def test_the_time_of_the_fit_gives_the_order(model):
@@ -53,12 +53,12 @@ def test_active_is_read_as_people_save_it(model, name, content, chosen):
 
 
 def test_active_may_be_a_version_or_a_link(model):
-    version = read_shelf(model).bundles[1].version
+    version = read_model_folder(model).bundles[1].version
     (model / "active").write_text(version)
     assert choices(model) == ["v9"]
     (model / "active").unlink()
     (model / "active").symlink_to("v9")
-    assert [each.version for each in read_shelf(model).candidates()] == [version]
+    assert [each.version for each in read_model_folder(model).candidates()] == [version]
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,6 @@ def test_an_unclear_choice_is_never_taken_as_the_newest(model, content, cause):
 
 def test_a_name_that_no_url_can_hold_is_a_fault(model):
     model.rename(model.with_name(os.fsdecode(b"caf\xe9")))
-    [(name, shelf)] = read_repository(model.parent).items()
+    [(name, model_folder)] = read_repository(model.parent).items()
     assert name == r"caf\xe9"
-    assert "Rename" in shelf.fault
+    assert "Rename" in model_folder.fault

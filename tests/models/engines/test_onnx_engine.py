@@ -17,7 +17,7 @@ from laplace_serve.models.base.errors import (
     ModelError,
     SettingsError,
 )
-from laplace_serve.models.engines import choice, onnx_cuda, onnx_runtime, open_engine
+from laplace_serve.models.engines import factory, onnx_cuda, onnx_runtime, open_engine
 from laplace_serve.models.engines.onnx_cuda import CPU_PROVIDER, CUDA_PROVIDER
 
 PIXELS = np.random.default_rng(0).random((7, 3, 4, 4), np.float32)
@@ -47,7 +47,7 @@ def test_any_number_of_images_is_answered_in_order(batch):
 @pytest.mark.parametrize("stages", [True, False])
 def test_bound_buffers_take_fixed_batches_and_no_stages(batch, stages):
     options = {"engine": "onnxruntime", "device": "cpu", "threads": 1, "precision": "float32"}
-    answer = choice.open_for_gpu(backbone(batch, stages=stages), **options).run(PIXELS)
+    answer = factory.open_for_gpu(backbone(batch, stages=stages), **options).run(PIXELS)
     assert_allclose(answer.features, PIXELS.reshape(7, -1))
     assert answer.stages.shape == (7, 3 * stages)
 
@@ -80,7 +80,7 @@ def test_threads_get_their_own_answers():
 
 
 def test_sessions_keep_to_the_cpu_limit_and_do_not_spin(monkeypatch):
-    monkeypatch.setattr(choice, "available_cpus", lambda: 3)
+    monkeypatch.setattr(factory, "available_cpus", lambda: 3)
     engine = open_engine(backbone(), device="cpu")
     for part, threads in ((engine.one_core, 1), (engine.all_cores, 3)):
         options = part._session.get_session_options()
@@ -147,8 +147,8 @@ def machine(monkeypatch):
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
     monkeypatch.setattr(onnxruntime, "get_available_providers", available_providers)
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None, raising=False)
-    monkeypatch.setattr(choice, "has_nvidia_device", lambda: True)
-    monkeypatch.setattr(choice, "_open_torch", open_torch)
+    monkeypatch.setattr(factory, "has_nvidia_device", lambda: True)
+    monkeypatch.setattr(factory, "_open_torch", open_torch)
     return machine
 
 

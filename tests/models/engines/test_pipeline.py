@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from laplace_serve.models.base.errors import ImageError
-from laplace_serve.models.engines.pipeline import Pace, run_in_order
+from laplace_serve.models.engines.pipeline import Batching, run_in_order
 from laplace_serve.models.images.preprocessing import Preprocessing
 
 RULE = Preprocessing(size=1, channels="gray", mean=0, std=1 / 255)
 PATIENCE = 60
-PACES = [Pace(1, 4), Pace(2, 4), Pace(3, 4, decodes_ahead=False)]
+BATCHINGS = [Batching(1, 4), Batching(2, 4), Batching(3, 4, decodes_ahead=False)]
 
 
 def numbered(numbers):
@@ -21,14 +21,14 @@ def levels(pixels):
     return pixels.ravel().round().tolist()
 
 
-@pytest.mark.parametrize("pace", PACES)
-def test_every_image_keeps_its_place_among_unreadable_ones(pace):
+@pytest.mark.parametrize("batching", BATCHINGS)
+def test_every_image_keeps_its_place_among_unreadable_ones(batching):
     bad = {1, 4, 5, 6, 7, 49}
     unreadable = [b"text", ImageError("gone")]
     images = [(n, unreadable[n % 2] if n in bad else image) for n, image in numbered(range(50))]
     found = [
         (key, None if isinstance(row, ImageError) else batch.output[row])
-        for batch in run_in_order(images, RULE, levels, pace)
+        for batch in run_in_order(images, RULE, levels, batching)
         for key, row in batch.rows
     ]
     assert found == [(n, None if n in bad else n) for n in range(50)]
@@ -45,7 +45,7 @@ def test_later_batches_pass_a_slow_one_and_still_come_after_it():
             last_has_run.set()
         return first
 
-    batches = run_in_order(numbered(range(16)), RULE, run, Pace(2, 4, decodes_ahead=False))
+    batches = run_in_order(numbered(range(16)), RULE, run, Batching(2, 4, decodes_ahead=False))
     assert [batch.output for batch in batches] == [0, 4, 8, 12]
 
 
@@ -64,23 +64,23 @@ def test_the_next_batch_is_decoded_while_the_only_call_runs(monkeypatch):
         calls.release()
 
     monkeypatch.setattr(Preprocessing, "decode", noting)
-    assert len(list(run_in_order(numbered(range(12)), RULE, run, Pace(1, 4)))) == 3
+    assert len(list(run_in_order(numbered(range(12)), RULE, run, Batching(1, 4)))) == 3
 
 
-@pytest.mark.parametrize("pace", PACES)
-def test_an_endless_stream_is_read_a_few_batches_ahead_and_leaves_no_thread(pace):
+@pytest.mark.parametrize("batching", BATCHINGS)
+def test_an_endless_stream_is_read_a_few_batches_ahead_and_leaves_no_thread(batching):
     numbers, threads = count(), set(threading.enumerate())
-    batches = run_in_order(numbered(numbers), RULE, levels, pace)
+    batches = run_in_order(numbered(numbers), RULE, levels, batching)
     assert len(list(islice(batches, 10))) == 10
     batches.close()
-    assert next(numbers) <= 4 * (10 + 2 * pace.calls)
+    assert next(numbers) <= 4 * (10 + 2 * batching.calls)
     assert set(threading.enumerate()) <= threads
 
 
-@pytest.mark.parametrize("pace", PACES)
-def test_a_failure_of_the_engine_reaches_the_caller(pace):
+@pytest.mark.parametrize("batching", BATCHINGS)
+def test_a_failure_of_the_engine_reaches_the_caller(batching):
     def run(pixels):
         raise MemoryError
 
     with pytest.raises(MemoryError):
-        list(run_in_order(numbered(range(99)), RULE, run, pace))
+        list(run_in_order(numbered(range(99)), RULE, run, batching))

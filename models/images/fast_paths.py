@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from .conversion import exif_orientation
 from .extra_decoders import jpeg_frame
-from .pictures import exif_orientation
 
 # The (height, width) to which an upright picture of this width and height will be resized.
 ResizedSize = Callable[[int, int], tuple[int, int]]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from PIL import ExifTags, Image
 
-from .pictures import check_pixel_count
+from .conversion import check_pixel_count
 
 # Told a picture's width and height and the bytes that it needs. Returns once they are free.
 Reserve = Callable[[int, int, int], None]
@@ -28,7 +28,7 @@ _JPEG_2000_SAMPLE = 7
 _JPEG_2000_BLOCK = 512
 
 
-class Gate(NamedTuple):
+class DecodeLimits(NamedTuple):
     """Every decoder asks here before it allocates pixels."""
 
     max_pixels: int

@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 
 @dataclass(frozen=True)
-class Tap:
+class HookPoint:
     """What goes into, or comes out of, one named module."""
 
     module: str

@@ -19,7 +19,7 @@ _UPRIGHT = {
 }
 
 
-class DeepPicture(NamedTuple):
+class HighDepthImage(NamedTuple):
     """A picture of more than 8 bits a sample, for which Pillow has no colour mode."""
 
     planes: list[Image.Image]  # grey, or red, green and blue, in mode F with the file's values
@@ -52,7 +52,7 @@ class DeepPicture(NamedTuple):
 
 
 # Upright and opaque. A Pillow image here has mode L or RGB.
-Picture = Image.Image | DeepPicture
+DecodedImage = Image.Image | HighDepthImage
 
 
 def check_pixel_count(width: int, height: int, max_pixels: int) -> None:
@@ -65,7 +65,7 @@ def check_pixel_count(width: int, height: int, max_pixels: int) -> None:
         raise ImageError(f"The image is empty ({width}x{height} pixels). Export it again.")
 
 
-def from_pillow(image: Image.Image, orientation: int | None = None) -> Picture:
+def from_pillow(image: Image.Image, orientation: int | None = None) -> DecodedImage:
     """The picture in a loaded image, which is left unchanged and may itself be returned."""
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         picture = _deep_grey(image)
@@ -74,7 +74,7 @@ def from_pillow(image: Image.Image, orientation: int | None = None) -> Picture:
     return upright(picture, exif_orientation(image) if orientation is None else orientation)
 
 
-def from_samples(samples: np.ndarray, white: float | None = None) -> Picture:
+def from_samples(samples: np.ndarray, white: float | None = None) -> DecodedImage:
     """The picture in an HW or HWC array of grey or RGB, each with or without alpha."""
     samples = np.atleast_3d(samples)
     if samples.dtype == np.uint8:
@@ -88,7 +88,7 @@ def from_samples(samples: np.ndarray, white: float | None = None) -> Picture:
     if values.shape[2] in (2, 4):
         alpha = (values[..., -1:] / white).clip(0, 1)
         values = values[..., :-1] * alpha + white * (1 - alpha)
-    return DeepPicture([Image.fromarray(plane) for plane in values.transpose(2, 0, 1)], white)
+    return HighDepthImage([Image.fromarray(plane) for plane in values.transpose(2, 0, 1)], white)
 
 
 def white_level(dtype: np.dtype) -> float:
@@ -103,17 +103,17 @@ def exif_orientation(image: Image.Image) -> int:
         return 1
 
 
-def upright(picture: Picture, orientation: int) -> Picture:
+def upright(picture: DecodedImage, orientation: int) -> DecodedImage:
     # Not ImageOps.exif_transpose: it writes the block again, which fails on damaged ones.
     turn = _UPRIGHT.get(orientation)
     if turn is None:
         return picture
-    if isinstance(picture, DeepPicture):
+    if isinstance(picture, HighDepthImage):
         return picture._replace(planes=[plane.transpose(turn) for plane in picture.planes])
     return picture.transpose(turn)
 
 
-def _deep_grey(image: Image.Image) -> Picture:
+def _deep_grey(image: Image.Image) -> DecodedImage:
     samples = np.asarray(image)
     white = white_level(samples.dtype)
     tiff_tags = getattr(image, "tag_v2", {})

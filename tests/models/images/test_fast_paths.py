@@ -9,8 +9,8 @@ from PIL import ExifTags, Image
 from laplace_serve.models.base.errors import ImageError, ImageTooLargeError, SettingsError
 from laplace_serve.models.images import decoding as images
 from laplace_serve.models.images import resizing
+from laplace_serve.models.images.fast_paths import small_plain_png
 from laplace_serve.models.images.preprocessing import Preprocessing, build_preprocessing
-from laplace_serve.models.images.shortcuts import small_plain_png
 
 RULES = {
     "stretch": {"size": (20, 45)},
