@@ -12,10 +12,10 @@ from ray.exceptions import RayError
 
 from ...models.base.errors import DataError, ImageError, LaplaceServeError
 from ...models.engines import Engine
-from ...models.engines.pipeline import Pace
+from ...models.engines.pipeline import Batching
 from ..base.progress import log
 from ..data.dataset import Dataset, Item
-from ..data.stores import PLACE_VARIABLES
+from ..data.object_store import PLACE_VARIABLES
 from .nodes import Cluster
 from .shards import SHARE_THE_DATA, Shard, ShardReader
 
@@ -99,10 +99,10 @@ def _attempt(
         yield unpacked(ray.get(report)), product
 
 
-def worker_pace(engine: Engine) -> Pace:
+def worker_batching(engine: Engine) -> Batching:
     """A CPU worker has one core, and the node's other cores belong to other workers."""
-    pace = Pace.for_one_thread(engine)
-    return pace._replace(calls=1) if engine.device == "cpu" else pace
+    batching = Batching.for_one_thread(engine)
+    return batching._replace(calls=1) if engine.device == "cpu" else batching
 
 
 def unpacked(block: Any) -> Any:

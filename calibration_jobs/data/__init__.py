@@ -5,7 +5,7 @@ from .classes import ClassList
 from .dataset import Dataset
 from .expectations import Expectations, read_expectations
 from .labels import class_indices, classes_from_data
-from .opening import open_dataset
+from .load import open_dataset
 
 __all__ = [
     "ClassList",

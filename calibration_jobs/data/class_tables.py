@@ -66,12 +66,12 @@ def _choose_columns(
         numbers = [at for at in keys if at not in (name, *wordnet)]
         if header:  # Such a table may have other numbers, and ids need not count.
             numbers = [at for at in numbers if are_indices(columns[at])]
-            numbers = [at for at in numbers if at == identifier or not _is_tally(header, at)]
+            numbers = [at for at in numbers if at == identifier or not _is_count_column(header, at)]
         index = _first(*numbers)
     return name, index, None if identifier == index else identifier
 
 
-def _is_tally(header: list[str], column: int) -> bool:
+def _is_count_column(header: list[str], column: int) -> bool:
     """Whether a column to the right, with a title of no known meaning, is a count of something."""
     return 0 < column < len(header) and header_key(header[column]) not in _TITLES
 

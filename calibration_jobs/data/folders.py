@@ -7,25 +7,25 @@ from pathlib import Path
 
 from ...models.base.errors import DataError
 from .files import FileDataset, has_image_suffix, printable, starts_like_image
-from .texts import Packed, Texts
+from .lazy_strings import LazyStrings, PackedStrings
 
-_CLUTTER_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
-_CLUTTER_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
+_SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
+_SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 
 def open_folder(path: Path) -> FileDataset:
     root = path.resolve()
     above = frozenset(_identity(folder) for folder in root.parents)
-    packed, ignored, start = Packed(), [], str(root).rstrip(os.sep) + os.sep
+    packed, ignored, start = PackedStrings(), [], str(root).rstrip(os.sep) + os.sep
     for name in _walk(root, "", above):
         if has_image_suffix(name) or starts_like_image(start + name):
             packed.append(name)
         else:
             ignored.append(printable(name))
     found = packed.texts()
-    names = Texts(len(found), lambda at: printable(found.text_at(at)))
-    files = Texts(len(found), lambda at: start + found.text_at(at))
+    names = LazyStrings(len(found), lambda at: printable(found.text_at(at)))
+    files = LazyStrings(len(found), lambda at: start + found.text_at(at))
     return folder_dataset(path, names, files, ignored)
 
 
@@ -55,9 +55,9 @@ def _walk(folder: Path, prefix: str, above: frozenset[tuple[int, int]]) -> Itera
         with os.scandir(folder) as entries:
             for entry in entries:
                 if not _is_folder(entry):
-                    if not _is_clutter_file(entry.name):
+                    if not _is_system_name(entry.name):
                         names.append(entry.name)
-                elif not _is_clutter_folder(entry.name):
+                elif not _is_system_folder(entry.name):
                     names.append(entry.name + "/")
     except OSError as error:
         raise DataError(
@@ -83,19 +83,19 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def is_clutter(relative_path: str) -> bool:
+def is_system_file(relative_path: str) -> bool:
     *folders, name = relative_path.split("/")
-    return _is_clutter_file(name) or any(map(_is_clutter_folder, folders))
+    return _is_system_name(name) or any(map(_is_system_folder, folders))
 
 
-def _is_clutter_folder(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _CLUTTER_FOLDERS
+def _is_system_folder(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 
 
-def _is_clutter_file(name: str) -> bool:
+def _is_system_name(name: str) -> bool:
     if name.startswith("."):
         return name.startswith("._") or not has_image_suffix(name)
-    return name.lower() in _CLUTTER_FILES
+    return name.lower() in _SYSTEM_FILES
 
 
 def _split_fault(

@@ -1,5 +1,6 @@
-"""Tables that list an image a row: finding the header and the column of paths."""
+"""CSV files that list an image a row: finding the header and the path, label and group columns."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
@@ -8,12 +9,13 @@ from typing import Self
 
 from ...models.base.errors import DataError
 from .files import FileDataset, has_image_suffix
-from .paths import FileFinder, Finder
+from .path_resolver import LocalPathResolver, PathResolver
 from .tables import (
     Row,
     check_readable,
     find_column,
     header_key,
+    is_numbered_header,
     parse_rows,
     read_text,
     whole_number,
@@ -33,12 +35,18 @@ LABEL_TITLES = (
 # What R, pandas, databases and spreadsheets write for no value. "None" is often a class.
 _NO_VALUE = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
 _SAMPLE_ROWS = 100
+logger = logging.getLogger(__name__)
+
+_GROUP_TITLES = (
+    *("group", "groupid", "groups", "patient", "patientid", "subject", "subjectid"),
+    *("lot", "lotid", "lotnumber", "case", "caseid", "study", "studyid"),
+)
 
 
 class ImageTable:
     """A table's layout, judged from its first rows, and one pass over all of them."""
 
-    def __init__(self, path: Path | str, text: str, finder: Finder) -> None:
+    def __init__(self, path: Path | str, text: str, finder: PathResolver) -> None:
         self.path = path
         self._finder = finder
         self._rest = parse_rows(text, path)
@@ -62,7 +70,7 @@ class ImageTable:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls(path, read_text(path), FileFinder(path.parent))
+        return cls(path, read_text(path), LocalPathResolver(path.parent))
 
     def column(self, titles: Iterable[str]) -> int | None:
         """The column, other than that of the paths, with the earliest of `titles`."""
@@ -80,7 +88,9 @@ class ImageTable:
 
     def rows(self) -> Iterator[Row]:
         for row in chain(self.sample, self._rest):
-            if row.cells == self.header or self._is_remark(row):  # Joined files repeat the header.
+            if row.cells == self.header or self._is_comment_or_total(
+                row
+            ):  # Joined files repeat the header.
                 continue
             if self.header and len(row.cells) > len(self.header):
                 raise DataError(
@@ -156,7 +166,7 @@ class ImageTable:
     def _names_an_image(self, row: Row) -> bool:
         return any(has_image_suffix(cell) or self._is_file(cell) for cell in row.cells)
 
-    def _is_remark(self, row: Row) -> bool:
+    def _is_comment_or_total(self, row: Row) -> bool:
         is_total = row.cells[0].lower() in ("total", "total:", "sum")
         return (row.is_comment or is_total) and not self._names_an_image(row)
 
@@ -205,3 +215,41 @@ def _without_decimals(text: str) -> str:
     """pandas writes 3 as "3.0" once a column has a gap. Leading zeros are the user's own."""
     number = None if text.isdecimal() else whole_number(text)
     return text if number is None else str(number)
+
+
+def open_listing(path: Path) -> FileDataset:
+    return listed_dataset(ImageTable.read(path))
+
+
+def listed_dataset(table: ImageTable) -> FileDataset:
+    if table.header is None or is_numbered_header(table.header):
+        label, group = _columns_by_position(table)
+    else:
+        label, group = _columns_by_title(table, table.header)
+    return table.dataset(table.rows(), label, group)
+
+
+def _columns_by_position(table: ImageTable) -> tuple[int | None, int | None]:
+    others = table.other_columns
+    if len(others) > 2 or (len(others) == 2 and others[0] < table.path_column):
+        raise DataError(
+            f"{table.path} has {len(others) + 1} columns and no header, so it is unclear which "
+            "holds the labels. Add a header line with 'path', 'label' and, if wanted, 'group'."
+        )
+    label, group, *_ = *others, None, None
+    return label, group
+
+
+def _columns_by_title(table: ImageTable, header: list[str]) -> tuple[int | None, int | None]:
+    label, group = table.column(LABEL_TITLES), table.column(_GROUP_TITLES)
+    unknown = [column for column in table.other_columns if column != group]
+    if label is None and unknown:
+        # Two columns with titles in another language are read as if they had none.
+        if len(header) == 2 and find_column(header, PATH_TITLES) is None:
+            return unknown[0], group
+        logger.warning(
+            "%s is read as unlabelled. If one of its columns (%s) holds labels, head it 'label'.",
+            table.path,
+            ", ".join(header[column] for column in unknown[:8]),
+        )
+    return label, group

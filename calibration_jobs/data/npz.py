@@ -18,7 +18,7 @@ from numpy.lib import format as npy
 
 from ...models.base.errors import DataError
 from .dataset import Dataset
-from .texts import Texts
+from .lazy_strings import LazyStrings
 
 _IMAGES = "images.npy"
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -55,7 +55,7 @@ class NpzDataset(Dataset):
             labels = self._small_array(archive, "labels")
             classes = self._small_array(archive, "classes")
         self._identity = f"{self._shape} {member.CRC} {member.file_size}"
-        self.names = Texts(self._shape[0], str)
+        self.names = LazyStrings(self._shape[0], str)
         self.class_names = None if classes is None else tuple(_texts(classes.ravel()))
         # The labels as positions in `class_names`, or among the model's classes without those.
         self.label_numbers: np.ndarray | None = None

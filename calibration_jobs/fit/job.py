@@ -16,10 +16,10 @@ from ...models.base.arrays import Ints
 from ...models.base.backbone import LastLayer
 from ...models.base.errors import DataError, ModelError
 from ...models.bundle.bundle import Bundle, check_destination, read_manifest, write_bundle
-from ...models.bundle.load_check import Probes
+from ...models.bundle.load_check import ReferenceInputs
 from ...models.bundle.manifest import FitSettings, Manifest, Validation
 from ...models.engines import Engine, open_engine
-from ...models.engines.pipeline import Pace
+from ...models.engines.pipeline import Batching
 from ...models.head.links import class_logits
 from ..base import options
 from ..base.metrics import false_flag_interval
@@ -30,7 +30,7 @@ from ..base.threads import within_cpu_quota
 from ..cluster.connection import check_reachable, connect
 from ..data import ClassList, Dataset, class_indices, open_dataset, read_expectations
 from ..data.files import printable
-from ..data.stores import check_local
+from ..data.object_store import check_local
 from ..sources import Network, load_network
 from . import advice, holdout
 from .expect import check_expectations
@@ -163,14 +163,16 @@ def fit(
         accuracy_estimator=result.estimator,
     )
     shape, normalise = network.preprocessing.shape, network.preprocessing.normalise
-    probes = Probes.record(extractor.engine, shape, normalise)
+    reference_inputs = ReferenceInputs.record(extractor.engine, shape, normalise)
     budgets = result.held_out.ranking.budgets(chosen.max_error)
-    return write_bundle(Bundle(manifest, network.backbone, result.head, probes, budgets), Path(out))
+    return write_bundle(
+        Bundle(manifest, network.backbone, result.head, reference_inputs, budgets), Path(out)
+    )
 
 
 def _local_extractor(engine: Engine, network: Network, cache: Path) -> Extractor:
     digest = hashlib.sha256(network.backbone.onnx).hexdigest()
-    return Extractor(engine, digest, network.preprocessing, cache, Pace.for_one_thread(engine))
+    return Extractor(engine, digest, network.preprocessing, cache, Batching.for_one_thread(engine))
 
 
 def _extract(

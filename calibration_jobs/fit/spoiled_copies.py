@@ -15,7 +15,7 @@ from ...models.engines import available_cpus
 from ...models.images.preprocessing import Preprocessing
 from ..base.rows import Examples
 from ..data.dataset import Dataset, Item
-from ..data.texts import Texts
+from ..data.lazy_strings import LazyStrings
 from .features import Extractor
 from .spoiling import KINDS, spoil
 
@@ -77,7 +77,9 @@ class SpoiledCopies(Dataset):
     def __init__(self, source: Dataset, preprocessing: Preprocessing, plan: Plan) -> None:
         self._source, self._preprocessing, self._plan = source, preprocessing, plan
         self.path = f"Spoiled copies of {source.path}"
-        self.names = Texts(len(plan.kinds), lambda index: source.names[plan.originals.item(index)])
+        self.names = LazyStrings(
+            len(plan.kinds), lambda index: source.names[plan.originals.item(index)]
+        )
 
     @property
     def fingerprint(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from ...models.base.arguments import check_types
 from ...models.base.errors import DataError, SettingsError
 from ...models.bundle.bundle import read_bundle
-from ...models.engines.pipeline import Pace
+from ...models.engines.pipeline import Batching
 from ...models.head.accuracy import AccuracyEstimator, Estimate
 from ...models.io.writers import check_results_path, write_results
 from ...models.predictor import TOP_K, Predictor
@@ -18,7 +18,7 @@ from ..base.progress import log, progress
 from ..base.threads import within_cpu_quota
 from ..cluster.connection import check_reachable, connect
 from ..data import Dataset, open_dataset
-from ..data.stores import check_local, is_in_store
+from ..data.object_store import check_local, is_in_store
 
 _LISTED = 10
 
@@ -63,9 +63,9 @@ def score(
             predictor.check_options(top_k, false_flag_rate)
             manifest = predictor.manifest
             images = zip(dataset.names, dataset.items(), strict=True)
-            pace = Pace.for_one_thread(predictor.engine)
+            batching = Batching.for_one_thread(predictor.engine)
             results = predictor.stream(
-                images, top_k=top_k, false_flag_rate=false_flag_rate, pace=pace
+                images, top_k=top_k, false_flag_rate=false_flag_rate, batching=batching
             )
         else:
             from ..cluster.results import Scoring, stream

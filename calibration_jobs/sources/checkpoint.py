@@ -17,7 +17,6 @@ from torch import nn
 from ...models.base.errors import ModelError
 from ...models.networks.weights import Weights, load_weights
 from ..data import ClassList
-from .averages import averages_in, is_average, raw_weights_note, without_averages
 from .class_names import checkpoint_classes
 from .torch_source import TorchSource, summary
 
@@ -35,6 +34,7 @@ PLAIN_VALUES: list[Any] = [
 # DataParallel and torch.compile, which may wrap the network or any part of it.
 WRAPPER_MODULES = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 OLD_DENSENET_LAYER = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])\.")
+_EMA_NAME = re.compile(r"(?<![a-z])(ema|swa|averaged)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class Checkpoint:
     def load(self, network: nn.Module) -> tuple[str, ...]:
         """Gives a sentence for each assumption."""
         expected = network.state_dict().keys()
-        weights, averages = without_averages(self.weights, expected)
+        weights, averages = _without_ema(self.weights, expected)
         try:
             assumptions = load_weights(network, align_keys(weights, expected))
         except ModelError as error:
             raise ModelError(f"{self.path.name}: {error}") from error
-        return (*self.notes, *([raw_weights_note(averages)] if averages else []), *assumptions)
+        return (*self.notes, *([_ema_note(averages)] if averages else []), *assumptions)
 
     def loaded_into(self, source: TorchSource) -> TorchSource:
         notes = (*source.notes, *self.load(source.module))
@@ -91,9 +91,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
         notes.append(
             f"The weights are those under {chosen!r} in {path.name}, not {', '.join(others)}."
         )
-    averages = [place for place in others if is_average(place)] or averages_in(content)
-    if averages and not is_average(chosen):
-        notes.append(raw_weights_note(averages))
+    averages = [place for place in others if _is_ema(place)] or _ema_keys(content)
+    if averages and not _is_ema(chosen):
+        notes.append(_ema_note(averages))
     return Checkpoint(path, weights, checkpoint_classes(record), tuple(notes))
 
 
@@ -178,3 +178,38 @@ def _find_weights(content: Any, place: str = "") -> dict[str, Mapping[str, torch
         if isinstance(key, str) and not key.lower().startswith("optim"):
             found |= _find_weights(value, f"{place}/{key}" if place else key)
     return found
+
+
+def _is_ema(name: str) -> bool:
+    return bool(_EMA_NAME.search(name))
+
+
+def _ema_keys(content: Any) -> list[str]:
+    """Its keys for averaged weights in any form: some libraries keep them as a bare list."""
+    if not isinstance(content, Mapping):
+        return []
+    return [str(key) for key in content if _is_ema(str(key)) and _holds_weights(content[key])]
+
+
+def _holds_weights(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(_holds_weights, value))
+    return torch.is_tensor(value) and value.ndim > 1
+
+
+def _without_ema(weights: Weights, expected: Collection[str]) -> tuple[Weights, list[str]]:
+    """A harness may keep both networks in one state dict. Also gives the prefixes left out."""
+    own = {part for key in expected for part in key.split(".")}
+    prefixes = {key: key.partition(".")[0] for key in weights}
+    averages = {prefix for prefix in prefixes.values() if _is_ema(prefix)} - own
+    raw = {key: tensor for key, tensor in weights.items() if prefixes[key] not in averages}
+    return (raw, sorted(averages)) if raw else (weights, [])
+
+
+def _ema_note(places: Collection[str]) -> str:
+    return (
+        f"The raw weights are used, not their moving average (EMA) in {', '.join(places)}. "
+        "If you deploy the average, save it in a file of its own."
+    )

@@ -17,11 +17,11 @@ from ...models.networks.recipe import Recipe
 from ...models.networks.weights import input_channels, serialise_weights
 from .export import ScoresOnly, export_onnx, run_module
 from .graph import SplitModel, split_model
-from .matching import agree, find_taps
-from .network import Network, model_name, settle_classes, versions
+from .network import Network, model_name, usable_classes, versions
 from .outputs import with_one_output
-from .settings import settle_preprocessing
+from .preprocessing import resolve_preprocessing
 from .torch_source import TorchSource
+from .torch_taps import agree, find_taps
 
 CLOSINGS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
     None: np.asarray,
@@ -44,27 +44,27 @@ def convert(
     title = (
         source.title if source.preprocessing or not source.checkpoint else source.checkpoint.name
     )
-    preprocessing, notes = settle_preprocessing(
+    preprocessing, notes = resolve_preprocessing(
         title, declared=source.preprocessing, given=given, channels=channels
     )
-    probes = probe_images(preprocessing)
+    samples = sample_images(preprocessing)
     hint = len(source.classes.names) if source.classes else class_count
-    source = with_one_output(source, probes, hint, at_least)
+    source = with_one_output(source, samples, hint, at_least)
     network = ScoresOnly(source.module)
-    outputs = run_module(network, probes)
+    outputs = run_module(network, samples)
     split = split_model(export_onnx(network, preprocessing.shape), shape=preprocessing.shape)
     backbone = Backbone(split.onnx)
-    activations = open_engine(backbone, engine="onnxruntime", device="cpu", threads=1).run(probes)
+    activations = open_engine(backbone, engine="onnxruntime", device="cpu", threads=1).run(samples)
     _verify(source.title, split, activations, outputs)
 
     weights = serialise_weights(source.module)
     # Only the graph is tied to one image a call.
     if source.architecture is not None and not split.one_image_a_call:
-        if taps := find_taps(source.module, probes, activations, split.stage_shapes):
+        if taps := find_taps(source.module, samples, activations, split.stage_shapes):
             backbone = Backbone(split.onnx, Recipe(source.architecture, *taps).to_json(), weights)
         else:
             notes.append("The torch engine cannot run this network; ONNX Runtime can.")
-    classes, class_note = settle_classes(title, source.classes, split.last_layer)
+    classes, class_note = usable_classes(title, source.classes, split.last_layer)
     return Network(
         backbone=backbone,
         last_layer=split.last_layer,
@@ -77,7 +77,7 @@ def convert(
     )
 
 
-def probe_images(preprocessing: Preprocessing) -> np.ndarray:
+def sample_images(preprocessing: Preprocessing) -> np.ndarray:
     """Noise of three contrasts: not as many images as were traced, nor the same ones."""
     noise = np.random.default_rng(0).random((3, *preprocessing.shape), dtype=np.float32)
     contrast = np.array([1.0, 0.4, 0.1], np.float32).reshape(3, 1, 1, 1)

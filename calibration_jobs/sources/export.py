@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 from ...models.base.errors import ModelError
-from .quiet import quiet
-from .torch_source import located, summary
+from .torch_source import located, summary, suppress_warnings
 
 OPSET = 18
 
@@ -61,7 +60,7 @@ def _tensors(output: Any) -> list[torch.Tensor]:
 
 def call_module(network: nn.Module, pixels: np.ndarray) -> Any:
     try:
-        with quiet(), torch.no_grad():
+        with suppress_warnings(), torch.no_grad():
             return network(torch.tensor(pixels))
     except ModelError:
         raise
@@ -97,7 +96,7 @@ def export_outputs(network: nn.Module, shape: tuple[int, ...], names: list[str])
     # On a failure the exporter prints the whole graph from C++, whatever `verbose` says.
     no_graph_dump = mock.patch("torch._C._jit_onnx_log", create=True)
     try:
-        with quiet(), no_graph_dump:
+        with suppress_warnings(), no_graph_dump:
             torch.onnx.export(
                 network,
                 (torch.zeros(2, *shape),),  # traced with one image, the batch axis may stay 1

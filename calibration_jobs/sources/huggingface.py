@@ -15,9 +15,8 @@ from ...models.base.extras import require
 from ...models.images.preprocessing import build_preprocessing
 from ..data import ClassList
 from .checkpoint import with_checkpoint
-from .imagenet import classes_from_labels
-from .quiet import quiet
-from .torch_source import TorchSource, summary
+from .class_names import classes_from_labels
+from .torch_source import TorchSource, summary, suppress_warnings
 
 
 def open_huggingface(place: str, weights: Path | None) -> TorchSource:
@@ -30,7 +29,7 @@ def open_huggingface(place: str, weights: Path | None) -> TorchSource:
         raise ModelError(f"There is no folder {place}. Name the one that save_pretrained wrote.")
     else:
         title, name = f"hf:{place}", place.rpartition("/")[2]
-    with quiet(), _no_progress_bars(transformers):
+    with suppress_warnings(), _no_progress_bars(transformers):
         module = _load_model(transformers, place, pretrained=weights is None)
         source = TorchSource(module, title=title, name=name, libraries=("transformers",))
         if weights is not None:

@@ -59,7 +59,7 @@ def load_network(
 @contextmanager
 def open_torch_source(source: str, weights: Path | None) -> Iterator["TorchSource"]:
     """The source's own torch module. It may need the user's code until the block ends."""
-    from . import builtin, factory, huggingface, timm_models, torchvision_models, trained
+    from . import architectures, factory, huggingface, trained
 
     kind, name = _classify(source)
     weights = _checked_weights(source, kind, weights)
@@ -69,14 +69,14 @@ def open_torch_source(source: str, weights: Path | None) -> Iterator["TorchSourc
         with factory.open_factory(name, weights) as opened:
             yield opened
     elif kind == "checkpoint":
-        yield builtin.open_checkpoint(Path(name))
+        yield architectures.open_checkpoint(Path(name))
     elif kind == "folder":
         yield trained.open_trained(Path(name))
     else:
         open_named = {
-            "builtin": builtin.open_builtin,
-            "timm": timm_models.open_timm,
-            "torchvision": torchvision_models.open_torchvision,
+            "builtin": architectures.open_builtin,
+            "timm": architectures.open_timm,
+            "torchvision": architectures.open_torchvision,
             "hf": huggingface.open_huggingface,
         }[kind]
         yield open_named(name, weights)

@@ -26,7 +26,7 @@ def model_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]+", "-", text)[:64].strip("._-") or "model"
 
 
-def settle_classes(
+def usable_classes(
     title: str, classes: ClassList | None, last_layer: LastLayer
 ) -> tuple[ClassList | None, str]:
     """The source's classes if they suit its last layer, and a sentence that says so."""

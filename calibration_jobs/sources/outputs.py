@@ -11,8 +11,7 @@ from torch import nn
 from ...models.base.errors import ModelError
 from .export import ScoresOnly, call_module, export_outputs, tensors_in
 from .graph import classifier_outputs
-from .quiet import quiet
-from .torch_source import TorchSource
+from .torch_source import TorchSource, suppress_warnings
 
 
 def with_one_output(
@@ -27,7 +26,7 @@ def with_one_output(
         for position, tensor in enumerate(tensors)
         if tensor.is_floating_point() and tensor.shape[:1] == (len(pixels),)
     }
-    (position, *rivals), evidence = _candidates(source, pixels, widths, class_count, at_least)
+    (position, *others), evidence = _candidates(source, pixels, widths, class_count, at_least)
     if isinstance(source.module, torch.jit.ScriptModule):  # which takes no hooks
         module = _traced(_Outputs(source.module, [position]), pixels)
     else:
@@ -36,10 +35,10 @@ def with_one_output(
         module.register_forward_hook(lambda *call: _pick(call[-1], position, len(tensors)))
     note = (
         f"{source.title} returns {len(tensors)} tensors. Number {position + 1} is taken as its "
-        f"logits: {'it is the first that' if rivals else 'no other'} {evidence}."
+        f"logits: {'it is the first that' if others else 'no other'} {evidence}."
     )
     return replace(
-        source, module=module, notes=(*source.notes, note), output_is_guessed=bool(rivals)
+        source, module=module, notes=(*source.notes, note), output_is_guessed=bool(others)
     )
 
 
@@ -99,7 +98,7 @@ class _Outputs(ScoresOnly):
 
 
 def _traced(module: nn.Module, pixels: np.ndarray) -> Any:
-    with quiet():
+    with suppress_warnings():
         return torch.jit.trace(module, torch.tensor(pixels), check_trace=False)
 
 

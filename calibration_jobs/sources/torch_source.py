@@ -1,7 +1,11 @@
-"""A torch network as its source hands it over, before it is exported."""
+"""A torch network before it is exported, and helpers for calling the code that builds it."""
 
+import logging
 import sysconfig
 import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,3 +47,15 @@ def located(error: BaseException) -> str:
         if not frame.filename.startswith(not_theirs):
             return f"{summary(error)} ({frame.filename}, line {frame.lineno})"
     return summary(error)
+
+
+@contextmanager
+def suppress_warnings() -> Iterator[None]:
+    """Hide warnings and log lines. What they warn of is checked directly instead."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

@@ -10,9 +10,9 @@ from ...models.networks.folder import GRAPH_FILE, WEIGHTS_FILE, Description, rea
 from ..data import ClassList
 from .checkpoint import load_checkpoint
 from .convert import convert
-from .network import Network, model_name, settle_classes
+from .network import Network, model_name, usable_classes
 from .onnx_file import load_onnx
-from .settings import settle_preprocessing
+from .preprocessing import resolve_preprocessing
 from .torch_source import TorchSource
 
 
@@ -21,11 +21,11 @@ def load_trained(folder: Path, given: dict[str, Any]) -> Network:
     if description.architecture is not None:
         return convert(open_trained(folder), given)
     name = folder.resolve().name
-    preprocessing, notes = settle_preprocessing(
+    preprocessing, notes = resolve_preprocessing(
         name, declared=description.preprocessing, given=given, channels=None
     )
     network = load_onnx(folder / GRAPH_FILE, preprocessing.model_dump())
-    classes, note = settle_classes(name, _classes(description), network.last_layer)
+    classes, note = usable_classes(name, _classes(description), network.last_layer)
     return replace(network, classes=classes, name=model_name(name), notes=(*notes, note))
 
 

@@ -23,7 +23,7 @@ from ..base import options
 from ..base.options import PathLike, optional_path
 from ..base.progress import log
 from ..data import ClassList, Dataset, class_indices, open_dataset
-from ..data.stores import check_local
+from ..data.object_store import check_local
 from ..fit import holdout
 from . import faults
 from .examples import Examples, read_examples

@@ -20,13 +20,13 @@ from ...models.networks.weights import input_channels
 from ..base.progress import log
 from ..data import ClassList, Dataset
 from ..data.labels import ClassFinder
-from ..sources.convert import convert, probe_images
+from ..sources.convert import convert, sample_images
 from ..sources.export import ScoresOnly, export_onnx, run_module
 from ..sources.load import open_torch_source
-from ..sources.matching import agree
 from ..sources.outputs import with_one_output
-from ..sources.settings import settle_preprocessing
+from ..sources.preprocessing import resolve_preprocessing
 from ..sources.torch_source import TorchSource, located
+from ..sources.torch_taps import agree
 from ..sources.trained import described_by_folder
 from .classifier import Classifier
 from .exactness import centred
@@ -60,7 +60,7 @@ class Start:
     def classifier(self) -> Classifier:
         """The network with a last layer for the classes."""
         source = self.source
-        run_module(ScoresOnly(source.module), probe_images(self.preprocessing))
+        run_module(ScoresOnly(source.module), sample_images(self.preprocessing))
         classifier = Classifier(source.module, self.preprocessing)
         self._suit_head(classifier)
         if source.architecture is not None and source.architecture.library == "builtin":
@@ -151,7 +151,7 @@ def open_start(
         form = image_form(dataset) | _UNNORMALISED
         if any(np.size(given.get(key, 0)) == 3 for key in _UNNORMALISED):
             form["channels"] = "rgb"
-        preprocessing, _ = settle_preprocessing(arch, declared=form, given=given, channels=None)
+        preprocessing, _ = resolve_preprocessing(arch, declared=form, given=given, channels=None)
         module = build_network(
             arch,
             class_count=len(classes.names),
@@ -173,7 +173,7 @@ def open_start(
         declared = source.preprocessing if pretrained else image_form(dataset) | _UNNORMALISED
         if not pretrained and channels in (1, 3):
             declared["channels"] = "gray" if channels == 1 else "rgb"
-        preprocessing, _ = settle_preprocessing(
+        preprocessing, _ = resolve_preprocessing(
             source.checkpoint.name if weights and source.checkpoint else source.title,
             declared=declared,
             given=given,
@@ -181,7 +181,7 @@ def open_start(
         )
         told = len(source.notes)
         hint = len((source.classes or classes).names)
-        source = with_one_output(source, probe_images(preprocessing), hint)
+        source = with_one_output(source, sample_images(preprocessing), hint)
         for note in source.notes[told:]:
             log.info("%s", note)
         yield Start(source, preprocessing, classes, pretrained, () if pretrained else unmeasured)

@@ -80,7 +80,7 @@ class Dataflow:
         return model.SerializeToString(deterministic=True)
 
 
-class Additions:
+class NodeBuilder:
     """New nodes for a graph, with names that cannot clash with its own."""
 
     def __init__(self, prefix: str) -> None:
@@ -122,11 +122,11 @@ def inputs_of(node: onnx.NodeProto) -> list[str]:
     return names
 
 
-def graphs_within(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+def walk_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
     for node in graph.node:
         for subgraph in _subgraphs(node):
-            yield from graphs_within(subgraph)
+            yield from walk_graphs(subgraph)
 
 
 def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:

@@ -32,33 +32,33 @@ class Head:
 
 
 def find_head(flow: Dataflow) -> Head:
-    heads, faults = heads_behind_outputs(flow)
-    if not (heads := last_of(flow, heads)):
+    heads, faults = output_heads(flow)
+    if not (heads := final_heads(flow, heads)):
         raise faults[0] if faults else ModelError("The model has no output. Export it again.")
     head = _only_classifier(heads)
     _check_single_label(head)
     return head
 
 
-def heads_behind_outputs(flow: Dataflow) -> tuple[list[Head], list[ModelError]]:
+def output_heads(flow: Dataflow) -> tuple[list[Head], list[ModelError]]:
     """The linear layer of each output that has one, and why each of the others has none."""
     heads: list[Head] = []
     faults: list[ModelError] = []
     for output in flow.outputs:
         try:
-            heads.append(_head_behind(flow, output))
+            heads.append(_head_of(flow, output))
         except ModelError as fault:
             faults.append(fault)
     return heads, faults
 
 
-def last_of(flow: Dataflow, heads: list[Head]) -> list[Head]:
+def final_heads(flow: Dataflow, heads: list[Head]) -> list[Head]:
     """An embedding may come out of a linear layer too, but not out of the last one."""
     hidden = _tensors_before_a_layer(flow)
     return [head for head in heads if head.linear.output[0] not in hidden]
 
 
-def _head_behind(flow: Dataflow, output: str) -> Head:
+def _head_of(flow: Dataflow, output: str) -> Head:
     def step_back(tensor: str, *op_types: str) -> str:
         while (node := flow.producer.get(tensor)) and node.op_type in op_types:
             tensor = node.input[0]

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from ....models.base.backbone import INPUT
 from ....models.base.errors import ModelError
-from .dataflow import Additions, attribute, opset_of
+from .dataflow import NodeBuilder, attribute, opset_of
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _PIXEL_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.UINT8)
@@ -89,7 +89,7 @@ def _describe(sizes: list[int | None]) -> str:
 
 def input_adapter(model: onnx.ModelProto, layout: InputLayout) -> list[onnx.NodeProto]:
     """Nodes from INPUT to the model's own input. For uint8 they map 0–1 to 0–255."""
-    new, pixels = Additions("input"), INPUT
+    new, pixels = NodeBuilder("input"), INPUT
     if layout.channels_last:
         pixels = new.add("Transpose", pixels, perm=[0, 2, 3, 1])
     if layout.dtype == np.uint8:

@@ -10,7 +10,7 @@ from onnx.checker import ValidationError
 
 from ....models.base.errors import ModelError
 from ..class_names import recorded_classes
-from .dataflow import graphs_within
+from .dataflow import walk_graphs
 
 MAX_BYTES = 2**31 - 1  # protobuf's limit on one message
 
@@ -72,7 +72,7 @@ def _load_tensor(tensor: onnx.TensorProto, file: Path, path: Path) -> None:
 
 def _tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
     tensors: list[onnx.TensorProto] = []
-    for graph in graphs_within(model.graph):
+    for graph in walk_graphs(model.graph):
         tensors += graph.initializer
         tensors += (attribute.t for node in graph.node for attribute in node.attribute)
     return tensors

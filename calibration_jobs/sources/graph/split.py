@@ -10,16 +10,14 @@ from onnx import TensorProto, helper
 from ....models.base.backbone import FEATURES, STAGES, LastLayer
 from ....models.base.errors import ModelError
 from ....models.engines.one_by_one import quantises_dynamically
-from .batch_axis import freed_reshapes
-from .batch_mates import depends_on_batch_mates
-from .dataflow import Additions, Dataflow
-from .head import Head, find_head, heads_behind_outputs, last_of
+from .dataflow import Dataflow, NodeBuilder
+from .head import Head, final_heads, find_head, output_heads
 from .inputs import check_fits, input_adapter, input_layout, pixels_input
 from .linear import takes_columns
-from .probe import Probe, run_probe
+from .normalise import normalised_copy
 from .stages import find_stages, possible_taps, stage_nodes
-from .tidy import tidied
-from .verify import check_answers, check_backbone, tolerance_for
+from .trial_run import TrialRun, run_trial
+from .verify import check_answers, check_backbone, depends_on_batch, tolerance_for
 
 _ONE_A_CALL = (
     "The images of a batch would change each other's answers, as with dynamic quantisation. "
@@ -47,20 +45,20 @@ def split_model(model: onnx.ModelProto, shape: tuple[int, int, int]) -> SplitMod
     """
     layout = input_layout(model)
     check_fits(layout, shape)
-    flow = Dataflow(tidied(model))
+    flow = Dataflow(normalised_copy(model))
     head = find_head(flow)
     taps = possible_taps(flow, head.features)
     measured = [head.features, *(tap.tensor for tap in taps)]
     values = [head.logits, head.output]
-    take_probe = partial(run_probe, flow, layout, shape, values=values, shapes=measured)
-    probe = take_probe()
-    check_answers(head, probe)
+    trial_run = partial(run_trial, flow, layout, shape, values=values, shapes=measured)
+    trial = trial_run()
+    check_answers(head, trial)
 
-    stages = find_stages(taps, probe.shapes)
-    stage_shapes = [tap.shape(probe.shapes) for tap in stages]
+    stages = find_stages(taps, trial.shapes)
+    stage_shapes = [tap.shape(trial.shapes) for tap in stages]
     widths = {FEATURES: head.last_layer.weight.shape[1]}
     nodes = input_adapter(flow.model, layout)
-    nodes += _feature_nodes(flow, head, rank=len(probe.shapes[head.features]))
+    nodes += _feature_nodes(flow, head, rank=len(trial.shapes[head.features]))
     if stages:
         widths[STAGES] = sum(channels for channels, _, _ in stage_shapes[:-1]) + 1
         nodes += stage_nodes(stages)
@@ -72,23 +70,23 @@ def split_model(model: onnx.ModelProto, shape: tuple[int, int, int]) -> SplitMod
         ]
         return flow.extract([pixels_input(batch, shape)], outputs, [*nodes, *replacements])
 
-    def verified(graph: bytes, against: Probe) -> bytes:
+    def verified(graph: bytes, against: TrialRun) -> bytes:
         check_backbone(graph, head, against, tolerance_for(flow))
         return graph
 
-    was_traced_fixed = layout.batch is not None or probe.batch == 1
-    freed = freed_reshapes(flow, head.features, probe.batch) if was_traced_fixed else []
+    was_traced_fixed = layout.batch is not None or trial.batch == 1
+    freed = _dynamic_batch_reshapes(flow, head.features, trial.batch) if was_traced_fixed else []
     graph = backbone(None, freed)
     if not (mixes := quantises_dynamically(graph)):
         try:
-            verified(graph, probe)
+            verified(graph, trial)
         except ModelError:
             # The batch size is written in too deeply; the engine feeds such a graph in pieces.
-            graph = verified(backbone(probe.batch, []), probe)
-        mixes = depends_on_batch_mates(graph, probe.pixels)
+            graph = verified(backbone(trial.batch, []), trial)
+        mixes = depends_on_batch(graph, trial.pixels)
     if mixes:
         try:
-            graph = verified(backbone(1, freed if probe.batch > 1 else []), take_probe(alone=True))
+            graph = verified(backbone(1, freed if trial.batch > 1 else []), trial_run(alone=True))
         except ModelError as error:
             if (layout.batch or 1) == 1:
                 raise
@@ -101,14 +99,14 @@ def split_model(model: onnx.ModelProto, shape: tuple[int, int, int]) -> SplitMod
 
 def classifier_outputs(model: onnx.ModelProto) -> tuple[list[str], list[str]]:
     """The outputs that a linear layer makes, and those of them that feed no further layer."""
-    flow = Dataflow(tidied(model))
-    heads, _ = heads_behind_outputs(flow)
-    return [head.output for head in heads], [head.output for head in last_of(flow, heads)]
+    flow = Dataflow(normalised_copy(model))
+    heads, _ = output_heads(flow)
+    return [head.output for head in heads], [head.output for head in final_heads(flow, heads)]
 
 
 def _feature_nodes(flow: Dataflow, head: Head, rank: int) -> list[onnx.NodeProto]:
     """Nodes from the last layer's input to FEATURES."""
-    new = Additions("features")
+    new = NodeBuilder("features")
     features = new.add("Cast", head.features, to=TensorProto.FLOAT)
     if head.linear.op_type == "Conv":
         features = new.add("GlobalAveragePool", features)
@@ -116,4 +114,22 @@ def _feature_nodes(flow: Dataflow, head: Head, rank: int) -> list[onnx.NodeProto
         features = new.add("Transpose", features, perm=[1, 0])
     target = new.constant([-1, head.last_layer.weight.shape[1]], np.int64)
     new.add("Reshape", features, target, output=FEATURES)
+    return new.nodes
+
+
+def _dynamic_batch_reshapes(flow: Dataflow, features: str, batch: int) -> list[onnx.NodeProto]:
+    """Replacements that let the first axis follow the input.
+
+    That the first axis is the batch is a guess, which the caller has to verify.
+    """
+    new = NodeBuilder("batch")
+    for node in flow.varying_nodes(features):
+        if node.op_type != "Reshape" or not flow.is_constant(node.input[1]):
+            continue
+        first, *rest = flow.constant(node.input[1]).tolist() or [0]
+        if first <= 0 or first % batch:
+            continue
+        # Only one axis may be inferred (-1); 0 copies the size from the input.
+        target = new.constant([0 if -1 in rest else -1, *rest], np.int64)
+        new.add("Reshape", node.input[0], target, output=node.output[0])
     return new.nodes

@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto
 
 from ....models.base.backbone import STAGES
-from .dataflow import Additions, Dataflow, attribute
+from .dataflow import Dataflow, NodeBuilder, attribute
 
 # ONNX defines these on NCHW only, so they reveal where the channels are.
 _CONVOLUTIONS = ("Conv", "FusedConv", "ConvInteger", "QLinearConv")
@@ -40,13 +40,13 @@ def possible_taps(flow: Dataflow, features: str) -> list[Tap]:
             readers[name] -= 1
         unread = {name for name in (*unread, *node.output) if readers[name]}
         name = node.output[0]
-        if unread == {name} and name in orders and not _restates(flow, node):
+        if unread == {name} and name in orders and not _is_padded_or_quantised(flow, node):
             pooled = "Pool" in node.op_type or "Reduce" in node.op_type
             taps.append(Tap(name, orders[name], pooled))
     return taps
 
 
-def _restates(flow: Dataflow, node: onnx.NodeProto) -> bool:
+def _is_padded_or_quantised(flow: Dataflow, node: onnx.NodeProto) -> bool:
     """Whether a node gives only a padded or quantised form of an earlier tensor."""
     while node.op_type in ("Transpose", "Identity", "Cast") and node.input[0] in flow.producer:
         node = flow.producer[node.input[0]]
@@ -84,7 +84,7 @@ def find_stages(taps: list[Tap], shapes: dict[str, tuple[int, ...]]) -> list[Tap
 
 def stage_nodes(stages: list[Tap]) -> list[onnx.NodeProto]:
     """Nodes from the tapped tensors to STAGES."""
-    new = Additions("stages")
+    new = NodeBuilder("stages")
     statistics = []
     for tap in stages:
         maps = new.add("Cast", tap.tensor, to=TensorProto.FLOAT)
@@ -95,12 +95,12 @@ def stage_nodes(stages: list[Tap]) -> list[onnx.NodeProto]:
     return new.nodes
 
 
-def _pool(new: Additions, maps: str) -> str:
+def _pool(new: NodeBuilder, maps: str) -> str:
     # Unlike ReduceMean, this runs in ONNX Runtime's blocked layout, with no copy of the maps.
     return new.add("Flatten", new.add("GlobalAveragePool", maps))
 
 
-def _peak(new: Additions, maps: str) -> str:
+def _peak(new: NodeBuilder, maps: str) -> str:
     """The features already hold the final stage's means, so it gives only this one number."""
     # Clipped, so that the torch engine may read the maps on either side of a closing ReLU.
     highest = new.add("Relu", new.add("Flatten", new.add("GlobalMaxPool", maps)))

@@ -1,4 +1,4 @@
-"""Check that a backbone and its last layer give the source's answers."""
+"""Check that a backbone and its last layer give the source's answers, in any batch."""
 
 import numpy as np
 from onnx import TensorProto
@@ -10,9 +10,11 @@ from ....models.engines import available_cpus
 from ....models.engines.onnx_runtime import OnnxRuntimeEngine
 from .dataflow import Dataflow, attribute
 from .head import Head
-from .probe import Probe
+from .trial_run import TrialRun
 
 _EXPORT_IN_EVAL_MODE = "Export the model in evaluation mode, so that it ends at its logits."
+# The batch's size and the image's place in it stay the same, and so does all rounding.
+_TOLERANCE = 1e-6
 
 
 def tolerance_for(flow: Dataflow) -> float:
@@ -26,9 +28,9 @@ def tolerance_for(flow: Dataflow) -> float:
     return 2e-2 if is_coarse else 2e-4
 
 
-def check_answers(head: Head, probe: Probe) -> None:
+def check_answers(head: Head, trial: TrialRun) -> None:
     """Stop unless the source gives one finite row of class scores an image."""
-    logits, output = probe.values[head.logits], probe.values[head.output]
+    logits, output = trial.values[head.logits], trial.values[head.output]
     count = len(head.last_layer.weight)
     if logits.shape[1] != count:
         raise ModelError(
@@ -57,14 +59,14 @@ def _probabilities(closing: str | None, logits: np.ndarray) -> np.ndarray:
     return special.expit(logits) if closing == "Sigmoid" else special.softmax(logits, axis=1)
 
 
-def check_backbone(graph: bytes, head: Head, probe: Probe, tolerance: float) -> None:
+def check_backbone(graph: bytes, head: Head, trial: TrialRun, tolerance: float) -> None:
     """Compare before the closing op, where a saturated softmax cannot hide a difference."""
     engine = OnnxRuntimeEngine(
-        Backbone(graph), device="cpu", threads=available_cpus(), piece_pixels=probe.pixels.size
+        Backbone(graph), device="cpu", threads=available_cpus(), piece_pixels=trial.pixels.size
     )
     try:
         # In other batches than the source's, to expose a graph that mixes its images.
-        parts = [engine.run(pixels) for pixels in (probe.pixels[:1], probe.pixels[1:4])]
+        parts = [engine.run(pixels) for pixels in (trial.pixels[:1], trial.pixels[1:4])]
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise ModelError(
             f"The model does not run without its last layer: {error}. {_EXPORT_IN_EVAL_MODE}"
@@ -75,7 +77,7 @@ def check_backbone(graph: bytes, head: Head, probe: Probe, tolerance: float) -> 
             "the pooling before that layer."
         )
     features = np.concatenate([part.features for part in parts]).astype(np.float64)
-    expected = probe.values[head.logits][:4].astype(np.float64)
+    expected = trial.values[head.logits][:4].astype(np.float64)
     difference = np.abs(head.last_layer.logits(features) - expected).max()
     # The terms of a sum set its rounding error, even where they cancel.
     terms = np.sqrt(features**2 @ head.last_layer.weight.T.astype(np.float64) ** 2)
@@ -85,3 +87,26 @@ def check_backbone(graph: bytes, head: Head, probe: Probe, tolerance: float) -> 
             f"by up to {difference:.3g}. The model may be random, mix the images of a batch, or "
             f"rearrange its logits. {_EXPORT_IN_EVAL_MODE}"
         )
+
+
+def depends_on_batch(graph: bytes, images: np.ndarray) -> bool:
+    """`images` are two or more, from 0 to 1."""
+    image, other = images[:2]
+    engine = OnnxRuntimeEngine(
+        Backbone(graph), device="cpu", threads=available_cpus(), piece_pixels=images.size
+    )
+
+    def answer_between(mate: np.ndarray) -> np.ndarray:
+        return np.hstack(engine.run(np.stack([mate, image, mate])))[1]
+
+    among_its_like = answer_between(image)
+    limit = _TOLERANCE * np.abs(among_its_like).max()
+
+    def is_changed_by(mate: np.ndarray) -> bool:
+        try:
+            return not np.allclose(answer_between(mate), among_its_like, rtol=0, atol=limit)
+        except Exception:  # A graph that looks pixels up in a table takes none out of range.
+            return False
+
+    # One mate of the usual range, and one beyond it at both ends, as after any normalisation.
+    return is_changed_by(other) or is_changed_by(255 * (other - other.mean()))

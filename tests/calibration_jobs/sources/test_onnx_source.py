@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from laplace_serve.calibration_jobs.sources import load_network
-from laplace_serve.calibration_jobs.sources.settings import settle_preprocessing
+from laplace_serve.calibration_jobs.sources.preprocessing import resolve_preprocessing
 from laplace_serve.models.base.errors import ModelError, SettingsError
 from laplace_serve.models.engines import open_engine
 
@@ -102,7 +102,7 @@ def test_preprocessing_is_never_guessed(write_model, shape, settings, message):
 )
 def test_the_users_settings_overrule_the_sources(given, expected):
     declared = {"size": 224, "resize": "crop", "resize_to": 256, "mean": 0.5, "std": 0.25}
-    settled, _ = settle_preprocessing("net", declared=declared, given=given, channels=3)
+    settled, _ = resolve_preprocessing("net", declared=declared, given=given, channels=3)
     assert (settled.size, settled.resize, settled.resize_to) == expected
     assert settled.std == (0.25,)
 

@@ -189,7 +189,7 @@ def test_tensors_may_have_the_names_that_the_split_gives_its_own(
         "c1": "source/pixels",
         "early": "laplace_serve/features/0",
         "c2": "source/laplace_serve/features/0",
-        "maps": "laplace_serve/probe/0",
+        "maps": "laplace_serve/trial/0",
         "w5": "laplace_serve/stages/0",
     }
     model = build()

@@ -1,4 +1,4 @@
-"""Settling the preprocessing from what a source declares and what the user gives."""
+"""Combine the preprocessing that a source declares with the settings that the user gives."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ HOW_TO_NORMALISE = (
 )
 
 
-def settle_preprocessing(
+def resolve_preprocessing(
     title: str, *, declared: dict[str, Any], given: dict[str, Any], channels: int | None
 ) -> tuple[Preprocessing, list[str]]:
     """Lay `given` over `declared`, for a network that takes `channels`.
@@ -21,7 +21,7 @@ def settle_preprocessing(
     """
     if channels not in (None, 1, 3):
         raise ModelError(f"{title} takes {channels} channels. Only grey and colour images work.")
-    declared = _still_applying(declared, given)
+    declared = _without_overridden_resize(declared, given)
     if channels == 1:
         declared.setdefault("channels", "gray")
     settings = declared | given
@@ -35,7 +35,7 @@ def settle_preprocessing(
     return preprocessing, _origins(title, declared, given, preprocessing)
 
 
-def _still_applying(declared: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def _without_overridden_resize(declared: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """The declared settings, less a resize rule that belongs to another size or rule."""
     stale: set[str] = set()
     if "size" in given:

@@ -15,7 +15,7 @@ from ...models.base.errors import DataError, ImageError, ImageTooLargeError
 from ...models.io.archive_entries import UNPACKED, ArchiveError, Entry, Limits, Place
 from ...models.io.archives import is_image, read_at, read_entries, read_image
 from .dataset import Dataset, Item
-from .folders import folder_dataset, is_clutter
+from .folders import folder_dataset, is_system_file
 
 # The defaults of batch jobs.
 _LIMITS = Limits(entries=1_000_000, unpacked_bytes=32 << 30)
@@ -83,7 +83,7 @@ class ArchiveDataset(Dataset):
         for entry in read_entries(self._file, _LIMITS):
             if is_image(entry):
                 records[entry.name] = self._record(entry)  # The last of a name wins, as on disk.
-            elif not entry.is_folder and not is_clutter(entry.name):
+            elif not entry.is_folder and not is_system_file(entry.name):
                 ignored.append(entry.name)
         return records, ignored
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.calibration_jobs.data.texts import Packed
+from laplace_serve.calibration_jobs.data.lazy_strings import PackedStrings
 
 
 def test_packed_texts_read_like_the_list_that_they_came_from():
-    given, packed = ["a", "", "żółw/猫.png", "caf\udce9.jpg"], Packed()
+    given, packed = ["a", "", "żółw/猫.png", "caf\udce9.jpg"], PackedStrings()
     for text in given:
         packed.append(text)
     texts = packed.texts()

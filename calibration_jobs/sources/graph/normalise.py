@@ -5,7 +5,7 @@ from onnx import inliner, version_converter
 
 from ....models.base.backbone import FEATURES, INPUT, STAGES
 from ....models.base.errors import ModelError
-from .dataflow import OWN_PREFIX, graphs_within, opset_of
+from .dataflow import OWN_PREFIX, opset_of, walk_graphs
 from .inputs import image_input
 
 _OLDEST_OPSET = 7  # that ONNX Runtime runs
@@ -13,7 +13,7 @@ _OLDEST_IR_VERSION = 4  # before it, every initializer had to be an input
 _MOVED = "source/"
 
 
-def tidied(source: onnx.ModelProto) -> onnx.ModelProto:
+def normalised_copy(source: onnx.ModelProto) -> onnx.ModelProto:
     """A copy with one input, no local functions, and none of the backbone's tensor names."""
     model = onnx.ModelProto()
     model.CopyFrom(_upgraded(source))
@@ -22,17 +22,17 @@ def tidied(source: onnx.ModelProto) -> onnx.ModelProto:
     model.ir_version = max(model.ir_version, _OLDEST_IR_VERSION)
     del model.graph.input[:]
     model.graph.input.append(image_input(source))
-    for graph in graphs_within(model.graph):
+    for graph in walk_graphs(model.graph):
         # Recorded shapes repeat the batch size of the export.
         del graph.value_info[:]
         sparse = (tensor.values for tensor in graph.sparse_initializer)
         for value in (*graph.input, *graph.output, *graph.initializer, *sparse):
             value.name = _unreserved(value.name)
-            _drop_notes(value)
+            _clear_metadata(value)
         for node in graph.node:
             node.input[:] = map(_unreserved, list(node.input))
             node.output[:] = map(_unreserved, list(node.output))
-            _drop_notes(node)
+            _clear_metadata(node)
     return model
 
 
@@ -54,7 +54,7 @@ def _unreserved(name: str) -> str:
     return _MOVED + name if is_taken else name
 
 
-def _drop_notes(part: onnx.NodeProto | onnx.ValueInfoProto | onnx.TensorProto) -> None:
+def _clear_metadata(part: onnx.NodeProto | onnx.ValueInfoProto | onnx.TensorProto) -> None:
     # They hold stack traces, whose paths would leak into a bundle and change its hash.
     part.ClearField("doc_string")
     part.ClearField("metadata_props")

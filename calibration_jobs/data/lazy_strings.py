@@ -1,4 +1,4 @@
-"""Lists of a million names that cost little more than their letters."""
+"""Sequences of strings that hold a million file names in little memory."""
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 
 @dataclass(frozen=True, eq=False)
-class Texts(Sequence[str]):
+class LazyStrings(Sequence[str]):
     """Each text is made when it is asked for."""
 
     length: int
@@ -24,11 +24,11 @@ class Texts(Sequence[str]):
         return list(map(self.text_at, at)) if isinstance(at, range) else self.text_at(at)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Texts | list) and list(self) == list(other)
+        return isinstance(other, LazyStrings | list) and list(self) == list(other)
 
 
-class Packed:
-    """Texts that lie end to end in one block of bytes."""
+class PackedStrings:
+    """LazyStrings that lie end to end in one block of bytes."""
 
     def __init__(self) -> None:
         self._bytes, self._ends = bytearray(), array("Q", [0])
@@ -37,8 +37,8 @@ class Packed:
         self._bytes += text.encode("utf-8", "surrogatepass")
         self._ends.append(len(self._bytes))
 
-    def texts(self) -> Texts:
-        return Texts(len(self._ends) - 1, self._text_at)
+    def texts(self) -> LazyStrings:
+        return LazyStrings(len(self._ends) - 1, self._text_at)
 
     def _text_at(self, at: int) -> str:
         return self._bytes[self._ends[at] : self._ends[at + 1]].decode("utf-8", "surrogatepass")

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from laplace_serve.calibration_jobs.data import archived, open_dataset
+from laplace_serve.calibration_jobs.data import archives, open_dataset
 from laplace_serve.models.base.errors import DataError, ImageError
 from laplace_serve.models.io.archive_entries import Limits
 from support.archives import tar_of, zip_of
@@ -79,9 +79,9 @@ def test_limits_and_ray_ask_for_a_folder(archive, monkeypatch):
         archive(FILES, stores=True)
     with pytest.raises(DataError, match="holds no images"):
         archive(OTHERS)
-    monkeypatch.setattr(archived, "_LARGEST_IMAGE_BYTES", 5)
+    monkeypatch.setattr(archives, "_LARGEST_IMAGE_BYTES", 5)
     assert "too large" in str(archive(FILES).item(1))
-    monkeypatch.setattr(archived, "_LIMITS", Limits(2, 2**20))
+    monkeypatch.setattr(archives, "_LIMITS", Limits(2, 2**20))
     with pytest.raises(DataError, match=r"limit of 2 entries\. Unpack it"):
         archive(FILES)
 

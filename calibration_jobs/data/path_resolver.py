@@ -10,13 +10,13 @@ from .files import file_status
 _WINDOWS_ROOT = re.compile(r"[A-Za-z]:/|//")
 
 
-class Finder(Protocol):
+class PathResolver(Protocol):
     def literal(self, written: str) -> str: ...
 
     def find(self, written: str) -> str | None: ...
 
 
-class FileFinder:
+class LocalPathResolver:
     """Turns the paths in a table into paths on this machine."""
 
     def __init__(self, folder: Path) -> None:

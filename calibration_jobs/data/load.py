@@ -1,16 +1,15 @@
-"""Telling the forms of DATA apart."""
+"""Open DATA with the reader for its format."""
 
 from pathlib import Path
 
 from ...models.base.errors import DataError
-from .archived import ArchiveDataset
+from .archives import ArchiveDataset
 from .dataset import Dataset
 from .files import FileDataset, has_image_suffix, printable, starts_like_image
 from .folders import open_folder
-from .listings import open_listing
+from .image_tables import open_listing
 from .npz import NpzDataset
-from .stored import open_stored
-from .stores import is_in_store, store_url
+from .object_store import is_in_store, open_object_store, store_url
 
 _FORMS = "a folder of images, an image, a CSV file, an .npz file, or a zip or tar archive"
 _ARCHIVE_SUFFIXES = {
@@ -48,7 +47,7 @@ def open_dataset(path: str | Path, *, stores: bool = False) -> Dataset:
                 f"{url} is in an object store, which only `fit` and `score` read, with --ray. "
                 "Give that option, or copy the data to this machine."
             )
-        return open_stored(url)
+        return open_object_store(url)
     path = Path(path).expanduser()
     try:
         path.stat()

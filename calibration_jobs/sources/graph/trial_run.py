@@ -1,4 +1,4 @@
-"""Run the uncut model on made-up images, to learn its shapes and its answers."""
+"""Run the whole model on sample images, to learn its tensor shapes and its outputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,21 +10,21 @@ from ....models.base.backbone import INPUT
 from ....models.base.errors import ModelError
 from ....models.engines import available_cpus
 from ....models.engines.onnx_runtime import open_session
-from .dataflow import Additions, Dataflow
+from .dataflow import Dataflow, NodeBuilder
 from .inputs import InputLayout, input_adapter, pixels_input
 
 _IMAGE_COUNT = 4
 
 
 @dataclass(frozen=True)
-class Probe:
+class TrialRun:
     batch: int  # images a run, at which `shapes` were seen
     pixels: np.ndarray
     values: dict[str, np.ndarray]  # one flat row an image
     shapes: dict[str, tuple[int, ...]]
 
 
-def run_probe(
+def run_trial(
     flow: Dataflow,
     layout: InputLayout,
     shape: tuple[int, int, int],
@@ -32,12 +32,12 @@ def run_probe(
     values: Sequence[str],
     shapes: Sequence[str],
     alone: bool = False,
-) -> Probe:
+) -> TrialRun:
     """Shapes are measured, as inference loses them at the first computed Pad or Reshape.
 
     With `alone`, each batch is filled with copies of one image.
     """
-    new = Additions("probe")
+    new = NodeBuilder("trial")
     names = [new.add("Identity", name) for name in values]
     names += [new.add("Shape", name) for name in shapes]
     graph = flow.extract(
@@ -66,7 +66,7 @@ def run_probe(
             continue
         sizes = [tuple(np.asarray(size).tolist()) for size in runs[0][len(values) :]]
         rows = {name: each[::copies] for name, each in rows.items()}
-        return Probe(batch, pixels, rows, dict(zip(shapes, sizes, strict=True)))
+        return TrialRun(batch, pixels, rows, dict(zip(shapes, sizes, strict=True)))
     raise ModelError(
         f"The model does not run on images of {'×'.join(map(str, shape))} (channels × height × "
         f"width). Set --size or --preprocess to what it was trained on. The cause: {failure}"

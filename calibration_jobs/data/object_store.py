@@ -1,0 +1,192 @@
+"""A folder of images or a CSV file in S3 or Google Cloud Storage, read through pyarrow."""
+
+import os
+import posixpath
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import cache
+from typing import Any
+
+from ...models.base.errors import DataError, ImageError, ImageTooLargeError, SettingsError
+from ...models.base.extras import require
+from .dataset import Item
+from .files import FileDataset, has_image_suffix
+from .folders import folder_dataset, is_system_file
+from .image_tables import ImageTable, listed_dataset
+from .tables import text_of
+
+_LARGEST_BYTES = 1 << 30
+# A request takes far longer than an image does in the network.
+_READS_AT_ONCE = 16
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+# Where the store is. Workers are told these; their credentials are their own.
+PLACE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION")
+# pathlib turns s3:// into s3:/.
+_SCHEME = re.compile(r"(s3|gs):/+")
+_ATTEMPTS = 5
+
+
+class ObjectStoreDataset(FileDataset):
+    """Its `files` are URLs."""
+
+    def items(self, start: int = 0) -> Iterator[Item]:
+        return self.items_at(range(start, len(self)))
+
+    def items_at(self, indices: Sequence[int]) -> Iterator[Item]:
+        with ThreadPoolExecutor(_READS_AT_ONCE, "fetch") as pool:
+            ahead: deque[Future[Item]] = deque()
+            for index in indices:
+                ahead.append(pool.submit(self.item, index))
+                if len(ahead) > _READS_AT_ONCE:
+                    yield ahead.popleft().result()
+            yield from (read.result() for read in ahead)
+
+    def item(self, index: int) -> Item:
+        url = self.files[index]
+        content = read_file(url, _LARGEST_BYTES)
+        if content is None:
+            return ImageError(f"There is no file at {url}. Restore it or mend the path.")
+        if isinstance(content, int):
+            return ImageTooLargeError(
+                f"This file of {content >> 20} MB is too large. Reduce the image."
+            )
+        return content
+
+
+def open_object_store(url: str) -> ObjectStoreDataset:
+    if not is_file(url):
+        found = _open_folder(url)
+    elif has_image_suffix(url):
+        found = FileDataset(url, [posixpath.basename(url)], [url])
+    elif url.lower().endswith(_TABLE_SUFFIXES):
+        found = _open_table(url)
+    else:
+        raise DataError(
+            f"{url}: an object store may hold a folder of images or a CSV file that lists them. "
+            "Copy an .npz file to a disk that the workers share, and unpack an archive."
+        )
+    return ObjectStoreDataset(*(getattr(found, field.name) for field in fields(found)))
+
+
+def _open_folder(url: str) -> FileDataset:
+    listed = sorted(list_files(url, recursive=True))
+    if not listed:
+        raise DataError(f"There is nothing at {url}. Check the bucket and the folder's name.")
+    kept = [name for name in listed if not is_system_file(name)]
+    names = [name for name in kept if has_image_suffix(name)]
+    ignored = [name for name in kept if not has_image_suffix(name)]
+    return folder_dataset(url, names, [f"{url}/{name}" for name in names], ignored)
+
+
+def _open_table(url: str) -> FileDataset:
+    content = read_file(url, _LARGEST_BYTES)
+    if not isinstance(content, bytes):
+        raise DataError(f"{url} is larger than 1 GB. Split it into several files.")
+    finder = _StorePathResolver(posixpath.dirname(url))
+    return listed_dataset(ImageTable(url, text_of(content, url), finder))
+
+
+class _StorePathResolver:
+    """Finds a table's files with a request for each folder, where one a file would take hours."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._listing = cache(lambda url: frozenset(list_files(url, recursive=False)))
+
+    def literal(self, written: str) -> str:
+        if is_in_store(written):
+            return store_url(written)
+        scheme, _, bucket, *folders = self._folder.split("/")
+        key = posixpath.normpath(posixpath.join("/", *folders, written.replace("\\", "/")))
+        return f"{scheme}//{bucket}/{key.lstrip('/')}"
+
+    def find(self, written: str) -> str | None:
+        url = self.literal(written)
+        folder, name = posixpath.split(url)
+        return url if "//" in folder and name in self._listing(folder) else None
+
+
+def is_in_store(path: str | os.PathLike[str]) -> bool:
+    return _SCHEME.match(os.fspath(path)) is not None
+
+
+def store_url(path: str | os.PathLike[str]) -> str:
+    url = _SCHEME.sub(r"\1://", os.fspath(path), count=1)
+    bucket = url.split("/")[2]
+    if not re.fullmatch(r"(anonymous@)?[\w.-]+", bucket):
+        # The path is not repeated, since it may hold a password.
+        raise DataError(
+            "Write a path in an object store as s3://BUCKET/FOLDER or gs://BUCKET/FOLDER, and "
+            "give credentials and the endpoint in the environment."
+        )
+    return url.rstrip("/")
+
+
+def check_local(path: str | os.PathLike[str], option: str) -> None:
+    if is_in_store(path):
+        raise SettingsError(
+            f"{option} must be a path on this machine: only images are read from an object "
+            "store. Copy it with the store's own tool."
+        )
+
+
+def is_file(url: str) -> bool:
+    with _opened(url) as (store, key):
+        return store.get_file_info(key).is_file
+
+
+def list_files(url: str, *, recursive: bool) -> list[str]:
+    """Their names below the folder `url`. There are none if there is no such folder."""
+    with _opened(url) as (store, key):
+        wanted = _file_systems().FileSelector(key, allow_not_found=True, recursive=recursive)
+        return [info.path[len(key) + 1 :] for info in store.get_file_info(wanted) if info.is_file]
+
+
+def read_file(url: str, most: int) -> bytes | int | None:
+    """The content; or the size, if that is over `most`; or None if there is no such file."""
+    with _opened(url) as (store, key):
+        try:
+            with store.open_input_file(key) as file:
+                return file.size() if file.size() > most else file.read()
+        except (FileNotFoundError, IsADirectoryError):
+            return None
+
+
+@contextmanager
+def _opened(url: str) -> Iterator[tuple[Any, str]]:
+    """A store that fails ends the job: skipping its images would hide an outage."""
+    scheme, _, place, *rest = url.split("/", 3)
+    try:
+        yield _store(scheme, place), "/".join([place.removeprefix("anonymous@"), *rest])
+    except (OSError, ValueError) as error:
+        raise DataError(
+            f"Cannot read {url}: {error}. Check the bucket, the endpoint, and the credentials on "
+            "this machine and on every worker."
+        ) from None
+
+
+@cache
+def _store(scheme: str, place: str) -> Any:
+    systems = _file_systems()
+    anonymous = place.startswith("anonymous@")
+    if scheme == "gs:":
+        return systems.GcsFileSystem(anonymous=anonymous)
+    endpoint, *regions = map(os.environ.get, PLACE_VARIABLES)
+    if endpoint:
+        region = regions[0] or regions[1] or "us-east-1"
+    else:
+        region = systems.resolve_s3_region(place.removeprefix("anonymous@"))
+    return systems.S3FileSystem(
+        anonymous=anonymous,
+        endpoint_override=endpoint or None,
+        region=region,
+        retry_strategy=systems.AwsStandardS3RetryStrategy(_ATTEMPTS),
+    )
+
+
+def _file_systems() -> Any:
+    return require("pyarrow.fs", extra="ray", purpose="Reading from an object store")
