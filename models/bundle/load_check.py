@@ -14,7 +14,7 @@ from ..base.arrays import Activations, Floats
 from ..base.errors import BundleError, DeviceError
 from ..engines import Engine, warmed_sizes
 
-# docs/gpu.md has the measurements behind this.
+# docs/bundle.md has the measurements behind this.
 TOLERANCE = 0.01
 
 _SIDE = 16

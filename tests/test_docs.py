@@ -1,0 +1,61 @@
+"""Every link between the pages, and every page that another file names, exists."""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+GENERATED = ("__pycache__", "build", "laplace-demo", "paper-runs")
+
+
+@cache
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.S | re.M)
+
+
+def anchors(page):
+    """Those that GitHub makes from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def resolves(link, origin):
+    path, _, anchor = link.partition("#")
+    target = origin.parent / path if path else origin
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+def repository_files():
+    for folder, children, names in os.walk(ROOT):
+        children[:] = [
+            name
+            for name in children
+            if name in (".ci", ".github")
+            or not (name.startswith(".") or name.endswith(".egg-info") or name in GENERATED)
+        ]
+        yield from (Path(folder, name) for name in names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page))
+    assert [link for link in links if not resolves(link, page)] == []
+    assert len(set(anchors(page))) == len(anchors(page)), "Two headings share an anchor."
+
+
+def test_pages_named_anywhere_in_the_repository_exist():
+    broken = [
+        (str(file.relative_to(ROOT)), link.decode())
+        for file in repository_files()
+        for link in re.findall(rb"\bdocs/[\w-]+\.md(?:#[\w-]+)?", file.read_bytes())
+        if not resolves(link.decode(), ROOT / "README.md")
+    ]
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
