@@ -1,4 +1,4 @@
-"""True labels for earlier predictions, and the live figures from them. See docs/feedback.md."""
+"""True labels for earlier predictions, and the live figures from them. See docs/monitoring.md."""
 
 from .routes import add_feedback_route
 

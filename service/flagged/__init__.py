@@ -1,4 +1,4 @@
-"""An optional store of the live images that were flagged. docs/feedback.md describes it."""
+"""An optional store of the live images that were flagged. docs/monitoring.md describes it."""
 
 from .records import TrueLabel
 from .routes import add_flagged_routes

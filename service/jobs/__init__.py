@@ -1,4 +1,4 @@
-"""Long batch scoring that outlives the process. docs/jobs.md describes it."""
+"""Long batch scoring that outlives the process. docs/http.md describes it."""
 
 from .routes import add_job_routes
 from .service import Jobs
