@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from laplace_serve.calibration_jobs.base.rows import Rows
-from laplace_serve.calibration_jobs.fit.head import calibrate, fit_statistics
+from laplace_serve.calibration_jobs.fit.calibration import calibrate
+from laplace_serve.calibration_jobs.fit.statistics import fit_statistics
 from laplace_serve.models.base.arrays import Activations
 from laplace_serve.models.base.backbone import LastLayer
 from laplace_serve.models.bundle.manifest import FitSettings

@@ -20,7 +20,7 @@ import numpy as np
 
 from laplace_serve.calibration_jobs.base.progress import log
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.calibration_jobs.fit.features import Extractor
+from laplace_serve.calibration_jobs.fit.features import FeatureExtractor
 from laplace_serve.calibration_jobs.sources import load_network
 from laplace_serve.models.base.arrays import Activations
 from laplace_serve.models.bundle.bundle import read_manifest
@@ -132,13 +132,13 @@ def cached_rows(bench: Bench, images: Path, count: int) -> list[str]:
     model = load_network(str(bench.network.folder / "whole.onnx"), preprocessing=rule.model_dump())
     engine = open_engine(model.backbone, device="cpu")
     rest = (hashlib.sha256(model.backbone.onnx).hexdigest(), rule, bench.scratch / "cache")
-    real = Extractor(engine, *rest).extract(open_dataset(images)).rows.load()
-    Extractor(engine, *rest).extract(open_dataset(bench.validation))
+    real = FeatureExtractor(engine, *rest).extract(open_dataset(images)).rows.load()
+    FeatureExtractor(engine, *rest).extract(open_dataset(bench.validation))
     peaks = []
     for rows in (count // 10, count):
         data = bench.scratch / f"{rows}.npz"
         np.savez(data, images=np.zeros((rows, 1, 1, 3), np.uint8))
-        Extractor(Replay(engine, real), *rest, Batching(decodes_ahead=False)).extract(
+        FeatureExtractor(Replay(engine, real), *rest, Batching(decodes_ahead=False)).extract(
             open_dataset(data)
         )
         run = bench.run("fit", data)

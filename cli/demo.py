@@ -54,6 +54,7 @@ def _print_examples(predictor: "Predictor", made: "Demo") -> None:
 
 
 def _print_streams(predictor: "Predictor", made: "Demo") -> None:
+    from ..calibration_jobs.base.metrics import estimate_accuracy
     from ..models.head.accuracy import describe
 
     rows, estimator = [], made.manifest.accuracy_estimator
@@ -62,8 +63,7 @@ def _print_streams(predictor: "Predictor", made: "Demo") -> None:
         flagged = [each["ood_reasons"][0] for each in results if each["ood"]]
         # A few flags are the false ones that were asked for, and have no common cause.
         reason = Counter(flagged).most_common(1)[0][0] if len(flagged) > len(results) / 2 else ""
-        squares = sum(each["confidence"] ** 2 for each in results)
-        estimate = estimator and estimator.estimate(len(results), squares)
+        estimate = estimate_accuracy(estimator, [each["confidence"] for each in results])
         accuracy = (made.labels == [each["class_index"] for each in results]).mean()
         share, guess = f"{len(flagged) / len(results):.0%}", describe(estimate) if estimate else "-"
         rows.append([name, share, reason, guess, f"{accuracy:.0%}"])

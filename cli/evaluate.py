@@ -16,6 +16,7 @@ def _gate(words: str) -> Any:
 
 
 def evaluate(
+    context: typer.Context,
     bundle: BundleArgument,
     data: Annotated[Path, typer.Option(help=f"Images that the fit did not use: {DATA_FORMS}.")],
     out: Annotated[Path, typer.Option(help="The folder for metrics.json and report.html.")],
@@ -43,24 +44,12 @@ def evaluate(
     """Measure a bundle on new data, and write metrics.json and an HTML report."""
     from ..calibration_jobs import evaluate as evaluate_bundle
 
-    metrics = evaluate_bundle(
-        bundle,
-        data,
-        out=out,
-        ood=_named_sets(ood or []),
-        baseline=baseline,
-        device=device,
-        engine=engine,
-        min_accuracy=min_accuracy,
-        max_ece=max_ece,
-        max_nll=max_nll,
-        max_brier=max_brier,
-        min_coverage=min_coverage,
-        max_error=max_error,
-        max_false_flag_rate=max_false_flag_rate,
-        min_auroc=min_auroc,
-        max_far_confidence=max_far_confidence,
-    )
+    # In the order of the signature, which the gates keep in the results.
+    arguments: dict[str, Any] = {
+        each.name: context.params[each.name] for each in context.command.params if each.name
+    }
+    arguments["ood"] = _named_sets(ood or [])
+    metrics = evaluate_bundle(**arguments)
     _print_figures(metrics)
     print(*metrics["summary"], sep="\n")
     for gate in metrics["gates"]:

@@ -12,7 +12,7 @@ from ..models.base.errors import SettingsError
 DATA_FORMS = (
     "class folders, a flat folder, a zip or tar of those, a CSV of path and label, or an .npz"
 )
-PREPROCESSING = "Preprocessing"
+PREPROCESSING, HARDWARE = "Preprocessing", "Where it runs"
 
 
 def in_panel(panel: str, text: str, default: str | bool = False) -> Any:
@@ -20,15 +20,16 @@ def in_panel(panel: str, text: str, default: str | bool = False) -> Any:
 
 
 BundleArgument = Annotated[Path, typer.Argument(help="A folder that `fit` wrote.")]
-Device = Annotated[str, typer.Option(help="auto, cpu or cuda[:N].")]
+Device = Annotated[str, in_panel(HARDWARE, "auto, cpu or cuda[:N].", True)]
 Ray = Annotated[
     str | None,
     typer.Option(
         metavar="ADDRESS",
         help="Run on the Ray cluster at HOST:PORT, or auto. Images may then be at s3:// or gs://.",
+        rich_help_panel=HARDWARE,
     ),
 ]
-Engine = Annotated[EngineName, typer.Option(help="What runs the network.")]
+Engine = Annotated[EngineName, in_panel(HARDWARE, "What runs the network.", True)]
 Size = Annotated[str | None, in_panel(PREPROCESSING, "N or HEIGHTxWIDTH; no crop.")]
 PerChannel = Annotated[str | None, in_panel(PREPROCESSING, "R,G,B, of pixels scaled to 0–1.")]
 Preprocess = Annotated[
@@ -36,7 +37,14 @@ Preprocess = Annotated[
 ]
 
 
-def parse_size(text: str | None) -> tuple[int, int] | None:
+def job_arguments(context: typer.Context) -> dict[str, Any]:
+    """A command's options have the names of its job's arguments. Three are given as text."""
+    given = context.params
+    parsed = {name: _parse_numbers(f"--{name}", given[name]) for name in ("mean", "std")}
+    return given | parsed | {"size": _parse_size(given["size"])}
+
+
+def _parse_size(text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
     match = re.fullmatch(r"(\d+)(?:\s*[x×,]\s*(\d+))?", text.strip().lower())
@@ -45,7 +53,7 @@ def parse_size(text: str | None) -> tuple[int, int] | None:
     return int(match[1]), int(match[2] or match[1])
 
 
-def parse_numbers(option: str, text: str | None) -> list[float] | None:
+def _parse_numbers(option: str, text: str | None) -> list[float] | None:
     if text is None:
         return None
     try:

@@ -5,6 +5,7 @@ import logging
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -32,6 +33,11 @@ def show_logs() -> None:
     # A name that the terminal's encoding lacks must not end a command whose work is done.
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def hide_ray_output(address: str | None) -> AbstractContextManager[object]:
+    """Ray prints a paragraph on each dead worker, and has no setting against it. Jobs only log."""
+    return nullcontext() if address is None else redirect_stdout(io.StringIO())
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -4,10 +4,12 @@ from typing import Annotated
 import typer
 
 from ..models.base.choices import Precision
-from .options import DATA_FORMS, BundleArgument, Device, Engine, Ray
+from .options import DATA_FORMS, HARDWARE, BundleArgument, Device, Engine, Ray, in_panel
+from .output import hide_ray_output
 
 
 def score(
+    context: typer.Context,
     bundle: BundleArgument,
     data: Annotated[Path, typer.Argument(help=f"One image, {DATA_FORMS}.")],
     out: Annotated[Path, typer.Option(help="A .jsonl, .csv or .parquet file.")],
@@ -17,24 +19,15 @@ def score(
     ] = None,
     device: Device = "auto",
     engine: Engine = "auto",
-    precision: Annotated[Precision, typer.Option(help="float16 is for a GPU.")] = "float32",
+    precision: Annotated[Precision, in_panel(HARDWARE, "float16 is for a GPU.", True)] = "float32",
     ray: Ray = None,
 ) -> None:
     """Score images into a file, one row each, in input order."""
     from ..calibration_jobs import score as score_data
     from ..models.head.accuracy import describe
 
-    summary = score_data(
-        bundle,
-        data,
-        out=out,
-        top_k=top_k,
-        false_flag_rate=false_flag_rate,
-        device=device,
-        engine=engine,
-        ray=ray,
-        precision=precision,
-    )
+    with hide_ray_output(ray):
+        summary = score_data(**context.params)
     print(
         f"Wrote {out}: {summary.scored} scored, {summary.flagged} of them flagged "
         f"({summary.flagged / summary.scored:.1%}), {summary.failed} unreadable."

@@ -5,13 +5,14 @@ import typer
 
 from ..models.base.choices import Augmentation, CoolingMode, Objective, Optimizer, Schedule
 from ..models.networks import ARCHITECTURES
-from .options import Device, PerChannel, Preprocess, Size, in_panel, parse_numbers, parse_size
+from .options import Device, PerChannel, Preprocess, Size, in_panel, job_arguments
 from .output import command_line
 
-_STEPS, _CALIBRATION = "Optimisation", "Calibration"
+_STEPS, _CALIBRATION = "Tuning: size and optimisation", "Research: calibration in training"
 
 
 def train(
+    context: typer.Context,
     arch: Annotated[
         str,
         typer.Option(
@@ -27,12 +28,7 @@ def train(
     epochs: Annotated[int, typer.Option(help="Passes over the training images, in all.")],
     out: Annotated[Path, typer.Option(help="The folder to write. The same command resumes it.")],
     weights: Annotated[Path | None, typer.Option(help="A checkpoint to start from.")] = None,
-    width: Annotated[
-        int | None, typer.Option(help="Units or filters in the first layer of mlp, lenet or vgg.")
-    ] = None,
     classes: Annotated[Path | None, typer.Option(help="Class names, in the order wanted.")] = None,
-    seed: Annotated[int, typer.Option(help="For the first weights and all that is random.")] = 0,
-    device: Device = "auto",
     restart: Annotated[
         bool, typer.Option("--restart", help="Replace a finished or different run in --out.")
     ] = False,
@@ -40,6 +36,13 @@ def train(
     mean: PerChannel = None,
     std: PerChannel = None,
     preprocess: Preprocess = None,
+    device: Device = "auto",
+    width: Annotated[
+        int | None, in_panel(_STEPS, "Units or filters in the first layer of mlp, lenet or vgg.")
+    ] = None,
+    seed: Annotated[
+        int, in_panel(_STEPS, "For the first weights and all that is random.", True)
+    ] = 0,
     optimizer: Annotated[
         Optimizer | None, in_panel(_STEPS, "SGD has a momentum of 0.9.", "adam")
     ] = None,
@@ -79,36 +82,9 @@ def train(
     """Train a network or fine-tune one, and write a folder that `fit` takes."""
     from ..calibration_jobs import train as train_network
 
-    history = train_network(
-        arch,
-        data,
-        val,
-        out=out,
-        epochs=epochs,
-        weights=weights,
-        width=width,
-        size=parse_size(size),
-        mean=parse_numbers("--mean", mean),
-        std=parse_numbers("--std", std),
-        preprocess=preprocess,
-        classes=classes,
-        device=device,
-        restart=restart,
-        seed=seed,
-        optimizer=optimizer,
-        learning_rate=learning_rate,
-        schedule=schedule,
-        warmup=warmup,
-        batch_size=batch_size,
-        weight_decay=weight_decay,
-        augment=augment,
-        cooling=cooling,
-        cooling_period=cooling_period,
-        objective=objective,
-    )
+    history = train_network(**job_arguments(context))
     last, bundle = history[-1], Path("bundles", out.resolve().name)
     print(f"\nValidation accuracy {last['val_accuracy']:.1%}, ECE {last['val_ece']:.3f}.")
     print(f"Wrote {out}; {out / 'history.svg'} shows how training went. Next:")
-    print(
-        f"\n  {command_line('fit', '--model', out, '--data', data, '--val', val, '--out', bundle)}"
-    )
+    command = command_line("fit", "--model", out, "--data", data, "--val", val, "--out", bundle)
+    print(f"\n  {command}")

@@ -9,7 +9,8 @@ from torch import nn
 
 from laplace_serve.calibration_jobs.base.progress import log
 from laplace_serve.calibration_jobs.base.rows import Rows
-from laplace_serve.calibration_jobs.fit.head import calibrate, fit_statistics
+from laplace_serve.calibration_jobs.fit.calibration import calibrate
+from laplace_serve.calibration_jobs.fit.statistics import fit_statistics
 from laplace_serve.calibration_jobs.training.classifier import Classifier
 from laplace_serve.calibration_jobs.training.examples import Examples, to_levels
 from laplace_serve.calibration_jobs.training.loop import Trainer, seeded
@@ -19,6 +20,7 @@ from laplace_serve.models.base.backbone import LastLayer
 from laplace_serve.models.bundle.manifest import FitSettings
 from laplace_serve.models.head.head import Scores
 from laplace_serve.models.head.links import PROBIT_FACTOR, softmax
+from laplace_serve.models.head.ood.conformal import is_flagged
 from laplace_serve.models.images.preprocessing import build_preprocessing
 from laplace_serve.models.networks import build_network
 
@@ -84,7 +86,7 @@ class Problem:
 
     def flag(self, name: str) -> Callable[[Floats], Floats]:
         rate = FitSettings().false_flag_rate
-        return lambda places: self.scorers[name](places).ood_p_value <= rate
+        return lambda places: is_flagged(self.scorers[name](places).ood_p_value, rate)
 
     def _trained(self, method: str) -> Classifier:
         log.info("Training for %s on %d classes", method, self._class_count)

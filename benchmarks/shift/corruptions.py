@@ -10,7 +10,7 @@ from imagecorruptions import corrupt
 from PIL import Image, ImageEnhance
 
 from laplace_serve.calibration_jobs.data.dataset import Dataset, Item
-from laplace_serve.calibration_jobs.fit.features import Extractor, Measured
+from laplace_serve.calibration_jobs.fit.features import FeatureExtractor, ImageFeatures
 from laplace_serve.calibration_jobs.fit.spoiled_copies import for_scaled_images
 from laplace_serve.models.images.preprocessing import Preprocessing
 
@@ -31,8 +31,8 @@ RIGHT_REASONS = {
 
 
 def corrupted(
-    extractor: Extractor, source: Dataset, count: int, kind: str, severity: int
-) -> Measured:
+    extractor: FeatureExtractor, source: Dataset, count: int, kind: str, severity: int
+) -> ImageFeatures:
     images = _Corrupted(source, extractor.preprocessing, count, kind, severity)
     return measure_set(for_scaled_images(extractor), images)
 

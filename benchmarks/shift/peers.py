@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from scipy.special import entr, softmax
 
-from laplace_serve.calibration_jobs.fit.features import Measured
+from laplace_serve.calibration_jobs.fit.features import ImageFeatures
 from laplace_serve.models.base.arrays import Bools, Floats, Ints
 
 from ..uncertainty.laplace_peer import PRIORS, library_probit, own_probit, uses_library
@@ -16,11 +16,11 @@ from ..uncertainty.workloads import Workload
 
 SOFTMAX, TEMPERATURE, LAPLACE = "softmax", "temperature scaling", "laplace-torch"
 
-Method = Callable[[Measured], Floats]  # to probabilities
+Method = Callable[[ImageFeatures], Floats]  # to probabilities
 
 
-def fit_peers(work: Workload, validation: Measured, labels: Ints) -> dict[str, Method]:
-    def scaled(factor: float, images: Measured) -> Floats:
+def fit_peers(work: Workload, validation: ImageFeatures, labels: Ints) -> dict[str, Method]:
+    def scaled(factor: float, images: ImageFeatures) -> Floats:
         return softmax(factor * work.layer.logits(images.features).astype(np.float64), axis=1)
 
     factor, _ = fit_temperature(work.layer.logits(validation.features), labels)

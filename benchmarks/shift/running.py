@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplace_serve.calibration_jobs.base.rows import Rows
-from laplace_serve.calibration_jobs.fit.features import Measured
-from laplace_serve.calibration_jobs.fit.head import calibrate, fit_statistics
+from laplace_serve.calibration_jobs.base.metrics import estimate_accuracy
+from laplace_serve.calibration_jobs.base.rows import Rows, concatenate
+from laplace_serve.calibration_jobs.fit.calibration import calibrate
+from laplace_serve.calibration_jobs.fit.features import ImageFeatures
+from laplace_serve.calibration_jobs.fit.statistics import fit_statistics
 from laplace_serve.models.base.arrays import Ints
 from laplace_serve.models.head.head import Head
-from laplace_serve.models.head.ood.reasons import named
+from laplace_serve.models.head.ood.conformal import is_flagged
+from laplace_serve.models.head.ood.reasons import reason_names
 
 from ..uncertainty.measures import Answers
 from ..uncertainty.workloads import SETTINGS, Workload, measure_inputs, score, take
@@ -101,7 +104,7 @@ def measure(work: Workload) -> Results:
     for name, images in sets.items():
         ours = Answers.of(methods[OURS](images), truth)
         accuracy[name] = float(np.mean(ours.predicted == truth))
-        estimate = fitted.estimator.estimate(len(truth), float(np.sum(ours.confidence**2)))
+        estimate = estimate_accuracy(fitted.estimator, ours.confidence)
         intervals.append((estimate["low"], accuracy[name], estimate["high"]))
         atc = atc_estimates(scaled, scaled.argmax(axis=1) == labels, methods[TEMPERATURE](images))
         for method, value in (atc | {OURS: estimate["value"]}).items():
@@ -131,18 +134,18 @@ def measure(work: Workload) -> Results:
     )
 
 
-def _test_images(work: Workload, scale: Scale, kind: str, severity: int) -> Measured:
+def _test_images(work: Workload, scale: Scale, kind: str, severity: int) -> ImageFeatures:
     return corrupted(work.extractor, work.pool_sets[1], scale.images, kind, severity)
 
 
-def _plain_head(work: Workload, validation: Measured, labels: Ints) -> Head:
+def _plain_head(work: Workload, validation: ImageFeatures, labels: Ints) -> Head:
     settings = SETTINGS.model_copy(update={"shift_aware": False, "max_error": MAX_ERROR})
     statistics = fit_statistics(work.layer, Rows.of(work.fit.activations), settings)
     return calibrate(statistics, Rows.of(validation.activations), labels, settings).head
 
 
 def _calibration(
-    method: Method, work: Workload, test: Ints, shifted: list[Measured], noise: Measured
+    method: Method, work: Workload, test: Ints, shifted: list[ImageFeatures], noise: ImageFeatures
 ) -> Calibration:
     labels = work.labels[test]
     clean = Answers.of(method(take(work.pool, test)), labels)
@@ -159,8 +162,8 @@ def _calibration(
     )
 
 
-def _decisions(head: Head, shifted: list[Measured], labels: Ints) -> Decisions:
-    scores, truth = score(head, Measured.joined(shifted)), np.tile(labels, len(shifted))
+def _decisions(head: Head, shifted: list[ImageFeatures], labels: Ints) -> Decisions:
+    scores, truth = score(head, concatenate(shifted)), np.tile(labels, len(shifted))
     wrong = (scores.class_index != truth)[scores.accepted]
     confident = scores.probabilities.max(axis=1) >= head.acceptance.threshold
     return Decisions(
@@ -174,8 +177,8 @@ def _decisions(head: Head, shifted: list[Measured], labels: Ints) -> Decisions:
 
 def _reasons(head: Head, work: Workload, scale: Scale, kind: str) -> Reasons:
     images = [_test_images(work, scale, kind, severity) for severity in scale.severities]
-    scores, right = score(head, Measured.joined(images)), RIGHT_REASONS[kind]
-    flagged = scores.ood_p_value <= SETTINGS.false_flag_rate
-    given = [named(strengths) for strengths in scores.reason_strengths[flagged]]
+    scores, right = score(head, concatenate(images)), RIGHT_REASONS[kind]
+    flagged = is_flagged(scores.ood_p_value, SETTINGS.false_flag_rate)
+    given = [reason_names(strengths) for strengths in scores.reason_strengths[flagged]]
     figures = np.mean([(right in each, each[0] == right, len(each)) for each in given], axis=0)
     return Reasons(len(given), *figures.tolist())

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import softmax
 
-from laplace_serve.calibration_jobs.fit.features import Measured
+from laplace_serve.calibration_jobs.fit.features import ImageFeatures
 from laplace_serve.models.base.arrays import Bools, Floats, Ints
 from laplace_serve.models.head.head import Head, Scores
+from laplace_serve.models.head.ood.conformal import is_flagged
 
 from .detectors import Candidate
 from .laplace_peer import AtPrior
@@ -53,7 +54,7 @@ class Experiment:
         logits = work.layer.logits(work.pool.features)
 
         figures = _set_figures(OURS, scores.in_set, labels)
-        flagged = scores.ood_p_value <= SETTINGS.false_flag_rate
+        flagged = is_flagged(scores.ood_p_value, SETTINGS.false_flag_rate)
         figures[OURS, "false flags"] = 100 * float(flagged.mean())
         sets = lac_sets(
             logits[validation], work.labels[validation], logits[test], SETTINGS.coverage
@@ -96,7 +97,7 @@ class Experiment:
         figures |= self._aurocs(OURS, scores.ood_score, fused)
         plain = replace(head, moderation=None)
 
-        def doubt(images: Measured) -> Floats:
+        def doubt(images: ImageFeatures) -> Floats:
             return -score(plain, images).probabilities.max(axis=1)
 
         doubts = {name: doubt(images) for name, images in work.ood.items()}

@@ -1,34 +1,32 @@
 """The networks and their images, as the activations that every method is given."""
 
-import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from laplace_serve.calibration_jobs.base.options import fit_settings
-from laplace_serve.calibration_jobs.base.rows import Examples, Rows
+from laplace_serve.calibration_jobs.base.rows import LabelledRows, Rows, concatenate
 from laplace_serve.calibration_jobs.data import (
     Dataset,
     class_indices,
     classes_from_data,
     open_dataset,
 )
-from laplace_serve.calibration_jobs.fit.features import Extractor, Measured, default_cache
-from laplace_serve.calibration_jobs.fit.head import (
-    FittedHead,
-    Statistics,
-    calibrate,
-    fit_statistics,
+from laplace_serve.calibration_jobs.fit.calibration import FittedHead, calibrate
+from laplace_serve.calibration_jobs.fit.features import (
+    FeatureExtractor,
+    ImageFeatures,
+    default_cache,
 )
-from laplace_serve.calibration_jobs.fit.spoiled_copies import Plan, Spoiled, run_spoiled
+from laplace_serve.calibration_jobs.fit.settings import fit_settings
+from laplace_serve.calibration_jobs.fit.spoiled_copies import CopyPlan, Spoiled, run_spoiled
+from laplace_serve.calibration_jobs.fit.statistics import FitSetStatistics, fit_statistics
 from laplace_serve.calibration_jobs.sources import load_network
 from laplace_serve.models.base.arrays import Floats, Ints
 from laplace_serve.models.base.backbone import LastLayer
 from laplace_serve.models.bundle.manifest import FitSettings
 from laplace_serve.models.engines import open_engine
-from laplace_serve.models.engines.pipeline import Batching
 from laplace_serve.models.head.head import Head, Scores
 
 SETTINGS = fit_settings({}, None)
@@ -89,21 +87,21 @@ RECIPES = {
 @dataclass(frozen=True)
 class Workload:
     layer: LastLayer
-    extractor: Extractor
-    fit: Measured
+    extractor: FeatureExtractor
+    fit: ImageFeatures
     fit_labels: Ints
-    statistics: Statistics
+    statistics: FitSetStatistics
     pool_sets: list[Dataset]
-    pool: Measured  # each split halves it into validation and test images
+    pool: ImageFeatures  # each split halves it into validation and test images
     labels: Ints
-    spoiled: Measured  # copies of the pool, as `fit` makes them of each of its sets
-    plan: Plan
-    ood: dict[str, Measured]
-    noise: Measured
-    tuning_noise: Measured  # for a peer that needs outliers to set a parameter
+    spoiled: ImageFeatures  # copies of the pool, as `fit` makes them of each of its sets
+    plan: CopyPlan
+    ood: dict[str, ImageFeatures]
+    noise: ImageFeatures
+    tuning_noise: ImageFeatures  # for a peer that needs outliers to set a parameter
 
     @property
-    def outliers(self) -> dict[str, Measured]:
+    def outliers(self) -> dict[str, ImageFeatures]:
         return {NOISE: self.noise} | self.ood
 
     def calibrate(self, validation: Ints, settings: FitSettings = SETTINGS) -> FittedHead:
@@ -112,32 +110,34 @@ class Workload:
         positions[validation] = np.arange(len(validation))
         kept = np.flatnonzero(positions[self.plan.originals] >= 0)
         plan, copies = self.plan.select(kept), take(self.spoiled, kept)
-        examples = Examples(Rows.of(copies.activations), self.labels[plan.originals], copies.pixels)
+        examples = LabelledRows(
+            Rows.of(copies.activations), self.labels[plan.originals], copies.pixels
+        )
         spoiled = Spoiled(plan._replace(originals=positions[plan.originals]), examples)
         clean, labels = take(self.pool, validation), self.labels[validation]
         rows = Rows.of(clean.activations)
         return calibrate(self.statistics, rows, labels, settings, clean.pixels, spoiled)
 
 
-def take(images: Measured, rows: Ints) -> Measured:
-    return Measured(*(part[rows] for part in images))
+def take(images: ImageFeatures, rows: Ints) -> ImageFeatures:
+    return ImageFeatures(*(part[rows] for part in images))
 
 
-def score(head: Head, images: Measured) -> Scores:
+def score(head: Head, images: ImageFeatures) -> Scores:
     return head.score(images.activations, images.pixels)
 
 
-def measure_set(extractor: Extractor, dataset: Dataset) -> Measured:
+def measure_set(extractor: FeatureExtractor, dataset: Dataset) -> ImageFeatures:
     extracted = extractor.extract(dataset)
     if extracted.skipped:
         raise SystemExit(f"Some images of {dataset.path} cannot be read. Copy the data again.")
-    return Measured(*extracted.rows.load(), np.concatenate(list(extracted.read_pixels())))
+    return ImageFeatures(*extracted.rows.load(), np.concatenate(list(extracted.read_pixels())))
 
 
-def measure_inputs(extractor: Extractor, inputs: Floats) -> Measured:
+def measure_inputs(extractor: FeatureExtractor, inputs: Floats) -> ImageFeatures:
     batches = np.array_split(inputs, -(-len(inputs) // _NOISE_BATCH))
     engine, preprocessing = extractor.engine, extractor.preprocessing
-    return Measured.joined([Measured.of(engine, preprocessing, batch) for batch in batches])
+    return concatenate([ImageFeatures.of(engine, preprocessing, batch) for batch in batches])
 
 
 def load_workload(recipe: Recipe, data: Path) -> Workload:
@@ -145,19 +145,17 @@ def load_workload(recipe: Recipe, data: Path) -> Workload:
     source = str(data / recipe.source) if recipe.source.endswith(".onnx") else recipe.source
     network = load_network(source, weights=weights, preprocessing=recipe.preprocessing)
     engine = open_engine(network.backbone, threads=1)
-    digest = hashlib.sha256(network.backbone.onnx).hexdigest()
-    batching = Batching.for_one_thread(engine)
-    extractor = Extractor(engine, digest, network.preprocessing, default_cache(), batching)
+    extractor = FeatureExtractor.for_network(network, engine, default_cache())
 
     fit_set, *pool_sets = datasets = [open_dataset(data / p) for p in (recipe.fit, *recipe.pool)]
     classes = network.classes or classes_from_data(datasets, network.last_layer.class_count)[0]
     fit_labels, *labels = (class_indices(dataset, classes) for dataset in datasets)
     plans, copies, start = [], [], 0
     for dataset, truth in zip(pool_sets, labels, strict=True):
-        drawn = Plan.draw(len(dataset), len(fit_set))
+        drawn = CopyPlan.draw(len(dataset), len(fit_set))
         plan, made = run_spoiled(extractor, dataset, np.arange(len(dataset)), truth, drawn)
         plans.append(plan._replace(originals=start + plan.originals))
-        copies.append(Measured(*made.rows.load(), made.pixels))
+        copies.append(ImageFeatures(*made.rows.load(), made.pixels))
         start += len(dataset)
     rng, shape = np.random.default_rng(0), (recipe.noise_images, *network.preprocessing.shape)
     fit = measure_set(extractor, fit_set)
@@ -168,10 +166,10 @@ def load_workload(recipe: Recipe, data: Path) -> Workload:
         fit_labels=fit_labels,
         statistics=fit_statistics(network.last_layer, Rows.of(fit.activations), SETTINGS),
         pool_sets=pool_sets,
-        pool=Measured.joined([measure_set(extractor, dataset) for dataset in pool_sets]),
+        pool=concatenate([measure_set(extractor, dataset) for dataset in pool_sets]),
         labels=np.concatenate(labels),
-        spoiled=Measured.joined(copies),
-        plan=Plan(*map(np.concatenate, zip(*plans, strict=True))),
+        spoiled=concatenate(copies),
+        plan=CopyPlan(*map(np.concatenate, zip(*plans, strict=True))),
         ood={
             name: measure_set(extractor, open_dataset(data / path))
             for name, path in recipe.ood.items()

@@ -1,6 +1,5 @@
 """Measures of calibration and of the flag, from a few numbers an image."""
 
-from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -8,6 +7,8 @@ from scipy.special import betaincinv
 
 from ...models.base.arrays import Bools, Floats, Ints
 from ...models.bundle.manifest import Quality
+from ...models.head.accuracy import AccuracyEstimator, Estimate
+from ...models.head.ood.conformal import flagged_ranks
 
 ECE_BINS = 15
 
@@ -26,10 +27,6 @@ class Outcomes(NamedTuple):
         true_probability = probabilities[rows, labels]
         brier = np.square(probabilities).sum(axis=1) - 2 * true_probability + 1
         return cls(predicted == labels, probabilities[rows, predicted], true_probability, brier)
-
-    @classmethod
-    def joined(cls, pieces: Iterable[Self]) -> Self:
-        return cls(*map(np.concatenate, zip(*pieces, strict=True)))
 
     def nll(self) -> float:
         return abs(float(np.log(np.maximum(self.true_probability, 1e-300)).mean()))
@@ -61,6 +58,18 @@ def auroc(usual: Floats, unusual: Floats) -> float:
 
 def false_flag_interval(held_out: int, rate: float) -> tuple[float, float]:
     """The central 95% of the Beta law that the real rate follows over draws of the held-out set."""
-    rank = int(np.sum(np.arange(1, held_out + 2) / (held_out + 1) <= rate))
+    rank = flagged_ranks(held_out, rate)
     low, high = betaincinv(rank, held_out + 1 - rank, [0.025, 0.975])
     return float(low), float(high)
+
+
+def chance_margin(chance: float) -> float:
+    """An accuracy that beats `chance` by less than this counts as near chance."""
+    return 0.2 * min(2 * chance + 0.1, 1 - chance)
+
+
+def estimate_accuracy(
+    estimator: AccuracyEstimator | None, confidence: Floats | list[float]
+) -> Estimate | None:
+    """What the server would estimate from these answers. It reads no label."""
+    return estimator and estimator.estimate(len(confidence), float(np.square(confidence).sum()))

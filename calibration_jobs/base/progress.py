@@ -20,7 +20,7 @@ def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[
     if console.is_terminal and log.isEnabledFor(logging.INFO):
         title = TextColumn("{task.description}", markup=False)
         columns = (title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-        with Progress(*columns, console=console, transient=True) as bar:
+        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task(description, total=total, completed=done)
             yield lambda amount: bar.advance(task, amount)
         return

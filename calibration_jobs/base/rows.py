@@ -11,17 +11,19 @@ from .progress import progress
 
 _BATCH_ROWS = 2048
 
+Columns = TypeVar("Columns", bound=NamedTuple)
 
-class Tally(Protocol):
-    """What a pass over rows adds up. A cluster tallies stretches of them apart, and merges."""
+
+class Accumulator(Protocol):
+    """What a pass over rows adds up. A cluster sums ranges of rows apart, and merges the sums."""
 
     def add(self, batch: Activations) -> None: ...
 
     def merge(self, other: Self) -> None:
-        """Take in the tally of the rows that come next."""
+        """Take in the sums of the rows that come next."""
 
 
-SomeTally = TypeVar("SomeTally", bound=Tally)
+Sums = TypeVar("Sums", bound=Accumulator)
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,12 @@ class Rows:
         for piece in self.pieces():
             held.append(piece)
             if sum(len(part.features) for part in held) >= _BATCH_ROWS:
-                yield joined(held)
+                yield concatenate(held)
                 held = []
         if held:
-            yield joined(held)
+            yield concatenate(held)
 
-    def tally(self, description: str, empty: Callable[[], SomeTally]) -> SomeTally:
+    def accumulate(self, description: str, empty: Callable[[], Sums]) -> Sums:
         total = empty()
         with progress(description, len(self)) as advance:
             for batch in self.batches():
@@ -75,19 +77,19 @@ class Rows:
         return total
 
     def load(self) -> Activations:
-        return joined(list(self.batches()))
+        return concatenate(list(self.batches()))
 
 
-class Examples(NamedTuple):
-    """Labelled images."""
+class LabelledRows(NamedTuple):
+    """The activations of labelled images."""
 
     rows: Rows
     labels: Ints
     pixels: Floats | None = None  # the pixel statistics
 
-    def select(self, mask: Bools) -> "Examples":
+    def select(self, mask: Bools) -> "LabelledRows":
         pixels = None if self.pixels is None else self.pixels[mask]
-        return Examples(self.rows.select(mask), self.labels[mask], pixels)
+        return LabelledRows(self.rows.select(mask), self.labels[mask], pixels)
 
     def batches(self) -> Iterator[tuple[Activations, Ints, Floats | None]]:
         stop = 0
@@ -96,8 +98,9 @@ class Examples(NamedTuple):
             yield batch, self.labels[span], None if self.pixels is None else self.pixels[span]
 
 
-def joined(pieces: Sequence[Activations]) -> Activations:
-    return Activations(*map(np.concatenate, zip(*pieces, strict=True)))
+def concatenate(pieces: Sequence[Columns]) -> Columns:
+    """Named tuples of arrays, joined field by field."""
+    return pieces[0]._make(map(np.concatenate, zip(*pieces, strict=True)))
 
 
 def sample_mask(count: int, most: int) -> Bools:

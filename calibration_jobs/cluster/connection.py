@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ...models.base.errors import LaplaceServeError, SettingsError
+from ...models.base.errors import SettingsError
 from ...models.base.extras import require
+from .errors import ClusterError, short_message
 
 if TYPE_CHECKING:
     from .nodes import Cluster
@@ -17,12 +18,6 @@ if TYPE_CHECKING:
 _CONNECT_SECONDS = 5
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _START = "Start it with `ray start --head`, and give the address that this prints."
-
-
-class ClusterError(LaplaceServeError):
-    """A Ray cluster cannot be reached, or cannot do the work."""
-
-    code = "cluster_unavailable"
 
 
 @contextmanager
@@ -40,18 +35,18 @@ def connect(address: str | None, device: str) -> Iterator["Cluster | None"]:
         import ray
         from ray.exceptions import RayError
 
-        from .nodes import survey
+        from .nodes import inspect_cluster
 
         stack.enter_context(_quiet_console())
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
             _join(ray, address)
         try:
-            yield survey(device)
+            yield inspect_cluster(device)
         except RayError as error:
             raise ClusterError(
-                f"The Ray cluster failed: {_gist(error)}\nNothing was written. Ray's logs say "
-                "more; by default they are in /tmp/ray/session_latest/logs on each node."
+                f"The Ray cluster failed: {short_message(error)}\nNothing was written. Ray's "
+                "logs say more; by default they are in /tmp/ray/session_latest/logs on each node."
             ) from error
 
 
@@ -87,7 +82,7 @@ def _join(ray: Any, address: str) -> None:
         ray.init(address, log_to_driver=False, configure_logging=False)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise ClusterError(
-            f"Cannot join a Ray cluster at {address}: {_gist(error.__cause__ or error)}\n"
+            f"Cannot join a Ray cluster at {address}: {short_message(error.__cause__ or error)}\n"
             "Run the command on a node of a running cluster, with the same Python and Ray."
         ) from error
 
@@ -95,8 +90,6 @@ def _join(ray: Any, address: str) -> None:
 @contextmanager
 def _quiet_console() -> Iterator[None]:
     """Ray's log files still get everything."""
-    from ray._private import worker
-
     handlers = [
         handler
         for name in ("ray", "ray.data")
@@ -109,19 +102,8 @@ def _quiet_console() -> Iterator[None]:
 
     for handler in handlers:
         handler.addFilter(never)
-    # No setting keeps a paragraph on each dead worker out of the standard output.
-    relay, worker.print_to_stdstream = worker.print_to_stdstream, lambda *_, **__: None
     try:
         yield
     finally:
-        worker.print_to_stdstream = relay
         for handler in handlers:
             handler.removeFilter(never)
-
-
-def _gist(error: BaseException) -> str:
-    """Ray's message, without colours and without a worker's traceback."""
-    lines = re.sub(r"\x1b\[\d+m", "", str(error)).strip().splitlines() or [repr(error)]
-    if any(line.startswith('  File "') for line in lines):
-        lines = lines[-1:]
-    return " ".join(map(str.strip, lines))

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ...models.base.errors import DeviceError, SettingsError
 from ...models.engines.devices import parse_device
 from ..base.progress import log
-from .connection import ClusterError
+from .errors import ClusterError
 
 # To decode images for one GPU.
 _MOST_CPUS_A_GPU = 8
@@ -29,16 +29,16 @@ class Cluster:
     gpus_each: int
 
 
-def survey(device: str) -> Cluster:
+def inspect_cluster(device: str) -> Cluster:
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
-    cluster = share_out([node["Resources"] for node in nodes], device)
+    cluster = plan_workers([node["Resources"] for node in nodes], device)
     _check_installed(nodes)
     kind = "GPU" if cluster.gpus_each else "CPU"
     log.info("Using Ray: %d node(s), with %d %s worker(s)", len(nodes), cluster.workers, kind)
     return cluster
 
 
-def share_out(resources: list[dict[str, float]], device: str) -> Cluster:
+def plan_workers(resources: list[dict[str, float]], device: str) -> Cluster:
     device = parse_device(device)
     if device not in ("auto", "cpu", "cuda:0"):
         raise SettingsError(f"Ray picks each worker's GPU. Give --device cuda, not {device}.")

@@ -1,4 +1,4 @@
-"""A data set cut into stretches, which workers read for themselves."""
+"""A data set split into ranges of images, which workers read for themselves."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Shard:
     source: FileDataset | NpzFile  # this shard's files alone, or the file of all shards
 
 
-def cut(dataset: Dataset, workers: int) -> Iterator[Shard]:
+def make_shards(dataset: Dataset, workers: int) -> Iterator[Shard]:
     size = _STEP * min(max(len(dataset) // (_STEP * _SHARDS_A_WORKER * workers), 1), _MOST_STEPS)
     for start in range(0, len(dataset), size):
         indices = range(start, min(start + size, len(dataset)))

@@ -1,10 +1,11 @@
-"""Run a job over the shards of a data set with Ray Data."""
+"""Run a function over the shards of a data set with Ray Data."""
 
 import os
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, cast
+from functools import cached_property
+from typing import Any, NamedTuple, cast
 
 import ray
 import ray.data
@@ -23,15 +24,15 @@ from .shards import SHARE_THE_DATA, Shard, ShardReader
 ATTEMPTS = 4
 _COLUMN = "pickled"
 
+# For a shard and its images: a note for the driver, and a product that stays in the cluster.
+ProcessShard = Callable[[Shard, Iterator[Item]], tuple[Any, Any]]
 
-class Job(Protocol):
-    """Made on the driver, and copied to each worker."""
 
-    def start(self, device: str, threads: int) -> Engine: ...
+class WorkerSetup(NamedTuple):
+    """Two functions that are pickled on the driver, and called once in each worker."""
 
-    def run(self, shard: Shard, items: Iterator[Item]) -> tuple[Any, Any]:
-        """A note for the driver, and a product that stays in the cluster until it is fetched."""
-        ...
+    open_engine: Callable[..., Engine]  # takes `device` and `threads`
+    prepare: Callable[[Engine, Batching], ProcessShard]
 
 
 @dataclass
@@ -43,15 +44,15 @@ class _Report:
     error: LaplaceServeError | None = None
 
 
-def run_job(
-    cluster: Cluster, job: Job, dataset: Dataset, shards: Sequence[Shard]
+def map_shards(
+    cluster: Cluster, setup: WorkerSetup, dataset: Dataset, shards: Sequence[Shard]
 ) -> Iterator[tuple[Any, Any]]:
     """Each shard's note, and a reference to its product: once each, and in order.
 
     After a failure, new workers go on from the first shard not yet given. Ray's own retries are
     off: they wait for ever for a lost node's worker once the other nodes are full.
     """
-    shared = ray.put(pickle.dumps(job))
+    shared = ray.put(pickle.dumps(setup))
     done, failures, engines = 0, 0, set()
     while done < len(shards):
         try:
@@ -70,7 +71,7 @@ def run_job(
 
 
 def _attempt(
-    cluster: Cluster, job: ray.ObjectRef, shards: Sequence[Shard]
+    cluster: Cluster, setup: ray.ObjectRef, shards: Sequence[Shard]
 ) -> Iterator[tuple[_Report, Any]]:
     inputs = ray.data.from_items(
         [{_COLUMN: pickle.dumps(shard)} for shard in shards], override_num_blocks=len(shards)
@@ -80,10 +81,11 @@ def _attempt(
     context.enable_progress_bars = context.print_on_execution_start = False
     # Each row is then a block, so that a report can be fetched without its product.
     context.target_max_block_size = 1
-    place = {name: os.environ[name] for name in PLACE_VARIABLES if name in os.environ}
+    store_variables = {name: os.environ[name] for name in PLACE_VARIABLES if name in os.environ}
     outputs = inputs.map_batches(
         _Worker,
-        fn_constructor_args=([job], cluster, place),  # In a list, it stays a reference.
+        # In a list, `setup` stays a reference.
+        fn_constructor_args=([setup], cluster, store_variables),
         batch_size=1,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(
@@ -93,19 +95,14 @@ def _attempt(
         num_gpus=cluster.gpus_each,
         max_restarts=0,
     )
+    # The one streaming call of Ray Data that gives references, and leaves the blocks on the nodes.
     bundles = cast(Iterator[Any], outputs.iter_internal_ref_bundles())
     blocks = (block for bundle in bundles for block in bundle.block_refs)
     for report, product in zip(blocks, blocks, strict=True):
-        yield unpacked(ray.get(report)), product
+        yield unpickle_block(ray.get(report)), product
 
 
-def worker_batching(engine: Engine) -> Batching:
-    """A CPU worker has one core, and the node's other cores belong to other workers."""
-    batching = Batching.for_one_thread(engine)
-    return batching._replace(calls=1) if engine.device == "cpu" else batching
-
-
-def unpacked(block: Any) -> Any:
+def unpickle_block(block: Any) -> Any:
     (cell,) = block[_COLUMN]
     return pickle.loads(cell.as_buffer())
 
@@ -122,15 +119,26 @@ def _check(report: _Report, dataset: Dataset) -> None:
 
 
 class _Worker:
-    def __init__(self, job: list[ray.ObjectRef], cluster: Cluster, place: dict[str, str]) -> None:
-        os.environ.update(place)
-        self._job: Job = pickle.loads(ray.get(job[0]))
+    def __init__(
+        self, setup: list[ray.ObjectRef], cluster: Cluster, store_variables: dict[str, str]
+    ) -> None:
+        os.environ.update(store_variables)
+        self._setup: WorkerSetup = pickle.loads(ray.get(setup[0]))
         self._cluster = cluster
-        self._engine: Engine | None = None
         self._reader = ShardReader()
 
+    @cached_property
+    def _started(self) -> tuple[str, ProcessShard]:
+        """At the first shard, so that a failure can travel in its report."""
+        device, threads = self._cluster.device, self._cluster.cpus_each
+        engine = self._setup.open_engine(device=device, threads=threads)
+        batching = Batching.for_one_thread(engine)
+        if engine.device == "cpu":  # The node's other cores belong to other workers.
+            batching = batching._replace(calls=1)
+        return f"{engine.device} with {engine.name}", self._setup.prepare(engine, batching)
+
     def __call__(self, batch: Any) -> Iterator[dict[str, list[bytes]]]:
-        shard: Shard = unpacked(batch)
+        shard: Shard = unpickle_block(batch)
         report, product = _Report(ray.util.get_node_ip_address()), None
 
         def items() -> Iterator[Item]:
@@ -140,10 +148,8 @@ class _Worker:
                 yield item
 
         try:
-            if self._engine is None:
-                self._engine = self._job.start(self._cluster.device, self._cluster.cpus_each)
-            report.engine = f"{self._engine.device} with {self._engine.name}"
-            report.note, product = self._job.run(shard, items())
+            report.engine, process = self._started
+            report.note, product = process(shard, items())
         except LaplaceServeError as error:  # Raised here, it would arrive inside a traceback.
             report.error = error
         for part in (report, product):

@@ -10,8 +10,8 @@ import numpy as np
 from ...models.base.arrays import Ints
 from ...models.base.errors import DataError
 from ...models.bundle.manifest import Manifest
-from ..base.options import classes_of
 from ..data import Dataset, class_indices
+from ..fit.classes import classes_of
 from . import measures
 from .records import Records, ScoredSet
 from .sections import Section, bundle_section, detection_section
@@ -20,7 +20,7 @@ _EXAMPLES = 100
 
 
 @dataclass(frozen=True)
-class Run:
+class BundleAnswers:
     """All that one bundle answered."""
 
     manifest: Manifest
@@ -43,7 +43,7 @@ def baseline_labels(dataset: Dataset, labels: Ints, new: Manifest, old: Manifest
         return np.full(len(labels), -1)
 
 
-def changes_section(old: Run, new: Run) -> Section:
+def changes_section(old: BundleAnswers, new: BundleAnswers) -> Section:
     _, old_rows, new_rows = np.intersect1d(
         old.data.records.position, new.data.records.position, return_indices=True
     )
@@ -107,7 +107,7 @@ def changes_section(old: Run, new: Run) -> Section:
     }
 
 
-def _figures(run: Run, records: Records, judged: Records) -> Section:
+def _figures(run: BundleAnswers, records: Records, judged: Records) -> Section:
     figures: Section = {
         "false_flag_rate": float(records.flagged.mean()),
         "mean_set_size": float(records.set_size.mean()),

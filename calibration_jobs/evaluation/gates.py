@@ -1,11 +1,11 @@
 """Limits that turn an evaluation into a check for CI."""
 
-import difflib
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ...models.base.errors import DataError, SettingsError
+from ..base.options import option_name, unknown_option
 from .sections import Section
 from .synthetic import FAR_AWAY
 
@@ -67,16 +67,15 @@ def check_limits(
     """Refuse, before any image is scored, a gate that could not be judged."""
     for name, limit in limits.items():
         if name not in GATES:
-            close = difflib.get_close_matches(name, GATES, n=1, cutoff=0)[0]
-            raise SettingsError(f"evaluate has no option {name!r}. Did you mean {close!r}?")
+            raise unknown_option("evaluate", name, GATES)
         largest = GATES[name].largest_limit
         if not (math.isfinite(limit) and 0 <= limit <= largest):
             wanted = f"from 0 to {largest:g}" if math.isfinite(largest) else "of 0 or more"
             hint = ", such as 0.05 for 5%" if largest == 1 else ""
-            raise SettingsError(f"{_option(name)} is {limit:g}. Give a number {wanted}{hint}.")
+            raise SettingsError(f"{option_name(name)} is {limit:g}. Give a number {wanted}{hint}.")
         if GATES[name].needs_labels and not has_labels:
             raise DataError(
-                f"{_option(name)} needs labels, and --data has none. "
+                f"{option_name(name)} needs labels, and --data has none. "
                 "Give labelled data, or leave this gate out."
             )
     if "min_auroc" in limits and not has_ood:
@@ -90,20 +89,20 @@ def check_limits(
         )
 
 
-def judge(limits: Mapping[str, float], metrics: Section) -> list[Section]:
+def apply_gates(limits: Mapping[str, float], metrics: Section) -> list[Section]:
     verdicts = []
     for name, limit in limits.items():
         gate = GATES[name]
         value = gate.read(metrics)
         if value is None:
             raise DataError(
-                f"{_option(name)} cannot be judged: no image that the {gate.figure} needs "
+                f"{option_name(name)} cannot be judged: no image that the {gate.figure} needs "
                 "could be scored. Leave this gate out, and see the report for the cause."
             )
         passed = value >= limit if name.startswith("min_") else value <= limit
         verdicts.append(
             {
-                "gate": _option(name),
+                "gate": option_name(name),
                 "figure": gate.figure,
                 "limit": float(limit),
                 "value": value,
@@ -111,7 +110,3 @@ def judge(limits: Mapping[str, float], metrics: Section) -> list[Section]:
             }
         )
     return verdicts
-
-
-def _option(name: str) -> str:
-    return "--" + name.replace("_", "-")

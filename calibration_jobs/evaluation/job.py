@@ -1,7 +1,6 @@
 """Evaluate a bundle: score, measure, judge, write."""
 
 import json
-import os
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import partial
@@ -12,18 +11,20 @@ from ...models.base.arrays import Ints
 from ...models.base.errors import SettingsError
 from ...models.engines import available_cpus
 from ...models.predictor import Predictor
-from ..base.options import classes_of
+from ..base.metrics import estimate_accuracy
+from ..base.options import PathLike
 from ..base.progress import log
 from ..base.threads import within_cpu_quota
 from ..data import Dataset, class_indices, open_dataset
+from ..fit.classes import classes_of
 from . import sections
-from .changes import Run, baseline_labels, changes_section
+from .changes import BundleAnswers, baseline_labels, changes_section
 from .destination import GENERATOR, METRICS, REPORT, check_destination, write_files
-from .gates import check_limits, judge
+from .gates import apply_gates, check_limits
 from .records import score_set
 from .report import render_report
 from .sections import Section
-from .summary import cautions, summarise
+from .summary import data_warnings, summarise
 from .synthetic import confidence_by_scale, score_built_in
 from .thumbnails import galleries
 
@@ -33,12 +34,12 @@ FORMAT_VERSION = 1
 @check_types
 @within_cpu_quota()
 def evaluate(
-    bundle: str | os.PathLike[str],
-    data: str | os.PathLike[str],
+    bundle: PathLike,
+    data: PathLike,
     *,
-    out: str | os.PathLike[str],
-    ood: Mapping[str, str | os.PathLike[str]] | None = None,
-    baseline: str | os.PathLike[str] | None = None,
+    out: PathLike,
+    ood: Mapping[str, PathLike] | None = None,
+    baseline: PathLike | None = None,
     device: str = "auto",
     engine: str = "auto",
     **gates: float | None,
@@ -72,7 +73,7 @@ def evaluate(
     if old is not None:
         old_labels = baseline_labels(dataset, labels, predictor.manifest, old.manifest)
         metrics["baseline"] = changes_section(_run(old, dataset, old_labels, ood_sets), run)
-    verdicts = judge(limits, metrics)
+    verdicts = apply_gates(limits, metrics)
     metrics = {
         "generator": GENERATOR,
         "format_version": FORMAT_VERSION,
@@ -80,7 +81,7 @@ def evaluate(
         "passed": all(verdict["passed"] for verdict in verdicts),
         "gates": verdicts,
         "summary": summarise(metrics, predictor.manifest.validation.after.accuracy),
-        "warnings": cautions(metrics),
+        "warnings": data_warnings(metrics),
     } | metrics
 
     report = render_report(metrics, galleries(predictor, run))
@@ -91,23 +92,25 @@ def evaluate(
     return metrics
 
 
-def _run(predictor: Predictor, dataset: Dataset, labels: Ints, ood: Mapping[str, Dataset]) -> Run:
+def _run(
+    predictor: Predictor, dataset: Dataset, labels: Ints, ood: Mapping[str, Dataset]
+) -> BundleAnswers:
     data = score_set(predictor, dataset, labels)
     scored = {name: score_set(predictor, each) for name, each in ood.items()}
-    return Run(predictor.manifest, data, scored, score_built_in(predictor, data))
+    return BundleAnswers(predictor.manifest, data, scored, score_built_in(predictor, data))
 
 
-def _measure(run: Run) -> Section:
+def _measure(run: BundleAnswers) -> Section:
     records, manifest = run.data.records, run.manifest
     labelled = records.labelled()
-    rate = manifest.settings.false_flag_rate
+    rate, confidence = manifest.settings.false_flag_rate, records.outcomes("bundle").confidence
     unusual_set = partial(sections.unusual_set_section, records, manifest=manifest)
     log.info("Computing figures and intervals on %d images", records.size)
     return {
         "bundle": sections.bundle_section(manifest),
         "data": sections.source_section(run.data) | {"labelled": labelled.size},
         "methods": sections.methods_section(labelled),
-        "estimated_accuracy": sections.estimated_accuracy(records, manifest),
+        "estimated_accuracy": estimate_accuracy(manifest.accuracy_estimator, confidence),
         "decision": sections.decision_section(records, manifest),
         "flag": sections.flag_section(records, manifest),
         "sets": sections.sets_section(records, manifest),

@@ -1,6 +1,5 @@
 """The few numbers that are kept of each scored image."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -11,9 +10,11 @@ from ...models.base.errors import DataError, ImageError
 from ...models.engines.pipeline import run_in_order
 from ...models.head.head import Scores
 from ...models.head.links import softmax
+from ...models.head.ood.conformal import is_flagged
 from ...models.predictor import Predictor
 from ..base.metrics import Outcomes
 from ..base.progress import progress
+from ..base.rows import concatenate
 from ..data import Dataset
 
 METHODS = ("map", "temperature", "bundle")
@@ -61,15 +62,11 @@ class Records(NamedTuple):
             set_size=scores.in_set.sum(axis=1),
             ood_score=scores.ood_score,
             p_value=scores.ood_p_value,
-            flagged=scores.ood_p_value <= predictor.false_flag_rate,
+            flagged=is_flagged(scores.ood_p_value, predictor.false_flag_rate),
             strongest_signal=scores.ood_surprises.argmax(axis=1),
             reason_strengths=scores.reason_strengths.astype(np.float32),
             accepted=scores.accepted,
         )
-
-    @classmethod
-    def joined(cls, pieces: Sequence[Self]) -> Self:
-        return cls(*map(np.concatenate, zip(*pieces, strict=True)))
 
     @property
     def size(self) -> int:
@@ -119,4 +116,4 @@ def score_set(predictor: Predictor, dataset: Dataset, labels: Ints | None = None
     if len(skipped) == len(dataset):
         first = " {input}: {reason}".format(**skipped[0]) if skipped else ""
         raise DataError(f"No image in {dataset.path} can be scored. Give other data.{first}")
-    return ScoredSet(dataset, Records.joined(pieces), skipped)
+    return ScoredSet(dataset, concatenate(pieces), skipped)

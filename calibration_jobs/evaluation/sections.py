@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...models.bundle.manifest import Manifest
-from ...models.head.accuracy import Estimate
-from ...models.head.ood.reasons import REASONS, found
+from ...models.head.ood.reasons import REASONS, reason_mask
 from ..base.metrics import auroc
 from . import measures
 from .records import METHODS, Records, ScoredSet
@@ -52,14 +51,6 @@ def methods_section(labelled: Records) -> Section | None:
         }
         for method, each in outcomes.items()
     }
-
-
-def estimated_accuracy(records: Records, manifest: Manifest) -> Estimate | None:
-    """What the server would estimate from these images. It reads no label."""
-    if manifest.accuracy_estimator is None:
-        return None
-    confidence = records.outcomes("bundle").confidence
-    return manifest.accuracy_estimator.estimate(records.size, float(np.sum(confidence**2)))
 
 
 def decision_section(records: Records, manifest: Manifest) -> Section | None:
@@ -152,7 +143,7 @@ def unusual_set_section(usual: Records, unusual: Records, manifest: Manifest) ->
 
 
 def _reason_counts(records: Records) -> dict[str, int]:
-    counts = found(records.reason_strengths[records.flagged]).sum(axis=0)
+    counts = reason_mask(records.reason_strengths[records.flagged]).sum(axis=0)
     return dict(zip(REASONS, counts.tolist(), strict=True))
 
 

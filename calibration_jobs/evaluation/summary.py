@@ -15,7 +15,7 @@ def summarise(metrics: Section, validation_accuracy: float) -> list[str]:
     return [sentence for part in parts if (sentence := part(metrics))]
 
 
-def cautions(metrics: Section) -> list[str]:
+def data_warnings(metrics: Section) -> list[str]:
     """What this data shows to be wrong, or makes the figures less sure."""
     found = [
         warning for check in (_broken_decision, _missed_estimate) if (warning := check(metrics))
@@ -30,10 +30,12 @@ def cautions(metrics: Section) -> list[str]:
     if sets["coverage"] and sets["coverage"]["interval"][1] < sets["promised"]:
         found.append("Prediction sets hold the true class less often than promised.")
     rate = 3 * flag["promised"]
-    eager = [c for c in metrics["classes"] if c["overflagged"] and c["flagged"]["value"] > rate]
-    if eager:
-        names = ", ".join(row["class"] for row in eager[:_NAMED])
-        more = f" and {len(eager) - _NAMED} more" if len(eager) > _NAMED else ""
+    overflagged = [
+        c for c in metrics["classes"] if c["overflagged"] and c["flagged"]["value"] > rate
+    ]
+    if overflagged:
+        names = ", ".join(row["class"] for row in overflagged[:_NAMED])
+        more = f" and {len(overflagged) - _NAMED} more" if len(overflagged) > _NAMED else ""
         found.append(f"Flagged at over three times the promised rate: {names}{more}.")
     for source in (metrics["data"], *metrics["ood"].values()):
         if skipped := source["skipped"]:

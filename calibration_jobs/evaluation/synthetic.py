@@ -12,7 +12,7 @@ from ...models.base.errors import DataError, ImageError
 from ...models.images.preprocessing import Preprocessing
 from ...models.predictor import Predictor
 from ..base.progress import progress
-from ..base.rows import sample_mask
+from ..base.rows import concatenate, sample_mask
 from ..data import Dataset
 from .records import METHODS, Records, ScoredSet
 
@@ -23,7 +23,7 @@ _IMAGES_A_SCALE = 48
 _VALUES_A_BATCH = 8 * 3 * 224 * 224
 
 # Each takes an image's number and the network's input shape, and gives pixels with white at 1.
-_INVENTED: dict[str, Callable[[int, tuple[int, ...]], Floats]] = {
+_GENERATED: dict[str, Callable[[int, tuple[int, ...]], Floats]] = {
     "noise": lambda number, shape: np.random.default_rng(number).random(shape),
     FAR_AWAY: lambda number, shape: 2000 * np.random.default_rng(number).random(shape),
     "blank": lambda number, shape: np.full(shape, number / (IMAGES_A_SET - 1)),
@@ -38,12 +38,12 @@ _SPOILED: dict[str, Callable[[Floats], Floats]] = {
 def score_built_in(predictor: Predictor, data: ScoredSet) -> dict[str, Records]:
     preprocessing = predictor.preprocessing
     sources = _sample(data, IMAGES_A_SET)
-    pieces: dict[str, list[Records]] = {name: [] for name in _INVENTED | _SPOILED}
-    total = len(_INVENTED) * IMAGES_A_SET + len(_SPOILED) * len(sources)
+    pieces: dict[str, list[Records]] = {name: [] for name in _GENERATED | _SPOILED}
+    total = len(_GENERATED) * IMAGES_A_SET + len(_SPOILED) * len(sources)
     with progress(f"{predictor.name}: built-in sets", total) as advance:
         for numbers in _batches(np.arange(IMAGES_A_SET), preprocessing):
-            for name, invent in _INVENTED.items():
-                pixels = np.stack([invent(n, preprocessing.shape) for n in numbers.tolist()])
+            for name, generate in _GENERATED.items():
+                pixels = np.stack([generate(n, preprocessing.shape) for n in numbers.tolist()])
                 pieces[name].append(_score(predictor, preprocessing.normalise(pixels), numbers))
                 advance(len(numbers))
         for positions in _batches(sources, preprocessing):
@@ -52,7 +52,7 @@ def score_built_in(predictor: Predictor, data: ScoredSet) -> dict[str, Records]:
                 inputs = preprocessing.normalise(spoil(originals))
                 pieces[name].append(_score(predictor, inputs, positions))
                 advance(len(positions))
-    return {name: Records.joined(parts) for name, parts in pieces.items()}
+    return {name: concatenate(parts) for name, parts in pieces.items()}
 
 
 def confidence_by_scale(predictor: Predictor, data: ScoredSet) -> list[dict[str, Any]]:
@@ -68,7 +68,7 @@ def confidence_by_scale(predictor: Predictor, data: ScoredSet) -> list[dict[str,
                 advance(len(positions))
     points = []
     for scale, parts in pieces.items():
-        top = Records.joined(parts).top_probability
+        top = concatenate(parts).top_probability
         if len(top):
             means = dict(zip(METHODS, top.mean(axis=0).tolist(), strict=True))
             points.append({"scale": scale, "images": len(top), **means})

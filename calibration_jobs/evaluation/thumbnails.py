@@ -9,9 +9,9 @@ from PIL import Image
 
 from ...models.base.arrays import Floats, Ints
 from ...models.base.choices import Reason
-from ...models.head.ood.reasons import named
+from ...models.head.ood.reasons import reason_names
 from ...models.predictor import Predictor
-from .changes import Run
+from .changes import BundleAnswers
 from .records import ScoredSet
 from .synthetic import read_again
 
@@ -20,7 +20,7 @@ _LONGEST_SIDE = 112
 
 
 class Thumbnail(NamedTuple):
-    source: str  # a data: address
+    source: str  # a data: URL
     name: str
     label: str
     truth: str | None  # only where it differs from the label
@@ -32,7 +32,7 @@ class Thumbnail(NamedTuple):
     accepted: bool
 
 
-def galleries(predictor: Predictor, run: Run) -> list[tuple[str, list[Thumbnail]]]:
+def galleries(predictor: Predictor, run: BundleAnswers) -> list[tuple[str, list[Thumbnail]]]:
     order = np.argsort(run.data.records.ood_score, kind="stable")
     chosen = [
         ("Most unusual in the data", run.data, order[::-1][: 2 * _ROW]),
@@ -52,14 +52,14 @@ def _thumbnails(predictor: Predictor, scored: ScoredSet, rows: Ints) -> list[Thu
     wrong = (records.label >= 0) & (records.label != records.predicted)
     return [
         Thumbnail(
-            source=_data_address(picture),
+            source=_data_url(picture),
             name=scored.dataset.names[int(records.position[row])],
             label=predictor.classes[int(records.predicted[row])],
             truth=predictor.classes[int(records.label[row])] if wrong[row] else None,
             confidence=float(records.confidence[row, -1]),
             p_value=float(records.p_value[row]),
             flagged=bool(records.flagged[row]),
-            reasons=named(records.reason_strengths[row]) if records.flagged[row] else [],
+            reasons=reason_names(records.reason_strengths[row]) if records.flagged[row] else [],
             signal=predictor.head.flag.names[int(records.strongest_signal[row])],
             accepted=bool(records.accepted[row]),
         )
@@ -67,7 +67,7 @@ def _thumbnails(predictor: Predictor, scored: ScoredSet, rows: Ints) -> list[Thu
     ]
 
 
-def _data_address(planes: Floats) -> str:
+def _data_url(planes: Floats) -> str:
     pixels = (planes.clip(0, 1) * 255).round().astype(np.uint8).transpose(1, 2, 0)
     image = Image.fromarray(pixels[..., 0] if len(planes) == 1 else pixels)
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))

@@ -1,1 +1,1 @@
-"""`fit`: from a deployed network and images to a bundle. `job.py` is the way in."""
+"""`fit`: from a deployed network and images to a bundle. `job.py` lists the steps."""

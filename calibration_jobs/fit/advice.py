@@ -1,30 +1,22 @@
-"""Warnings about a fit that succeeded, but whose bundle may mislead."""
+"""Warnings, from the validation set alone, that a bundle may mislead."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Self
 
 import numpy as np
 from scipy.special import bdtrc, chdtri
 
-from ...models.base.arrays import Activations, Floats, Ints
-from ...models.base.backbone import LastLayer
+from ...models.base.arrays import Floats
 from ...models.bundle.manifest import FitSettings
 from ...models.head.decision import NEVER
-from ...models.head.head import Head, decide
-from ..base.rows import Rows, sample_mask
-from .head import HeldOut
+from ...models.head.ood.conformal import is_flagged
+from ..base.metrics import chance_margin
+from .calibration import HeldOut
 
 _FEW_ERRORS = 10
-_COPY_SAMPLE = 256
 _LISTED_CLASSES = 5
 _LEAST_ECE_RISE = 0.005
 _NOISE_DRAWS = 20
-_TRAINING_HARM = (
-    "Calibrated on those, the confidence is too high and the flag fires too often on new images. "
-    "Give --val images that the network has never seen."
-)
 
 
 def validation_warnings(
@@ -33,9 +25,7 @@ def validation_warnings(
     yield from _unproven_promise(held_out, settings.max_error)
     count, accuracy = len(held_out.labels), float(held_out.after.correct.mean())
     chance = 1 / len(classes)
-    if accuracy < chance + max(
-        0.2 * min(2 * chance + 0.1, 1 - chance), 2 * (chance / count) ** 0.5
-    ):
+    if accuracy < chance + max(chance_margin(chance), 2 * (chance / count) ** 0.5):
         yield (
             f"Validation accuracy is {accuracy:.1%}, near chance ({chance:.1%}) or below it. The "
             "preprocessing (--size, --mean, --std) or the class order (--classes) is probably "
@@ -51,23 +41,6 @@ def validation_warnings(
     yield from _overflagged_classes(held_out, settings, classes)
     yield from _calibration_hints(held_out, settings)
     yield from _worse_calibration(held_out, settings)
-
-
-def training_image_warnings(
-    head: Head, fit: Rows, fit_labels: Ints, validation: Rows, held_out: HeldOut
-) -> Iterator[str]:
-    copies = _share_of_copies(fit, validation)
-    if copies > 0.02:
-        yield (
-            f"The validation images look like training images: about {copies:.0%} of them are "
-            f"also in --data, or nearly so. {_TRAINING_HARM}"
-        )
-    elif _as_easy_as_training(head, fit, fit_labels, held_out):
-        yield (
-            "The validation images look like training images: the network gets "
-            f"{held_out.after.correct.mean():.1%} of them right, and finds them no harder than "
-            f"--data. {_TRAINING_HARM}"
-        )
 
 
 def dependence_warnings(groups: Sequence[str] | None, pixels: Floats | None) -> Iterator[str]:
@@ -105,7 +78,9 @@ def _overflagged_classes(
 ) -> Iterator[str]:
     rate = settings.false_flag_rate
     counts = np.bincount(held_out.labels, minlength=len(classes))
-    flags = np.bincount(held_out.labels[held_out.p_values <= rate], minlength=len(classes))
+    flags = np.bincount(
+        held_out.labels[is_flagged(held_out.p_values, rate)], minlength=len(classes)
+    )
     # With many small classes, some pass 3α by chance alone.
     beyond_chance = bdtrc(flags - 1, counts, rate) < 0.1 / np.count_nonzero(counts)
     found = np.flatnonzero((flags > 3 * rate * counts) & beyond_chance)
@@ -171,65 +146,3 @@ def _worse_calibration(held_out: HeldOut, settings: FitSettings) -> Iterator[str
         f"Calibration made the ECE worse: {after.ece():.3f}, where the network's own is "
         f"{before.ece():.3f}. {remedy}"
     )
-
-
-def _as_easy_as_training(head: Head, fit: Rows, fit_labels: Ints, held_out: HeldOut) -> bool:
-    count, errors = len(held_out.labels), int((~held_out.after.correct).sum())
-    known = fit_labels >= 0
-    # Few errors prove little where one class is most of the set: at 98:2, guessing makes 2%.
-    at_stake = min(count, 2 * int(count - np.bincount(held_out.labels).max()))
-    if errors > 0.02 * at_stake or not known.any():
-        return errors <= 0.005 * at_stake
-    guesses = fit.tally(
-        "Counting the errors on --data", partial(_Guesses, head.layer, head.decision_threshold)
-    )
-    fit_errors = (np.concatenate(guesses.pieces) != fit_labels)[known]
-    return bool(bdtrc(errors - 1, count, (fit_errors.sum() + 1) / (len(fit_errors) + 2)) > 0.01)
-
-
-def _share_of_copies(fit: Rows, validation: Rows) -> float:
-    """Of a validation sample, the share far nearer to a fit image than neighbours usually are."""
-    sample = np.hstack(validation.select(sample_mask(len(validation), _COPY_SAMPLE)).load())
-    found = fit.tally("Looking for validation images in --data", partial(_Nearest, sample))
-    among_sample = _squared_distances(found.sample, found.sample)
-    np.fill_diagonal(among_sample, np.inf)
-    spacing = among_sample.min(axis=1)
-    # In a tight class, such as handwritten ones, different images lie close too.
-    return float(np.mean(found.distances <= 0.2**2 * np.minimum(spacing, np.median(spacing))))
-
-
-class _Guesses:
-    """The network's label for each row."""
-
-    def __init__(self, layer: LastLayer, threshold: float | None) -> None:
-        self._layer, self._threshold = layer, threshold
-        self.pieces: list[Ints] = []
-
-    def add(self, batch: Activations) -> None:
-        self.pieces.append(decide(self._layer.logits(batch.features), self._threshold))
-
-    def merge(self, other: Self) -> None:
-        self.pieces += other.pieces
-
-
-class _Nearest:
-    """The squared distance from each point of a sample to its nearest row, in standard units."""
-
-    def __init__(self, sample: Floats) -> None:
-        spread = sample.std(axis=0)
-        self._centre, self._spread = sample.mean(axis=0), spread + 0.1 * spread.mean() + 1e-12
-        self.sample = (sample - self._centre) / self._spread
-        self.distances = np.full(len(sample), np.inf)
-
-    def add(self, batch: Activations) -> None:
-        rows = (np.hstack(batch) - self._centre) / self._spread
-        nearest = _squared_distances(self.sample, rows).min(axis=1)
-        self.distances = np.minimum(self.distances, nearest)
-
-    def merge(self, other: Self) -> None:
-        self.distances = np.minimum(self.distances, other.distances)
-
-
-def _squared_distances(first: Floats, second: Floats) -> Floats:
-    norms = np.square(first).sum(axis=1)[:, None] + np.square(second).sum(axis=1)
-    return np.maximum(norms - 2 * first @ second.T, 0)

@@ -22,9 +22,10 @@ from ...models.engines import Engine
 from ...models.engines.pipeline import Batch, Batching, run_in_order
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
-from ..base.rows import Examples, Rows
+from ..base.rows import LabelledRows, Rows, concatenate
 from ..data import Dataset
 from ..data.dataset import Item
+from ..sources import Network
 
 # Raise it when the same image and settings would give other activations.
 _CACHE_LAYOUT = 2
@@ -33,7 +34,7 @@ _LISTED = 10
 _NOT_FINITE = "The network gives NaN or infinite values for it."
 
 
-class Measured(NamedTuple):
+class ImageFeatures(NamedTuple):
     """The activations of some images, and their pixel statistics."""
 
     features: Floats
@@ -48,25 +49,21 @@ class Measured(NamedTuple):
     def activations(self) -> Activations:
         return Activations(self.features, self.stages)
 
-    @classmethod
-    def joined(cls, pieces: list[Self]) -> Self:
-        return cls(*map(np.concatenate, zip(*pieces, strict=True)))
-
 
 @dataclass(frozen=True)
-class Extracted:
+class DatasetFeatures:
     rows: Rows  # of the readable images
     indices: Ints  # each row's position in the data set
     skipped: dict[int, str]  # the cause, by position
     read_pixels: Callable[[], Iterable[Floats]]  # the rows' pixel statistics, in pieces
 
-    def examples(self, labels: Ints, kept: Bools | None = None) -> Examples:
+    def examples(self, labels: Ints, kept: Bools | None = None) -> LabelledRows:
         """Only the pixel statistics of the `kept` rows are held in memory."""
         kept = np.ones(len(labels), bool) if kept is None else kept
         pieces, stop = [], 0
         for piece in self.read_pixels():
             pieces.append(piece[kept[stop : (stop := stop + len(piece))]])
-        return Examples(self.rows.select(kept), labels[kept], np.concatenate(pieces))
+        return LabelledRows(self.rows.select(kept), labels[kept], np.concatenate(pieces))
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,28 +84,32 @@ def default_cache() -> Path:
 
 
 @dataclass(frozen=True)
-class Extractor:
+class FeatureExtractor:
     engine: Engine
     backbone_hash: str
     preprocessing: Preprocessing
     cache: Path
     batching: Batching | None = None
 
-    def extract(self, dataset: Dataset) -> Extracted:
+    @classmethod
+    def for_network(cls, network: Network, engine: Engine, cache: Path) -> Self:
+        """`engine` is the network's, opened with one thread."""
+        digest = hashlib.sha256(network.backbone.onnx).hexdigest()
+        return cls(engine, digest, network.preprocessing, cache, Batching.for_one_thread(engine))
+
+    def extract(self, dataset: Dataset) -> DatasetFeatures:
         """Resumes after the last whole chunk that an earlier run left in the cache."""
         folder = self.cache / self._key(dataset)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / "lock"):
                 cached = _whole_chunks(folder)
-                chunks = list(takewhile(lambda chunk: self._still_holds(chunk, dataset), cached))
+                chunks = list(takewhile(lambda chunk: self._is_up_to_date(chunk, dataset), cached))
                 done = chunks[-1].stop if chunks else 0
                 if done:
                     log.info("%s: %d of %d images are cached", dataset.path, done, len(dataset))
-                if done < len(dataset):
-                    log.info(
-                        "%s: running the network on %d images", dataset.path, len(dataset) - done
-                    )
+                if left := len(dataset) - done:
+                    log.info("%s: running the network on %d images", dataset.path, left)
                     chunks += self._compute(dataset, folder, done)
         except OSError as error:
             raise SettingsError(
@@ -119,7 +120,7 @@ class Extractor:
         report_skipped(dataset, skipped, folder / "skipped.txt")
         indices = np.delete(np.arange(len(dataset), dtype=np.int32), list(skipped))
         rows = Rows(lambda: _read(chunks), np.ones(len(indices), bool))
-        return Extracted(rows, indices, skipped, partial(_read_pixels, chunks))
+        return DatasetFeatures(rows, indices, skipped, partial(_read_pixels, chunks))
 
     def _key(self, dataset: Dataset) -> str:
         parts = [
@@ -133,8 +134,8 @@ class Extractor:
         ]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
-    def _still_holds(self, chunk: _Chunk, dataset: Dataset) -> bool:
-        """Mended rights or a newly installed decoder make a file readable without changing it."""
+    def _is_up_to_date(self, chunk: _Chunk, dataset: Dataset) -> bool:
+        """New permissions or a newly installed decoder make a file readable without changing it."""
         skipped = (index for index, cause in chunk.skipped.items() if cause != _NOT_FINITE)
         return not any(self._readable(dataset.item(index)) for index in skipped)
 
@@ -148,13 +149,13 @@ class Extractor:
         return True
 
     def _compute(self, dataset: Dataset, folder: Path, start: int) -> Iterator[_Chunk]:
-        pieces: list[Measured] = []
+        pieces: list[ImageFeatures] = []
         skipped: dict[int, str] = {}
         images = enumerate(dataset.items(start), start)
-        measure = partial(Measured.of, self.engine, self.preprocessing)
+        measure = partial(ImageFeatures.of, self.engine, self.preprocessing)
         with progress(str(dataset.path), len(dataset), start) as advance:
             for batch in run_in_order(images, self.preprocessing, measure, self.batching):
-                sort_out(batch, pieces, skipped)
+                collect_batch(batch, pieces, skipped)
                 advance(len(batch.rows))
                 stop = batch.rows[-1][0] + 1
                 if stop - start >= _CHUNK_IMAGES or stop == len(dataset):
@@ -162,12 +163,14 @@ class Extractor:
                     start, pieces, skipped = stop, [], {}
 
 
-def sort_out(batch: Batch[int, Measured], pieces: list[Measured], skipped: dict[int, str]) -> None:
+def collect_batch(
+    batch: Batch[int, ImageFeatures], pieces: list[ImageFeatures], skipped: dict[int, str]
+) -> None:
     """Add the batch's usable rows to `pieces`, and why the others have none to `skipped`."""
     finite = np.zeros(0, bool)
     if batch.output is not None:
         finite = np.asarray(np.isfinite(np.hstack(batch.output)).all(axis=1))
-        pieces.append(Measured(*(part[finite] for part in batch.output)))
+        pieces.append(ImageFeatures(*(part[finite] for part in batch.output)))
     for index, row in batch.rows:
         if isinstance(row, ImageError):
             skipped[index] = str(row)
@@ -179,8 +182,8 @@ def _chunk_file(folder: Path, start: int) -> Path:
     return folder / f"{start:09d}.safetensors"
 
 
-def _save(chunk: _Chunk, pieces: list[Measured]) -> _Chunk:
-    arrays = Measured.joined(pieces)._asdict() if pieces else {"features": np.zeros(0, np.float32)}
+def _save(chunk: _Chunk, pieces: list[ImageFeatures]) -> _Chunk:
+    arrays = concatenate(pieces)._asdict() if pieces else {"features": np.zeros(0, np.float32)}
     metadata = {"stop": str(chunk.stop), "skipped": json.dumps(chunk.skipped)}
     unfinished = chunk.file.with_suffix(".partial")
     unfinished.write_bytes(safetensors.numpy.save(arrays, metadata))

@@ -13,10 +13,10 @@ from ...models.base.arrays import Floats, Ints
 from ...models.base.errors import DataError, ImageError
 from ...models.engines import available_cpus
 from ...models.images.preprocessing import Preprocessing
-from ..base.rows import Examples
+from ..base.rows import LabelledRows
 from ..data.dataset import Dataset, Item
 from ..data.lazy_strings import LazyStrings
-from .features import Extractor
+from .features import FeatureExtractor
 from .spoiling import KINDS, spoil
 
 # Raise it when the same image and plan would give another copy.
@@ -27,7 +27,7 @@ _FEWEST, _MOST = 240, 4000
 _MOST_THREADS = 8
 
 
-class Plan(NamedTuple):
+class CopyPlan(NamedTuple):
     """A row a copy, in the order of the originals."""
 
     originals: Ints  # positions among the validation images
@@ -48,12 +48,12 @@ class Plan(NamedTuple):
 
 
 class Spoiled(NamedTuple):
-    plan: Plan
-    examples: Examples
+    plan: CopyPlan
+    examples: LabelledRows
 
 
 def run_spoiled(
-    extractor: Extractor, source: Dataset, positions: Ints, labels: Ints, plan: Plan
+    extractor: FeatureExtractor, source: Dataset, positions: Ints, labels: Ints, plan: CopyPlan
 ) -> Spoiled:
     """`positions` in `source` and `labels` are those of the validation images."""
     in_source = plan._replace(originals=positions[plan.originals])
@@ -63,7 +63,7 @@ def run_spoiled(
     return Spoiled(plan, extracted.examples(labels[plan.originals]))
 
 
-def for_scaled_images(extractor: Extractor) -> Extractor:
+def for_scaled_images(extractor: FeatureExtractor) -> FeatureExtractor:
     """For images that have the network's scale and channel order already."""
     given = extractor.preprocessing
     channels = "gray" if given.channels == "gray" else "rgb"
@@ -74,7 +74,7 @@ def for_scaled_images(extractor: Extractor) -> Extractor:
 
 
 class SpoiledCopies(Dataset):
-    def __init__(self, source: Dataset, preprocessing: Preprocessing, plan: Plan) -> None:
+    def __init__(self, source: Dataset, preprocessing: Preprocessing, plan: CopyPlan) -> None:
         self._source, self._preprocessing, self._plan = source, preprocessing, plan
         self.path = f"Spoiled copies of {source.path}"
         self.names = LazyStrings(

@@ -1,6 +1,5 @@
 """Score a data set into a result file."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from ...models.head.accuracy import AccuracyEstimator, Estimate
 from ...models.io.writers import check_results_path, write_results
 from ...models.predictor import TOP_K, Predictor
 from ...models.results import Failure, Prediction
+from ..base.options import PathLike
 from ..base.progress import log, progress
 from ..base.threads import within_cpu_quota
 from ..cluster.connection import check_reachable, connect
@@ -35,10 +35,10 @@ class ScoreSummary:
 @check_types
 @within_cpu_quota()
 def score(
-    bundle: str | os.PathLike[str],
-    data: str | os.PathLike[str],
+    bundle: PathLike,
+    data: PathLike,
     *,
-    out: str | os.PathLike[str],
+    out: PathLike,
     top_k: int = TOP_K,
     false_flag_rate: float | None = None,
     device: str = "auto",
@@ -55,6 +55,7 @@ def score(
     dataset = open_dataset(Path(data), stores=ray is not None)
     if out.exists() and not is_in_store(data) and out.samefile(dataset.path):
         raise SettingsError(f"--out would overwrite the input {out}. Give another name.")
+    options: dict[str, Any] = {"top_k": top_k, "false_flag_rate": false_flag_rate}
     with connect(ray, device) as cluster:
         if cluster is None:
             predictor = Predictor.load(
@@ -64,14 +65,13 @@ def score(
             manifest = predictor.manifest
             images = zip(dataset.names, dataset.items(), strict=True)
             batching = Batching.for_one_thread(predictor.engine)
-            results = predictor.stream(
-                images, top_k=top_k, false_flag_rate=false_flag_rate, batching=batching
-            )
+            results = predictor.stream(images, batching=batching, **options)
         else:
-            from ..cluster.results import Scoring, stream
+            from .on_cluster import score_on_cluster
 
-            job = Scoring(read_bundle(Path(bundle)), engine, precision, top_k, false_flag_rate)
-            manifest, results = job.bundle.manifest, stream(cluster, job, dataset)
+            opened = read_bundle(Path(bundle))
+            manifest = opened.manifest
+            results = score_on_cluster(cluster, opened, dataset, engine, precision, options)
         return _write(results, dataset, out, manifest.accuracy_estimator)
 
 
@@ -81,6 +81,7 @@ def _write(
     out: Path,
     estimator: AccuracyEstimator | None,
 ) -> ScoreSummary:
+    # A running sum, so that memory does not grow with the number of images.
     summary, squared_confidence = ScoreSummary(), 0.0
 
     def rows() -> Iterator[dict[str, Any]]:

@@ -10,9 +10,15 @@ from torch import Tensor, nn
 from ...models.base.choices import CoolingMode
 from ...models.base.errors import DataError, DivergenceError, ModelError, SettingsError
 from ..fit.likelihood import Likelihood, minimise_positive
-from .exactness import multiplies_logits, scales_cancel
 from .layers import layers_in_order
-from .scales import ActivationScales, has_scales, multiply_all_layers, multiply_layer
+from .scales import (
+    ActivationScales,
+    has_scales,
+    multiplies_logits,
+    multiply_all_layers,
+    multiply_layer,
+    scales_cancel,
+)
 from .settings import DEFAULT_PERIOD
 
 # Activation scales are kept well inside float32. Beyond this, the last layer takes the factor.
@@ -34,7 +40,7 @@ class Cooling:
         cooling.finish()
 
     `example` is a small batch on the network's device. It is run to find the layers, and to
-    prove that they scale the logits exactly; if they do not, LaplaceServeError says why.
+    check that they scale the logits exactly; if they do not, LaplaceServeError says why.
     """
 
     def __init__(
@@ -66,7 +72,7 @@ class Cooling:
             del self._layers[:-1]
         elif not scales_cancel(network, example, self._layers):
             self._scales = ActivationScales(self._layers)
-        self._prove(network, example)
+        self._check_scaling(network, example)
         self._norm = self._last_norm()  # as the latest spread left it
 
     def step(self, logits: Tensor, labels: Tensor) -> float:
@@ -133,7 +139,7 @@ class Cooling:
         self._by_chance *= tau
         return tau
 
-    def _prove(self, network: nn.Module, example: Tensor) -> None:
+    def _check_scaling(self, network: nn.Module, example: Tensor) -> None:
         if multiplies_logits(network, example, self._multiply_all):
             return
         if self._scales is not None:

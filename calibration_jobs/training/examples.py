@@ -75,7 +75,7 @@ def read_examples(
             advance(len(batch.rows))
         report_skipped(dataset, skipped, folder / listing)
         if not usable.any():
-            raise DataError(f"No image in {dataset.path} is both labelled and readable. Mend them.")
+            raise DataError(f"No image in {dataset.path} is both labelled and readable. Fix them.")
         file.flush()
         levels = np.memmap(file, np.uint16, "r", shape=(int(usable.sum()), *preprocessing.shape))
     if unlabelled := int((labels < 0).sum()):

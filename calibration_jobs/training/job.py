@@ -4,7 +4,6 @@ import hashlib
 import os
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,21 +18,27 @@ from ...models.engines.pytorch import check_cuda
 from ...models.networks import ARCHITECTURES
 from ...models.networks.folder import WEIGHTS_FILE
 from ...models.networks.weights import serialise_weights
-from ..base import options
-from ..base.options import PathLike, optional_path
+from ..base.options import (
+    PathLike,
+    option_name,
+    optional_path,
+    parse_settings,
+    preprocessing_settings,
+)
 from ..base.progress import log
 from ..data import ClassList, Dataset, class_indices, open_dataset
 from ..data.object_store import check_local
-from ..fit import holdout
-from . import faults
+from ..fit.classes import Classes, class_list
+from ..fit.split import check_groups_apart
+from .data_defaults import infer_classes
+from .errors import explain_errors, explain_network_errors
 from .examples import Examples, read_examples
-from .from_data import classes_of
 from .history import Epoch
+from .initial_network import open_initial_network
 from .loop import Trainer, seeded
-from .new_head import fit_head
-from .run_folder import RunFolder, claimed
+from .new_head import initialise_head
+from .run_folder import RunFolder, lock_folder
 from .settings import TrainSettings
-from .start import open_start
 
 
 @check_types
@@ -50,7 +55,7 @@ def train(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     preprocess: PathLike | None = None,
-    classes: options.Classes | None = None,
+    classes: Classes | None = None,
     device: str = "auto",
     restart: bool = False,
     **settings: Any,
@@ -60,59 +65,56 @@ def train(
     The arguments are the options of `laplace-serve train`, with `cooling`, `learning_rate` and
     their like among `settings`. Raises LaplaceServeError on bad input and on divergence.
     """
-    chosen = options.checked("train", TrainSettings, settings | {"epochs": epochs})
+    chosen = parse_settings("train", TrainSettings, settings | {"epochs": epochs})
     chosen.check()
     if width is not None and width < 1:
         raise SettingsError(f"--width is {width}, and must be 1 or more.")
-    flags = {"size": size, "mean": mean, "std": std}
-    given = options.preprocessing_settings(flags, optional_path(preprocess), None)
+    given = preprocessing_settings({"size": size, "mean": mean, "std": std}, preprocess, None)
     device = _choose_device(device)
     check_local(out, "--out")
     folder, datasets = Path(out).expanduser(), [open_dataset(Path(path)) for path in (data, val)]
-    _check_apart(folder, arch, weights)
-    class_list, labels = _labels(datasets, options.class_list(classes))
+    _check_not_overwritten(folder, arch, weights)
+    model_classes, labels = _labels(datasets, class_list(classes))
 
-    with ExitStack() as stack:
-        stack.enter_context(faults.explained())
-        stack.enter_context(claimed(folder))
-        stack.enter_context(seeded(chosen.seed, 0))
-        start = stack.enter_context(
-            open_start(
-                os.fspath(arch), optional_path(weights), width, given, datasets[0], class_list
-            )
-        )
-        chosen = chosen.suited_to(pretrained=start.pretrained)
+    arch, weights = os.fspath(arch), optional_path(weights)
+    with (
+        explain_errors(),
+        lock_folder(folder),
+        seeded(chosen.seed, 0),
+        open_initial_network(arch, weights, width, given, datasets[0], model_classes) as initial,
+    ):
+        chosen = chosen.with_defaults(pretrained=initial.pretrained)
         run = RunFolder(folder, restart=restart)
-        first_weights = serialise_weights(start.source.module) if start.pretrained else b""
-        run.record({"--arch": start.source.title, "--width": width})
+        first_weights = serialise_weights(initial.source.module) if initial.pretrained else b""
+        run.record({"--arch": initial.source.title, "--width": width})
         run.record({"--weights": hashlib.sha256(first_weights).hexdigest()})
-        run.record({options.flag(key): value for key, value in chosen if key != "epochs"})
-        run.record({"the classes": class_list.names})
-        run.record({"the preprocessing": start.preprocessing.model_dump()})
+        run.record({option_name(key): value for key, value in chosen if key != "epochs"})
+        run.record({"the classes": model_classes.names})
+        run.record({"the preprocessing": initial.preprocessing.model_dump()})
         run.allow_at_most(chosen.epochs)
         training, validation = (
-            read_examples(dataset, indices, start.preprocessing, folder, f"skipped-{name}.txt")
+            read_examples(dataset, indices, initial.preprocessing, folder, f"skipped-{name}.txt")
             for dataset, indices, name in zip(datasets, labels, ("data", "val"), strict=True)
         )
         run.record(
             {"the images of --data": training.digest, "the images of --val": validation.digest}
         )
-        start = start.measured_on(training)
-        log.info("Preprocessing: %s", start.preprocessing.describe())
-        classifier = start.classifier()
+        initial = initial.measured_on(training)
+        log.info("Preprocessing: %s", initial.preprocessing.describe())
+        classifier = initial.classifier()
         log.info(
             "Training %s on %d images of %d classes, on %s: %s at a rate of %g, schedule %s",
-            *(start.source.title, len(training), len(class_list.names), device),
+            *(initial.source.title, len(training), len(model_classes.names), device),
             *(chosen.optimizer, chosen.learning_rate, chosen.schedule),
         )
-        with faults.blamed_on_the_network():
-            if start.pretrained and classifier.head_is_new and not run.history:
-                fit_head(classifier, training, chosen.batch_size, device)
+        with explain_network_errors():
+            if initial.pretrained and classifier.head_is_new and not run.history:
+                initialise_head(classifier, training, chosen.batch_size, device)
             trainer = Trainer(classifier, training, validation, chosen, device)
             run.restore(trainer)
             _run_epochs(trainer, run, chosen.epochs)
         trainer.finish()
-        start.save(folder)
+        initial.save(folder)
     _warn_if_nothing_was_learnt(run.history[-1], validation, chosen)
     return run.history
 
@@ -137,8 +139,8 @@ def _labels(datasets: list[Dataset], given: ClassList | None) -> tuple[ClassList
                 f"{dataset.path} has no labels, and training needs them. Give class folders, a CSV "
                 "with a label column, or an .npz with `labels`."
             )
-    holdout.check_groups_apart(training, validation)
-    classes = given or classes_of(training)
+    check_groups_apart(training, validation)
+    classes = given or infer_classes(training)
     labels = [class_indices(dataset, classes) for dataset in datasets]
     present = set(np.unique(labels[0]).tolist()) - {-1}
     if len(present) < 2:
@@ -153,13 +155,16 @@ def _labels(datasets: list[Dataset], given: ClassList | None) -> tuple[ClassList
     return classes, labels
 
 
-def _check_apart(folder: Path, arch: PathLike, weights: PathLike | None) -> None:
+def _check_not_overwritten(folder: Path, arch: PathLike, weights: PathLike | None) -> None:
     if weights is None and arch in ARCHITECTURES:
         return
-    start = Path(weights or arch).expanduser()
-    if start.exists() and start.resolve() in (folder.resolve(), folder.resolve() / WEIGHTS_FILE):
+    initial = Path(weights or arch).expanduser()
+    if initial.exists() and initial.resolve() in (
+        folder.resolve(),
+        folder.resolve() / WEIGHTS_FILE,
+    ):
         raise SettingsError(
-            f"--out would replace {start}, which this run starts from. Give another folder."
+            f"--out would replace {initial}, which this run starts from. Give another folder."
         )
 
 

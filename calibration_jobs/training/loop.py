@@ -20,8 +20,7 @@ from .examples import Examples, augmented
 from .history import Epoch
 from .layers import evaluating
 from .objectives import batch_loss
-from .schedules import rate_share
-from .settings import TrainSettings
+from .settings import TrainSettings, rate_share
 
 _MOMENTUM = 0.9
 # Times the loss of guessing. Ordinary spikes stay far below it.

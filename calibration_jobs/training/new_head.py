@@ -20,7 +20,9 @@ _MOST_IMAGES = 5000
 _PRIOR_PRECISION = 10.0
 
 
-def fit_head(classifier: Classifier, examples: Examples, batch_size: int, device: str) -> None:
+def initialise_head(
+    classifier: Classifier, examples: Examples, batch_size: int, device: str
+) -> None:
     rows = torch.randperm(len(examples))[:_MOST_IMAGES]
     batches = rows.tensor_split(math.ceil(len(rows) / batch_size))
     head, pieces = classifier.to(device).head, []

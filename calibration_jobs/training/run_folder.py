@@ -28,7 +28,7 @@ _REMEDY = "Give another --out, or --restart to replace what is there."
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Hold `folder` for this run. One that a refused run made is removed again."""
     is_new = not folder.exists()
     if not is_new and not folder.is_dir():
@@ -66,12 +66,14 @@ class RunFolder:
             if self._saved and (earlier := self._saved["choices"].get(name)) != value:
                 # Hashes and long lists would tell the user nothing.
                 change = f" ({earlier}, not {value})" if len(f"{earlier}{value}") < 60 else ""
-                self._give_up(f"{self._path} holds a run that differs in {name}{change}.")
+                self._refuse_or_restart(f"{self._path} holds a run that differs in {name}{change}.")
 
     def allow_at_most(self, epochs: int) -> None:
         if len(self.history) > epochs:
             done = len(self.history)
-            self._give_up(f"{self._path} holds {done} epochs, which is more than --epochs.")
+            self._refuse_or_restart(
+                f"{self._path} holds {done} epochs, which is more than --epochs."
+            )
 
     def restore(self, trainer: Trainer) -> None:
         if self._saved is None:
@@ -103,7 +105,7 @@ class RunFolder:
         write_file(self._path / HISTORY_FILE, as_lines(self.history).encode())
         write_file(self._path / PLOT_FILE, as_plot(self.history).encode())
 
-    def _give_up(self, cause: str) -> None:
+    def _refuse_or_restart(self, cause: str) -> None:
         if not self._restart:
             raise SettingsError(f"{cause} {_REMEDY}")
         self._saved, self.history = None, []
@@ -121,7 +123,9 @@ class RunFolder:
         is_finished = (self._path / DESCRIPTION_FILE).exists()
         # An unfinished run goes on even with --restart, which may be the command that began it.
         if is_finished and (self._restart or not self._checkpoint.exists()):
-            return self._give_up(f"{self._path} holds a network, but no checkpoint to go on from.")
+            return self._refuse_or_restart(
+                f"{self._path} holds a network, but no checkpoint to go on from."
+            )
         if not self._checkpoint.exists():
             return None
         try:
@@ -130,5 +134,7 @@ class RunFolder:
         except (SafetensorError, KeyError, ValueError):
             saved = {}
         if saved.get("format_version") != _FORMAT_VERSION:
-            return self._give_up(f"{self._checkpoint} is damaged or from a newer release.")
+            return self._refuse_or_restart(
+                f"{self._checkpoint} is damaged or from a newer release."
+            )
         return saved

@@ -3,19 +3,24 @@
 Distributed Cooling turns the activation ρ after layer i into sρ(·/s), with s = βⁱ. Here layer i
 divides its output by s, and layer i + 1 multiplies its input by s. All that lies between them
 then sees the values that it saw before, be it tanh, batch norm or a skip connection.
+`scales_cancel` and `multiplies_logits` test on an example that the layers scale like this.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .layers import Layer
+from ..sources.export import scores_in
+from .layers import Layer, evaluating
 
 # A buffer, so that it is saved with the weights, and a network without it refuses them.
 _BUFFER = "cooling_scales"
+# As a share of the largest logit. A layer that does not scale is off by far more.
+_TOLERANCE = 1e-2
 
 
 @torch.no_grad()
@@ -77,3 +82,56 @@ def _scale_input(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _unscale_output(layer: nn.Module, _: Any, output: Tensor) -> Tensor:
     return output / layer.get_buffer(_BUFFER)[1]
+
+
+def scales_cancel(network: nn.Module, example: Tensor, layers: list[Layer]) -> bool:
+    """Whether sρ(·/s) = ρ throughout, as in a chain of ReLU layers. No scales are needed then."""
+    with _without_zero_tensors(network):
+        before = _logits(network, example)
+        scales = ActivationScales(layers)
+        # Powers of two cause no rounding. These drive any bounded activation to its bound, and
+        # differ so that a skip connection shows.
+        scales.multiply([2.0 ** -(10 + depth % 23) for depth in range(1, len(layers))])
+        try:
+            return torch.equal(_logits(network, example), before)
+        finally:
+            scales.discard()
+
+
+def multiplies_logits(
+    network: nn.Module, example: Tensor, multiply: Callable[[float], None]
+) -> bool:
+    with _without_zero_tensors(network):
+        expected = _logits(network, example) / 4
+        multiply(1 / 4)
+        error = (_logits(network, example) - expected).abs().max()
+        return bool(error <= _TOLERANCE * expected.abs().max())
+
+
+def centred(logits: Tensor) -> Tensor:
+    """A softmax ignores the mean of a row, and a closing log-softmax changes only that."""
+    return logits - logits.mean(dim=1, keepdim=True) if logits.shape[1] > 1 else logits
+
+
+@contextmanager
+def _without_zero_tensors(network: nn.Module) -> Iterator[None]:
+    """The network with no tensor of zeros, and afterwards as it was.
+
+    A new last layer, residual branch or batch norm may start at zero, and would pass any test.
+    """
+    tensors = [each.detach() for each in (*network.parameters(), *network.buffers())]
+    saved = [tensor.clone() for tensor in tensors]
+    generator = torch.Generator().manual_seed(0)
+    try:
+        for tensor in tensors:
+            if tensor.is_floating_point() and not tensor.any():
+                tensor.copy_(0.1 * torch.rand(tensor.shape, generator=generator))
+        yield
+    finally:
+        for tensor, value in zip(tensors, saved, strict=True):
+            tensor.copy_(value)
+
+
+def _logits(network: nn.Module, example: Tensor) -> Tensor:
+    with evaluating(network):
+        return centred(scores_in(network(example)).reshape(len(example), -1).double())

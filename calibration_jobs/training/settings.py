@@ -1,5 +1,7 @@
 """What decides the course of a training run, beside the network and the images."""
 
+import math
+from collections.abc import Callable
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -11,6 +13,15 @@ DEFAULT_PERIOD = 10
 
 _Count = Annotated[int, Field(ge=1)]
 _USUAL_RATES = {"adam": 1e-3, "sgd": 1e-2}
+# Each schedule takes the share of the steps after warm-up that are done.
+_CURVES: dict[Schedule, Callable[[float], float]] = {
+    "none": lambda _: 1.0,
+    "piecewise": lambda done: 0.1 ** sum(done >= drop for drop in (0.5, 0.75, 0.95)),
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "exponential-fast": lambda done: 1e-3**done,
+    "exponential-slow": lambda done: 1e-2**done,
+    "linear": lambda done: 1 - done,
+}
 
 
 class TrainSettings(BaseModel):
@@ -37,10 +48,17 @@ class TrainSettings(BaseModel):
         if "cooling_period" in self.model_fields_set and self.cooling != "periodic":
             raise SettingsError("--cooling-period is for --cooling periodic. Leave it out.")
 
-    def suited_to(self, *, pretrained: bool) -> Self:
+    def with_defaults(self, *, pretrained: bool) -> Self:
         """With the defaults that depend on other choices, where the user gave no value."""
         defaults = {"learning_rate": _USUAL_RATES[self.optimizer] / (10 if pretrained else 1)}
         if pretrained:
             defaults["batch_size"] = 32
         unset = {key: value for key, value in defaults.items() if key not in self.model_fields_set}
         return self.model_copy(update=unset)
+
+
+def rate_share(schedule: Schedule, step: int, steps: int, warmup_steps: int) -> float:
+    """The learning rate as a share of its peak, for the step with this index, counted from 0."""
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    return _CURVES[schedule]((step - warmup_steps) / (steps - warmup_steps))

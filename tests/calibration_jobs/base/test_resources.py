@@ -7,7 +7,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from laplace_serve.calibration_jobs.base import threads
-from laplace_serve.calibration_jobs.fit import head as head_fit
+from laplace_serve.calibration_jobs.fit import statistics
 from support.command import COMMAND
 from support.server import PATIENCE, wait_until
 from support.toy import fit_toy
@@ -19,13 +19,13 @@ def blas_threads():
 
 @pytest.mark.parametrize(("quota", "chosen"), [(2, 8), (8, 2)])
 def test_fit_keeps_blas_within_the_quota_and_the_users_choice(quota, chosen, tmp_path, monkeypatch):
-    seen, curvature_sum = [], head_fit.curvature_sum
+    seen, curvature_sum = [], statistics.curvature_sum
 
     def watched(*arguments):
         seen.append(blas_threads())
         return curvature_sum(*arguments)
 
-    monkeypatch.setattr(head_fit, "curvature_sum", watched)
+    monkeypatch.setattr(statistics, "curvature_sum", watched)
     monkeypatch.setattr(threads, "available_cpus", lambda: quota)
     with threadpool_limits(chosen, user_api="blas"):
         fit_toy(tmp_path)

@@ -10,10 +10,10 @@ import pytest
 
 from laplace_serve.calibration_jobs import score
 from laplace_serve.calibration_jobs.base.rows import Rows
-from laplace_serve.calibration_jobs.cluster.nodes import Cluster, share_out
-from laplace_serve.calibration_jobs.cluster.shards import ShardReader, cut
+from laplace_serve.calibration_jobs.cluster.nodes import Cluster, plan_workers
+from laplace_serve.calibration_jobs.cluster.shards import ShardReader, make_shards
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.calibration_jobs.fit.head import fit_statistics
+from laplace_serve.calibration_jobs.fit.statistics import fit_statistics
 from laplace_serve.models.base.choices import Structure
 from laplace_serve.models.base.errors import LaplaceServeError
 from laplace_serve.models.bundle.manifest import FitSettings
@@ -22,10 +22,10 @@ from support.layers import World
 
 @dataclass(frozen=True)
 class RowsInParts(Rows):
-    def tally(self, description, empty):
+    def accumulate(self, description, empty):
         total, parts = empty(), np.digitize(np.arange(len(self)), [1, 300])
         for part in range(3):
-            total.merge(Rows(self.read, parts == part).tally(description, empty))
+            total.merge(Rows(self.read, parts == part).accumulate(description, empty))
         return total
 
 
@@ -51,7 +51,7 @@ def test_merged_sums_equal_one_sum(structure):
 def test_a_worker_reads_the_shards_of_an_npz_in_any_order(tmp_path):
     images = np.random.default_rng(0).integers(256, size=(600, 4, 4), dtype=np.uint8)
     np.savez_compressed(tmp_path / "a.npz", images=images)
-    shards, reader = list(cut(open_dataset(tmp_path / "a.npz"), workers=2)), ShardReader()
+    shards, reader = list(make_shards(open_dataset(tmp_path / "a.npz"), workers=2)), ShardReader()
     for shard in (shards[at] for at in (1, 2, 4, 0, 3, 3)):
         np.testing.assert_array_equal(list(reader.items(shard)), images[shard.start :][:128])
     np.savez_compressed(tmp_path / "a.npz", images=images[::-1])
@@ -61,17 +61,17 @@ def test_a_worker_reads_the_shards_of_an_npz_in_any_order(tmp_path):
 
 def test_workers_get_a_gpu_each_when_the_device_allows():
     nodes = [{"CPU": 4}, {"CPU": 24, "GPU": 4}, {"CPU": 32, "GPU": 1}]
-    assert share_out(nodes, "cuda") == Cluster(60, 5, "cuda:0", cpus_each=6, gpus_each=1)
-    assert share_out(nodes, "auto").gpus_each == 1
-    assert share_out(nodes, "cpu") == Cluster(60, 60, "cpu", cpus_each=1, gpus_each=0)
-    assert share_out(nodes[:1], "auto").device == "cpu"
+    assert plan_workers(nodes, "cuda") == Cluster(60, 5, "cuda:0", cpus_each=6, gpus_each=1)
+    assert plan_workers(nodes, "auto").gpus_each == 1
+    assert plan_workers(nodes, "cpu") == Cluster(60, 60, "cpu", cpus_each=1, gpus_each=0)
+    assert plan_workers(nodes[:1], "auto").device == "cpu"
     for offered, device, message in [
         (nodes[:1], "cuda", "offers a GPU"),
         (nodes, "cuda:1", "Ray picks"),
         ([], "auto", "offers a CPU"),
     ]:
         with pytest.raises(LaplaceServeError, match=message):
-            share_out(offered, device)
+            plan_workers(offered, device)
 
 
 @pytest.mark.parametrize(

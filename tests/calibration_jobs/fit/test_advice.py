@@ -3,7 +3,8 @@ import pytest
 
 from laplace_serve.calibration_jobs.base.rows import Rows
 from laplace_serve.calibration_jobs.fit.advice import validation_warnings
-from laplace_serve.calibration_jobs.fit.head import calibrate, fit_statistics
+from laplace_serve.calibration_jobs.fit.calibration import calibrate
+from laplace_serve.calibration_jobs.fit.statistics import fit_statistics
 from laplace_serve.models.bundle.manifest import FitSettings
 from support.layers import World
 

@@ -5,7 +5,8 @@ import pytest
 
 from laplace_serve.calibration_jobs.base.metrics import Outcomes, false_flag_interval
 from laplace_serve.calibration_jobs.base.rows import Rows
-from laplace_serve.calibration_jobs.fit.head import calibrate, fit_statistics
+from laplace_serve.calibration_jobs.fit.calibration import calibrate
+from laplace_serve.calibration_jobs.fit.statistics import fit_statistics
 from laplace_serve.models.base.arrays import Activations
 from laplace_serve.models.base.errors import DataError
 from laplace_serve.models.bundle.manifest import FitSettings

@@ -7,7 +7,8 @@ import torch
 from laplace_serve.calibration_jobs import fit
 from laplace_serve.calibration_jobs.base.metrics import Outcomes
 from laplace_serve.calibration_jobs.base.rows import Rows
-from laplace_serve.calibration_jobs.fit.advice import training_image_warnings, validation_warnings
+from laplace_serve.calibration_jobs.fit.advice import validation_warnings
+from laplace_serve.calibration_jobs.fit.leakage import training_image_warnings
 from laplace_serve.models import Predictor
 from laplace_serve.models.bundle.manifest import FitSettings
 from laplace_serve.models.head.links import softmax

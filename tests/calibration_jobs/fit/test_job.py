@@ -3,8 +3,8 @@ import pytest
 
 from laplace_serve.calibration_jobs import fit
 from laplace_serve.calibration_jobs.base.rows import Rows
-from laplace_serve.calibration_jobs.fit.advice import _share_of_copies
-from laplace_serve.calibration_jobs.fit.holdout import hold_out
+from laplace_serve.calibration_jobs.fit.leakage import _share_of_copies
+from laplace_serve.calibration_jobs.fit.split import hold_out
 from laplace_serve.models import LaplaceServeError, Predictor
 from laplace_serve.models.base.arrays import Activations
 from laplace_serve.models.engines.onnx_runtime import OnnxRuntimeEngine

@@ -4,14 +4,14 @@ from scipy.optimize import approx_fprime
 from scipy.special import softmax
 
 from laplace_serve.calibration_jobs.base.metrics import Outcomes
-from laplace_serve.calibration_jobs.fit.accuracy import fit_estimator
 from laplace_serve.calibration_jobs.fit.moderation import (
     Answers,
     CleanCost,
     ConfidenceLoss,
     fit_moderation,
 )
-from laplace_serve.calibration_jobs.fit.spoiled_copies import Plan
+from laplace_serve.calibration_jobs.fit.shift import fit_estimator
+from laplace_serve.calibration_jobs.fit.spoiled_copies import CopyPlan
 from laplace_serve.models.head.moderation import Moderation
 
 
@@ -56,7 +56,7 @@ def test_with_no_unusual_image_nothing_is_moderated():
 
 def estimator_for(slopes):
     """Copies of each kind lose accuracy at its own slope in the squared confidence."""
-    rng, plan = np.random.default_rng(0), Plan.draw(4000, 4000)
+    rng, plan = np.random.default_rng(0), CopyPlan.draw(4000, 4000)
     squares = 0.9 - 0.5 * plan.strengths
     accuracy = 0.95 - np.array(slopes)[plan.kinds] * (0.9 - squares)
     clean = Outcomes(np.arange(4000) % 20 > 0, np.full(4000, 0.9**0.5), None, None)

@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from laplace_serve.calibration_jobs import fit, score
-from laplace_serve.calibration_jobs.base.options import fit_settings
+from laplace_serve.calibration_jobs.fit.settings import fit_settings
 from laplace_serve.models import LaplaceServeError, Predictor
 from laplace_serve.models.bundle.bundle import read_bundle, read_manifest
 from support.command import run

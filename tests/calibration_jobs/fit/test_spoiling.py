@@ -6,8 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.calibration_jobs.fit.features import Extractor
-from laplace_serve.calibration_jobs.fit.spoiled_copies import Plan, SpoiledCopies, for_scaled_images
+from laplace_serve.calibration_jobs.fit.features import FeatureExtractor
+from laplace_serve.calibration_jobs.fit.spoiled_copies import (
+    CopyPlan,
+    SpoiledCopies,
+    for_scaled_images,
+)
 from laplace_serve.calibration_jobs.fit.spoiling import KINDS, spoil
 from laplace_serve.models import LaplaceServeError
 from laplace_serve.models.images.preprocessing import Preprocessing
@@ -37,7 +41,7 @@ def test_a_greater_strength_spoils_more(kind):
 
 @given(st.integers(19, 20_000), st.integers(1, 100_000))
 def test_the_plan_is_even_and_costs_less_than_the_fit_itself(validation, fit):
-    plan = Plan.draw(validation, fit)
+    plan = CopyPlan.draw(validation, fit)
     assert len(plan.kinds) <= max(min(0.6 * (validation + fit), 4000), 240)
     assert np.ptp(np.bincount(plan.originals, minlength=validation)) <= 1
     streams = Counter(zip(plan.kinds.tolist(), (3 * plan.strengths).astype(int), strict=True))
@@ -48,15 +52,15 @@ def test_the_plan_is_even_and_costs_less_than_the_fit_itself(validation, fit):
 def test_the_bars_of_a_letterbox_are_not_spoiled(tmp_path):
     np.savez(tmp_path / "wide.npz", images=toy_images(30)[0][:, :8])
     rule = Preprocessing(**PREPROCESSING, resize="letterbox", pad=0.5)
-    copies = SpoiledCopies(open_dataset(tmp_path / "wide.npz"), rule, Plan.draw(30, 30))
-    plain = for_scaled_images(Extractor(None, "", rule, tmp_path)).preprocessing
+    copies = SpoiledCopies(open_dataset(tmp_path / "wide.npz"), rule, CopyPlan.draw(30, 30))
+    plain = for_scaled_images(FeatureExtractor(None, "", rule, tmp_path)).preprocessing
     inputs = np.stack([plain.scaled(copy) for copy in copies.items()])
     assert (np.delete(inputs, np.s_[4:12], axis=2) == 0.5).all()
     assert (inputs[:, :, 4:12] != 0.5).all()
 
 
 def test_copies_are_the_same_from_an_npz_from_files_and_after_a_resume(tmp_path):
-    images, plan = toy_images(30)[0], Plan.draw(30, 30)
+    images, plan = toy_images(30)[0], CopyPlan.draw(30, 30)
     np.savez_compressed(tmp_path / "set.npz", images=images)
     (tmp_path / "files").mkdir()
     for index, image in enumerate(images):

@@ -9,10 +9,10 @@ from torch import nn
 from laplace_serve.calibration_jobs.base.charts import linear_axis, log_axis
 from laplace_serve.calibration_jobs.data import open_dataset
 from laplace_serve.calibration_jobs.training.classifier import Classifier
+from laplace_serve.calibration_jobs.training.data_defaults import infer_classes
 from laplace_serve.calibration_jobs.training.examples import augmented, read_examples
-from laplace_serve.calibration_jobs.training.from_data import classes_of
 from laplace_serve.calibration_jobs.training.objectives import batch_loss, most_confident_near
-from laplace_serve.calibration_jobs.training.schedules import rate_share
+from laplace_serve.calibration_jobs.training.settings import rate_share
 from laplace_serve.models.images.preprocessing import build_preprocessing
 
 
@@ -112,4 +112,4 @@ def test_minus_one_in_a_table_is_a_class_only_on_a_scale_with_signs(tmp_path, la
     Image.new("L", (4, 4)).save(tmp_path / "a.png")
     rows = "".join(f"a.png,{label}\n" for label in labels.split())
     (tmp_path / "data.csv").write_text(f"path,label\n{rows}")
-    assert classes_of(open_dataset(tmp_path / "data.csv")).names == tuple(classes.split())
+    assert infer_classes(open_dataset(tmp_path / "data.csv")).names == tuple(classes.split())

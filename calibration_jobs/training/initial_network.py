@@ -29,10 +29,10 @@ from ..sources.torch_source import TorchSource, located
 from ..sources.torch_taps import agree
 from ..sources.trained import described_by_folder
 from .classifier import Classifier
-from .exactness import centred
+from .data_defaults import infer_image_format
 from .examples import Examples
-from .from_data import image_form
 from .layers import evaluating
+from .scales import centred
 
 _UNNORMALISED = {"mean": 0, "std": 1}
 _FACTORY_NOTE = (
@@ -42,7 +42,7 @@ _FACTORY_NOTE = (
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialNetwork:
     source: TorchSource
     preprocessing: Preprocessing
     classes: ClassList
@@ -50,7 +50,7 @@ class Start:
     # Of mean and std, those that are still to be measured on the training images.
     unmeasured: tuple[str, ...] = ()
 
-    def measured_on(self, examples: Examples) -> "Start":
+    def measured_on(self, examples: Examples) -> "InitialNetwork":
         if not self.unmeasured:
             return self
         measured = examples.mean_and_std()
@@ -62,7 +62,7 @@ class Start:
         source = self.source
         run_module(ScoresOnly(source.module), sample_images(self.preprocessing))
         classifier = Classifier(source.module, self.preprocessing)
-        self._suit_head(classifier)
+        self._adapt_head(classifier)
         if source.architecture is not None and source.architecture.library == "builtin":
             # A quarter faster. Other code may call view() on its maps, which this would break.
             classifier.to(memory_format=torch.channels_last)  # pyright: ignore[reportCallIssue]
@@ -70,7 +70,7 @@ class Start:
             self._check_serving(classifier)
         return classifier
 
-    def _suit_head(self, classifier: Classifier) -> None:
+    def _adapt_head(self, classifier: Classifier) -> None:
         title, count = self.source.title, len(self.classes.names)
         offered = self.source.classes
         if offered is not None and len(offered.names) != classifier.class_count:
@@ -137,18 +137,18 @@ def _positions(wanted: ClassList, offered: ClassList | None) -> list[int] | None
 
 
 @contextmanager
-def open_start(
+def open_initial_network(
     arch: str,
     weights: Path | None,
     width: int | None,
     given: dict[str, Any],
     dataset: Dataset,
     classes: ClassList,
-) -> Iterator[Start]:
+) -> Iterator[InitialNetwork]:
     """`given` holds the user's preprocessing settings."""
     unmeasured = tuple(key for key in _UNNORMALISED if key not in given)
     if arch in ARCHITECTURES and weights is None:
-        form = image_form(dataset) | _UNNORMALISED
+        form = infer_image_format(dataset) | _UNNORMALISED
         if any(np.size(given.get(key, 0)) == 3 for key in _UNNORMALISED):
             form["channels"] = "rgb"
         preprocessing, _ = resolve_preprocessing(arch, declared=form, given=given, channels=None)
@@ -160,7 +160,9 @@ def open_start(
             width=width,
         )
         source = TorchSource(module, arch, arch, architecture=Architecture("builtin", arch))
-        yield Start(source, preprocessing, classes, pretrained=False, unmeasured=unmeasured)
+        yield InitialNetwork(
+            source, preprocessing, classes, pretrained=False, unmeasured=unmeasured
+        )
         return
     if width is not None:
         raise SettingsError("--width is for a built-in network with no --weights. Leave it out.")
@@ -170,7 +172,9 @@ def open_start(
         for note in source.notes if pretrained else (_FACTORY_NOTE,):
             log.info("%s", note)
         channels = input_channels(source.module)
-        declared = source.preprocessing if pretrained else image_form(dataset) | _UNNORMALISED
+        declared = (
+            source.preprocessing if pretrained else infer_image_format(dataset) | _UNNORMALISED
+        )
         if not pretrained and channels in (1, 3):
             declared["channels"] = "gray" if channels == 1 else "rgb"
         preprocessing, _ = resolve_preprocessing(
@@ -184,4 +188,6 @@ def open_start(
         source = with_one_output(source, sample_images(preprocessing), hint)
         for note in source.notes[told:]:
             log.info("%s", note)
-        yield Start(source, preprocessing, classes, pretrained, () if pretrained else unmeasured)
+        yield InitialNetwork(
+            source, preprocessing, classes, pretrained, () if pretrained else unmeasured
+        )

@@ -1,4 +1,4 @@
-"""What goes wrong inside torch or the user's network, as errors with a remedy."""
+"""Turn failures inside torch or the user's network into errors that name a remedy."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from ..sources.torch_source import located
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def explain_errors() -> Iterator[None]:
     """For the whole job."""
     try:
         yield
@@ -26,7 +26,7 @@ def explained() -> Iterator[None]:
 
 
 @contextmanager
-def blamed_on_the_network() -> Iterator[None]:
+def explain_network_errors() -> Iterator[None]:
     """For the epochs, which run the user's code in training mode for the first time."""
     try:
         yield

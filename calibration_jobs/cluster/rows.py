@@ -12,25 +12,29 @@ from ray.exceptions import RayError
 from ...models.base.arrays import Activations, Bools
 from ...models.base.errors import DataError
 from ..base.progress import log, progress
-from ..base.rows import Rows, SomeTally
+from ..base.rows import Rows, Sums
 from .shards import Shard
-from .workers import ATTEMPTS, unpacked
+from .workers import ATTEMPTS, unpickle_block
 
 # Each part sends the driver a few d × d matrices.
 _MOST_PARTS = 64
 
 Result = TypeVar("Result")
-Rerun = Callable[[Sequence[Shard]], Iterator[tuple[Any, Any]]]
 
 
 @dataclass
 class Block:
+    """The activations of one shard."""
+
     shard: Shard
-    skipped: dict[int, str]
+    skipped: dict[int, str]  # why an image has no row, by its position in the data set
     reference: ray.ObjectRef  # replaced if the activations are lost with their node
 
     def __len__(self) -> int:
         return len(self.shard.names) - len(self.skipped)
+
+
+Rerun = Callable[[Sequence[Shard]], Iterator[Block]]
 
 
 @dataclass(frozen=True)
@@ -47,17 +51,17 @@ class ClusterRows(Rows):
 
     def pieces(self) -> Iterator[Activations]:
         for block, mask in self._masked():
-            yield self._surviving_losses(partial(_fetch, block, mask))
+            yield self._retry(partial(_fetch, block, mask))
 
-    def tally(self, description: str, empty: Callable[[], SomeTally]) -> SomeTally:
-        return self._surviving_losses(partial(self._tally_afresh, description, empty))
+    def accumulate(self, description: str, empty: Callable[[], Sums]) -> Sums:
+        return self._retry(partial(self._accumulate_once, description, empty))
 
-    def _tally_afresh(self, description: str, empty: Callable[[], SomeTally]) -> SomeTally:
+    def _accumulate_once(self, description: str, empty: Callable[[], Sums]) -> Sums:
         masked = [(block.reference, mask) for block, mask in self._masked()]
         step = -(-len(masked) // min(self.cpus, _MOST_PARTS))
         parts = [masked[start : start + step] for start in range(0, len(masked), step)]
         # One result a task, however often Ray had to run it, so no row is counted twice.
-        results = [_tally.remote(part, empty) for part in parts]
+        results = [_accumulate.remote(part, empty) for part in parts]
         total = empty()
         try:
             with progress(description, len(self)) as advance:
@@ -74,37 +78,36 @@ class ClusterRows(Rows):
         masks = np.split(self.kept, np.cumsum([len(block) for block in self.blocks])[:-1])
         return [(block, mask) for block, mask in zip(self.blocks, masks, strict=True) if mask.any()]
 
-    def _surviving_losses(self, work: Callable[[], Result]) -> Result:
+    def _retry(self, work: Callable[[], Result]) -> Result:
         for _ in range(ATTEMPTS - 1):
             try:
                 return work()
             except RayError:
-                self._restore()
+                self._recompute_lost()
         return work()
 
-    def _restore(self) -> None:
-        checks = [_touch.remote(block.reference) for block in self.blocks]
+    def _recompute_lost(self) -> None:
+        checks = [_check_exists.remote(block.reference) for block in self.blocks]
         lost = [block for block, check in zip(self.blocks, checks, strict=True) if _fails(check)]
         count = sum(map(len, lost))
         if count:
             log.warning("The features of %d images were lost with a Ray node", count)
         with progress("Running the network on those again", count) as advance:
-            answers = self.rerun([block.shard for block in lost])
-            for block, ((skipped, _), reference) in zip(lost, answers, strict=True):
-                if skipped.keys() != block.skipped.keys():
+            for block, new in zip(lost, self.rerun([each.shard for each in lost]), strict=True):
+                if new.skipped.keys() != block.skipped.keys():
                     raise DataError("Images were changed during the fit. Run it again.")
-                block.reference = reference
+                block.reference = new.reference
                 advance(len(block))
 
 
 def _read(references: Sequence[ray.ObjectRef]) -> Iterator[Activations]:
-    return (unpacked(ray.get(reference)) for reference in references)
+    return (unpickle_block(ray.get(reference)) for reference in references)
 
 
 def _fetch(block: Block, mask: Bools) -> Activations:
     """Only the kept rows travel: a held-out set shares its blocks with the fit set."""
     if mask.all():
-        return unpacked(ray.get(block.reference))
+        return unpickle_block(ray.get(block.reference))
     return ray.get(_select.remote(block.reference, mask))
 
 
@@ -117,16 +120,16 @@ def _fails(task: ray.ObjectRef) -> bool:
 
 
 @ray.remote
-def _touch(block: Any) -> None:
+def _check_exists(block: Any) -> None:
     """Ray fails this task if the block is gone."""
 
 
 @ray.remote
 def _select(block: Any, mask: Bools) -> Activations:
-    return Activations(*(part[mask] for part in unpacked(block)))
+    return Activations(*(part[mask] for part in unpickle_block(block)))
 
 
 @ray.remote
-def _tally(part: Sequence[tuple[Any, Bools]], empty: Callable[[], SomeTally]) -> SomeTally:
+def _accumulate(part: Sequence[tuple[Any, Bools]], empty: Callable[[], Sums]) -> Sums:
     references, masks = zip(*part, strict=True)
-    return Rows(partial(_read, references), np.concatenate(masks)).tally("", empty)
+    return Rows(partial(_read, references), np.concatenate(masks)).accumulate("", empty)

@@ -17,7 +17,7 @@ _SAMPLED_FILES = 32
 _SIDES = (16, 64)
 
 
-def classes_of(dataset: Dataset) -> ClassList:
+def infer_classes(dataset: Dataset) -> ClassList:
     count = len(class_labels([dataset]))
     if isinstance(dataset, NpzDataset) and dataset.class_names:
         count = len(dataset.class_names)
@@ -27,7 +27,7 @@ def classes_of(dataset: Dataset) -> ClassList:
     return found[0]
 
 
-def image_form(dataset: Dataset) -> dict[str, Any]:
+def infer_image_format(dataset: Dataset) -> dict[str, Any]:
     """The usual size of the images, within limits, and whether all of a sample are grey."""
     sizes, colour = [], False
     for item in _sample(dataset):

@@ -1,4 +1,4 @@
-"""Stop a fit that does not reproduce what the user's production system answers."""
+"""Stop a fit whose network does not answer as production does, or as the labels say."""
 
 import numpy as np
 
@@ -7,9 +7,11 @@ from ...models.base.backbone import LastLayer
 from ...models.base.errors import ModelError
 from ...models.head.head import decide
 from ...models.head.links import class_logits, softmax
+from ..base.metrics import chance_margin
 from ..base.progress import log
+from ..base.rows import LabelledRows
 from ..data import ClassList, Expectations
-from .features import Extracted
+from .features import DatasetFeatures
 
 # Engines differ by about 1e-5 of the largest logit, and TF32 on a GPU by about 1e-3.
 _RELATIVE_TOLERANCE = 5e-3
@@ -21,7 +23,7 @@ _REMEDY = (
 
 def check_expectations(
     expected: Expectations,
-    extracted: Extracted,
+    extracted: DatasetFeatures,
     layer: LastLayer,
     classes: ClassList,
     threshold: float | None,
@@ -62,3 +64,28 @@ def _check_logits(expected: Expectations, wanted: Floats, ours: Floats) -> None:
             f"{dataset.path}: by {gaps.max():.3g} for {dataset.names[int(gaps.argmax())]}, where "
             f"rounding explains {allowed:.2g}. {_REMEDY}"
         )
+
+
+def check_guessed_output(layer: LastLayer, validation: LabelledRows, is_named: bool) -> None:
+    """Of several outputs, the one taken as the logits must agree with the labels."""
+    rows, truth, _ = validation
+    logits = (class_logits(layer.logits(batch.features)) for batch in rows.batches())
+    answers = np.concatenate([each.argmax(axis=1) for each in logits])
+    accuracy = np.mean(answers == truth)
+    # What the same answers would score in any order, however unequal the classes are.
+    shares = np.bincount(truth, minlength=layer.class_count)[answers] / len(truth)
+    chance = shares.mean()
+    if not is_named and np.mean(shares == 0) > 0.5:  # An embedding may hit one class by luck.
+        symptom = "mostly answers with classes that no validation image has"
+    elif accuracy - chance < chance_margin(chance):
+        symptom = (
+            f"is right for {accuracy:.1%} of the images, near chance ({chance:.1%}) or below it"
+        )
+    else:
+        return
+    raise ModelError(
+        f"The network returns several tensors, and the one taken as its logits {symptom}. "
+        'Return only the logits, or a dict with them under "logits"; if the tensors differ in '
+        "width, --classes tells them apart. If it is the right one, check --size, --mean, --std "
+        "and the order of the classes."
+    )
