@@ -6,7 +6,6 @@ import struct
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import IO
@@ -58,9 +57,6 @@ class ArchiveDataset(Dataset):
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256(ascii(self._identity).encode()).hexdigest()
-
-    def items(self, start: int = 0) -> Iterator[Item]:
-        return map(self.item, range(start, len(self)))
 
     def item(self, index: int) -> Item:
         record = self._records[index]

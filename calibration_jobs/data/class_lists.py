@@ -34,7 +34,7 @@ _MARK = r"(?P<mark> *(?:[-=]>|[:=→]) *| +[-–—] +{}| +)"
 _INDEX_FIRST = re.compile(rf"\[?(?P<index>\d+){_MARK.format('| *[].)] +')}(?P<name>.+)")
 _INDEX_LAST = re.compile(rf"(?!\d+:\d+$)(?P<name>.*?\S){_MARK.format('')}(?P<index>\d+),?")
 _WORDNET_LINE = re.compile(r"(n\d{8})[ :]+(?:- )?([^\t]+)", re.IGNORECASE)
-_CHANGED_STEMS = ("men", "feet", "teeth", "geese", "mice", "lice", "dice")
+_IRREGULAR_PLURALS = ("men", "feet", "teeth", "geese", "mice", "lice", "dice")
 _BULLET = re.compile(r"[-*•]\s+")
 _QUOTED = re.compile(r"""(?:'([^']+)'|"([^"]+)"|[“‘](.+)[”’]),?""")
 
@@ -59,7 +59,7 @@ def read_class_list(path: str | Path) -> ClassList:
 def _from_text(path: Path, text: str) -> ClassList:
     lines = [line.strip() for line in text.split("\n")]
     lines = [line for line in lines if line and not line.startswith("# ")]
-    if wordnet := classes_from_wordnet_lines(lines):
+    if wordnet := _from_wordnet_lines(lines):
         return wordnet
     rows = list(parse_rows(text, path))
     if table := classes_from_table(path, rows):
@@ -74,7 +74,7 @@ def _from_text(path: Path, text: str) -> ClassList:
             f"{path} has several columns, and it is unclear which holds the class names. "
             "Add a header line with 'name' and, if wanted, 'index' and 'id'."
         )
-    return classes_from_lines(path, lines) if lines else ClassList(())
+    return _from_lines(path, lines) if lines else ClassList(())
 
 
 def _parse_json(path: Path, text: str, start: int) -> Any:
@@ -143,14 +143,14 @@ def _entries(
     return tuple(str(entry).strip() for entry in entries), None
 
 
-def classes_from_wordnet_lines(lines: list[str]) -> ClassList | None:
+def _from_wordnet_lines(lines: list[str]) -> ClassList | None:
     matches = [match for line in lines if (match := _WORDNET_LINE.fullmatch(line))]
     if len(matches) < len(lines):
         return None
     return ClassList(tuple(match[2] for match in matches), tuple(match[1] for match in matches))
 
 
-def classes_from_lines(path: Path, lines: list[str]) -> ClassList:
+def _from_lines(path: Path, lines: list[str]) -> ClassList:
     if re.search(r".[\[{][^]}]*$|^[\[{][^]}]+$", lines[0]):  # "dict_keys(['cat'"
         raise _unclear(path, f"{lines[0]!r:.60} looks like code, not like a name")
     if lines[0].endswith(":") and not any(line.endswith(":") for line in lines[1:]):
@@ -184,7 +184,7 @@ def _are_indexed(path: Path, matches: list[re.Match[str]], count: int) -> bool:
         are_small = sum(len(n) < 9 and int(n) <= count for n in numbers) > len(numbers) / 2
         return are_small and not repeats and not any(name[0].isdigit() for name in names)
     # Other plurals: "0 people", "1 person", "2 people", and "1 leaf", "2 leaves".
-    are_alike = one[:2] == two[:2] or two in _CHANGED_STEMS
+    are_alike = one[:2] == two[:2] or two in _IRREGULAR_PLURALS
     rest_is_plural = all(two in name for number, name in named.items() if number != "1")
     may_count = two not in ("", one) and (named.get("0") == two or (are_alike and rest_is_plural))
     often_repeats = repeats > len(names) / 10 and not (leads and "0" in numbers)

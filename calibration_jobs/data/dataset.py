@@ -1,4 +1,4 @@
-"""What every form of DATA has in common."""
+"""The interface of a data set, whatever its format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ class Dataset(ABC):
     names: Sequence[str]
     labels: Sequence[str | None] | None = None
     groups: Sequence[str] | None = None
-    # Files that were passed over because they are not images.
+    # Files that were skipped because they are not images.
     ignored: Sequence[str] = ()
     # Why the labels cannot be trusted. It stops only the work that needs them, so that any
     # tree of images can still be scored.
@@ -35,15 +35,14 @@ class Dataset(ABC):
         """A hash that changes with the images and their order, but not with the labels."""
 
     @abstractmethod
-    def items(self, start: int = 0) -> Iterator[Item]:
-        """Each image from `start` on, with an error in place of one that cannot be read."""
-
-    @abstractmethod
     def item(self, index: int) -> Item:
-        """One image. For many, `items` is faster."""
+        """One image, or an error if it cannot be read. For many, `items` is faster."""
+
+    def items(self, start: int = 0) -> Iterator[Item]:
+        return self.items_at(range(start, len(self)))
 
     def items_at(self, indices: Sequence[int]) -> Iterator[Item]:
-        """The images at `indices`, which never fall."""
+        """The images at `indices`, which are in ascending order."""
         return map(self.item, indices)
 
     def locate(self, index: int) -> str:

@@ -45,7 +45,7 @@ def read_expectations(path: str | Path, classes: ClassList) -> Expectations:
         label_column, logit_columns = _columns_by_position(table, count)
     else:
         label_column, logit_columns = _columns_by_title(table, table.header, classes)
-    if logit_columns and len(logit_columns) not in _logit_counts(count):
+    if logit_columns and len(logit_columns) not in ((1, 2) if count == 2 else (count,)):
         raise DataError(
             f"{path} has {len(logit_columns)} column(s) of logits, but the model has {count} "
             "classes. Write one column for each of its outputs."
@@ -61,10 +61,6 @@ def read_expectations(path: str | Path, classes: ClassList) -> Expectations:
     if not logit_columns:
         return Expectations(dataset, indices, None, 0.0)
     return Expectations(dataset, indices, *_read_logits(Path(table.path), rows, logit_columns))
-
-
-def _logit_counts(class_count: int) -> tuple[int, ...]:
-    return (1, 2) if class_count == 2 else (class_count,)
 
 
 def _columns_by_position(table: ImageTable, class_count: int) -> tuple[int | None, list[int]]:

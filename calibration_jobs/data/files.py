@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from .dataset import Dataset, Item
 
 # Smaller files go to the decoder whatever they hold, since it explains a refusal best.
 _UNCHECKED_BYTES = 16 << 20
-_LARGEST_IMAGE_BYTES = 1 << 30
+MAX_FILE_BYTES = 1 << 30
 _SIGNATURE_BYTES = 132
 _IMAGE_SIGNATURE = re.compile(
     rb"""\xff\xd8\xff | \x89PNG | GIF8[79]a | BM.{4}\0{4} | II[*+]\0 | MM\0[*+] | RIFF.{4}WEBP
@@ -45,9 +45,6 @@ class FileDataset(Dataset):
             state = f"{status.st_size} {status.st_mtime_ns}" if status else "missing"
             digest.update(os.fsencode(f"{file}\0{state}\0"))
         return digest.hexdigest()
-
-    def items(self, start: int = 0) -> Iterator[Item]:
-        return map(self.item, range(start, len(self)))
 
     def item(self, index: int) -> Item:
         return _read(self.files[index])
@@ -86,15 +83,22 @@ def printable(name: str) -> str:
     return name if name.isascii() else os.fsencode(name).decode("utf-8", "backslashreplace")
 
 
+def missing_image(file: str) -> ImageError:
+    return ImageError(f"There is no file at {file}. Restore it or mend the path.")
+
+
+def oversized_image(size: int) -> ImageError:
+    return ImageTooLargeError(f"This file of {size >> 20} MB is too large. Reduce the image.")
+
+
 def _read(file: str) -> bytes | ImageError:
     status = file_status(file)
     if status is None:
-        return ImageError(f"There is no file at {printable(file)}. Restore it or mend the path.")
-    megabytes = status.st_size >> 20
+        return missing_image(printable(file))
     if status.st_size > _UNCHECKED_BYTES and not starts_like_image(file):
-        return ImageError(f"This file of {megabytes} MB is not an image. Leave it out.")
-    if status.st_size > _LARGEST_IMAGE_BYTES:
-        return ImageTooLargeError(f"This file of {megabytes} MB is too large. Reduce the image.")
+        return ImageError(f"This file of {status.st_size >> 20} MB is not an image. Leave it out.")
+    if status.st_size > MAX_FILE_BYTES:
+        return oversized_image(status.st_size)
     try:
         return Path(file).read_bytes()
     except OSError as error:

@@ -23,9 +23,9 @@ def open_folder(path: Path) -> FileDataset:
             packed.append(name)
         else:
             ignored.append(printable(name))
-    found = packed.texts()
-    names = LazyStrings(len(found), lambda at: printable(found.text_at(at)))
-    files = LazyStrings(len(found), lambda at: start + found.text_at(at))
+    found = packed.strings()
+    names = LazyStrings(len(found), lambda at: printable(found.string_at(at)))
+    files = LazyStrings(len(found), lambda at: start + found.string_at(at))
     return folder_dataset(path, names, files, ignored)
 
 
@@ -41,12 +41,12 @@ def folder_dataset(
     labels = [sys.intern(name.partition("/")[0]) if "/" in name else None for name in names]
     if not any(labels):
         return FileDataset(path, names, files, ignored=ignored)
-    fault = _split_fault(path, names, labels) or _loose_image_fault(path, names, labels)
+    fault = _label_fault(path, names, labels)
     return FileDataset(path, names, files, labels, ignored=ignored, label_fault=fault)
 
 
 def _walk(folder: Path, prefix: str, above: frozenset[tuple[int, int]]) -> Iterator[str]:
-    """The relative name of every file that is not clutter, in sorted order."""
+    """The relative name of every file but hidden and system files, in sorted order."""
     names = []
     try:
         identity = _identity(folder)
@@ -98,9 +98,10 @@ def _is_system_name(name: str) -> bool:
     return name.lower() in _SYSTEM_FILES
 
 
-def _split_fault(
+def _label_fault(
     path: Path | str, names: Sequence[str], labels: Sequence[str | None]
 ) -> str | None:
+    """Why the top folders cannot be taken as classes, if there is a reason."""
     folders = {label for label in labels if label}
     splits = sorted(folder for folder in folders if folder.lower() in _SPLIT_NAMES)
     # One such name among others is a class: CIFAR-100 has "train".
@@ -113,12 +114,6 @@ def _split_fault(
             f"Give one split, such as {example}. "
             "If these really are classes, list the images in a CSV file."
         )
-    return None
-
-
-def _loose_image_fault(
-    path: Path | str, names: Sequence[str], labels: Sequence[str | None]
-) -> str | None:
     loose = [name for name, label in zip(names, labels, strict=True) if label is None]
     if not loose:
         return None

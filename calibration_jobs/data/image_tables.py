@@ -46,9 +46,9 @@ _GROUP_TITLES = (
 class ImageTable:
     """A table's layout, judged from its first rows, and one pass over all of them."""
 
-    def __init__(self, path: Path | str, text: str, finder: PathResolver) -> None:
+    def __init__(self, path: Path | str, text: str, resolver: PathResolver) -> None:
         self.path = path
-        self._finder = finder
+        self._resolver = resolver
         self._rest = parse_rows(text, path)
         first = list(islice(self._rest, _SAMPLE_ROWS))
         # Paths and labels may hold spaces, so spaces divide cells only if that finds more files.
@@ -61,7 +61,7 @@ class ImageTable:
         if not self.sample:
             raise DataError(f"{path} lists no images. Write one row of path and label for each.")
         width = len(self.header or ()) or max(len(row.cells) for row in self.sample)
-        self.path_column = max(range(width), key=self._evidence_of_paths)
+        self.path_column = max(range(width), key=self._path_column_score)
         self.other_columns = [
             column
             for column in range(width)
@@ -88,9 +88,8 @@ class ImageTable:
 
     def rows(self) -> Iterator[Row]:
         for row in chain(self.sample, self._rest):
-            if row.cells == self.header or self._is_comment_or_total(
-                row
-            ):  # Joined files repeat the header.
+            # Joined files repeat the header.
+            if row.cells == self.header or self._is_comment_or_total(row):
                 continue
             if self.header and len(row.cells) > len(self.header):
                 raise DataError(
@@ -113,12 +112,12 @@ class ImageTable:
         any_found = False
         for row in rows:
             written = row.cell(self.path_column)
-            file = self._finder.find(written)
+            file = self._resolver.find(written)
             if file is None:
                 self._check_readable(row, self.path_column)
             any_found = any_found or file is not None
             names.append(written.replace("\\", "/"))
-            files.append(file or self._finder.literal(written))
+            files.append(file or self._resolver.literal(written))
             lines.append(row.line)
             if label_column is not None:
                 label = row.cell(label_column)
@@ -171,14 +170,14 @@ class ImageTable:
         return (row.is_comment or is_total) and not self._names_an_image(row)
 
     def _is_file(self, cell: str) -> bool:
-        return bool(cell) and self._finder.find(cell) is not None
+        return bool(cell) and self._resolver.find(cell) is not None
 
     def _is_in_use(self, column: int) -> bool:
         if self.header:
             return bool(self.header[column])  # pandas leaves its row numbers untitled.
         return any(row.cell(column) for row in self.sample)
 
-    def _evidence_of_paths(self, column: int) -> tuple[bool, bool, bool, int]:
+    def _path_column_score(self, column: int) -> tuple[bool, bool, bool, int]:
         cells = [row.cell(column) for row in self.sample]
         titled = column == find_column(self.header or (), PATH_TITLES)
         return any(map(self._is_file, cells)), titled, any(map(has_image_suffix, cells)), -column
@@ -215,10 +214,6 @@ def _without_decimals(text: str) -> str:
     """pandas writes 3 as "3.0" once a column has a gap. Leading zeros are the user's own."""
     number = None if text.isdecimal() else whole_number(text)
     return text if number is None else str(number)
-
-
-def open_listing(path: Path) -> FileDataset:
-    return listed_dataset(ImageTable.read(path))
 
 
 def listed_dataset(table: ImageTable) -> FileDataset:

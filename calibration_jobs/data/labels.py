@@ -24,23 +24,23 @@ class ClassFinder:
     def __init__(self, classes: ClassList) -> None:
         aliases = classes.aliases or [()] * len(classes.names)
         self._names = _lookup([name] for name in classes.names)
-        self._ids = _lookup([_plain(identifier)] for identifier in classes.ids or ())
-        self._plain_names = _lookup([_plain(name)] for name in classes.names)
+        self._ids = _lookup([_normalise(identifier)] for identifier in classes.ids or ())
+        self._plain_names = _lookup([_normalise(name)] for name in classes.names)
         self._first_synonyms = _lookup(_synonyms(name)[:1] for name in classes.names)
         self._synonyms = _lookup(
-            [*map(_plain, others), *_synonyms(name)]
+            [*map(_normalise, others), *_synonyms(name)]
             for name, others in zip(classes.names, aliases, strict=True)
         )
 
     def by_id(self, label: str) -> list[int]:
         wordnet = WORDNET_ID.match(label)  # Also the start of "n02085620-Chihuahua".
-        return self._ids.get(_plain(label)) or self._ids.get(
-            _plain(wordnet[0]) if wordnet else "", []
+        return self._ids.get(_normalise(label)) or self._ids.get(
+            _normalise(wordnet[0]) if wordnet else "", []
         )
 
     def find(self, label: str) -> list[int]:
         """Every class that fits equally well."""
-        plain = _plain(label)
+        plain = _normalise(label)
         return (
             self._names.get(label)
             or self._plain_names.get(plain)
@@ -207,7 +207,7 @@ def _by_index(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> di
     return mapping
 
 
-def _plain(text: str) -> str:
+def _normalise(text: str) -> str:
     """Text without the differences of case, spacing, Unicode form and number format."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'").strip()
     number = whole_number(text)
@@ -217,7 +217,7 @@ def _plain(text: str) -> str:
 
 
 def _synonyms(name: str) -> list[str]:
-    return [_plain(part) for part in re.split(r",(?!\d)", name)]
+    return [_normalise(part) for part in re.split(r",(?!\d)", name)]
 
 
 def _lookup(spellings: Iterable[Iterable[str]]) -> dict[str, list[int]]:
@@ -230,7 +230,7 @@ def _lookup(spellings: Iterable[Iterable[str]]) -> dict[str, list[int]]:
 
 def _with_suggestion(label: str, classes: ClassList) -> str:
     names = {_synonyms(name)[0]: name for name in classes.names}
-    close = difflib.get_close_matches(_plain(label), names, n=1)
+    close = difflib.get_close_matches(_normalise(label), names, n=1)
     return f"{label!r} (did you mean {names[close[0]]!r}?)" if close else repr(label)
 
 

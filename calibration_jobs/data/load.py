@@ -7,7 +7,7 @@ from .archives import ArchiveDataset
 from .dataset import Dataset
 from .files import FileDataset, has_image_suffix, printable, starts_like_image
 from .folders import open_folder
-from .image_tables import open_listing
+from .image_tables import ImageTable, listed_dataset
 from .npz import NpzDataset
 from .object_store import is_in_store, open_object_store, store_url
 
@@ -66,4 +66,4 @@ def open_dataset(path: str | Path, *, stores: bool = False) -> Dataset:
         return ArchiveDataset(path)
     if suffix in _OTHER_DATA_SUFFIXES:
         raise DataError(f"{path}: data is not read from {suffix} files. Give {_FORMS}.")
-    return open_listing(path)
+    return listed_dataset(ImageTable.read(path))

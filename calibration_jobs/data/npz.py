@@ -25,7 +25,14 @@ _CHANNEL_COUNTS = (1, 3, 4)
 _TRANSPOSED_BYTES = 16 << 20
 _CHECKED_BYTES = 1 << 18
 # zipfile raises RuntimeError where damage looks like a password or an unknown compression.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, RuntimeError)
+_CORRUPTION_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    ValueError,
+    RuntimeError,
+)
 UNLABELLED = -1
 MINUS_ONE_FAULT = (
     "has the labels -1 and 1, but -1 stands for an unlabelled image. Number two classes 0 and 1."
@@ -44,7 +51,7 @@ class NpzDataset(Dataset):
                     f"{path} has no array named 'images' (it has: {found or 'nothing'}). "
                     "Save it with numpy.savez(file, images=..., labels=...)."
                 )
-            _check_sums(archive)
+            _verify_checksums(archive)
             member = archive.getinfo(_IMAGES)
             with archive.open(member) as stream:
                 self._shape, self._fortran_order, dtype = _read_header(stream)
@@ -56,7 +63,7 @@ class NpzDataset(Dataset):
             classes = self._small_array(archive, "classes")
         self._identity = f"{self._shape} {member.CRC} {member.file_size}"
         self.names = LazyStrings(self._shape[0], str)
-        self.class_names = None if classes is None else tuple(_texts(classes.ravel()))
+        self.class_names = None if classes is None else tuple(_strings(classes.ravel()))
         # The labels as positions in `class_names`, or among the model's classes without those.
         self.label_numbers: np.ndarray | None = None
         if labels is not None:
@@ -108,7 +115,7 @@ class NpzDataset(Dataset):
                 yield archive
         except OSError as error:
             raise DataError(f"Cannot read {self.path}: {error.strerror or error}.") from error
-        except _DAMAGE as error:
+        except _CORRUPTION_ERRORS as error:
             raise DataError(
                 f"{self.path} is damaged or not an .npz file ({error}). "
                 "Copy it again, or save it again with numpy.savez."
@@ -134,7 +141,7 @@ class NpzDataset(Dataset):
             )
         labels = labels.reshape(len(self), -1)
         if labels.dtype.kind in "SU" and labels.shape[1] == 1:
-            self.labels = [text or None for text in _texts(labels[:, 0])]
+            self.labels = [text or None for text in _strings(labels[:, 0])]
             return
         self.label_numbers = numbers = _label_numbers(self.path, labels)
         texts: dict[int, str | None] = {UNLABELLED: None}
@@ -153,7 +160,7 @@ class NpzDataset(Dataset):
             self.label_fault = f"{self.path} {MINUS_ONE_FAULT}"
 
 
-def _check_sums(archive: zipfile.ZipFile) -> None:
+def _verify_checksums(archive: zipfile.ZipFile) -> None:
     """zipfile checks an array only when it is read from its first byte to its last, which a
     resumed run, a shard, one image and cached features never do.
     """
@@ -215,7 +222,7 @@ def _label_numbers(path: Path | str, labels: np.ndarray) -> np.ndarray:
     return numbers.astype(np.int64)
 
 
-def _texts(values: np.ndarray) -> list[str]:
+def _strings(values: np.ndarray) -> list[str]:
     return [
         (value.decode("utf-8", "replace") if isinstance(value, bytes) else str(value)).strip()
         for value in values.tolist()

@@ -7,23 +7,21 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import fields
 from functools import cache
 from typing import Any
 
-from ...models.base.errors import DataError, ImageError, ImageTooLargeError, SettingsError
+from ...models.base.errors import DataError, ImageError, SettingsError
 from ...models.base.extras import require
 from .dataset import Item
-from .files import FileDataset, has_image_suffix
+from .files import MAX_FILE_BYTES, FileDataset, has_image_suffix, missing_image, oversized_image
 from .folders import folder_dataset, is_system_file
 from .image_tables import ImageTable, listed_dataset
 from .tables import text_of
 
-_LARGEST_BYTES = 1 << 30
 # A request takes far longer than an image does in the network.
 _READS_AT_ONCE = 16
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-# Where the store is. Workers are told these; their credentials are their own.
+# Passed on to Ray workers, which use their own credentials.
 PLACE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION")
 # pathlib turns s3:// into s3:/.
 _SCHEME = re.compile(r"(s3|gs):/+")
@@ -32,9 +30,6 @@ _ATTEMPTS = 5
 
 class ObjectStoreDataset(FileDataset):
     """Its `files` are URLs."""
-
-    def items(self, start: int = 0) -> Iterator[Item]:
-        return self.items_at(range(start, len(self)))
 
     def items_at(self, indices: Sequence[int]) -> Iterator[Item]:
         with ThreadPoolExecutor(_READS_AT_ONCE, "fetch") as pool:
@@ -46,19 +41,13 @@ class ObjectStoreDataset(FileDataset):
             yield from (read.result() for read in ahead)
 
     def item(self, index: int) -> Item:
-        url = self.files[index]
-        content = read_file(url, _LARGEST_BYTES)
-        if content is None:
-            return ImageError(f"There is no file at {url}. Restore it or mend the path.")
-        if isinstance(content, int):
-            return ImageTooLargeError(
-                f"This file of {content >> 20} MB is too large. Reduce the image."
-            )
-        return content
+        return _read(self.files[index])
 
 
 def open_object_store(url: str) -> ObjectStoreDataset:
-    if not is_file(url):
+    with _opened(url) as (store, key):
+        is_file = store.get_file_info(key).is_file
+    if not is_file:
         found = _open_folder(url)
     elif has_image_suffix(url):
         found = FileDataset(url, [posixpath.basename(url)], [url])
@@ -69,11 +58,11 @@ def open_object_store(url: str) -> ObjectStoreDataset:
             f"{url}: an object store may hold a folder of images or a CSV file that lists them. "
             "Copy an .npz file to a disk that the workers share, and unpack an archive."
         )
-    return ObjectStoreDataset(*(getattr(found, field.name) for field in fields(found)))
+    return ObjectStoreDataset(**vars(found))
 
 
 def _open_folder(url: str) -> FileDataset:
-    listed = sorted(list_files(url, recursive=True))
+    listed = sorted(_list_files(url, recursive=True))
     if not listed:
         raise DataError(f"There is nothing at {url}. Check the bucket and the folder's name.")
     kept = [name for name in listed if not is_system_file(name)]
@@ -83,11 +72,11 @@ def _open_folder(url: str) -> FileDataset:
 
 
 def _open_table(url: str) -> FileDataset:
-    content = read_file(url, _LARGEST_BYTES)
+    content = _read(url)
     if not isinstance(content, bytes):
         raise DataError(f"{url} is larger than 1 GB. Split it into several files.")
-    finder = _StorePathResolver(posixpath.dirname(url))
-    return listed_dataset(ImageTable(url, text_of(content, url), finder))
+    resolver = _StorePathResolver(posixpath.dirname(url))
+    return listed_dataset(ImageTable(url, text_of(content, url), resolver))
 
 
 class _StorePathResolver:
@@ -95,7 +84,7 @@ class _StorePathResolver:
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._listing = cache(lambda url: frozenset(list_files(url, recursive=False)))
+        self._listing = cache(lambda url: frozenset(_list_files(url, recursive=False)))
 
     def literal(self, written: str) -> str:
         if is_in_store(written):
@@ -134,26 +123,20 @@ def check_local(path: str | os.PathLike[str], option: str) -> None:
         )
 
 
-def is_file(url: str) -> bool:
-    with _opened(url) as (store, key):
-        return store.get_file_info(key).is_file
-
-
-def list_files(url: str, *, recursive: bool) -> list[str]:
-    """Their names below the folder `url`. There are none if there is no such folder."""
+def _list_files(url: str, *, recursive: bool) -> list[str]:
+    """The names of the files below the folder `url`; empty if there is no such folder."""
     with _opened(url) as (store, key):
         wanted = _file_systems().FileSelector(key, allow_not_found=True, recursive=recursive)
         return [info.path[len(key) + 1 :] for info in store.get_file_info(wanted) if info.is_file]
 
 
-def read_file(url: str, most: int) -> bytes | int | None:
-    """The content; or the size, if that is over `most`; or None if there is no such file."""
+def _read(url: str) -> bytes | ImageError:
     with _opened(url) as (store, key):
         try:
             with store.open_input_file(key) as file:
-                return file.size() if file.size() > most else file.read()
+                return oversized_image(file.size()) if file.size() > MAX_FILE_BYTES else file.read()
         except (FileNotFoundError, IsADirectoryError):
-            return None
+            return missing_image(url)
 
 
 @contextmanager

@@ -1,6 +1,4 @@
-"""Reading a deployed network, from wherever it is kept, into one form."""
+"""Load a deployed network, whatever its source, as a backbone and a last layer."""
 
-from .load import load_network
-from .network import Network
-
-__all__ = ["Network", "load_network"]
+from .load import load_network as load_network
+from .network import Network as Network

@@ -12,7 +12,6 @@ from ...models.base.errors import ModelError, SettingsError
 from ...models.base.extras import require
 from ...models.networks import RESNETS
 from ...models.networks.recipe import PLAIN_NAME, Architecture
-from ..data import ClassList
 from .checkpoint import read_checkpoint, require_safe_torch, with_checkpoint
 from .class_names import classes_from_labels, imagenet_classes
 from .suggestions import did_you_mean
@@ -25,7 +24,7 @@ NOT_REBUILDABLE = ("googlenet", "inception_v3")
 def open_builtin(name: str, weights: Path | None) -> TorchSource:
     if weights is None:
         raise SettingsError(f"{name} has no pretrained weights. Pass yours with --weights FILE.")
-    return with_checkpoint(_untrained(name), weights)
+    return with_checkpoint(_untrained(Architecture("builtin", name)), weights)
 
 
 def open_checkpoint(path: Path) -> TorchSource:
@@ -34,7 +33,8 @@ def open_checkpoint(path: Path) -> TorchSource:
     for name in RESNETS:
         recognised = f"{path.name} holds the tensors of the built-in {name}, which is assumed."
         try:
-            return checkpoint.loaded_into(replace(_untrained(name), notes=(recognised,)))
+            source = _untrained(Architecture("builtin", name))
+            return checkpoint.loaded_into(replace(source, notes=(recognised,)))
         except ModelError:
             continue
     raise ModelError(
@@ -44,24 +44,22 @@ def open_checkpoint(path: Path) -> TorchSource:
     )
 
 
-def _untrained(name: str) -> TorchSource:
-    architecture = Architecture("builtin", name)
-    return TorchSource(architecture.build(), title=name, name=name, architecture=architecture)
+def _untrained(architecture: Architecture) -> TorchSource:
+    library, name = architecture.library, architecture.name
+    return TorchSource(
+        architecture.build(),
+        title=name if library == "builtin" else f"{library}:{name}",
+        name=name.partition(".")[0],
+        architecture=architecture,
+        libraries=() if library == "builtin" else (library,),
+    )
 
 
 def open_timm(name: str, weights: Path | None) -> TorchSource:
     timm = require("timm", extra="torch", purpose=f"The model timm:{name}")
-    _check_name(timm, name, pretrained=weights is None)
+    _check_timm_name(timm, name, pretrained=weights is None)
     if weights is not None:
-        architecture = Architecture("timm", name)
-        source = TorchSource(
-            architecture.build(),
-            title=f"timm:{name}",
-            name=name.partition(".")[0],
-            libraries=("timm",),
-            architecture=architecture,
-        )
-        return with_checkpoint(source, weights)
+        return with_checkpoint(_untrained(Architecture("timm", name)), weights)
 
     notes = ()
     if "." not in name and (tag := timm.models.get_pretrained_cfg(name).tag):
@@ -77,6 +75,7 @@ def open_timm(name: str, weights: Path | None) -> TorchSource:
         ) from error
     if not module.num_classes:
         raise ModelError(f"timm:{name} has no classifier. Pass a fine-tuned one with --weights.")
+    subset = timm.data.infer_imagenet_subset(module)
     return TorchSource(
         module,
         title=f"timm:{name}",
@@ -84,12 +83,12 @@ def open_timm(name: str, weights: Path | None) -> TorchSource:
         libraries=("timm",),
         architecture=Architecture("timm", name),
         preprocessing=_timm_preprocessing(timm.data.resolve_model_data_config(module)),
-        classes=_classes(timm, module),
+        classes=imagenet_classes(subset) if subset else None,
         notes=notes,
     )
 
 
-def _check_name(timm: ModuleType, name: str, *, pretrained: bool) -> None:
+def _check_timm_name(timm: ModuleType, name: str, *, pretrained: bool) -> None:
     tagged = timm.list_pretrained()
     if not PLAIN_NAME.fullmatch(name) or not timm.is_model(name):
         known = tagged if "." in name else timm.list_models()
@@ -116,11 +115,6 @@ def _timm_preprocessing(config: dict[str, Any]) -> dict[str, Any]:
     return pixels | {"size": (height, width), "resize": "crop", "resize_to": resize_to}
 
 
-def _classes(timm: ModuleType, module: Any) -> ClassList | None:
-    subset = timm.data.infer_imagenet_subset(module)
-    return imagenet_classes(subset) if subset else None
-
-
 def open_torchvision(text: str, weights: Path | None) -> TorchSource:
     models = require("torchvision.models", extra="torch", purpose=f"The model torchvision:{text}")
     name, _, tag = text.partition(".")
@@ -135,23 +129,18 @@ def open_torchvision(text: str, weights: Path | None) -> TorchSource:
                 f"A checkpoint of {name} does not record its transform_input setting. "
                 "Build the network in a function of your own and pass --model file.py:factory."
             )
-        source = TorchSource(
-            architecture.build(),
-            title=f"torchvision:{name}",
-            name=name,
-            libraries=("torchvision",),
-            architecture=architecture,
-        )
-        return with_checkpoint(source, weights)
+        return with_checkpoint(_untrained(architecture), weights)
 
-    published = _published_weights(models, name, tag)
+    offered = models.get_model_weights(name).__members__
+    if (published := offered.get(tag.upper() or "DEFAULT")) is None:
+        raise ModelError(
+            f"torchvision's {name} has no weights {tag!r}. Choose one of {', '.join(offered)}."
+        )
     title = f"torchvision:{name}.{published.name}"
     require_safe_torch()
     try:
-        with (
-            suppress_warnings(),
-            redirect_stdout(sys.stderr),
-        ):  # torch announces a download on stdout
+        # torch announces a download on stdout.
+        with suppress_warnings(), redirect_stdout(sys.stderr):
             module = models.get_model(name, weights=published)
     except Exception as error:  # a download fails in many ways
         raise ModelError(
@@ -170,16 +159,6 @@ def open_torchvision(text: str, weights: Path | None) -> TorchSource:
         classes=classes_from_labels(published.meta["categories"]),
         notes=() if tag else (default,),
     )
-
-
-def _published_weights(models: ModuleType, name: str, tag: str) -> Any:
-    offered = models.get_model_weights(name).__members__
-    published = offered.get(tag.upper() or "DEFAULT")
-    if published is None:
-        raise ModelError(
-            f"torchvision's {name} has no weights {tag!r}. Choose one of {', '.join(offered)}."
-        )
-    return published
 
 
 def _torchvision_preprocessing(transform: Any) -> dict[str, Any]:

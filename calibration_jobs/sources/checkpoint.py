@@ -45,11 +45,11 @@ class Checkpoint:
     notes: tuple[str, ...]  # if it holds more than one set of weights
 
     def load(self, network: nn.Module) -> tuple[str, ...]:
-        """Gives a sentence for each assumption."""
+        """Load the weights into `network`, and return a sentence for each assumption."""
         expected = network.state_dict().keys()
         weights, averages = _without_ema(self.weights, expected)
         try:
-            assumptions = load_weights(network, align_keys(weights, expected))
+            assumptions = load_weights(network, _align_keys(weights, expected))
         except ModelError as error:
             raise ModelError(f"{self.path.name}: {error}") from error
         return (*self.notes, *([_ema_note(averages)] if averages else []), *assumptions)
@@ -62,11 +62,6 @@ class Checkpoint:
 def with_checkpoint(source: TorchSource, path: Path) -> TorchSource:
     """The source with the file's weights, and with its class names if it has any."""
     return read_checkpoint(path).loaded_into(source)
-
-
-def load_checkpoint(network: nn.Module, path: Path) -> tuple[str, ...]:
-    """Load the file into `network`, and return a sentence for each assumption."""
-    return read_checkpoint(path).load(network)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -97,7 +92,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(path, weights, checkpoint_classes(record), tuple(notes))
 
 
-def align_keys(weights: Weights, expected: Collection[str]) -> Weights:
+def _align_keys(weights: Weights, expected: Collection[str]) -> Weights:
     """`weights` under the names in `expected`, as far as they differ only by wrappers."""
 
     def plain(key: str) -> str:
@@ -185,7 +180,7 @@ def _is_ema(name: str) -> bool:
 
 
 def _ema_keys(content: Any) -> list[str]:
-    """Its keys for averaged weights in any form: some libraries keep them as a bare list."""
+    """The keys of moving averages (EMA) of the weights, which may be saved as a bare list."""
     if not isinstance(content, Mapping):
         return []
     return [str(key) for key in content if _is_ema(str(key)) and _holds_weights(content[key])]

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import onnx
+
 from ...models.base.errors import DataError
 from ...models.base.extras import require
 from ..data import ClassList, classes_from_value
@@ -21,15 +23,16 @@ _KEYS = (
 _SECTIONS = ("meta", "metadata", "dataset_meta", "hyper_parameters", "config")
 
 
-def recorded_classes(metadata: Mapping[str, str]) -> list[str] | None:
-    """A graph's names, in the order of its outputs."""
+def declared_classes(model: onnx.ModelProto) -> list[str] | None:
+    """The class names in an ONNX model's metadata, in the order of its outputs."""
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
     return next(map(list, _lists_in(metadata)), None)
 
 
 def checkpoint_classes(record: Any) -> ClassList | None:
     """Stricter, since a checkpoint may keep anything under these keys, such as a batch's labels."""
     for names in _lists_in(record):
-        # Distinct, but for a few namesakes in a long list, such as ImageNet's two cranes.
+        # Distinct, but for a few duplicates in a long list, such as ImageNet's two cranes.
         if len(set(names)) > 0.99 * len(names) and not are_placeholders(names):
             return ClassList(names)
     return None
@@ -99,5 +102,5 @@ def classes_from_labels(labels: Sequence[str]) -> ClassList:
 
 def _names_class(label: str, name: str, wordnet_id: str, aliases: Sequence[str]) -> bool:
     if name.endswith(f"({wordnet_id})") and label.startswith(aliases[0]):
-        return True  # libraries tell namesakes apart in their own ways: "crane bird"
+        return True  # libraries tell duplicate names apart in their own ways: "crane bird"
     return label.partition(",")[0].strip() in (name, wordnet_id, *aliases)

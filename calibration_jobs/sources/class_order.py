@@ -1,4 +1,4 @@
-"""Holding a list of classes to the order that the model itself records."""
+"""Check a class list against the order that the model itself records."""
 
 import re
 
@@ -40,10 +40,10 @@ def check_same_order(given: ClassList, recorded: ClassList, origin: str, remedy:
     ours, theirs = _spellings(given), _spellings(recorded)
     aliases = recorded.aliases or [()] * len(theirs)
     agrees = [
-        bool(own & (other | set(map(_plain, more))))
+        bool(own & (other | set(map(_normalise, more))))
         for own, other, more in zip(ours, theirs, aliases, strict=True)
     ]
-    # A name that is also in its right place is a namesake.
+    # A name that is also in its right place is a duplicate, and has not moved.
     places = {name: at for at, names in enumerate(theirs) if not agrees[at] for name in names}
     for at, names in enumerate(ours):
         if not agrees[at] and (moved := sorted(names & places.keys())):
@@ -57,8 +57,8 @@ def check_same_order(given: ClassList, recorded: ClassList, origin: str, remedy:
 def _spellings(classes: ClassList) -> list[set[str]]:
     line_numbers = tuple(str(at + 1) for at in range(len(classes.names)))
     ids = classes.ids if classes.ids and classes.ids != line_numbers else classes.names
-    return [set(map(_plain, pair)) for pair in zip(classes.names, ids, strict=True)]
+    return [set(map(_normalise, pair)) for pair in zip(classes.names, ids, strict=True)]
 
 
-def _plain(name: str) -> str:
+def _normalise(name: str) -> str:
     return re.sub(r"[\s_]+", " ", name).strip().casefold()

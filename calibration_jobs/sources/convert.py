@@ -1,14 +1,10 @@
 """From a torch network to a verified backbone and last layer."""
 
 import hashlib
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import special
 
-from ...models.base.arrays import Activations
 from ...models.base.backbone import Backbone
 from ...models.base.errors import ModelError
 from ...models.engines import open_engine
@@ -16,19 +12,13 @@ from ...models.images.preprocessing import Preprocessing
 from ...models.networks.recipe import Recipe
 from ...models.networks.weights import input_channels, serialise_weights
 from .export import ScoresOnly, export_onnx, run_module
-from .graph import SplitModel, split_model
+from .graph.head import FINAL_OPS
+from .graph.split import split_model
 from .network import Network, model_name, usable_classes, versions
 from .outputs import with_one_output
 from .preprocessing import resolve_preprocessing
 from .torch_source import TorchSource
 from .torch_taps import agree, find_taps
-
-CLOSINGS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
-    None: np.asarray,
-    "Softmax": partial(special.softmax, axis=1),
-    "LogSoftmax": partial(special.log_softmax, axis=1),
-    "Sigmoid": special.expit,
-}
 
 
 def convert(
@@ -55,7 +45,13 @@ def convert(
     split = split_model(export_onnx(network, preprocessing.shape), shape=preprocessing.shape)
     backbone = Backbone(split.onnx)
     activations = open_engine(backbone, engine="onnxruntime", device="cpu", threads=1).run(samples)
-    _verify(source.title, split, activations, outputs)
+    logits = split.last_layer.logits(activations.features)
+    if not agree(FINAL_OPS[split.final_op](logits), outputs):
+        raise ModelError(
+            f"The ONNX export of {source.title} does not give the network's own outputs. Its "
+            "forward() may branch on the image's values or the batch size, or be random in "
+            "evaluation mode. Make it compute one fixed function of each image."
+        )
 
     weights = serialise_weights(source.module)
     # Only the graph is tied to one image a call.
@@ -82,16 +78,6 @@ def sample_images(preprocessing: Preprocessing) -> np.ndarray:
     noise = np.random.default_rng(0).random((3, *preprocessing.shape), dtype=np.float32)
     contrast = np.array([1.0, 0.4, 0.1], np.float32).reshape(3, 1, 1, 1)
     return preprocessing.normalise(0.5 + contrast * (noise - 0.5))
-
-
-def _verify(title: str, split: SplitModel, activations: Activations, outputs: np.ndarray) -> None:
-    logits = split.last_layer.logits(activations.features)
-    if not agree(CLOSINGS[split.closing](logits), outputs):
-        raise ModelError(
-            f"The ONNX export of {title} does not give the network's own outputs. Its forward() "
-            "may branch on the image's values or the batch size, or be random in evaluation mode. "
-            "Make it compute one fixed function of each image."
-        )
 
 
 def _provenance(source: TorchSource, weights: bytes) -> dict[str, str]:

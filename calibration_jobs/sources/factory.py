@@ -58,7 +58,7 @@ def _locate(file: Path) -> tuple[str, list[Path]]:
 
 def _check_name_is_free(package: str, folders: list[Path]) -> None:
     """Python would hand back the package that it already has, and so another network."""
-    if package in sys.modules and not _lies_in(package, folders[:1]):
+    if package in sys.modules and not _is_imported_from(package, folders[:1]):
         raise ModelError(
             f"The factory lies in {folders[0] / package}, but another package named {package} is "
             "already imported. Rename the folder, or move the factory out of it."
@@ -78,14 +78,14 @@ def _importable(folders: list[Path]) -> Iterator[None]:
         yield
     finally:
         imported = set(sys.modules) - modules_before
-        own = {name for name in imported if "." not in name and _lies_in(name, folders)}
+        own = {name for name in imported if "." not in name and _is_imported_from(name, folders)}
         for name in imported:
             if name.partition(".")[0] in own | {LOOSE_FILES}:
                 del sys.modules[name]
         sys.path[:] = path_before
 
 
-def _lies_in(name: str, folders: list[Path]) -> bool:
+def _is_imported_from(name: str, folders: list[Path]) -> bool:
     spec = getattr(sys.modules[name], "__spec__", None)
     places = (spec.submodule_search_locations or [spec.origin]) if spec else []
     return any(place and Path(place).parent in folders for place in places)

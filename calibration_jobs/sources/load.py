@@ -1,4 +1,4 @@
-"""Telling the kinds of SOURCE apart. Torch is imported only for those that need it."""
+"""Load SOURCE with the reader for its kind. Torch is imported only for those that need it."""
 
 import re
 from collections.abc import Iterator
@@ -72,14 +72,14 @@ def open_torch_source(source: str, weights: Path | None) -> Iterator["TorchSourc
         yield architectures.open_checkpoint(Path(name))
     elif kind == "folder":
         yield trained.open_trained(Path(name))
+    elif kind == "builtin":
+        yield architectures.open_builtin(name, weights)
+    elif kind == "timm":
+        yield architectures.open_timm(name, weights)
+    elif kind == "torchvision":
+        yield architectures.open_torchvision(name, weights)
     else:
-        open_named = {
-            "builtin": architectures.open_builtin,
-            "timm": architectures.open_timm,
-            "torchvision": architectures.open_torchvision,
-            "hf": huggingface.open_huggingface,
-        }[kind]
-        yield open_named(name, weights)
+        yield huggingface.open_huggingface(name, weights)
 
 
 def _checked_weights(source: str, kind: str, weights: Path | None) -> Path | None:
@@ -106,7 +106,7 @@ def _classify(source: str) -> tuple[str, str]:
     if source in ARCHITECTURES:
         return "builtin", source
     if source and path.is_dir():
-        raise ModelError(f"{source} is a folder, but not a trained network's. {_inside(path)}")
+        raise ModelError(f"{source} is a folder, but not a trained network's. {_folder_hint(path)}")
     if path.is_file():
         return _file_kind(path), str(path)
     if FACTORY.fullmatch(source):
@@ -125,7 +125,7 @@ def _file_kind(path: Path) -> str:
     return "checkpoint" if suffix in CHECKPOINT_SUFFIXES else "onnx"
 
 
-def _inside(folder: Path) -> str:
+def _folder_hint(folder: Path) -> str:
     if (folder / "manifest.json").is_file():
         return "It looks like a fitted bundle: pass the model that it was fitted on."
     if (folder / CHECKPOINT_FILE).is_file():

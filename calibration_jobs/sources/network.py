@@ -1,4 +1,4 @@
-"""What every source is read into."""
+"""The result of loading a source: backbone, last layer, preprocessing and classes."""
 
 import importlib
 import re

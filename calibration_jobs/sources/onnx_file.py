@@ -1,9 +1,8 @@
 """model.onnx, with the preprocessing that its input and metadata declare. Needs no torch."""
 
 import hashlib
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,7 +11,10 @@ from ...models.base.backbone import Backbone
 from ...models.base.errors import ModelError, SettingsError
 from ...models.images.preprocessing import Preprocessing
 from ..data import ClassList
-from .graph import InputLayout, declared_classes, input_layout, read_onnx, split_model
+from .class_names import declared_classes
+from .graph.inputs import InputLayout, input_layout
+from .graph.reading import read_onnx
+from .graph.split import split_model
 from .network import Network, model_name, usable_classes, versions
 from .preprocessing import resolve_preprocessing
 
@@ -58,7 +60,7 @@ def _preprocessing(
     title: str, model: onnx.ModelProto, given: dict[str, Any]
 ) -> tuple[Preprocessing, list[str]]:
     layout = input_layout(model)
-    metadata = ImageMetadata.read(title, model, layout)
+    metadata = ImageMetadata(title, model, layout)
     size = (layout.height, layout.width)
     declared = metadata.settings | ({} if None in size else {"size": size})
     takes_bytes = layout.dtype == np.uint8
@@ -81,23 +83,19 @@ def _preprocessing(
     return preprocessing, [*notes, *metadata.notes]
 
 
-@dataclass
 class ImageMetadata:
-    title: str
-    entries: dict[str, str]
-    settings: dict[str, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    """The preprocessing settings in ONNX's standard Image.* metadata."""
 
-    @classmethod
-    def read(cls, title: str, model: onnx.ModelProto, layout: InputLayout) -> Self:
+    def __init__(self, title: str, model: onnx.ModelProto, layout: InputLayout) -> None:
         found = {entry.key.lower(): entry.value.strip() for entry in model.metadata_props}
         keys = (key for key in (_FORMAT, _RANGE, _GAMMA) if found.get(key.lower()))
-        metadata = cls(title, {key: found[key.lower()] for key in keys})
-        metadata._read_format(layout.channels)
-        metadata._read_range(takes_bytes=layout.dtype == np.uint8)
-        if metadata._value(_GAMMA) not in ("", "srgb"):
-            metadata._note_ignored(_GAMMA, "pixels are fed as the image files hold them")
-        return metadata
+        self.title, self.entries = title, {key: found[key.lower()] for key in keys}
+        self.settings: dict[str, Any] = {}
+        self.notes: list[str] = []
+        self._read_format(layout.channels)
+        self._read_range(takes_bytes=layout.dtype == np.uint8)
+        if self._value(_GAMMA) not in ("", "srgb"):
+            self._note_ignored(_GAMMA, "pixels are fed as the image files hold them")
 
     def check(self, preprocessing: Preprocessing) -> None:
         """Stop if the user's settings contradict the file."""

@@ -1,4 +1,4 @@
-"""Telling the logits from whatever else a torch network returns beside them."""
+"""Pick the logits from a torch network that returns several tensors."""
 
 from dataclasses import replace
 from math import inf
@@ -10,7 +10,7 @@ from torch import nn
 
 from ...models.base.errors import ModelError
 from .export import ScoresOnly, call_module, export_outputs, tensors_in
-from .graph import classifier_outputs
+from .graph.split import classifier_outputs
 from .torch_source import TorchSource, suppress_warnings
 
 

@@ -15,7 +15,7 @@ HOW_TO_NORMALISE = (
 def resolve_preprocessing(
     title: str, *, declared: dict[str, Any], given: dict[str, Any], channels: int | None
 ) -> tuple[Preprocessing, list[str]]:
-    """Lay `given` over `declared`, for a network that takes `channels`.
+    """Override `declared` with `given`, for a network that takes `channels`.
 
     Also returns sentences that say where each setting came from.
     """
@@ -25,7 +25,12 @@ def resolve_preprocessing(
     if channels == 1:
         declared.setdefault("channels", "gray")
     settings = declared | given
-    _require(title, settings)
+    if missing := [key for key in ("size", "mean", "std") if key not in settings]:
+        flags = " and ".join(f"--{key}" for key in missing)
+        raise SettingsError(
+            f"{title} does not say how its images are prepared. Pass {flags} as in training, "
+            "or a --preprocess file." + ("" if missing == ["size"] else f" {HOW_TO_NORMALISE}")
+        )
     preprocessing = build_preprocessing(settings)
     if channels not in (None, preprocessing.shape[0]):
         raise SettingsError(
@@ -43,16 +48,6 @@ def _without_overridden_resize(declared: dict[str, Any], given: dict[str, Any]) 
     elif given.get("resize", "crop") != "crop":
         stale = {"resize_to"}
     return {key: value for key, value in declared.items() if key not in stale}
-
-
-def _require(title: str, settings: dict[str, Any]) -> None:
-    missing = [key for key in ("size", "mean", "std") if key not in settings]
-    if missing:
-        flags = " and ".join(f"--{key}" for key in missing)
-        raise SettingsError(
-            f"{title} does not say how its images are prepared. Pass {flags} as in training, "
-            "or a --preprocess file." + ("" if missing == ["size"] else f" {HOW_TO_NORMALISE}")
-        )
 
 
 def _origins(

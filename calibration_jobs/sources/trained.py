@@ -8,7 +8,7 @@ from ...models.base.errors import ModelError
 from ...models.networks import DESCRIPTION_FILE
 from ...models.networks.folder import GRAPH_FILE, WEIGHTS_FILE, Description, read_description
 from ..data import ClassList
-from .checkpoint import load_checkpoint
+from .checkpoint import read_checkpoint
 from .convert import convert
 from .network import Network, model_name, usable_classes
 from .onnx_file import load_onnx
@@ -37,7 +37,7 @@ def open_trained(folder: Path) -> TorchSource:
             f"from, and --weights {folder / WEIGHTS_FILE}."
         )
     module = description.architecture.build()
-    load_checkpoint(module, folder / WEIGHTS_FILE)
+    read_checkpoint(folder / WEIGHTS_FILE).load(module)
     name, library = folder.resolve().name, description.architecture.library
     return TorchSource(
         module,

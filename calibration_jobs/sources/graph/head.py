@@ -1,17 +1,26 @@
 """Find a classifier's last linear layer, by walking back from its outputs."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx
+from scipy import special
 
 from ....models.base.backbone import LastLayer
 from ....models.base.errors import ModelError
 from .dataflow import Dataflow
 from .linear import LINEAR_OPS, fold, is_affine, read_linear
 
-_CLOSING_OPS = ("Softmax", "LogSoftmax", "Sigmoid")
+# The ops that may follow the logits, and what each computes. None stands for no op.
+FINAL_OPS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
+    None: np.asarray,
+    "Softmax": partial(special.softmax, axis=1),
+    "LogSoftmax": partial(special.log_softmax, axis=1),
+    "Sigmoid": special.expit,
+}
 _RESHAPING_OPS = (
     *("Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose"),
     *("Identity", "Dropout", "Cast", "CastLike"),
@@ -25,10 +34,10 @@ _QUANTISED_OP = re.compile(r"QLinear|QGemm|Integer|QuantizeLinear|Dequantize|Qua
 class Head:
     linear: onnx.NodeProto
     last_layer: LastLayer
-    closing: str | None
+    final_op: str | None
     features: str  # the tensor that the linear node takes
     logits: str  # the tensor that should equal Wφ + b
-    output: str  # the same after the closing op
+    output: str  # the same after the final op
 
 
 def find_head(flow: Dataflow) -> Head:
@@ -54,7 +63,10 @@ def output_heads(flow: Dataflow) -> tuple[list[Head], list[ModelError]]:
 
 def final_heads(flow: Dataflow, heads: list[Head]) -> list[Head]:
     """An embedding may come out of a linear layer too, but not out of the last one."""
-    hidden = _tensors_before_a_layer(flow)
+    hidden: set[str] = set()  # the tensors that lead to a layer
+    for node in reversed(flow.nodes):
+        if _is_layer(node) or hidden.intersection(node.output):
+            hidden.update(flow.varying_inputs(node))
     return [head for head in heads if head.linear.output[0] not in hidden]
 
 
@@ -71,11 +83,11 @@ def _head_of(flow: Dataflow, output: str) -> Head:
     if op_of(label := step_back(output, *_RESHAPING_OPS)) == "ArgMax":
         scores = flow.producer[label].input[0]
     last = step_back(scores, *_RESHAPING_OPS)
-    closing, logits = None, scores
-    if op_of(last) in _CLOSING_OPS:
-        closing, logits = op_of(last), flow.producer[last].input[0]
+    final_op, logits = None, scores
+    if last in flow.producer and op_of(last) in FINAL_OPS:
+        final_op, logits = op_of(last), flow.producer[last].input[0]
     elif op_of(last) == "Log" and op_of(inner := flow.producer[last].input[0]) == "Softmax":
-        closing, logits = "LogSoftmax", flow.producer[inner].input[0]
+        final_op, logits = "LogSoftmax", flow.producer[inner].input[0]
 
     affine: list[onnx.NodeProto] = []
     tensor = step_back(logits, *_RESHAPING_OPS, *_AVERAGING_OPS)
@@ -87,20 +99,12 @@ def _head_of(flow: Dataflow, output: str) -> Head:
         raise _no_head(flow, output, node)
     for after in affine:
         layer = fold(flow, layer, after)
-    return Head(node, _as_float32(layer), closing, flow.varying_inputs(node)[0], logits, scores)
+    return Head(node, _as_float32(layer), final_op, flow.varying_inputs(node)[0], logits, scores)
 
 
 def _as_float32(layer: LastLayer) -> LastLayer:
     bias = None if layer.bias is None else np.ascontiguousarray(layer.bias, np.float32)
     return LastLayer(np.ascontiguousarray(layer.weight, np.float32), bias)
-
-
-def _tensors_before_a_layer(flow: Dataflow) -> set[str]:
-    before: set[str] = set()
-    for node in reversed(flow.nodes):
-        if _is_layer(node) or before.intersection(node.output):
-            before.update(flow.varying_inputs(node))
-    return before
 
 
 def _is_layer(node: onnx.NodeProto) -> bool:
@@ -109,12 +113,12 @@ def _is_layer(node: onnx.NodeProto) -> bool:
 
 def _only_classifier(heads: list[Head]) -> Head:
     named = [head for head in heads if head.output.lower() == "logits"]
-    normalised = [head for head in heads if head.closing in ("Softmax", "LogSoftmax")]
+    normalised = [head for head in heads if head.final_op in ("Softmax", "LogSoftmax")]
     for group in (heads, named, normalised):
         if len({head.linear.output[0] for head in group}) == 1:
-            # Where both logits and probabilities are outputs, the latter tell the closing op.
+            # Where both logits and probabilities are outputs, the latter tell the final op.
             same_layer = [head for head in heads if head.linear is group[0].linear]
-            return next((head for head in same_layer if head.closing), group[0])
+            return next((head for head in same_layer if head.final_op), group[0])
     raise ModelError(
         f"The model has several heads ({', '.join(head.output for head in heads)}), and a bundle "
         "calibrates one. Keep only its output, for instance with onnx.utils.extract_model."
@@ -123,15 +127,15 @@ def _only_classifier(heads: list[Head]) -> Head:
 
 def _check_single_label(head: Head) -> None:
     count = len(head.last_layer.weight)
-    if head.closing == "Sigmoid" and count > 1:
+    if head.final_op == "Sigmoid" and count > 1:
         raise ModelError(
             f"The model ends in a Sigmoid over {count} logits, so it is multi-label, and only "
             "models that choose one class can be calibrated. If it does choose one, export it "
             "without the Sigmoid."
         )
-    if head.closing in ("Softmax", "LogSoftmax") and count == 1:
+    if head.final_op in ("Softmax", "LogSoftmax") and count == 1:
         raise ModelError(
-            f"The model ends in a {head.closing} over one logit, which gives the same answer to "
+            f"The model ends in a {head.final_op} over one logit, which gives the same answer to "
             "every image. Export it with a Sigmoid, or with nothing after the logit."
         )
 

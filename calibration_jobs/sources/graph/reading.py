@@ -1,6 +1,7 @@
-"""ONNX files, and what their metadata declares."""
+"""Load an ONNX file, with its external data."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -9,7 +10,6 @@ from onnx import external_data_helper
 from onnx.checker import ValidationError
 
 from ....models.base.errors import ModelError
-from ..class_names import recorded_classes
 from .dataflow import walk_graphs
 
 MAX_BYTES = 2**31 - 1  # protobuf's limit on one message
@@ -31,12 +31,12 @@ def read_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
             f"{path} is not an ONNX model, or is cut short. Copy or export it again. "
             "A torch checkpoint goes to --weights, with its architecture as --model."
         )
-    _load_side_files(model, path)
+    _load_external_data(model, path)
     return model
 
 
-def _load_side_files(model: onnx.ModelProto, path: Path) -> None:
-    tensors = [tensor for tensor in _tensors(model) if tensor.data_location == tensor.EXTERNAL]
+def _load_external_data(model: onnx.ModelProto, path: Path) -> None:
+    tensors = list(_external_tensors(model))
     try:
         places = [path.parent / external_data_helper.ExternalDataInfo(t).location for t in tensors]
         for file in set(places):
@@ -58,8 +58,8 @@ def _load_side_files(model: onnx.ModelProto, path: Path) -> None:
 
 def _load_tensor(tensor: onnx.TensorProto, file: Path, path: Path) -> None:
     folder, real_folder = path.parent, path.resolve().parent
-    # onnx refuses links, lest a model pull any file into itself. A Hugging Face cache links model
-    # and weights into one folder, so follow a link only to a neighbour of the real model.
+    # onnx refuses links, so that a model cannot read arbitrary files. A Hugging Face cache links
+    # model and weights into one folder, so follow only a link to a file beside the real model.
     if file.is_symlink() and file.resolve().parent == real_folder:
         folder = real_folder
         for entry in tensor.external_data:
@@ -70,12 +70,10 @@ def _load_tensor(tensor: onnx.TensorProto, file: Path, path: Path) -> None:
     del tensor.external_data[:]
 
 
-def _tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    tensors: list[onnx.TensorProto] = []
+def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     for graph in walk_graphs(model.graph):
-        tensors += graph.initializer
-        tensors += (attribute.t for node in graph.node for attribute in node.attribute)
-    return tensors
+        constants = (attribute.t for node in graph.node for attribute in node.attribute)
+        yield from filter(external_data_helper.uses_external_data, (*graph.initializer, *constants))
 
 
 def _check_size(path: Path, size: int) -> None:
@@ -90,8 +88,3 @@ def _refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(64).startswith(b"version https://git-lfs"):
             raise ModelError(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")
-
-
-def declared_classes(model: onnx.ModelProto) -> list[str] | None:
-    """The class names in the model's metadata, in the order of its outputs."""
-    return recorded_classes({entry.key: entry.value for entry in model.metadata_props})

@@ -29,9 +29,9 @@ _ONE_A_CALL = (
 class SplitModel:
     onnx: bytes = field(repr=False)  # from INPUT to FEATURES and STAGES
     last_layer: LastLayer
-    closing: str | None  # "Softmax", "LogSoftmax" or "Sigmoid"
+    final_op: str | None  # "Softmax", "LogSoftmax" or "Sigmoid"
     stage_shapes: list[tuple[int, int, int]]  # (c, h, w) of each tensor pooled into STAGES
-    one_image_a_call: bool = False  # since an image's answer would depend on its batch mates
+    one_image_a_call: bool = False  # since an image's answer would depend on the rest of its batch
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -94,7 +94,7 @@ def split_model(model: onnx.ModelProto, shape: tuple[int, int, int]) -> SplitMod
                 f"The model takes only batches of {layout.batch}, whose images change each other's "
                 "answers, as with dynamic quantisation. Export it with a batch size of 1."
             ) from error
-    return SplitModel(graph, head.last_layer, head.closing, stage_shapes, mixes)
+    return SplitModel(graph, head.last_layer, head.final_op, stage_shapes, mixes)
 
 
 def classifier_outputs(model: onnx.ModelProto) -> tuple[list[str], list[str]]:
@@ -118,7 +118,7 @@ def _feature_nodes(flow: Dataflow, head: Head, rank: int) -> list[onnx.NodeProto
 
 
 def _dynamic_batch_reshapes(flow: Dataflow, features: str, batch: int) -> list[onnx.NodeProto]:
-    """Replacements that let the first axis follow the input.
+    """Reshape nodes to replace those into which the export wrote its batch size.
 
     That the first axis is the batch is a guess, which the caller has to verify.
     """

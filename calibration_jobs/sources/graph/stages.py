@@ -102,7 +102,7 @@ def _pool(new: NodeBuilder, maps: str) -> str:
 
 def _peak(new: NodeBuilder, maps: str) -> str:
     """The features already hold the final stage's means, so it gives only this one number."""
-    # Clipped, so that the torch engine may read the maps on either side of a closing ReLU.
+    # Clipped, so that the torch engine may read the maps on either side of a final ReLU.
     highest = new.add("Relu", new.add("Flatten", new.add("GlobalMaxPool", maps)))
     # Pooling again takes the mean over channels in a way that is the same in every opset.
     row = new.add("Reshape", highest, new.constant([0, 1, -1, 1], np.int64))

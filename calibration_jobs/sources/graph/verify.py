@@ -2,19 +2,18 @@
 
 import numpy as np
 from onnx import TensorProto
-from scipy import special
 
 from ....models.base.backbone import Backbone
 from ....models.base.errors import ModelError
 from ....models.engines import available_cpus
 from ....models.engines.onnx_runtime import OnnxRuntimeEngine
 from .dataflow import Dataflow, attribute
-from .head import Head
+from .head import FINAL_OPS, Head
 from .trial_run import TrialRun
 
 _EXPORT_IN_EVAL_MODE = "Export the model in evaluation mode, so that it ends at its logits."
 # The batch's size and the image's place in it stay the same, and so does all rounding.
-_TOLERANCE = 1e-6
+_BATCH_TOLERANCE = 1e-6
 
 
 def tolerance_for(flow: Dataflow) -> float:
@@ -43,27 +42,20 @@ def check_answers(head: Head, trial: TrialRun) -> None:
             "The model's logits are not finite on test images. Check its weights for NaN; "
             "if it is float16, export it in float32."
         )
-    expected = _probabilities(head.closing, logits.astype(np.float64))
-    found = np.exp(output) if head.closing == "LogSoftmax" else output
-    if not np.allclose(found, expected, rtol=5e-3, atol=5e-3):
+    expected = FINAL_OPS[head.final_op](logits.astype(np.float64))
+    if head.final_op == "LogSoftmax":  # The tolerances are for probabilities.
+        output, expected = np.exp(output), np.exp(expected)
+    if not np.allclose(output, expected, rtol=5e-3, atol=5e-3):
         raise ModelError(
-            f"The model's output {head.output!r} is not the {head.closing or 'value'} of each "
+            f"The model's output {head.output!r} is not the {head.final_op or 'value'} of each "
             "image's logits. Check the axis and type of its last nodes, or export it so that it "
             "ends at its logits."
         )
 
 
-def _probabilities(closing: str | None, logits: np.ndarray) -> np.ndarray:
-    if closing is None:
-        return logits
-    return special.expit(logits) if closing == "Sigmoid" else special.softmax(logits, axis=1)
-
-
 def check_backbone(graph: bytes, head: Head, trial: TrialRun, tolerance: float) -> None:
-    """Compare before the closing op, where a saturated softmax cannot hide a difference."""
-    engine = OnnxRuntimeEngine(
-        Backbone(graph), device="cpu", threads=available_cpus(), piece_pixels=trial.pixels.size
-    )
+    """Compare before the final op, where a saturated softmax cannot hide a difference."""
+    engine = _engine(graph, trial.pixels)
     try:
         # In other batches than the source's, to expose a graph that mixes its images.
         parts = [engine.run(pixels) for pixels in (trial.pixels[:1], trial.pixels[1:4])]
@@ -90,23 +82,27 @@ def check_backbone(graph: bytes, head: Head, trial: TrialRun, tolerance: float) 
 
 
 def depends_on_batch(graph: bytes, images: np.ndarray) -> bool:
-    """`images` are two or more, from 0 to 1."""
+    """Whether an image's output depends on the rest of its batch. Takes two or more, in 0–1."""
     image, other = images[:2]
-    engine = OnnxRuntimeEngine(
-        Backbone(graph), device="cpu", threads=available_cpus(), piece_pixels=images.size
-    )
+    engine = _engine(graph, images)
 
-    def answer_between(mate: np.ndarray) -> np.ndarray:
-        return np.hstack(engine.run(np.stack([mate, image, mate])))[1]
+    def output_beside(neighbour: np.ndarray) -> np.ndarray:
+        return np.hstack(engine.run(np.stack([neighbour, image, neighbour])))[1]
 
-    among_its_like = answer_between(image)
-    limit = _TOLERANCE * np.abs(among_its_like).max()
+    expected = output_beside(image)
+    limit = _BATCH_TOLERANCE * np.abs(expected).max()
 
-    def is_changed_by(mate: np.ndarray) -> bool:
+    def is_changed_by(neighbour: np.ndarray) -> bool:
         try:
-            return not np.allclose(answer_between(mate), among_its_like, rtol=0, atol=limit)
+            return not np.allclose(output_beside(neighbour), expected, rtol=0, atol=limit)
         except Exception:  # A graph that looks pixels up in a table takes none out of range.
             return False
 
-    # One mate of the usual range, and one beyond it at both ends, as after any normalisation.
+    # One image of the usual range, and one beyond it at both ends, as after any normalisation.
     return is_changed_by(other) or is_changed_by(255 * (other - other.mean()))
+
+
+def _engine(graph: bytes, images: np.ndarray) -> OnnxRuntimeEngine:
+    return OnnxRuntimeEngine(
+        Backbone(graph), device="cpu", threads=available_cpus(), piece_pixels=images.size
+    )

@@ -11,7 +11,7 @@ def test_packed_texts_read_like_the_list_that_they_came_from():
     given, packed = ["a", "", "żółw/猫.png", "caf\udce9.jpg"], PackedStrings()
     for text in given:
         packed.append(text)
-    texts = packed.texts()
+    texts = packed.strings()
     assert (list(texts), texts[-1], texts[1:3]) == (given, given[-1], given[1:3])
     with pytest.raises(IndexError):
         texts[4]

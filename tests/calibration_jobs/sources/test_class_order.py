@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from laplace_serve.calibration_jobs import fit
-from laplace_serve.calibration_jobs.base.options import usable_classes
 from laplace_serve.calibration_jobs.data import ClassList, read_class_list
+from laplace_serve.calibration_jobs.fit.classes import resolve_classes
 from laplace_serve.calibration_jobs.sources.class_names import imagenet_classes
 from laplace_serve.models.base.errors import DataError, ModelError
 from support.toy import CLASSES, write_toy
@@ -29,7 +29,7 @@ class Net(nn.Module):
 
 def settle(given, own):
     given, own = (each if isinstance(each, ClassList) else ClassList(each) for each in (given, own))
-    return usable_classes(given, None, own, len(own.names), [])
+    return resolve_classes(given, None, own, len(own.names), [])
 
 
 def test_fit_takes_a_checkpoints_names_and_holds_other_lists_to_them(tmp_path, saved, tiny_bundle):

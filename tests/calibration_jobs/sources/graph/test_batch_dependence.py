@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from laplace_serve.calibration_jobs import fit
-from laplace_serve.calibration_jobs.sources.graph import split_model
+from laplace_serve.calibration_jobs.sources.graph.split import split_model
 from laplace_serve.models import Predictor
 from laplace_serve.models.base.backbone import Backbone
 from laplace_serve.models.base.errors import ModelError
@@ -80,15 +80,15 @@ def test_new_and_earlier_bundles_answer_alike_alone_and_in_a_batch(tmp_path):
     # Every release obeys the batch size of a graph, so this needs no newer format.
     assert fit(**arguments, out=tmp_path / "new", shift_aware=False).format_version == 1
 
-    # As release 0.1.0 wrote it: a free batch axis, and samples that were run together.
+    # As release 0.1.0 wrote it: a free batch axis, and reference inputs run together.
     bundle = read_bundle(tmp_path / "new")
     graph = onnx.load_from_string(bundle.backbone.onnx)
     for value in (*graph.graph.input, *graph.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "n"
     free, rule = Backbone(graph.SerializeToString()), bundle.manifest.preprocessing
     batched = OnnxRuntimeEngine(free, device="cpu", threads=1)
-    samples = ReferenceInputs.record(batched, rule.shape, rule.normalise)
-    write_bundle(replace(bundle, backbone=free, samples=samples), tmp_path / "earlier")
+    recorded = ReferenceInputs.record(batched, rule.shape, rule.normalise)
+    write_bundle(replace(bundle, backbone=free, reference_inputs=recorded), tmp_path / "earlier")
 
     images = rule.stack(list(toy_images(6)[0]))
     alone = np.concatenate([batched.run(image[None]).features for image in images])

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from laplace_serve.calibration_jobs.sources.graph import head as head_module
-from laplace_serve.calibration_jobs.sources.graph import split_model
+from laplace_serve.calibration_jobs.sources.graph.split import split_model
 from laplace_serve.models.base.backbone import LastLayer
 from laplace_serve.models.base.errors import ModelError
 
@@ -50,7 +50,7 @@ HEADS = {
 def test_the_last_layer_reproduces_the_logits(head, build, pixels, run_source, run_split):
     model = build(head, **CONSTANTS)
     split = split_model(model, SHAPE)
-    assert split.closing is None
+    assert split.final_op is None
     assert_allclose(run_split(split, pixels)[0], run_source(model, pixels), rtol=1e-4, atol=1e-4)
 
 
@@ -89,7 +89,7 @@ def test_a_layer_without_a_bias_gets_none(build):
 def test_a_closing_op_is_named_and_left_off(head, closing, build, pixels, run_source, run_split):
     model = build(head)
     split = split_model(model, SHAPE)
-    assert split.closing == closing
+    assert split.final_op == closing
     logits = run_source(model, pixels, "f").reshape(len(pixels), -1)
     assert_allclose(run_split(split, pixels)[0], logits, atol=1e-4)
 

@@ -3,7 +3,8 @@ import pytest
 from numpy.testing import assert_allclose
 from onnx import helper
 
-from laplace_serve.calibration_jobs.sources.graph import input_layout, split_model
+from laplace_serve.calibration_jobs.sources.graph.inputs import input_layout
+from laplace_serve.calibration_jobs.sources.graph.split import split_model
 from laplace_serve.models.base.errors import ModelError
 
 SHAPE = (3, 8, 8)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from laplace_serve.calibration_jobs.sources.graph import split_model
+from laplace_serve.calibration_jobs.sources.graph.split import split_model
 
 SHAPE = (3, 8, 8)
 HEAD = "pooled = GlobalAveragePool(maps)  phi = Flatten(pooled)  y = Gemm(phi, w6x5)"
