@@ -18,6 +18,7 @@ from threadpoolctl import threadpool_limits
 from laplace_serve.calibration_jobs.base.progress import log, progress
 from laplace_serve.models.base.arrays import Bools, Floats, Ints
 from laplace_serve.models.base.errors import LaplaceServeError
+from laplace_serve.models.head.ood.conformal import is_flagged
 from laplace_serve.service.drift.formula import (
     WINDOW_SECONDS,
     flag_limit,
@@ -93,11 +94,11 @@ def draw_day(work: Workload, setup: Setup, rng: np.random.Generator) -> Day:
     pool, settings = len(work.labels), SETTINGS.model_copy(update={"per_class": setup.per_class})
     drawn = rng.choice(pool, setup.calibration_images, replace=not setup.disjoint)
     head, rate = work.calibrate(drawn, settings).head, settings.false_flag_rate
-    clean = score(head, work.pool).ood_p_value <= rate
+    clean = is_flagged(score(head, work.pool).ood_p_value, rate)
     return Day(
         rate_bound(head.flag.reference.group_sizes, rate),
         float((np.delete(clean, drawn) if setup.disjoint else clean).mean()),
-        float((score(head, work.ood["textures"]).ood_p_value <= rate).mean()),
+        float(is_flagged(score(head, work.ood["textures"]).ood_p_value, rate).mean()),
     )
 
 

@@ -19,6 +19,7 @@ from laplace_serve.models.base.arrays import Activations
 from laplace_serve.models.bundle.bundle import read_bundle
 from laplace_serve.models.bundle.load_check import ReferenceInputs, expand
 from laplace_serve.models.engines import Engine, open_engine
+from laplace_serve.models.head.ood.conformal import is_flagged
 
 
 def rounded(tensor: torch.Tensor, bits: int) -> torch.Tensor:
@@ -88,12 +89,13 @@ def main() -> None:
         after = bundle.head.score(run(engine, pixels), measured)
         confidence = np.abs(after.probabilities.max(axis=1) - before.probabilities.max(axis=1))
         p_value = np.abs(after.ood_p_value - before.ood_p_value)
+        flips = is_flagged(after.ood_p_value, rate) != is_flagged(before.ood_p_value, rate)
         print(
             f"| {name} | {reference_inputs.error(engine.run(inputs)):.1e} "
             f"| {confidence.mean():.4f} / {confidence.max():.4f} "
             f"| {p_value.mean():.4f} / {p_value.max():.4f} "
             f"| {(after.class_index != before.class_index).sum()} "
-            f"| {((after.ood_p_value <= rate) != (before.ood_p_value <= rate)).sum()} |",
+            f"| {flips.sum()} |",
             flush=True,
         )
 

@@ -13,7 +13,7 @@ _FIELDS = struct.Struct(">8sI4sId")
 ID_LENGTH = 2 * (_FIELDS.size + 4)
 _FORM = re.compile(f"[0-9a-f]{{{ID_LENGTH}}}")
 
-# Not os.urandom, which hands Python's lock to another thread for each id.
+# Not os.urandom, which hands the GIL to another thread for each id.
 _random = random.Random()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_random.seed)

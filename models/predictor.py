@@ -15,10 +15,11 @@ from .base.errors import ImageError, SettingsError
 from .bundle.bundle import Bundle, read_bundle
 from .bundle.load_check import run_load_check
 from .engines import Engine, open_engine
-from .engines.adaptive import parts_of
+from .engines.adaptive import inner_engines
 from .engines.pipeline import Batching, run_in_order
 from .head.head import Scores
-from .head.ood.reasons import named
+from .head.ood.conformal import is_flagged
+from .head.ood.reasons import reason_names
 from .images.preprocessing import ImageInput
 from .prediction_ids import make_id
 from .results import Failure, Prediction, failure
@@ -119,7 +120,7 @@ class Predictor:
 
     def score(self, pixels: Floats) -> Scores:
         """Run the engine and the head on preprocessed float32 (n, channels, height, width)."""
-        return self.head.score(self.engine.run(pixels), self._measure(pixels))
+        return self.head.score(self.engine.run(pixels), self._pixel_statistics(pixels))
 
     def result(
         self,
@@ -141,10 +142,10 @@ class Predictor:
         confidence, p_value = probabilities.item(index), scores.ood_p_value.item(row)
         surprises = zip(self.head.flag.names, scores.ood_surprises[row].tolist(), strict=True)
         signals = {name: math.exp(-surprise) for name, surprise in surprises}
-        unusual = [name for name, p in signals.items() if p <= rate]
+        unusual = [name for name, p in signals.items() if is_flagged(p, rate)]
         in_set = scores.in_set[row].nonzero()[0].tolist()
         in_set.sort(key=probabilities.item, reverse=True)
-        flagged = p_value <= rate
+        flagged = is_flagged(p_value, rate)
         decision = "accept" if scores.accepted.item(row) and not flagged else "review"
         return {
             "id": make_id(self.name, self.version, index, confidence),
@@ -170,7 +171,7 @@ class Predictor:
             "model": self.name,
             "version": self.version,
             "decision": None if self.head.acceptance is None else decision,
-            "ood_reasons": named(scores.reason_strengths[row]) if flagged else [],
+            "ood_reasons": reason_names(scores.reason_strengths[row]) if flagged else [],
         }
 
     def check_options(self, top_k: int, false_flag_rate: float | None) -> None:
@@ -185,7 +186,7 @@ class Predictor:
                 f"The false-flag rate is {rate}. Give a share between 0 and 1, such as 0.05 for 5%."
             )
         smallest = self.head.flag.reference.smallest_rate
-        if rate < smallest:
+        if not is_flagged(smallest, rate):
             raise SettingsError(
                 f"A false-flag rate of {rate:g} could never flag an image: this bundle's "
                 f"validation set allows no less than {math.ceil(smallest * 1e6) / 1e6:g}. "
@@ -193,16 +194,14 @@ class Predictor:
             )
 
     def warm_up(self) -> None:
-        """Pay the first calls' costs before any user waits, and have the engine prove itself."""
-        shape = self.preprocessing.shape
-        for engine in parts_of(self.engine):
-            activations = run_load_check(
-                engine, self._reference_inputs, shape, self.preprocessing.normalise
-            )
+        """Pay the first calls' costs before any user waits, and run the load check."""
+        shape, normalise = self.preprocessing.shape, self.preprocessing.normalise
+        for engine in inner_engines(self.engine):
+            activations = run_load_check(engine, self._reference_inputs, shape, normalise)
             blank = np.zeros((len(activations.features), *shape), np.float32)
-            self.head.score(activations, self._measure(blank))
+            self.head.score(activations, self._pixel_statistics(blank))
 
-    def _measure(self, pixels: Floats) -> Floats | None:
+    def _pixel_statistics(self, pixels: Floats) -> Floats | None:
         if self.head.usual_pixels is None:
             return None
         return self.preprocessing.pixel_statistics(pixels)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..models.base.choices import Reason
 from ..models.base.errors import ImageError, LaplaceServeError
+from ..models.head.ood.conformal import is_flagged
 from ..models.images.memory import Claim
 from ..models.predictor import TOP_K, Predictor
 from ..models.results import Prediction
@@ -99,7 +100,7 @@ def score(items: Sequence[Item], pixels: Sequence[np.ndarray], health: Health) -
                     top_k=item.top_k,
                     false_flag_rate=item.false_flag_rate,
                 )
-                if outcome["ood_p_value"] <= predictor.false_flag_rate:
+                if is_flagged(outcome["ood_p_value"], predictor.false_flag_rate):
                     flagged = outcome if outcome["ood"] else predictor.result(scores, row, top_k=0)
                     item.ood_reasons = flagged["ood_reasons"]
             except LaplaceServeError as error:

@@ -2,10 +2,10 @@
 
 import os
 import unicodedata
-import uuid
 from pathlib import Path, PurePosixPath
 
 from ..base.errors import BundleError
+from ..io.folders import write_file
 from ..io.text import decode_text
 
 ACTIVE = "active"
@@ -50,15 +50,7 @@ def same_name(first: str, second: str) -> bool:
 
 def write_active(model: Path, choice: str) -> None:
     """In one step, so that no server reads half of it."""
-    staging = model / f".{ACTIVE}.{uuid.uuid4().hex[:8]}.partial"
-    try:
-        with staging.open("wb") as file:
-            file.write(os.fsencode(choice) + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        staging.replace(find_active(model) or model / ACTIVE)
-    finally:
-        staging.unlink(missing_ok=True)
+    write_file(find_active(model) or model / ACTIVE, os.fsencode(choice) + b"\n", concurrent=True)
 
 
 def clear_active(model: Path) -> None:

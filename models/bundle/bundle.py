@@ -44,10 +44,9 @@ def check_destination(path: Path) -> None:
 def write_bundle(bundle: Bundle, path: Path) -> Manifest:
     """Write all or nothing, and return the manifest with its hashes and version filled in."""
     check_destination(path)
-    arrays = to_arrays(bundle.head) | (
-        bundle.reference_inputs.to_arrays() if bundle.reference_inputs else {}
-    )
-    arrays |= bundle.budgets.to_arrays() if bundle.budgets else {}
+    arrays = to_arrays(bundle.head)
+    for part in filter(None, (bundle.reference_inputs, bundle.budgets)):
+        arrays |= part.to_arrays()
     files = {_BACKBONE: bundle.backbone.onnx, _HEAD: safetensors.numpy.save(arrays)}
     if bundle.backbone.torch_weights is not None:
         files[_TORCH_WEIGHTS] = bundle.backbone.torch_weights
@@ -65,14 +64,12 @@ def read_bundle(path: Path) -> Bundle:
         files = {name: _checked(path / name, digest) for name, digest in manifest.files.items()}
         arrays = _arrays(files[_HEAD])
         head = from_arrays(arrays, manifest)
-        reference_inputs = ReferenceInputs.from_arrays(
-            arrays, channels=manifest.preprocessing.shape[0]
-        )
+        references = ReferenceInputs.from_arrays(arrays, channels=manifest.preprocessing.shape[0])
         budgets = Budgets.from_arrays(arrays)
     except BundleError as error:
         raise _damaged(path, str(error)) from None
     backbone = Backbone(files[_BACKBONE], manifest.torch_recipe, files.get(_TORCH_WEIGHTS))
-    return Bundle(manifest, backbone, head, reference_inputs, budgets)
+    return Bundle(manifest, backbone, head, references, budgets)
 
 
 def read_manifest(path: Path) -> Manifest:

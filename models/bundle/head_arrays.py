@@ -87,11 +87,10 @@ def _assemble(arrays: Arrays, manifest: Manifest) -> Head:
         posterior, settings.link, fitted.temperature, fitted.covariance_scale, **part("link")
     )
     used = set(fitted.signals)
+    by_class = used & {"mahalanobis", "relative_mahalanobis"}
     signals = Signals(
         layer,
-        features=Gaussians(**part("features"))
-        if used & {"mahalanobis", "relative_mahalanobis"}
-        else None,
+        features=Gaussians(**part("features")) if by_class else None,
         stages=Gaussians(**part("stages")) if "stages" in used else None,
         background=Gaussians(**part("background")) if "relative_mahalanobis" in used else None,
         **part("signals"),

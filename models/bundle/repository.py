@@ -1,4 +1,4 @@
-"""Which bundles a folder holds, found without reading their large files. See docs/repository.md."""
+"""Which bundles a folder holds, found without reading their large files. See docs/serving.md."""
 
 import os
 import re
@@ -27,7 +27,7 @@ class _FileStamp(NamedTuple):
 
 @dataclass(frozen=True)
 class BundleFolder:
-    """One look at a bundle's folder. Two looks are equal only if no file changed between them."""
+    """A snapshot of a bundle's folder. Two are equal only if no file changed between them."""
 
     folder: Path
     version: str | None  # as the manifest claims; None where that cannot be read
@@ -37,7 +37,7 @@ class BundleFolder:
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """One look at a model's folder."""
+    """A snapshot of a model's folder."""
 
     folder: Path
     bundles: tuple[BundleFolder, ...] = ()  # newest first
@@ -71,34 +71,29 @@ def is_bundle(folder: Path) -> bool:
 
 def read_repository(root: Path) -> dict[str, ModelFolder]:
     """By the name of each model's folder. Raises OSError if `root` cannot be listed."""
-    model_folders = {}
+    models = {}
     for folder in _subfolders(root):
-        model_folder = read_model_folder(folder)
-        if (model_folder.bundles or model_folder.fault) and not re.fullmatch(
-            NAME_PATTERN, folder.name
-        ):
+        model = read_model_folder(folder)
+        if (model.bundles or model.fault) and not re.fullmatch(NAME_PATTERN, folder.name):
             fault = f"Rename {folder}: a model's name has only letters, digits, '.', '_' and '-'."
-            model_folder = ModelFolder(folder, fault=fault)
+            model = ModelFolder(folder, fault=fault)
         # As text that any log, label or reply can hold, whatever bytes the name has.
-        model_folders[os.fsencode(folder.name).decode(errors="backslashreplace")] = model_folder
-    return model_folders
+        models[os.fsencode(folder.name).decode(errors="backslashreplace")] = model
+    return models
 
 
 def read_model_folder(folder: Path) -> ModelFolder:
-    """The model's folder may itself be a bundle. Raises OSError only for a shortage."""
+    """The model's folder may itself be a bundle. Raises OSError only for lack of resources."""
     try:
         found = filter(None, map(read_bundle_folder, [folder, *_subfolders(folder)]))
         bundles = sorted(found, key=lambda each: (each.created, each.folder.name), reverse=True)
         active_file = find_active(folder)
     except OSError as error:
         raise_if_out_of_resources(error)
-        return ModelFolder(
-            folder, fault=f"Cannot list {folder}: {error.strerror}. Check its volume."
-        )
+        fault = f"Cannot list {folder}: {error.strerror}. Check its volume."
+        return ModelFolder(folder, fault=fault)
     try:
-        return ModelFolder(
-            folder, tuple(bundles), read_active(active_file) if active_file else None
-        )
+        return ModelFolder(folder, tuple(bundles), active_file and read_active(active_file))
     except BundleError as error:
         raise_if_out_of_resources(error)
         return ModelFolder(folder, tuple(bundles), fault=str(error))
@@ -117,7 +112,7 @@ def read_bundle_folder(folder: Path) -> BundleFolder | None:
         return None
     version, created = None, max(stamp.modified for stamp in stamps.values())
     try:
-        version, created, files = _claims(folder, stamps.get(MANIFEST))
+        version, created, files = _manifest_summary(folder, stamps.get(MANIFEST))
     except BundleError as error:
         raise_if_out_of_resources(error)
     else:
@@ -128,7 +123,7 @@ def read_bundle_folder(folder: Path) -> BundleFolder | None:
 
 
 @lru_cache(maxsize=4096)
-def _claims(folder: Path, _: _FileStamp | None) -> tuple[str, float, set[str]]:
+def _manifest_summary(folder: Path, _: _FileStamp | None) -> tuple[str, float, set[str]]:
     manifest = read_manifest(folder)
     return manifest.version, manifest.created.timestamp(), {MANIFEST, *manifest.files}
 

@@ -1,8 +1,6 @@
 """Engines run a backbone on a device."""
 
-from .base import Engine
-from .devices import available_cpus
-from .factory import open_engine
-from .padded import warmed_sizes
-
-__all__ = ["Engine", "available_cpus", "open_engine", "warmed_sizes"]
+from .base import Engine as Engine
+from .devices import available_cpus as available_cpus
+from .factory import open_engine as open_engine
+from .padded import warmed_sizes as warmed_sizes

@@ -12,7 +12,7 @@ from .base import Engine
 from .one_by_one import OneByOneEngine
 
 
-class _Calls:
+class _OverlapTracker:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running = 0
@@ -34,7 +34,7 @@ class _Calls:
                 self._running -= 1
 
 
-_calls = _Calls()  # of all models, since they share the cores
+_tracker = _OverlapTracker()  # of all models, since they share the cores
 
 
 class AdaptiveEngine:
@@ -43,11 +43,11 @@ class AdaptiveEngine:
         self.one_core, self.all_cores = one_core, all_cores
 
     def run(self, pixels: Floats) -> Activations:
-        with _calls.join() as is_alone:
+        with _tracker.join() as is_alone:
             return (self.all_cores if is_alone else self.one_core).run(pixels)
 
 
-def parts_of(engine: Engine) -> list[Engine]:
+def inner_engines(engine: Engine) -> list[Engine]:
     """Each engine that may answer for this one."""
     if isinstance(engine, OneByOneEngine):
         engine = engine.batched  # The reference inputs were recorded in whole batches.

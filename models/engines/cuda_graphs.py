@@ -1,6 +1,6 @@
 """Replays a network's kernels in one launch.
 
-Eager torch launches some hundred kernels a batch, and waits for Python's lock before each.
+Eager torch launches some hundred kernels a batch, and waits for the GIL before each.
 """
 
 import logging
@@ -18,7 +18,7 @@ Forward = Callable[[torch.Tensor], tuple[torch.Tensor, ...]]
 _capturing = threading.Lock()
 
 
-class _Recording(NamedTuple):
+class _CapturedGraph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     batch: torch.Tensor
     outputs: tuple[torch.Tensor, ...]
@@ -29,20 +29,20 @@ class CudaGraphs:
 
     def __init__(self, device: str) -> None:
         self._device = device
-        self._recordings: dict[torch.Size, _Recording | None] = {}
+        self._graphs: dict[torch.Size, _CapturedGraph | None] = {}
         self._pool = torch.cuda.graph_pool_handle()  # shared, since no two run at once
 
     def run(self, forward: Forward, batch: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with torch.cuda.device(self._device):
-            if batch.shape not in self._recordings:
-                self._recordings[batch.shape] = self._record(forward, batch.to(self._device))
-            if (recording := self._recordings[batch.shape]) is None:
+            if batch.shape not in self._graphs:
+                self._graphs[batch.shape] = self._capture(forward, batch.to(self._device))
+            if (captured := self._graphs[batch.shape]) is None:
                 return forward(batch.to(self._device))
-            recording.batch.copy_(batch, non_blocking=True)
-            recording.graph.replay()
-            return recording.outputs
+            captured.batch.copy_(batch, non_blocking=True)
+            captured.graph.replay()
+            return captured.outputs
 
-    def _record(self, forward: Forward, batch: torch.Tensor) -> _Recording | None:
+    def _capture(self, forward: Forward, batch: torch.Tensor) -> _CapturedGraph | None:
         forward(batch)  # cuDNN chooses its kernels now, which it cannot do during a capture.
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         # "thread_local" lets other models serve meanwhile.
@@ -53,4 +53,4 @@ class CudaGraphs:
         except RuntimeError as error:  # The network reads a value back, for one.
             logger.warning("Running without a CUDA graph, and so more slowly: %s", error)
             return None
-        return _Recording(graph, batch, outputs)
+        return _CapturedGraph(graph, batch, outputs)

@@ -3,9 +3,9 @@
 import math
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
+from ..base.cgroups import cpu_quota
 from ..base.errors import SettingsError
 
 # Native Linux, WSL 2 and Jetson.
@@ -36,35 +36,3 @@ def available_cpus() -> int:
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     # Rounded down: a thread that the quota cannot feed gets the whole process throttled.
     return max(1, math.floor(min(cores, cpu_quota())))
-
-
-def cpu_quota(root: Path = Path("/")) -> float:
-    """The tightest cgroup limit on this process, in CPUs; infinite without one."""
-    return min(map(_quota_of, _cgroup_folders(root)), default=math.inf)
-
-
-def _cgroup_folders(root: Path) -> Iterator[Path]:
-    for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/"]:
-        controllers, _, group = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
-        # A parent's limit binds too, and a container may see its own group as the mount's top.
-        own = Path(group.lstrip("/"))
-        yield from (mount / folder for folder in (own, *own.parents))
-
-
-def _quota_of(folder: Path) -> float:
-    version_1 = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
-    try:
-        quota, period = map(int, _read(folder / "cpu.max").split() or version_1)
-    except ValueError:  # "max", or no such files
-        return math.inf
-    return quota / period if quota > 0 and period > 0 else math.inf
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text()
-    except OSError:
-        return ""

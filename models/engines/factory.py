@@ -25,7 +25,7 @@ logger = logging.getLogger("laplace_serve")
 
 
 @dataclass(frozen=True)
-class _Wish:
+class _EngineRequest:
     backbone: Backbone
     engine: str
     threads: int | None
@@ -55,9 +55,9 @@ def open_engine(
     if threads is not None and threads < 1:
         raise SettingsError(f"The number of threads must be at least 1, not {threads}.")
     device = parse_device(device)
-    wish = _Wish(backbone, engine, threads, precision)
+    request = _EngineRequest(backbone, engine, threads, precision)
 
-    opened = _open_on_best_device(wish) if device == "auto" else _open_on(device, wish)
+    opened = _open_on_best_device(request) if device == "auto" else _open_on(device, request)
     if "auto" in (engine, device):
         logger.info("Running on %s with %s", opened.device, opened.name)
     if opened.device == "cpu" and precision == "float16":
@@ -85,42 +85,44 @@ def open_for_gpu(
     )
 
 
-def _open_on_best_device(wish: _Wish) -> Engine:
+def _open_on_best_device(request: _EngineRequest) -> Engine:
     if has_nvidia_device():
         try:
-            return _open_on("cuda:0", wish)
+            return _open_on("cuda:0", request)
         except DeviceError as error:
             logger.info("Leaving the GPU unused. %s", error)
-    return _open_on("cpu", wish)
+    return _open_on("cpu", request)
 
 
-def _open_on(device: str, wish: _Wish) -> Engine:
-    if wish.engine == "torch":
-        return _open_torch(device, wish)
+def _open_on(device: str, request: _EngineRequest) -> Engine:
+    if request.engine == "torch":
+        return _open_torch(device, request)
     try:
-        return _open_onnx(device, wish)
+        return _open_onnx(device, request)
     except DeviceError as error:
-        if wish.engine != "auto" or not _torch_is_worth_trying(wish.backbone):
+        if request.engine != "auto" or not _torch_is_worth_trying(request.backbone):
             raise
         try:
-            return _open_torch(device, wish)
+            return _open_torch(device, request)
         except (DeviceError, MissingExtraError) as torch_error:
             raise DeviceError(f"{error} The torch engine failed too: {torch_error}") from error
 
 
-def _open_onnx(device: str, wish: _Wish) -> Engine:
+def _open_onnx(device: str, request: _EngineRequest) -> Engine:
     if device != "cpu":
-        return open_for_gpu(wish.backbone, engine="onnxruntime", **wish.options(device))
-    on_cpu = partial(OnnxRuntimeEngine, wish.backbone, device=device, precision=wish.precision)
-    if wish.threads or available_cpus() == 1:
-        return on_cpu(threads=wish.threads or 1)
+        return open_for_gpu(request.backbone, engine="onnxruntime", **request.options(device))
+    on_cpu = partial(
+        OnnxRuntimeEngine, request.backbone, device=device, precision=request.precision
+    )
+    if request.threads or available_cpus() == 1:
+        return on_cpu(threads=request.threads or 1)
     return AdaptiveEngine(on_cpu(threads=1), on_cpu(threads=available_cpus()))
 
 
-def _open_torch(device: str, wish: _Wish) -> Engine:
+def _open_torch(device: str, request: _EngineRequest) -> Engine:
     if device == "cpu":
-        return _torch_engine(wish.backbone)(wish.backbone, **wish.options(device))
-    return open_for_gpu(wish.backbone, engine="torch", **wish.options(device))
+        return _torch_engine(request.backbone)(request.backbone, **request.options(device))
+    return open_for_gpu(request.backbone, engine="torch", **request.options(device))
 
 
 def _torch_is_worth_trying(backbone: Backbone) -> bool:

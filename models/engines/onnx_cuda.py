@@ -19,7 +19,7 @@ CUDA_PROVIDER = "CUDAExecutionProvider"
 _INSTALL = 'install the CUDA libraries with pip install "onnxruntime-gpu[cuda,cudnn]"'
 
 
-class _Slot(NamedTuple):
+class _BoundSession(NamedTuple):
     session: onnxruntime.InferenceSession
     binding: onnxruntime.IOBinding
     pixels: onnxruntime.OrtValue  # on the device
@@ -44,23 +44,23 @@ class BoundOnnxRunner:
         self.device, self.precision = device, precision
         self._threads, self._channels_last = threads, channels_last
         self._graph = graph_in(precision, backbone.onnx)
-        self._slots: dict[tuple[int, ...], _Slot] = {}
+        self._by_shape: dict[tuple[int, ...], _BoundSession] = {}
         self._unused = [self._open_session()]
         self._outputs, self.fixed_batch = read_signature(self._unused[0])
         if device != "cpu":
-            self._try_out(self._unused[0])
+            self._check_runs(self._unused[0])
 
     def host_buffer(self, shape: tuple[int, ...]) -> Floats:
         return np.empty(shape, np.float32)
 
     def run(self, pixels: Floats) -> Activations:
-        if slot := self._slots.get(pixels.shape):
-            return self._run_in(slot, pixels)
+        if bound := self._by_shape.get(pixels.shape):
+            return self._run_in(bound, pixels)
         with self._first_run():
-            slot = self._slots[pixels.shape] = self._new_slot(pixels.shape)
-            return self._run_in(slot, pixels)
+            bound = self._by_shape[pixels.shape] = self._bind(pixels.shape)
+            return self._run_in(bound, pixels)
 
-    def _try_out(self, session: onnxruntime.InferenceSession) -> None:
+    def _check_runs(self, session: onnxruntime.InferenceSession) -> None:
         """A session opens without parts of cuDNN, and without kernels for its GPU."""
         shape = [size if isinstance(size, int) else 1 for size in session.get_inputs()[0].shape]
         with self._first_run():
@@ -80,16 +80,16 @@ class BoundOnnxRunner:
                 f"may be full. Check nvidia-smi, and {_INSTALL}; or use --device cpu."
             ) from error
 
-    def _run_in(self, slot: _Slot, pixels: Floats) -> Activations:
-        slot.pixels.update_inplace(pixels)
-        slot.binding.synchronize_inputs()  # the copy and the session use different streams
-        slot.session.run_with_iobinding(slot.binding)
-        slot.binding.synchronize_outputs()
+    def _run_in(self, bound: _BoundSession, pixels: Floats) -> Activations:
+        bound.pixels.update_inplace(pixels)
+        bound.binding.synchronize_inputs()  # the copy and the session use different streams
+        bound.session.run_with_iobinding(bound.binding)
+        bound.binding.synchronize_outputs()
         # On a CPU these may be views of buffers that the next run overwrites.
-        features, *stages = map(np.array, slot.binding.copy_outputs_to_cpu())
+        features, *stages = map(np.array, bound.binding.copy_outputs_to_cpu())
         return Activations(features, stages[0] if stages else features[:, :0])
 
-    def _new_slot(self, shape: tuple[int, ...]) -> _Slot:
+    def _bind(self, shape: tuple[int, ...]) -> _BoundSession:
         session = self._unused.pop() if self._unused else self._open_session()
         kind, _, number = self.device.partition(":")
         place = kind, int(number or 0)
@@ -98,7 +98,7 @@ class BoundOnnxRunner:
         binding.bind_ortvalue_input(INPUT, pixels)
         for name in self._outputs:
             binding.bind_output(name, *place)
-        return _Slot(session, binding, pixels)
+        return _BoundSession(session, binding, pixels)
 
     def _open_session(self) -> onnxruntime.InferenceSession:
         if self.device == "cpu":

@@ -58,9 +58,8 @@ def run_in_order(
 ) -> Iterator[Batch[Key, Output]]:
     """Reads only a few batches ahead of the one that it yields. `run` is called on threads."""
     batching = batching or Batching()
-    size = min(
-        max(batching.batch_values // math.prod(preprocessing.shape), 1), _MOST_IMAGES_A_BATCH
-    )
+    fitting = batching.batch_values // math.prod(preprocessing.shape)
+    size = min(max(fitting, 1), _MOST_IMAGES_A_BATCH)
     decoding, running = Semaphore(_MOST_DECODERS), Semaphore(batching.calls)
     decoders = ThreadPoolExecutor(min(available_cpus(), _MOST_DECODERS), "decode")
     callers = ThreadPoolExecutor(batching.calls + batching.decodes_ahead, "batch")

@@ -43,16 +43,16 @@ def without_tf32() -> Iterator[None]:
     """TF32 keeps ten bits of mantissa, which is enough to change a close label.
 
     Torch has only switches for the whole process. A CUDA graph replays the kernels that were
-    chosen as it was recorded, so they are seldom thrown.
+    chosen as it was recorded, so the switches seldom change.
     """
     backends: Any = torch.backends
     with _changing_tf32:
         switches = (backends.cuda.matmul, backends.cudnn.conv)
-        thrown = [switch for switch in switches if switch.fp32_precision == "tf32"]
-        for switch in thrown:
+        changed = [switch for switch in switches if switch.fp32_precision == "tf32"]
+        for switch in changed:
             switch.fp32_precision = "ieee"
         try:
             yield
         finally:
-            for switch in thrown:
+            for switch in changed:
                 switch.fp32_precision = "tf32"

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..base.arrays import Bools, Floats
 from ..base.errors import BundleError
+from .ood.conformal import is_flagged
 
 # The threshold where no promise can be made. No confidence reaches it.
 NEVER = 2.0
@@ -18,7 +19,7 @@ class Acceptance:
     false_flag_rate: float
 
     def accepts(self, confidence: Floats, p_values: Floats) -> Bools:
-        return (confidence >= self.threshold) & (p_values > self.false_flag_rate)
+        return (confidence >= self.threshold) & ~is_flagged(p_values, self.false_flag_rate)
 
 
 @dataclass(frozen=True)

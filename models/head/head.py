@@ -55,29 +55,27 @@ class Head:
                 strengths = self.usual_pixels.strengths(pixel_statistics)
             evidence = gather_evidence(self.layer, self.predictive, activations, strengths)
             predicted = decide(evidence.logits, self.decision_threshold)
-            verdict = self.flag.judge(evidence, predicted)
+            ood = self.flag.judge(evidence, predicted)
             before = probabilities = evidence.probabilities
             in_set = members(before, predicted, self.set_thresholds)
             if self.moderation is not None:
-                probabilities = self.moderation.apply(
-                    before, unusualness(verdict.surprises, strengths)
-                )
+                probabilities = self.moderation.apply(before, unusualness(ood.surprises, strengths))
                 in_set = widened(in_set, before, probabilities, self.coverage)
             labels = np.arange(len(predicted)), predicted
             accepted = np.zeros(len(predicted), bool)
             if self.acceptance is not None:
-                accepted = self.acceptance.accepts(probabilities[labels], verdict.p_value)
+                accepted = self.acceptance.accepts(probabilities[labels], ood.p_value)
             return Scores(
-                finite=np.isfinite(verdict.score + evidence.variance + probabilities.sum(axis=1)),
+                finite=np.isfinite(ood.score + evidence.variance + probabilities.sum(axis=1)),
                 logits=evidence.logits,
                 class_index=predicted,
                 probabilities=probabilities,
                 map_confidence=softmax(evidence.logits)[labels],
                 logit_std=np.sqrt(evidence.variance),
                 in_set=in_set,
-                ood_score=verdict.score,
-                ood_p_value=verdict.p_value,
-                ood_surprises=verdict.surprises,
+                ood_score=ood.score,
+                ood_p_value=ood.p_value,
+                ood_surprises=ood.surprises,
                 reason_strengths=strengths,
                 accepted=accepted,
             )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from ..base.errors import ImageError, ImageTooLargeError
+from ..base.errors import ImageError
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -55,22 +55,13 @@ class HighDepthImage(NamedTuple):
 DecodedImage = Image.Image | HighDepthImage
 
 
-def check_pixel_count(width: int, height: int, max_pixels: int) -> None:
-    if width * height > max_pixels:
-        raise ImageTooLargeError(
-            f"The image has {width}x{height} pixels, more than the limit of {max_pixels:,}. "
-            "Scale it down first."
-        )
-    if width < 1 or height < 1:
-        raise ImageError(f"The image is empty ({width}x{height} pixels). Export it again.")
+def is_high_depth(image: Image.Image) -> bool:
+    return image.mode in ("I", "F") or image.mode.startswith("I;16")
 
 
 def from_pillow(image: Image.Image, orientation: int | None = None) -> DecodedImage:
     """The picture in a loaded image, which is left unchanged and may itself be returned."""
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        picture = _deep_grey(image)
-    else:
-        picture = _opaque_8_bits(image)
+    picture = _deep_grey(image) if is_high_depth(image) else _opaque_8_bits(image)
     return upright(picture, exif_orientation(image) if orientation is None else orientation)
 
 
@@ -136,11 +127,11 @@ def _opaque_8_bits(image: Image.Image) -> Image.Image:
     if image.mode in ("L", "RGB"):
         return image
     if image.mode == "CMYK" and image.info.get("icc_profile"):
-        return _inks_to_rgb(image)
+        return _cmyk_to_rgb(image)
     return image.convert("L" if image.mode == "1" else "RGB")
 
 
-def _inks_to_rgb(image: Image.Image) -> Image.Image:
+def _cmyk_to_rgb(image: Image.Image) -> Image.Image:
     """Inks have no colour without their profile. RGB profiles are ignored, as in training."""
     from PIL import ImageCms
 

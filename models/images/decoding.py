@@ -16,20 +16,18 @@ from . import extra_decoders, peak_memory
 from .conversion import (
     DecodedImage,
     HighDepthImage,
-    check_pixel_count,
     exif_orientation,
     from_pillow,
     from_samples,
     upright,
 )
 from .fast_paths import Reduction, ResizedSize, reduce_jpeg, small_plain_png
+from .headers import is_animated_png, jpeg_frame, png_size, webp_size
 from .peak_memory import DecodeLimits, Reserve
 
 ImageInput = bytes | np.ndarray | Image.Image
 
 MAX_PIXELS = 120_000_000
-
-# Some of these are only ever refused: listing them tells the user why they were left out.
 
 # Pillow is only ever offered these: some of its other plugins start outside programs.
 _PILLOW_PLUGINS = {
@@ -44,31 +42,25 @@ def decode_image(data: ImageInput, *, max_pixels: int = MAX_PIXELS) -> Image.Ima
 
     Deeper images are scaled to 8 bits. To keep their depth, use `read_picture`.
     """
-    picture = read_picture(data, max_pixels=max_pixels)
+    picture, _ = read_picture(data, max_pixels=max_pixels)
     image = picture.to_8_bits() if isinstance(picture, HighDepthImage) else picture
     image.info = {}  # A stale orientation would turn the picture a second time.
     return image if type(image) is Image.Image else image.copy()
 
 
 def read_picture(
-    image: ImageInput, *, max_pixels: int = MAX_PIXELS, deep_colour: bool = False
-) -> DecodedImage:
-    """The picture at its own depth. Raises only ImageError.
-
-    Pillow cuts colour files to 8 bits, as it did in training; `deep_colour` avoids that.
-    """
-    return read_reduced(image, None, max_pixels=max_pixels, deep_colour=deep_colour)[0]
-
-
-def read_reduced(
     image: ImageInput,
-    resized_size: ResizedSize | None,
+    resized_size: ResizedSize | None = None,
     *,
-    max_pixels: int,
-    deep_colour: bool,
+    max_pixels: int = MAX_PIXELS,
+    deep_colour: bool = False,
     reserve: Reserve | None = None,
 ) -> tuple[DecodedImage, Reduction | None]:
-    """As `read_picture`, but a JPEG file may be decoded no larger than `resized_size` needs."""
+    """The picture at its own depth. Raises only ImageError.
+
+    A JPEG file may be decoded no larger than `resized_size` needs. Pillow cuts colour files to
+    8 bits, as it did in training; `deep_colour` avoids that.
+    """
     limits = DecodeLimits(max_pixels, reserve, len(image) if isinstance(image, bytes) else 0)
     if isinstance(image, np.ndarray):
         return _from_array(image, limits), None
@@ -115,62 +107,37 @@ def _decode(data: bytes, kind: str, limits: DecodeLimits, deep_colour: bool) -> 
     if kind == "ICO":  # Pillow decodes an icon as it opens it, and its PNG may have any size.
         limits.admit(*_icon_size(data), peak_memory.ICON)
     if kind == "WebP":  # Pillow clears two canvases as it opens it.
-        limits.admit(*_webp_size(data), peak_memory.WEBP)
+        limits.admit(*webp_size(data), peak_memory.WEBP)
     if kind == "GIF":  # Pillow may fill an animation's canvas as it opens it.
         width, height = struct.unpack_from("<HH", data, 6)
         limits.admit(width or 1, height or 1, peak_memory.GIF)
     image = _open(data, kind)
-    cost = (
-        peak_memory.of_jpeg_2000(image, data)
-        if kind == "JPEG 2000"
-        else peak_memory.of_pillow(image)
-    )
-    return _load(image, limits, cost)
-
-
-def _webp_size(data: bytes) -> tuple[int, int]:
-    if data[12:16] == b"VP8X":
-        return 1 + int.from_bytes(data[24:27], "little"), 1 + int.from_bytes(data[27:30], "little")
-    if data[12:16] == b"VP8L":
-        bits = int.from_bytes(data[21:25], "little")
-        return 1 + (bits & 0x3FFF), 1 + (bits >> 14 & 0x3FFF)
-    if data[12:16] != b"VP8 ":
-        raise UnidentifiedImageError
-    width, height = struct.unpack_from("<HH", data, 26)
-    return width & 0x3FFF, height & 0x3FFF
+    if kind == "JPEG 2000":
+        return _load(image, limits, peak_memory.of_jpeg_2000(image, data))
+    return _load(image, limits, peak_memory.of_pillow(image))
 
 
 def _icon_size(data: bytes) -> tuple[int, int]:
     """Of the picture that Pillow chooses, by that picture's own header."""
     content = data[IcoFile(io.BytesIO(data)).entry[0].offset :]
     if file_kind(content) == "PNG":
-        return _png_size(content) if _is_animated(content) else _open(content, "PNG").size
+        return png_size(content) if is_animated_png(content) else _open(content, "PNG").size
     width, height = Image.open(io.BytesIO(content), formats=["DIB"]).size
     return width, height // 2  # The other half is its mask.
-
-
-def _is_animated(png: bytes) -> bool:
-    """Pillow may fill an animation's canvas as it opens it, so its size is read from the bytes."""
-    return png.find(b"acTL", 0, png.find(b"IDAT")) >= 0
-
-
-def _png_size(data: bytes) -> tuple[int, int]:
-    return struct.unpack_from(">II", data, data.index(b"IHDR") + 4)
 
 
 def _decode_jpeg(
     data: bytes, limits: DecodeLimits, resized_size: ResizedSize | None
 ) -> tuple[DecodedImage, Reduction | None]:
-    if (frame := extra_decoders.jpeg_frame(data)) and frame.bits > 8:
+    if (frame := jpeg_frame(data)) and frame.bits > 8:
         return extra_decoders.decode_deep_jpeg(data, frame, limits), None
     image = _open(data, "JPEG")
     width, height = image.size
-    check_pixel_count(width, height, limits.max_pixels)
+    limits.check_size(width, height)
     reduction = None if resized_size is None else reduce_jpeg(image, data, resized_size)
     orientation = exif_orientation(image)
-    limits.admit(
-        width, height, peak_memory.of_jpeg(image, data, width * height, turns=orientation > 1)
-    )
+    cost = peak_memory.of_jpeg(image, data, width * height, turns=orientation > 1)
+    limits.admit(width, height, cost)
     image.load()
     return from_pillow(image, orientation), reduction
 
@@ -187,8 +154,8 @@ def _decode_tiff(data: bytes, limits: DecodeLimits, deep_colour: bool) -> Decode
 def _decode_png(data: bytes, limits: DecodeLimits, deep_colour: bool) -> DecodedImage:
     if plain := small_plain_png(data, limits.max_pixels):
         return plain
-    if _is_animated(data):
-        limits.admit(*_png_size(data), peak_memory.ANIMATED_PNG)
+    if is_animated_png(data):
+        limits.admit(*png_size(data), peak_memory.ANIMATED_PNG)
     image, bits = _open(data, "PNG"), data[24]
     # Pillow brings the pixels to 8 bits, but not the colour that stands for transparent.
     key = image.info.get("transparency")
@@ -197,9 +164,8 @@ def _decode_png(data: bytes, limits: DecodeLimits, deep_colour: bool) -> Decoded
     if key and image.mode == "RGB" and bits == 16:
         image.info["transparency"] = tuple(level >> 8 for level in key)
     keeps_depth = deep_colour and bits == 16 and not image.mode.startswith("I")
-    picture = _load(
-        image, limits, peak_memory.of_samples(4, 2) if keeps_depth else peak_memory.of_pillow(image)
-    )
+    cost = peak_memory.of_samples(4, 2) if keeps_depth else peak_memory.of_pillow(image)
+    picture = _load(image, limits, cost)
     if keeps_depth:
         return upright(extra_decoders.decode_deep_png(data), exif_orientation(image))
     return picture

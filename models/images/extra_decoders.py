@@ -1,8 +1,7 @@
 """Files that Pillow refuses, misreads or cuts to 8 bits, read through optional packages."""
 
 import io
-import struct
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags
@@ -11,25 +10,11 @@ from PIL.TiffImagePlugin import TiffImageFile
 from ..base.errors import ImageError
 from ..base.extras import require
 from . import peak_memory
-from .conversion import (
-    DecodedImage,
-    check_pixel_count,
-    from_pillow,
-    from_samples,
-    upright,
-    white_level,
-)
+from .conversion import DecodedImage, from_pillow, from_samples, upright, white_level
+from .headers import JpegFrame
 from .peak_memory import DecodeLimits
 
-_JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _TIFF_COLOUR_COUNTS = {"MINISWHITE": 1, "MINISBLACK": 1, "RGB": 3, "SEPARATED": 4}
-
-
-class JpegFrame(NamedTuple):
-    offset: int
-    bits: int
-    height: int
-    width: int
 
 
 def decode_heic(data: bytes, limits: DecodeLimits) -> DecodedImage:
@@ -43,19 +28,9 @@ def decode_heic(data: bytes, limits: DecodeLimits) -> DecodedImage:
 
 
 def decode_deep_png(data: bytes) -> DecodedImage:
-    """The caller has passed the limits, and turns the picture."""
+    """The caller has checked the limits, and turns the picture."""
     codecs = require("imagecodecs", extra="codecs", purpose="Keeping a colour PNG's 16 bits")
     return from_samples(codecs.png_decode(data))
-
-
-def jpeg_frame(data: bytes) -> JpegFrame | None:
-    """The header of the main picture, found by walking past metadata and thumbnails."""
-    offset = 2
-    while offset + 10 <= len(data) and data[offset] == 0xFF:
-        if data[offset + 1] in _JPEG_FRAME_MARKERS:
-            return JpegFrame(offset, *struct.unpack_from(">BHH", data, offset + 4))
-        offset += 2 + int.from_bytes(data[offset + 2 : offset + 4])
-    return None
 
 
 def decode_deep_jpeg(data: bytes, frame: JpegFrame, limits: DecodeLimits) -> DecodedImage:
@@ -75,8 +50,8 @@ def decode_tiff(data: bytes, limits: DecodeLimits) -> DecodedImage:
         if not file.pages:
             raise EOFError("its directory is missing")
         page = file.pages.first
-        check_pixel_count(page.imagewidth, page.imagelength, limits.max_pixels)
-        check_pixel_count(page.tilewidth or 1, page.tilelength or 1, limits.max_pixels)
+        limits.check_size(page.imagewidth, page.imagelength)
+        limits.check_size(page.tilewidth or 1, page.tilelength or 1)
         parts = list(zip(page.dataoffsets, page.databytecounts, strict=True))
         is_whole = all(start and size and start + size <= len(data) for start, size in parts)
         if not is_whole or len(parts) < np.prod(page.chunked):  # tifffile would fill in zeros.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from .conversion import exif_orientation
-from .extra_decoders import jpeg_frame
+from .headers import jpeg_frame
 
 # The (height, width) to which an upright picture of this width and height will be resized.
 ResizedSize = Callable[[int, int], tuple[int, int]]

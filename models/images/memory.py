@@ -10,13 +10,15 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
+from ..base.cgroups import memory_limits
+
 # Enough for an upright JPEG of 24 megapixels.
 _ORDINARY_BYTES = 128 * 2**20
 _ASSUMED_MEMORY = 8 * 2**30  # where the system does not tell
 
 
-class _Line:
-    """The pictures of one kind: ordinary or large."""
+class _Queue:
+    """The claims of one kind: ordinary or large."""
 
     def __init__(self) -> None:
         self.held = 0
@@ -33,32 +35,32 @@ class Budget:
         self.ordinary = min(_ORDINARY_BYTES, total // 4)  # A picture that takes more is large.
         self.largest = total - self.ordinary
         self._changed = threading.Condition(threading.Lock())
-        self._ordinary, self._large = _Line(), _Line()
+        self._ordinary, self._large = _Queue(), _Queue()
 
-    def take(self, claim: "Claim") -> None:
-        line = self._line(claim)
+    def acquire(self, claim: "Claim") -> None:
+        queue = self._queue(claim)
         with self._changed:
-            line.waiting.append(claim)
+            queue.waiting.append(claim)
             try:
-                while line.waiting[0] is not claim or not self._fits(claim):
+                while queue.waiting[0] is not claim or not self._fits(claim):
                     self._changed.wait()
-                line.held += claim.size
+                queue.held += claim.size
             except BaseException:  # Ctrl-C
                 claim.size = 0
                 raise
             finally:
-                line.waiting.remove(claim)
+                queue.waiting.remove(claim)
                 self._wake()
 
-    def give_back(self, claim: "Claim") -> None:
-        line = self._line(claim)
-        if line is self._large and self._after_large:
+    def release(self, claim: "Claim") -> None:
+        queue = self._queue(claim)
+        if queue is self._large and self._after_large:
             self._after_large()
         with self._changed:
-            line.held -= claim.size
+            queue.held -= claim.size
             self._wake()
 
-    def _line(self, claim: "Claim") -> _Line:
+    def _queue(self, claim: "Claim") -> _Queue:
         return self._large if claim.size > self.ordinary else self._ordinary
 
     def _fits(self, claim: "Claim") -> bool:
@@ -87,7 +89,7 @@ class Claim:
         if size > self.size:
             self._release()  # Two that wait while they hold memory could wait for each other.
             self.size = size
-            self.budget.take(self)
+            self.budget.acquire(self)
 
     def __enter__(self) -> Self:
         return self
@@ -100,7 +102,7 @@ class Claim:
 
     def _release(self) -> None:
         if self.size:
-            self.budget.give_back(self)
+            self.budget.release(self)
             self.size = 0
 
 
@@ -111,26 +113,7 @@ def default_budget() -> Budget:
 
 def memory_limit(root: Path = Path("/")) -> int:
     """The machine's memory, or the tightest cgroup limit on this process if that is less."""
-    limits = []
+    limits = memory_limits(root)
     with suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for file in _limit_files(root):
-        with suppress(OSError, ValueError):  # No such file, or "max".
-            limits.append(int(file.read_text()))
     return min((limit for limit in limits if limit > 0), default=_ASSUMED_MEMORY)
-
-
-def _limit_files(root: Path) -> list[Path]:
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return []
-    files = []
-    for line in lines:
-        controllers, _, group = line.partition(":")[2].partition(":")
-        if controllers in ("", "memory"):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            # A parent's limit binds too, and a container may see its own group as the mount's top.
-            mount, own = root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
-            files += [mount / folder / name for folder in (own, *own.parents)]
-    return files

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from PIL import ExifTags, Image
 
-from .conversion import check_pixel_count
+from ..base.errors import ImageError, ImageTooLargeError
+from .conversion import is_high_depth
+from .headers import jpeg_first_scan_bands
 
 # Told a picture's width and height and the bytes that it needs. Returns once they are free.
 Reserve = Callable[[int, int, int], None]
@@ -35,8 +37,17 @@ class DecodeLimits(NamedTuple):
     reserve: Reserve | None
     file_bytes: int
 
+    def check_size(self, width: int, height: int) -> None:
+        if width * height > self.max_pixels:
+            raise ImageTooLargeError(
+                f"The image has {width}x{height} pixels, more than the limit of "
+                f"{self.max_pixels:,}. Scale it down first."
+            )
+        if width < 1 or height < 1:
+            raise ImageError(f"The image is empty ({width}x{height} pixels). Export it again.")
+
     def admit(self, width: int, height: int, bytes_a_pixel: float) -> None:
-        check_pixel_count(width, height, self.max_pixels)
+        self.check_size(width, height)
         if self.reserve:
             # Some decoders copy the file, and some copy it twice.
             self.reserve(width, height, int(width * height * bytes_a_pixel) + 2 * self.file_bytes)
@@ -44,7 +55,7 @@ class DecodeLimits(NamedTuple):
 
 def of_pillow(image: Image.Image, *, may_turn: bool = True) -> float:
     """For an opened image, with the copies that make it opaque and upright."""
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+    if is_high_depth(image):
         picture = 22
     elif image.has_transparency_data or image.mode not in ("1", "L", "RGB"):
         picture = 13
@@ -58,7 +69,7 @@ def of_jpeg(image: Image.Image, data: bytes, full_pixels: int, *, turns: bool) -
     picture = of_pillow(image, may_turn=turns)
     bands = len(image.getbands())
     # With several scans, all coefficients are kept until the last.
-    is_one_scan = not image.info.get("progressive") and _bands_of_first_scan(data) == bands
+    is_one_scan = not image.info.get("progressive") and jpeg_first_scan_bands(data) == bands
     return picture * image.width * image.height / full_pixels + (0 if is_one_scan else 2 * bands)
 
 
@@ -88,12 +99,3 @@ def of_heic(has_alpha: bool) -> float:
 def of_samples(bands: int, sample_bytes: int) -> float:
     """For an array that is brought to a picture in float32."""
     return 12 + bands * (12 + 2 * sample_bytes)
-
-
-def _bands_of_first_scan(data: bytes) -> int | None:
-    offset = 2
-    while offset + 5 <= len(data) and data[offset] == 0xFF:
-        if data[offset + 1] == 0xDA:
-            return data[offset + 4]
-        offset += 2 + int.from_bytes(data[offset + 2 : offset + 4])
-    return None

@@ -22,12 +22,10 @@ from ..base.arrays import Floats
 from ..base.errors import SettingsError
 from ..io.settings_files import check_keys, read_settings_file
 from .conversion import HighDepthImage
-from .decoding import MAX_PIXELS, ImageInput, read_reduced
+from .decoding import MAX_PIXELS, ImageInput, read_picture
 from .memory import Claim
 from .pixel_statistics import measure_pixels
 from .resizing import Filter, Span, resize_window, resizing_bytes
-
-__all__ = ["ImageInput", "Preprocessing", "build_preprocessing", "read_preprocessing_file"]
 
 _Side = Annotated[int, Field(ge=1, le=16384)]
 
@@ -75,7 +73,7 @@ class Preprocessing(BaseModel):
     ) -> np.ndarray:
         """One image for `stack`: uint8 HWC where that is all it takes, else the network's input.
 
-        Each NumPy call hands Python's lock to another thread, so those are left to the batch.
+        Each NumPy call hands the GIL to another thread, so those are left to the batch.
         """
         window, rows, columns = self._window(image, max_pixels, claim)
         if window.dtype == np.uint8 and window.shape == (*self.size, self.shape[0]):
@@ -173,7 +171,7 @@ class Preprocessing(BaseModel):
             resizing = max(self._resizing_bytes(width, height), self._resizing_bytes(height, width))
             claim.reserve(size + resizing + width * height * (self.channels == "gray"))
 
-        picture, reduction = read_reduced(
+        picture, reduction = read_picture(
             image,
             self._resized_size if self.reduced_jpeg else None,
             max_pixels=max_pixels,
@@ -200,10 +198,8 @@ class Preprocessing(BaseModel):
         return window.clip(0, 1)  # Bicubic and Lanczos overshoot.
 
     def _spans(self, width: int, height: int) -> tuple[Span, Span]:
-        resized_height, resized_width = self._resized_size(width, height)
-        return self._centred(resized_height, self.size[0]), self._centred(
-            resized_width, self.size[1]
-        )
+        rows, columns = map(self._centred, self._resized_size(width, height), self.size)
+        return rows, columns
 
     def _resized_size(self, width: int, height: int) -> tuple[int, int]:
         if self.resize == "stretch":

@@ -81,8 +81,8 @@ def _as_array(image: Image.Image) -> np.ndarray:
 
 def _opencv_bilinear(pixels: np.ndarray, rows: Span, columns: Span) -> np.ndarray:
     """cv2.resize's INTER_LINEAR: two taps an axis, with no antialiasing."""
-    y, down = _taps(pixels.shape[0], rows)
-    x, across = _taps(pixels.shape[1], columns)
+    y, down = _neighbours(pixels.shape[0], rows)
+    x, across = _neighbours(pixels.shape[1], columns)
     across[(x < 0) | (x >= pixels.shape[1] - 1)] = 0
     above, below = (np.clip(y + step, 0, pixels.shape[0] - 1)[:, None] for step in (0, 1))
     left, right = (np.clip(x + step, 0, pixels.shape[1] - 1) for step in (0, 1))
@@ -98,7 +98,7 @@ def _opencv_bilinear(pixels: np.ndarray, rows: Span, columns: Span) -> np.ndarra
     return ((quarters + 2) >> 2).astype(np.uint8)
 
 
-def _taps(source_length: int, span: Span) -> tuple[np.ndarray, np.ndarray]:
+def _neighbours(source_length: int, span: Span) -> tuple[np.ndarray, np.ndarray]:
     """For each kept pixel, the source pixel before its centre and the weight of the next."""
     scale = 1 / (span.resized / source_length)
     centres = ((np.arange(span.kept.start, span.kept.stop) + 0.5) * scale - 0.5).astype(np.float32)

@@ -30,9 +30,13 @@ def check_replaceable(path: Path, own_names: Set[str], marker: str, kind: str) -
         raise SettingsError(f"Cannot write {path}: {parent} is not a writable folder.")
 
 
-def write_file(path: Path, data: bytes) -> None:
-    """After a kill, the file is the old one or the new one, and whole."""
-    partial = path.with_name(f".{path.name}.partial")
+def write_file(path: Path, data: bytes, *, concurrent: bool = False) -> None:
+    """After a kill, the file is the old one or the new one, and whole.
+
+    The next write reuses what a kill left behind, unless writers may be `concurrent`.
+    """
+    unique = f".{uuid.uuid4().hex[:8]}" if concurrent else ""
+    partial = path.with_name(f".{path.name}{unique}.partial")
     try:
         _write_to_disk(partial, data)
         partial.replace(path)

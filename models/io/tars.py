@@ -1,4 +1,7 @@
-"""Tar archives, plain or compressed, in one pass from front to back."""
+"""Tar archives, plain or compressed, in one pass from front to back.
+
+`tarfile` parses them. The rest is limits that it lacks, and a check that the archive is whole.
+"""
 
 import bz2
 import gzip
@@ -19,8 +22,8 @@ _STEP = 2**18
 
 
 def tar_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
-    with _explained():
-        stream = _Metered(unpacked := _unpacked(file), limits)
+    with _as_archive_errors():
+        stream = _LimitedStream(unpacked := _decompressed(file), limits)
         try:
             source: Any = stream
             tar = tarfile.TarFile(fileobj=source, encoding="utf-8", errors="backslashreplace")
@@ -40,7 +43,7 @@ def tar_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
             limits.check(unpacked_bytes=tar.offset + holes)
             is_link = member.issym() or member.islnk()
             if member.isfile() or is_link:
-                read = _Content(tar, member, stream).read
+                read = _MemberReader(tar, member, stream).read
                 place = Place(UNPACKED, 0, member.size, member.size, member.offset_data)
                 is_bare = unpacked is file and not member.issparse()
                 yield Entry(
@@ -48,38 +51,40 @@ def tar_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
                 )
             else:
                 yield Entry(member.name, 0, False, True, bytes)
-            stream.allowance = _HEADER_BYTES
+            stream.header_bytes_left = _HEADER_BYTES
         _check_end(stream)
 
 
-class _Content:
+class _MemberReader:
     """Remembers what it has read, so that a look at the first bytes needs no step back."""
 
-    def __init__(self, tar: tarfile.TarFile, member: tarfile.TarInfo, stream: "_Metered") -> None:
+    def __init__(
+        self, tar: tarfile.TarFile, member: tarfile.TarInfo, stream: "_LimitedStream"
+    ) -> None:
         self._tar, self._member, self._stream = tar, member, stream
         self._file: Any = None
         self._data = b""
 
     def read(self, count: int) -> bytes:
-        self._stream.allowance = math.inf
-        with _explained():
+        self._stream.header_bytes_left = math.inf
+        with _as_archive_errors():
             self._file = self._file or self._tar.extractfile(self._member)
             self._data += self._file.read(max(count - len(self._data), 0))
         return self._data[:count]
 
 
-def _check_end(stream: "_Metered") -> None:
+def _check_end(stream: "_LimitedStream") -> None:
     """`tarfile` takes a missing or broken header for the end, and would lose the rest unseen."""
     if stream.last != bytes(tarfile.BLOCKSIZE):
         raise damaged("it stops before the mark that ends a tar")
-    stream.allowance = math.inf
+    stream.header_bytes_left = math.inf
     while rest := stream.read(_STEP):  # To the end, where the compression has its checksum.
         if rest.strip(b"\0"):
             raise damaged("more data follows its end")
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_archive_errors() -> Iterator[None]:
     try:
         yield
     except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError) as error:
@@ -88,7 +93,7 @@ def _explained() -> Iterator[None]:
         raise damaged("an entry has a broken header") from None
 
 
-def _unpacked(file: BinaryIO) -> Any:
+def _decompressed(file: BinaryIO) -> Any:
     start = file.read(10)
     file.seek(0)
     if start.startswith(b"\x1f\x8b"):
@@ -96,17 +101,17 @@ def _unpacked(file: BinaryIO) -> Any:
     if start.startswith(b"BZh") and start.endswith(b"1AY&SY"):
         return bz2.BZ2File(file)
     if start.startswith(b"\xfd7zXZ\0"):
-        return io.BufferedReader(_Xz(file))
+        return io.BufferedReader(_LimitedXzReader(file))
     return file
 
 
-class _Metered:
+class _LimitedStream:
     """Never goes back, which in a compressed file would mean starting again from the front."""
 
     def __init__(self, stream: BinaryIO, limits: Limits) -> None:
         self._stream, self._limits = stream, limits
         self._position = 0
-        self.allowance: float = _HEADER_BYTES
+        self.header_bytes_left: float = _HEADER_BYTES
         self.last = b""
 
     def tell(self) -> int:
@@ -122,8 +127,8 @@ class _Metered:
             pass
 
     def read(self, count: int) -> bytes:
-        self.allowance -= count
-        if count < 0 or self.allowance < 0:
+        self.header_bytes_left -= count
+        if count < 0 or self.header_bytes_left < 0:
             raise damaged("an entry's header is too large")
         self.last = self._advance(count)
         return self.last
@@ -135,8 +140,8 @@ class _Metered:
         return data
 
 
-class _Xz(io.RawIOBase):
-    """`lzma.open` takes no limit on memory."""
+class _LimitedXzReader(io.RawIOBase):
+    """`lzma.open` takes no limit on memory, and a stream may ask for a history of 4 GiB."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file

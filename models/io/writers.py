@@ -107,14 +107,6 @@ def csv_cell(value: Any) -> Any:
     return None if value is None else _json(value).decode()
 
 
-def _write_jsonl(rows: Iterator[Row], stream: IO[bytes]) -> None:
-    stream.writelines(jsonl_lines(rows))
-
-
-def _write_csv(rows: Iterator[Row], stream: IO[bytes]) -> None:
-    stream.writelines(csv_lines(rows))
-
-
 def _write_parquet(rows: Iterator[Row], stream: IO[bytes]) -> None:
     arrow = _pyarrow("pyarrow")
     schema = _parquet_schema(arrow)
@@ -157,8 +149,8 @@ def _pyarrow(module: str) -> ModuleType:
 
 
 _WRITERS: dict[str, Callable[[Iterator[Row], IO[bytes]], None]] = {
-    ".jsonl": _write_jsonl,
-    ".ndjson": _write_jsonl,
-    ".csv": _write_csv,
+    ".jsonl": lambda rows, stream: stream.writelines(jsonl_lines(rows)),
+    ".ndjson": lambda rows, stream: stream.writelines(jsonl_lines(rows)),
+    ".csv": lambda rows, stream: stream.writelines(csv_lines(rows)),
     ".parquet": _write_parquet,
 }

@@ -1,7 +1,11 @@
 """Zip archives, an entry at a time.
 
-`zipfile` holds the whole directory in memory before a limit can be checked, and puts no bound on
-what a bzip2 or LZMA entry unpacks to.
+`zipfile` cannot be used (measured with Python 3.11; each point has a test):
+
+- It loads the whole directory before a limit can be checked: 16.5 MiB for 30,000 entries, against
+  0.06 MiB here, and a job may have a million.
+- It puts no bound on bzip2 or LZMA: the first KiB of a 179-byte archive took 141 MiB.
+- It fails on the wrapped offsets that macOS writes past 4 GiB.
 """
 
 import bz2

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
 from ...models.base.arrays import Floats, Ints
+from ...models.head.ood.conformal import flagged_ranks
 
 WINDOW_SECONDS = 300
 
@@ -26,7 +27,7 @@ def rate_bound(group_sizes: Ints, rate: float) -> float:
     law. Ties can only lower that share.
     """
     cells = (group_sizes + 1).tolist()
-    flagged = sum(np.count_nonzero(np.arange(1, each + 1) / each <= rate) for each in cells)
+    flagged = sum(flagged_ranks(each - 1, rate) for each in cells)
     # Small groups round the rate down, but the rate that the user chose is never drift.
     return max(rate, float(betaincinv(flagged, sum(cells) - flagged, _CALIBRATION_QUANTILE)))
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ...models.head.ood.conformal import is_flagged
 from ...models.predictor import Predictor
 from ...models.results import Prediction
 from ..core import Core
@@ -32,7 +33,7 @@ class DriftWatch(Collector):
         for item, prediction in scored:
             if not item.background:
                 # Not the `ood` field: that follows the rate that the caller asked for.
-                flagged = prediction["ood_p_value"] <= predictor.false_flag_rate
+                flagged = is_flagged(prediction["ood_p_value"], predictor.false_flag_rate)
                 window.add(
                     item.source,
                     flagged=flagged,

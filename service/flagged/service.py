@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from prometheus_client import Counter, Gauge
 
+from ...models.head.ood.conformal import is_flagged
 from ...models.predictor import Predictor
 from ...models.results import Prediction
 from ..core import Core
@@ -100,7 +101,7 @@ class Flagged:
     def _observe(self, predictor: Predictor, scored: Sequence[tuple[Item, Prediction]]) -> None:
         for item, result in scored:
             # As the metrics count: not `ood`, which follows the rate that the caller asked for.
-            if item.original and result["ood_p_value"] <= predictor.false_flag_rate:
+            if item.original and is_flagged(result["ood_p_value"], predictor.false_flag_rate):
                 write = partial(self._add, item.original, item.source, result, datetime.now(UTC))
                 if not self._writer.submit(write, len(item.original) + len(item.input or "")):
                     self._dropped.inc()

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from ...models.base.errors import ImageError, ImageTooLargeError
+from ...models.head.ood.conformal import is_flagged
 from ...models.predictor import Predictor
 from ...models.results import Prediction
 from ..errors import ClientLeftError, DeadlineError, ServiceError, ShuttingDownError
@@ -63,7 +64,7 @@ class Series:
             key = ("job" if item.background else "live", item.source)
             self.images[key] += 1
             # Not the `ood` field: that follows the rate that the caller asked for.
-            if prediction["ood_p_value"] <= self.false_flag_rate:
+            if is_flagged(prediction["ood_p_value"], self.false_flag_rate):
                 self.flags[key] += 1
             if item.background:
                 continue

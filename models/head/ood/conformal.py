@@ -3,17 +3,31 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Self, overload
 
 import numpy as np
 
-from ...base.arrays import Floats, Ints
+from ...base.arrays import Bools, Floats, Ints
+
+
+@overload
+def is_flagged(p_value: float, rate: float) -> bool: ...
+@overload
+def is_flagged(p_value: Floats, rate: float) -> Bools: ...
+def is_flagged(p_value: float | Floats, rate: float) -> bool | Bools:
+    """The flag's rule, for one p-value or an array of them."""
+    return p_value <= rate
+
+
+def flagged_ranks(held_out: int, rate: float) -> int:
+    """Of the `held_out` + 1 ranks that a new score can take, how many are flagged."""
+    return int(is_flagged(np.arange(1, held_out + 2) / (held_out + 1), rate).sum())
 
 
 def images_needed(rate: float) -> int:
     """The fewest held-out images with which a p-value can be as small as `rate`."""
     count = max(1, math.ceil(1 / rate) - 2)
-    while 1 / (count + 1) > rate:
+    while not is_flagged(1 / (count + 1), rate):
         count += 1
     return count
 

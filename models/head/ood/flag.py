@@ -12,7 +12,7 @@ from .signals import Evidence, Signals
 from .tails import Tails
 
 
-class Verdict(NamedTuple):
+class FlagScores(NamedTuple):
     score: Floats  # (n,)
     p_value: Floats  # (n,)
     surprises: Floats  # (n, signals): −log of each signal's own p-value
@@ -35,10 +35,10 @@ class Flag:
     fusion: Fusion
     reference: Reference
 
-    def judge(self, evidence: Evidence, predicted: Ints) -> Verdict:
+    def judge(self, evidence: Evidence, predicted: Ints) -> FlagScores:
         return self.judge_values(self.signals.measure(self.names, evidence), predicted)
 
-    def judge_values(self, values: Floats, predicted: Ints) -> Verdict:
+    def judge_values(self, values: Floats, predicted: Ints) -> FlagScores:
         surprises = self.tails.surprises(values)
         score = self.fusion.scores(surprises)
-        return Verdict(score, self.reference.p_values(score, predicted), surprises)
+        return FlagScores(score, self.reference.p_values(score, predicted), surprises)

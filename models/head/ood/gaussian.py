@@ -64,18 +64,18 @@ class GaussianSum:
         scale, directions = self._whitening(covariance / np.outer(spreads, spreads))
         return Gaussians(mean[None], scale / spreads, directions)
 
-    def by_class(self, bearings: Floats) -> Gaussians:
+    def by_class(self, axes: Floats) -> Gaussians:
         """One Gaussian a class, with a shared covariance.
 
-        Training leaves a class's mean near the line from the centre along its unit `bearing`.
+        Training leaves a class's mean near the line from the centre along its row of unit `axes`.
         That guess makes do for a class with one image or none.
         """
         shares = self._weights / self._weights.sum()
         seen = self._sums / np.maximum(self._weights, 1e-300)[:, None]
         centre = shares @ seen
-        reach = shares @ ((seen - centre) * bearings).sum(axis=1)
+        reach = shares @ ((seen - centre) * axes).sum(axis=1)
         trust = (self._counts / (self._counts + _GUESS_IMAGES))[:, None]
-        means = trust * seen + (1 - trust) * (centre + reach * bearings)
+        means = trust * seen + (1 - trust) * (centre + reach * axes)
         misses = seen - means
         within = self._squares / self._weights.sum() - (seen.T * shares) @ seen
         scale, directions = self._whitening(within + (misses.T * shares) @ misses)
@@ -88,6 +88,5 @@ class GaussianSum:
         values += ridge * values.mean() + 1e-9
         rest = max(len(values) - _MOST_DIRECTIONS, 1)
         variance = values[:rest].mean()
-        return variance**-0.5, vectors[:, rest:] * np.sqrt(
-            np.maximum(1 - variance / values[rest:], 0)
-        )
+        lengths = np.sqrt(np.maximum(1 - variance / values[rest:], 0))
+        return variance**-0.5, vectors[:, rest:] * lengths

@@ -39,33 +39,33 @@ class UsualPixels:
         """(n, reasons): 0 is a typical image, and 1 the edge of the usual ones."""
         offsets = statistics - self.middle
         moved = PixelStatistics(*(offsets / np.where(offsets < 0, self.below, self.above)).T)
-        blank = (PixelStatistics(*statistics.T).contrast < _BLANK_CONTRAST) & (
-            moved.contrast < -EDGE
-        )
-        strengths = np.zeros((len(REASONS), len(statistics)))
-        # Haze too dims the highlights and lifts the shadows, so the whole image must have moved.
-        strengths[0] = np.minimum(-moved.highlights, -2 * moved.brightness)
+        is_flat = PixelStatistics(*statistics.T).contrast < _BLANK_CONTRAST
+        blank = is_flat & (moved.contrast < -EDGE)
         # Highlights soon clip, so there the shadows tell more, or all levels rising together.
         together = (moved.highlights + moved.brightness + moved.shadows) / 2
         lifted = np.minimum(np.maximum(moved.shadows, together), 2 * moved.brightness)
-        strengths[1] = np.maximum(moved.brightness, lifted)
-        strengths[2] = -moved.relative_contrast
-        strengths[3] = -np.minimum(moved.edges, moved.detail)
-        strengths[4] = np.maximum(moved.grain, moved.detail)
-        strengths[5] = np.maximum(np.abs(moved.red), np.abs(moved.blue)) / 2
-        strengths[2:6, blank] = 0
-        strengths[6, blank] = -moved.contrast[blank]
-        return strengths.T
+        strengths: dict[Reason, Floats] = {
+            # Haze too dims the highlights and lifts the shadows, so the whole must have moved.
+            "darker": np.minimum(-moved.highlights, -2 * moved.brightness),
+            "brighter": np.maximum(moved.brightness, lifted),
+            "low_contrast": np.where(blank, 0, -moved.relative_contrast),
+            "blurrier": np.where(blank, 0, -np.minimum(moved.edges, moved.detail)),
+            "noisier": np.where(blank, 0, np.maximum(moved.grain, moved.detail)),
+            "colour_shift": np.where(blank, 0, np.maximum(abs(moved.red), abs(moved.blue)) / 2),
+            "blank": np.where(blank, -moved.contrast, 0),
+            "unfamiliar_content": np.zeros(len(statistics)),
+        }
+        return np.array([strengths[reason] for reason in REASONS], np.float64).T
 
 
-def found(strengths: Floats) -> Bools:
+def reason_mask(strengths: Floats) -> Bools:
     """For each image, which REASONS it gets if it is flagged."""
     reasons = strengths > EDGE
-    reasons[:, -1] = ~reasons.any(axis=1)
+    reasons[:, REASONS.index("unfamiliar_content")] = ~reasons.any(axis=1)
     return reasons
 
 
-def named(strengths: Floats) -> list[Reason]:
+def reason_names(strengths: Floats) -> list[Reason]:
     """One flagged image's reasons, the strongest first."""
-    indices = found(strengths[None])[0].nonzero()[0].tolist()
+    indices = reason_mask(strengths[None])[0].nonzero()[0].tolist()
     return [REASONS[index] for index in sorted(indices, key=strengths.item, reverse=True)]

@@ -36,63 +36,75 @@ class Signals:
 
     def measure(self, names: Sequence[Signal], evidence: Evidence) -> Floats:
         """(n, len(names)), in float64."""
-        columns = [getattr(self, f"_{name}")(evidence) for name in names]
-        return np.column_stack(columns).astype(np.float64)
-
-    def _confidence(self, evidence: Evidence) -> Floats:
-        """The paper's score, as log-odds so that confidences near 1 do not tie."""
-        ranked = np.partition(evidence.probabilities, -1, axis=1)
-        return np.log(ranked[:, :-1].sum(axis=1) + 1e-300) - np.log(ranked[:, -1])
-
-    def _logit(self, evidence: Evidence) -> Floats:
-        """The top logit's lead over the mean of all."""
-        logits = class_logits(evidence.logits)
-        return logits.mean(axis=1) - logits.max(axis=1)
-
-    def _snr(self, evidence: Evidence) -> Floats:
-        """That lead in posterior standard deviations, which no scaling of the input can raise."""
-        return self._logit(evidence) / np.sqrt(evidence.variance + _TINY)
-
-    def _boundary(self, evidence: Evidence) -> Floats:
-        """fDBD: the mean distance to the decision boundaries, over that to the mean feature."""
-        logits = class_logits(evidence.logits)
-        gaps = logits.max(axis=1, keepdims=True) - logits
-        distances = (gaps * self._inverse_weight_gaps[logits.argmax(axis=1)]).sum(axis=1)
-        radius = np.linalg.norm(evidence.activations.features - self.mean_features, axis=1)
-        return -distances / (logits.shape[1] - 1) / (radius + _TINY)
-
-    def _mahalanobis(self, evidence: Evidence) -> Floats:
-        assert self.features is not None
-        nearest = class_logits(evidence.logits).argmax(axis=1)
-        return self.features.distances(unit_length(evidence.activations.features), nearest)
-
-    def _relative_mahalanobis(self, evidence: Evidence) -> Floats:
-        """That distance over the one to all features: what no class explains in particular."""
-        assert self.background is not None
-        overall = self.background.distances(unit_length(evidence.activations.features))
-        return self._mahalanobis(evidence) / (overall + _TINY)
-
-    def _pixels(self, evidence: Evidence) -> Floats:
-        """How far exposure, contrast, sharpness, noise or colour are from their usual range."""
-        assert evidence.reason_strengths is not None
-        return evidence.reason_strengths.max(axis=1)
-
-    def _stages(self, evidence: Evidence) -> Floats:
-        assert self.stages is not None
-        return self.stages.distances(evidence.activations.stages[:, :-1])
-
-    def _peak(self, evidence: Evidence) -> Floats:
-        """A known object excites some spot of the last feature maps; other pictures do less."""
-        return -evidence.activations.stages[:, -1]
+        batch = _BatchSignals(self, evidence)
+        return np.column_stack([getattr(batch, name)() for name in names]).astype(np.float64)
 
     @cached_property
-    def _inverse_weight_gaps(self) -> Floats:
+    def inverse_weight_gaps(self) -> Floats:
         """1 / ‖wᵢ − wⱼ‖, and 0 where two rows are the same."""
         weight = class_logits(self.layer.weight.T.astype(np.float64)).T
         norms = np.square(weight).sum(axis=1)
         squared = norms[:, None] + norms - 2 * weight @ weight.T
         squared[squared <= 1e-12 * norms.max()] = np.inf
         return (1 / np.sqrt(squared)).astype(np.float32)
+
+
+class _BatchSignals:
+    """One batch, with a method for each signal."""
+
+    def __init__(self, fitted: Signals, evidence: Evidence) -> None:
+        self._fitted, self._evidence = fitted, evidence
+        self._features, self._stages = evidence.activations
+        self._logits = class_logits(evidence.logits)
+        # No cached_property: in Python 3.11 its lock would make all threads take turns.
+        self._class_distances: Floats | None = None
+
+    def confidence(self) -> Floats:
+        """The paper's score, as log-odds so that confidences near 1 do not tie."""
+        ranked = np.partition(self._evidence.probabilities, -1, axis=1)
+        return np.log(ranked[:, :-1].sum(axis=1) + 1e-300) - np.log(ranked[:, -1])
+
+    def logit(self) -> Floats:
+        """The top logit's lead over the mean of all."""
+        return self._logits.mean(axis=1) - self._logits.max(axis=1)
+
+    def snr(self) -> Floats:
+        """That lead in posterior standard deviations, which no scaling of the input can raise."""
+        return self.logit() / np.sqrt(self._evidence.variance + _TINY)
+
+    def boundary(self) -> Floats:
+        """fDBD: the mean distance to the decision boundaries, over that to the mean feature."""
+        logits = self._logits
+        gaps = logits.max(axis=1, keepdims=True) - logits
+        distances = (gaps * self._fitted.inverse_weight_gaps[logits.argmax(axis=1)]).sum(axis=1)
+        radius = np.linalg.norm(self._features - self._fitted.mean_features, axis=1)
+        return -distances / (logits.shape[1] - 1) / (radius + _TINY)
+
+    def mahalanobis(self) -> Floats:
+        assert self._fitted.features is not None
+        if self._class_distances is None:
+            points, nearest = unit_length(self._features), self._logits.argmax(axis=1)
+            self._class_distances = self._fitted.features.distances(points, nearest)
+        return self._class_distances
+
+    def relative_mahalanobis(self) -> Floats:
+        """That distance over the one to all features: what no class explains in particular."""
+        assert self._fitted.background is not None
+        overall = self._fitted.background.distances(unit_length(self._features))
+        return self.mahalanobis() / (overall + _TINY)
+
+    def pixels(self) -> Floats:
+        """How far exposure, contrast, sharpness, noise or colour are from their usual range."""
+        assert self._evidence.reason_strengths is not None
+        return self._evidence.reason_strengths.max(axis=1)
+
+    def stages(self) -> Floats:
+        assert self._fitted.stages is not None
+        return self._fitted.stages.distances(self._stages[:, :-1])
+
+    def peak(self) -> Floats:
+        """A known object excites some spot of the last feature maps; other pictures do less."""
+        return -self._stages[:, -1]
 
 
 def unit_length(points: Floats) -> Floats:

@@ -8,8 +8,6 @@ from .diag import DiagPosterior, DiagSum, IsotropicSum
 from .full import FullPosterior, FullSum
 from .kron import FactoredKronPosterior, FeatureCovarianceSum, KronPosterior, KronSum
 
-__all__ = ["CurvatureSum", "Posterior", "choose_structure", "curvature_sum", "posterior_type"]
-
 # `full` stores and reads parameters² numbers for each batch: 18 MB here, and 400 MB at the limit.
 _AUTO_FULL_PARAMETERS = 2_100
 _MAX_FULL_PARAMETERS = 10_000

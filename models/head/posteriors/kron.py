@@ -112,11 +112,9 @@ class KronSum:
             feature_values=feature_values,
             feature_vectors=feature_vectors,
         )
-        if self._factored:
-            return FactoredKronPosterior(
-                **vars(posterior), image_count=np.array([self._count], float)
-            )
-        return posterior
+        if not self._factored:
+            return posterior
+        return FactoredKronPosterior(**vars(posterior), image_count=np.array([self._count], float))
 
     def _class_curvature(self, probabilities: Floats) -> Floats:
         return np.diag(probabilities.sum(axis=0)) - probabilities.T @ probabilities

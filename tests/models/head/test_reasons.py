@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter, uniform_filter
 
-from laplace_serve.models.head.ood.reasons import UsualPixels, named
+from laplace_serve.models.head.ood.reasons import UsualPixels, reason_names
 from laplace_serve.models.images.pixel_statistics import PixelStatistics, measure_pixels
 from laplace_serve.models.images.preprocessing import Preprocessing
 
@@ -39,7 +39,7 @@ def test_each_change_gets_its_own_reason_first(reason):
     usual = UsualPixels.of(statistics(scenes(300, 0)))
     strengths = usual.strengths(statistics(CHANGES[reason](scenes(100, 1))))
     least = 0.6 if reason == "unfamiliar_content" else 0.95
-    assert np.mean([named(row)[0] == reason for row in strengths]) >= least
+    assert np.mean([reason_names(row)[0] == reason for row in strengths]) >= least
 
 
 @pytest.mark.parametrize("reason", ["darker", "blurrier", "noisier", "blank"])
@@ -47,7 +47,7 @@ def test_what_the_validation_images_share_is_no_reason(reason):
     change = CHANGES[reason]
     usual = UsualPixels.of(statistics(change(scenes(300, 0))))
     strengths = usual.strengths(statistics(change(scenes(100, 1))))
-    assert np.mean([reason in named(row) for row in strengths]) < 0.2
+    assert np.mean([reason in reason_names(row) for row in strengths]) < 0.2
 
 
 @pytest.mark.parametrize("pad", [0, 0.447])
@@ -62,7 +62,7 @@ def test_the_bars_of_a_letterbox_hide_no_reason(pad, part):
     usual = UsualPixels.of(boxed(scenes(200, 0)))
     for reason in ("darker", "blurrier", "blank"):
         strengths = usual.strengths(boxed(CHANGES[reason](scenes(20, 1))))
-        assert {named(row)[0] for row in strengths} == {reason}
+        assert {reason_names(row)[0] for row in strengths} == {reason}
 
 
 @given(st.integers(1, 70), st.integers(1, 70), st.sampled_from([1, 3]))
@@ -87,4 +87,4 @@ def test_brightness_and_contrast_are_the_mean_and_deviation_of_the_grey_level():
 def test_a_flagged_image_has_a_reason_even_if_its_statistics_overflowed():
     usual = UsualPixels.of(statistics(scenes(50, 0)))
     (strengths,) = usual.strengths(np.full((1, len(PixelStatistics._fields)), np.nan))
-    assert named(strengths) == ["unfamiliar_content"]
+    assert reason_names(strengths) == ["unfamiliar_content"]

@@ -6,7 +6,7 @@ from laplace_serve.models.base.arrays import Activations
 from laplace_serve.models.base.choices import Signal
 from laplace_serve.models.base.errors import SettingsError
 from laplace_serve.models.head.head import gather_evidence
-from laplace_serve.models.head.ood.gaussian import GaussianSum
+from laplace_serve.models.head.ood.gaussian import Gaussians, GaussianSum
 from support.layers import World
 
 
@@ -60,6 +60,20 @@ def test_the_relative_distance_ignores_what_all_classes_find_equally_odd():
     usual, between, aside = (np.median(distances(x), axis=0) for x in (features, between, aside))
     assert aside[0] > between[0] > usual[0]
     assert between[1] > aside[1]
+
+
+def test_both_distances_share_one_pass_over_the_classes(monkeypatch):
+    world = World()
+    head = world.fit(ood_score="relative_mahalanobis").head
+    signals, names = head.flag.signals, ["mahalanobis", "relative_mahalanobis"]
+    evidence = gather_evidence(head.layer, head.predictive, world.draw(20)[0])
+    apart = np.hstack([signals.measure([name], evidence) for name in names])
+    used, distances = [], Gaussians.distances
+    monkeypatch.setattr(
+        Gaussians, "distances", lambda self, *rest: used.append(self) or distances(self, *rest)
+    )
+    assert np.array_equal(signals.measure(names, evidence), apart)
+    assert sum(each is signals.features for each in used) == 1
 
 
 @pytest.mark.parametrize("name", [name for name in Signal.__args__ if name != "pixels"])

@@ -65,8 +65,8 @@ def test_nothing_moves_where_only_the_cropped_part_is_resized(monkeypatch):
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 8), st.integers(1, 12))
 def test_a_picture_is_reduced_as_far_as_the_resize_allows(width, height, orientation, least):
     data = waves(width, height, "L", orientation)
-    upright = images.read_picture(data).size
-    picture, reduction = images.read_reduced(
+    upright = images.read_picture(data)[0].size
+    picture, reduction = images.read_picture(
         data, lambda *_: (3 * least, 6 * least), max_pixels=10**6, deep_colour=False
     )
     # A third more than the resize needs.
@@ -108,7 +108,7 @@ def test_filters_that_do_not_average_are_refused(name):
 def test_the_png_shortcut_agrees_with_pillow_on_every_damaged_copy(shape, monkeypatch):
     def outcome(data):
         try:
-            return np.asarray(images.read_picture(data)).tolist()
+            return np.asarray(images.read_picture(data)[0]).tolist()
         except ImageError as error:
             return str(error)
 

@@ -187,6 +187,14 @@ def test_a_huge_tar_entry_is_refused_from_its_header_alone(read):
         read(gzip.compress(member.tobuf()))
 
 
+def test_an_xz_stream_that_asks_for_gigabytes_is_refused(read):
+    data = bytearray(tar_of(FILES, "xz"))
+    data[16] = 40  # the first block's dictionary size: 4 GiB
+    struct.pack_into("<I", data, 20, zlib.crc32(data[12:20]))
+    with pytest.raises(ArchiveError, match="Memory usage limit"):
+        read(data)
+
+
 def test_a_huge_tar_header_is_not_read(read):
     with pytest.raises(ArchiveError, match="header is too large"):
         read(tar_of([("n" * 2**21, A)], "gz"))
