@@ -5,7 +5,7 @@ NEWEST_PYTHON ?= python3.14
 # Quick, with no need of torch, and through every part that leans on the standard library.
 NEWEST_TESTS := tests/calibration_jobs/data tests/calibration_jobs/fit/test_job.py \
 	tests/models/io tests/models/bundle/test_bundle.py tests/models/test_predictor.py \
-	$(patsubst %,tests/service/test_%.py,jobs keys predictions) tests/release/test_served.py
+	$(patsubst %,tests/service/%.py,jobs/test_jobs base/test_keys api/test_predict) tests/release/test_served.py
 
 .PHONY: demo test test-newest lint format install
 
@@ -21,6 +21,7 @@ test-newest: .venv-newest/.ready
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/python tests/lint_imports.py
 	$(BIN)/pyright --pythonpath $(BIN)/python
 
 format: $(VENV)/.dev

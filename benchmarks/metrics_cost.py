@@ -8,15 +8,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from fastapi import FastAPI
 from prometheus_client import generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from laplace_serve.service.catalog import Models
-from laplace_serve.service.core import Core
-from laplace_serve.service.items import Item
-from laplace_serve.service.metrics import CountRequests
-from laplace_serve.service.settings import load_settings
+from laplace_serve.service.http.request_counts import CountRequests
+from laplace_serve.service.inference.items import Item
+from laplace_serve.service.inference.observations import Scored
+from laplace_serve.service.inference.options import Options
+from laplace_serve.service.server.backend import Backend
+from laplace_serve.service.server.settings import load_settings
 
 
 def microseconds(work: Callable[[], object], repeats: int) -> float:
@@ -30,30 +30,23 @@ def microseconds(work: Callable[[], object], repeats: int) -> float:
     return statistics.median(rounds)
 
 
-def image_cost(core: Core, size: int) -> float:
-    predictor = core.models.get()
+def image_cost(backend: Backend, size: int) -> float:
+    predictor = backend.models.get()
     pixels = np.random.default_rng(0).normal(size=(size, *predictor.preprocessing.shape))
     scores = predictor.score(pixels.astype(np.float32))
-    items = [Item(predictor, None) for _ in range(size)]
-    scored = [(item, predictor.result(scores, row)) for row, item in enumerate(items)]
-    for item, prediction in scored:
-        item.finish(prediction)
+    options = Options(source="gate")
+    pairs = [
+        (Item(predictor, None, None, options), predictor.result(scores, row)) for row in range(size)
+    ]
 
     def record() -> None:
-        label = core.metrics.sources.label("gate")
-        for item in items:  # What `submitted` and the scheduler note for the metrics.
-            item.source, item.submitted_at = label, time.monotonic()
-            item.decode_seconds = time.monotonic() - item.submitted_at
-            item.queue_seconds = item.inference_seconds = time.monotonic() - item.submitted_at
-        core.metrics.observe(predictor, scored)
-        core.metrics.count_image_errors(items)
+        backend.monitor.images.observe(predictor, [Scored.of(*pair) for pair in pairs])
 
     return microseconds(record, 4096 // size) / size
 
 
-def request_cost(core: Core) -> float:
-    app = FastAPI()
-    scope = {"type": "http", "path": "/v1/predict", "route": app.routes[0]}
+def request_cost(backend: Backend) -> float:
+    scope = {"type": "http", "path": "/v1/predict"}
 
     async def reply(scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200})
@@ -68,16 +61,16 @@ def request_cost(core: Core) -> float:
     def cost(application: ASGIApp) -> float:
         return microseconds(lambda: list(application(scope, receive, send).__await__()), 4096)
 
-    return cost(CountRequests(reply, app, core.metrics.registry)) - cost(reply)
+    return cost(CountRequests(reply, backend.monitor.requests.count)) - cost(reply)
 
 
 async def main(bundle: Path) -> None:
     settings = load_settings(bundle=bundle, device="cpu")
-    core = Core(settings, Models(settings))
-    print(f"An image, scored alone: {image_cost(core, 1):.1f} µs")
-    print(f"An image, in a batch of 16: {image_cost(core, 16):.1f} µs")
-    print(f"A request: {request_cost(core):.1f} µs")
-    scrape = microseconds(lambda: generate_latest(core.metrics.registry), 5)
+    backend = Backend(settings)
+    print(f"An image, scored alone: {image_cost(backend, 1):.1f} µs")
+    print(f"An image, in a batch of 16: {image_cost(backend, 16):.1f} µs")
+    print(f"A request: {request_cost(backend):.1f} µs")
+    scrape = microseconds(lambda: generate_latest(backend.monitor.registry), 5)
     print(f"A scrape: {scrape / 1000:.1f} ms")
 
 

@@ -34,14 +34,14 @@ def activate(
 
     if (bundle is not None) + previous + newest > 1:
         raise SettingsError("Give only one of a bundle, --previous and --newest.")
-    shelf = read_model_folder(model)
-    _check_is_model(shelf)
+    found = read_model_folder(model)
+    _check_is_model(found)
     if newest:
         clear_active(model)
         print(f"The newest whole bundle in {model} serves.")
     elif previous or bundle is not None:
-        _check_is_no_repository(shelf)
-        chosen = _previous(shelf) if bundle is None else shelf.named(folder_name(bundle, model))[0]
+        _check_is_no_repository(found)
+        chosen = _previous(found) if bundle is None else found.named(folder_name(bundle, model))[0]
         read_bundle(chosen.folder)
         # A link to a bundle, such as `latest`, may later lead elsewhere.
         by_version = chosen.folder.is_symlink() and chosen.version
@@ -50,32 +50,32 @@ def activate(
         print(f"\n  {command_line('activate', model, '--newest')}")
         print(f"\nThis holds for servers of the repository {model.absolute().parent}.")
     else:
-        _list(shelf)
+        _list(found)
 
 
-def _check_is_model(shelf: "ModelFolder") -> None:
+def _check_is_model(found: "ModelFolder") -> None:
     from ..models.bundle.repository import read_repository
 
-    folder = shelf.folder
+    folder = found.folder
     if not folder.is_dir():
         raise BundleError(f"There is no folder {folder}. Give a model's folder, ROOT/NAME.")
-    if not shelf.bundles:
+    if not found.bundles:
         models = [each.folder for each in read_repository(folder).values() if each.bundles]
         example = models[0] if models else "ROOT/NAME"
         raise BundleError(f"{folder} holds no bundle. Give a model's folder, such as {example}.")
-    if [each.folder for each in shelf.bundles] == [folder]:
+    if [each.folder for each in found.bundles] == [folder]:
         command = command_line("activate", folder.absolute().parent, folder.absolute().name)
         raise BundleError(f"{folder} is one bundle. If it is a version of a model, run: {command}")
 
 
-def _check_is_no_repository(shelf: "ModelFolder") -> None:
+def _check_is_no_repository(found: "ModelFolder") -> None:
     """ROOT/NAME and NAME/VERSION are laid out alike, so only the bundles can tell them apart."""
     from ..models.bundle.active_file import ACTIVE, find_active
     from ..models.bundle.bundle import read_manifest
     from ..models.bundle.repository import is_bundle, read_repository
 
-    folder, manifests = shelf.folder, {}
-    for stored in shelf.bundles:
+    folder, manifests = found.folder, {}
+    for stored in found.bundles:
         with suppress(BundleError):
             manifests[stored.folder.name] = read_manifest(stored.folder)
     names = {each.name for each in manifests.values()}
@@ -99,16 +99,16 @@ def _check_is_no_repository(shelf: "ModelFolder") -> None:
     )
 
 
-def _previous(shelf: "ModelFolder") -> "BundleFolder":
+def _previous(found: "ModelFolder") -> "BundleFolder":
     # Even if it is damaged: a server that loaded it before then still serves it.
-    current = shelf.candidates()[0]
+    current = found.candidates()[0]
     older = [
         each
-        for each in shelf.bundles[shelf.bundles.index(current) :]
+        for each in found.bundles[found.bundles.index(current) :]
         if each.version != current.version
     ]
-    if found := _first_whole(older):
-        return found
+    if whole := _first_whole(older):
+        return whole
     raise BundleError(f"There is no whole bundle older than {current.folder} to roll back to.")
 
 
@@ -124,9 +124,9 @@ def _first_whole(bundles: "list[BundleFolder]") -> "BundleFolder | None":
     return None
 
 
-def _list(shelf: "ModelFolder") -> None:
+def _list(found: "ModelFolder") -> None:
     try:
-        candidates, fault = shelf.candidates(), None
+        candidates, fault = found.candidates(), None
     except BundleError as error:
         candidates, fault = [], error
     current = _first_whole(candidates)
@@ -134,7 +134,7 @@ def _list(shelf: "ModelFolder") -> None:
     states = dict.fromkeys(passed_over, "damaged or incomplete")
     if current:
         states[current] = (
-            "serves, as the newest whole one" if shelf.active is None else "serves, as activated"
+            "serves, as the newest whole one" if found.active is None else "serves, as activated"
         )
     print_table(
         ["folder", "version", "created (UTC)", ""],
@@ -145,7 +145,7 @@ def _list(shelf: "ModelFolder") -> None:
                 f"{datetime.fromtimestamp(each.created, UTC):%Y-%m-%d %H:%M:%S}",
                 states.get(each, ""),
             ]
-            for each in shelf.bundles
+            for each in found.bundles
         ],
     )
     if passed_over:

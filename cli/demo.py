@@ -73,8 +73,8 @@ def _print_streams(predictor: "Predictor", made: "Demo") -> None:
 
 
 def _serve(bundle: Path, example: Path, **options: object) -> None:
-    from ..service.server import run
-    from ..service.settings import load_settings
+    from ..service.server.run import run
+    from ..service.server.settings import load_settings
 
     def announce(url: str, _: object) -> None:
         print(f"\nReady at {url} (Ctrl-C stops it). Try it from another terminal:")

@@ -37,3 +37,5 @@ Optimizer = Literal["adam", "sgd"]
 Schedule = Literal["none", "piecewise", "cosine", "exponential-fast", "exponential-slow", "linear"]
 Objective = Literal["plain", "ceda", "acet"]
 Augmentation = Literal["none", "crop", "crop-flip"]
+
+MAX_PIXELS = 120_000_000  # of one image, by default

@@ -10,6 +10,7 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 from PIL.IcoImagePlugin import IcoFile
 from PIL.TiffImagePlugin import TiffImageFile
 
+from ..base.choices import MAX_PIXELS
 from ..base.errors import ImageError, ImageTooLargeError, MissingExtraError
 from ..io.signatures import REFUSALS, file_kind
 from . import extra_decoders, peak_memory
@@ -26,8 +27,6 @@ from .headers import is_animated_png, jpeg_frame, png_size, webp_size
 from .peak_memory import DecodeLimits, Reserve
 
 ImageInput = bytes | np.ndarray | Image.Image
-
-MAX_PIXELS = 120_000_000
 
 # Pillow is only ever offered these: some of its other plugins start outside programs.
 _PILLOW_PLUGINS = {

@@ -1,6 +1,1 @@
-"""Long batch scoring that outlives the process. docs/http.md describes it."""
-
-from .routes import add_job_routes
-from .service import Jobs
-
-__all__ = ["Jobs", "add_job_routes"]
+"""Long batch scoring that outlives the process. `manager.Jobs` is the way in."""

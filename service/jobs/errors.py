@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from ...models.io.archive_entries import ArchiveError, ArchiveTooLargeError
-from ..errors import ServiceError
+from ..base.errors import ServiceError
 
 
 class UnknownJobError(ServiceError):

@@ -8,11 +8,12 @@ import time
 
 from ...models.base.errors import LaplaceServeError
 from ...models.predictor import Predictor
-from ..core import Core
-from ..errors import EngineDownError, internal_error
+from ..base.errors import EngineDownError, internal_error
+from ..inference.scorer import Scorer
+from ..registry.catalog import Models
 from .disk import full_disk_explained, shortage_explained
 from .errors import CrashError, DiskFullError, FilesLostError, StoreBusyError
-from .scoring import Interrupted, Scoring
+from .scoring import Interrupted, JobRun
 from .store import Store
 from .table import Job
 
@@ -25,8 +26,9 @@ _RETRY_SECONDS = 1
 
 
 class Runner:
-    def __init__(self, core: Core, store: Store) -> None:
-        self._core, self._store = core, store
+    def __init__(self, store: Store, models: Models, scorer: Scorer, max_file_bytes: int) -> None:
+        self._store, self._models, self._scorer = store, models, scorer
+        self._max_file_bytes = max_file_bytes
         self._loop = asyncio.get_running_loop()
         self._stopping, self._news = threading.Event(), threading.Event()
         self._last_fault = ""
@@ -95,7 +97,7 @@ class Runner:
             store.finish(job.id, "succeeded")
 
     def _check_engine(self, job: Job) -> None:
-        models = self._core.models
+        models = self._models
         if held := models.held(job.model, job.version):
             if models.health.is_down(held):
                 raise EngineDownError(held)
@@ -112,7 +114,9 @@ class Runner:
                 )
             self._check_files(id)
             predictor = self._predictor(job)
-            Scoring(self._core, self._loop, self._stopping, self._store, predictor, job).run()
+            JobRun(job, predictor, self._store, self._scorer, self._loop, self._stopping).run(
+                self._max_file_bytes
+            )
             if not self._store.results(id).exists():  # Deleted while it was open.
                 raise FilesLostError
 
@@ -121,17 +125,8 @@ class Runner:
             raise FilesLostError
 
     def _predictor(self, job: Job) -> Predictor:
-        if predictor := self._core.models.held(job.model, job.version):
+        if predictor := self._models.held(job.model, job.version):
             return predictor
         if not self._store.snapshot(job.version).exists():
             raise FilesLostError
-        settings = self._core.settings
-        predictor = Predictor.load(
-            self._store.snapshot(job.version),
-            device=settings.device,
-            engine=settings.engine,
-            threads=settings.threads_a_call,
-            precision=settings.precision,
-        )
-        predictor.name = job.model  # In a repository, the folder names the model.
-        return predictor
+        return self._models.load_copy(job.model, self._store.snapshot(job.version))

@@ -17,9 +17,9 @@ from ...models.io.archives import is_image, read_entries, read_image
 from ...models.io.writers import jsonl_lines
 from ...models.predictor import Predictor
 from ...models.results import failure
-from ..core import Core
-from ..errors import EngineDownError, ShuttingDownError
-from ..items import Item
+from ..base.errors import EngineDownError, ShuttingDownError
+from ..inference.options import Options
+from ..inference.scorer import Image, Scorer
 from .disk import sync_file
 from .errors import CrashError, FilesLostError
 from .store import Store
@@ -48,17 +48,16 @@ class _Chunk(NamedTuple):
 
 
 @dataclass
-class Scoring:
-    core: Core
+class JobRun:
+    job: Job
+    predictor: Predictor
+    store: Store
+    scorer: Scorer
     loop: asyncio.AbstractEventLoop
     stopping: threading.Event
-    store: Store
-    predictor: Predictor
-    job: Job
 
-    def run(self) -> None:
-        capacity = self.core.scheduler.capacity
-        size = min(max(2 * capacity.engine_workers * capacity.batch_size(self.predictor), 32), 512)
+    def run(self, max_file_bytes: int) -> None:
+        size = self.scorer.chunk_size(self.predictor)
         with (
             closing(read_entries(self.store.archive(self.job.id), _NO_LIMITS)) as entries,
             self.store.results(self.job.id).open("r+b") as file,
@@ -66,19 +65,19 @@ class Scoring:
             if file.seek(0, 2) < self.job.result_bytes:
                 raise FilesLostError
             file.truncate(file.seek(self.job.result_bytes))
-            images = self._images(entries)
+            images = self._images(entries, max_file_bytes)
             if self.job.deaths:  # Any of those that were under way may have been the cause.
                 for image in islice(images, _CHUNKS_UNDER_WAY * size):
                     self._score_alone(image, file)
             self._score_in_chunks(images, size, file)
 
-    def _images(self, entries: Iterator[Entry]) -> Iterator[_Image]:
+    def _images(self, entries: Iterator[Entry], max_bytes: int) -> Iterator[_Image]:
         first = self.job.next_entry
         for position, entry in enumerate(entries):
             if self.stopping.is_set():
                 raise Interrupted
             if position >= first and is_image(entry):
-                yield _Image(position, entry.name, read_image(entry, self.core.settings.body_limit))
+                yield _Image(position, entry.name, read_image(entry, max_bytes))
 
     def _score_in_chunks(self, images: Iterator[_Image], size: int, file: IO[bytes]) -> None:
         under_way: deque[_Chunk] = deque()
@@ -110,21 +109,14 @@ class Scoring:
             self._record(self._submit([image._replace(content=error)]), file, fatal_images=1)
 
     def _submit(self, images: list[_Image]) -> _Chunk:
-        results = asyncio.run_coroutine_threadsafe(self._score(images), self.loop)
+        scoring = self._score([Image(name, content) for _, name, content in images])
+        results = asyncio.run_coroutine_threadsafe(scoring, self.loop)
         return _Chunk(images[-1].position + 1, results)
 
-    async def _score(self, images: list[_Image]) -> list[Any]:
-        items = []
-        for _, name, content in images:
-            item = Item(self.predictor, None, name, self.job.top_k, self.job.false_flag_rate)
-            if isinstance(content, bytes):
-                item.image = content
-            else:
-                item.finish(content)
-            items.append(item)
-        self.core.scheduler.submit(items, background=True)
-        # Cancelling this cancels each outcome, and the scheduler then drops those items.
-        outcomes = await asyncio.gather(*(item.outcome for item in items))
+    async def _score(self, images: list[Image]) -> list[Any]:
+        names = [image.input for image in images]
+        options = Options(self.job.top_k, self.job.false_flag_rate)
+        outcomes = await self.scorer.score(images, self.predictor, options, background=True)
         if any(isinstance(outcome, ShuttingDownError) for outcome in outcomes):
             self.stopping.set()
             raise Interrupted
@@ -132,8 +124,8 @@ class Scoring:
             if isinstance(outcome, EngineDownError):  # It says nothing about the image.
                 raise EngineDownError(self.predictor)
         return [
-            failure(item.input, outcome) if isinstance(outcome, LaplaceServeError) else outcome
-            for item, outcome in zip(items, outcomes, strict=True)
+            failure(name, outcome) if isinstance(outcome, LaplaceServeError) else outcome
+            for name, outcome in zip(names, outcomes, strict=True)
         ]
 
     def _record(self, chunk: _Chunk, file: IO[bytes], **also: int) -> None:

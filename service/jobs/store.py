@@ -20,7 +20,7 @@ from pathlib import Path
 
 from ...models.base.errors import LaplaceServeError
 from ...models.predictor import Predictor
-from ..errors import quoted
+from ..base.errors import quoted
 from .disk import full_disk_explained, sync_folders
 from .errors import UnknownJobError
 from .snapshots import has_all_files, take_snapshot
@@ -63,18 +63,18 @@ class Store:
                 self.archive(path.name).unlink(missing_ok=True)
         self._drop_unused_snapshots()
 
-    def set_aside_strangers(self, owners: Iterable[str | None]) -> list[Job]:
+    def set_aside_orphans(self, owners: Iterable[str | None]) -> list[Job]:
         """Only at the start. The jobs of anyone else, of which the unfinished will not run."""
         jobs = self.table.select("1")
         unknown, owners = {job.owner for job in jobs}, iter(owners)
         with suppress(StopIteration):
             while unknown:  # No further, since each owner takes a slow hash.
                 unknown.discard(next(owners))
-        strangers = [job for job in jobs if job.owner in unknown]
-        self.stranded = {job.id for job in strangers if not job.finished}
+        orphans = [job for job in jobs if job.owner in unknown]
+        self.stranded = {job.id for job in orphans if not job.finished}
         for id in self.stranded:
             self.table.update(id, state="queued", lone_tries=0)
-        return strangers
+        return orphans
 
     def find(self, id: str, owner: str | None) -> Job:
         for job in self.table.select("id = ? AND owner IS ?", id, owner):

@@ -6,8 +6,8 @@ from unittest import mock
 import typer
 
 from laplace_serve.cli.main import app
-from laplace_serve.service import server
-from laplace_serve.service.settings import load_settings
+from laplace_serve.service.server import run as server
+from laplace_serve.service.server.settings import load_settings
 
 
 def parsed(arguments):

@@ -58,7 +58,7 @@ class FaultyEngine:
         if fault == "raise" or (fault == "old" and not self.is_spared) or (pixels == 77).any():
             raise RuntimeError("CUDA failure 719: unspecified launch failure")
         if fault == "hang":
-            with patch("laplace_serve.service.health.HUNG_SECONDS", 0):
+            with patch("laplace_serve.service.registry.health.HUNG_SECONDS", 0):
                 while self.fault():
                     time.sleep(0.005)
         activations = self.engine.run(pixels)

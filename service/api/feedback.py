@@ -1,0 +1,72 @@
+"""POST /v1/feedback"""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Body
+from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ...models.results import Problem
+from ..base.errors import BodyTooLargeError, ServiceError
+from ..base.settings import Settings
+from ..http.bodies import read_body
+from ..http.openapi import UPLOAD_ERRORS, add_upload_route, error_replies
+from ..http.responses import json_response
+from ..inference.admission import Admission
+from ..monitoring.feedback import messages
+from ..monitoring.feedback.messages import Feedback, Receipt, Receipts, RefusedFeedback
+from ..monitoring.feedback.recorder import FeedbackRecorder
+
+_ERRORS = {
+    404: "The version that made the prediction is not known here.",
+    413: "The body is over 1 MiB.",
+    422: "The id is mistyped, the class is not the model's, or a field is wrong.",
+}
+_Several = Annotated[list[Feedback], Field(max_length=messages.MAX_ENTRIES)]
+_BODY = Body(examples=[{"id": "the id of a result", "label": "cat"}])
+
+
+def _takes_feedback(body: Annotated[Feedback | _Several, _BODY]) -> None: ...
+
+
+def routes(settings: Settings, admission: Admission, recorder: FeedbackRecorder) -> APIRouter:
+    limit = min(messages.MAX_BODY_BYTES, settings.body_limit)
+
+    async def give_feedback(request: Request) -> Response:
+        """A list gets `results`, with an error in place of each refused entry."""
+        try:
+            with admission.ticket() as ticket:
+                body = await read_body(request, ticket, limit, settings.upload_timeout)
+        except BodyTooLargeError:
+            raise BodyTooLargeError(
+                f"The feedback is over the limit of {limit} bytes. Send it in several requests."
+            ) from None
+        given = messages.read_feedback(body)
+        if isinstance(given, list):
+            results = map(_result, given, await recorder.record(given))
+            return json_response(Receipts(results=list(results)).model_dump())
+        [outcome] = await recorder.record([given])
+        if isinstance(outcome, ServiceError):
+            raise outcome
+        return json_response(outcome.model_dump())
+
+    router = APIRouter(tags=["feedback"])
+    add_upload_route(
+        router,
+        "/v1/feedback",
+        give_feedback,
+        [_takes_feedback],
+        {},
+        operation_id="give_feedback",
+        summary="Give the true label for earlier predictions",
+        response_model=Receipt | Receipts,
+        responses=error_replies(*UPLOAD_ERRORS, own=_ERRORS),
+    )
+    return router
+
+
+def _result(feedback: Feedback, outcome: Receipt | ServiceError) -> Receipt | RefusedFeedback:
+    if isinstance(outcome, Receipt):
+        return outcome
+    return RefusedFeedback(id=feedback.id, error=Problem(code=outcome.code, message=str(outcome)))

@@ -1,0 +1,147 @@
+"""The routes under /v1/flagged. They are plain functions, so they run on FastAPI's threads."""
+
+from collections.abc import AsyncIterator, Iterable
+from datetime import datetime
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Query
+from pydantic import BaseModel, Field
+from starlette.responses import Response, StreamingResponse
+
+from ...models.results import Prediction
+from ..base.errors import quoted
+from ..http.openapi import FILE, error_replies
+from ..monitoring.flagged.errors import StoreUnavailableError, UnknownImageError
+from ..monitoring.flagged.export import export
+from ..monitoring.flagged.images import FlaggedImages
+from ..monitoring.flagged.records import MEDIA_TYPES, Record, Selection
+from ..monitoring.flagged.store import Store
+
+_ERRORS = {
+    404: "There is no such image, or the server keeps none.",
+    503: "The store's folder cannot be read or changed.",
+}
+_MIXED = {409: "The images come from several models, or their labels from several versions."}
+# The files come from whoever may call the server: a browser must only ever show them as pictures.
+_FILE_HEADERS = {
+    "X-Content-Type-Options": "nosniff",
+    "Content-Security-Policy": "default-src 'none'; sandbox",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+class Page(Selection):
+    limit: int = Field(100, ge=1, le=1000)
+    offset: int = Field(0, ge=0)
+
+
+class FlaggedImage(BaseModel):
+    id: str = Field(description="The prediction's.")
+    time: datetime
+    source: str | None
+    true_label: str | None = Field(description="From feedback, and null without it.")
+    true_class_index: int | None
+    result: Prediction = Field(description="As the caller got it.")
+
+
+class FlaggedList(BaseModel):
+    total: int = Field(description="How many images match, on all pages.")
+    images: list[FlaggedImage] = Field(description="The newest first.")
+
+
+class FlaggedDeletion(BaseModel):
+    deleted: int
+
+
+def routes(flagged: FlaggedImages) -> APIRouter:
+    router = APIRouter(
+        prefix="/v1/flagged",
+        tags=["feedback"],
+        responses=error_replies(422, 500, own=_ERRORS),
+        generate_unique_id_function=lambda route: route.name,
+    )
+
+    async def current_store() -> AsyncIterator[Store]:
+        await flagged.catch_up()
+        try:
+            yield flagged.store
+        except OSError as error:
+            raise StoreUnavailableError(
+                f"The flagged store cannot be used: {error.strerror}. Check its volume."
+            ) from None
+
+    current = Depends(current_store)
+
+    @router.get("", summary="List the flagged images")
+    def list_flagged(page: Annotated[Page, Query()], store: Store = current) -> FlaggedList:
+        entries = store.select(page)
+        ids = [entry.id for entry in entries[page.offset :][: page.limit]]
+        images = [_reply(store, id, record) for id in ids if (record := store.record(id))]
+        return FlaggedList(total=len(entries), images=images)
+
+    @router.delete("", summary="Delete all flagged images that match")
+    def delete_all_flagged(
+        selection: Annotated[Selection, Query()], store: Store = current
+    ) -> FlaggedDeletion:
+        return FlaggedDeletion(deleted=sum(store.delete(e.id) for e in store.select(selection)))
+
+    archive = _file_reply(["application/zip"]) | error_replies(own=_MIXED)
+
+    @router.get(
+        ".zip",
+        summary="Download flagged images as DATA",
+        response_class=Response,
+        responses=archive,
+    )
+    def export_flagged(
+        selection: Annotated[Selection, Query()], store: Store = current
+    ) -> Response:
+        headers = _FILE_HEADERS | {"Content-Disposition": 'attachment; filename="flagged.zip"'}
+        return StreamingResponse(export(store, selection), 200, headers, "application/zip")
+
+    @router.get("/{id}", summary="A flagged image's result and true label")
+    def get_flagged(id: str, store: Store = current) -> FlaggedImage:
+        if not (record := store.record(id)):
+            raise _unknown(id)
+        return _reply(store, id, record)
+
+    file = _file_reply(MEDIA_TYPES.values())
+
+    @router.get("/{id}/image", summary="The uploaded file", response_class=Response, responses=file)
+    def get_flagged_image(id: str, store: Store = current) -> Response:
+        if not ((record := store.record(id)) and (image := store.image(id, record))):
+            raise _unknown(id)
+        name = {"Content-Disposition": f'inline; filename="{id}.{record.suffix}"'}
+        return Response(image, 200, _FILE_HEADERS | name, MEDIA_TYPES[record.suffix])
+
+    @router.delete("/{id}", summary="Delete one flagged image", status_code=204)
+    def delete_flagged(id: str, store: Store = current) -> None:
+        if not store.delete(id):
+            raise _unknown(id)
+
+    return router
+
+
+def _file_reply(media_types: Iterable[str]) -> dict[int | str, dict[str, Any]]:
+    content = {media_type: {"schema": FILE} for media_type in media_types}
+    return {200: {"description": "The file.", "content": content}}
+
+
+def _reply(store: Store, id: str, record: Record) -> FlaggedImage:
+    label = store.label(id)
+    return FlaggedImage(
+        id=id,
+        time=record.time,
+        source=record.source or None,
+        true_label=label and label.name,
+        true_class_index=label and label.class_index,
+        result=record.result,
+    )
+
+
+def _unknown(id: str) -> UnknownImageError:
+    return UnknownImageError(
+        f"No flagged image has the id {quoted(id)}. It may have expired or been deleted. "
+        "GET /v1/flagged lists what there is."
+    )

@@ -1,0 +1,169 @@
+"""The routes that score images."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import orjson
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ...models.base.errors import LaplaceServeError
+from ...models.predictor import Predictor
+from ...models.results import Prediction, failure
+from ..base.errors import ServiceError
+from ..base.settings import Settings
+from ..http import openapi
+from ..http.bodies import read_body, until_client_leaves
+from ..http.openapi import FILE, NDJSON, add_upload_route, error_replies, form_of
+from ..http.query import model_name, read_query
+from ..http.responses import error_response, json_response
+from ..http.uploads import read_contents
+from ..inference.admission import Ticket
+from ..inference.items import Item, Outcome
+from ..inference.options import Options, read_options
+from ..inference.scorer import Image, Scorer
+from ..registry.catalog import Models
+from .predict_messages import BatchReply, takes_batch, takes_image
+
+# Up to here, parsing a body on the event loop is quicker than handing it to a thread.
+_INLINE_BODY_BYTES = 2**19
+
+
+def routes(settings: Settings, models: Models, scorer: Scorer) -> APIRouter:
+    router = APIRouter(tags=["predictions"])
+    endpoints = _Endpoints(settings, models, scorer)
+    errors = error_replies(*openapi.UPLOAD_ERRORS, 503, 504)
+    lines = {
+        "description": f"A result for each image. With `Accept: {NDJSON}`, one a line.",
+        "content": {NDJSON: {"schema": openapi.RESULT_LINE}},
+    }
+    for prefix, named in (("/v1", False), ("/v1/models/{name}", True)):
+        query = [openapi.takes_name if named else openapi.takes_model, openapi.takes_options]
+        add_upload_route(
+            router,
+            f"{prefix}/predict",
+            endpoints.predict,
+            [*query, openapi.takes_input, takes_image],
+            form_of("file", FILE) | {"application/octet-stream": FILE},
+            operation_id="predict" + "_with_model" * named,
+            summary="Score one image" + " with a named model" * named,
+            response_model=Prediction,
+            responses=errors,
+        )
+        add_upload_route(
+            router,
+            f"{prefix}/predict/batch",
+            endpoints.predict_batch,
+            [*query, takes_batch],
+            form_of("files", {"type": "array", "items": FILE, "minItems": 1}),
+            operation_id="predict_batch" + "_with_model" * named,
+            summary="Score several images" + " with a named model" * named,
+            response_model=BatchReply,
+            responses=errors | {200: lines},
+        )
+    return router
+
+
+@dataclass(eq=False)
+class _Endpoints:
+    settings: Settings
+    models: Models
+    scorer: Scorer
+
+    async def predict(self, request: Request) -> Response:
+        with self.scorer.admission.ticket() as ticket:
+            images, predictor, options = await self._read(request, ticket, batch=False)
+            leaves = partial(until_client_leaves, request)
+            [outcome] = await self.scorer.score(images, predictor, options, disconnect=leaves)
+        if isinstance(outcome, LaplaceServeError):
+            return error_response(request.scope, outcome)
+        return json_response(outcome)
+
+    async def predict_batch(self, request: Request) -> Response:
+        with ExitStack() as held:
+            ticket = held.enter_context(self.scorer.admission.ticket())
+            images, predictor, options = await self._read(request, ticket, batch=True)
+            leaves = partial(until_client_leaves, request)
+            items = held.enter_context(
+                self.scorer.submit(images, predictor, options, disconnect=leaves)
+            )
+            if NDJSON in request.headers.get("accept", "").lower() and await _has_a_line(items):
+                patience = self.settings.request_timeout + self.settings.idle_timeout
+                return _Lines(items, held.pop_all(), patience)
+            outcomes = [await item.outcome for item in items]
+        if fault := _server_fault(outcomes):
+            return error_response(request.scope, fault)
+        return json_response({"results": list(map(_result, items, outcomes))})
+
+    async def _read(
+        self, request: Request, ticket: Ticket, *, batch: bool
+    ) -> tuple[list[Image], Predictor, Options]:
+        settings, query = self.settings, read_query(request.scope["query_string"])
+        model = model_name(query, request.path_params.get("name"))
+        predictor = await self.models.find(model, query.get("version"))
+        options = read_options(query, predictor)  # A bad query is refused before the upload.
+
+        body = await read_body(request, ticket, settings.body_limit, settings.upload_timeout)
+        content_type = request.headers.get("content-type", "")
+        parse = partial(
+            read_contents, body, content_type, batch=batch, max_images=settings.image_limit
+        )
+        images, given = (
+            parse() if len(body) <= _INLINE_BODY_BYTES else await asyncio.to_thread(parse)
+        )
+        if given:
+            options = read_options(query | given, predictor)
+        ticket.take(images=len(images))
+        if not batch and "input" in query:
+            images = [images[0]._replace(input=query["input"])]
+        return images, predictor, options
+
+
+async def _has_a_line(items: Sequence[Item]) -> bool:
+    """False if the server failed every image. A stream's status waits until that is ruled out."""
+    for item in items:
+        if not isinstance(await item.outcome, ServiceError):
+            return True
+    return False
+
+
+def _server_fault(outcomes: Sequence[Outcome]) -> ServiceError | None:
+    """Where the server answered nothing, a 200 would hide that from retries and monitoring."""
+    if all(isinstance(each, LaplaceServeError) for each in outcomes):
+        return next((each for each in outcomes if isinstance(each, ServiceError)), None)
+    return None
+
+
+def _result(item: Item, outcome: Outcome) -> Any:
+    return failure(item.input, outcome) if isinstance(outcome, LaplaceServeError) else outcome
+
+
+class _Lines(Response):
+    """One result a line, in order, each as soon as it is known. Releases `held` at the end."""
+
+    def __init__(self, items: list[Item], held: ExitStack, patience: float) -> None:
+        self._items, self._held, self._patience = items, held, patience
+        self.background = None
+        self.raw_headers = [(b"content-type", NDJSON.encode())]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A client that stops reading must not keep its share of the queue for ever.
+        with self._held, suppress(TimeoutError):
+            async with asyncio.timeout(self._patience):
+                await self._send_lines(send)
+
+    async def _send_lines(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        lines = bytearray()
+        for item in self._items:
+            if lines and not item.outcome.done():
+                await send({"type": "http.response.body", "body": bytes(lines), "more_body": True})
+                lines.clear()
+            lines += orjson.dumps(_result(item, await item.outcome)) + b"\n"
+        await send({"type": "http.response.body", "body": bytes(lines)})

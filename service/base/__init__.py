@@ -1,0 +1,1 @@
+"""What every other folder uses: errors, settings, logging and the state folder."""

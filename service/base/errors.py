@@ -1,0 +1,142 @@
+"""Why a request is refused. Each error carries its code and its HTTP status."""
+
+import difflib
+from collections.abc import Collection
+from typing import TYPE_CHECKING, ClassVar
+
+from ...models.base.errors import ImageError, ImageTooLargeError, LaplaceServeError, SettingsError
+
+if TYPE_CHECKING:
+    from ...models.predictor import Predictor
+
+
+class ServiceError(LaplaceServeError):
+    code = "internal_error"
+    status = 500
+    headers: ClassVar[dict[str, str]] = {}
+
+
+class MalformedBodyError(ServiceError):
+    code = "malformed_body"
+    status = 400
+
+
+class UnauthorizedError(ServiceError):
+    code = "unauthorized"
+    status = 401
+    headers: ClassVar = {"WWW-Authenticate": "Bearer"}
+
+
+class UnknownModelError(ServiceError):
+    code = "model_not_found"
+    status = 404
+
+
+class UnknownRouteError(ServiceError):
+    code = "not_found"
+    status = 404
+
+
+class WrongMethodError(ServiceError):
+    code = "method_not_allowed"
+    status = 405
+
+
+class SlowUploadError(ServiceError):
+    code = "upload_timeout"
+    status = 408
+    headers: ClassVar = {"Connection": "close"}
+
+
+class BodyTooLargeError(ServiceError):
+    code = "body_too_large"
+    status = 413
+
+
+class TooManyImagesError(ServiceError):
+    code = "too_many_images"
+    status = 413
+
+
+class UnsupportedEncodingError(ServiceError):
+    code = "unsupported_encoding"
+    status = 415
+    headers: ClassVar = {"Accept-Encoding": "gzip, deflate"}
+
+
+class InvalidRequestError(ServiceError):
+    code = "invalid_request"
+    status = 422
+
+
+class OverloadedError(ServiceError):
+    code = "overloaded"
+    status = 429
+    headers: ClassVar = {"Retry-After": "1"}
+
+
+class ClientLeftError(ServiceError):
+    code = "client_left"
+    status = 499  # As in nginx. Only logs and metrics ever see it.
+
+
+class ShuttingDownError(ServiceError):
+    code = "shutting_down"
+    status = 503
+    headers: ClassVar = {"Retry-After": "1"}
+
+    def __init__(self) -> None:
+        super().__init__("The server is shutting down. Send the request again.")
+
+
+class ModelUnavailableError(ServiceError):
+    code = "model_unavailable"
+    status = 503
+    headers: ClassVar = {"Retry-After": "2"}
+
+
+class EngineDownError(ModelUnavailableError):
+    def __init__(self, predictor: "Predictor") -> None:
+        super().__init__(
+            f"The engine of {predictor.name!r} {predictor.version} has failed on "
+            f"{predictor.engine.device}, and the server is reloading it. Retry in a moment. "
+            "If it lasts, check the device and restart the server."
+        )
+
+
+class DeadlineError(ServiceError):
+    code = "deadline_exceeded"
+    status = 504
+
+
+class InvalidIdError(ServiceError):
+    code = "invalid_id"
+    status = 422
+
+
+class UnknownLabelError(ServiceError):
+    code = "unknown_label"
+    status = 422
+
+
+def status_of(error: LaplaceServeError) -> int:
+    if isinstance(error, ServiceError):
+        return error.status
+    if isinstance(error, ImageTooLargeError):
+        return 413
+    return 422 if isinstance(error, ImageError | SettingsError) else 500
+
+
+def internal_error() -> ServiceError:
+    """For a fault of our own, whose details belong in the log and not in a reply."""
+    return ServiceError("The server failed unexpectedly. Its log has the cause.")
+
+
+def quoted(text: object) -> str:
+    """A caller's text, short enough to repeat in a message."""
+    text = str(text)
+    return repr(text if len(text) <= 60 else text[:60] + "…")
+
+
+def closest(name: str, known: Collection[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(name[:60].lower(), known, n=1, cutoff=0.8)), None)

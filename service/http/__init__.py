@@ -1,0 +1,1 @@
+"""What any route needs: bodies, uploads, API keys, error replies and the request log."""

@@ -1,0 +1,155 @@
+"""Who may call the server: once there are API keys, all but the health checks need one."""
+
+import hashlib
+import hmac
+import ipaddress
+import logging
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..base.errors import UnauthorizedError
+from ..base.settings import Settings, variable
+from .responses import error_response, route_path
+
+logger = logging.getLogger(__name__)
+
+HEALTH_PATHS = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})
+_OWNER = "laplace_serve.key_owner"
+_COOKIE = "laplace_serve_pages"
+_SHORT_KEY = 16
+
+
+class Site(NamedTuple):
+    """What a browser loads."""
+
+    pages: Collection[str]  # the paths that a person opens
+    files: frozenset[str]  # those, and the paths of all that they load
+    sign_in: Callable[[], Response]
+
+
+def open_paths(settings: Settings, site: Site) -> frozenset[str]:
+    """Those that need no key."""
+    metrics = ["/metrics"] if settings.open_metrics else []
+    return HEALTH_PATHS.union(metrics, site.files if settings.open_docs else ())
+
+
+def key_owner(scope: Scope) -> str | None:
+    """A lasting name for the request's key that does not reveal it. None where none is needed."""
+    return scope.get(_OWNER)
+
+
+def possible_owners(settings: Settings) -> Iterator[str | None]:
+    """All that `key_owner` can give on this server."""
+    yield from (_Key(key).owner for key in settings.accepted_keys)
+    if not settings.accepted_keys:
+        yield None
+
+
+class _Key:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        # Digests are compared, so that the time taken does not tell even a key's length.
+        self.digest = hashlib.sha256(text.encode()).digest()
+
+    @cached_property
+    def owner(self) -> str:
+        # Jobs are stored under this name: another formula would orphan them.
+        return _slow_hash(self._text, b"laplace-serve key owner")
+
+
+class RequireKey:
+    """Answers from the headers alone, so that a stranger's body is never held.
+
+    A browser cannot add a header when it loads a page. So a key, shown once, earns a cookie that
+    opens the pages and nothing else: no other site can make the browser call the API with it.
+    """
+
+    def __init__(self, app: ASGIApp, settings: Settings, site: Site) -> None:
+        self._app, self._site, self._open_paths = app, site, open_paths(settings, site)
+        keys = settings.accepted_keys
+        self._keys = [_Key(key) for key in keys]
+        # The same on every replica, and void once the keys change.
+        self._pass = _slow_hash("\n".join(sorted(keys)), b"laplace-serve pages").encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or (path := route_path(scope)) in self._open_paths:
+            return await self._app(scope, receive, send)
+        offered = _offered_keys(scope)
+        if key := self._find(offered):
+            scope[_OWNER] = key.owner
+            if path in self._site.pages:
+                send = self._with_cookie(send)
+        elif not (path in self._site.files and not offered and self._has_cookie(scope)):
+            return await self._refusal(scope, has_key=bool(offered))(scope, receive, send)
+        return await self._app(scope, receive, send)
+
+    def _find(self, offered: list[bytes]) -> _Key | None:
+        for text in offered:
+            digest = hashlib.sha256(text).digest()
+            if matches := [key for key in self._keys if hmac.compare_digest(key.digest, digest)]:
+                return matches[0]
+        return None
+
+    def _refusal(self, scope: Scope, *, has_key: bool) -> Response:
+        accepted = HTTPConnection(scope).headers.get("accept", "")
+        if route_path(scope) in self._site.pages and "text/html" in accepted:
+            return self._site.sign_in()
+        cause = "The API key is not one of this server's." if has_key else "An API key is needed."
+        remedy = "Send a key in the header 'Authorization: Bearer KEY' or 'X-API-Key: KEY'."
+        return error_response(scope, UnauthorizedError(f"{cause} {remedy}"))
+
+    def _has_cookie(self, scope: Scope) -> bool:
+        cookie = HTTPConnection(scope).cookies.get(_COOKIE, "")
+        return hmac.compare_digest(cookie.encode(), self._pass)
+
+    def _with_cookie(self, send: Send) -> Send:
+        cookie = b"%b=%b; HttpOnly; SameSite=Lax" % (_COOKIE.encode(), self._pass)
+
+        async def send_with_cookie(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"set-cookie", cookie)]
+            await send(message)
+
+        return send_with_cookie
+
+
+def _offered_keys(scope: Scope) -> list[bytes]:
+    """Both headers count, because a gateway may use Authorization for a token of its own."""
+    headers = dict(scope["headers"])
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    offered = (headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b"")
+    return [key for key in map(bytes.strip, offered) if key]
+
+
+def _slow_hash(secret: str, purpose: bytes) -> str:
+    """Slow, so that whoever reads a log or the job store cannot cheaply try guesses against it."""
+    return hashlib.pbkdf2_hmac("sha256", secret.encode(), purpose, 50_000, 16).hex()
+
+
+def warn_of_exposure(settings: Settings) -> None:
+    if not settings.accepted_keys and not _is_loopback(settings.host):
+        logger.warning(
+            "Listening on %s with no API key: anyone who can reach the port can use the server. "
+            "Set %s or --api-key-file.",
+            settings.host,
+            variable("api_keys"),
+        )
+    if short := sum(len(key) < _SHORT_KEY for key in settings.accepted_keys):
+        logger.warning(
+            "API keys with fewer than %d characters can be guessed, and this server has %d. "
+            "Make a better one with: openssl rand -hex 24",
+            _SHORT_KEY,
+            short,
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

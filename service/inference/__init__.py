@@ -1,0 +1,1 @@
+"""From images to results, with no transport. `scorer.Scorer` is the way in."""

@@ -1,0 +1,136 @@
+"""One image on its way through the scheduler, and the two steps that it takes."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ...models.base.choices import Reason
+from ...models.base.errors import ImageError, LaplaceServeError
+from ...models.head.ood.conformal import is_flagged
+from ...models.head.ood.reasons import reason_names
+from ...models.images.memory import Claim
+from ...models.predictor import Predictor
+from ...models.results import Prediction
+from ..base.errors import EngineDownError, internal_error
+from ..base.logs import request_id
+from ..registry.health import Health
+from .memory_claim import NotHereError
+from .options import DEFAULT_OPTIONS, Options
+
+logger = logging.getLogger(__name__)
+
+# An error is a value here, so that one image's fault cannot interrupt the wait for the others.
+Outcome = Prediction | LaplaceServeError
+
+
+@dataclass(slots=True, eq=False)
+class Item:
+    """Made and finished on the event loop. Await `outcome` after submitting it."""
+
+    predictor: Predictor
+    # An image file, or preprocessed float32 pixels (CHW). None once it is no longer needed.
+    image: bytes | np.ndarray | None
+    input: str | None = None
+    options: Options = DEFAULT_OPTIONS
+    background: bool = field(init=False, default=False)
+    # The uploaded file of a live item, if the server keeps flagged images.
+    original: bytes | None = field(init=False, default=None)
+    # For monitoring: at the bundle's own false-flag rate, whatever rate the caller asked for.
+    is_flagged: bool = field(init=False, default=False)
+    ood_reasons: Sequence[Reason] = field(init=False, default=())
+    # Noted by the scheduler, on the monotonic clock.
+    submitted_at: float = field(init=False, default=0)
+    decode_seconds: float = field(init=False, default=0)
+    queue_seconds: float = field(init=False, default=0)  # both for decoding and for the engine
+    inference_seconds: float = field(init=False, default=0)  # of its whole batch
+    request_id: str | None = field(init=False, default_factory=request_id.get)
+    outcome: "asyncio.Future[Outcome]" = field(
+        init=False, default_factory=lambda: asyncio.get_running_loop().create_future()
+    )
+
+    def finish(self, outcome: Outcome) -> None:
+        """The first outcome stands. An item that is finished early is dropped unscored."""
+        self.image = self.original = None
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)
+
+
+def prepare(item: Item, *, max_pixels: int, claim: Claim) -> np.ndarray | LaplaceServeError | None:
+    """The decoded image, the reason why there is none, or None if nobody waits for it.
+
+    Raises NotHereError if the claim does, and the item then keeps its image.
+    """
+    image, item.image = item.image, None
+    if image is None or item.outcome.done():
+        return None
+    preprocessing = item.predictor.preprocessing
+    try:
+        if isinstance(image, np.ndarray):
+            return _checked_pixels(image, preprocessing.shape)
+        return preprocessing.decode(image, max_pixels=max_pixels, claim=claim)
+    except NotHereError:
+        item.image = None if item.outcome.done() else image
+        raise
+    except ImageError as error:
+        return _detached(error)
+    except Exception:
+        logger.exception("Preparing an image failed", extra={"request_id": item.request_id})
+        return internal_error()
+
+
+def score(items: Sequence[Item], pixels: Sequence[np.ndarray], health: Health) -> list[Outcome]:
+    """One engine call for items that share a predictor. Never raises."""
+    predictor = items[0].predictor
+    if health.is_down(predictor):
+        return [EngineDownError(predictor)] * len(items)
+    try:
+        scores = predictor.score(predictor.preprocessing.stack(pixels))
+        if not scores.finite.any() and not health.examine(predictor):
+            return [EngineDownError(predictor)] * len(items)
+        outcomes: list[Outcome] = []
+        for row, item in enumerate(items):
+            try:
+                outcome = predictor.result(
+                    scores,
+                    row,
+                    input=item.input,
+                    top_k=item.options.top_k,
+                    false_flag_rate=item.options.false_flag_rate,
+                )
+                item.is_flagged = is_flagged(outcome["ood_p_value"], predictor.false_flag_rate)
+                if item.is_flagged:
+                    item.ood_reasons = reason_names(scores.reason_strengths[row])
+            except LaplaceServeError as error:
+                outcome = _detached(error)
+            outcomes.append(outcome)
+    except Exception:
+        culprit = items[0].request_id if len(items) == 1 else None
+        logger.exception("Scoring a batch of %d failed", len(items), extra={"request_id": culprit})
+        if not health.examine(predictor):
+            return [EngineDownError(predictor)] * len(items)
+        if len(items) == 1:
+            return [internal_error()]
+        # One by one, so that only the image at fault fails.
+        pairs = zip(items, pixels, strict=True)
+        return [score([item], [alone], health)[0] for item, alone in pairs]
+    return outcomes
+
+
+def _checked_pixels(pixels: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
+    if pixels.dtype != np.float32 or pixels.shape != shape:
+        raise ImageError(
+            f"The pixels are {pixels.dtype} of shape {pixels.shape}, "
+            f"but the model takes float32 of shape {shape}."
+        )
+    if not np.isfinite(pixels).all():
+        raise ImageError("The pixels hold NaN or infinity. Check the client's preprocessing.")
+    return pixels
+
+
+def _detached(error: LaplaceServeError) -> LaplaceServeError:
+    """Without its traceback, whose frames would keep a half-decoded picture in memory."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)

@@ -1,0 +1,221 @@
+"""Decodes and scores images off the event loop, in batches across requests.
+
+One pool of threads does both steps. No processor then idles while the other step is the slow one,
+and a lone image is decoded and scored by the same thread, with no wait for company.
+
+An image whose header shows that it is large is handed to other threads, which wait there for
+memory. So ordinary images never queue behind it.
+"""
+
+import asyncio
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models.base.errors import LaplaceServeError
+from ...models.images.memory import Budget, default_budget
+from ..base.errors import ShuttingDownError
+from ..registry.health import Health
+from .capacity import Capacity
+from .items import Item, Outcome, prepare, score
+from .memory_claim import NotHereError, ServerClaim
+from .observations import Observer, Scored, notify
+
+# How long a decoded image may wait while others that are already queued are decoded for its batch.
+_FILL_SECONDS = 0.01
+
+
+class _Decoded(NamedTuple):
+    item: Item
+    pixels: np.ndarray
+    since: float
+
+
+@dataclass
+class _Lane:
+    undecoded: deque[Item] = field(default_factory=deque)
+    decoded: deque[_Decoded] = field(default_factory=deque)
+    large: deque[Item] = field(default_factory=deque)  # not the workers' concern until decoded
+
+    def __len__(self) -> int:
+        return len(self.undecoded) + len(self.decoded)
+
+    def take_batch(self, size: int) -> list[_Decoded]:
+        """The oldest decoded image, and the next ones for the same predictor."""
+        predictor = self.decoded[0].item.predictor
+        batch, others = [], []
+        while self.decoded and len(batch) < size:
+            entry = self.decoded.popleft()
+            (batch if entry.item.predictor is predictor else others).append(entry)
+        self.decoded.extendleft(reversed(others))
+        return batch
+
+
+class Scheduler:
+    """Knows no transport. Callers bound what they submit: live requests do so by `Admission`."""
+
+    def __init__(
+        self,
+        capacity: Capacity,
+        *,
+        max_pixels: int,
+        observers: Sequence[Observer],
+        budget: Budget | None = None,
+        health: Health | None = None,
+    ) -> None:
+        self.capacity = capacity
+        self._max_pixels = max_pixels
+        self._observers = observers
+        self._budget, self._health = budget or default_budget(), health or Health()
+        self._threads: list[threading.Thread] = []
+        lock = threading.Lock()  # guards all that follows
+        self._changed, self._has_large = threading.Condition(lock), threading.Condition(lock)
+        self._live, self._background = _Lane(), _Lane()
+        self._free_engines = capacity.engine_workers
+        self._closed = False
+
+    def start(self) -> None:
+        self._loop, self._closed = asyncio.get_running_loop(), False
+        for number in range(self.capacity.workers):
+            for name, wait in (("worker", self._wait_for_step), ("large", self._wait_for_large)):
+                thread = threading.Thread(
+                    target=_work, args=(wait,), name=f"{name}-{number}", daemon=True
+                )
+                self._threads.append(thread)
+                thread.start()
+
+    def submit(self, items: Sequence[Item], *, background: bool = False) -> None:
+        """Queue the items. Background ones are taken up only while no live one waits."""
+        now = time.monotonic()
+        for item in items:
+            item.background, item.submitted_at = background, now
+        with self._changed:
+            if not self._closed:
+                (self._background if background else self._live).undecoded.extend(items)
+                self._changed.notify()
+                return
+        _turn_away(items)
+
+    def close(self) -> None:
+        """Turn away all that waits. What is already in the engine still gets its answer."""
+        with self._changed:
+            self._closed = True
+            for lane in (self._live, self._background):
+                _turn_away([*lane.undecoded, *lane.large, *(entry.item for entry in lane.decoded)])
+                lane.undecoded.clear()
+                lane.large.clear()
+                lane.decoded.clear()
+            self._changed.notify_all()
+            self._has_large.notify_all()
+
+    async def stop(self) -> None:
+        self.close()
+        while self._threads:
+            await asyncio.to_thread(self._threads.pop().join)
+
+    def _wait_for_step(self) -> Callable[[], None] | None:
+        with self._changed:
+            while not self._closed:
+                if step := self._take_step():
+                    if self._live or self._background:
+                        self._changed.notify()
+                    return step
+                self._changed.wait()
+        return None
+
+    def _wait_for_large(self) -> Callable[[], None] | None:
+        with self._has_large:
+            while not self._closed:
+                for lane in (self._live, self._background):
+                    if lane.large:
+                        return partial(self._decode, lane, lane.large.popleft(), is_large=True)
+                self._has_large.wait()
+        return None
+
+    def _take_step(self) -> Callable[[], None] | None:
+        lane = self._live or self._background
+        if lane.decoded:
+            oldest = lane.decoded[0]
+            batch_size = self.capacity.batch_size(oldest.item.predictor)
+            if self._free_engines:
+                # Share what waits among the free engines, rather than leave some of them idle.
+                share = min(batch_size, math.ceil(len(lane) / self._free_engines))
+                if len(lane.decoded) >= share or time.monotonic() - oldest.since > _FILL_SECONDS:
+                    self._free_engines -= 1
+                    return partial(self._score, lane.take_batch(share))
+            # Pixels are larger than files, so decode no further ahead than the engines need.
+            if len(lane.decoded) >= batch_size * self.capacity.engine_workers:
+                return None
+        return partial(self._decode, lane, lane.undecoded.popleft()) if lane.undecoded else None
+
+    def _decode(self, lane: _Lane, item: Item, *, is_large: bool = False) -> None:
+        def is_wanted() -> bool:
+            return not (self._closed or item.outcome.done())
+
+        claim = ServerClaim(self._budget, takes_large=is_large, is_wanted=is_wanted)
+        began = time.monotonic()
+        try:
+            pixels = prepare(item, max_pixels=self._max_pixels, claim=claim)
+        except NotHereError:
+            with self._changed:
+                if is_wanted():
+                    lane.large.append(item)
+                    self._has_large.notify()
+                else:
+                    self._loop.call_soon_threadsafe(_turn_away, [item])
+            return
+        ended = time.monotonic()
+        item.decode_seconds = ended - began
+        if isinstance(pixels, LaplaceServeError):
+            self._loop.call_soon_threadsafe(item.finish, pixels)
+        elif pixels is not None:
+            with self._changed:
+                if self._closed:
+                    self._loop.call_soon_threadsafe(_turn_away, [item])
+                else:
+                    lane.decoded.append(_Decoded(item, pixels, ended))
+                    if is_large:  # A worker would go on to score it.
+                        self._changed.notify()
+
+    def _score(self, batch: list[_Decoded]) -> None:
+        if wanted := [entry for entry in batch if not entry.item.outcome.done()]:
+            items = [entry.item for entry in wanted]
+            began = time.monotonic()
+            with self._health.engine_call():
+                outcomes = score(items, [entry.pixels for entry in wanted], self._health)
+            seconds = time.monotonic() - began
+            for item in items:
+                item.queue_seconds = began - item.submitted_at - item.decode_seconds
+                item.inference_seconds = seconds
+            self._loop.call_soon_threadsafe(self._deliver, items, outcomes)
+        with self._changed:
+            self._free_engines += 1
+
+    def _deliver(self, items: list[Item], outcomes: list[Outcome]) -> None:
+        pairs = list(zip(items, outcomes, strict=True))
+        scored = [
+            Scored.of(i, each) for i, each in pairs if not isinstance(each, LaplaceServeError)
+        ]
+        if scored:
+            notify(self._observers, items[0].predictor, scored)
+        for item, outcome in pairs:
+            item.finish(outcome)
+
+
+def _work(wait_for_step: Callable[[], Callable[[], None] | None]) -> None:
+    while step := wait_for_step():
+        step()
+        del step  # An idle thread must not keep pixels, or a retired model, alive.
+
+
+def _turn_away(items: Sequence[Item]) -> None:
+    error = ShuttingDownError()
+    for item in items:
+        item.finish(error)

@@ -1,0 +1,146 @@
+"""The one way in which the server scores images. /v1, /v2 and jobs all call it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models.base.errors import LaplaceServeError
+from ...models.images.memory import Budget, default_budget
+from ...models.predictor import Predictor
+from ..base.errors import ClientLeftError, DeadlineError
+from ..base.heap import trim_own_heap
+from ..base.settings import Settings
+from ..registry.health import Health
+from .admission import Admission
+from .capacity import Capacity
+from .items import Item, Outcome
+from .observations import Recorder
+from .options import Options
+from .scheduler import Scheduler
+
+# Most requests end sooner, and are spared the task that watches for a deadline or a disconnect.
+_UNWATCHED_SECONDS = 0.1
+
+Disconnect = Callable[[], Awaitable[object]]  # returns once the caller has left
+
+
+class Image(NamedTuple):
+    input: str | None  # the caller's name for it
+    # A file, preprocessed float32 pixels (CHW), or an error that spoils this image only.
+    content: bytes | np.ndarray | LaplaceServeError
+
+
+class Scorer:
+    """Used from the event loop only. Live callers hold a ticket of `admission` meanwhile."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        capacity: Capacity,
+        admission: Admission,
+        health: Health,
+        recorder: Recorder,
+    ) -> None:
+        self.admission = admission
+        self._settings, self._recorder = settings, recorder
+        decode_bytes = settings.max_decode_bytes or default_budget().total
+        self.scheduler = Scheduler(
+            capacity,
+            max_pixels=settings.max_pixels,
+            observers=recorder.observers,
+            budget=Budget(decode_bytes, after_large=trim_own_heap),
+            health=health,
+        )
+
+    async def score(
+        self,
+        images: list[Image],
+        predictor: Predictor,
+        options: Options,
+        *,
+        background: bool = False,
+        disconnect: Disconnect = asyncio.Future,
+    ) -> list[Outcome]:
+        """A result or an error for each image, in order. See `submit`."""
+        with self.submit(
+            images, predictor, options, background=background, disconnect=disconnect
+        ) as items:
+            return [await item.outcome for item in items]
+
+    @contextmanager
+    def submit(
+        self,
+        images: list[Image],
+        predictor: Predictor,
+        options: Options,
+        *,
+        background: bool = False,
+        disconnect: Disconnect = asyncio.Future,
+    ) -> Iterator[list[Item]]:
+        """Queue the images. Await their outcomes inside the block, whose end drops the rest.
+
+        `images` is emptied, so that each file is freed once it is decoded. Background images
+        give way to live ones. Live ones end with an error at the deadline or the disconnect.
+        """
+        keeps_originals = self._settings.flagged_dir is not None and not background
+        items = [_item(image, predictor, options, keeps_originals) for image in images]
+        images.clear()
+        loop, seconds = asyncio.get_running_loop(), self._settings.request_timeout
+        deadline = loop.time() + seconds
+        watch: asyncio.TimerHandle | asyncio.Task[None] | None = None
+
+        def start_watching() -> None:
+            nonlocal watch
+            watch = loop.create_task(self._watch(items, deadline, disconnect))
+
+        if not background:
+            watch = loop.call_later(min(seconds, _UNWATCHED_SECONDS), start_watching)
+        try:
+            self.scheduler.submit(items, background=background)
+            yield items
+        finally:
+            _abandon(items, ClientLeftError("The request ended before its answer."))
+            if watch is not None:
+                watch.cancel()
+                self._count_errors(predictor, items)
+
+    def chunk_size(self, predictor: Predictor) -> int:
+        """How many images a job should send at once to keep every worker busy."""
+        capacity = self.scheduler.capacity
+        return min(max(2 * capacity.engine_workers * capacity.batch_size(predictor), 32), 512)
+
+    async def _watch(self, items: Sequence[Item], deadline: float, disconnect: Disconnect) -> None:
+        try:
+            async with asyncio.timeout_at(deadline):
+                await disconnect()
+            error = ClientLeftError("The client left before its answer.")
+        except TimeoutError:
+            error = DeadlineError(
+                f"The image was not scored within {self._settings.request_timeout:g} s. "
+                "Retry later, or send fewer images at a time."
+            )
+        _abandon(items, error)
+
+    def _count_errors(self, predictor: Predictor, items: Sequence[Item]) -> None:
+        outcomes = (item.outcome.result() for item in items if not item.outcome.cancelled())
+        if codes := [each.code for each in outcomes if isinstance(each, LaplaceServeError)]:
+            self._recorder.count_image_errors(predictor, codes)
+
+
+def _item(image: Image, predictor: Predictor, options: Options, keeps_original: bool) -> Item:
+    item = Item(predictor, None, image.input, options)
+    if isinstance(image.content, LaplaceServeError):
+        item.finish(image.content)
+    else:
+        item.image = image.content
+        if keeps_original and isinstance(image.content, bytes):
+            item.original = image.content
+    return item
+
+
+def _abandon(items: Sequence[Item], error: LaplaceServeError) -> None:
+    for item in items:
+        item.finish(error)

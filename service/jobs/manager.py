@@ -1,0 +1,220 @@
+"""Batch jobs as a part of the running server: opening the store, and taking jobs in."""
+
+import asyncio
+import logging
+import sqlite3
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from anyio.to_thread import run_sync
+
+from ...models.base.errors import LaplaceServeError
+from ...models.io.archive_entries import Limits
+from ...models.predictor import Predictor
+from ..base.errors import ServiceError
+from ..base.settings import Settings
+from ..base.state import LOCK, HeldFiles, announce_release, claimed_state_folder
+from ..inference.options import Options
+from ..inference.scorer import Scorer
+from ..registry.catalog import Models
+from .archive_check import FileCounts, count_files
+from .disk import shortage_explained
+from .errors import JobsUnavailableError, StoreLostError, TooManyJobsError
+from .runner import Runner
+from .store import Store
+from .table import STATES, Job, State
+
+logger = logging.getLogger(__name__)
+
+_REOPEN_SECONDS = 2
+_POLL_SECONDS = 0.5
+
+
+class Upload(NamedTuple):
+    save: Callable[[Path], Awaitable[str | None]]  # gives the client's name for the file, if any
+    interruption: Callable[[], Awaitable[ServiceError]]  # returns once nobody waits for the job
+
+
+class Jobs:
+    def __init__(
+        self,
+        settings: Settings,
+        models: Models,
+        scorer: Scorer,
+        owners: Callable[[], Iterable[str | None]],
+    ) -> None:
+        """`owners` gives all who can ask this server for a job."""
+        self._settings, self._models, self._scorer, self._owners = settings, models, scorer, owners
+        self._is_draining = False
+        self._store: Store | None = None
+        self._why_unavailable = "Jobs are turned off. Start the server with --max-jobs above 0."
+        self._held_files = HeldFiles()
+        self._arriving = 0
+        self._check_slots = asyncio.Semaphore(2)
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            raise JobsUnavailableError(self._why_unavailable)
+        if not self._held_files.are_in_place():
+            raise StoreLostError
+        return self._store
+
+    def counts(self) -> dict[State, int]:
+        """Jobs by state, from memory."""
+        return dict(self._store.table.counts) if self._store else dict.fromkeys(STATES, 0)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Never fails for want of a store: predictions must be served all the same."""
+        async with AsyncExitStack() as held:
+            if not self._settings.max_jobs:
+                yield
+                return
+            self._open(held)
+            maintenance = asyncio.create_task(self._maintain(held))
+            try:
+                yield
+            finally:
+                maintenance.cancel()
+                while self._arriving:  # They have been told to end, and need the store to tidy up.
+                    await asyncio.sleep(0.01)
+
+    def begin_drain(self) -> None:
+        self._is_draining = True
+        if self._store:
+            announce_release(self._store.folder.parent)
+
+    async def create(
+        self,
+        upload: Upload,
+        predictor: Predictor,
+        options: Options,
+        *,
+        owner: str | None,
+        input: str | None,
+    ) -> Job:
+        store = self.store
+        async with self._draft(store, predictor) as id:
+            filename = await upload.save(store.archive(id))
+            counts = await self._check(upload, store.archive(id))
+            job = Job(
+                id=id,
+                owner=owner,
+                input=input or filename,
+                model=predictor.name,
+                version=predictor.version,
+                top_k=options.top_k,
+                false_flag_rate=options.false_flag_rate or predictor.false_flag_rate,
+                images=counts.images,
+                skipped=counts.skipped,
+                created=time.time(),
+            )
+            await run_sync(store.accept, job)
+            self._runner.wake()
+        return job
+
+    @asynccontextmanager
+    async def _draft(self, store: Store, predictor: Predictor) -> AsyncIterator[str]:
+        counts, limit = self.counts(), self._settings.max_jobs
+        if counts["queued"] + counts["running"] - len(store.stranded) + self._arriving >= limit:
+            raise TooManyJobsError(
+                f"The server has its limit of {limit} unfinished jobs. "
+                "Retry when one has ended, or raise --max-jobs."
+            )
+        copies = self._models.rollout(predictor.name).folders(predictor.version)
+        self._arriving += 1
+        try:
+            with shortage_explained():
+                id = await run_sync(store.begin_draft, predictor, copies)
+                try:
+                    yield id
+                finally:
+                    await run_sync(store.end_draft, id)
+        except FileNotFoundError:
+            raise JobsUnavailableError(
+                "The upload was deleted from the server's state folder. Send it again."
+            ) from None
+        finally:
+            self._arriving -= 1
+
+    async def _check(self, upload: Upload, path: Path) -> FileCounts:
+        settings, abandoned = self._settings, threading.Event()
+        limits = Limits(settings.max_archive_entries, settings.max_unpacked_bytes)
+        interrupted = asyncio.ensure_future(upload.interruption())
+        interrupted.add_done_callback(lambda _: abandoned.set())
+        try:
+            async with self._check_slots:
+                path.stat()  # The reader would blame the archive for having been deleted.
+                counts = await run_sync(count_files, path, limits, abandoned)
+            if counts is None or interrupted.done():
+                raise interrupted.result()
+            return counts
+        finally:
+            interrupted.cancel()
+
+    def _open(self, held: AsyncExitStack) -> None:
+        try:
+            with ExitStack() as opened:
+                folder = opened.enter_context(claimed_state_folder(self._settings))
+                store = Store(folder / "jobs")
+                opened.callback(store.table.close)
+                held_files = HeldFiles(folder / LOCK, store.table_file)
+                store.sweep()
+                orphans = store.set_aside_orphans(self._owners())
+                held.enter_context(opened.pop_all())
+        except LaplaceServeError as error:
+            self._report(str(error))
+        except (OSError, sqlite3.Error) as error:
+            self._report(
+                f"The job store cannot be opened ({error}). Mend or move the folder `jobs` in "
+                "the server's state folder, or give another --state-dir."
+            )
+        else:
+            logger.info("Jobs are kept in %s", store.folder)
+            if orphans:
+                logger.warning(
+                    "Jobs that no key of this server can reach: %d, of which %d are unfinished and "
+                    "will not run. To get them before they expire, restart with the API keys, or "
+                    "the lack of keys, that they were made with.",
+                    len(orphans),
+                    len(store.stranded),
+                )
+            self._held_files = held_files
+            self._runner = Runner(store, self._models, self._scorer, self._settings.body_limit)
+            self._store = store
+            held.push_async_callback(self._runner.stop)
+
+    def _report(self, reason: str) -> None:
+        if reason != self._why_unavailable:
+            logger.warning("Jobs are unavailable: %s", reason)
+        self._why_unavailable = reason
+
+    async def _maintain(self, held: AsyncExitStack) -> None:
+        while not self._is_draining:
+            if self._store is None:  # In a rolling update, the old server lets go in the end.
+                await asyncio.sleep(_REOPEN_SECONDS)
+            else:
+                await self._expire_old_jobs(self._store)
+                logger.warning("Files in %s were deleted or emptied", self._store.folder.parent)
+                self._store, self._why_unavailable = None, str(StoreLostError())
+                await held.aclose()
+            if not self._is_draining:
+                self._open(held)
+
+    async def _expire_old_jobs(self, store: Store) -> None:
+        """Remove old jobs, for as long as the store's files are in place."""
+        retention, due = self._settings.job_retention, 0.0
+        pause = min(max(retention / 4, 0.1), 60)
+        while await run_sync(self._held_files.are_in_place):
+            if time.monotonic() >= due:
+                due = time.monotonic() + pause
+                try:
+                    await run_sync(store.expire, retention)
+                except (LaplaceServeError, OSError, sqlite3.Error) as error:
+                    logger.warning("Old jobs could not be removed: %s", error)
+            await asyncio.sleep(min(pause, _POLL_SECONDS))

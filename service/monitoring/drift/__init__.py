@@ -1,0 +1,1 @@
+"""Whether live traffic is flagged more often than chance allows."""

@@ -1,0 +1,1 @@
+"""True labels for earlier predictions, and the live figures from them."""

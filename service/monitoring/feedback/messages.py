@@ -1,0 +1,83 @@
+"""What POST /v1/feedback takes and answers."""
+
+from typing import Any, Literal
+
+import orjson
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ....models.results import Problem
+from ...base.errors import InvalidRequestError, MalformedBodyError, quoted
+
+MAX_ENTRIES = 1000
+MAX_BODY_BYTES = 2**20
+
+Status = Literal["counted", "repeated", "corrected"]
+
+_FORM = 'Send {"id": ID, "label": NAME} or {"id": ID, "class_index": NUMBER}, or a list of them.'
+_NAMES_A_CLASS: Any = [
+    {"required": [name], "properties": {name: {"type": kind}}}
+    for name, kind in (("label", "string"), ("class_index", "integer"))
+]
+
+
+class Feedback(BaseModel):
+    # A whole result that is sent back is refused: its `label` is only the network's guess.
+    model_config = ConfigDict(
+        extra="forbid", strict=True, json_schema_extra={"anyOf": _NAMES_A_CLASS}
+    )
+
+    id: str = Field(description="The `id` of a result.")
+    label: str | None = Field(None, description="The name of the true class.")
+    class_index: int | None = Field(None, ge=0, description="Its index, in place of `label`.")
+
+
+class Receipt(BaseModel):
+    id: str
+    status: Status = Field(description="`counted` unless this replica has seen the id before.")
+    label: str = Field(description="The true class, as the model names it.")
+    class_index: int
+    correct: bool = Field(description="Whether the prediction had this class.")
+    model: str
+    version: str
+    stored: bool = Field(description="Whether the flagged store has the image, and now its label.")
+
+
+class RefusedFeedback(BaseModel):
+    id: str
+    error: Problem
+
+
+class Receipts(BaseModel):
+    results: list[Receipt | RefusedFeedback] = Field(description="In the order of the request.")
+
+
+def read_feedback(body: bytes) -> Feedback | list[Feedback]:
+    try:
+        content = orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))
+    except orjson.JSONDecodeError as error:
+        raise MalformedBodyError(f"The body is not JSON ({error}). {_FORM}") from None
+    if not isinstance(content, list):
+        return _entry(content, "The feedback")
+    if len(content) > MAX_ENTRIES:
+        raise InvalidRequestError(
+            f"The list has {len(content)} entries. Send at most {MAX_ENTRIES} in one request."
+        )
+    return [_entry(each, f"Entry {number}") for number, each in enumerate(content, 1)]
+
+
+def _entry(content: Any, place: str) -> Feedback:
+    if not isinstance(content, dict):
+        raise InvalidRequestError(f"{place} is not a JSON object. {_FORM}")
+    index = content.get("class_index")
+    if isinstance(index, float) and index.is_integer():  # From a pandas column with a gap.
+        content["class_index"] = int(index)
+    if unknown := content.keys() - Feedback.model_fields.keys():
+        raise InvalidRequestError(f"{place} has the unknown field {quoted(min(unknown))}. {_FORM}")
+    try:
+        feedback = Feedback.model_validate(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InvalidRequestError(f"{place}, {fault['loc'][0]}: {fault['msg']}. {_FORM}") from None
+    if feedback.label is None and feedback.class_index is None:
+        raise InvalidRequestError(f"{place} names no class. {_FORM}")
+    return feedback

@@ -1,0 +1,1 @@
+"""An optional store of the live images that were flagged."""

@@ -1,0 +1,112 @@
+"""A zip that unpacks to DATA: a flat folder of images, and a table of their true labels.
+
+Class folders would make paths of class names, and could not hold images with no label.
+"""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
+
+from ....models.io.writers import csv_cell
+from .errors import MixedExportError, UnknownImageError
+from .records import Entry, Record, Selection
+from .store import Store
+
+# No title here is one that a reader of DATA takes for the labels.
+_DETAILS = ("path", "sent_as", "source", "time", "model", "version")
+_DETAILS += ("network_guess", "confidence", "ood_p_value", "decision", "ood_reasons")
+# What a table of DATA reads as "no label".
+_NO_VALUE = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
+
+
+def export(store: Store, selection: Selection) -> Iterator[bytes]:
+    """Refuses at once. The zip then comes in pieces, with one image in memory at a time."""
+    entries = store.select(selection)[::-1]
+    if not entries:
+        raise UnknownImageError("No stored image matches. GET /v1/flagged lists what there is.")
+    if len(models := sorted({entry.model for entry in entries})) > 1:
+        raise MixedExportError(
+            f"The images come from several models ({', '.join(models[:20])}), whose classes must "
+            f"not be mixed. Choose one, as in ?model={models[0]}"
+        )
+    return _pieces(store, entries, _label_cells(store, entries))
+
+
+def _label_cells(store: Store, entries: Sequence[Entry]) -> dict[str, str]:
+    """Names, which outlast a change of the classes' order. If one would be misread, codes."""
+    labels = {entry: label for entry in entries if (label := store.label(entry.id))}
+    if all(each.name_is_unique and _survives_a_table(each.name) for each in labels.values()):
+        return {entry.id: label.name for entry, label in labels.items()}
+    if len(versions := sorted({entry.version for entry in labels})) > 1:
+        raise MixedExportError(
+            "Some class names cannot stand in a table, so the labels are indices, which may differ "
+            f"between the versions {', '.join(versions[:20])}. "
+            f"Choose one, as in ?version={versions[0]}"
+        )
+    return {entry.id: csv_cell(label.code) for entry, label in labels.items()}
+
+
+def _survives_a_table(name: str) -> bool:
+    is_inert = csv_cell(name) == name or re.fullmatch(r"[+-]\d+", name) is not None
+    return is_inert and name.isprintable() and name == name.strip() and name not in _NO_VALUE
+
+
+def _pieces(store: Store, entries: Sequence[Entry], cells: dict[str, str]) -> Iterator[bytes]:
+    labels: list[Sequence[str]] = [("path", "label")]
+    details: list[Sequence[str]] = [_DETAILS]
+    sink, now = _Sink(), datetime.now(UTC)
+    with ZipFile(sink, "w") as archive:
+        for entry in entries:
+            record = store.record(entry.id)
+            image = record and store.image(entry.id, record)
+            if not (record and image):  # Deleted meanwhile.
+                continue
+            path = f"{entry.id}.{record.suffix}"
+            archive.writestr(_member(path, record.time), image, compresslevel=0)
+            labels.append((path, cells.get(entry.id, "")))
+            details.append(_details(path, record))
+            yield sink.take()
+        archive.writestr(_member("labels.csv", now), _table(labels))
+        archive.writestr(_member("details.csv", now), _table(details))
+    yield sink.take()
+
+
+def _member(name: str, time: datetime) -> ZipInfo:
+    member = ZipInfo(name, time.timetuple()[:6])
+    member.compress_type = ZIP_DEFLATED  # Some tools cannot read a streamed entry that is not.
+    member.external_attr = 0o100644 << 16  # A fit in a container runs as another user.
+    return member
+
+
+def _details(path: str, record: Record) -> list[str]:
+    result = record.result
+    sent_as = (result["input"] or "")[:1000]  # A spreadsheet's cell has a limit.
+    cells = [path, sent_as, record.source, record.time.isoformat(timespec="seconds")]
+    cells += [result[name] for name in ("model", "version", "label", "confidence", "ood_p_value")]
+    cells += [result["decision"], result["ood_reasons"]]
+    return list(map(csv_cell, cells))
+
+
+def _table(rows: Iterable[Sequence[str]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue().encode("utf-8-sig")  # Excel needs the mark to read UTF-8.
+
+
+class _Sink(io.RawIOBase):
+    """Cannot seek, so that ZipFile writes each byte once."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+
+    def write(self, piece: Any, /) -> int:
+        self._pieces.append(bytes(piece))
+        return len(piece)
+
+    def take(self) -> bytes:
+        pieces, self._pieces = self._pieces, []
+        return b"".join(pieces)

@@ -1,0 +1,78 @@
+"""What the store knows about one image."""
+
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
+
+from ....models.io.signatures import file_kind
+from ....models.results import Prediction
+from ...base.stored_results import with_missing_fields
+
+# By the file's content, never by its name. No browser runs a script from any of these.
+_FORMATS = {
+    "JPEG": ("jpg", "image/jpeg"),
+    "PNG": ("png", "image/png"),
+    "GIF": ("gif", "image/gif"),
+    "WebP": ("webp", "image/webp"),
+    "TIFF": ("tif", "image/tiff"),
+    "BMP": ("bmp", "image/bmp"),
+    "ICO": ("ico", "image/vnd.microsoft.icon"),
+    "AVIF": ("avif", "image/avif"),
+    "HEIC": ("heic", "image/heic"),
+    "JPEG 2000": ("jp2", "image/jp2"),
+    "PNM": ("pnm", "image/x-portable-anymap"),
+}
+_OTHER_FORMAT = ("bin", "application/octet-stream")
+MEDIA_TYPES = dict([*_FORMATS.values(), _OTHER_FORMAT])  # by suffix
+
+
+def suffix_of(image: bytes) -> str:
+    return _FORMATS.get(file_kind(image), _OTHER_FORMAT)[0]
+
+
+class Record(BaseModel):
+    """record.json, which never changes."""
+
+    time: AwareDatetime
+    source: str
+    suffix: str = Field(pattern=f"^({'|'.join(MEDIA_TYPES)})$")
+    # The store deletes a record that does not validate, so an older one must.
+    result: Annotated[Prediction, BeforeValidator(with_missing_fields)]
+
+
+@dataclass(frozen=True)
+class TrueLabel:
+    """label.json. It only ever comes from feedback."""
+
+    name: str
+    class_index: int
+    name_is_unique: bool  # among the model's classes
+    code: str  # how DATA names the class otherwise: by its id if classes have ids, else its index
+
+
+class Entry(NamedTuple):
+    """The little that stays in memory. Entries sort from the oldest."""
+
+    time: float
+    id: str
+    size: int
+    model: str
+    version: str
+    source: str
+
+
+class Selection(BaseModel):
+    # A misspelt filter must not widen a deletion to everything.
+    model_config = ConfigDict(extra="forbid")
+
+    model: str | None = Field(None, description="Only this model's images.")
+    version: str | None = Field(None, description="Only this version's.")
+    source: str | None = Field(None, description="Only this source's. Empty: those with none.")
+
+    def takes(self, entry: Entry) -> bool:
+        return (
+            self.model in (None, entry.model)
+            and self.version in (None, entry.version)
+            and self.source in (None, entry.source)
+        )

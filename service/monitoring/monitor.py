@@ -1,0 +1,58 @@
+"""All that is counted or kept for one server, and the registry that /metrics reads."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from ...models.predictor import Predictor
+from ..base.settings import Settings
+from ..inference.admission import Admission
+from ..inference.observations import Observer
+from ..registry.catalog import Models
+from .drift.monitor import DriftMonitor
+from .feedback.recorder import FeedbackRecorder
+from .flagged.images import FlaggedImages
+from .metrics import families
+from .metrics.images import ImageMetrics
+from .metrics.requests import RequestMetrics
+from .source_labels import SourceLabels
+
+
+class Monitor(Collector):
+    def __init__(
+        self,
+        settings: Settings,
+        models: Models,
+        admission: Admission,
+        count_jobs: Callable[[], Mapping[Any, int]],
+    ) -> None:
+        self._admission, self._count_jobs = admission, count_jobs
+        disable_created_metrics()
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+
+        sources = SourceLabels(settings.sources, settings.max_sources)
+        self.images = ImageMetrics(models, sources, settings.max_class_series)
+        self.requests = RequestMetrics()
+        self.drift = DriftMonitor(settings, models, sources.label, self.images.versions)
+        self.flagged = FlaggedImages(settings, self.registry, sources.label)
+        self.feedback = FeedbackRecorder(models, self.flagged)
+        for collector in (self.images, self, self.requests, self.drift, self.feedback.counts):
+            self.registry.register(collector)
+        self.observers: Sequence[Observer] = (
+            self.images.observe,
+            self.drift.observe,
+            self.flagged.observe,
+            lambda predictor, _: self.feedback.versions.note(predictor),
+        )
+
+    def count_image_errors(self, predictor: Predictor, codes: Sequence[str]) -> None:
+        self.images.count_errors(predictor, codes)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from families.of_queue(self._admission)
+        jobs = {(state,): count for state, count in self._count_jobs().items()}
+        yield families.gauge("jobs", "Batch jobs in the store.", ("state",), jobs)

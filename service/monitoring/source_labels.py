@@ -1,0 +1,23 @@
+"""The metric label that a camera's or client's name becomes, of which there must be few."""
+
+from collections.abc import Sequence
+
+from ..base.source_names import UNNAMED
+
+OTHER = "other"
+
+
+class SourceLabels:
+    """Those that are allowed, or with no such list the first `limit` that are seen."""
+
+    def __init__(self, allowed: Sequence[str], limit: int) -> None:
+        self.labels = dict.fromkeys([UNNAMED, OTHER, *allowed])  # an ordered set
+        self._free = 0 if allowed else limit
+
+    def label(self, name: str) -> str:
+        if name not in self.labels:
+            if not self._free:
+                return OTHER
+            self._free -= 1
+            self.labels[name] = None
+        return name

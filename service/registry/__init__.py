@@ -1,0 +1,1 @@
+"""Which versions of which models are loaded. `catalog.Models` is the way in."""

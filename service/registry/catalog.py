@@ -1,0 +1,182 @@
+"""The models that are served, by name and version."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from ...models.base.errors import BundleError
+from ...models.predictor import Predictor
+from ..base.errors import EngineDownError, ModelUnavailableError, UnknownModelError, quoted
+from ..base.settings import Settings
+from .health import Health
+from .loader import Opener, release_memory
+from .rollout import Pins, Rollout
+from .watcher import Watcher
+
+logger = logging.getLogger(__name__)
+
+_REPAIR_SECONDS = 0.25
+
+
+class Models:
+    """A request looks its predictor up once and keeps it, whatever changes here meanwhile."""
+
+    def __init__(self, settings: Settings, open: Opener) -> None:
+        """Blocks until each model is loaded."""
+        self._settings, self._open = settings, open
+        self._watcher = Watcher(settings, open)
+        self.health = Health()
+        self._pins = Pins(settings.max_pinned_versions)
+        # One load at a time bounds the memory and the processors that loading takes.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="loader")
+        # Settled now, so that adding a second model does not break the clients of the first.
+        first, *others = self._watcher.rollouts
+        self.default_name = settings.default_model or (None if others else first)
+        release_memory()
+
+    def __iter__(self) -> Iterator[Predictor]:
+        """The serving version of each model."""
+        return filter(None, [rollout.serving for rollout in self.rollouts()])
+
+    def rollouts(self) -> list[Rollout]:
+        """Every model, also those with no version that loads."""
+        return list(self._watcher.rollouts.values())
+
+    def loaded(self) -> set[tuple[str, str]]:
+        """The name and version of each serving or pinned predictor."""
+        return {(each.name, each.version) for each in self} | self._pins.keys()
+
+    def errors(self, rollout: Rollout) -> list[str]:
+        """Why what should serve does not."""
+        serving = rollout.serving
+        down = [str(EngineDownError(serving))] if serving and self.health.is_down(serving) else []
+        return [*map(self.public, rollout.errors), *down]
+
+    def can_score(self, predictor: Predictor | None) -> bool:
+        return not (predictor is None or self.health.is_down(predictor) or self.health.is_hung())
+
+    def is_beyond_repair(self) -> bool:
+        """Whether only a restart can help. One model's fault must not take the others with it."""
+        lost = [self.health.is_lost(predictor) for predictor in self]
+        return self.health.is_hung() or (bool(lost) and all(lost))
+
+    @asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        polling = asyncio.create_task(self._keep_polling())
+        repairing = asyncio.create_task(self._keep_repairing())
+        try:
+            yield
+        finally:
+            polling.cancel()
+            repairing.cancel()
+
+    async def find(self, name: str | None = None, version: str | None = None) -> Predictor:
+        """As `get`, but loads a stored version that is not in memory."""
+        rollout = self.rollout(name)
+        if version is None:
+            return self.get(name)
+        if predictor := self._in_memory(rollout, version):
+            return predictor
+        if version not in self.versions(name):
+            raise self._no_version(rollout, version)
+        loading = asyncio.wrap_future(self._thread.submit(self._pin, rollout, version))
+        try:
+            return await asyncio.wait_for(loading, self._settings.request_timeout)
+        except TimeoutError:
+            cause = "It is still loading. Retry in a moment."
+        except OSError as error:
+            cause = f"{error.strerror}. Retry in a moment."
+        except BundleError as error:
+            cause = self.public(str(error))
+        raise ModelUnavailableError(f"Version {version} of {rollout.name!r} is not loaded. {cause}")
+
+    def versions(self, name: str | None = None) -> list[str]:
+        """The versions that a request may name, the serving one first."""
+        rollout = self.rollout(name)
+        if self._settings.max_pinned_versions:
+            return rollout.versions()
+        return [serving.version] if (serving := rollout.serving) else []
+
+    def get(self, name: str | None = None, version: str | None = None) -> Predictor:
+        """No name means the default model, and no version the one that is serving."""
+        rollout = self.rollout(name)
+        if predictor := self._in_memory(rollout, version):
+            return predictor
+        if version is not None:
+            raise self._no_version(rollout, version)
+        cause = self.public(" ".join(rollout.errors)) or "It is still loading. Retry in a moment."
+        raise ModelUnavailableError(f"The model {rollout.name!r} is not loaded. {cause}")
+
+    def held(self, name: str, version: str) -> Predictor | None:
+        """Serving, pinned or still in use. For any thread."""
+        rollout = self._watcher.rollouts.get(name)
+        return rollout.loader.in_memory(version) if rollout else None
+
+    def load_copy(self, name: str, folder: Path) -> Predictor:
+        """A bundle from outside the repository, such as a job's copy. Blocks while it loads."""
+        predictor = self._thread.submit(self._open, folder).result()
+        predictor.name = name  # In a repository, the folder names the model.
+        return predictor
+
+    def rollout(self, name: str | None = None) -> Rollout:
+        rollouts = self._watcher.rollouts
+        name = self.default_name if name is None else name
+        if name is not None and name in rollouts:
+            return rollouts[name]
+        known = f"This server has {', '.join(map(repr, list(rollouts)[:20]))}."
+        if name is None:
+            raise UnknownModelError(
+                f"There is no default model. {known} Name one, as in /v1/models/NAME/predict, "
+                "or start the server with --default-model."
+            )
+        raise UnknownModelError(f"There is no model {quoted(name)}. {known}")
+
+    def public(self, message: str) -> str:
+        """For clients: with paths that start at the served folder, and as valid Unicode."""
+        root = self._settings.bundle
+        if root.name:
+            message = message.replace(str(root), root.name)
+        return message.encode(errors="backslashreplace").decode()
+
+    def _in_memory(self, rollout: Rollout, version: str | None) -> Predictor | None:
+        serving = rollout.serving
+        if version is None or (serving and serving.version == version):
+            return serving
+        return self._pins.get(rollout.name, version)
+
+    def _no_version(self, rollout: Rollout, version: str) -> UnknownModelError:
+        return UnknownModelError(
+            f"The model {rollout.name!r} has no version {quoted(version)} here. "
+            f"It has {', '.join(self.versions(rollout.name)[:20]) or 'none'}."
+        )
+
+    def _pin(self, rollout: Rollout, version: str) -> Predictor:
+        predictor = rollout.pin(version)
+        if predictor is not rollout.serving:
+            self._pins.add(predictor)
+        release_memory()
+        return predictor
+
+    async def _keep_polling(self) -> None:
+        while self._settings.poll_interval:
+            await asyncio.sleep(self._settings.poll_interval)
+            try:
+                await asyncio.wrap_future(self._thread.submit(self._poll))
+            except Exception:
+                logger.exception("Looking for new bundles failed")
+
+    async def _keep_repairing(self) -> None:
+        while True:
+            await asyncio.sleep(_REPAIR_SECONDS)
+            if self.health.due():
+                repair = self._thread.submit(self.health.repair, list(self), self._open)
+                await asyncio.wrap_future(repair)
+
+    def _poll(self) -> None:
+        self._watcher.poll()
+        stored = {(each.name, version) for each in self.rollouts() for version in each.versions()}
+        self._pins.keep_only(stored - {(each.name, each.version) for each in self})
+        release_memory()

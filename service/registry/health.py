@@ -1,0 +1,123 @@
+"""Tells a broken engine from a bad image, and reloads it. Safe to share between threads."""
+
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from ...models.base.errors import BundleError
+from ...models.bundle.load_check import expand, new_patterns
+from ...models.predictor import Predictor
+from ..base.errors import EngineDownError
+from .loader import Opener
+
+logger = logging.getLogger(__name__)
+
+# An engine call or a reload that takes this long will never end.
+HUNG_SECONDS = 300
+_LONGEST_PAUSE = 30
+
+
+@dataclass
+class _Outage:
+    since: float = field(default_factory=time.monotonic)
+    failed_reloads: int = 0
+    retry_at: float = 0
+
+
+class Health:
+    """Only the server's own test inputs can put an engine down, never a client's image."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._outages = weakref.WeakKeyDictionary[Predictor, _Outage]()
+        self._calls: dict[int, float] = {}  # when each thread that is in an engine went in
+
+    def is_down(self, predictor: Predictor) -> bool:
+        return predictor in self._outages
+
+    def is_lost(self, predictor: Predictor) -> bool:
+        """Whether it is down, and a reload has not helped."""
+        outage = self._outages.get(predictor)
+        return outage is not None and (
+            outage.failed_reloads > 0 or time.monotonic() - outage.since > HUNG_SECONDS
+        )
+
+    def is_hung(self) -> bool:
+        return any(time.monotonic() - began > HUNG_SECONDS for began in self._calls.copy().values())
+
+    @contextmanager
+    def engine_call(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        self._calls[thread] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._calls[thread]
+
+    def examine(self, predictor: Predictor) -> bool:
+        """Test an engine that has given cause for doubt. Gives whether it works."""
+        if self.is_down(predictor):
+            return False
+        if _scores_a_pattern(predictor):  # The full test is too dear to run for each bad image.
+            return True
+        try:
+            predictor.warm_up()
+        except Exception:
+            with self._lock:
+                is_news = not self.is_down(predictor)
+                self._outages.setdefault(predictor, _Outage())
+            if is_news:
+                logger.exception("Model %s: %s", predictor.name, EngineDownError(predictor))
+            return False
+        return True
+
+    def due(self) -> list[Predictor]:
+        """Those that are down, and whose next reload it is time for."""
+        with self._lock:
+            outages = list(self._outages.items())
+        return [predictor for predictor, outage in outages if outage.retry_at <= time.monotonic()]
+
+    def repair(self, serving: Iterable[Predictor], open: Opener) -> None:
+        """Blocks while it loads. For one thread only."""
+        for predictor in serving:  # They share a device, and an idle one would not notice.
+            self.examine(predictor)
+        for predictor in self.due():
+            try:
+                _reload(predictor, open)
+            except Exception as error:
+                outage = self._outages[predictor]
+                if not outage.failed_reloads:
+                    logger.error("Model %s: reloading did not help. %s", predictor.name, error)
+                pause = min(2**outage.failed_reloads, _LONGEST_PAUSE)
+                outage.retry_at = time.monotonic() + pause
+                outage.failed_reloads += 1
+            else:
+                with self._lock:
+                    del self._outages[predictor]
+                logger.info("Model %s: %s works again", predictor.name, predictor.version)
+
+
+def _scores_a_pattern(predictor: Predictor) -> bool:
+    preprocessing = predictor.preprocessing
+    channels, height, width = preprocessing.shape
+    with suppress(Exception):
+        pixels = preprocessing.normalise(expand(new_patterns(channels)[:1], height, width))
+        return bool(predictor.score(pixels).finite.all())
+    return False
+
+
+def _reload(predictor: Predictor, open: Opener) -> None:
+    """In place, so that the jobs and pins that hold the predictor get the new engine too."""
+    with suppress(Exception):  # The fault may have passed.
+        predictor.warm_up()
+        return
+    old = predictor.engine
+    # Not "auto", which would quietly move a GPU's load to the CPU.
+    fresh = open(predictor.folder, device=old.device, engine=old.name)
+    if fresh.version != predictor.version:
+        raise BundleError(f"{predictor.folder} holds another version now.")
+    predictor.engine = fresh.engine

@@ -1,0 +1,1 @@
+"""The process and its wiring: settings, the application, sockets and shutdown."""

@@ -1,0 +1,145 @@
+"""What a connection does outside a request, where the application cannot see it."""
+
+import asyncio
+import re
+from typing import Any, cast
+
+import uvicorn
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
+
+_MAX_HEAD_BYTES = 2**16
+_UPGRADE_HEADER = re.compile(rb"\r\nupgrade:[^\r]*", re.IGNORECASE)
+_HEAD_TOO_LARGE = (
+    b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain\r\nconnection: close\r\n\r\n"
+    b"The request's headers are too large."
+)
+
+
+class Connection(asyncio.Protocol):
+    """Stands between a socket and Uvicorn's protocol, to which it is the transport.
+
+    It uses asyncio's interfaces only, and mends these faults of that protocol:
+
+    - It takes headers of any size.
+    - Any byte stops its idle timer, so a client can hold a socket for ever.
+    - It loses the body of a request that offers HTTP/2, as Java's HttpClient does.
+    - It obeys `Connection: close` during the upload, so urllib sees a reset and not our refusal.
+    - It sends a reply's headers and body apart, which costs a second system call and packet.
+    """
+
+    def __init__(self, config: uvicorn.Config, **arguments: Any) -> None:
+        self._uvicorn: asyncio.Protocol | None = cast(Any, AutoHTTPProtocol)(config, **arguments)
+        self._loop, self._idle_seconds = asyncio.get_running_loop(), config.timeout_keep_alive
+        self._parser = HttpRequestParser(self)
+        self._timer: asyncio.TimerHandle | None = None
+        self._partial_head = self._reply_head = b""
+        self._in_body = self._owes_reply = self._has_progressed = False
+
+    # The protocol, called by the event loop.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._start_timer()
+        if self._uvicorn:
+            self._uvicorn.connection_made(cast(asyncio.Transport, self))
+
+    def data_received(self, data: bytes) -> None:
+        self._has_progressed = self._in_body
+        whole, self._partial_head = self._partial_head + data, b""
+        try:
+            self._parser.feed_data(data)
+        except HttpParserUpgrade as upgrade:
+            self._decline_upgrade(whole, len(whole) - len(data) + upgrade.args[0])
+            return
+        except HttpParserError:  # Uvicorn finds the same fault, and answers it.
+            self._has_progressed, self._in_body = True, False
+        if not self._owes_reply:
+            self._start_timer()
+        if self._uvicorn is None:
+            if not self._in_body:
+                self._transport.close()
+        elif self._has_progressed:
+            self._uvicorn.data_received(whole)
+        elif len(whole) <= _MAX_HEAD_BYTES:
+            self._partial_head = whole
+        else:
+            self._transport.write(_HEAD_TOO_LARGE)
+            self._transport.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        del self._parser  # Its callbacks close a cycle.
+        self._leave_uvicorn(exc)
+
+    def pause_writing(self) -> None:
+        if self._uvicorn:
+            self._uvicorn.pause_writing()
+
+    def resume_writing(self) -> None:
+        if self._uvicorn:
+            self._uvicorn.resume_writing()
+
+    # Called by the parser.
+
+    def on_headers_complete(self) -> None:
+        self._in_body = self._owes_reply = self._has_progressed = True
+        self._stop_timer()
+
+    def on_message_complete(self) -> None:
+        self._in_body = False
+
+    # The transport, called by Uvicorn.
+
+    def write(self, data: bytes) -> None:
+        if self._owes_reply and not data.startswith(b"HTTP/1.1 100"):
+            self._flush()
+            self._owes_reply, self._reply_head = False, data
+            self._loop.call_soon(self._flush)  # in case no body follows at once
+        else:
+            self._reply_head += data
+            self._flush()
+
+    def close(self) -> None:
+        self._flush()
+        if self._in_body and not self._transport.is_closing():
+            # Unread bytes would turn the close into a reset, which can overtake the reply.
+            self._transport.write_eof()
+            self._transport.resume_reading()
+            self._start_timer()
+            self._loop.call_soon(self._leave_uvicorn, None)
+        else:
+            self._transport.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("_", "on_")):  # The parser asks which callbacks there are.
+            raise AttributeError(name)
+        return getattr(self._transport, name)
+
+    def _decline_upgrade(self, data: bytes, head_length: int) -> None:
+        head, count = _UPGRADE_HEADER.subn(b"", data[:head_length])
+        self._parser = HttpRequestParser(self)
+        if count:
+            self.data_received(head + data[head_length:])
+        else:  # CONNECT
+            self._transport.close()
+
+    def _flush(self) -> None:
+        data, self._reply_head = self._reply_head, b""
+        if data and self._uvicorn and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def _leave_uvicorn(self, exc: Exception | None) -> None:
+        protocol, self._uvicorn = self._uvicorn, None
+        if protocol:
+            protocol.connection_lost(exc)
+
+    def _start_timer(self) -> None:
+        self._timer = self._timer or self._loop.call_later(
+            self._idle_seconds, self._transport.abort
+        )
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None

@@ -1,0 +1,122 @@
+import itertools
+import re
+
+import yaml
+
+from laplace_serve.models.head.accuracy import AccuracyEstimator
+from laplace_serve.service.monitoring.drift.report import judge
+from laplace_serve.service.monitoring.drift.window import Counts
+from support.prometheus import SHIPPED, promtool, shipped
+
+
+def test_promtool_accepts_the_configuration_and_passes_the_rules_tests():
+    promtool("check", "config", SHIPPED / "prometheus.yml")
+    promtool("test", "rules", SHIPPED / "rules_test.yml")
+
+
+def test_every_alert_has_a_runbook_entry_and_a_test():
+    rules = [rule for group in shipped("rules.yml")["groups"] for rule in group["rules"]]
+    links = {rule["alert"]: rule["annotations"]["runbook"] for rule in rules if "alert" in rule}
+    runbook = (SHIPPED.parents[1] / "docs" / "runbook.md").read_text()
+    entries = re.findall(r"^## (\w+)$", runbook, re.MULTILINE)
+    assert links == {name: f"docs/runbook.md#{name.lower()}" for name in entries}
+    assert set(re.findall(r"LaplaceServe\w+", str(shipped("rules_test.yml")))) == set(links)
+
+
+def traffic_at_the_limit():
+    """Sources with the last count that is not drift, and with the first that is."""
+    grid = itertools.product([1, 4, 9, 60, 1000, 250_000], [0.003, 0.0606, 0.7], [1, 7.5], [0, 1])
+    for (images, bound, burst, extra), names in itertools.product(grid, [[""], ["", "a", "b"]]):
+        overall, sources = judge({name: Counts(images, 0) for name in names}, bound, burst)
+        limit = sources.get("a", overall).ood_rate_limit
+        flags = min(int(limit * images) + extra, images)
+        yield {name: Counts(images, 0 if name == "b" else flags) for name in names}, bound, burst
+
+
+def test_the_rules_and_the_json_give_the_same_limits_and_verdicts(tmp_path):
+    series, limits, drifting = {}, 0, []
+    for number, (by_source, bound, burst) in enumerate(traffic_at_the_limit()):
+        version = f'model="m",version="{number}"'
+        for replica in (0, 1):
+            own = f'{version},instance="{replica}"'
+            series[f"laplace_serve_false_flag_rate_bound{{{own}}}"] = f"{bound}+0x4"
+            series[f"laplace_serve_drift_burst_images{{{own}}}"] = f"{burst}+0x4"
+            # A source with no traffic takes no share of the budget.
+            for source, counts in (by_source | {"idle": Counts()}).items():
+                labels = f'{own},traffic="live"' + f',source="{source}"' * bool(source)
+                for name, count in (("predictions", counts.images), ("ood_flags", counts.flags)):
+                    half = (count + replica) // 2
+                    series[f"laplace_serve_{name}_total{{{labels}}}"] = f"7 7 {7 + half}+0x2"
+        overall, sources = judge(by_source, bound, burst)
+        judged = {f'scope="source",source="{name}"': each for name, each in sources.items()}
+        for scope, verdict in (judged | {'scope="model"': overall}).items():
+            series[f"json_limit{{{version},{scope}}}"] = f"{verdict.ood_rate_limit!r}+0x4"
+            limits += 1
+            if verdict.verdict == "drift":
+                drifting.append({"labels": f"{{{version},{scope}}}", "value": 1})
+    assert 30 < len(drifting) < limits - 30
+
+    expected = {
+        "count(abs(scope:laplace_serve_ood_flags:limit_ratio5m - json_limit) < 1e-12)": [
+            {"value": limits}
+        ],
+        'count by (model, version, scope, source) (ALERTS{alertstate="firing"})': drifting,
+    }
+    check_with_promtool(tmp_path, series, expected)
+
+
+def test_the_rules_and_the_json_give_the_same_estimates(tmp_path):
+    estimator = AccuracyEstimator(
+        accuracy=0.92, squared_confidence=0.8, slope=1.3, base_spread=2e-4, spread_slope=0.02
+    )
+    series, estimates = {}, []
+    grid = itertools.product([14, 29, 30, 230, 250_000], [0.02, 0.5, 0.8, 0.99], [1, 7.5])
+    for number, (images, mean, burst) in enumerate(grid):
+        version = f'model="m",version="{number}"'
+        by_source = {"": Counts(images, 0, 0.75 * images), "a": Counts(images, 0, mean * images)}
+        gauges = {f"accuracy_estimator_{name}": value for name, value in estimator}
+        for replica in (0, 1):
+            own = f'{version},instance="{replica}"'
+            for name, value in (gauges | {"drift_burst_images": burst}).items():
+                series[f"laplace_serve_{name}{{{own}}}"] = f"{value}+0x4"
+            for source, counts in (by_source | {"idle": Counts()}).items():
+                labels = own + f',source="{source}"' * bool(source)
+                for name, rise in {
+                    f'predictions_total{{{labels},traffic="live"}}': (counts.images + replica) // 2,
+                    f"squared_confidence_total{{{labels}}}": counts.squared_confidence / 2,
+                }.items():
+                    series[f"laplace_serve_{name}"] = f"7 7 {7 + rise}+0x2"
+        overall, sources = judge(by_source, 0.06, burst, estimator)
+        if burst == 1:
+            assert sources["a"].estimated_accuracy == estimator.estimate(images, mean * images)
+        for scope, each in (
+            ('scope="model"', overall),
+            ('scope="source",source="a"', sources["a"]),
+        ):
+            if estimate := each.estimated_accuracy:
+                estimates.append(estimate)
+                for name, value in estimate.items():
+                    series[f"json_{name}{{{version},{scope}}}"] = f"{value!r}+0x4"
+    assert {0, 1} < {each["value"] for each in estimates}
+    assert 30 < len(estimates) < 60
+
+    expected = {}
+    for name in ("value", "low", "high"):
+        rule = f"scope:laplace_serve_estimated_accuracy:{name}5m"
+        for expression in (rule, f"abs({rule} - json_{name}) < 1e-9"):
+            expected[f"count({expression})"] = [{"value": len(estimates)}]
+    check_with_promtool(tmp_path, series, expected)
+
+
+def check_with_promtool(folder, series, expected):
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": values} for name, values in series.items()],
+        "promql_expr_test": [
+            {"expr": expression, "eval_time": "3m", "exp_samples": samples}
+            for expression, samples in expected.items()
+        ],
+    }
+    file = folder / "test.yml"
+    file.write_text(yaml.safe_dump({"rule_files": [str(SHIPPED / "rules.yml")], "tests": [test]}))
+    promtool("test", "rules", file)

@@ -1,0 +1,99 @@
+"""The scheduler with no transport, for what HTTP cannot ask of it."""
+
+import asyncio
+import copy
+
+import numpy as np
+
+from laplace_serve.models.base.errors import ImageError
+from laplace_serve.service.base.errors import ServiceError
+from laplace_serve.service.inference.capacity import Capacity
+from laplace_serve.service.inference.items import Item
+from laplace_serve.service.inference.scheduler import Scheduler
+
+
+def run(live, background=(), earlier_observers=()):
+    """Queue (predictor, image) pairs before the one worker starts.
+
+    Gives the outcomes, and the kinds of image in each engine call in order.
+    """
+    calls = []
+
+    def observe(predictor, scored):
+        calls.append(["background" if image.background else "live" for image in scored])
+
+    async def main():
+        observers = [*earlier_observers, observe]
+        scheduler = Scheduler(Capacity(1, 1, 4), max_pixels=10**6, observers=observers)
+        later = [Item(*pair, f"background {index}") for index, pair in enumerate(background)]
+        sooner = [Item(*pair, f"live {index}") for index, pair in enumerate(live)]
+        scheduler.submit(later, background=True)
+        scheduler.submit(sooner)
+        scheduler.start()
+        try:
+            async with asyncio.timeout(60):
+                return [await item.outcome for item in sooner + later]
+        finally:
+            await scheduler.stop()
+
+    return asyncio.run(main()), calls
+
+
+def test_background_work_yields_to_live_work_that_came_later(predictor, images):
+    _, calls = run([(predictor, images[0])] * 6, background=[(predictor, images[1])] * 6)
+    order = [kind for call in calls for kind in call]
+    assert order == ["live"] * 6 + ["background"] * 6
+    assert max(map(len, calls)) <= 4
+
+
+def test_pixels_score_as_their_image_and_bad_ones_are_refused(predictor, images, assert_answers):
+    pixels = predictor.preprocessing.prepare(images[0])
+    bad = [pixels * np.float32("nan"), pixels + np.float32("inf"), pixels[1:], pixels.astype(float)]
+    (*refused, good), _ = run([(predictor, each) for each in [*bad, pixels]])
+    assert_answers(good, images[0])
+    assert all(isinstance(outcome, ImageError) for outcome in refused)
+    assert "NaN" in str(refused[0])
+
+
+def test_pixels_that_overflow_the_network_fail_alone(predictor, images, assert_answers):
+    huge = np.full(predictor.preprocessing.shape, 3e38, np.float32)
+    (refused, good), _ = run([(predictor, huge), (predictor, images[0])])
+    assert "overflowed" in str(refused)
+    assert_answers(good, images[0])
+
+
+def test_a_lone_image_does_not_wait_for_company(predictor, images, assert_answers, monkeypatch):
+    monkeypatch.setattr("laplace_serve.service.inference.scheduler._FILL_SECONDS", 3600)
+    [outcome], _ = run([(predictor, images[0])])
+    assert_answers(outcome, images[0])
+
+
+def test_each_item_is_scored_by_its_own_predictor(predictor, images):
+    other = copy.copy(predictor)
+    other.version = "0123abcd"
+    outcomes, _ = run([(each, images[0]) for each in [predictor, other] * 4])
+    assert [outcome["version"] for outcome in outcomes] == [predictor.version, "0123abcd"] * 4
+
+
+def test_an_image_that_breaks_the_engine_fails_alone(predictor, images, assert_answers):
+    poison = np.full(predictor.preprocessing.shape, 77, np.float32)
+
+    def score(pixels):
+        if (pixels == 77).any():
+            raise RuntimeError("a detail for the log")
+        return predictor.score(pixels)
+
+    fragile = copy.copy(predictor)
+    fragile.score = score
+    (before, broken, after), _ = run([(fragile, each) for each in (images[0], poison, images[1])])
+    assert_answers(before, images[0])
+    assert_answers(after, images[1])
+    assert isinstance(broken, ServiceError)
+    assert "detail" not in str(broken)
+
+
+def test_an_observer_that_fails_costs_no_answer_and_no_other_observer(predictor, images, caplog):
+    (outcome,), calls = run([(predictor, images[0])], earlier_observers=[lambda *_: 1 / 0])
+    assert outcome["input"] == "live 0"
+    assert calls == [["live"]]
+    assert "ZeroDivisionError" in caplog.text

@@ -1,0 +1,71 @@
+"""Requests as bytes on a socket, for what the usual clients never send."""
+
+import http.client
+import json
+import time
+from contextlib import suppress
+
+import pytest
+
+from support.server import running_server
+
+
+def post(image, headers=b""):
+    return b"POST /v1/predict HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n%b" % (
+        headers,
+        len(image),
+        image,
+    )
+
+
+def read_reply(connection):
+    with http.client.HTTPResponse(connection) as response:
+        response.begin()
+        return json.load(response)
+
+
+@pytest.mark.parametrize("cut", [20, 60, None])
+def test_an_offer_of_http_2_is_declined_and_the_body_kept(server, images, assert_answers, cut):
+    request = post(images[0], b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n")
+    with server.connect() as connection:
+        for _ in range(2):
+            connection.sendall(request[:cut])
+            time.sleep(0.02)
+            connection.sendall(request[cut or len(request) :])
+            assert_answers(read_reply(connection), images[0])
+
+
+def test_pipelined_requests_are_answered_in_order(server, images):
+    requests = [post(images[0]), post(b"no image"), post(images[1], b"Connection: close\r\n")]
+    with server.connect() as connection, connection.makefile("rb") as replies:
+        connection.sendall(b"".join(requests))
+        statuses = [each[:3] for each in replies.read().split(b"HTTP/1.1 ")[1:]]
+    assert statuses == [b"200", b"422", b"200"]
+
+
+def test_a_client_that_expects_100_is_told_to_go_on(server, images, assert_answers):
+    request = post(images[0], b"Expect: 100-continue\r\n")
+    with server.connect() as connection:
+        connection.sendall(request.removesuffix(images[0]))
+        assert connection.recv(99).startswith(b"HTTP/1.1 100")
+        connection.sendall(images[0])
+        assert_answers(read_reply(connection), images[0])
+
+
+def test_what_is_not_http_is_refused(server):
+    with server.connect() as connection, connection.makefile("rb") as reply:
+        connection.sendall(b"\x16\x03\x01 a TLS greeting")
+        assert reply.read().startswith(b"HTTP/1.1 400")
+
+
+def test_a_trickle_after_a_reply_does_not_hold_a_connection(tiny_bundle):
+    refused = b"POST /absent HTTP/1.1\r\nContent-Length: 9999\r\n\r\n"
+    with running_server(tiny_bundle, "--idle-timeout", 1) as server:
+        for request in (refused, b"GET /healthz HTTP/1.1\r\n\r\n"):
+            with server.connect() as connection, suppress(ConnectionError):
+                connection.sendall(request)
+                read_reply(connection)
+                for _ in range(500):
+                    connection.sendall(b"\r\n")
+                    time.sleep(0.02)
+                pytest.fail("The connection is still open.")
