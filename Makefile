@@ -7,7 +7,18 @@ NEWEST_TESTS := tests/calibration_jobs/data tests/calibration_jobs/fit/test_job.
 	tests/models/io tests/models/bundle/test_bundle.py tests/models/test_predictor.py \
 	$(patsubst %,tests/service/%.py,jobs/test_jobs base/test_keys api/test_predict) tests/release/test_served.py
 
-.PHONY: demo test test-newest lint format install
+# Some of every layer, in about a minute on two cores.
+FAST_TESTS := tests/test_docs.py tests/test_layout.py tests/cli/test_activate.py \
+	$(addprefix tests/models/,bundle io test_predictor.py head/test_posteriors.py \
+		head/test_conformal.py images/test_decoding.py engines/test_pipeline.py) \
+	$(addprefix tests/calibration_jobs/,data/test_folders.py data/test_labels.py \
+		sources/test_onnx_source.py cluster/test_parts.py fit/test_job.py fit/test_head.py \
+		evaluation/test_job.py training/test_arguments.py) \
+	$(addprefix tests/service/,base/test_keys.py registry/test_watcher.py \
+		inference/test_scheduler.py monitoring/test_drift_route.py jobs/test_jobs.py \
+		http/test_limits.py api/test_predict.py api/test_oip.py server/test_app.py)
+
+.PHONY: demo test test-fast test-newest lint format install
 
 demo: $(VENV)/.demo
 	$(BIN)/laplace-serve demo $(DEMO_OPTIONS)
@@ -15,13 +26,16 @@ demo: $(VENV)/.demo
 test: install
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_OPTIONS)
 
+test-fast: $(VENV)/.dev
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(FAST_TESTS) $(PYTEST_OPTIONS)
+
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/pytest -n auto --maxprocesses 4 --dist loadfile $(NEWEST_TESTS) $(PYTEST_OPTIONS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/python tests/lint_imports.py
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/pyright --pythonpath $(BIN)/python
 
 format: $(VENV)/.dev

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, FastAPI
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, Field
+from pydantic.json_schema import SkipJsonSchema
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -19,8 +20,8 @@ RESULT_LINE = {"anyOf": [{"$ref": f"#/components/schemas/{n}"} for n in ("Predic
 
 TopK = Annotated[int, Field(ge=0, description="How many classes `top` lists.")]
 FalseFlagRate = Annotated[
-    float | None,
-    Field(gt=0, lt=1, description="The share of usual images to flag, in place of the bundle's."),
+    Annotated[float, Field(gt=0, lt=1)] | SkipJsonSchema[None],
+    Field(description="The share of usual images to flag, in place of the bundle's."),
 ]
 Source = Annotated[
     str, Field(max_length=MAX_SOURCE_LENGTH, description="The camera or client, for the metrics.")
@@ -28,7 +29,7 @@ Source = Annotated[
 Input = Annotated[
     str | None, Field(description="Your name for the upload, which the reply repeats.")
 ]
-_Name = Annotated[str | None, Field(min_length=1)]
+_Name = Annotated[str, Field(min_length=1)] | SkipJsonSchema[None]
 
 _ERRORS = {
     400: "The JSON, the multipart form, the binary tensor or the compression is broken.",
@@ -117,6 +118,21 @@ def error_replies(
     """`own` adds statuses, or explains them in the route's own words."""
     texts = {status: _ERRORS[status] for status in statuses} | dict(own)
     return {status: {"model": model, "description": texts[status]} for status in sorted(texts)}
+
+
+def put_forms_first(app: FastAPI) -> None:
+    """/docs opens on a route's first media type, and only a form lets its reader pick a file."""
+    describe = app.openapi
+
+    def describe_in_order() -> dict[str, Any]:
+        description = describe()
+        for path in description["paths"].values():
+            content = path.get("post", {}).get("requestBody", {}).get("content", {})
+            if "multipart/form-data" in content and "application/json" in content:
+                content["application/json"] = content.pop("application/json")
+        return description
+
+    app.openapi = describe_in_order
 
 
 def describe_keys(app: FastAPI, open_paths: Collection[str]) -> None:

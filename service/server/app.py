@@ -11,7 +11,7 @@ from ..api.jobs import routes as jobs
 from ..api.oip import routes as oip
 from ..http.access import RequireKey, open_paths
 from ..http.drain import DrainMiddleware
-from ..http.openapi import describe_keys
+from ..http.openapi import describe_keys, put_forms_first
 from ..http.request_counts import CountRequests
 from ..http.request_log import RequestLog
 from ..http.responses import handle_errors
@@ -61,6 +61,7 @@ def build_app(backend: Backend) -> FastAPI:
     ):
         app.router.routes += router.routes
     handle_errors(app)
+    put_forms_first(app)
 
     # Pure ASGI middleware only: BaseHTTPMiddleware hides that a client has left.
     app.add_middleware(DrainMiddleware, drain=backend.drain)

@@ -169,10 +169,10 @@ def test_jobs_that_no_key_can_reach_step_aside_until_they_expire(start, tmp_path
 
     store = Store(tmp_path / "state/jobs")
     with closing(store.table):
-        store.set_aside_strangers([None])
+        store.set_aside_orphans([None])
         store.expire(0)
         assert store.next_to_run()
-        store.set_aside_strangers(["another"])
+        store.set_aside_orphans(["another"])
         store.expire(0)
         assert not store.table.select("1")
 
