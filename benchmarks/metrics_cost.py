@@ -70,7 +70,7 @@ async def main(bundle: Path) -> None:
     print(f"An image, scored alone: {image_cost(backend, 1):.1f} µs")
     print(f"An image, in a batch of 16: {image_cost(backend, 16):.1f} µs")
     print(f"A request: {request_cost(backend):.1f} µs")
-    scrape = microseconds(lambda: generate_latest(backend.monitor.registry), 5)
+    scrape = microseconds(lambda: generate_latest(backend.monitor.prometheus), 5)
     print(f"A scrape: {scrape / 1000:.1f} ms")
 
 

@@ -11,7 +11,7 @@ from ...models.bundle.manifest import FitSettings
 from ...models.head.decision import NEVER
 from ...models.head.ood.conformal import is_flagged
 from ..base.metrics import chance_margin
-from .calibration import HeldOut
+from .calibration import ValidationResults
 
 _FEW_ERRORS = 10
 _LISTED_CLASSES = 5
@@ -20,7 +20,7 @@ _NOISE_DRAWS = 20
 
 
 def validation_warnings(
-    held_out: HeldOut, settings: FitSettings, classes: Sequence[str]
+    held_out: ValidationResults, settings: FitSettings, classes: Sequence[str]
 ) -> Iterator[str]:
     yield from _unproven_promise(held_out, settings.max_error)
     count, accuracy = len(held_out.labels), float(held_out.after.correct.mean())
@@ -58,7 +58,7 @@ def dependence_warnings(groups: Sequence[str] | None, pixels: Floats | None) -> 
         )
 
 
-def _unproven_promise(held_out: HeldOut, max_error: float | None) -> Iterator[str]:
+def _unproven_promise(held_out: ValidationResults, max_error: float | None) -> Iterator[str]:
     ranking = held_out.ranking
     if max_error is None or ranking.threshold(max_error) != NEVER:
         return
@@ -74,7 +74,7 @@ def _unproven_promise(held_out: HeldOut, max_error: float | None) -> Iterator[st
 
 
 def _overflagged_classes(
-    held_out: HeldOut, settings: FitSettings, classes: Sequence[str]
+    held_out: ValidationResults, settings: FitSettings, classes: Sequence[str]
 ) -> Iterator[str]:
     rate = settings.false_flag_rate
     counts = np.bincount(held_out.labels, minlength=len(classes))
@@ -93,7 +93,7 @@ def _overflagged_classes(
         )
 
 
-def _calibration_hints(held_out: HeldOut, settings: FitSettings) -> Iterator[str]:
+def _calibration_hints(held_out: ValidationResults, settings: FitSettings) -> Iterator[str]:
     sample = held_out.sample
     _, scaled_nll = sample.best_temperature()
     count, logits = sample.logits.shape
@@ -126,7 +126,7 @@ def _calibration_hints(held_out: HeldOut, settings: FitSettings) -> Iterator[str
         )
 
 
-def _worse_calibration(held_out: HeldOut, settings: FitSettings) -> Iterator[str]:
+def _worse_calibration(held_out: ValidationResults, settings: FitSettings) -> Iterator[str]:
     before, after, rng = held_out.before, held_out.after, np.random.default_rng(0)
     # The ECE that confidences which are exactly right would show on so few images.
     draws = (rng.random(len(after.correct)) < after.confidence for _ in range(_NOISE_DRAWS))

@@ -40,7 +40,7 @@ _LEAST_TUNING_ROWS = 2_000
 _ALLOWANCES: dict[Signal, float] = {"mahalanobis": 1, "stages": 1, "peak": 1, "pixels": 2}
 
 
-class HeldOut(NamedTuple):
+class ValidationResults(NamedTuple):
     """How the validation images fared."""
 
     labels: Ints
@@ -54,7 +54,7 @@ class HeldOut(NamedTuple):
 class FittedHead(NamedTuple):
     head: Head
     fitted: Fitted
-    held_out: HeldOut
+    held_out: ValidationResults
     estimator: AccuracyEstimator | None
 
 
@@ -128,7 +128,7 @@ def calibrate(
         baseline_temperature=sample.best_temperature()[0],
         accept_threshold=head.acceptance and head.acceptance.threshold,
     )
-    held_out = HeldOut(labels, before, after, p_values, sample, ranking)
+    held_out = ValidationResults(labels, before, after, p_values, sample, ranking)
     return FittedHead(head, fitted, held_out, estimator)
 
 

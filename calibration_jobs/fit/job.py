@@ -2,9 +2,11 @@
 
 1. Check the options (`settings`), and list the images.
 2. Load the network, and name its outputs (`classes`).
-3. Run it on the images (`features`), as a fit set and a validation set (`split`).
+3. Run it on the images (`features`), as a fit set and a validation set (`split`), and
+   hold its answers to what the user expects (`checks`).
 4. Take sums over the fit set (`statistics`).
-5. Tune and set thresholds on the validation set (`calibration`), and warn (`advice`, `leakage`).
+5. Run it on spoiled copies of the validation set (`spoiled_copies`, `spoiling`). Tune and set
+   thresholds (`calibration`; `shift` and `moderation` for the copies). Warn (`advice`, `leakage`).
 6. Write the bundle.
 """
 

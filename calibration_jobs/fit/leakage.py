@@ -11,7 +11,7 @@ from ...models.base.arrays import Activations, Floats, Ints
 from ...models.base.backbone import LastLayer
 from ...models.head.head import Head, decide
 from ..base.rows import Rows, sample_mask
-from .calibration import HeldOut
+from .calibration import ValidationResults
 
 _COPY_SAMPLE = 256
 _TRAINING_HARM = (
@@ -21,7 +21,7 @@ _TRAINING_HARM = (
 
 
 def training_image_warnings(
-    head: Head, fit: Rows, fit_labels: Ints, validation: Rows, held_out: HeldOut
+    head: Head, fit: Rows, fit_labels: Ints, validation: Rows, held_out: ValidationResults
 ) -> Iterator[str]:
     copies = _share_of_copies(fit, validation)
     if copies > 0.02:
@@ -37,7 +37,9 @@ def training_image_warnings(
         )
 
 
-def _as_easy_as_training(head: Head, fit: Rows, fit_labels: Ints, held_out: HeldOut) -> bool:
+def _as_easy_as_training(
+    head: Head, fit: Rows, fit_labels: Ints, held_out: ValidationResults
+) -> bool:
     count, errors = len(held_out.labels), int((~held_out.after.correct).sum())
     known = fit_labels >= 0
     # Few errors prove little where one class is most of the set: at 98:2, guessing makes 2%.

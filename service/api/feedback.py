@@ -27,7 +27,7 @@ _Several = Annotated[list[Feedback], Field(max_length=messages.MAX_ENTRIES)]
 _BODY = Body(examples=[{"id": "the id of a result", "label": "cat"}])
 
 
-def _takes_feedback(body: Annotated[Feedback | _Several, _BODY]) -> None: ...
+def _documents_feedback(body: Annotated[Feedback | _Several, _BODY]) -> None: ...
 
 
 def routes(settings: Settings, admission: Admission, recorder: FeedbackRecorder) -> APIRouter:
@@ -56,7 +56,7 @@ def routes(settings: Settings, admission: Admission, recorder: FeedbackRecorder)
         router,
         "/v1/feedback",
         give_feedback,
-        [_takes_feedback],
+        [_documents_feedback],
         {},
         operation_id="give_feedback",
         summary="Give the true label for earlier predictions",

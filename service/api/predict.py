@@ -29,7 +29,7 @@ from ..inference.items import Item, Outcome
 from ..inference.options import Options, read_options
 from ..inference.scorer import Image, Scorer
 from ..registry.catalog import Models
-from .predict_messages import BatchReply, takes_batch, takes_image
+from .predict_messages import BatchReply, documents_batch, documents_image
 
 # Up to here, parsing a body on the event loop is quicker than handing it to a thread.
 _INLINE_BODY_BYTES = 2**19
@@ -44,12 +44,15 @@ def routes(settings: Settings, models: Models, scorer: Scorer) -> APIRouter:
         "content": {NDJSON: {"schema": openapi.RESULT_LINE}},
     }
     for prefix, named in (("/v1", False), ("/v1/models/{name}", True)):
-        query = [openapi.takes_name if named else openapi.takes_model, openapi.takes_options]
+        query = [
+            openapi.documents_name if named else openapi.documents_model,
+            openapi.documents_options,
+        ]
         add_upload_route(
             router,
             f"{prefix}/predict",
             endpoints.predict,
-            [*query, openapi.takes_input, takes_image],
+            [*query, openapi.documents_input, documents_image],
             form_of("file", FILE) | {"application/octet-stream": FILE},
             operation_id="predict" + "_with_model" * named,
             summary="Score one image" + " with a named model" * named,
@@ -60,7 +63,7 @@ def routes(settings: Settings, models: Models, scorer: Scorer) -> APIRouter:
             router,
             f"{prefix}/predict/batch",
             endpoints.predict_batch,
-            [*query, takes_batch],
+            [*query, documents_batch],
             form_of("files", {"type": "array", "items": FILE, "minItems": 1}),
             operation_id="predict_batch" + "_with_model" * named,
             summary="Score several images" + " with a named model" * named,

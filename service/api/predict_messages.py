@@ -1,6 +1,6 @@
 """The JSON of the predict routes, for OpenAPI. `http/uploads.py` reads it, with kinder errors."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
@@ -28,14 +28,16 @@ class ImageRequest(_Options, NamedImage):
 
 
 class BatchRequest(_Options):
-    images: list[_Base64 | NamedImage] = Field(min_length=1)
+    images: list[_Base64 | NamedImage | Any] = Field(
+        min_length=1, description="An entry of any other form gets an error in place of its result."
+    )
 
 
 class BatchReply(BaseModel):
     results: list[Prediction | Failure] = Field(description="In the order of the request.")
 
 
-def takes_image(body: ImageRequest) -> None: ...
+def documents_image(body: ImageRequest) -> None: ...
 
 
-def takes_batch(body: BatchRequest) -> None: ...
+def documents_batch(body: BatchRequest) -> None: ...

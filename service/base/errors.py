@@ -79,6 +79,9 @@ class ClientLeftError(ServiceError):
     code = "client_left"
     status = 499  # As in nginx. Only logs and metrics ever see it.
 
+    def __init__(self) -> None:
+        super().__init__("The client left before its answer.")
+
 
 class ShuttingDownError(ServiceError):
     code = "shutting_down"

@@ -83,9 +83,7 @@ async def until_client_leaves(request: Request) -> None:
 
 
 def _disconnect_error(message: Message) -> ServiceError:
-    if CUT_OFF in message:
-        return ShuttingDownError()
-    return ClientLeftError("The client left before its answer.")
+    return ShuttingDownError() if CUT_OFF in message else ClientLeftError()
 
 
 class _Inflater:

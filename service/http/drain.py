@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -54,8 +55,10 @@ class DrainMiddleware:
                     message["headers"] = [*message["headers"], (b"connection", b"close")]
             await send(message)
 
+        # Uploads only: a download may use the seconds that are left for the last replies.
+        upload = partial(self.drain.receive, receive) if scope["method"] == "POST" else receive
         try:
-            return await self.app(scope, lambda: self.drain.receive(receive), send_reply)
+            return await self.app(scope, upload, send_reply)
         except asyncio.CancelledError:  # Uvicorn's last resort, which it would answer with 500.
             if not self.drain.has_begun:
                 raise

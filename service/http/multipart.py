@@ -3,12 +3,11 @@
 Starlette's own reader spools large files to disk through a thread, with no limit on their size.
 """
 
+import logging
 import re
 from collections.abc import Callable
-from email.message import Message
-from email.utils import collapse_rfc2231_value
-from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
+from urllib.parse import unquote
 
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
@@ -16,7 +15,12 @@ from python_multipart.exceptions import FormParserError
 from ..base.errors import MalformedBodyError
 
 _FIRST_BOUNDARY = re.compile(rb"\s{0,8}--([ -~]{1,200})\r\n")
-_ESCAPE = re.compile("%(22|0A|0D)")  # as browsers and curl write a quote or a line break
+_PARAMETER = re.compile(r';\s*([\w*-]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^;]*))')
+# Older clients escape with a backslash, and browsers and curl with a percent sign.
+_ESCAPE = re.compile(r'\\([\\"])|%(22|0A|0D)')
+
+# A broken form is told to its client, who must not be able to fill the log.
+logging.getLogger("python_multipart").setLevel(logging.ERROR)
 
 
 class Part(NamedTuple):
@@ -57,9 +61,12 @@ class FormReader:
         except FormParserError:
             raise _broken() from None
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
         del self._parser  # Its callbacks close a cycle that would keep the upload in memory.
-        if not self._is_whole:
+        if error is None and not self._is_whole:
             raise _broken()
 
     def _add_to_headers(self, data: bytes, start: int, end: int) -> None:
@@ -71,7 +78,7 @@ class FormReader:
         parameters = _parameters(next(found, ""))
         self._headers.clear()
         self._pieces = []
-        self._on_part(Part(parameters.get("name", ""), parameters.get("filename"), self._pieces))
+        self._on_part(Part(parameters.get("name", ""), _filename(parameters), self._pieces))
 
     def _end(self) -> None:
         self._is_whole = True
@@ -88,17 +95,25 @@ def _boundary(content_type: str, start: bytes) -> bytes:
     )
 
 
-@lru_cache(maxsize=64)
 def _parameters(header: str) -> dict[str, str]:
-    """python-multipart's reader cuts the folders off a Windows path, and knows no `filename*`."""
-    message = Message()
-    message["content-type"] = header
+    """By hand: python-multipart cuts the folders off a Windows path and knows no `filename*`, and
+    the standard library's `email` takes quadratic time (180 ms for a header of 16 kB).
+    """
     return {
-        name: _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), value)
-        if isinstance(value, str)
-        else collapse_rfc2231_value(value)
-        for name, value in message.get_params() or ()
+        name.lower(): _ESCAPE.sub(_unescape, in_quotes) or bare.strip()
+        for name, in_quotes, bare in _PARAMETER.findall(header)
     }
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    return escape[1] or chr(int(escape[2], 16))
+
+
+def _filename(parameters: dict[str, str]) -> str | None:
+    extended = parameters.get("filename*", "")
+    if extended.lower().startswith("utf-8'"):
+        return unquote(extended.split("'", 2)[-1])
+    return parameters.get("filename")
 
 
 def _broken() -> MalformedBodyError:

@@ -13,6 +13,7 @@ from starlette.responses import Response
 from ...models.predictor import TOP_K
 from ...models.results import Problem
 from ..base.source_names import MAX_SOURCE_LENGTH
+from .responses import has_plain_errors
 
 NDJSON = "application/x-ndjson"
 FILE = {"type": "string", "format": "binary"}
@@ -90,7 +91,7 @@ def add_upload_route(
     )
 
 
-def takes_options(
+def documents_options(
     top_k: TopK = TOP_K,
     false_flag_rate: FalseFlagRate = None,
     source: Source = "",
@@ -98,13 +99,15 @@ def takes_options(
 ) -> None: ...
 
 
-def takes_model(model: Annotated[_Name, Field(description="Else the default.")] = None) -> None: ...
+def documents_model(
+    model: Annotated[_Name, Field(description="Else the default.")] = None,
+) -> None: ...
 
 
-def takes_name(name: str) -> None: ...
+def documents_name(name: str) -> None: ...
 
 
-def takes_input(input: Input = None) -> None: ...
+def documents_input(input: Input = None) -> None: ...
 
 
 def form_of(field: str, schema: dict[str, Any]) -> dict[str, Any]:
@@ -143,7 +146,7 @@ def describe_keys(app: FastAPI, open_paths: Collection[str]) -> None:
         description = describe()
         description["components"]["securitySchemes"] = _KEY_SCHEMES
         for path in description["paths"].keys() - open_paths:
-            reply = PlainError if f"{path}/".startswith("/v2/") else ErrorReply
+            reply = PlainError if has_plain_errors(path) else ErrorReply
             schema = {"$ref": f"#/components/schemas/{reply.__name__}"}
             for operation in description["paths"][path].values():
                 operation["security"] = [{scheme: []} for scheme in _KEY_SCHEMES]

@@ -31,6 +31,11 @@ def route_path(scope: Scope) -> str:
     return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
+def has_plain_errors(path: str) -> bool:
+    """Clients of the Open Inference Protocol read an error only as plain text."""
+    return f"{path}/".startswith("/v2/")
+
+
 def json_response(
     content: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
@@ -83,8 +88,7 @@ def _allowed_methods(request: Request) -> str:
 def _error(
     scope: Scope, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
 ) -> Response:
-    # Clients of the Open Inference Protocol read an error only as plain text.
-    is_plain = f"{route_path(scope)}/".startswith("/v2/")
+    is_plain = has_plain_errors(route_path(scope))
     problem = message if is_plain else {"code": code, "message": message}
     response = _ErrorResponse(orjson.dumps({"error": problem}), status, headers, "application/json")
     response.code = code

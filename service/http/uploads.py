@@ -77,9 +77,8 @@ def _from_multipart(body: bytes, content_type: str, batch: bool, max_images: int
         if len(files) > max_images or len(fields) > _SPARE_FIELDS:
             raise _too_many(max_images)
 
-    form = FormReader(content_type, body, add)
-    form.feed(body)
-    form.close()
+    with FormReader(content_type, body, add) as form:
+        form.feed(body)
     uploads = [(part.filename or None, b"".join(part.pieces)) for part in files]
     options = {
         part.name: b"".join(part.pieces)[:_OPTION_BYTES].decode(errors="replace") for part in fields

@@ -64,7 +64,7 @@ class Scorer:
         background: bool = False,
         disconnect: Disconnect = asyncio.Future,
     ) -> list[Outcome]:
-        """A result or an error for each image, in order. See `submit`."""
+        """A result or an error for each image, in order. Empties `images`: see `submit`."""
         with self.submit(
             images, predictor, options, background=background, disconnect=disconnect
         ) as items:
@@ -102,7 +102,7 @@ class Scorer:
             self.scheduler.submit(items, background=background)
             yield items
         finally:
-            _abandon(items, ClientLeftError("The request ended before its answer."))
+            _abandon(items, ClientLeftError())
             if watch is not None:
                 watch.cancel()
                 self._count_errors(predictor, items)
@@ -116,7 +116,9 @@ class Scorer:
         try:
             async with asyncio.timeout_at(deadline):
                 await disconnect()
-            error = ClientLeftError("The client left before its answer.")
+            error = ClientLeftError()
+        except asyncio.CancelledError:  # Its traceback would keep the predictor in a cycle.
+            return
         except TimeoutError:
             error = DeadlineError(
                 f"The image was not scored within {self._settings.request_timeout:g} s. "

@@ -121,7 +121,10 @@ class Jobs:
     @asynccontextmanager
     async def _draft(self, store: Store, predictor: Predictor) -> AsyncIterator[str]:
         counts, limit = self.counts(), self._settings.max_jobs
-        if counts["queued"] + counts["running"] - len(store.stranded) + self._arriving >= limit:
+        if (
+            counts["queued"] + counts["running"] - len(store.unfinished_orphans) + self._arriving
+            >= limit
+        ):
             raise TooManyJobsError(
                 f"The server has its limit of {limit} unfinished jobs. "
                 "Retry when one has ended, or raise --max-jobs."
@@ -182,7 +185,7 @@ class Jobs:
                     "will not run. To get them before they expire, restart with the API keys, or "
                     "the lack of keys, that they were made with.",
                     len(orphans),
-                    len(store.stranded),
+                    len(store.unfinished_orphans),
                 )
             self._held_files = held_files
             self._runner = Runner(store, self._models, self._scorer, self._settings.body_limit)

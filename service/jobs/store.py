@@ -38,7 +38,7 @@ class Store:
         self.table = JobTable(self.table_file)
         self._snapshot_lock = threading.Lock()
         self._drafts: dict[str, str] = {}  # the version of each job that is still arriving
-        self.stranded: set[str] = set()  # unfinished jobs that no key can ask for
+        self.unfinished_orphans: set[str] = set()  # unfinished jobs that no key can ask for
 
     def archive(self, id: str) -> Path:
         return self.folder / id / "archive"
@@ -71,8 +71,8 @@ class Store:
             while unknown:  # No further, since each owner takes a slow hash.
                 unknown.discard(next(owners))
         orphans = [job for job in jobs if job.owner in unknown]
-        self.stranded = {job.id for job in orphans if not job.finished}
-        for id in self.stranded:
+        self.unfinished_orphans = {job.id for job in orphans if not job.finished}
+        for id in self.unfinished_orphans:
             self.table.update(id, state="queued", lone_tries=0)
         return orphans
 
@@ -92,8 +92,10 @@ class Store:
         return self.table.select(clauses, owner, limit, offset)
 
     def next_to_run(self) -> Job | None:
-        oldest = self.table.select(f"{UNFINISHED} ORDER BY created LIMIT ?", len(self.stranded) + 1)
-        return next((job for job in oldest if job.id not in self.stranded), None)
+        oldest = self.table.select(
+            f"{UNFINISHED} ORDER BY created LIMIT ?", len(self.unfinished_orphans) + 1
+        )
+        return next((job for job in oldest if job.id not in self.unfinished_orphans), None)
 
     def begin_draft(self, predictor: Predictor, copies: Sequence[Path]) -> str:
         """The id of a job to come, with its folder and its model. Follow with `end_draft`."""
@@ -134,9 +136,9 @@ class Store:
 
     def expire(self, retention: float) -> None:
         for job in self.table.select("coalesce(finished, created) < ?", time.time() - retention):
-            if job.finished or job.id in self.stranded:
+            if job.finished or job.id in self.unfinished_orphans:
                 self.delete(job.id)
-                self.stranded.discard(job.id)
+                self.unfinished_orphans.discard(job.id)
 
     def _drop_unused_snapshots(self) -> None:
         with self._snapshot_lock:

@@ -31,17 +31,17 @@ class Monitor(Collector):
     ) -> None:
         self._admission, self._count_jobs = admission, count_jobs
         disable_created_metrics()
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
+        self.prometheus = CollectorRegistry()
+        ProcessCollector(registry=self.prometheus)
 
         sources = SourceLabels(settings.sources, settings.max_sources)
         self.images = ImageMetrics(models, sources, settings.max_class_series)
         self.requests = RequestMetrics()
         self.drift = DriftMonitor(settings, models, sources.label, self.images.versions)
-        self.flagged = FlaggedImages(settings, self.registry, sources.label)
+        self.flagged = FlaggedImages(settings, self.prometheus, sources.label)
         self.feedback = FeedbackRecorder(models, self.flagged)
         for collector in (self.images, self, self.requests, self.drift, self.feedback.counts):
-            self.registry.register(collector)
+            self.prometheus.register(collector)
         self.observers: Sequence[Observer] = (
             self.images.observe,
             self.drift.observe,

@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from ..api import drift, feedback, flagged, health, models, pages, predict
 from ..api.jobs import routes as jobs
 from ..api.oip import routes as oip
-from ..http.access import RequireKey, open_paths
+from ..http.access import RequireKey, open_paths, warn_of_exposure
 from ..http.drain import DrainMiddleware
 from ..http.openapi import describe_keys, put_forms_first
 from ..http.request_counts import CountRequests
@@ -27,6 +27,7 @@ def create_app(bundle: str | os.PathLike[str] | None = None, **options: Any) -> 
     counts as it does there.
     """
     backend = Backend(load_settings(bundle=bundle, **options))
+    warn_of_exposure(backend.settings)
     app = build_app(backend)
     assert app.middleware_stack is not None
     app.middleware_stack = StartOnFirstRequest(app.middleware_stack, backend.running)
@@ -57,7 +58,7 @@ def build_app(backend: Backend) -> FastAPI:
         feedback.routes(settings, backend.scorer.admission, monitor.feedback),
         flagged.routes(monitor.flagged),
         pages.routes(),
-        health.routes(backend.models, backend.drain, monitor.registry),
+        health.routes(backend.models, backend.drain, monitor.prometheus),
     ):
         app.router.routes += router.routes
     handle_errors(app)

@@ -10,6 +10,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 _MAX_HEAD_BYTES = 2**16
 _UPGRADE_HEADER = re.compile(rb"\r\nupgrade:[^\r]*", re.IGNORECASE)
+_REPLY_HEAD = re.compile(rb"HTTP/1.1 [2-5]")
 _HEAD_TOO_LARGE = (
     b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain\r\nconnection: close\r\n\r\n"
     b"The request's headers are too large."
@@ -19,7 +20,7 @@ _HEAD_TOO_LARGE = (
 class Connection(asyncio.Protocol):
     """Stands between a socket and Uvicorn's protocol, to which it is the transport.
 
-    It uses asyncio's interfaces only, and mends these faults of that protocol:
+    It calls only the methods of `asyncio.Protocol` on that, and mends these faults of it:
 
     - It takes headers of any size.
     - Any byte stops its idle timer, so a client can hold a socket for ever.
@@ -33,8 +34,9 @@ class Connection(asyncio.Protocol):
         self._loop, self._idle_seconds = asyncio.get_running_loop(), config.timeout_keep_alive
         self._parser = HttpRequestParser(self)
         self._timer: asyncio.TimerHandle | None = None
-        self._partial_head = self._reply_head = b""
-        self._in_body = self._owes_reply = self._has_progressed = False
+        self._partial_head = self._unsent = b""
+        self._replies_owed = 0
+        self._in_body = self._forwards = False  # the latter: whether this data goes on to Uvicorn
 
     # The protocol, called by the event loop.
 
@@ -45,7 +47,7 @@ class Connection(asyncio.Protocol):
             self._uvicorn.connection_made(cast(asyncio.Transport, self))
 
     def data_received(self, data: bytes) -> None:
-        self._has_progressed = self._in_body
+        self._forwards = self._in_body
         whole, self._partial_head = self._partial_head + data, b""
         try:
             self._parser.feed_data(data)
@@ -53,13 +55,13 @@ class Connection(asyncio.Protocol):
             self._decline_upgrade(whole, len(whole) - len(data) + upgrade.args[0])
             return
         except HttpParserError:  # Uvicorn finds the same fault, and answers it.
-            self._has_progressed, self._in_body = True, False
-        if not self._owes_reply:
+            self._forwards, self._in_body = True, False
+        if not self._replies_owed:
             self._start_timer()
         if self._uvicorn is None:
             if not self._in_body:
                 self._transport.close()
-        elif self._has_progressed:
+        elif self._forwards:
             self._uvicorn.data_received(whole)
         elif len(whole) <= _MAX_HEAD_BYTES:
             self._partial_head = whole
@@ -83,7 +85,8 @@ class Connection(asyncio.Protocol):
     # Called by the parser.
 
     def on_headers_complete(self) -> None:
-        self._in_body = self._owes_reply = self._has_progressed = True
+        self._replies_owed += 1
+        self._in_body = self._forwards = True
         self._stop_timer()
 
     def on_message_complete(self) -> None:
@@ -92,21 +95,25 @@ class Connection(asyncio.Protocol):
     # The transport, called by Uvicorn.
 
     def write(self, data: bytes) -> None:
-        if self._owes_reply and not data.startswith(b"HTTP/1.1 100"):
-            self._flush()
-            self._owes_reply, self._reply_head = False, data
+        if self._timer:  # A client that is taking a long reply is not idle.
+            self._stop_timer()
+            self._start_timer()
+        self._unsent += data
+        if _REPLY_HEAD.match(data) and self._replies_owed:
+            self._replies_owed -= 1
             self._loop.call_soon(self._flush)  # in case no body follows at once
         else:
-            self._reply_head += data
             self._flush()
 
     def close(self) -> None:
         self._flush()
-        if self._in_body and not self._transport.is_closing():
+        if self._transport.is_closing():
+            return
+        self._start_timer()  # for a client that never reads, or never ends its upload
+        if self._in_body:
             # Unread bytes would turn the close into a reset, which can overtake the reply.
             self._transport.write_eof()
             self._transport.resume_reading()
-            self._start_timer()
             self._loop.call_soon(self._leave_uvicorn, None)
         else:
             self._transport.close()
@@ -125,7 +132,7 @@ class Connection(asyncio.Protocol):
             self._transport.close()
 
     def _flush(self) -> None:
-        data, self._reply_head = self._reply_head, b""
+        data, self._unsent = self._unsent, b""
         if data and self._uvicorn and not self._transport.is_closing():
             self._transport.write(data)
 

@@ -27,11 +27,19 @@ class StartOnFirstRequest:
                 return await self._app(scope, receive, send)
             finally:
                 self._has_lifespan = False
-        if not self._has_lifespan and (self._task is None or self._task.done()):
-            self._task = asyncio.create_task(self._run())
-            await asyncio.sleep(0)  # Starting awaits nothing, so this is time enough.
+        if not self._has_lifespan:
+            if self._task is None or self._task.done():
+                self._started = asyncio.Event()
+                self._task = asyncio.create_task(self._run())
+            await self._started.wait()
+            if self._task.done():
+                self._task.result()  # Raises what stopped the start.
         return await self._app(scope, receive, send)
 
     async def _run(self) -> None:
-        async with self._running():
-            await asyncio.Future()
+        try:
+            async with self._running():
+                self._started.set()
+                await asyncio.Future()
+        finally:
+            self._started.set()

@@ -31,7 +31,7 @@ _QUANTISED_OP = re.compile(r"QLinear|QGemm|Integer|QuantizeLinear|Dequantize|Qua
 
 
 @dataclass(frozen=True)
-class Head:
+class GraphHead:
     linear: onnx.NodeProto
     last_layer: LastLayer
     final_op: str | None
@@ -40,7 +40,7 @@ class Head:
     output: str  # the same after the final op
 
 
-def find_head(flow: Dataflow) -> Head:
+def find_head(flow: Dataflow) -> GraphHead:
     heads, faults = output_heads(flow)
     if not (heads := final_heads(flow, heads)):
         raise faults[0] if faults else ModelError("The model has no output. Export it again.")
@@ -49,9 +49,9 @@ def find_head(flow: Dataflow) -> Head:
     return head
 
 
-def output_heads(flow: Dataflow) -> tuple[list[Head], list[ModelError]]:
+def output_heads(flow: Dataflow) -> tuple[list[GraphHead], list[ModelError]]:
     """The linear layer of each output that has one, and why each of the others has none."""
-    heads: list[Head] = []
+    heads: list[GraphHead] = []
     faults: list[ModelError] = []
     for output in flow.outputs:
         try:
@@ -61,7 +61,7 @@ def output_heads(flow: Dataflow) -> tuple[list[Head], list[ModelError]]:
     return heads, faults
 
 
-def final_heads(flow: Dataflow, heads: list[Head]) -> list[Head]:
+def final_heads(flow: Dataflow, heads: list[GraphHead]) -> list[GraphHead]:
     """An embedding may come out of a linear layer too, but not out of the last one."""
     hidden: set[str] = set()  # the tensors that lead to a layer
     for node in reversed(flow.nodes):
@@ -70,7 +70,7 @@ def final_heads(flow: Dataflow, heads: list[Head]) -> list[Head]:
     return [head for head in heads if head.linear.output[0] not in hidden]
 
 
-def _head_of(flow: Dataflow, output: str) -> Head:
+def _head_of(flow: Dataflow, output: str) -> GraphHead:
     def step_back(tensor: str, *op_types: str) -> str:
         while (node := flow.producer.get(tensor)) and node.op_type in op_types:
             tensor = node.input[0]
@@ -99,7 +99,9 @@ def _head_of(flow: Dataflow, output: str) -> Head:
         raise _no_head(flow, output, node)
     for after in affine:
         layer = fold(flow, layer, after)
-    return Head(node, _as_float32(layer), final_op, flow.varying_inputs(node)[0], logits, scores)
+    return GraphHead(
+        node, _as_float32(layer), final_op, flow.varying_inputs(node)[0], logits, scores
+    )
 
 
 def _as_float32(layer: LastLayer) -> LastLayer:
@@ -111,7 +113,7 @@ def _is_layer(node: onnx.NodeProto) -> bool:
     return any(op_type in node.op_type for op_type in LINEAR_OPS)  # MatMulInteger, QGemm, …
 
 
-def _only_classifier(heads: list[Head]) -> Head:
+def _only_classifier(heads: list[GraphHead]) -> GraphHead:
     named = [head for head in heads if head.output.lower() == "logits"]
     normalised = [head for head in heads if head.final_op in ("Softmax", "LogSoftmax")]
     for group in (heads, named, normalised):
@@ -125,7 +127,7 @@ def _only_classifier(heads: list[Head]) -> Head:
     )
 
 
-def _check_single_label(head: Head) -> None:
+def _check_single_label(head: GraphHead) -> None:
     count = len(head.last_layer.weight)
     if head.final_op == "Sigmoid" and count > 1:
         raise ModelError(

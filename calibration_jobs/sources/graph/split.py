@@ -11,7 +11,7 @@ from ....models.base.backbone import FEATURES, STAGES, LastLayer
 from ....models.base.errors import ModelError
 from ....models.engines.one_by_one import quantises_dynamically
 from .dataflow import Dataflow, NodeBuilder
-from .head import Head, final_heads, find_head, output_heads
+from .head import GraphHead, final_heads, find_head, output_heads
 from .inputs import check_fits, input_adapter, input_layout, pixels_input
 from .linear import takes_columns
 from .normalise import normalised_copy
@@ -104,7 +104,7 @@ def classifier_outputs(model: onnx.ModelProto) -> tuple[list[str], list[str]]:
     return [head.output for head in heads], [head.output for head in final_heads(flow, heads)]
 
 
-def _feature_nodes(flow: Dataflow, head: Head, rank: int) -> list[onnx.NodeProto]:
+def _feature_nodes(flow: Dataflow, head: GraphHead, rank: int) -> list[onnx.NodeProto]:
     """Nodes from the last layer's input to FEATURES."""
     new = NodeBuilder("features")
     features = new.add("Cast", head.features, to=TensorProto.FLOAT)

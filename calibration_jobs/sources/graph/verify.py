@@ -8,7 +8,7 @@ from ....models.base.errors import ModelError
 from ....models.engines import available_cpus
 from ....models.engines.onnx_runtime import OnnxRuntimeEngine
 from .dataflow import Dataflow, attribute
-from .head import FINAL_OPS, Head
+from .head import FINAL_OPS, GraphHead
 from .trial_run import TrialRun
 
 _EXPORT_IN_EVAL_MODE = "Export the model in evaluation mode, so that it ends at its logits."
@@ -27,7 +27,7 @@ def tolerance_for(flow: Dataflow) -> float:
     return 2e-2 if is_coarse else 2e-4
 
 
-def check_answers(head: Head, trial: TrialRun) -> None:
+def check_answers(head: GraphHead, trial: TrialRun) -> None:
     """Stop unless the source gives one finite row of class scores an image."""
     logits, output = trial.values[head.logits], trial.values[head.output]
     count = len(head.last_layer.weight)
@@ -53,7 +53,7 @@ def check_answers(head: Head, trial: TrialRun) -> None:
         )
 
 
-def check_backbone(graph: bytes, head: Head, trial: TrialRun, tolerance: float) -> None:
+def check_backbone(graph: bytes, head: GraphHead, trial: TrialRun, tolerance: float) -> None:
     """Compare before the final op, where a saturated softmax cannot hide a difference."""
     engine = _engine(graph, trial.pixels)
     try:

@@ -95,7 +95,7 @@ def routes(settings: Settings, models: Models, jobs: Jobs) -> APIRouter:
         router,
         "",
         create_job,
-        [openapi.takes_input, openapi.takes_model, openapi.takes_options],
+        [openapi.documents_input, openapi.documents_model, openapi.documents_options],
         openapi.form_of("file", FILE) | {"application/octet-stream": FILE},
         summary="Score a zip or tar of images",
         status_code=202,

@@ -93,16 +93,15 @@ async def _unwrapped(
     block = await anext(blocks)
     if not block:
         raise InvalidRequestError(f"The request holds no archive. {_HOW_TO_SEND}")
-    is_form = content_type.lower().startswith("multipart/") and starts_as_a_form(block)
-    form = FormReader(content_type, block, accept) if is_form else None
-    while block is not None:
-        if form is None:
+    if not (content_type.lower().startswith("multipart/") and starts_as_a_form(block)):
+        yield block
+        async for block in blocks:
             yield block
-        else:
+        return
+    with FormReader(content_type, block, accept) as form:
+        while block is not None:
             form.feed(block)
             for part in parts:
                 yield b"".join(part.pieces)
                 part.pieces.clear()
-        block = await anext(blocks, None)
-    if form is not None:
-        form.close()
+            block = await anext(blocks, None)

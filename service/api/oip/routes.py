@@ -14,8 +14,8 @@ from ...http.openapi import (
     UPLOAD_ERRORS,
     PlainError,
     add_upload_route,
+    documents_name,
     error_replies,
-    takes_name,
 )
 from ...inference.scorer import Scorer
 from ...registry.catalog import Models
@@ -37,10 +37,10 @@ _PLATFORM = "onnx_onnxv1"
 _LENGTH = "The length of the JSON, if binary tensors follow it."
 
 
-def _takes_version(name: str, version: str) -> None: ...
+def _documents_version(name: str, version: str) -> None: ...
 
 
-def _takes_tensors(
+def _documents_tensors(
     body: InferenceRequest,
     length: Annotated[int | None, Header(alias=HEADER_LENGTH, ge=1, description=_LENGTH)] = None,
 ) -> None: ...
@@ -48,8 +48,8 @@ def _takes_tensors(
 
 # Each route of a model comes twice: its path, the end of its operation id, and its parameters.
 _MODEL_PATHS = (
-    ("/v2/models/{name}", "", takes_name),
-    ("/v2/models/{name}/versions/{version}", "_with_version", _takes_version),
+    ("/v2/models/{name}", "", documents_name),
+    ("/v2/models/{name}/versions/{version}", "_with_version", _documents_version),
 )
 
 
@@ -68,7 +68,7 @@ def inference_routes(settings: Settings, models: Models, scorer: Scorer) -> APIR
             router,
             f"{path}/infer",
             score_tensor,
-            [parameters, _takes_tensors],
+            [parameters, _documents_tensors],
             {"application/octet-stream": FILE},
             operation_id=f"v2_infer{suffix}",
             summary="Score a tensor of images",

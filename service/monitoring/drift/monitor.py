@@ -28,11 +28,15 @@ class DriftMonitor(Collector):
         self,
         settings: Settings,
         models: Models,
-        label: Callable[[str], str],
+        source_label: Callable[[str], str],
         versions_with_metrics: Callable[[], Collection[tuple[str, str]]],
     ) -> None:
         self._burst, self._margin = settings.drift_burst, settings.drift_margin
-        self._models, self._label, self._versions = models, label, versions_with_metrics
+        self._models, self._source_label, self._versions = (
+            models,
+            source_label,
+            versions_with_metrics,
+        )
         self._watched: dict[tuple[str, str], _Watched] = {}
 
     def observe(self, predictor: Predictor, batch: Sequence[Scored]) -> None:
@@ -40,7 +44,7 @@ class DriftMonitor(Collector):
         for image in batch:
             if not image.background:
                 window.add(
-                    self._label(image.source),
+                    self._source_label(image.source),
                     flagged=image.is_flagged,
                     confidence=image.confidence,
                     reasons=image.reasons,

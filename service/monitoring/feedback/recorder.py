@@ -25,7 +25,7 @@ class FeedbackRecorder:
             try:
                 outcomes.append(await self._accept(feedback, labels))
             except ServiceError as error:
-                outcomes.append(error)
+                outcomes.append(error.with_traceback(None))
         stored = await self._flagged.label(labels) if labels else ()
         for outcome in outcomes:
             if isinstance(outcome, Receipt):

@@ -32,9 +32,9 @@ class FlaggedImages:
     """Does nothing without --flagged-dir."""
 
     def __init__(
-        self, settings: Settings, registry: CollectorRegistry, label: Callable[[str], str]
+        self, settings: Settings, registry: CollectorRegistry, source_label: Callable[[str], str]
     ) -> None:
-        self._store, self._label = None, label
+        self._store, self._source_label = None, source_label
         if settings.flagged_dir is None:
             return
         self._store = store = Store(
@@ -92,7 +92,7 @@ class FlaggedImages:
         for scored in batch:
             if scored.original:
                 image, result = scored.original
-                source = self._label(scored.source)
+                source = self._source_label(scored.source)
                 write = partial(self._add, image, source, result, datetime.now(UTC))
                 if not self._writer.submit(write, len(image) + len(result["input"] or "")):
                     self._dropped.inc()

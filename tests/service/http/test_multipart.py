@@ -13,10 +13,9 @@ def form(parameters, content=b"x"):
 
 def read(*blocks):
     parts = []
-    reader = FormReader('multipart/form-data; boundary="edge"', blocks[0], parts.append)
-    for block in blocks:
-        reader.feed(block)
-    reader.close()
+    with FormReader('multipart/form-data; boundary="edge"', blocks[0], parts.append) as reader:
+        for block in blocks:
+            reader.feed(block)
     return [(name, filename, b"".join(pieces)) for name, filename, pieces in parts]
 
 
@@ -24,6 +23,8 @@ def read(*blocks):
     ("parameters", "filename"),
     [
         ("filename=cat.jpg", "cat.jpg"),
+        ("filename*=UTF-8''é.png", "é.png"),
+        ("filename*=idna''a; filename*0=b", None),
         ('FILENAME="a; b.jpg"', "a; b.jpg"),
         ('filename="Käse 猫.jpg"', "Käse 猫.jpg"),
         ('filename="C:\\photos\\cat.jpg"', "C:\\photos\\cat.jpg"),
