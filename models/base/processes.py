@@ -1,0 +1,90 @@
+"""Child processes, and memory that is shared with them. Linux only.
+
+Not `multiprocessing`: its children run the user's main script again, and its shared memory lives in
+/dev/shm, which is small in a container and is left behind by `kill -9`.
+"""
+
+import mmap
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+ARE_SUPPORTED = sys.platform == "linux"
+
+# A terminal or an init system signals every process, and only the parent knows the order to stop in.
+_CHILD = f"""
+import pickle, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+sys.path[:] = pickle.load(sys.stdin.buffer)
+from {__name__} import run_as_child
+run_as_child()
+"""
+
+
+class Child:
+    """Runs `function(*arguments)` in a new interpreter, which never outlives this one."""
+
+    def __init__(
+        self, role: str, function: Callable[..., object], *arguments: Any, files: Sequence[int] = ()
+    ) -> None:
+        """`role` shows in the list of processes. The child inherits `files` under their numbers."""
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _CHILD, f"laplace-serve {role}"],
+            stdin=subprocess.PIPE,
+            pass_fds=files,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # The processes are the parallelism.
+        )
+        self.kill = weakref.finalize(self, _kill, self.process)
+        assert self.process.stdin is not None
+        with suppress(BrokenPipeError):  # Its owner learns of a death from `files`.
+            self.process.stdin.write(pickle.dumps(sys.path) + pickle.dumps((function, arguments)))
+            self.process.stdin.flush()
+
+
+def run_as_child() -> None:
+    def end_with_parent() -> None:
+        os.read(0, 1)  # Returns once the parent's end of the pipe is closed.
+        os._exit(0)
+
+    function, arguments = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=end_with_parent, name="parent", daemon=True).start()
+    function(*arguments)
+    os._exit(0)  # Threads that wait for work must not hold the process.
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()
+    process.wait()
+    if process.stdin:
+        with suppress(OSError):
+            process.stdin.close()
+
+
+class MemoryHandle(NamedTuple):
+    """For another process, which must open it while the `SharedMemory` is alive."""
+
+    path: str
+    size: int
+
+    def open(self, *, writable: bool = True) -> mmap.mmap:
+        with open(self.path, "r+b" if writable else "rb") as file:  # noqa: PTH123
+            access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+            return mmap.mmap(file.fileno(), self.size, access=access)
+
+
+class SharedMemory:
+    """Zeroed, and with no name: the kernel frees it with the last process that holds it."""
+
+    def __init__(self, size: int) -> None:
+        file = os.memfd_create("laplace-serve")
+        weakref.finalize(self, os.close, file)
+        os.ftruncate(file, size)
+        self.buffer = mmap.mmap(file, size)
+        self.handle = MemoryHandle(f"/proc/{os.getpid()}/fd/{file}", size)
