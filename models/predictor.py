@@ -13,9 +13,8 @@ from .base.arguments import check_types
 from .base.arrays import Floats
 from .base.errors import ImageError, SettingsError
 from .bundle.bundle import Bundle, read_bundle
-from .bundle.load_check import run_load_check
-from .engines import Engine, open_engine
-from .engines.adaptive import inner_engines
+from .bundle.load_check import check_engine
+from .engines import Engine, open_engine, run_engine
 from .engines.pipeline import Batching, run_in_order
 from .head.head import Scores
 from .head.ood.conformal import is_flagged
@@ -118,9 +117,10 @@ class Predictor:
                 except ImageError as error:
                     yield failure(name, error)
 
-    def score(self, pixels: Floats) -> Scores:
-        """Run the engine and the head on preprocessed float32 (n, channels, height, width)."""
-        return self.head.score(self.engine.run(pixels), self._pixel_statistics(pixels))
+    def score(self, pixels: np.ndarray) -> Scores:
+        """Run the engine and the head on a batch that the preprocessing has gathered."""
+        activations = run_engine(self.engine, pixels, self.preprocessing.normalisation)
+        return self.head.score(activations, self._pixel_statistics(pixels))
 
     def result(
         self,
@@ -195,13 +195,11 @@ class Predictor:
 
     def warm_up(self) -> None:
         """Pay the first calls' costs before any user waits, and run the load check."""
-        shape, normalise = self.preprocessing.shape, self.preprocessing.normalise
-        for engine in inner_engines(self.engine):
-            activations = run_load_check(engine, self._reference_inputs, shape, normalise)
-            blank = np.zeros((len(activations.features), *shape), np.float32)
-            self.head.score(activations, self._pixel_statistics(blank))
+        shape, normalisation = self.preprocessing.shape, self.preprocessing.normalisation
+        check_engine(self.engine, self._reference_inputs, shape, normalisation)
+        self.score(np.zeros((1, *shape), np.float32))
 
-    def _pixel_statistics(self, pixels: Floats) -> Floats | None:
+    def _pixel_statistics(self, pixels: np.ndarray) -> Floats | None:
         if self.head.usual_pixels is None:
             return None
         return self.preprocessing.pixel_statistics(pixels)

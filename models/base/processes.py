@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 ARE_SUPPORTED = sys.platform == "linux"
 
-# A terminal or an init system signals every process, and only the parent knows the order to stop in.
+# A terminal or an init system signals every process, and only the parent knows when to stop.
 _CHILD = f"""
 import pickle, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from ..base.arrays import Activations, Floats
 from ..base.errors import BundleError, DeviceError
 from ..engines import Engine, warmed_sizes
+from ..engines.adaptive import inner_engines
+from ..engines.base import DeviceEngine
+from ..images.normalisation import Normalisation, per_channel
 
 # docs/bundle.md has the measurements behind this.
 TOLERANCE = 0.01
@@ -62,6 +65,25 @@ class ReferenceInputs:
             _relative_error(activations.features, self.features, rows),
             _relative_error(activations.stages, self.stages, rows),
         )
+
+
+def check_engine(
+    engine: Engine,
+    references: ReferenceInputs | None,
+    shape: tuple[int, int, int],
+    normalisation: Normalisation,
+) -> None:
+    """The load check, for each way in which `engine` may answer. Raises DeviceError."""
+    mean, std = per_channel(normalisation.mean), per_channel(normalisation.std)
+    for inner in inner_engines(engine):
+        run_load_check(inner, references, shape, lambda pixels: (pixels - mean) / std)
+        if isinstance(inner, DeviceEngine):
+            patterns = new_patterns(shape[0])
+            levels = (expand(patterns, *shape[1:]) * 255).astype(np.uint8).transpose(0, 2, 3, 1)
+            on_host = ReferenceInputs(patterns, *inner.run(normalisation.apply(levels)))
+            error = on_host.error(inner.run(levels, normalisation))
+            if error > TOLERANCE and np.isfinite(on_host.features).all():
+                raise DeviceError(_refusal(inner, error))
 
 
 def run_load_check(

@@ -35,7 +35,9 @@ class CudaGraphs:
     def run(self, forward: Forward, batch: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with torch.cuda.device(self._device):
             if batch.shape not in self._graphs:
-                self._graphs[batch.shape] = self._capture(forward, batch.to(self._device))
+                self._graphs[batch.shape] = self._capture(
+                    forward, batch.to(self._device, copy=True)
+                )
             if (captured := self._graphs[batch.shape]) is None:
                 return forward(batch.to(self._device))
             captured.batch.copy_(batch, non_blocking=True)

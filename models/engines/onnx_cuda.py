@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import onnxruntime
 
-from ..base.arrays import Activations, Floats
+from ..base.arrays import Activations
 from ..base.backbone import INPUT, Backbone
 from ..base.choices import Precision
 from ..base.errors import DeviceError, LaplaceServeError
+from ..images.normalisation import Normalisation
+from .onnx_normalisation import LEVELS, normalisation_graph
 from .onnx_runtime import CPU_PROVIDER, graph_in, load_session, open_session, read_signature
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
@@ -22,7 +24,6 @@ _INSTALL = 'install the CUDA libraries with pip install "onnxruntime-gpu[cuda,cu
 class _BoundSession(NamedTuple):
     session: onnxruntime.InferenceSession
     binding: onnxruntime.IOBinding
-    pixels: onnxruntime.OrtValue  # on the device
 
 
 class BoundOnnxRunner:
@@ -45,29 +46,58 @@ class BoundOnnxRunner:
         self._threads, self._channels_last = threads, channels_last
         self._graph = graph_in(precision, backbone.onnx)
         self._by_shape: dict[tuple[int, ...], _BoundSession] = {}
-        self._unused = [self._open_session()]
+        self._normalisers: dict[Normalisation, onnxruntime.InferenceSession] = {}
+        kind, _, number = device.partition(":")
+        self._place = kind, int(number or 0)
+        self._unused = [self._open_network()]
         self._outputs, self.fixed_batch = read_signature(self._unused[0])
         if device != "cpu":
             self._check_runs(self._unused[0])
 
-    def host_buffer(self, shape: tuple[int, ...]) -> Floats:
-        return np.empty(shape, np.float32)
+    def host_buffer(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return np.empty(shape, dtype)
 
-    def run(self, pixels: Floats) -> Activations:
-        if bound := self._by_shape.get(pixels.shape):
+    def upload(
+        self, pixels: np.ndarray, normalisation: Normalisation | None
+    ) -> onnxruntime.OrtValue:
+        with self._failure_explained():
+            if normalisation is None:
+                uploaded = self._allocate(*pixels.shape)
+                uploaded.update_inplace(pixels)
+                return uploaded
+            if normalisation not in self._normalisers:
+                graph = normalisation_graph(normalisation)
+                self._normalisers[normalisation] = self._open_session(graph, channels_last=False)
+            session = self._normalisers[normalisation]
+            count, height, width, channels = pixels.shape
+            uploaded = self._allocate(count, channels, height, width)
+            binding = session.io_binding()
+            binding.bind_cpu_input(LEVELS, pixels)
+            binding.bind_ortvalue_output(INPUT, uploaded)
+            session.run_with_iobinding(binding)
+            return uploaded
+
+    def _allocate(self, *shape: int) -> onnxruntime.OrtValue:
+        return onnxruntime.OrtValue.ortvalue_from_shape_and_type(shape, np.float32, *self._place)
+
+    def run(self, pixels: onnxruntime.OrtValue) -> Activations:
+        shape = tuple(pixels.shape())
+        if bound := self._by_shape.get(shape):
             return self._run_in(bound, pixels)
-        with self._first_run():
-            bound = self._by_shape[pixels.shape] = self._bind(pixels.shape)
-            return self._run_in(bound, pixels)
+        with self._failure_explained():
+            bound = self._bind()
+            activations = self._run_in(bound, pixels)
+        self._by_shape[shape] = bound
+        return activations
 
     def _check_runs(self, session: onnxruntime.InferenceSession) -> None:
         """A session opens without parts of cuDNN, and without kernels for its GPU."""
         shape = [size if isinstance(size, int) else 1 for size in session.get_inputs()[0].shape]
-        with self._first_run():
+        with self._failure_explained():
             session.run(self._outputs, {INPUT: np.zeros(shape, np.float32)})
 
     @contextlib.contextmanager
-    def _first_run(self) -> Iterator[None]:
+    def _failure_explained(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -80,8 +110,8 @@ class BoundOnnxRunner:
                 f"may be full. Check nvidia-smi, and {_INSTALL}; or use --device cpu."
             ) from error
 
-    def _run_in(self, bound: _BoundSession, pixels: Floats) -> Activations:
-        bound.pixels.update_inplace(pixels)
+    def _run_in(self, bound: _BoundSession, pixels: onnxruntime.OrtValue) -> Activations:
+        bound.binding.bind_ortvalue_input(INPUT, pixels)
         bound.binding.synchronize_inputs()  # the copy and the session use different streams
         bound.session.run_with_iobinding(bound.binding)
         bound.binding.synchronize_outputs()
@@ -89,23 +119,20 @@ class BoundOnnxRunner:
         features, *stages = map(np.array, bound.binding.copy_outputs_to_cpu())
         return Activations(features, stages[0] if stages else features[:, :0])
 
-    def _bind(self, shape: tuple[int, ...]) -> _BoundSession:
-        session = self._unused.pop() if self._unused else self._open_session()
-        kind, _, number = self.device.partition(":")
-        place = kind, int(number or 0)
-        pixels = onnxruntime.OrtValue.ortvalue_from_shape_and_type(shape, np.float32, *place)
+    def _bind(self) -> _BoundSession:
+        session = self._unused.pop() if self._unused else self._open_network()
         binding = session.io_binding()
-        binding.bind_ortvalue_input(INPUT, pixels)
         for name in self._outputs:
-            binding.bind_output(name, *place)
-        return _BoundSession(session, binding, pixels)
+            binding.bind_output(name, *self._place)
+        return _BoundSession(session, binding)
 
-    def _open_session(self) -> onnxruntime.InferenceSession:
+    def _open_network(self) -> onnxruntime.InferenceSession:
+        return self._open_session(self._graph, self._channels_last)
+
+    def _open_session(self, graph: bytes, channels_last: bool) -> onnxruntime.InferenceSession:
         if self.device == "cpu":
-            return open_session(self._graph, device="cpu", threads=self._threads)
-        return _open_cuda_session(
-            self._graph, self.device, self._threads, self.precision, self._channels_last
-        )
+            return open_session(graph, device="cpu", threads=self._threads)
+        return _open_cuda_session(graph, self.device, self._threads, self.precision, channels_last)
 
 
 def _open_cuda_session(

@@ -3,9 +3,10 @@
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
@@ -14,6 +15,7 @@ from ..base.arrays import Activations, Floats
 from ..base.backbone import Backbone
 from ..base.choices import Precision
 from ..base.errors import BundleError, DeviceError, ModelError
+from ..images.normalisation import Normalisation
 from ..networks.hooks import HookPoint, as_features, as_peak, as_stage
 from ..networks.recipe import Recipe
 from ..networks.weights import load_weights
@@ -55,6 +57,8 @@ class TorchEngine:
         self._stage_count = len(recipe.stages)
         self._within_limit(partial(self._build, recipe, backbone.torch_weights))
         self._graphs = None if device == "cpu" else CudaGraphs(device)
+        # Each priority has its own pool, so no graph is ever captured on this stream.
+        self._copy_stream = None if device == "cpu" else torch.cuda.Stream(device, priority=-1)
 
     def _within_limit(self, work: Callable[[], Result]) -> Result:
         return run_limited(self._threads, work) if self.device == "cpu" else work()
@@ -74,9 +78,27 @@ class TorchEngine:
             ) from error
         self._network.eval().to(self.device, **self._form)
 
-    def host_buffer(self, shape: tuple[int, ...]) -> Floats:
+    def host_buffer(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         # torch keeps freed pinned memory for reuse, so only the first buffer of a size is slow.
-        return torch.empty(shape, dtype=torch.float32, pin_memory=self.device != "cpu").numpy()
+        kind = getattr(torch, dtype.name)
+        return torch.empty(shape, dtype=kind, pin_memory=self.device != "cpu").numpy()
+
+    def upload(self, pixels: np.ndarray, normalisation: Normalisation | None) -> torch.Tensor:
+        with torch.cuda.stream(self._copy_stream) if self._copy_stream else nullcontext():
+            batch = torch.from_numpy(pixels).to(self.device, non_blocking=True)
+            if normalisation:
+                mean, std = _on_device(normalisation, self.device)
+                planes = batch.permute(0, 3, 1, 2)
+                batch = ((planes.flip(1) if normalisation.is_bgr else planes) / 255 - mean) / std
+            self._wait_for_stream()
+        return batch
+
+    def _wait_for_stream(self) -> None:
+        """Asleep. CUDA's own way is to spin, which takes a whole core."""
+        if self._copy_stream:
+            done = torch.cuda.Event(blocking=True)
+            done.record(torch.cuda.current_stream(self.device))
+            done.synchronize()
 
     def _collect(
         self, key: str | int, point: HookPoint, reduce: Callable[[torch.Tensor], torch.Tensor]
@@ -84,16 +106,18 @@ class TorchEngine:
         call = self._call
         point.attach(self._network, lambda tensor: call.tensors.update({key: reduce(tensor)}))
 
-    def run(self, pixels: Floats) -> Activations:
+    def run(self, pixels: Floats | torch.Tensor) -> Activations:
+        if isinstance(pixels, np.ndarray):
+            is_usable = pixels.flags.writeable and min(pixels.strides) >= 0
+            pixels = torch.from_numpy(pixels if is_usable else pixels.copy())
         return self._within_limit(partial(self._run, pixels))
 
-    def _run(self, pixels: Floats) -> Activations:
-        is_usable = pixels.flags.writeable and min(pixels.strides) >= 0
-        batch = torch.from_numpy(pixels if is_usable else pixels.copy())
+    def _run(self, batch: torch.Tensor) -> Activations:
         with torch.inference_mode():
             outputs = (
                 self._graphs.run(self._forward, batch) if self._graphs else self._forward(batch)
             )
+            self._wait_for_stream()
             return Activations(*(part.cpu().numpy() for part in outputs))
 
     def _forward(self, batch: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -105,6 +129,14 @@ class TorchEngine:
         stages = [tensors[index] for index in range(self._stage_count)]
         pooled = torch.cat(stages, dim=1) if stages else features[:, :0]
         return features.float(), pooled.float()
+
+
+@lru_cache(64)
+def _on_device(normalisation: Normalisation, device: str) -> list[torch.Tensor]:
+    parts = (normalisation.mean, normalisation.std)
+    return [
+        torch.tensor(part, dtype=torch.float32, device=device).reshape(-1, 1, 1) for part in parts
+    ]
 
 
 def check_cuda(device: str) -> None:

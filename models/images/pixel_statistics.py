@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base.arrays import Floats, Ints
+from .normalisation import Normalisation
 
 _PATCH = 4
 # A grid of so many patches a side stands for a larger image, which bounds the cost.
@@ -42,9 +43,20 @@ def measure_pixels(
         pictures = (_between_bars(image, level, step / 2) for image in inputs)
         return np.concatenate([measure_pixels(each[None], mean, std) for each in pictures])
     count, channels, height, width = inputs.shape
-    places = _patch_places(height, width)
+    patches = inputs.reshape(count, channels, -1).take(_patch_places(height, width), axis=2)
+    return _measure_patches(patches, mean, std)
+
+
+def measure_levels(levels: np.ndarray, normalisation: Normalisation) -> Floats:
+    """The same numbers for uint8 NHWC, of which only the patches are normalised."""
+    count, height, width, channels = levels.shape
+    patches = levels.reshape(count, -1, channels).take(_patch_places(height, width), axis=1)
+    return _measure_patches(normalisation.apply(patches), normalisation.mean, normalisation.std)
+
+
+def _measure_patches(patches: Floats, mean: Sequence[float], std: Sequence[float]) -> Floats:
+    count, channels, places, _ = patches.shape
     with np.errstate(all="ignore"):
-        patches = inputs.reshape(count, channels, -1).take(places, axis=2)
         patches *= np.array(std, np.float32)[:, None, None]
         patches += np.array(mean, np.float32)[:, None, None]
         colours = np.log(np.abs(patches.reshape(count, channels, -1).mean(axis=2)) + 0.02)
@@ -53,8 +65,8 @@ def measure_pixels(
         across, down, fine, _, local = bands.mean(axis=1).T
         levels = np.sort(spectra[:, :, 0] / _PATCH, axis=1)
         variance = levels.var(axis=1) + local + _ROUNDING
-        smoothest = np.sort(bands[:, :, 3], axis=1)[:, len(places) // 4]
-        extreme = len(places) // 50
+        smoothest = np.sort(bands[:, :, 3], axis=1)[:, places // 4]
+        extreme = places // 50
         highlights = np.log(np.abs(levels[:, -1 - extreme]) + 0.02)
         contrast = np.log(variance) / 2
         columns = PixelStatistics(

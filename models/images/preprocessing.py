@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -24,7 +23,8 @@ from ..io.settings_files import check_keys, read_settings_file
 from .conversion import HighDepthImage
 from .decoding import MAX_PIXELS, ImageInput, read_picture
 from .memory import Claim
-from .pixel_statistics import measure_pixels
+from .normalisation import Normalisation, per_channel
+from .pixel_statistics import measure_levels, measure_pixels
 from .resizing import Filter, Span, resize_window, resizing_bytes
 
 _Side = Annotated[int, Field(ge=1, le=16384)]
@@ -64,6 +64,10 @@ class Preprocessing(BaseModel):
     def shape(self) -> tuple[int, int, int]:
         return (1 if self.channels == "gray" else 3, *self.size)
 
+    @property
+    def normalisation(self) -> Normalisation:
+        return Normalisation(self.mean, self.std, self.channels == "bgr")
+
     def prepare(self, image: ImageInput, *, max_pixels: int = MAX_PIXELS) -> NDArray[np.float32]:
         """The network's input for one image, CHW."""
         return self.stack([self.decode(image, max_pixels=max_pixels)])[0]
@@ -71,7 +75,7 @@ class Preprocessing(BaseModel):
     def decode(
         self, image: ImageInput, *, max_pixels: int = MAX_PIXELS, claim: Claim | None = None
     ) -> np.ndarray:
-        """One image for `stack`: uint8 HWC where that is all it takes, else the network's input.
+        """One image for `gather`: uint8 HWC where that is all it takes, else the network's input.
 
         Each NumPy call hands the GIL to another thread, so those are left to the batch.
         """
@@ -80,17 +84,17 @@ class Preprocessing(BaseModel):
             return np.ascontiguousarray(window)
         return self.normalise(self._placed(window, rows, columns))
 
-    def stack(self, decoded: Sequence[np.ndarray]) -> NDArray[np.float32]:
-        """The network's input, NCHW, from what `decode` or `prepare` gave."""
+    def gather(self, decoded: Sequence[np.ndarray]) -> np.ndarray:
+        """A batch of what `decode` gave: uint8 NHWC if all of it is, else the network's input."""
         if any(each.dtype != np.uint8 for each in decoded):
             return np.stack([self.stack([x])[0] if x.dtype == np.uint8 else x for x in decoded])
         levels = np.frombuffer(b"".join(each.data for each in decoded), np.uint8)
-        planes = levels.reshape(len(decoded), *self.size, -1).transpose(0, 3, 1, 2)
-        pixels = planes[:, :: -1 if self.channels == "bgr" else 1].astype(np.float32, order="C")
-        pixels /= 255
-        pixels -= _per_channel(self.mean)
-        pixels /= _per_channel(self.std)
-        return pixels
+        return levels.reshape(len(decoded), *self.size, -1)
+
+    def stack(self, decoded: Sequence[np.ndarray]) -> NDArray[np.float32]:
+        """The network's input, NCHW, from what `decode` or `prepare` gave."""
+        batch = self.gather(decoded)
+        return self.normalisation.apply(batch) if batch.dtype == np.uint8 else batch
 
     def scaled(self, image: ImageInput, *, max_pixels: int = MAX_PIXELS) -> NDArray[np.float32]:
         """The image at the network's size and in its channel order, CHW in 0–1."""
@@ -102,16 +106,21 @@ class Preprocessing(BaseModel):
         pixels = self._placed(window, rows, columns)
         return pixels[:, rows.target, columns.target] if self.resize == "letterbox" else pixels
 
-    def pixel_statistics(self, inputs: Floats) -> Floats:
+    def pixel_statistics(self, batch: np.ndarray) -> Floats:
+        """Of what `gather` or `stack` gave, with the same result."""
         pad = self.pad if self.resize == "letterbox" else None
-        return measure_pixels(inputs, self.mean, self.std, pad)
+        if batch.dtype != np.uint8:
+            return measure_pixels(batch, self.mean, self.std, pad)
+        if pad is None:
+            return measure_levels(batch, self.normalisation)
+        return self.pixel_statistics(self.normalisation.apply(batch))
 
     def _placed(self, window: np.ndarray, rows: Span, columns: Span) -> NDArray[np.float32]:
         planes = window.transpose(2, 0, 1)[:: -1 if self.channels == "bgr" else 1]
 
         pixels = covered = np.empty(self.shape, np.float32)
         if planes.shape[1:] != self.size:
-            pixels[:] = _per_channel(self.pad)
+            pixels[:] = per_channel(self.pad)
             covered = pixels[:, rows.target, columns.target]
         covered[:] = planes  # One grey plane fills all three channels.
         if window.dtype == np.uint8:
@@ -120,8 +129,8 @@ class Preprocessing(BaseModel):
 
     def normalise(self, pixels: np.ndarray) -> NDArray[np.float32]:
         """(pixels − mean) / std for CHW or NCHW, in a new array."""
-        centred = np.subtract(pixels, _per_channel(self.mean), dtype=np.float32)
-        centred /= _per_channel(self.std)
+        centred = np.subtract(pixels, per_channel(self.mean), dtype=np.float32)
+        centred /= per_channel(self.std)
         return centred
 
     def describe(self) -> str:
@@ -291,13 +300,6 @@ def _explain(fault: Any, settings: dict[str, Any]) -> str:
         return f"{name} is missing (give --{name}, or set it in the --preprocess file)"
     expected = _EXPECTED.get(name) or fault["ctx"]["expected"]
     return f"{name} is {settings[name]!r}, but must be {expected}"
-
-
-@lru_cache(256)
-def _per_channel(values: tuple[float, ...]) -> NDArray[np.float32]:
-    array = np.array(values, np.float32).reshape(-1, 1, 1)
-    array.flags.writeable = False
-    return array
 
 
 def _listed(values: tuple[float, ...], divisor: float = 1) -> str:

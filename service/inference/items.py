@@ -87,7 +87,7 @@ def score(items: Sequence[Item], pixels: Sequence[np.ndarray], health: Health) -
     if health.is_down(predictor):
         return [EngineDownError(predictor)] * len(items)
     try:
-        scores = predictor.score(predictor.preprocessing.stack(pixels))
+        scores = predictor.score(predictor.preprocessing.gather(pixels))
         if not scores.finite.any() and not health.examine(predictor):
             return [EngineDownError(predictor)] * len(items)
         outcomes: list[Outcome] = []

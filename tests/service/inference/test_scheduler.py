@@ -76,10 +76,10 @@ def test_each_item_is_scored_by_its_own_predictor(predictor, images):
 
 
 def test_an_image_that_breaks_the_engine_fails_alone(predictor, images, assert_answers):
-    poison = np.full(predictor.preprocessing.shape, 77, np.float32)
+    poison = np.full(predictor.preprocessing.shape, 777, np.float32)
 
     def score(pixels):
-        if (pixels == 77).any():
+        if (pixels == 777).any():
             raise RuntimeError("a detail for the log")
         return predictor.score(pixels)
 

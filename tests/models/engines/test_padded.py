@@ -1,0 +1,88 @@
+"""The batcher of a GPU, with the CPU as its device."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from laplace_serve.models.base.errors import DeviceError
+from laplace_serve.models.bundle.bundle import read_bundle
+from laplace_serve.models.engines import open_engine
+from laplace_serve.models.engines.onnx_cuda import BoundOnnxRunner
+from laplace_serve.models.engines.padded import PaddedEngine
+from laplace_serve.models.images.normalisation import Normalisation
+from laplace_serve.models.images.preprocessing import Preprocessing
+from laplace_serve.models.predictor import Predictor
+from support.server import PATIENCE, wait_until
+
+LEVELS = np.random.default_rng(0).integers(256, size=(40, 16, 16, 3), dtype=np.uint8)
+RGB = Normalisation((0.4, 0.5, 0.6), (0.2, 0.25, 0.3))
+
+
+class HeldRunner(BoundOnnxRunner):
+    def __init__(self, backbone):
+        super().__init__(backbone, device="cpu", threads=1)
+        self.uploads, self.may_run = [], threading.Event()
+
+    def upload(self, pixels, normalisation):
+        self.uploads.append((len(pixels), pixels.dtype.name))
+        return super().upload(pixels, normalisation)
+
+    def run(self, pixels):
+        assert self.may_run.wait(PATIENCE)
+        return super().run(pixels)
+
+
+@pytest.fixture
+def runner(tiny_bundle):
+    return HeldRunner(read_bundle(tiny_bundle).backbone)
+
+
+def test_calls_that_wait_share_a_batch_and_each_gets_its_own_rows(runner, tiny_bundle):
+    engine = PaddedEngine(lambda: runner)
+    with ThreadPoolExecutor(20) as callers:
+        answers = []
+        for number in range(20):
+            pixels = LEVELS[2 * number :][:2]
+            call = (RGB.apply(pixels),) if number == 7 else (pixels, RGB)
+            answers.append(callers.submit(engine.run, *call))
+            # The first finds the device idle, and the second is copied while that one runs.
+            wait_until(lambda n=number: len(runner.uploads) == min(n + 1, 2))
+        wait_until(lambda: len(engine._waiting) == 18)
+        assert runner.uploads == [(8, "uint8")] * 2
+        runner.may_run.set()
+    assert sorted(runner.uploads[2:]) == [(8, "float32"), (64, "uint8")]
+    expected = open_engine(read_bundle(tiny_bundle).backbone, device="cpu").run(RGB.apply(LEVELS))
+    features = np.concatenate([answer.result().features for answer in answers])
+    np.testing.assert_allclose(features, expected.features, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "normalisation", [RGB, RGB._replace(is_bgr=True), Normalisation((0.5,), (1,))]
+)
+def test_both_engines_normalise_as_the_host_does(runner, normalisation):
+    from laplace_serve.models.engines.pytorch import TorchEngine
+
+    torch_runner = object.__new__(TorchEngine)  # Uploading needs no network.
+    torch_runner.device, torch_runner._copy_stream = "cpu", None
+    for each in (runner, torch_runner):
+        uploaded = each.upload(LEVELS, normalisation).numpy()
+        np.testing.assert_allclose(uploaded, normalisation.apply(LEVELS), atol=1e-6)
+
+
+def test_a_device_that_normalises_wrongly_fails_the_load_check(runner, tiny_bundle):
+    runner.may_run.set()
+    predictor = Predictor(read_bundle(tiny_bundle), PaddedEngine(lambda: runner), tiny_bundle)
+    predictor.warm_up()
+    upload = runner.upload
+    runner.upload = lambda pixels, rule: upload(pixels, rule and rule._replace(is_bgr=True))
+    with pytest.raises(DeviceError, match="differ"):
+        predictor.warm_up()
+
+
+@pytest.mark.parametrize("settings", [{}, {"channels": "bgr"}, {"resize": "letterbox"}])
+def test_pixel_statistics_are_the_same_from_uint8(settings):
+    preprocessing = Preprocessing(size=(16, 16), mean=RGB.mean, std=RGB.std, **settings)
+    from_floats = preprocessing.pixel_statistics(preprocessing.stack(list(LEVELS)))
+    np.testing.assert_array_equal(preprocessing.pixel_statistics(LEVELS), from_floats)
