@@ -82,6 +82,8 @@ class Preprocessing(BaseModel):
         window, rows, columns = self._window(image, max_pixels, claim)
         if window.dtype == np.uint8 and window.shape == (*self.size, self.shape[0]):
             return np.ascontiguousarray(window)
+        if window.dtype == np.uint8 and window.shape == (*self.size, 1):
+            return np.dstack([window] * 3)  # Or one grey photo would make its whole batch float32.
         return self.normalise(self._placed(window, rows, columns))
 
     def gather(self, decoded: Sequence[np.ndarray]) -> np.ndarray:
@@ -93,7 +95,10 @@ class Preprocessing(BaseModel):
 
     def stack(self, decoded: Sequence[np.ndarray]) -> NDArray[np.float32]:
         """The network's input, NCHW, from what `decode` or `prepare` gave."""
-        batch = self.gather(decoded)
+        return self.network_input(self.gather(decoded))
+
+    def network_input(self, batch: np.ndarray) -> NDArray[np.float32]:
+        """NCHW, from what `gather` gave."""
         return self.normalisation.apply(batch) if batch.dtype == np.uint8 else batch
 
     def scaled(self, image: ImageInput, *, max_pixels: int = MAX_PIXELS) -> NDArray[np.float32]:
@@ -197,7 +202,8 @@ class Preprocessing(BaseModel):
         return resize_window(picture, rows, columns, self.filter, box), rows, columns
 
     def _resizing_bytes(self, width: int, height: int) -> int:
-        return resizing_bytes(width, height, self._resized_size(width, height)[1], self.filter)
+        resized_width = self._resized_size(width, height)[1]
+        return resizing_bytes(width, height, resized_width, self.filter, self.reduced_jpeg)
 
     def _deep_window(self, picture: HighDepthImage, rows: Span, columns: Span) -> np.ndarray:
         planes = picture.unit_planes(self.intensity_range)

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
+from . import matrix_resizing
+
 Filter = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming", "opencv-bilinear"]
 
 # Above this, only the part that survives the crop is computed.
@@ -58,6 +60,8 @@ def resize_window(
             y + bottom * (y_stop - y) / size[1],
         )
         return _as_array(image.resize((right - left, bottom - top), resample, box))
+    if image.mode == "RGB" and matrix_resizing.suits(image.size, size, filter):
+        return matrix_resizing.resize(image, size, across, down, box)
     if box or image.size != size:
         image = image.resize(size, resample, box)
     if is_cropped:
@@ -65,13 +69,16 @@ def resize_window(
     return _as_array(image)
 
 
-def resizing_bytes(width: int, height: int, resized_width: int, filter: Filter) -> int:
+def resizing_bytes(
+    width: int, height: int, resized_width: int, filter: Filter, may_shrink: bool
+) -> int:
     """The memory that `resize_window` takes beside the picture. Sides count in a thin strip."""
     row_pointers = 32 * height
     if filter == "opencv-bilinear":
         return row_pointers + 7 * width * height  # for the picture as an array
     # The filter's weights, and the picture once only its rows are resized.
-    return row_pointers + 56 * (width + height) + 4 * resized_width * height
+    by_pillow = row_pointers + 56 * (width + height) + 4 * resized_width * height
+    return max(by_pillow, matrix_resizing.most_bytes(width * height, filter, may_shrink))
 
 
 def _as_array(image: Image.Image) -> np.ndarray:
