@@ -3,7 +3,7 @@
 import io
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Self
 
@@ -19,6 +19,7 @@ from .engines.pipeline import Batching, run_in_order
 from .head.head import Scores
 from .head.ood.conformal import is_flagged
 from .head.ood.reasons import reason_names
+from .images.batches import Source
 from .images.preprocessing import ImageInput
 from .prediction_ids import make_id
 from .results import Failure, Prediction, failure
@@ -97,12 +98,12 @@ class Predictor:
 
     def stream(
         self,
-        images: Iterable[tuple[str | None, ImageInput | ImageError]],
+        images: Iterable[tuple[str | None, Source]],
         *,
         top_k: int = TOP_K,
         false_flag_rate: float | None = None,
         batching: Batching | None = None,
-    ) -> Iterator[Prediction | Failure]:
+    ) -> Generator[Prediction | Failure, None, None]:
         """Score named images lazily, in memory that does not grow with their number."""
         self.check_options(top_k, false_flag_rate)
         for batch in run_in_order(images, self.preprocessing, self.score, batching):

@@ -80,7 +80,10 @@ def _train(arguments: dict[str, Any]) -> list[Epoch]:
 def outputs_on(
     images: np.ndarray, preprocessing: Preprocessing, run: Callable[[Floats], Floats]
 ) -> Floats:
-    return np.concatenate([b.output for b in run_in_order(enumerate(images), preprocessing, run)])
+    batches = run_in_order(
+        enumerate(images), preprocessing, lambda batch: run(preprocessing.network_input(batch))
+    )
+    return np.concatenate([batch.output for batch in batches])
 
 
 def logits_on(images: np.ndarray, network: Network) -> Floats:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ...models.base.errors import ImageError
+from ...models.images.batches import Source
 
 Item = bytes | np.ndarray | ImageError
 
@@ -40,6 +41,10 @@ class Dataset(ABC):
 
     def items(self, start: int = 0) -> Iterator[Item]:
         return self.items_at(range(start, len(self)))
+
+    def sources(self, start: int = 0) -> Iterator[Source]:
+        """Like `items`, but a file of its own may be left for its decoder to read."""
+        return self.items(start)
 
     def items_at(self, indices: Sequence[int]) -> Iterator[Item]:
         """The images at `indices`, which are in ascending order."""

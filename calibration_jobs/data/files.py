@@ -4,12 +4,13 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from ...models.base.errors import ImageError, ImageTooLargeError
+from ...models.images.batches import Source, Unread
 from ...models.io.signatures import IMAGE_SUFFIXES
 from .dataset import Dataset, Item
 
@@ -48,6 +49,9 @@ class FileDataset(Dataset):
 
     def item(self, index: int) -> Item:
         return _read(self.files[index])
+
+    def sources(self, start: int = 0) -> Iterator[Source]:
+        return (Unread(_read, self.files[index]) for index in range(start, len(self)))
 
     def locate(self, index: int) -> str:
         if self.lines is None:

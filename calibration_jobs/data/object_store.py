@@ -40,6 +40,9 @@ class ObjectStoreDataset(FileDataset):
                     yield ahead.popleft().result()
             yield from (read.result() for read in ahead)
 
+    def sources(self, start: int = 0) -> Iterator[Item]:
+        return self.items(start)
+
     def item(self, index: int) -> Item:
         return _read(self.files[index])
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...models.base.arrays import Bools, Floats, Ints
 from ...models.base.errors import DataError, ImageError
-from ...models.engines.pipeline import run_in_order
+from ...models.engines.pipeline import Batching, run_in_order
 from ...models.head.head import Scores
 from ...models.head.links import softmax
 from ...models.head.ood.conformal import is_flagged
@@ -100,9 +100,11 @@ def score_set(predictor: Predictor, dataset: Dataset, labels: Ints | None = None
         labels = np.full(len(dataset), -1)
     pieces: list[Records] = []
     skipped: list[dict[str, str]] = []
-    batches = run_in_order(enumerate(dataset.items()), predictor.preprocessing, predictor.score)
+    engine, preprocessing = predictor.engine, predictor.preprocessing
+    batching = Batching.for_all_threads(engine).with_processes(engine, preprocessing, len(dataset))
+    images = enumerate(dataset.sources())
     with progress(f"{predictor.name}: {dataset.path}", len(dataset)) as advance:
-        for batch in batches:
+        for batch in run_in_order(images, preprocessing, predictor.score, batching):
             scores = batch.output
             for position, row in batch.rows:
                 if isinstance(row, ImageError):

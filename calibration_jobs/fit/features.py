@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -18,8 +18,9 @@ from safetensors import SafetensorError, safe_open
 
 from ...models.base.arrays import Activations, Bools, Floats, Ints
 from ...models.base.errors import DataError, ImageError, SettingsError
-from ...models.engines import Engine
+from ...models.engines import Engine, run_engine
 from ...models.engines.pipeline import Batch, Batching, run_in_order
+from ...models.images.decoder_pool import CRASHED
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
 from ..base.rows import LabelledRows, Rows, concatenate
@@ -42,8 +43,10 @@ class ImageFeatures(NamedTuple):
     pixels: Floats
 
     @classmethod
-    def of(cls, engine: Engine, preprocessing: Preprocessing, inputs: Floats) -> Self:
-        return cls(*engine.run(inputs), preprocessing.pixel_statistics(inputs))
+    def of(cls, engine: Engine, preprocessing: Preprocessing, batch: np.ndarray) -> Self:
+        """For what `Preprocessing.gather` or `stack` gave."""
+        activations = run_engine(engine, batch, preprocessing.normalisation)
+        return cls(*activations, preprocessing.pixel_statistics(batch))
 
     @property
     def activations(self) -> Activations:
@@ -89,7 +92,7 @@ class FeatureExtractor:
     backbone_hash: str
     preprocessing: Preprocessing
     cache: Path
-    batching: Batching | None = None
+    batching: Batching = field(default_factory=Batching)
 
     @classmethod
     def for_network(cls, network: Network, engine: Engine, cache: Path) -> Self:
@@ -136,7 +139,8 @@ class FeatureExtractor:
 
     def _is_up_to_date(self, chunk: _Chunk, dataset: Dataset) -> bool:
         """New permissions or a newly installed decoder make a file readable without changing it."""
-        skipped = (index for index, cause in chunk.skipped.items() if cause != _NOT_FINITE)
+        lasting = (_NOT_FINITE, CRASHED)  # To try the second kind here would end this process.
+        skipped = (index for index, cause in chunk.skipped.items() if cause not in lasting)
         return not any(self._readable(dataset.item(index)) for index in skipped)
 
     def _readable(self, item: Item) -> bool:
@@ -151,10 +155,12 @@ class FeatureExtractor:
     def _compute(self, dataset: Dataset, folder: Path, start: int) -> Iterator[_Chunk]:
         pieces: list[ImageFeatures] = []
         skipped: dict[int, str] = {}
-        images = enumerate(dataset.items(start), start)
+        images = enumerate(dataset.sources(start), start)
         measure = partial(ImageFeatures.of, self.engine, self.preprocessing)
+        left = len(dataset) - start
+        batching = self.batching.with_processes(self.engine, self.preprocessing, left)
         with progress(str(dataset.path), len(dataset), start) as advance:
-            for batch in run_in_order(images, self.preprocessing, measure, self.batching):
+            for batch in run_in_order(images, self.preprocessing, measure, batching):
                 collect_batch(batch, pieces, skipped)
                 advance(len(batch.rows))
                 stop = batch.rows[-1][0] + 1

@@ -1,6 +1,7 @@
 """Score a data set into a result file."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,8 +64,10 @@ def score(
             )
             predictor.check_options(top_k, false_flag_rate)
             manifest = predictor.manifest
-            images = zip(dataset.names, dataset.items(), strict=True)
-            batching = Batching.for_one_thread(predictor.engine)
+            images = zip(dataset.names, dataset.sources(), strict=True)
+            batching = Batching.for_one_thread(predictor.engine).with_processes(
+                predictor.engine, predictor.preprocessing, len(dataset)
+            )
             results = predictor.stream(images, batching=batching, **options)
         else:
             from .on_cluster import score_on_cluster
@@ -72,7 +75,8 @@ def score(
             opened = read_bundle(Path(bundle))
             manifest = opened.manifest
             results = score_on_cluster(cluster, opened, dataset, engine, precision, options)
-        return _write(results, dataset, out, manifest.accuracy_estimator)
+        with closing(results):  # After Ctrl-C, nothing goes on decoding.
+            return _write(results, dataset, out, manifest.accuracy_estimator)
 
 
 def _write(

@@ -1,6 +1,6 @@
 """Score a data set on a Ray cluster."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ def score_on_cluster(
     engine: str,
     precision: str,
     options: dict[str, Any],
-) -> Iterator[Prediction | Failure]:
+) -> Generator[Prediction | Failure, None, None]:
     """In input order, with one shard's results in the driver at a time."""
     # The bundle travels with the functions, so that workers need no copy of its folder.
     setup = WorkerSetup(

@@ -61,11 +61,15 @@ def read_examples(
     _check_room(folder, 2 * len(dataset) * math.prod(preprocessing.shape), dataset)
     unnormalised = preprocessing.model_copy(update={"mean": (0.0,), "std": (1.0,)})
     usable, skipped, digest = labels >= 0, {}, hashlib.sha256()
+
+    def levels_of(batch: np.ndarray) -> np.ndarray:
+        return to_levels(unnormalised.network_input(batch))
+
     with (
         tempfile.TemporaryFile(dir=folder) as file,
         progress(f"Reading {dataset.path}", len(dataset)) as advance,
     ):
-        for batch in run_in_order(enumerate(dataset.items()), unnormalised, to_levels):
+        for batch in run_in_order(enumerate(dataset.items()), unnormalised, levels_of):
             for index, row in batch.rows:
                 if isinstance(row, ImageError):
                     usable[index], skipped[index] = False, str(row)

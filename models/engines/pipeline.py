@@ -2,16 +2,22 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from threading import Semaphore
 from typing import Generic, NamedTuple, Self, TypeVar
 
-from ..base.arrays import Floats
+import numpy as np
+
 from ..base.errors import ImageError
-from ..images.preprocessing import ImageInput, Preprocessing
+from ..base.processes import ARE_SUPPORTED
+from ..images.batches import Decoded, Source, decode_one, gather_readable
+from ..images.decoder_pool import DecoderPool
+from ..images.memory import memory_limit
+from ..images.preprocessing import Preprocessing
 from . import Engine, available_cpus
 
 Key = TypeVar("Key")
@@ -23,8 +29,15 @@ _MOST_IMAGES_A_BATCH = 128
 _BYTES_A_BATCH = 32 << 20
 # Each may hold a decoded photo of some hundred megabytes.
 _MOST_DECODERS = 8
+# Processes take about half a second to start.
+_FEWEST_FOR_PROCESSES = 1000
+_MOST_PROCESSES = 64
+# Of the machine's memory. Half of that is the decoding budget, and the network needs some too.
+_ROOM_A_PROCESS = 512 << 20
+# On larger inputs a CPU's network is so slow that threads keep up with many more cores.
+_SMALL_PIXELS = 128 * 128
 
-_Waiting = list[tuple[Key, ImageInput | ImageError]]
+_Waiting = list[tuple[Key, Source]]
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,8 @@ class Batching(NamedTuple):
     batch_values: int = 16 * _PHOTO_VALUES
     # Whether other threads decode while the engine runs, or each caller does for itself.
     decodes_ahead: bool = True
+    processes: int = 0  # that decode in place of threads
+    in_powers_of_two: bool = False  # A GPU would pad any other batch.
 
     @classmethod
     def for_one_thread(cls, engine: Engine) -> Self:
@@ -47,41 +62,73 @@ class Batching(NamedTuple):
         if engine.device == "cpu":
             # Small batches, so that the cores finish together.
             return cls(available_cpus(), 4 * _PHOTO_VALUES, decodes_ahead=False)
-        return cls(2, 32 * _PHOTO_VALUES)  # One is on the GPU while the other's head is computed.
+        return cls.for_all_threads(engine)
+
+    @classmethod
+    def for_all_threads(cls, engine: Engine) -> Self:
+        """For an engine that was opened with a thread for each core."""
+        # On a GPU one batch runs, one is copied, and the heads of two are computed. Each is the
+        # largest that it takes, so that timing never decides which images run together.
+        return (
+            cls() if engine.device == "cpu" else cls(4, 64 * _PHOTO_VALUES, in_powers_of_two=True)
+        )
+
+    def with_processes(self, engine: Engine, preprocessing: Preprocessing, images: int) -> Self:
+        """Where they pay. Only for a job that has the machine to itself."""
+        cpus = available_cpus()
+        if engine.device != "cpu":
+            outruns_threads = cpus >= 4
+        else:
+            outruns_threads = cpus >= (8 if math.prod(preprocessing.size) <= _SMALL_PIXELS else 32)
+        if not (ARE_SUPPORTED and outruns_threads and images >= _FEWEST_FOR_PROCESSES):
+            return self
+        return self._replace(
+            processes=min(cpus, _MOST_PROCESSES, memory_limit() // _ROOM_A_PROCESS)
+        )
 
 
 def run_in_order(
-    images: Iterable[tuple[Key, ImageInput | ImageError]],
+    images: Iterable[tuple[Key, Source]],
     preprocessing: Preprocessing,
-    run: Callable[[Floats], Output],
+    run: Callable[[np.ndarray], Output],
     batching: Batching | None = None,
 ) -> Iterator[Batch[Key, Output]]:
-    """Reads only a few batches ahead of the one that it yields. `run` is called on threads."""
+    """Reads only a few batches ahead of the one that it yields.
+
+    `run` is called on threads, with what `Preprocessing.gather` gives.
+    """
     batching = batching or Batching()
     fitting = batching.batch_values // math.prod(preprocessing.shape)
     size = min(max(fitting, 1), _MOST_IMAGES_A_BATCH)
+    if batching.in_powers_of_two:
+        size = 2 ** (size.bit_length() - 1)
     decoding, running = Semaphore(_MOST_DECODERS), Semaphore(batching.calls)
-    decoders = ThreadPoolExecutor(min(available_cpus(), _MOST_DECODERS), "decode")
-    callers = ThreadPoolExecutor(batching.calls + batching.decodes_ahead, "batch")
+    threads = ThreadPoolExecutor(min(available_cpus(), _MOST_DECODERS), "decode")
+    processes = DecoderPool(batching.processes, preprocessing, size)
+    being_decoded = batching.processes or batching.decodes_ahead
+    callers = ThreadPoolExecutor(batching.calls + being_decoded, "batch")
 
-    def prepare(image: ImageInput | ImageError) -> Floats | ImageError:
-        try:
-            return image if isinstance(image, ImageError) else preprocessing.decode(image)
-        except ImageError as error:
-            return error
+    def decode(sources: Sequence[Source]) -> Decoded:
+        # To send arrays that need no work would cost more than it saves.
+        is_sent = batching.processes and not all(_is_ready(x, preprocessing) for x in sources)
+        if is_sent and (decoded := processes.decode(sources)):
+            return decoded
+        with decoding:
+            each = threads.map if batching.decodes_ahead else map
+            outcomes = list(each(partial(decode_one, preprocessing), sources))
+        return gather_readable(preprocessing, outcomes)
 
     def work(waiting: _Waiting[Key]) -> Batch[Key, Output]:
-        keys, contents = zip(*waiting, strict=True)
-        with decoding:
-            prepared = list((decoders.map if batching.decodes_ahead else map)(prepare, contents))
-        rows, decoded = _readable(keys, prepared)
-        pixels = preprocessing.stack(decoded) if decoded else None
+        keys, sources = zip(*waiting, strict=True)
+        rows, pixels = decode(sources)
         with running:
-            return Batch(rows, None if pixels is None else run(pixels))
+            output = None if pixels is None else run(pixels)
+        return Batch(list(zip(keys, rows, strict=True)), output)
 
     with ExitStack() as stack:
         stack.callback(callers.shutdown, cancel_futures=True)
-        stack.callback(decoders.shutdown, cancel_futures=True)
+        stack.callback(threads.shutdown, cancel_futures=True)
+        stack.callback(processes.close)
         if batching.calls > 1:
             from threadpoolctl import threadpool_limits
 
@@ -91,15 +138,13 @@ def run_in_order(
         for waiting in _batches(images, size):
             started.append(callers.submit(work, waiting))
             # Twice the calls, so that none idles while an earlier, slower batch is awaited.
-            if len(started) >= 2 * batching.calls:
+            if len(started) >= 2 * batching.calls + batching.processes:
                 yield started.popleft().result()
         while started:
             yield started.popleft().result()
 
 
-def _batches(
-    images: Iterable[tuple[Key, ImageInput | ImageError]], size: int
-) -> Iterator[_Waiting[Key]]:
+def _batches(images: Iterable[tuple[Key, Source]], size: int) -> Iterator[_Waiting[Key]]:
     waiting: _Waiting[Key] = []
     held = 0
     for key, image in images:
@@ -112,15 +157,5 @@ def _batches(
         yield waiting
 
 
-def _readable(
-    keys: Iterable[Key], prepared: list[Floats | ImageError]
-) -> tuple[list[tuple[Key, int | ImageError]], list[Floats]]:
-    rows: list[tuple[Key, int | ImageError]] = []
-    pixels: list[Floats] = []
-    for key, outcome in zip(keys, prepared, strict=True):
-        if isinstance(outcome, ImageError):
-            rows.append((key, outcome))
-        else:
-            rows.append((key, len(pixels)))
-            pixels.append(outcome)
-    return rows, pixels
+def _is_ready(source: Source, preprocessing: Preprocessing) -> bool:
+    return isinstance(source, np.ndarray) and source.shape == (*preprocessing.size, 3)

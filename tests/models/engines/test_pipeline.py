@@ -34,6 +34,11 @@ def test_every_image_keeps_its_place_among_unreadable_ones(batching):
     assert found == [(n, None if n in bad else n) for n in range(50)]
 
 
+def test_a_gpu_gets_batches_that_need_no_padding():
+    batches = run_in_order(numbered(range(70)), RULE, len, Batching(2, 49, in_powers_of_two=True))
+    assert [batch.output for batch in batches] == [32, 32, 6]
+
+
 def test_later_batches_pass_a_slow_one_and_still_come_after_it():
     last_has_run = threading.Event()
 
@@ -52,10 +57,10 @@ def test_later_batches_pass_a_slow_one_and_still_come_after_it():
 def test_the_next_batch_is_decoded_while_the_only_call_runs(monkeypatch):
     decoded, calls, decode = threading.Event(), threading.Lock(), Preprocessing.decode
 
-    def noting(self, image):
+    def noting(self, image, claim):
         if image.item() == 7:
             decoded.set()
-        return decode(self, image)
+        return decode(self, image, claim=claim)
 
     def run(pixels):
         assert calls.acquire(blocking=False)
