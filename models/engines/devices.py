@@ -30,6 +30,13 @@ def has_nvidia_device() -> bool:
     return any(Path(file).exists() for file in (*_GPU_DEVICE_FILES, windows_driver))
 
 
+def gpu_count() -> int:
+    """How many CUDA may see, found without loading it."""
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return len(visible.split(","))
+    return len(list(Path("/dev").glob("nvidia[0-9]*")))
+
+
 def available_cpus() -> int:
     """The CPUs that this process can keep busy, within its affinity and container limit."""
     has_affinity = hasattr(os, "sched_getaffinity")

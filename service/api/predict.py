@@ -28,14 +28,14 @@ from ..inference.admission import Ticket
 from ..inference.items import Item, Outcome
 from ..inference.options import Options, read_options
 from ..inference.scorer import Image, Scorer
-from ..registry.catalog import Models
+from ..registry.catalog import ModelFinder
 from .predict_messages import BatchReply, documents_batch, documents_image
 
 # Up to here, parsing a body on the event loop is quicker than handing it to a thread.
 _INLINE_BODY_BYTES = 2**19
 
 
-def routes(settings: Settings, models: Models, scorer: Scorer) -> APIRouter:
+def routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> APIRouter:
     router = APIRouter(tags=["predictions"])
     endpoints = _Endpoints(settings, models, scorer)
     errors = error_replies(*openapi.UPLOAD_ERRORS, 503, 504)
@@ -76,7 +76,7 @@ def routes(settings: Settings, models: Models, scorer: Scorer) -> APIRouter:
 @dataclass(eq=False)
 class _Endpoints:
     settings: Settings
-    models: Models
+    models: ModelFinder
     scorer: Scorer
 
     async def predict(self, request: Request) -> Response:

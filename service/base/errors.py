@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Collection
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...models.base.errors import ImageError, ImageTooLargeError, LaplaceServeError, SettingsError
 
@@ -14,6 +14,14 @@ class ServiceError(LaplaceServeError):
     code = "internal_error"
     status = 500
     headers: ClassVar[dict[str, str]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For another process, with the message as it is, whatever the constructor takes."""
+        return _with_message, (type(self), str(self))
+
+
+def _with_message(kind: type[ServiceError], message: str) -> ServiceError:
+    return kind.__new__(kind, message)
 
 
 class MalformedBodyError(ServiceError):

@@ -4,7 +4,15 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, Field, SecretStr, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+)
 
 from ...models.base.choices import MAX_PIXELS, EngineName, Precision
 from .keys import keys_in_file, keys_in_list
@@ -31,14 +39,19 @@ _limit = partial(_setting, "Limits", gt=0)
 _seconds = partial(_setting, "Times, in seconds")
 
 
-class Settings(BaseModel, frozen=True, allow_inf_nan=False, validate_default=True):
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, validate_default=True)
+
     bundle: Path
     # Never an option: a command line shows in the list of processes.
     api_keys: SecretStr | None = None
 
     host: str = _common("127.0.0.1", "0.0.0.0 serves other machines too.")
     port: int = _common(8000, "0 takes any free port.", ge=0, le=65535)
-    device: str = _common("auto", "auto, cpu, cuda or cuda:N.")
+    device: str = _common("auto", "auto, cpu, cuda, cuda:N, or several, as in cuda:0,cuda:1.")
+    processes: int | None = _common(
+        None, "That parse, decode and reply.", "by the CPUs and the device", gt=0, le=256
+    )
     api_key_file: Path | None = _common(
         None, "One key a line; or set LAPLACE_SERVE_API_KEYS.", "no keys"
     )
@@ -81,7 +94,9 @@ class Settings(BaseModel, frozen=True, allow_inf_nan=False, validate_default=Tru
     engine: EngineName = _tuning("auto", "auto, onnxruntime or torch.")
     precision: Precision = _tuning("float32", "float32, or float16 for a GPU.")
     # None follows the processors, the device and the model: see inference/capacity.py.
-    workers: int | None = _tuning(None, "Threads that decode and score.", "one a CPU", gt=0)
+    workers: int | None = _tuning(
+        None, "Threads that decode and score, in each process.", "one a CPU", gt=0
+    )
     engine_workers: int | None = _tuning(
         None, "Batches in the engine at once.", "one a CPU; fewer on a GPU", gt=0
     )

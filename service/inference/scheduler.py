@@ -30,6 +30,7 @@ from .observations import Observer, Scored, notify
 
 # How long a decoded image may wait while others that are already queued are decoded for its batch.
 _FILL_SECONDS = 0.01
+_GPU_FILL_SECONDS = 0.04
 
 
 class _Decoded(NamedTuple):
@@ -145,9 +146,14 @@ class Scheduler:
             oldest = lane.decoded[0]
             batch_size = self.capacity.batch_size(oldest.item.predictor)
             if self._free_engines:
-                # Share what waits among the free engines, rather than leave some of them idle.
-                share = min(batch_size, math.ceil(len(lane) / self._free_engines))
-                if len(lane.decoded) >= share or time.monotonic() - oldest.since > _FILL_SECONDS:
+                # A CPU's free cores share what waits. A GPU is one, and the head that follows it
+                # costs five times as much an image in a batch of 2 as in one of 16.
+                on_gpu = self.capacity.on_gpu
+                share = min(
+                    batch_size, math.ceil(len(lane) / (1 if on_gpu else self._free_engines))
+                )
+                patience = _GPU_FILL_SECONDS if on_gpu else _FILL_SECONDS
+                if len(lane.decoded) >= share or time.monotonic() - oldest.since > patience:
                     self._free_engines -= 1
                     return partial(self._score, lane.take_batch(share))
             # Pixels are larger than files, so decode no further ahead than the engines need.

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models.base.errors import LaplaceServeError
-from ...models.images.memory import Budget, default_budget
+from ...models.images.memory import Budget
 from ...models.predictor import Predictor
 from ..base.errors import ClientLeftError, DeadlineError
-from ..base.heap import trim_own_heap
 from ..base.settings import Settings
 from ..registry.health import Health
 from .admission import Admission
@@ -43,15 +42,15 @@ class Scorer:
         admission: Admission,
         health: Health,
         recorder: Recorder,
+        budget: Budget,
     ) -> None:
         self.admission = admission
         self._settings, self._recorder = settings, recorder
-        decode_bytes = settings.max_decode_bytes or default_budget().total
         self.scheduler = Scheduler(
             capacity,
             max_pixels=settings.max_pixels,
             observers=recorder.observers,
-            budget=Budget(decode_bytes, after_large=trim_own_heap),
+            budget=budget,
             health=health,
         )
 

@@ -56,6 +56,13 @@ class TooManyJobsError(ServiceError):
 class CrashError(ServiceError):
     code = "crashed"
 
+    @classmethod
+    def of_image(cls) -> "CrashError":
+        return cls(
+            "The server died each time that it scored this image, which was given up. "
+            "Export it afresh, or give the server more memory."
+        )
+
 
 class JobsUnavailableError(ServiceError):
     code = "jobs_unavailable"

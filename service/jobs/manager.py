@@ -19,12 +19,12 @@ from ..base.errors import ServiceError
 from ..base.settings import Settings
 from ..base.state import LOCK, HeldFiles, announce_release, claimed_state_folder
 from ..inference.options import Options
-from ..inference.scorer import Scorer
 from ..registry.catalog import Models
 from .archive_check import FileCounts, count_files
 from .disk import shortage_explained
 from .errors import JobsUnavailableError, StoreLostError, TooManyJobsError
 from .runner import Runner
+from .scoring import JobScorer
 from .store import Store
 from .table import STATES, Job, State
 
@@ -44,7 +44,7 @@ class Jobs:
         self,
         settings: Settings,
         models: Models,
-        scorer: Scorer,
+        scorer: JobScorer,
         owners: Callable[[], Iterable[str | None]],
     ) -> None:
         """`owners` gives all who can ask this server for a job."""

@@ -9,11 +9,10 @@ import time
 from ...models.base.errors import LaplaceServeError
 from ...models.predictor import Predictor
 from ..base.errors import EngineDownError, internal_error
-from ..inference.scorer import Scorer
 from ..registry.catalog import Models
 from .disk import full_disk_explained, shortage_explained
 from .errors import CrashError, DiskFullError, FilesLostError, StoreBusyError
-from .scoring import Interrupted, JobRun
+from .scoring import Interrupted, JobRun, JobScorer
 from .store import Store
 from .table import Job
 
@@ -26,7 +25,9 @@ _RETRY_SECONDS = 1
 
 
 class Runner:
-    def __init__(self, store: Store, models: Models, scorer: Scorer, max_file_bytes: int) -> None:
+    def __init__(
+        self, store: Store, models: Models, scorer: JobScorer, max_file_bytes: int
+    ) -> None:
         self._store, self._models, self._scorer = store, models, scorer
         self._max_file_bytes = max_file_bytes
         self._loop = asyncio.get_running_loop()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Protocol
 
 from ...models.base.errors import LaplaceServeError
 from ...models.io.archive_entries import Entry, Limits
@@ -18,8 +18,9 @@ from ...models.io.writers import jsonl_lines
 from ...models.predictor import Predictor
 from ...models.results import failure
 from ..base.errors import EngineDownError, ShuttingDownError
+from ..inference.items import Outcome
 from ..inference.options import Options
-from ..inference.scorer import Image, Scorer
+from ..inference.scorer import Image
 from .disk import sync_file
 from .errors import CrashError, FilesLostError
 from .store import Store
@@ -30,6 +31,16 @@ _NO_LIMITS = Limits(sys.maxsize, sys.maxsize)
 _CHUNKS_UNDER_WAY = 2  # so that the workers have one while the other is written
 _CHUNK_BYTES = 32 * 2**20
 _LONE_TRIES = 2  # One death may be chance: a reboot, or a live request's doing.
+
+
+class JobScorer(Protocol):
+    """`Scorer`, or what hands the images to those of other processes."""
+
+    def chunk_size(self, predictor: Predictor) -> int: ...
+
+    async def score(
+        self, images: list[Image], predictor: Predictor, options: Options, *, background: bool
+    ) -> list[Outcome]: ...
 
 
 class Interrupted(Exception):
@@ -52,7 +63,7 @@ class JobRun:
     job: Job
     predictor: Predictor
     store: Store
-    scorer: Scorer
+    scorer: JobScorer
     loop: asyncio.AbstractEventLoop
     stopping: threading.Event
 
@@ -96,17 +107,8 @@ class JobRun:
         if self.job.lone_tries < _LONE_TRIES:
             self._save(lone_tries=self.job.lone_tries + 1)
             self._record(self._submit([image]), file)
-        elif self.job.fatal_images:
-            raise CrashError(
-                f"{image.name[:200]!r} is the second image of this job to kill the server. "
-                "Leave out images of its kind, or give the server more memory."
-            )
         else:
-            error = CrashError(
-                "The server died each time that it scored this image, which was given up. "
-                "Export it afresh, or give the server more memory."
-            )
-            self._record(self._submit([image._replace(content=error)]), file, fatal_images=1)
+            self._record(self._submit([image._replace(content=CrashError.of_image())]), file)
 
     def _submit(self, images: list[_Image]) -> _Chunk:
         scoring = self._score([Image(name, content) for _, name, content in images])
@@ -128,12 +130,19 @@ class JobRun:
             for name, outcome in zip(names, outcomes, strict=True)
         ]
 
-    def _record(self, chunk: _Chunk, file: IO[bytes], **also: int) -> None:
+    def _record(self, chunk: _Chunk, file: IO[bytes]) -> None:
         while not concurrent.futures.wait([chunk.results], timeout=0.1).done:
             if self.stopping.is_set() or not self.store.is_running(self.job.id):
                 chunk.results.cancel()
                 raise Interrupted
         results = chunk.results.result()
+        failures = [result for result in results if "error" in result]
+        fatal = [each["input"] for each in failures if each["error"]["code"] == CrashError.code]
+        if self.job.fatal_images + len(fatal) > 1:
+            raise CrashError(
+                f"{fatal[-1][:200]!r} is the second image of this job to kill the server. "
+                "Leave out images of its kind, or give the server more memory."
+            )
         file.writelines(jsonl_lines(results))
         sync_file(file)
         job, scored = self.job, [result for result in results if "error" not in result]
@@ -146,7 +155,7 @@ class JobRun:
             confidence_sum=job.confidence_sum + sum(result["confidence"] for result in scored),
             deaths=0,
             lone_tries=0,
-            **also,
+            fatal_images=job.fatal_images + len(fatal),
         )
 
     def _save(self, **changes: Any) -> None:

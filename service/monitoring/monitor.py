@@ -1,9 +1,9 @@
 """All that is counted or kept for one server, and the registry that /metrics reads."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, disable_created_metrics
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
@@ -17,6 +17,7 @@ from .feedback.recorder import FeedbackRecorder
 from .flagged.images import FlaggedImages
 from .metrics import families
 from .metrics.images import ImageMetrics
+from .metrics.processes import ProcessMetrics
 from .metrics.requests import RequestMetrics
 from .source_labels import SourceLabels
 
@@ -28,11 +29,12 @@ class Monitor(Collector):
         models: Models,
         admission: Admission,
         count_jobs: Callable[[], Mapping[Any, int]],
+        children: Callable[[], Iterable[int]],
     ) -> None:
         self._admission, self._count_jobs = admission, count_jobs
         disable_created_metrics()
         self.prometheus = CollectorRegistry()
-        ProcessCollector(registry=self.prometheus)
+        self.prometheus.register(ProcessMetrics(children))
 
         sources = SourceLabels(settings.sources, settings.max_sources)
         self.images = ImageMetrics(models, sources, settings.max_class_series)

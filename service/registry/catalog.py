@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Protocol
 
 from ...models.base.errors import BundleError
 from ...models.predictor import Predictor
@@ -19,6 +20,12 @@ from .watcher import Watcher
 logger = logging.getLogger(__name__)
 
 _REPAIR_SECONDS = 0.25
+
+
+class ModelFinder(Protocol):
+    """All that the routes which score images need of the registry."""
+
+    async def find(self, name: str | None = None, version: str | None = None) -> Predictor: ...
 
 
 class Models:

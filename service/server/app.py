@@ -6,17 +6,14 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from ..api import drift, feedback, flagged, health, models, pages, predict
+from ..api import drift, feedback, flagged, health, models, pages
 from ..api.jobs import routes as jobs
 from ..api.oip import routes as oip
-from ..http.access import RequireKey, open_paths, warn_of_exposure
-from ..http.drain import DrainMiddleware
+from ..http.access import open_paths, warn_of_exposure
 from ..http.openapi import describe_keys, put_forms_first
-from ..http.request_counts import CountRequests
-from ..http.request_log import RequestLog
-from ..http.responses import handle_errors
 from .backend import Backend
 from .lifespan import StartOnFirstRequest
+from .middleware import add_middleware, scoring_routes
 from .settings import load_settings
 
 
@@ -24,7 +21,7 @@ def create_app(bundle: str | os.PathLike[str] | None = None, **options: Any) -> 
     """The service as an ASGI application, to test, to mount or to run with another server.
 
     `options` are those of `laplace-serve serve`, as in `max_pixels=10**7`. The environment
-    counts as it does there.
+    counts as it does there. It runs in this one process.
     """
     backend = Backend(load_settings(bundle=bundle, **options))
     warn_of_exposure(backend.settings)
@@ -44,10 +41,7 @@ def build_app(backend: Backend) -> FastAPI:
         docs_url=None,
         redoc_url=None,
     )
-    scoring = [
-        *predict.routes(settings, backend.models, backend.scorer).routes,
-        *oip.inference_routes(settings, backend.models, backend.scorer).routes,
-    ]
+    scoring = scoring_routes(settings, backend.models, backend.scorer)
     monitor.requests.watch(getattr(route, "path", "") for route in scoring)
     app.router.routes[:0] = scoring  # First, because routes are tried in order.
     for router in (
@@ -61,15 +55,8 @@ def build_app(backend: Backend) -> FastAPI:
         health.routes(backend.models, backend.drain, monitor.prometheus),
     ):
         app.router.routes += router.routes
-    handle_errors(app)
     put_forms_first(app)
-
-    # Pure ASGI middleware only: BaseHTTPMiddleware hides that a client has left.
-    app.add_middleware(DrainMiddleware, drain=backend.drain)
     if settings.accepted_keys:
-        app.add_middleware(RequireKey, settings=settings, site=pages.site())
         describe_keys(app, open_paths(settings, pages.site()))
-    # Outside FastAPI's own outermost layer, so that its reply to a crash gets the request id too.
-    counted = CountRequests(app.build_middleware_stack(), monitor.requests.count)
-    app.middleware_stack = RequestLog(counted, settings)
+    add_middleware(app, settings, backend.drain, monitor.requests.count)
     return app

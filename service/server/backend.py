@@ -1,36 +1,53 @@
 """The parts that exist once for a server, wired together. No part knows this class."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 
+from ...models.images.memory import Budget
+from ..base.heap import trim_own_heap
 from ..base.settings import Settings
 from ..http.access import possible_owners
 from ..http.drain import Drain
 from ..inference.admission import Admission
-from ..inference.capacity import Capacity, uses_gpu
+from ..inference.capacity import Capacity, decode_bytes, uses_gpu
 from ..inference.scorer import Scorer
 from ..jobs.manager import Jobs
+from ..jobs.scoring import JobScorer
 from ..monitoring.monitor import Monitor
 from ..registry.catalog import Models
-from ..registry.loader import opener
+from ..registry.loader import Opener, opener
 
 
 class Backend:
-    def __init__(self, settings: Settings) -> None:
-        """Blocks until the models are loaded."""
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        open: Opener | None = None,
+        admission: Admission | None = None,
+        job_scorer: JobScorer | None = None,
+        children: Callable[[], Iterable[int]] = tuple,
+    ) -> None:
+        """Blocks until the models are loaded. The keywords are for a parent of other processes."""
         self.settings = settings
-        self.models = models = Models(settings, opener(settings))
-        admission = Admission(settings.max_queue_images, settings.max_queue_bytes)
-        self.monitor = Monitor(settings, models, admission, lambda: self.jobs.counts())
+        self.models = models = Models(settings, open or opener(settings))
+        admission = admission or Admission(settings)
+        self.monitor = Monitor(settings, models, admission, lambda: self.jobs.counts(), children)
+        self.budget = Budget(decode_bytes(settings), after_large=trim_own_heap)
         capacity = Capacity.plan(settings, on_gpu=any(map(uses_gpu, models)))
-        self.scorer = Scorer(settings, capacity, admission, models.health, self.monitor)
-        self.jobs = Jobs(settings, models, self.scorer, partial(possible_owners, settings))
+        self.scorer = Scorer(
+            settings, capacity, admission, models.health, self.monitor, self.budget
+        )
+        self._scores_here = job_scorer is None
+        owners = partial(possible_owners, settings)
+        self.jobs = Jobs(settings, models, job_scorer or self.scorer, owners)
         self.drain = Drain()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self.scorer.scheduler.start()
+        if self._scores_here:
+            self.scorer.scheduler.start()
         try:
             async with self.models.watching(), self.jobs.running():
                 yield

@@ -1,13 +1,21 @@
 """What a connection does outside a request, where the application cannot see it."""
 
 import asyncio
+import math
 import re
+from collections.abc import Callable
 from typing import Any, cast
 
 import uvicorn
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from ..base.settings import Settings
+from .sockets import BACKLOG
+
+# After the drain: time for the batches in the engine to end and the last replies to leave.
+LAST_REPLY_SECONDS = 3
 _MAX_HEAD_BYTES = 2**16
 _UPGRADE_HEADER = re.compile(rb"\r\nupgrade:[^\r]*", re.IGNORECASE)
 _REPLY_HEAD = re.compile(rb"HTTP/1.1 [2-5]")
@@ -15,6 +23,21 @@ _HEAD_TOO_LARGE = (
     b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain\r\nconnection: close\r\n\r\n"
     b"The request's headers are too large."
 )
+
+
+def uvicorn_config(app: ASGIApp, settings: Settings, **options: Any) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        http=Connection,
+        ws="none",
+        backlog=BACKLOG,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=math.ceil(settings.idle_timeout),
+        timeout_graceful_shutdown=math.ceil(settings.drain_timeout) + LAST_REPLY_SECONDS,
+        **options,
+    )
 
 
 class Connection(asyncio.Protocol):
@@ -29,7 +52,10 @@ class Connection(asyncio.Protocol):
     - It sends a reply's headers and body apart, which costs a second system call and packet.
     """
 
-    def __init__(self, config: uvicorn.Config, **arguments: Any) -> None:
+    def __init__(
+        self, config: uvicorn.Config, on_lost: Callable[[], None] = lambda: None, **arguments: Any
+    ) -> None:
+        self._on_lost = on_lost
         self._uvicorn: asyncio.Protocol | None = cast(Any, AutoHTTPProtocol)(config, **arguments)
         self._loop, self._idle_seconds = asyncio.get_running_loop(), config.timeout_keep_alive
         self._parser = HttpRequestParser(self)
@@ -73,6 +99,7 @@ class Connection(asyncio.Protocol):
         self._stop_timer()
         del self._parser  # Its callbacks close a cycle.
         self._leave_uvicorn(exc)
+        self._on_lost()
 
     def pause_writing(self) -> None:
         if self._uvicorn:

@@ -16,7 +16,7 @@ _INJECTED_NAME = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|U
 _INJECTED_VALUE = re.compile(r"(tcp|udp|sctp)://")
 
 
-class _WithEnvironment(Settings, BaseSettings, frozen=True):
+class _WithEnvironment(Settings, BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix=PREFIX, env_ignore_empty=True, enable_decoding=False
     )

@@ -93,7 +93,11 @@ def start_gated(tiny_bundle, tmp_path_factory):
     @contextmanager
     def start(*options):
         gate = tmp_path_factory.mktemp("gate") / "gate"
-        command = (sys.executable, str(Path(__file__).with_name("gated_server.py")))
+        command = (
+            sys.executable,
+            "-P",
+            str(Path(__file__).parents[1] / "support" / "gated_server.py"),
+        )
         options = ("--workers", 2, "--engine-workers", 1, *options)
         with running_server(
             tiny_bundle, *options, env={"GATE": str(gate)}, command=command

@@ -6,7 +6,7 @@ from unittest import mock
 import typer
 
 from laplace_serve.cli.main import app
-from laplace_serve.service.server import run as server
+from laplace_serve.service.server import connections
 from laplace_serve.service.server.settings import load_settings
 
 
@@ -23,4 +23,4 @@ def settings_of(arguments, variables):
 
 
 def seconds_to_stop(settings):
-    return settings.shutdown_grace + settings.drain_timeout + server._LAST_REPLY_SECONDS
+    return settings.shutdown_grace + settings.drain_timeout + connections.LAST_REPLY_SECONDS

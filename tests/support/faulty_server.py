@@ -10,13 +10,13 @@ how: `raise`, `nan`, `hang`, or `old` to spare those that are opened after it wa
 
 import os
 import resource
+import runpy
 import signal
 import time
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
-from laplace_serve.cli.main import main
 from laplace_serve.models.images.preprocessing import Preprocessing
 from laplace_serve.models.predictor import Predictor
 
@@ -76,4 +76,5 @@ if engine_faults := os.environ.get("ENGINE_FAULTS"):
 if limit := os.environ.get("FILE_LIMIT"):
     resource.setrlimit(resource.RLIMIT_FSIZE, (int(limit), int(limit)))
 Preprocessing.decode = faulty_decode
-main()
+if __name__ == "__main__":
+    runpy.run_path(str(Path(__file__).with_name("patched.py")))["run_patched"](__file__)

@@ -16,6 +16,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = (str(Path(sys.executable).with_name("laplace-serve")),)
 PATIENCE = 60  # seconds; only a failing test waits this long
+_SETTINGS = {
+    "LAPLACE_SERVE_SHUTDOWN_GRACE": "0",
+    "LAPLACE_SERVE_DEVICE": "cpu",
+    "LAPLACE_SERVE_PROCESSES": os.environ.get("LAPLACE_TEST_PROCESSES", "1"),
+}
 
 
 @dataclass
@@ -45,7 +50,7 @@ class Server:
 
 @contextmanager
 def running_server(bundle, *options, env=None, command=COMMAND):
-    settings = {"LAPLACE_SERVE_SHUTDOWN_GRACE": "0", "LAPLACE_SERVE_DEVICE": "cpu"} | (env or {})
+    settings = _SETTINGS | (env or {})
     arguments = [*command, "serve", str(bundle), "--port", "0", *map(str, options)]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "server.log"

@@ -19,7 +19,7 @@ from ...inference.admission import Ticket
 from ...inference.items import Outcome
 from ...inference.options import Options, read_options
 from ...inference.scorer import Image, Scorer
-from ...registry.catalog import Models
+from ...registry.catalog import ModelFinder
 from .inputs import read_images
 from .messages import HEADER_LENGTH
 from .outputs import choose_outputs, inference_reply
@@ -49,7 +49,9 @@ def read_inference(parts: Parts, predictor: Predictor, max_images: int) -> Infer
     return Inference(request.id, [Image(None, each) for each in images], options, outputs)
 
 
-async def infer(request: Request, settings: Settings, models: Models, scorer: Scorer) -> Response:
+async def infer(
+    request: Request, settings: Settings, models: ModelFinder, scorer: Scorer
+) -> Response:
     _refuse_query_options(request)
     with scorer.admission.ticket() as ticket:
         path = request.path_params

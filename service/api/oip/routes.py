@@ -18,7 +18,7 @@ from ...http.openapi import (
     error_replies,
 )
 from ...inference.scorer import Scorer
-from ...registry.catalog import Models
+from ...registry.catalog import ModelFinder, Models
 from .inference import infer
 from .inputs import describe_inputs
 from .messages import (
@@ -53,7 +53,7 @@ _MODEL_PATHS = (
 )
 
 
-def inference_routes(settings: Settings, models: Models, scorer: Scorer) -> APIRouter:
+def inference_routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> APIRouter:
     async def score_tensor(request: Request) -> Response:
         return await infer(request, settings, models, scorer)
 

@@ -23,10 +23,10 @@ class RequestMetrics(Collector):
         """What alerts watch starts at 0, so that rate() sees the very first failure."""
         self._requests.update({(r, status): 0 for r in routes for status in _WATCHED_STATUSES})
 
-    def count(self, route: str, status: int, error_code: str | None) -> None:
-        self._requests[route, status] += 1
+    def count(self, route: str, status: int, error_code: str | None, times: int = 1) -> None:
+        self._requests[route, status] += times
         if error_code:
-            self._errors[error_code] += 1
+            self._errors[error_code] += times
 
     def collect(self) -> Iterator[Metric]:
         requests = {(route, str(status)): n for (route, status), n in self._requests.items()}

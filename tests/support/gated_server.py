@@ -5,10 +5,10 @@ first appends its batch size to $GATE.calls.
 """
 
 import os
+import runpy
 import time
 from pathlib import Path
 
-from laplace_serve.cli.main import main
 from laplace_serve.models.predictor import Predictor
 
 gate = Path(os.environ["GATE"])
@@ -24,4 +24,5 @@ def gated_score(self, pixels):
 
 
 Predictor.score = gated_score
-main()
+if __name__ == "__main__":
+    runpy.run_path(str(Path(__file__).with_name("patched.py")))["run_patched"](__file__)

@@ -1,0 +1,143 @@
+"""The parent's side of the engine processes: it starts them, and loads bundles into them."""
+
+import itertools
+import logging
+import secrets
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from ....models.base.backbone import Backbone
+from ....models.base.errors import DeviceError
+from ....models.base.processes import Child
+from ....models.bundle.bundle import Bundle, read_bundle
+from ....models.engines.devices import gpu_count, parse_device
+from ....models.head.head import Scores
+from ....models.predictor import Predictor
+from ...base.settings import Settings
+from .engine_process import Address, Network, Opened, serve_engines
+from .remote_engine import EngineClient, EngineGoneError, Placement, RemoteEngine, client_of
+from .shared import SharedObject
+
+logger = logging.getLogger(__name__)
+
+_numbers = itertools.count()
+
+
+class SharedPredictor(Predictor):
+    """The parent's. Front ends copy it from `shared`, and engine processes run its network."""
+
+    def __init__(self, bundle: Bundle, engine: RemoteEngine, folder: Path) -> None:
+        super().__init__(bundle, engine, folder)
+        # The head computes some arrays on first use, which are to be shared too.
+        self.score(np.zeros((1, *self.preprocessing.shape), np.float32))
+        self.key = next(_numbers)
+        self.shared = SharedObject(Bundle(bundle.manifest, Backbone(b""), bundle.head))
+        self.head = self.shared.handle.load().head
+
+    def warm_up(self) -> None:
+        assert isinstance(self.engine, RemoteEngine)
+        self.engine.check()
+
+    def score(self, pixels: np.ndarray) -> Scores:
+        """The parent scores only to test the engine, and so on every device."""
+        assert isinstance(self.engine, RemoteEngine)
+        copies = np.concatenate([pixels] * len(self.engine.placement.addresses))
+        return self.head.score(self.engine.run_on_each(pixels), self._pixel_statistics(copies))
+
+
+class _Process:
+    def __init__(self, settings: Settings) -> None:
+        address = Address(f"\0laplace-serve-{secrets.token_hex(16)}", secrets.token_bytes(32))
+        self.child = Child("engine", serve_engines, settings, address)
+        self.client = client_of(address)
+
+    def is_alive(self) -> bool:
+        return self.child.process.poll() is None
+
+    def wait_until_it_listens(self) -> None:
+        while self.is_alive():
+            with suppress(EngineGoneError):
+                return self.client.call("tidy")
+            time.sleep(0.02)
+        raise EngineGoneError
+
+
+class Engines:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._processes = {"first": _Process(settings)}  # and the others by their device
+        self._closer = ThreadPoolExecutor(1, "closer")
+
+    def open(
+        self, folder: Path, *, device: str | None = None, engine: str | None = None
+    ) -> Predictor:
+        """The registry's `Opener`. It starts a process again that has died."""
+        bundle, settings = read_bundle(folder), self._settings
+        first, *others = map(parse_device, (device or settings.device).split(","))
+        preprocessing, number = bundle.manifest.preprocessing, next(_numbers)
+        network = Network(bundle.reference_inputs, preprocessing.shape, preprocessing.normalisation)
+        loaded: list[tuple[EngineClient, Opened]] = []
+
+        def load(place: str, device: str, engine: str) -> Opened:
+            client = self._process(place).client
+            loaded.append(
+                (client, client.call("open", number, bundle.backbone, network, engine, device))
+            )
+            client.call("tidy")
+            return loaded[-1][1]
+
+        try:
+            opened = load("first", first, engine or settings.engine)
+            for other in others:
+                load(other, other, opened.name)
+            if first == "auto" and opened.device != "cpu" and not others:
+                for other in (f"cuda:{index}" for index in range(1, gpu_count())):
+                    try:
+                        load(other, other, opened.name)
+                    except DeviceError as error:
+                        logger.warning("Leaving %s unused. %s", other, error)
+        except BaseException:
+            self._unload(number, loaded)
+            raise
+        everywhere = opened._replace(device=",".join(each.device for _, each in loaded))
+        addresses = [client.address for client, _ in loaded]
+        remote = RemoteEngine(Placement(number, addresses, everywhere, settings.precision))
+        weakref.finalize(remote, self._unload, number, loaded).atexit = False
+        return SharedPredictor(bundle, remote, folder)
+
+    def pids(self) -> list[int]:
+        return [each.child.process.pid for each in list(self._processes.values())]
+
+    def forget_dead(self) -> bool:
+        """Whether any has died since the last call."""
+        with self._lock:
+            dead = [place for place, process in self._processes.items() if not process.is_alive()]
+            for place in dead:
+                code = self._processes.pop(place).child.process.returncode
+                logger.error("An engine's process ended with status %s. Starting another.", code)
+        return bool(dead)
+
+    def kill(self) -> None:
+        for process in list(self._processes.values()):
+            process.child.kill()
+
+    def _process(self, place: str) -> _Process:
+        with self._lock:
+            if place not in self._processes:
+                self._processes[place] = _Process(self._settings)
+            process = self._processes[place]
+        process.wait_until_it_listens()
+        return process
+
+    def _unload(self, number: int, loaded: list[tuple[EngineClient, Opened]]) -> None:
+        """On a thread, since the last reference to a model may go on the event loop."""
+        for client, _ in loaded:
+            with suppress(RuntimeError):  # The interpreter is ending.
+                self._closer.submit(client.call, "close", number)

@@ -1,0 +1,188 @@
+"""A process that parses, decodes and replies, on the connections that the parent hands to it.
+
+It answers the routes that score images with the same code as a server of one process. All other
+requests it passes on to the parent.
+"""
+
+import asyncio
+import gc
+import itertools
+import socket
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from types import FrameType
+from typing import Any, NamedTuple
+
+import uvicorn
+import uvloop
+from fastapi import FastAPI
+from starlette.types import Message, Receive, Scope, Send
+
+from ....models.base.errors import LaplaceServeError
+from ....models.base.processes import MemoryHandle
+from ....models.predictor import Predictor
+from ...base.logs import set_up_logging
+from ...base.settings import Settings
+from ...http.drain import Drain
+from ...inference.admission import Admission
+from ...inference.capacity import Capacity, decode_bytes
+from ...inference.items import Outcome
+from ...inference.observations import Observer, Scored
+from ...inference.options import Options
+from ...inference.scorer import Image, Scorer
+from ..connections import Connection, uvicorn_config
+from ..middleware import add_middleware, scoring_routes
+from .channel import Channel
+from .leases import Lease, LeasedModels, ParentsBudget, ParentsHealth, key_of
+from .shared import Counters
+
+
+class Assignment(NamedTuple):
+    settings: Settings
+    capacity: Capacity
+    counters: MemoryHandle
+    row: int
+    rows: int
+    channel_file: int
+    connections_file: int
+
+
+def run_front_end(assignment: Assignment) -> None:
+    set_up_logging(assignment.settings)
+    uvloop.run(FrontEnd(assignment).work())
+
+
+class _Reports:
+    """What the parent's metrics and stores have yet to be told."""
+
+    def __init__(self, parent: Channel) -> None:
+        self._parent = parent
+        self._batches: list[tuple[Predictor, Sequence[Scored]]] = []
+        self._errors: list[tuple[Predictor, Sequence[str]]] = []
+        self._requests = Counter[tuple[str, int, str | None]]()
+        self.observers: Sequence[Observer] = [
+            lambda predictor, batch: self._batches.append((predictor, batch))
+        ]
+
+    def count_image_errors(self, predictor: Predictor, codes: Sequence[str]) -> None:
+        self._errors.append((predictor, codes))
+
+    def count_request(self, route: str, status: int, error_code: str | None) -> None:
+        self._requests[route, status, error_code] += 1
+
+    def send(self) -> None:
+        if self._batches or self._errors or self._requests:
+            batches = [(key_of(predictor), batch) for predictor, batch in self._batches]
+            errors = [(key_of(predictor), codes) for predictor, codes in self._errors]
+            self._parent.notify("record", batches, errors, self._requests)
+            self._batches, self._errors, self._requests = [], [], Counter()
+
+
+class FrontEnd(uvicorn.Server):
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment, settings = assignment, assignment.settings
+        self._parent = parent = Channel(self)
+        self._counters = Counters(assignment.counters.open(), assignment.rows)
+        self._models, self._health = LeasedModels(parent, self._counters), ParentsHealth(parent)
+        self._reports, self._drain = _Reports(parent), Drain()
+        admission = Admission(settings, self._counters.queue, assignment.row)
+        budget = ParentsBudget(parent, decode_bytes(settings))
+        self._scorer = Scorer(
+            settings, assignment.capacity, admission, self._health, self._reports, budget
+        )
+
+        self._app = FastAPI(
+            routes=scoring_routes(settings, self._models, self._scorer), openapi_url=None
+        )
+        add_middleware(self._app, settings, self._drain, self._reports.count_request)
+        self._own_paths = [getattr(route, "path_regex").match for route in self._app.routes]  # noqa: B009
+        self._numbers = itertools.count()
+        self._forwarded: dict[int, tuple[Receive, Send]] = {}
+        self._connecting: set[asyncio.Task[Any]] = set()
+        super().__init__(uvicorn_config(self._answer, settings, lifespan="off", interface="asgi3"))
+
+    async def work(self) -> None:
+        await self._parent.open(socket.socket(fileno=self._assignment.channel_file))
+        listening = asyncio.create_task(self._parent.serve())
+        self._scorer.scheduler.start()
+        await self.serve([])
+        await self._scorer.scheduler.stop()
+        self._reports.send()
+        await self._parent.call("acknowledge")
+        listening.cancel()
+
+    # Uvicorn's.
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._handed = socket.socket(fileno=self._assignment.connections_file)
+        self._handed.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._handed, self._take_connections)
+        gc.collect()
+        gc.freeze()  # Full collections need not walk all that was imported.
+        self._parent.notify("become_ready")
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Only the parent says when to stop."""
+
+    async def on_tick(self, counter: int) -> bool:
+        self._reports.send()
+        self._models.forget_outdated()
+        if self._health.is_hung():
+            self._parent.notify("restart_engines")
+        return await super().on_tick(counter)
+
+    # Called by the parent.
+
+    async def report(self) -> None:
+        self._reports.send()
+
+    async def score(self, lease: Lease, images: list[Image], options: Options) -> list[Outcome]:
+        return await self._scorer.score(images, self._models.take(lease), options, background=True)
+
+    async def receive(self, number: int) -> Message:
+        if forwarded := self._forwarded.get(number):
+            return await forwarded[0]()
+        return {"type": "http.disconnect"}
+
+    async def send(self, number: int, message: Message) -> None:
+        if forwarded := self._forwarded.get(number):
+            await forwarded[1](message)
+
+    def follow_drain(self, has_begun: bool, is_closed: bool, has_ended: bool) -> None:
+        self._drain.has_begun, self.should_exit = has_begun, is_closed
+        if has_ended:
+            self._scorer.scheduler.close()
+            self._drain.end()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] == "POST" and any(match(scope["path"]) for match in self._own_paths):
+            return await self._app(scope, receive, send)
+        number = next(self._numbers)
+        self._forwarded[number] = receive, send
+        try:
+            with suppress(LaplaceServeError):  # The parent has replied to it, and logged it.
+                return await self._parent.call("answer", number, scope)
+        finally:
+            del self._forwarded[number]
+
+    def _take_connections(self) -> None:
+        loop = asyncio.get_running_loop()
+        with suppress(BlockingIOError):
+            while (handed := socket.recv_fds(self._handed, 1, 1))[0]:
+                if not handed[1]:  # The kernel has dropped it, for want of a file descriptor.
+                    self._count_closed()
+                    continue
+                connection = socket.socket(fileno=handed[1][0])
+                task = loop.create_task(loop.connect_accepted_socket(self._connection, connection))
+                self._connecting.add(task)
+                task.add_done_callback(self._connecting.discard)
+
+    def _connection(self) -> Connection:
+        return Connection(
+            self.config, on_lost=self._count_closed, server_state=self.server_state, app_state={}
+        )
+
+    def _count_closed(self) -> None:
+        self._counters.closed_connections[self._assignment.row] += 1

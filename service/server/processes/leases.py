@@ -1,0 +1,106 @@
+"""How a front end scores with a predictor of the parent's, which the parent keeps meanwhile.
+
+So a request that was decoded for one version ends on that version, whatever is swapped.
+"""
+
+import weakref
+from pathlib import Path
+from typing import NamedTuple
+
+from ....models.images.memory import Budget, Claim
+from ....models.predictor import Predictor
+from ...base.heap import trim_own_heap
+from ...registry.health import Health
+from .channel import Channel
+from .remote_engine import Placement, RemoteEngine
+from .shared import Counters, ObjectHandle
+
+# Less is not worth a message. The threads of a front end can take only so many times as much.
+_UNCOUNTED_BYTES = 4 * 2**20
+
+
+class Lease(NamedTuple):
+    number: int
+    key: int  # of the parent's predictor
+    name: str
+    bundle: ObjectHandle
+    placement: Placement
+    is_down: bool
+    generation: int
+
+
+class LeasedPredictor(Predictor):
+    def __init__(self, lease: Lease) -> None:
+        super().__init__(lease.bundle.load(), RemoteEngine(lease.placement), Path())
+        self.name, self.key, self.is_down = lease.name, lease.key, lease.is_down
+
+
+class LeasedModels:
+    """A front end's `ModelFinder`. It asks the parent only once after each change there."""
+
+    def __init__(self, parent: Channel, counters: Counters) -> None:
+        self._parent, self._counters = parent, counters
+        self._generation = -1
+        self._found: dict[tuple[str | None, str | None], Predictor] = {}
+        self._alive = weakref.WeakValueDictionary[int, LeasedPredictor]()
+
+    async def find(self, name: str | None = None, version: str | None = None) -> Predictor:
+        self.forget_outdated()
+        if predictor := self._found.get((name, version)):
+            return predictor
+        lease: Lease = await self._parent.call("find", name, version)
+        predictor = self.take(lease)
+        self.forget_outdated()
+        if lease.generation == self._generation:
+            self._found[name, version] = predictor
+        return predictor
+
+    def forget_outdated(self) -> None:
+        if self._generation != (generation := self._counters.generation[0]):
+            self._generation, self._found = generation, {}
+
+    def take(self, lease: Lease) -> Predictor:
+        if predictor := self._alive.get(lease.key):
+            self._parent.notify("release", lease.number)  # An earlier lease covers it.
+            predictor.engine, predictor.is_down = RemoteEngine(lease.placement), lease.is_down
+        else:
+            predictor = self._alive[lease.key] = LeasedPredictor(lease)
+            weakref.finalize(predictor, self._parent.notify_from_thread, "release", lease.number)
+        return predictor
+
+
+def key_of(predictor: Predictor) -> int:
+    assert isinstance(predictor, LeasedPredictor)
+    return predictor.key
+
+
+class ParentsHealth(Health):
+    """Only the parent judges an engine, so that all front ends agree with /readyz."""
+
+    def __init__(self, parent: Channel) -> None:
+        super().__init__()
+        self._parent = parent
+
+    def is_down(self, predictor: Predictor) -> bool:
+        return isinstance(predictor, LeasedPredictor) and predictor.is_down
+
+    def examine(self, predictor: Predictor) -> bool:
+        return self._parent.call_from_thread("examine", key_of(predictor))
+
+
+class ParentsBudget(Budget):
+    """All front ends share the one allowance of memory for decoding."""
+
+    def __init__(self, parent: Channel, total: int) -> None:
+        super().__init__(total)
+        self._parent = parent
+
+    def acquire(self, claim: Claim) -> None:
+        if claim.size > _UNCOUNTED_BYTES:
+            self._parent.call_from_thread("reserve_memory", id(claim), claim.size)
+
+    def release(self, claim: Claim) -> None:
+        if claim.size > self.ordinary:
+            trim_own_heap()
+        if claim.size > _UNCOUNTED_BYTES:
+            self._parent.notify_from_thread("free_memory", id(claim))

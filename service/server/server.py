@@ -1,0 +1,81 @@
+"""A server's life, from its start to the end of its drain, on top of Uvicorn's."""
+
+import asyncio
+import logging
+import math
+import signal
+import socket
+import time
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from .backend import Backend
+from .connections import LAST_REPLY_SECONDS, Connection, uvicorn_config
+from .sockets import accept_waiting
+
+logger = logging.getLogger(__name__)
+
+
+class Server(uvicorn.Server):
+    """It answers on the sockets given to `run`. A subclass may open a port in its own way."""
+
+    def __init__(self, backend: Backend, app: ASGIApp, on_ready: Callable[[Backend], None]) -> None:
+        super().__init__(uvicorn_config(app, backend.settings, lifespan="on"))
+        self.is_serving = False
+        self._backend, self._on_ready = backend, on_ready
+        self._stop_at = self._last_reply_at = math.inf
+
+    async def open_port(self) -> None:
+        pass
+
+    async def close_port(self) -> None:
+        """Returns once its requests are answered."""
+
+    def is_out_of_time(self) -> bool:
+        return time.monotonic() > self._last_reply_at
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._listeners = sockets or []
+        try:
+            await self.open_port()
+        except Exception:
+            self.should_exit = True
+            await self.lifespan.shutdown()
+            raise
+        self.is_serving = True
+        self._on_ready(self._backend)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Uvicorn's own would stop listening at once, and die of the signal in the end."""
+        backend = self._backend
+        if sig == signal.SIGINT and self.should_exit:
+            asyncio.get_running_loop().call_soon_threadsafe(backend.end_drain)
+            self.force_exit = True
+        # Load balancers keep sending for some seconds. Someone at a terminal need not wait.
+        is_patient = sig == signal.SIGTERM and not backend.drain.has_begun
+        self._stop_at = time.monotonic() + (backend.settings.shutdown_grace if is_patient else 0)
+        backend.begin_drain()
+
+    async def on_tick(self, counter: int) -> bool:
+        if time.monotonic() >= self._stop_at:
+            self.should_exit = True
+        for listener in self._listeners:
+            await accept_waiting(listener, self._connection)
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        backend, seconds = self._backend, self._backend.settings.drain_timeout
+        logger.info("Stopping, with %d images left to answer", backend.scorer.admission.images)
+        asyncio.get_running_loop().call_later(seconds, backend.end_drain)
+        self._last_reply_at = time.monotonic() + math.ceil(seconds) + LAST_REPLY_SECONDS + 1
+        await self.close_port()
+        await super().shutdown(sockets)
+        if self.force_exit:  # Uvicorn then skips this, and the workers would outlive the loop.
+            await self.lifespan.shutdown()
+
+    def _connection(self) -> Connection:
+        return Connection(self.config, server_state=self.server_state, app_state={})
