@@ -3,6 +3,8 @@
 So a request that was decoded for one version ends on that version, whatever is swapped.
 """
 
+import asyncio
+import gc
 import weakref
 from pathlib import Path
 from typing import NamedTuple
@@ -15,8 +17,8 @@ from .channel import Channel
 from .remote_engine import Placement, RemoteEngine
 from .shared import Counters, ObjectHandle
 
-# Less is not worth a message. The threads of a front end can take only so many times as much.
-_UNCOUNTED_BYTES = 4 * 2**20
+# Less is not worth a message, and is within what a thread's allocator keeps anyway.
+_UNCOUNTED_BYTES = 24 * 2**20
 
 
 class Lease(NamedTuple):
@@ -58,6 +60,8 @@ class LeasedModels:
     def forget_outdated(self) -> None:
         if self._generation != (generation := self._counters.generation[0]):
             self._generation, self._found = generation, {}
+            # The traceback of an earlier error may keep a retired predictor in a cycle.
+            asyncio.get_running_loop().call_later(1, gc.collect)
 
     def take(self, lease: Lease) -> Predictor:
         if predictor := self._alive.get(lease.key):

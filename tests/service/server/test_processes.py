@@ -173,7 +173,7 @@ def test_front_ends_share_the_memory_for_decoding(several, folder):
         try:
             wait_until(lambda: several.metric("laplace_serve_queue_images") == 2)
             wait_until(gate.read_text)
-            assert post(several, png(np.zeros((1500, 1500, 3), np.uint8))).is_success
+            assert post(several, png(np.zeros((2000, 2000, 3), np.uint8))).is_success
             assert gate.read_text() == "holding\n"
         finally:
             gate.unlink()
