@@ -11,9 +11,11 @@ from ..api.jobs import routes as jobs
 from ..api.oip import routes as oip
 from ..http.access import open_paths, warn_of_exposure
 from ..http.openapi import describe_keys, put_forms_first
+from ..http.responses import handle_errors
+from ..http.shortcut import Shortcut
 from .backend import Backend
 from .lifespan import StartOnFirstRequest
-from .middleware import add_middleware, scoring_routes
+from .middleware import scoring_routes, with_middleware
 from .settings import load_settings
 
 
@@ -42,8 +44,8 @@ def build_app(backend: Backend) -> FastAPI:
         redoc_url=None,
     )
     scoring = scoring_routes(settings, backend.models, backend.scorer)
-    monitor.requests.watch(getattr(route, "path", "") for route in scoring)
-    app.router.routes[:0] = scoring  # First, because routes are tried in order.
+    monitor.requests.watch(route.path for route in scoring)
+    app.router.routes += scoring
     for router in (
         oip.metadata_routes(backend.models, backend.drain),
         models.routes(backend.models),
@@ -58,5 +60,8 @@ def build_app(backend: Backend) -> FastAPI:
     put_forms_first(app)
     if settings.accepted_keys:
         describe_keys(app, open_paths(settings, pages.site()))
-    add_middleware(app, settings, backend.drain, monitor.requests.count)
+    handle_errors(app)
+    # Outside FastAPI's own outermost layer, so that its reply to a crash gets the request id too.
+    routed = Shortcut(app.build_middleware_stack(), scoring)
+    app.middleware_stack = with_middleware(routed, settings, backend.drain, monitor.requests.count)
     return app

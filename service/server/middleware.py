@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from fastapi import FastAPI
-from starlette.routing import BaseRoute
+from fastapi.routing import APIRoute
+from starlette.types import ASGIApp
 
 from ..api import pages, predict
 from ..api.oip import routes as oip
@@ -12,26 +12,23 @@ from ..http.access import RequireKey
 from ..http.drain import Drain, DrainMiddleware
 from ..http.request_counts import CountRequests
 from ..http.request_log import RequestLog
-from ..http.responses import handle_errors
 from ..inference.scorer import Scorer
 from ..registry.catalog import ModelFinder
 
 
-def scoring_routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> list[BaseRoute]:
+def scoring_routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> list[APIRoute]:
     routers = (
         predict.routes(settings, models, scorer),
         oip.inference_routes(settings, models, scorer),
     )
-    return [route for router in routers for route in router.routes]
+    return [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
 
 
-def add_middleware(
-    app: FastAPI, settings: Settings, drain: Drain, count: Callable[[str, int, str | None], None]
-) -> None:
-    handle_errors(app)
-    # Pure ASGI middleware only: BaseHTTPMiddleware hides that a client has left.
-    app.add_middleware(DrainMiddleware, drain=drain)
+def with_middleware(
+    app: ASGIApp, settings: Settings, drain: Drain, count: Callable[[str, int, str | None], None]
+) -> ASGIApp:
+    """Pure ASGI only: Starlette's BaseHTTPMiddleware hides that a client has left."""
+    app = DrainMiddleware(app, drain)
     if settings.accepted_keys:
-        app.add_middleware(RequireKey, settings=settings, site=pages.site())
-    # Outside FastAPI's own outermost layer, so that its reply to a crash gets the request id too.
-    app.middleware_stack = RequestLog(CountRequests(app.build_middleware_stack(), count), settings)
+        app = RequireKey(app, settings, pages.site())
+    return RequestLog(CountRequests(app, count), settings)

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import uvicorn
 import uvloop
-from fastapi import FastAPI
 from starlette.types import Message, Receive, Scope, Send
 
 from ....models.base.errors import LaplaceServeError
@@ -25,6 +24,7 @@ from ....models.predictor import Predictor
 from ...base.logs import set_up_logging
 from ...base.settings import Settings
 from ...http.drain import Drain
+from ...http.shortcut import Shortcut, match
 from ...inference.admission import Admission
 from ...inference.capacity import Capacity, decode_bytes
 from ...inference.items import Outcome
@@ -32,7 +32,7 @@ from ...inference.observations import Observer, Scored
 from ...inference.options import Options
 from ...inference.scorer import Image, Scorer
 from ..connections import Connection, uvicorn_config
-from ..middleware import add_middleware, scoring_routes
+from ..middleware import scoring_routes, with_middleware
 from .channel import Channel
 from .leases import Lease, LeasedModels, ParentsBudget, ParentsHealth, key_of
 from .shared import Counters
@@ -92,11 +92,9 @@ class FrontEnd(uvicorn.Server):
             settings, assignment.capacity, admission, self._health, self._reports, budget
         )
 
-        self._app = FastAPI(
-            routes=scoring_routes(settings, self._models, self._scorer), openapi_url=None
-        )
-        add_middleware(self._app, settings, self._drain, self._reports.count_request)
-        self._own_paths = [getattr(route, "path_regex").match for route in self._app.routes]  # noqa: B009
+        self._routes = scoring_routes(settings, self._models, self._scorer)
+        routed = Shortcut(self._forward, self._routes)
+        self._app = with_middleware(routed, settings, self._drain, self._reports.count_request)
         self._numbers = itertools.count()
         self._forwarded: dict[int, tuple[Receive, Send]] = {}
         self._connecting: set[asyncio.Task[Any]] = set()
@@ -157,8 +155,11 @@ class FrontEnd(uvicorn.Server):
             self._drain.end()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] == "POST" and any(match(scope["path"]) for match in self._own_paths):
-            return await self._app(scope, receive, send)
+        # The parent has the same middleware, which must not see a request twice.
+        app = self._app if match(self._routes, dict(scope)) else self._forward
+        await app(scope, receive, send)
+
+    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         number = next(self._numbers)
         self._forwarded[number] = receive, send
         try:
