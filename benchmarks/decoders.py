@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from laplace_serve.calibration_jobs.data.files import FileDataset
-from laplace_serve.models.base.arrays import Activations
 from laplace_serve.models.engines import available_cpus
 from laplace_serve.models.engines.padded import BATCH_SIZES, PaddedEngine
 from laplace_serve.models.engines.pipeline import Batching
@@ -22,29 +21,12 @@ from laplace_serve.models.predictor import Predictor
 from .markdown import table
 from .serving.arguments import parser_for, positive
 from .serving.networks import prepare
-
-
-class InstantRunner:
-    name, device, precision, fixed_batch = "simulated", "cuda:0", "float32", None
-
-    def __init__(self, answers: Activations) -> None:
-        self._answers = answers
-
-    def host_buffer(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        return np.empty(shape, dtype)
-
-    def upload(self, pixels: np.ndarray, normalisation: object) -> int:
-        return len(pixels)
-
-    def run(self, pixels: int) -> Activations:
-        return Activations(*(part[:pixels] for part in self._answers))
+from .simulated_gpu import Recording, SimulatedRunner
 
 
 def on_instant_gpu(bundle: Path, files: list[Path]) -> Predictor:
     predictor = Predictor.load(bundle, device="cpu")
-    some = islice(cycle(files), BATCH_SIZES[-1])
-    pixels = np.stack([predictor.preprocessing.prepare(file.read_bytes()) for file in some])
-    runner = InstantRunner(predictor.engine.run(pixels))
+    runner = SimulatedRunner(Recording.of(predictor, files[: BATCH_SIZES[-1]]), lambda _: 0)
     predictor.engine = PaddedEngine(lambda: runner)
     return predictor
 

@@ -8,7 +8,6 @@ import argparse
 import json
 import shlex
 import shutil
-import signal
 import sys
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -22,6 +21,7 @@ from .load import BenchmarkError
 from .networks import prepare, show_progress
 from .report import markdown
 from .rounds import measure
+from .servers import exit_on_signals
 
 # Those that we are held against run next to us.
 _ORDER = (BARE, OURS, "litserve-onnx", "litserve-torch", "fastapi")
@@ -50,8 +50,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     show_progress()
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # Paused servers must not outlive us.
-        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    exit_on_signals()
     networks = [prepare(name, arguments.data, arguments.cache) for name in arguments.networks]
     print(
         f"{available_cpus()} CPUs, shared with wrk; {CONNECTIONS} connections; median and range of "

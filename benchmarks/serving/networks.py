@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
@@ -45,14 +46,17 @@ def show_progress() -> None:
     log.propagate = False
 
 
-def prepare(name: str, data: Path, cache: Path) -> Network:
+def prepare(
+    name: str, data: Path, cache: Path, write: Callable[[str, Path, Path], None] | None = None
+) -> Network:
+    """`write` fills the folder, with labels.json last. The default is for the `NETWORKS`."""
     folder = cache.resolve() / name
     if not (folder / "labels.json").is_file():
         log.info("Preparing %s in %s. Delete that folder to fit it again.", name, folder)
         # In a process of its own, so that torch and its threads are gone before any timing.
         with ProcessPoolExecutor(1, get_context("spawn"), show_progress) as pool:
             try:
-                pool.submit(_write, name, data, folder).result()
+                pool.submit(write or _write, name, data, folder).result()
             except LaplaceServeError as error:
                 sys.exit(str(error))
     labels = json.loads((folder / "labels.json").read_text())

@@ -1,10 +1,10 @@
 """A server in a process group of its own, which is paused whenever it is not being measured."""
 
 import os
-import re
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
 
+from ..process_table import members, proportional_bytes, resident_bytes
 from .load import BenchmarkError, Load, apply_load
 from .networks import Network
 
@@ -32,23 +33,35 @@ class Server:
     pss: int = 0
 
     def measure(self, connections: int, seconds: float) -> Load:
-        processes, over = _members(self.group), threading.Event()
+        processes, over = members(self.group), threading.Event()
 
         def watch_memory() -> None:
             while not over.wait(0.25):
-                self.rss = max(self.rss, _memory(processes, "status", "VmRSS"))
+                self.rss = max(self.rss, resident_bytes(processes))
 
         watcher = threading.Thread(target=watch_memory)
-        os.killpg(self.group, signal.SIGCONT)
         watcher.start()
         try:
-            return apply_load(self.url, self.network.labels, connections, seconds)
+            with self.awake():
+                return apply_load(self.url, self.network.labels, connections, seconds)
         finally:
             over.set()
             watcher.join()
+            self.pss = max(self.pss, proportional_bytes(processes))  # too costly under load
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        os.killpg(self.group, signal.SIGCONT)
+        try:
+            yield
+        finally:
             os.killpg(self.group, signal.SIGSTOP)
-            # Too costly to read under load.
-            self.pss = max(self.pss, _memory(processes, "smaps_rollup", "Pss"))
+
+
+def exit_on_signals() -> None:
+    """As an exception, since paused servers must not outlive us."""
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
 
 
 @contextmanager
@@ -99,24 +112,6 @@ def _answers(port: int, route: str, image: bytes) -> bool:
 def _wait_until_quiet(group: int) -> None:
     """A server may answer while some of its workers are still loading, and so growing."""
     before = 0
-    while (now := _memory(_members(group), "status", "VmRSS")) > before + 100_000:
+    while (now := resident_bytes(members(group))) > before + 100_000:
         before = now
         time.sleep(0.5)
-
-
-def _members(group: int) -> list[Path]:
-    members = []
-    for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(ProcessLookupError):
-            if os.getpgid(int(folder.name)) == group:
-                members.append(folder)
-    return members
-
-
-def _memory(processes: list[Path], file: str, field: str) -> int:
-    total = 0
-    for folder in processes:
-        with suppress(OSError):
-            found = re.search(rf"^{field}:\s*(\d+) kB", (folder / file).read_text(), re.MULTILINE)
-            total += 1024 * int(found[1]) if found else 0
-    return total

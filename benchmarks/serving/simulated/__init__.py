@@ -1,0 +1,1 @@
+"""`serve` on a simulated GPU, against processes that only decode."""
