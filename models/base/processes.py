@@ -7,6 +7,7 @@ Not `multiprocessing`: its children run the user's main script again, and its sh
 import mmap
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -35,12 +36,17 @@ class Child:
         self, role: str, function: Callable[..., object], *arguments: Any, files: Sequence[int] = ()
     ) -> None:
         """`role` shows in the list of processes. The child inherits `files` under their numbers."""
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _CHILD, f"laplace-serve {role}"],
-            stdin=subprocess.PIPE,
-            pass_fds=files,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # The processes are the parallelism.
-        )
+        # Blocked until the child ignores them, since it inherits the mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _CHILD, f"laplace-serve {role}"],
+                stdin=subprocess.PIPE,
+                pass_fds=files,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # Processes are the parallelism.
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self.kill = weakref.finalize(self, _kill, self.process)
         assert self.process.stdin is not None
         with suppress(BrokenPipeError):  # Its owner learns of a death from `files`.
@@ -61,7 +67,8 @@ def run_as_child() -> None:
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:
     process.kill()
-    process.wait()
+    with suppress(subprocess.TimeoutExpired):  # It is stuck in a driver.
+        process.wait(5)
     if process.stdin:
         with suppress(OSError):
             process.stdin.close()

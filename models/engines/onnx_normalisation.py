@@ -11,7 +11,7 @@ LEVELS = "levels"
 def normalisation_graph(normalisation: Normalisation) -> bytes:
     from onnx import TensorProto, helper, numpy_helper  # A CPU has no need of it.
 
-    constants = {
+    constants: dict[str, np.ndarray] = {
         "white": np.array(255, np.float32),
         "mean": per_channel(normalisation.mean),
         "std": per_channel(normalisation.std),

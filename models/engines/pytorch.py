@@ -45,6 +45,7 @@ class TorchEngine:
         if device != "cpu":
             limit_this_thread(threads)
             check_cuda(device)
+            torch.cuda.set_device(device)
         self.device, self.precision, self._threads = device, precision, threads
         self.fixed_batch: int | None = None
         self._form: dict[str, Any] = {
@@ -79,6 +80,8 @@ class TorchEngine:
         self._network.eval().to(self.device, **self._form)
 
     def host_buffer(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        if self._copy_stream:  # Else this thread would open a context on the first GPU too.
+            torch.cuda.set_device(self.device)
         # torch keeps freed pinned memory for reuse, so only the first buffer of a size is slow.
         kind = getattr(torch, dtype.name)
         return torch.empty(shape, dtype=kind, pin_memory=self.device != "cpu").numpy()

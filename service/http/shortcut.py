@@ -40,6 +40,6 @@ def match(routes: Sequence[APIRoute], scope: Scope) -> APIRoute | None:
     for route in routes if scope.get("method") == "POST" else ():
         outcome, found = route.matches(scope)
         if outcome == Match.FULL:
-            scope |= found
+            scope.update(found)
             return route
     return None

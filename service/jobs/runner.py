@@ -98,12 +98,14 @@ class Runner:
             store.finish(job.id, "succeeded")
 
     def _check_engine(self, job: Job) -> None:
-        models = self._models
-        if held := models.held(job.model, job.version):
-            if models.health.is_down(held):
-                raise EngineDownError(held)
+        models, serving = self._models, list(self._models)
+        held = models.held(job.model, job.version)
+        if held and not models.health.is_down(held):
+            return
+        if held and held in serving:
+            raise EngineDownError(held)
         # Its own copy would fail to load on a device that is down, and that would end the job.
-        elif (serving := list(models)) and not any(map(models.health.examine, serving)):
+        if serving and not any(map(models.health.examine, serving)):
             raise EngineDownError(serving[0])
 
     def _score(self, id: str) -> None:
@@ -126,8 +128,9 @@ class Runner:
             raise FilesLostError
 
     def _predictor(self, job: Job) -> Predictor:
-        if predictor := self._models.held(job.model, job.version):
-            return predictor
+        held = self._models.held(job.model, job.version)
+        if held and not self._models.health.is_down(held):
+            return held
         if not self._store.snapshot(job.version).exists():
             raise FilesLostError
         return self._models.load_copy(job.model, self._store.snapshot(job.version))

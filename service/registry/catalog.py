@@ -65,6 +65,11 @@ class Models:
     def can_score(self, predictor: Predictor | None) -> bool:
         return not (predictor is None or self.health.is_down(predictor) or self.health.is_hung())
 
+    def examine_all(self) -> None:
+        """Test the engine of each serving or pinned version. Blocks."""
+        for predictor in filter(None, [self.held(*key) for key in self.loaded()]):
+            self.health.examine(predictor)
+
     def is_beyond_repair(self) -> bool:
         """Whether only a restart can help. One model's fault must not take the others with it."""
         lost = [self.health.is_lost(predictor) for predictor in self]

@@ -90,7 +90,7 @@ class Channel:
             self._running[number] = task = self._loop.create_task(self._answer(number, *content))
             task.add_done_callback(lambda _: self._running.pop(number))
         elif kind == "cancel" and number in self._running:
-            self._running[number].cancel()
+            self._loop.call_soon(self._running[number].cancel)  # after its first step
         elif kind == "answer" and (answer := self._awaited.get(number)) and not answer.done():
             answer.set_result(content)
 

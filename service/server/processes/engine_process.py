@@ -7,7 +7,7 @@ import gc
 import threading
 from contextlib import nullcontext, suppress
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, Listener
+from multiprocessing.connection import Connection, Listener, answer_challenge, deliver_challenge
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,11 +47,13 @@ class Opened(NamedTuple):
 def serve_engines(settings: Settings, address: Address) -> None:
     set_up_logging(settings)
     engines = _Engines(settings)
-    with Listener(address.socket, "AF_UNIX", 1024, address.key) as listener:
+    with Listener(address.socket, "AF_UNIX", 1024) as listener:
         while True:
-            with suppress(OSError, EOFError, AuthenticationError):
+            with suppress(OSError):
                 caller = _Caller(engines, listener.accept())
-                threading.Thread(target=caller.serve, name="caller", daemon=True).start()
+                threading.Thread(
+                    target=caller.serve, args=[address.key], name="caller", daemon=True
+                ).start()
 
 
 class _Engines:
@@ -94,8 +96,10 @@ class _Caller:
         self._engines, self._connection = engines, connection
         self._handle: MemoryHandle | None = None
 
-    def serve(self) -> None:
-        with self._connection as connection, suppress(OSError, EOFError):
+    def serve(self, key: bytes) -> None:
+        with self._connection as connection, suppress(OSError, EOFError, AuthenticationError):
+            deliver_challenge(connection, key)  # Here, so that a silent caller holds up no other.
+            answer_challenge(connection, key)
             while True:
                 connection.send(self._answer(*connection.recv()))
 

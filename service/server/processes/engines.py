@@ -6,9 +6,9 @@ import secrets
 import threading
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from queue import SimpleQueue
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from .shared import SharedObject
 logger = logging.getLogger(__name__)
 
 _numbers = itertools.count()
+_Retired = SimpleQueue[tuple[int, list[tuple[EngineClient, Opened]]]]
 
 
 class SharedPredictor(Predictor):
@@ -73,13 +74,24 @@ class Engines:
         self._settings = settings
         self._lock = threading.Lock()
         self._processes = {"first": _Process(settings)}  # and the others by their device
-        self._closer = ThreadPoolExecutor(1, "closer")
+        self._deaths, self._is_closed = 0, False
+        self._retired: _Retired = SimpleQueue()
+        threading.Thread(target=_keep_unloading, args=[self._retired], daemon=True).start()
 
     def open(
         self, folder: Path, *, device: str | None = None, engine: str | None = None
     ) -> Predictor:
         """The registry's `Opener`. It starts a process again that has died."""
-        bundle, settings = read_bundle(folder), self._settings
+        bundle = read_bundle(folder)
+        try:
+            return self._open(bundle, folder, device, engine)
+        except EngineGoneError:  # One death says nothing about the bundle.
+            return self._open(bundle, folder, device, engine)
+
+    def _open(
+        self, bundle: Bundle, folder: Path, device: str | None, engine: str | None
+    ) -> Predictor:
+        settings = self._settings
         first, *others = map(parse_device, (device or settings.device).split(","))
         preprocessing, number = bundle.manifest.preprocessing, next(_numbers)
         network = Network(bundle.reference_inputs, preprocessing.shape, preprocessing.normalisation)
@@ -104,40 +116,54 @@ class Engines:
                     except DeviceError as error:
                         logger.warning("Leaving %s unused. %s", other, error)
         except BaseException:
-            self._unload(number, loaded)
+            self._retired.put((number, loaded))
             raise
         everywhere = opened._replace(device=",".join(each.device for _, each in loaded))
         addresses = [client.address for client, _ in loaded]
         remote = RemoteEngine(Placement(number, addresses, everywhere, settings.precision))
-        weakref.finalize(remote, self._unload, number, loaded).atexit = False
+        weakref.finalize(remote, self._retired.put, (number, loaded))
         return SharedPredictor(bundle, remote, folder)
 
     def pids(self) -> list[int]:
         return [each.child.process.pid for each in list(self._processes.values())]
 
-    def forget_dead(self) -> bool:
-        """Whether any has died since the last call."""
+    def have_died(self) -> bool:
+        """Whether any has since the last call."""
         with self._lock:
-            dead = [place for place, process in self._processes.items() if not process.is_alive()]
-            for place in dead:
-                code = self._processes.pop(place).child.process.returncode
-                logger.error("An engine's process ended with status %s. Starting another.", code)
-        return bool(dead)
+            self._forget_dead()
+            deaths, self._deaths = self._deaths, 0
+        return deaths > 0
 
-    def kill(self) -> None:
-        for process in list(self._processes.values()):
-            process.child.kill()
+    def kill(self, *, for_good: bool = False) -> None:
+        """Waits for nothing: a process that is stuck in the GPU's driver may take long to die."""
+        with self._lock:
+            self._is_closed = for_good
+            for process in self._processes.values():
+                process.child.process.kill()
+
+    def _forget_dead(self) -> None:
+        for place in [place for place, each in self._processes.items() if not each.is_alive()]:
+            code = self._processes.pop(place).child.process.returncode
+            self._deaths += 1
+            if not self._is_closed:
+                logger.error("An engine's process ended with status %s. Starting another.", code)
 
     def _process(self, place: str) -> _Process:
         with self._lock:
+            if self._is_closed:
+                raise EngineGoneError
+            self._forget_dead()
             if place not in self._processes:
                 self._processes[place] = _Process(self._settings)
             process = self._processes[place]
         process.wait_until_it_listens()
         return process
 
-    def _unload(self, number: int, loaded: list[tuple[EngineClient, Opened]]) -> None:
-        """On a thread, since the last reference to a model may go on the event loop."""
+
+def _keep_unloading(retired: _Retired) -> None:
+    """On a thread, since the last reference to a model may go anywhere, also inside a lock."""
+    while True:
+        number, loaded = retired.get()
         for client, _ in loaded:
-            with suppress(RuntimeError):  # The interpreter is ending.
-                self._closer.submit(client.call, "close", number)
+            with suppress(DeviceError, OSError):
+                client.call("close", number)

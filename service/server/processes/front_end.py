@@ -87,7 +87,9 @@ class FrontEnd(uvicorn.Server):
         self._models, self._health = LeasedModels(parent, self._counters), ParentsHealth(parent)
         self._reports, self._drain = _Reports(parent), Drain()
         admission = Admission(settings, self._counters.queue, assignment.row)
-        budget = ParentsBudget(parent, decode_bytes(settings))
+        budget = ParentsBudget(
+            parent, decode_bytes(settings), assignment.rows * assignment.capacity.workers
+        )
         self._scorer = Scorer(
             settings, assignment.capacity, admission, self._health, self._reports, budget
         )
@@ -119,12 +121,13 @@ class FrontEnd(uvicorn.Server):
         asyncio.get_running_loop().add_reader(self._handed, self._take_connections)
         gc.collect()
         gc.freeze()  # Full collections need not walk all that was imported.
-        self._parent.notify("become_ready")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Only the parent says when to stop."""
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:
+            self._parent.notify("heartbeat")
         self._reports.send()
         self._models.forget_outdated()
         if self._health.is_hung():

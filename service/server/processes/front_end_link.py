@@ -21,7 +21,7 @@ from .channel import Channel, PeerGoneError
 from .engines import Engines, SharedPredictor
 from .front_end import Assignment, run_front_end
 from .leases import Lease
-from .remote_engine import RemoteEngine
+from .remote_engine import Placement, RemoteEngine
 
 # Each of its threads may wait long, for memory or for an engine.
 _waiting = ThreadPoolExecutor(1024, "waiting")
@@ -40,6 +40,7 @@ class FrontEndLink:
     def __init__(self, parent: Parent, assign: Callable[[int, int], Assignment]) -> None:
         self._parent, self._backend = parent, parent.backend
         self.channel, self.is_ready, self.connections_handed = Channel(self), False, 0
+        self.silent_looks = 0  # not seconds, which pass also while the whole server is paused
         self._numbers = itertools.count()
         self._leases: dict[int, SharedPredictor] = {}
         self._claims: dict[int, ExitStack] = {}
@@ -86,8 +87,8 @@ class FrontEndLink:
 
     # Called by the front end.
 
-    def become_ready(self) -> None:
-        self.is_ready = True
+    def heartbeat(self) -> None:
+        self.is_ready, self.silent_looks = True, 0
 
     async def acknowledge(self) -> None:
         """Its answer shows that all earlier messages have been acted on."""
@@ -101,11 +102,15 @@ class FrontEndLink:
     def release(self, number: int) -> None:
         del self._leases[number]
 
-    async def examine(self, key: int) -> bool:
-        examining = _waiting.submit(self._backend.models.health.examine, self._leased(key))
-        works = await asyncio.wrap_future(examining)
+    async def examine(self, key: int) -> Placement | None:
+        """Where the engine works, if it does."""
+        predictor = self._leased(key)
+        works = await asyncio.wrap_future(
+            _waiting.submit(self._backend.models.health.examine, predictor)
+        )
         self._parent.generation()
-        return works
+        engine = predictor.engine
+        return engine.placement if works and isinstance(engine, RemoteEngine) else None
 
     def restart_engines(self) -> None:
         self._parent.engines.kill()

@@ -17,7 +17,7 @@ from .channel import Channel
 from .remote_engine import Placement, RemoteEngine
 from .shared import Counters, ObjectHandle
 
-# Less is not worth a message, and is within what a thread's allocator keeps anyway.
+# Less is not worth a message. All such pictures together may take an eighth of the budget.
 _UNCOUNTED_BYTES = 24 * 2**20
 
 
@@ -89,22 +89,28 @@ class ParentsHealth(Health):
         return isinstance(predictor, LeasedPredictor) and predictor.is_down
 
     def examine(self, predictor: Predictor) -> bool:
-        return self._parent.call_from_thread("examine", key_of(predictor))
+        """An engine that has been replaced meanwhile did not work for this call."""
+        placement = self._parent.call_from_thread("examine", key_of(predictor))
+        return (
+            isinstance(predictor.engine, RemoteEngine) and predictor.engine.placement == placement
+        )
 
 
 class ParentsBudget(Budget):
     """All front ends share the one allowance of memory for decoding."""
 
-    def __init__(self, parent: Channel, total: int) -> None:
+    def __init__(self, parent: Channel, total: int, threads: int) -> None:
+        """`threads` decode, in all front ends together."""
         super().__init__(total)
+        self._uncounted = min(_UNCOUNTED_BYTES, total // 8 // threads)
         self._parent = parent
 
     def acquire(self, claim: Claim) -> None:
-        if claim.size > _UNCOUNTED_BYTES:
+        if claim.size > self._uncounted:
             self._parent.call_from_thread("reserve_memory", id(claim), claim.size)
 
     def release(self, claim: Claim) -> None:
         if claim.size > self.ordinary:
             trim_own_heap()
-        if claim.size > _UNCOUNTED_BYTES:
+        if claim.size > self._uncounted:
             self._parent.notify_from_thread("free_memory", id(claim))

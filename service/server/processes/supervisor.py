@@ -28,6 +28,8 @@ from .shared import Counters
 logger = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 0.005
+_LOOK_SECONDS = 0.05
+_STUCK_SECONDS = 60  # with no heartbeat
 _RESTART_SECONDS = 1  # after a front end that did not even start
 _REPORT_SECONDS = 2  # A front end that is stuck must not hold up /metrics.
 
@@ -81,10 +83,13 @@ class Supervisor(Server):
             if self.is_out_of_time():
                 break
         for link in self._links.values():
-            link.child.kill()
+            link.child.process.kill()
         await asyncio.wait(self._keepers)
         self._watching.cancel()
-        self._engines.kill()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)  # A job may be loading its bundle until this ends.
+        self._engines.kill(for_good=True)
 
     def _ready(self) -> list[tuple[int, FrontEndLink]]:
         return [(row, link) for row, link in self._links.items() if link.is_ready]
@@ -136,19 +141,19 @@ class Supervisor(Server):
     async def _keep_watching(self) -> None:
         models, drain = self._backend.models, self._backend.drain
         while True:
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(_LOOK_SECONDS)
             self._generation()
             if drain.has_begun:
                 for _, link in self._ready():
                     link.channel.notify(
                         "follow_drain", True, self._accepting.done(), drain.has_ended
                     )
-            if self._engines.forget_dead():  # An idle server must learn of it too.
-                for predictor in models:
-                    asyncio.get_running_loop().run_in_executor(
-                        None, models.health.examine, predictor
-                    )
-                predictor = None  # This frame must not keep a retired model.
+            if self._engines.have_died():  # An idle server must learn of it too.
+                asyncio.get_running_loop().run_in_executor(None, models.examine_all)
+            for _, link in self._ready():
+                link.silent_looks += 1
+                if link.silent_looks > _STUCK_SECONDS / _LOOK_SECONDS:
+                    link.child.process.kill()
 
     def _generation(self) -> int:
         models = self._backend.models

@@ -1,5 +1,6 @@
 """A server of several processes is still one server."""
 
+import http.client
 import json
 import os
 import shutil
@@ -132,6 +133,9 @@ def test_the_queue_is_one_and_a_killed_front_end_costs_only_its_own(several, fol
 
 
 def test_a_killed_engine_gives_503_until_it_is_back(several, images, assert_answers):
+    slow = http.client.HTTPConnection(several.url.removeprefix("http://"), timeout=PATIENCE)
+    slow.request("POST", "/v1/predict", images[0][:9], {"Content-Length": str(len(images[0]))})
+    wait_until(lambda: several.metric("laplace_serve_queue_bytes") == 9)
     children(several, "engine")[0].kill()
     wait_until(lambda: several.client.get("/readyz").status_code == 503)
     statuses = set()
@@ -145,6 +149,10 @@ def test_a_killed_engine_gives_503_until_it_is_back(several, images, assert_answ
     assert statuses == {200, 503}
     assert several.client.get("/readyz").status_code == 200
     assert len(children(several, "engine")) == 2
+    assert "did not help" not in several.output()
+    with closing(slow):
+        slow.send(images[0][9:])
+        assert slow.getresponse().status in (200, 503)
 
 
 def test_a_job_outlasts_an_image_that_kills_front_ends(several, images, assert_answers):
