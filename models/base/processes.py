@@ -27,6 +27,8 @@ sys.path[:] = pickle.load(sys.stdin.buffer)
 from {__name__} import run_as_child
 run_as_child()
 """
+# The processes are the parallelism, so BLAS needs no threads, and glibc no heap for each thread.
+_ONE_CORE = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
 
 
 class Child:
@@ -43,7 +45,7 @@ class Child:
                 [sys.executable, "-P", "-c", _CHILD, f"laplace-serve {role}"],
                 stdin=subprocess.PIPE,
                 pass_fds=files,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # Processes are the parallelism.
+                env=os.environ | _ONE_CORE,
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,4 +1,7 @@
-"""From the engine and device that were asked for to a running engine."""
+"""From the engine and device that were asked for to a running engine.
+
+Each engine is imported as it is opened, so that a process which opens none stays small.
+"""
 
 import logging
 from dataclasses import dataclass
@@ -14,8 +17,6 @@ from .adaptive import AdaptiveEngine
 from .base import Engine
 from .devices import available_cpus, has_nvidia_device, parse_device
 from .one_by_one import OneByOneEngine, quantises_dynamically
-from .onnx_cuda import BoundOnnxRunner
-from .onnx_runtime import OnnxRuntimeEngine
 from .padded import PaddedEngine
 
 if TYPE_CHECKING:
@@ -75,6 +76,8 @@ def open_for_gpu(
     channels_last: bool | None = None,
 ) -> PaddedEngine:
     """What runs on a GPU. It takes device "cpu" too, so that it can be tested without one."""
+    from .onnx_cuda import BoundOnnxRunner
+
     runner = _torch_engine(backbone) if engine == "torch" else BoundOnnxRunner
     # That layout is for tensor cores, which float32 without TF32 does not use.
     layout = precision == "float16" if channels_last is None else channels_last
@@ -111,6 +114,8 @@ def _open_on(device: str, request: _EngineRequest) -> Engine:
 def _open_onnx(device: str, request: _EngineRequest) -> Engine:
     if device != "cpu":
         return open_for_gpu(request.backbone, engine="onnxruntime", **request.options(device))
+    from .onnx_runtime import OnnxRuntimeEngine
+
     on_cpu = partial(
         OnnxRuntimeEngine, request.backbone, device=device, precision=request.precision
     )

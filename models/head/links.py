@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import ndtri
 
 from ..base.arrays import Floats
 from ..base.choices import Link
@@ -36,6 +35,8 @@ def fixed_draws(logits: int) -> Floats:
 
     Hence the draws are evenly spread, whitened, and each comes with its mirror image.
     """
+    from scipy.special import ndtri  # Serving has no need of its 10 MB.
+
     rng, count = np.random.default_rng(0), _DRAWS // 2
     sizes = ndtri(0.5 + (np.arange(count) + 0.5) / _DRAWS)
     half = rng.permuted(np.tile(sizes[:, None], logits), axis=0)
