@@ -40,7 +40,7 @@ def activate(
         clear_active(model)
         print(f"The newest whole bundle in {model} serves.")
     elif previous or bundle is not None:
-        _check_is_no_repository(found)
+        check_is_no_repository(found)
         chosen = _previous(found) if bundle is None else found.named(folder_name(bundle, model))[0]
         read_bundle(chosen.folder)
         # A link to a bundle, such as `latest`, may later lead elsewhere.
@@ -68,7 +68,7 @@ def _check_is_model(found: "ModelFolder") -> None:
         raise BundleError(f"{folder} is one bundle. If it is a version of a model, run: {command}")
 
 
-def _check_is_no_repository(found: "ModelFolder") -> None:
+def check_is_no_repository(found: "ModelFolder") -> None:
     """ROOT/NAME and NAME/VERSION are laid out alike, so only the bundles can tell them apart."""
     from ..models.bundle.active_file import ACTIVE, find_active
     from ..models.bundle.bundle import read_manifest
@@ -101,7 +101,7 @@ def _check_is_no_repository(found: "ModelFolder") -> None:
 
 def _previous(found: "ModelFolder") -> "BundleFolder":
     # Even if it is damaged: a server that loaded it before then still serves it.
-    current = found.candidates()[0]
+    current = found.choices()[0]
     older = [
         each
         for each in found.bundles[found.bundles.index(current) :]
@@ -126,11 +126,11 @@ def _first_whole(bundles: "list[BundleFolder]") -> "BundleFolder | None":
 
 def _list(found: "ModelFolder") -> None:
     try:
-        candidates, fault = found.candidates(), None
+        choices, fault = found.choices(), None
     except BundleError as error:
-        candidates, fault = [], error
-    current = _first_whole(candidates)
-    passed_over = candidates[: candidates.index(current)] if current else candidates
+        choices, fault = [], error
+    current = _first_whole(choices)
+    passed_over = choices[: choices.index(current)] if current else choices
     states = dict.fromkeys(passed_over, "damaged or incomplete")
     if current:
         states[current] = (
@@ -150,5 +150,10 @@ def _list(found: "ModelFolder") -> None:
     )
     if passed_over:
         print("\nA server that loaded a bundle before its damage serves it until it is replaced.")
+    if on_trial := found.candidate:
+        role = (
+            f"a canary for {on_trial.share * 100:g}% of requests" if on_trial.share else "a shadow"
+        )
+        print(f"\nThe candidate {on_trial.version} is {role}.")
     if fault:
         raise fault

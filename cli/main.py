@@ -14,6 +14,8 @@ from .evaluate import evaluate
 from .fit import fit
 from .inspect import inspect
 from .output import show_logs
+from .recalibrate import recalibrate
+from .release import promote, release, withdraw
 from .score import score
 from .serve import serve
 from .train import train
@@ -24,7 +26,20 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, fit, serve, activate, score, evaluate, inspect, train):
+for command in (
+    demo,
+    fit,
+    recalibrate,
+    serve,
+    activate,
+    release,
+    promote,
+    withdraw,
+    score,
+    evaluate,
+    inspect,
+    train,
+):
     app.command()(command)
 
 

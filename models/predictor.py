@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from .base.arguments import check_types
-from .base.arrays import Floats
+from .base.arrays import Activations, Floats
 from .base.errors import ImageError, SettingsError
 from .bundle.bundle import Bundle, read_bundle
 from .bundle.load_check import check_engine
@@ -121,6 +121,10 @@ class Predictor:
     def score(self, pixels: np.ndarray) -> Scores:
         """Run the engine and the head on a batch that the preprocessing has gathered."""
         activations = run_engine(self.engine, pixels, self.preprocessing.normalisation)
+        return self.score_activations(activations, pixels)
+
+    def score_activations(self, activations: Activations, pixels: np.ndarray) -> Scores:
+        """The head alone, for what this network gave on those pixels."""
         return self.head.score(activations, self._pixel_statistics(pixels))
 
     def result(

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..base.arrays import Activations, Floats
 from ..base.errors import BundleError, DeviceError
-from ..engines import Engine, warmed_sizes
+from ..engines import Engine, run_engine, warmed_sizes
 from ..engines.adaptive import inner_engines
 from ..engines.base import DeviceEngine
 from ..images.normalisation import Normalisation, per_channel
@@ -81,7 +81,7 @@ def check_engine(
             patterns = new_patterns(shape[0])
             levels = (expand(patterns, *shape[1:]) * 255).astype(np.uint8).transpose(0, 2, 3, 1)
             on_host = ReferenceInputs(patterns, *inner.run(normalisation.apply(levels)))
-            error = on_host.error(inner.run(levels, normalisation))
+            error = on_host.error(run_engine(inner, levels, normalisation))
             if error > TOLERANCE and np.isfinite(on_host.features).all():
                 raise DeviceError(_refusal(inner, error))
 

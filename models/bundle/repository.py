@@ -3,7 +3,7 @@
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ..base.errors import BundleError, raise_if_out_of_resources
 from .active_file import find_active, read_active, same_name
 from .bundle import MANIFEST, read_manifest
+from .candidate import Candidate, read_candidate
 from .manifest import NAME_PATTERN
 
 # Any one of these makes a folder a bundle: in a copy, the manifest may be the last to arrive.
@@ -43,6 +44,9 @@ class ModelFolder:
     bundles: tuple[BundleFolder, ...] = ()  # newest first
     active: str | None = None
     fault: str | None = None  # why it is not known what should serve
+    candidate: Candidate | None = None
+    candidate_bundle: BundleFolder | None = None
+    candidate_fault: str | None = None
 
     def named(self, choice: str) -> list[BundleFolder]:
         """The bundles that a folder's name or a version stands for."""
@@ -53,7 +57,7 @@ class ModelFolder:
             raise BundleError(f"{self.folder} has no bundle {choice!r}. Its bundles: {there}.")
         return found
 
-    def candidates(self) -> list[BundleFolder]:
+    def choices(self) -> list[BundleFolder]:
         """What should serve, best first. There is no falling back from an explicit choice."""
         if self.fault:
             raise BundleError(self.fault)
@@ -85,18 +89,33 @@ def read_repository(root: Path) -> dict[str, ModelFolder]:
 def read_model_folder(folder: Path) -> ModelFolder:
     """The model's folder may itself be a bundle. Raises OSError only for lack of resources."""
     try:
-        found = filter(None, map(read_bundle_folder, [folder, *_subfolders(folder)]))
-        bundles = sorted(found, key=lambda each: (each.created, each.folder.name), reverse=True)
+        stored = filter(None, map(read_bundle_folder, [folder, *_subfolders(folder)]))
+        bundles = sorted(stored, key=lambda each: (each.created, each.folder.name), reverse=True)
         active_file = find_active(folder)
     except OSError as error:
         raise_if_out_of_resources(error)
         fault = f"Cannot list {folder}: {error.strerror}. Check its volume."
         return ModelFolder(folder, fault=fault)
     try:
-        return ModelFolder(folder, tuple(bundles), active_file and read_active(active_file))
+        found = ModelFolder(folder, tuple(bundles), active_file and read_active(active_file))
     except BundleError as error:
         raise_if_out_of_resources(error)
-        return ModelFolder(folder, tuple(bundles), fault=str(error))
+        found = ModelFolder(folder, tuple(bundles), fault=str(error))
+    return _with_candidate(found)
+
+
+def _with_candidate(model: ModelFolder) -> ModelFolder:
+    try:
+        candidate = read_candidate(model.folder)
+    except BundleError as error:
+        raise_if_out_of_resources(error)
+        return replace(model, candidate_fault=str(error))
+    if candidate is None:
+        return model
+    # Halfway through its promotion, it is among the others.
+    places = [read_bundle_folder(candidate.folder(model.folder)), *model.bundles]
+    stored = next((each for each in places if each and each.version == candidate.version), None)
+    return replace(model, candidate=candidate, candidate_bundle=stored)
 
 
 def read_bundle_folder(folder: Path) -> BundleFolder | None:

@@ -1,7 +1,7 @@
 """What every engine offers."""
 
 from abc import ABC, abstractmethod
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 
@@ -36,7 +36,7 @@ def run_engine(engine: Engine, batch: np.ndarray, normalisation: Normalisation) 
     if batch.dtype != np.uint8:
         return engine.run(batch)
     if isinstance(engine, DeviceEngine):
-        return engine.run(batch, normalisation)
+        return cast(DeviceEngine, engine).run(batch, normalisation)
     return engine.run(normalisation.apply(batch))
 
 

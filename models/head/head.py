@@ -31,6 +31,7 @@ class Scores(NamedTuple):
     ood_surprises: Floats  # (n, signals)
     reason_strengths: Floats  # (n, reasons)
     accepted: Bools  # none, without an `Acceptance`
+    activations: Activations  # what they were computed from
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Head:
                 ood_surprises=ood.surprises,
                 reason_strengths=strengths,
                 accepted=accepted,
+                activations=activations,
             )
 
 

@@ -14,7 +14,6 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ...models.base.errors import LaplaceServeError
-from ...models.predictor import Predictor
 from ...models.results import Prediction, failure
 from ..base.errors import ServiceError
 from ..base.settings import Settings
@@ -29,10 +28,12 @@ from ..inference.items import Item, Outcome
 from ..inference.options import Options, read_options
 from ..inference.scorer import Image, Scorer
 from ..registry.catalog import ModelFinder
+from ..registry.routing import Route
 from .predict_messages import BatchReply, documents_batch, documents_image
 
 # Up to here, parsing a body on the event loop is quicker than handing it to a thread.
 _INLINE_BODY_BYTES = 2**19
+_TRIAL_HEADER = "X-Laplace-Serve-Trial"  # from the try-it page
 
 
 def routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> APIRouter:
@@ -81,9 +82,9 @@ class _Endpoints:
 
     async def predict(self, request: Request) -> Response:
         with self.scorer.admission.ticket() as ticket:
-            images, predictor, options = await self._read(request, ticket, batch=False)
+            images, route, options = await self._read(request, ticket, batch=False)
             leaves = partial(until_client_leaves, request)
-            [outcome] = await self.scorer.score(images, predictor, options, disconnect=leaves)
+            [outcome] = await self.scorer.score(images, route, options, disconnect=leaves)
         if isinstance(outcome, LaplaceServeError):
             return error_response(request.scope, outcome)
         return json_response(outcome)
@@ -91,10 +92,10 @@ class _Endpoints:
     async def predict_batch(self, request: Request) -> Response:
         with ExitStack() as held:
             ticket = held.enter_context(self.scorer.admission.ticket())
-            images, predictor, options = await self._read(request, ticket, batch=True)
+            images, route, options = await self._read(request, ticket, batch=True)
             leaves = partial(until_client_leaves, request)
             items = held.enter_context(
-                self.scorer.submit(images, predictor, options, disconnect=leaves)
+                self.scorer.submit(images, route, options, disconnect=leaves)
             )
             if NDJSON in request.headers.get("accept", "").lower() and await _has_a_line(items):
                 patience = self.settings.request_timeout + self.settings.idle_timeout
@@ -106,10 +107,12 @@ class _Endpoints:
 
     async def _read(
         self, request: Request, ticket: Ticket, *, batch: bool
-    ) -> tuple[list[Image], Predictor, Options]:
+    ) -> tuple[list[Image], Route, Options]:
         settings, query = self.settings, read_query(request.scope["query_string"])
         model = model_name(query, request.path_params.get("name"))
-        predictor = await self.models.find(model, query.get("version"))
+        offer = await self.models.offer(model, query.get("version"))
+        route = offer.route(is_trial=_TRIAL_HEADER in request.headers)
+        predictor = route.predictor
         options = read_options(query, predictor)  # A bad query is refused before the upload.
 
         body = await read_body(request, ticket, settings.body_limit, settings.upload_timeout)
@@ -125,7 +128,7 @@ class _Endpoints:
         ticket.take(images=len(images))
         if not batch and "input" in query:
             images = [images[0]._replace(input=query["input"])]
-        return images, predictor, options
+        return images, route, options
 
 
 async def _has_a_line(items: Sequence[Item]) -> bool:

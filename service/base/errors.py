@@ -40,6 +40,11 @@ class UnknownModelError(ServiceError):
     status = 404
 
 
+class NoCandidateError(ServiceError):
+    code = "no_candidate"
+    status = 404
+
+
 class UnknownRouteError(ServiceError):
     code = "not_found"
     status = 404

@@ -79,6 +79,9 @@ class Settings(BaseModel):
     drift_burst: float = _metrics(1, "Images that come as one run of near copies.", ge=1)
     drift_margin: float = _metrics(0, "A share of extra flags that is not drift.", ge=0, lt=1)
 
+    sample_rate: float = _flagged(
+        0, "Also keep this random share of live images, and those sent to review.", ge=0, le=1
+    )
     max_flagged_bytes: ByteSize = _flagged("1GiB", "Past this, the oldest go.", gt=0)
     max_flagged_images: int = _flagged(10_000, "The same.", gt=0)
     flagged_retention: float = _flagged(_WEEK, "Seconds that an image is kept.", "7 days", gt=0)

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ...models.base.arrays import Activations
 from ...models.base.choices import Reason
 from ...models.base.errors import ImageError, LaplaceServeError
+from ...models.head.head import Scores
 from ...models.head.ood.conformal import is_flagged
 from ...models.head.ood.reasons import reason_names
 from ...models.images.memory import Claim
@@ -17,6 +19,7 @@ from ...models.results import Prediction
 from ..base.errors import EngineDownError, internal_error
 from ..base.logs import request_id
 from ..registry.health import Health
+from ..registry.routing import Traffic
 from .memory_claim import NotHereError
 from .options import DEFAULT_OPTIONS, Options
 
@@ -35,9 +38,14 @@ class Item:
     image: bytes | np.ndarray | None
     input: str | None = None
     options: Options = DEFAULT_OPTIONS
-    background: bool = field(init=False, default=False)
+    traffic: Traffic = "live"
+    # The same image for another version with the same network, which is spared running it.
+    twin: "Item | None" = field(init=False, default=None)
+    activations: Activations | None = field(init=False, default=None)  # its row, for a twin
     # The uploaded file of a live item, if the server keeps flagged images.
     original: bytes | None = field(init=False, default=None)
+    is_sampled: bool = field(init=False, default=False)  # drawn at random, to be kept
+    keeps_reviews: bool = field(init=False, default=False)
     # For monitoring: at the bundle's own false-flag rate, whatever rate the caller asked for.
     is_flagged: bool = field(init=False, default=False)
     ood_reasons: Sequence[Reason] = field(init=False, default=())
@@ -90,22 +98,7 @@ def score(items: Sequence[Item], pixels: Sequence[np.ndarray], health: Health) -
         scores = predictor.score(predictor.preprocessing.gather(pixels))
         if not scores.finite.any() and not health.examine(predictor):
             return [EngineDownError(predictor)] * len(items)
-        outcomes: list[Outcome] = []
-        for row, item in enumerate(items):
-            try:
-                outcome = predictor.result(
-                    scores,
-                    row,
-                    input=item.input,
-                    top_k=item.options.top_k,
-                    false_flag_rate=item.options.false_flag_rate,
-                )
-                item.is_flagged = is_flagged(outcome["ood_p_value"], predictor.false_flag_rate)
-                if item.is_flagged:
-                    item.ood_reasons = reason_names(scores.reason_strengths[row])
-            except LaplaceServeError as error:
-                outcome = _detached(error)
-            outcomes.append(outcome)
+        return [_outcome(item, scores, row) for row, item in enumerate(items)]
     except Exception:
         culprit = items[0].request_id if len(items) == 1 else None
         logger.exception("Scoring a batch of %d failed", len(items), extra={"request_id": culprit})
@@ -116,7 +109,38 @@ def score(items: Sequence[Item], pixels: Sequence[np.ndarray], health: Health) -
         # One by one, so that only the image at fault fails.
         pairs = zip(items, pixels, strict=True)
         return [score([item], [alone], health)[0] for item, alone in pairs]
-    return outcomes
+
+
+def score_twins(items: Sequence[Item], pixels: Sequence[np.ndarray]) -> list[Outcome]:
+    """For twins that have their activations, and share a predictor. Never raises."""
+    predictor, rows = items[0].predictor, [item.activations for item in items if item.activations]
+    try:
+        activations = Activations(*map(np.concatenate, zip(*rows, strict=True)))
+        scores = predictor.score_activations(activations, predictor.preprocessing.gather(pixels))
+        return [_outcome(item, scores, row) for row, item in enumerate(items)]
+    except Exception:
+        logger.exception("Scoring a shadow failed")
+        return [internal_error()] * len(items)
+
+
+def _outcome(item: Item, scores: Scores, row: int) -> Outcome:
+    predictor, options = item.predictor, item.options
+    try:
+        result = predictor.result(
+            scores,
+            row,
+            input=item.input,
+            top_k=options.top_k,
+            false_flag_rate=options.false_flag_rate,
+        )
+    except LaplaceServeError as error:
+        return _detached(error)
+    item.is_flagged = is_flagged(result["ood_p_value"], predictor.false_flag_rate)
+    if item.is_flagged:
+        item.ood_reasons = reason_names(scores.reason_strengths[row])
+    if item.twin:
+        item.twin.activations = Activations(*(part[row : row + 1] for part in scores.activations))
+    return result
 
 
 def _checked_pixels(pixels: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:

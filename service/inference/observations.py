@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, Self
 from ...models.base.choices import Decision, Reason
 from ...models.predictor import Predictor
 from ...models.results import Prediction
+from ..registry.routing import Traffic
 from .items import Item
 
 logger = logging.getLogger(__name__)
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 class Scored(NamedTuple):
     """Flags and reasons are at the bundle's own false-flag rate, whatever the caller asked for."""
 
-    background: bool
+    traffic: Traffic
     source: str
     is_flagged: bool
     reasons: Sequence[Reason]
@@ -26,13 +27,16 @@ class Scored(NamedTuple):
     set_size: int
     decision: Decision | None
     seconds: tuple[float, float, float, float]  # in the queue, decoding, in the engine, and in all
-    original: tuple[bytes, Prediction] | None  # of a flagged image, if the server keeps those
+    is_sampled: bool  # drawn at random, by --sample-rate
+    original: tuple[bytes, Prediction] | None  # if the server keeps such images
 
     @classmethod
     def of(cls, item: Item, result: Prediction) -> Self:
         total = time.monotonic() - item.submitted_at
+        is_doubtful = item.keeps_reviews and result["decision"] == "review"
+        is_kept = item.is_flagged or item.is_sampled or is_doubtful
         return cls(
-            item.background,
+            item.traffic,
             item.options.source,
             item.is_flagged,
             item.ood_reasons,
@@ -42,8 +46,31 @@ class Scored(NamedTuple):
             len(result["prediction_set"]),
             result["decision"],
             (item.queue_seconds, item.decode_seconds, item.inference_seconds, total),
-            (item.original, result) if item.original and item.is_flagged else None,
+            item.is_sampled,
+            (item.original, result) if item.original and is_kept else None,
         )
+
+
+class Answer(NamedTuple):
+    label: str
+    class_index: int
+    confidence: float
+    is_flagged: bool
+    decision: Decision | None
+
+
+class Pair(NamedTuple):
+    """Two versions' answers to one image."""
+
+    id: str  # of the one that the caller got
+    serving: Answer
+    candidate: Answer
+
+
+class Compared(NamedTuple):
+    model: str
+    serving: str  # a version, as is the next
+    candidate: str
 
 
 # Told of each batch on the event loop, just before its items are finished.
@@ -54,6 +81,8 @@ class Recorder(Protocol):
     observers: Sequence[Observer]
 
     def count_image_errors(self, predictor: Predictor, codes: Sequence[str], /) -> None: ...
+
+    def compare(self, compared: Compared, pair: Pair | None, /) -> None: ...
 
 
 def notify(observers: Sequence[Observer], predictor: Predictor, batch: Sequence[Scored]) -> None:

@@ -11,7 +11,7 @@ import asyncio
 import math
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,10 +21,11 @@ import numpy as np
 
 from ...models.base.errors import LaplaceServeError
 from ...models.images.memory import Budget, default_budget
+from ...models.predictor import Predictor
 from ..base.errors import ShuttingDownError
 from ..registry.health import Health
 from .capacity import Capacity
-from .items import Item, Outcome, prepare, score
+from .items import Item, Outcome, prepare, score, score_twins
 from .memory_claim import NotHereError, ServerClaim
 from .observations import Observer, Scored, notify
 
@@ -78,7 +79,7 @@ class Scheduler:
         self._threads: list[threading.Thread] = []
         lock = threading.Lock()  # guards all that follows
         self._changed, self._has_large = threading.Condition(lock), threading.Condition(lock)
-        self._live, self._background = _Lane(), _Lane()
+        self._lanes = self._live, self._jobs, self._shadows = _Lane(), _Lane(), _Lane()
         self._free_engines = capacity.engine_workers
         self._closed = False
 
@@ -92,14 +93,15 @@ class Scheduler:
                 self._threads.append(thread)
                 thread.start()
 
-    def submit(self, items: Sequence[Item], *, background: bool = False) -> None:
-        """Queue the items. Background ones are taken up only while no live one waits."""
+    def submit(self, items: Sequence[Item]) -> None:
+        """Queue items of one kind. Jobs are taken up while no request waits, and shadows last."""
         now = time.monotonic()
         for item in items:
-            item.background, item.submitted_at = background, now
+            item.submitted_at = now
+        lane = {"job": self._jobs, "shadow": self._shadows}.get(items[0].traffic, self._live)
         with self._changed:
             if not self._closed:
-                (self._background if background else self._live).undecoded.extend(items)
+                lane.undecoded.extend(items)
                 self._changed.notify()
                 return
         _turn_away(items)
@@ -108,7 +110,7 @@ class Scheduler:
         """Turn away all that waits. What is already in the engine still gets its answer."""
         with self._changed:
             self._closed = True
-            for lane in (self._live, self._background):
+            for lane in self._lanes:
                 _turn_away([*lane.undecoded, *lane.large, *(entry.item for entry in lane.decoded)])
                 lane.undecoded.clear()
                 lane.large.clear()
@@ -125,7 +127,7 @@ class Scheduler:
         with self._changed:
             while not self._closed:
                 if step := self._take_step():
-                    if self._live or self._background:
+                    if self._live or self._jobs:
                         self._changed.notify()
                     return step
                 self._changed.wait()
@@ -134,17 +136,21 @@ class Scheduler:
     def _wait_for_large(self) -> Callable[[], None] | None:
         with self._has_large:
             while not self._closed:
-                for lane in (self._live, self._background):
+                for lane in self._lanes:
                     if lane.large:
                         return partial(self._decode, lane, lane.large.popleft(), is_large=True)
                 self._has_large.wait()
         return None
 
     def _take_step(self) -> Callable[[], None] | None:
-        lane = self._live or self._background
+        lane = self._live or self._jobs
+        if not lane and self._free_engines == self.capacity.engine_workers:
+            lane = self._shadows  # One call at a time, so that a request finds a core free.
         if lane.decoded:
             oldest = lane.decoded[0]
             batch_size = self.capacity.batch_size(oldest.item.predictor)
+            if lane is self._shadows and not self.capacity.on_gpu:
+                batch_size = 1
             if self._free_engines:
                 # A CPU's free cores share what waits. A GPU is one, and the head that follows it
                 # costs five times as much an image in a batch of 2 as in one of 16.
@@ -201,13 +207,25 @@ class Scheduler:
                 item.queue_seconds = began - item.submitted_at - item.decode_seconds
                 item.inference_seconds = seconds
             self._loop.call_soon_threadsafe(self._deliver, items, outcomes)
+            self._score_twins(wanted)
         with self._changed:
             self._free_engines += 1
 
-    def _deliver(self, items: list[Item], outcomes: list[Outcome]) -> None:
+    def _score_twins(self, batch: list[_Decoded]) -> None:
+        by_predictor = defaultdict[Predictor, list[tuple[Item, np.ndarray]]](list)
+        for item, pixels, _ in batch:
+            if item.twin and item.twin.activations:
+                by_predictor[item.twin.predictor].append((item.twin, pixels))
+        for pairs in by_predictor.values():
+            twins, pixels = zip(*pairs, strict=True)
+            self._loop.call_soon_threadsafe(self._deliver, twins, score_twins(twins, pixels))
+
+    def _deliver(self, items: Sequence[Item], outcomes: list[Outcome]) -> None:
         pairs = list(zip(items, outcomes, strict=True))
         scored = [
-            Scored.of(i, each) for i, each in pairs if not isinstance(each, LaplaceServeError)
+            Scored.of(i, each)
+            for i, each in pairs
+            if not (i.traffic == "shadow" or isinstance(each, LaplaceServeError))
         ]
         if scored:
             notify(self._observers, items[0].predictor, scored)

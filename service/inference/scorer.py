@@ -1,6 +1,7 @@
 """The one way in which the server scores images. /v1, /v2 and jobs all call it."""
 
 import asyncio
+import random
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -13,12 +14,14 @@ from ...models.predictor import Predictor
 from ..base.errors import ClientLeftError, DeadlineError
 from ..base.settings import Settings
 from ..registry.health import Health
+from ..registry.routing import Route
 from .admission import Admission
 from .capacity import Capacity
 from .items import Item, Outcome
 from .observations import Recorder
 from .options import Options
 from .scheduler import Scheduler
+from .shadows import Shadows
 
 # Most requests end sooner, and are spared the task that watches for a deadline or a disconnect.
 _UNWATCHED_SECONDS = 0.1
@@ -53,40 +56,36 @@ class Scorer:
             budget=budget,
             health=health,
         )
+        self._shadows = Shadows(self.scheduler, admission, recorder.compare)
 
     async def score(
         self,
         images: list[Image],
-        predictor: Predictor,
+        route: Route,
         options: Options,
-        *,
-        background: bool = False,
         disconnect: Disconnect = asyncio.Future,
     ) -> list[Outcome]:
         """A result or an error for each image, in order. Empties `images`: see `submit`."""
-        with self.submit(
-            images, predictor, options, background=background, disconnect=disconnect
-        ) as items:
+        with self.submit(images, route, options, disconnect) as items:
             return [await item.outcome for item in items]
 
     @contextmanager
     def submit(
         self,
         images: list[Image],
-        predictor: Predictor,
+        route: Route,
         options: Options,
-        *,
-        background: bool = False,
         disconnect: Disconnect = asyncio.Future,
     ) -> Iterator[list[Item]]:
         """Queue the images. Await their outcomes inside the block, whose end drops the rest.
 
-        `images` is emptied, so that each file is freed once it is decoded. Background images
-        give way to live ones. Live ones end with an error at the deadline or the disconnect.
+        `images` is emptied, so that each file is freed once it is decoded. A job's images give
+        way to all others, which end with an error at the deadline or the disconnect.
         """
-        keeps_originals = self._settings.flagged_dir is not None and not background
-        items = [_item(image, predictor, options, keeps_originals) for image in images]
+        items = [self._item(image, route, options) for image in images]
         images.clear()
+        if route.shadow:
+            self._shadows.follow(items, route)
         loop, seconds = asyncio.get_running_loop(), self._settings.request_timeout
         deadline = loop.time() + seconds
         watch: asyncio.TimerHandle | asyncio.Task[None] | None = None
@@ -95,21 +94,38 @@ class Scorer:
             nonlocal watch
             watch = loop.create_task(self._watch(items, deadline, disconnect))
 
-        if not background:
+        if route.traffic != "job":
             watch = loop.call_later(min(seconds, _UNWATCHED_SECONDS), start_watching)
         try:
-            self.scheduler.submit(items, background=background)
+            self.scheduler.submit(items)
             yield items
         finally:
             _abandon(items, ClientLeftError())
             if watch is not None:
                 watch.cancel()
-                self._count_errors(predictor, items)
+                if route.traffic == "live":
+                    self._count_errors(route.predictor, items)
 
     def chunk_size(self, predictor: Predictor) -> int:
         """How many images a job should send at once to keep every worker busy."""
         capacity = self.scheduler.capacity
         return min(max(2 * capacity.engine_workers * capacity.batch_size(predictor), 32), 512)
+
+    def _item(self, image: Image, route: Route, options: Options) -> Item:
+        item = Item(route.predictor, None, image.input, options, route.traffic)
+        if isinstance(image.content, LaplaceServeError):
+            item.finish(image.content)
+            return item
+        item.image, settings = image.content, self._settings
+        if (
+            settings.flagged_dir
+            and route.traffic in ("live", "pinned")
+            and isinstance(item.image, bytes)
+        ):
+            item.original = item.image
+            if settings.sample_rate and route.traffic == "live":
+                item.is_sampled, item.keeps_reviews = random.random() < settings.sample_rate, True
+        return item
 
     async def _watch(self, items: Sequence[Item], deadline: float, disconnect: Disconnect) -> None:
         try:
@@ -129,17 +145,6 @@ class Scorer:
         outcomes = (item.outcome.result() for item in items if not item.outcome.cancelled())
         if codes := [each.code for each in outcomes if isinstance(each, LaplaceServeError)]:
             self._recorder.count_image_errors(predictor, codes)
-
-
-def _item(image: Image, predictor: Predictor, options: Options, keeps_original: bool) -> Item:
-    item = Item(predictor, None, image.input, options)
-    if isinstance(image.content, LaplaceServeError):
-        item.finish(image.content)
-    else:
-        item.image = image.content
-        if keeps_original and isinstance(image.content, bytes):
-            item.original = image.content
-    return item
 
 
 def _abandon(items: Sequence[Item], error: LaplaceServeError) -> None:

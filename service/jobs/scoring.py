@@ -21,6 +21,7 @@ from ..base.errors import EngineDownError, ShuttingDownError
 from ..inference.items import Outcome
 from ..inference.options import Options
 from ..inference.scorer import Image
+from ..registry.routing import Route
 from .disk import sync_file
 from .errors import CrashError, FilesLostError
 from .store import Store
@@ -38,9 +39,7 @@ class JobScorer(Protocol):
 
     def chunk_size(self, predictor: Predictor) -> int: ...
 
-    async def score(
-        self, images: list[Image], predictor: Predictor, options: Options, *, background: bool
-    ) -> list[Outcome]: ...
+    async def score(self, images: list[Image], route: Route, options: Options) -> list[Outcome]: ...
 
 
 class Interrupted(Exception):
@@ -118,7 +117,7 @@ class JobRun:
     async def _score(self, images: list[Image]) -> list[Any]:
         names = [image.input for image in images]
         options = Options(self.job.top_k, self.job.false_flag_rate)
-        outcomes = await self.scorer.score(images, self.predictor, options, background=True)
+        outcomes = await self.scorer.score(images, Route(self.predictor, "job"), options)
         if any(isinstance(outcome, ShuttingDownError) for outcome in outcomes):
             self.stopping.set()
             raise Interrupted

@@ -10,8 +10,9 @@ from prometheus_client.registry import Collector
 from ...models.predictor import Predictor
 from ..base.settings import Settings
 from ..inference.admission import Admission
-from ..inference.observations import Observer
+from ..inference.observations import Compared, Observer, Pair
 from ..registry.catalog import Models
+from .candidates.monitor import CandidateMonitor
 from .drift.monitor import DriftMonitor
 from .feedback.recorder import FeedbackRecorder
 from .flagged.images import FlaggedImages
@@ -41,7 +42,9 @@ class Monitor(Collector):
         self.requests = RequestMetrics()
         self.drift = DriftMonitor(settings, models, sources.label, self.images.versions)
         self.flagged = FlaggedImages(settings, self.prometheus, sources.label)
-        self.feedback = FeedbackRecorder(models, self.flagged)
+        self.candidates = CandidateMonitor(models)
+        self.prometheus.register(self.candidates)
+        self.feedback = FeedbackRecorder(models, self.flagged, self.candidates)
         for collector in (self.images, self, self.requests, self.drift, self.feedback.counts):
             self.prometheus.register(collector)
         self.observers: Sequence[Observer] = (
@@ -53,6 +56,9 @@ class Monitor(Collector):
 
     def count_image_errors(self, predictor: Predictor, codes: Sequence[str]) -> None:
         self.images.count_errors(predictor, codes)
+
+    def compare(self, compared: Compared, pair: Pair | None) -> None:
+        self.candidates.compare(compared, pair)
 
     def collect(self) -> Iterator[Metric]:
         yield from families.of_queue(self._admission)

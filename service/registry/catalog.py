@@ -15,6 +15,7 @@ from ..base.settings import Settings
 from .health import Health
 from .loader import Opener, release_memory
 from .rollout import Pins, Rollout
+from .routing import Offer
 from .watcher import Watcher
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ _REPAIR_SECONDS = 0.25
 class ModelFinder(Protocol):
     """All that the routes which score images need of the registry."""
 
-    async def find(self, name: str | None = None, version: str | None = None) -> Predictor: ...
+    async def offer(self, name: str | None = None, version: str | None = None) -> Offer: ...
 
 
 class Models:
@@ -53,8 +54,14 @@ class Models:
         return list(self._watcher.rollouts.values())
 
     def loaded(self) -> set[tuple[str, str]]:
-        """The name and version of each serving or pinned predictor."""
-        return {(each.name, each.version) for each in self} | self._pins.keys()
+        """The name and version of each predictor that serves, is a candidate or is pinned."""
+        return {
+            (each.name, each.version) for each in (*self, *self.candidates())
+        } | self._pins.keys()
+
+    def candidates(self) -> list[Predictor]:
+        on_trial = filter(None, [rollout.candidate for rollout in self.rollouts()])
+        return [each.predictor for each in on_trial if each.predictor]
 
     def errors(self, rollout: Rollout) -> list[str]:
         """Why what should serve does not."""
@@ -66,7 +73,7 @@ class Models:
         return not (predictor is None or self.health.is_down(predictor) or self.health.is_hung())
 
     def examine_all(self) -> None:
-        """Test the engine of each serving or pinned version. Blocks."""
+        """Test the engine of each loaded version. Blocks."""
         for predictor in filter(None, [self.held(*key) for key in self.loaded()]):
             self.health.examine(predictor)
 
@@ -104,6 +111,16 @@ class Models:
         except BundleError as error:
             cause = self.public(str(error))
         raise ModelUnavailableError(f"Version {version} of {rollout.name!r} is not loaded. {cause}")
+
+    async def offer(self, name: str | None = None, version: str | None = None) -> Offer:
+        predictor, rollout = await self.find(name, version), self.rollout(name)
+        if version is not None and predictor is not rollout.serving:
+            return Offer(predictor, is_pinned=True)
+        candidate = rollout.candidate
+        if not (candidate and candidate.predictor) or self.health.is_down(candidate.predictor):
+            return Offer(predictor)
+        # Whoever names the serving version gets that one.
+        return Offer(predictor, False, candidate.predictor, 0 if version else candidate.share)
 
     def versions(self, name: str | None = None) -> list[str]:
         """The versions that a request may name, the serving one first."""
@@ -157,6 +174,12 @@ class Models:
         serving = rollout.serving
         if version is None or (serving and serving.version == version):
             return serving
+        if (
+            (candidate := rollout.candidate)
+            and candidate.predictor
+            and candidate.version == version
+        ):
+            return candidate.predictor
         return self._pins.get(rollout.name, version)
 
     def _no_version(self, rollout: Rollout, version: str) -> UnknownModelError:

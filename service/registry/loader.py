@@ -87,8 +87,9 @@ class Loader:
 
     def forget_changed(self, listing: ModelFolder) -> None:
         """Drop the verdicts on folders that have since changed or gone."""
-        self._failed = {each: why for each, why in self._failed.items() if each in listing.bundles}
-        self._whole &= set(listing.bundles)
+        there = {*listing.bundles, listing.candidate_bundle}
+        self._failed = {each: why for each, why in self._failed.items() if each in there}
+        self._whole &= there
 
     def _attempt(self, stored: BundleFolder, read: Callable[[Path], _Read]) -> _Read:
         earlier = self._failed.get(stored)

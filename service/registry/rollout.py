@@ -8,6 +8,7 @@ import logging
 import threading
 from collections import OrderedDict
 from pathlib import Path
+from typing import NamedTuple
 
 from ...models.base.errors import BundleError
 from ...models.bundle.repository import BundleFolder, ModelFolder
@@ -17,11 +18,19 @@ from .loader import Loader, Opener, StillChangingError
 logger = logging.getLogger(__name__)
 
 
+class LoadedCandidate(NamedTuple):
+    version: str | None  # None if even that is not known
+    share: float
+    predictor: Predictor | None
+    error: str | None = None  # why there is no predictor
+
+
 class Rollout:
     def __init__(self, name: str, open: Opener) -> None:
         self.name = name
         self.loader = Loader(name, open)
         self.serving: Predictor | None = None
+        self.candidate: LoadedCandidate | None = None
         self.errors: tuple[str, ...] = ()  # why what should serve does not
         self.stored: tuple[BundleFolder, ...] = ()  # as of the last look that found any
         self._before: ModelFolder | None = None
@@ -46,6 +55,30 @@ class Rollout:
     def update(self, listing: ModelFolder) -> None:
         """Acts only on what two looks in a row agree on: a copy or an edit may be under way."""
         before, self._before = self._before, listing
+        self._follow_choice(before, listing)
+        self._follow_candidate(before, listing)
+
+    def _follow_candidate(self, before: ModelFolder | None, listing: ModelFolder) -> None:
+        wanted, stored, was = listing.candidate, listing.candidate_bundle, self.candidate
+        if self.serving is None or wanted is None or wanted.version == self.serving.version:
+            fault = listing.candidate_fault
+            self.candidate = LoadedCandidate(None, 0, None, fault) if fault else None
+        elif before and before.candidate_bundle == stored:
+            try:
+                if stored is None:
+                    raise BundleError(f"{listing.folder} has lost its bundle. Release it again.")
+                self.candidate = LoadedCandidate(
+                    wanted.version, wanted.share, self.loader.load(stored)
+                )
+            except BundleError as error:
+                self.candidate = LoadedCandidate(wanted.version, wanted.share, None, str(error))
+        elif not was or was.version != wanted.version:
+            self.candidate = LoadedCandidate(wanted.version, wanted.share, None)
+        if (now := self.candidate) != was and now and now.predictor and not self.loader.is_quiet:
+            role = f"a canary for {now.share:.0%} of requests" if now.share else "a shadow"
+            logger.info("Model %s: %s is %s", self.name, now.version, role)
+
+    def _follow_choice(self, before: ModelFolder | None, listing: ModelFolder) -> None:
         if before is None or (before.active, before.fault) != (listing.active, listing.fault):
             return
         if {each.folder for each in before.bundles} - {each.folder for each in listing.bundles}:
@@ -53,8 +86,8 @@ class Rollout:
         self.stored = listing.bundles or self.stored
         self.loader.forget_changed(listing)
         try:
-            candidates = listing.candidates()
-            if not candidates:
+            choices = listing.choices()
+            if not choices:
                 raise BundleError(f"{listing.folder} has no bundle. Check its volume.")
         except BundleError as error:
             if str(error) != self._fault:
@@ -62,7 +95,7 @@ class Rollout:
             self._fault, self.errors = str(error), (str(error),)
         else:
             self._fault = None
-            self._choose(candidates, settled=before.bundles)
+            self._choose(choices, settled=before.bundles)
 
     def pin(self, version: str) -> Predictor:
         """Load a version from any folder that has it whole. Raises BundleError."""
@@ -75,11 +108,11 @@ class Rollout:
                     cause = str(error)
         raise BundleError(cause)
 
-    def _choose(self, candidates: list[BundleFolder], settled: tuple[BundleFolder, ...]) -> None:
+    def _choose(self, choices: list[BundleFolder], settled: tuple[BundleFolder, ...]) -> None:
         errors, serving = [], self.serving
-        for stored in candidates:
+        for stored in choices:
             if serving and stored.version == serving.version:
-                copies = [each for each in candidates if each.version == serving.version]
+                copies = [each for each in choices if each.version == serving.version]
                 errors += self._follow_files(serving, copies, settled)
                 break
             try:

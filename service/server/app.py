@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from ..api import drift, feedback, flagged, health, models, pages
+from ..api import candidates, drift, feedback, flagged, health, models, pages
 from ..api.jobs import routes as jobs
 from ..api.oip import routes as oip
 from ..http.access import open_paths, warn_of_exposure
@@ -50,6 +50,7 @@ def build_app(backend: Backend) -> FastAPI:
         oip.metadata_routes(backend.models, backend.drain),
         models.routes(backend.models),
         drift.routes(backend.models, monitor.drift),
+        candidates.routes(backend.models, monitor.candidates),
         jobs.routes(settings, backend.models, backend.jobs),
         feedback.routes(settings, backend.scorer.admission, monitor.feedback),
         flagged.routes(monitor.flagged),

@@ -91,7 +91,7 @@ class GatedServer:
 @pytest.fixture(scope="session")
 def start_gated(tiny_bundle, tmp_path_factory):
     @contextmanager
-    def start(*options):
+    def start(*options, bundle=tiny_bundle):
         gate = tmp_path_factory.mktemp("gate") / "gate"
         command = (
             sys.executable,
@@ -99,9 +99,7 @@ def start_gated(tiny_bundle, tmp_path_factory):
             str(Path(__file__).parents[1] / "support" / "gated_server.py"),
         )
         options = ("--workers", 2, "--engine-workers", 1, *options)
-        with running_server(
-            tiny_bundle, *options, env={"GATE": str(gate)}, command=command
-        ) as server:
+        with running_server(bundle, *options, env={"GATE": str(gate)}, command=command) as server:
             yield GatedServer(server, gate)
             assert "Traceback" not in server.output()
 

@@ -55,13 +55,12 @@ async def infer(
     _refuse_query_options(request)
     with scorer.admission.ticket() as ticket:
         path = request.path_params
-        predictor = await models.find(path["name"], path.get("version"))
+        route = (await models.offer(path["name"], path.get("version"))).route()
+        predictor = route.predictor
         inference = await _receive(request, settings, ticket, predictor)
         ticket.take(images=len(inference.images))
         leaves = partial(until_client_leaves, request)
-        outcomes = await scorer.score(
-            inference.images, predictor, inference.options, disconnect=leaves
-        )
+        outcomes = await scorer.score(inference.images, route, inference.options, disconnect=leaves)
     if error := _overall_error(outcomes, reported="error" in inference.outputs):
         return error_response(request.scope, error)
     return inference_reply(predictor, inference.id, inference.outputs, outcomes)

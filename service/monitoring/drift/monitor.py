@@ -42,7 +42,7 @@ class DriftMonitor(Collector):
     def observe(self, predictor: Predictor, batch: Sequence[Scored]) -> None:
         window = self._watch(predictor).window
         for image in batch:
-            if not image.background:
+            if image.traffic in ("live", "pinned"):  # A pinned version has a window of its own.
                 window.add(
                     self._source_label(image.source),
                     flagged=image.is_flagged,

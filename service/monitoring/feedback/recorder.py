@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ....models.prediction_ids import ID_LENGTH, read_id
 from ...base.errors import InvalidIdError, ServiceError, quoted
 from ...registry.catalog import Models
+from ..candidates.monitor import CandidateMonitor
 from ..flagged.images import FlaggedImages
 from ..flagged.records import TrueLabel
 from .counts import FeedbackCounts
@@ -13,9 +14,11 @@ from .versions import Versions
 
 
 class FeedbackRecorder:
-    def __init__(self, models: Models, flagged: FlaggedImages) -> None:
+    def __init__(
+        self, models: Models, flagged: FlaggedImages, candidates: CandidateMonitor
+    ) -> None:
         self.versions, self.counts = Versions(models), FeedbackCounts(models.loaded)
-        self._flagged = flagged
+        self._flagged, self._candidates = flagged, candidates
 
     async def record(self, given: Sequence[Feedback]) -> list[Receipt | ServiceError]:
         self.versions.follow_models()
@@ -44,6 +47,7 @@ class FeedbackRecorder:
         index = found.true_class(feedback.label, feedback.class_index)
         name, code = found.classes[index], found.ids[index] if found.ids else str(index)
         labels[id] = TrueLabel(name, index, name_is_unique=len(found.named(name)) == 1, code=code)
+        self._candidates.label(id, index, name)
         return Receipt(
             id=id,
             status=self.counts.record((found.model, found.version), id, predicted, index),

@@ -72,7 +72,7 @@ class Versions:
         self.follow_models()
 
     def follow_models(self) -> None:
-        for predictor in self._models:
+        for predictor in (*self._models, *self._models.candidates()):
             self.note(predictor)
 
     def note(self, predictor: Predictor) -> None:

@@ -67,7 +67,8 @@ def histogram(
 
 def of_images(versions: Versions, sources: Iterable[str]) -> Iterator[Metric]:
     # Every pair, also at 0: rate() cannot see the rise of a series that was absent before.
-    kinds = [("job", UNNAMED), *(("live", source) for source in sources)]
+    kinds = [(traffic, UNNAMED) for traffic in ("job", "pinned", "trial")]
+    kinds += [("live", source) for source in sources]
     pairs = [(key, each, kind) for key, each in versions.items() for kind in kinds]
     yield counter(
         "predictions_total",
@@ -149,6 +150,7 @@ def of_models(versions: Versions, models: Models) -> Iterator[Metric]:
         {key: each.calibration_images for key, each in versions.items()},
     )
     roles = dict.fromkeys(models.loaded(), "pinned")
+    roles |= {(each.name, each.version): "candidate" for each in models.candidates()}
     roles |= {(each.name, each.version): "serving" for each in models}
     loaded = [(key, each) for key, each in versions.items() if key in roles]
     yield gauge(

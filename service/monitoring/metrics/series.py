@@ -57,11 +57,11 @@ class Series:
     def add_batch(self, batch: Sequence[Scored], label: Callable[[str], str]) -> None:
         self.batch_size.add(len(batch))
         for image in batch:
-            source = UNNAMED if image.background else label(image.source)
-            key = ("job" if image.background else "live", source)
+            source = label(image.source) if image.traffic in ("live", "pinned") else UNNAMED
+            key = (image.traffic, source if image.traffic == "live" else UNNAMED)
             self.images[key] += 1
             self.flags[key] += image.is_flagged
-            if image.background:
+            if image.traffic != "live":
                 continue
             for reason in image.reasons:
                 self.reasons[source, reason] += 1

@@ -49,7 +49,7 @@ class SharedPredictor(Predictor):
         """The parent scores only to test the engine, and so on every device."""
         assert isinstance(self.engine, RemoteEngine)
         copies = np.concatenate([pixels] * len(self.engine.placement.addresses))
-        return self.head.score(self.engine.run_on_each(pixels), self._pixel_statistics(copies))
+        return self.score_activations(self.engine.run_on_each(pixels), copies)
 
 
 class _Process:

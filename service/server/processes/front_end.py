@@ -28,9 +28,10 @@ from ...http.shortcut import Shortcut, match
 from ...inference.admission import Admission
 from ...inference.capacity import Capacity, decode_bytes
 from ...inference.items import Outcome
-from ...inference.observations import Observer, Scored
+from ...inference.observations import Compared, Observer, Pair, Scored
 from ...inference.options import Options
 from ...inference.scorer import Image, Scorer
+from ...registry.routing import Route
 from ..connections import Connection, uvicorn_config
 from ..middleware import scoring_routes, with_middleware
 from .channel import Channel
@@ -60,6 +61,7 @@ class _Reports:
         self._parent = parent
         self._batches: list[tuple[Predictor, Sequence[Scored]]] = []
         self._errors: list[tuple[Predictor, Sequence[str]]] = []
+        self._pairs: list[tuple[Compared, Pair | None]] = []
         self._requests = Counter[tuple[str, int, str | None]]()
         self.observers: Sequence[Observer] = [
             lambda predictor, batch: self._batches.append((predictor, batch))
@@ -68,15 +70,18 @@ class _Reports:
     def count_image_errors(self, predictor: Predictor, codes: Sequence[str]) -> None:
         self._errors.append((predictor, codes))
 
+    def compare(self, compared: Compared, pair: Pair | None) -> None:
+        self._pairs.append((compared, pair))
+
     def count_request(self, route: str, status: int, error_code: str | None) -> None:
         self._requests[route, status, error_code] += 1
 
     def send(self) -> None:
-        if self._batches or self._errors or self._requests:
+        if self._batches or self._errors or self._pairs or self._requests:
             batches = [(key_of(predictor), batch) for predictor, batch in self._batches]
             errors = [(key_of(predictor), codes) for predictor, codes in self._errors]
-            self._parent.notify("record", batches, errors, self._requests)
-            self._batches, self._errors, self._requests = [], [], Counter()
+            self._parent.notify("record", batches, errors, self._pairs, self._requests)
+            self._batches, self._errors, self._pairs, self._requests = [], [], [], Counter()
 
 
 class FrontEnd(uvicorn.Server):
@@ -140,7 +145,7 @@ class FrontEnd(uvicorn.Server):
         self._reports.send()
 
     async def score(self, lease: Lease, images: list[Image], options: Options) -> list[Outcome]:
-        return await self._scorer.score(images, self._models.take(lease), options, background=True)
+        return await self._scorer.score(images, Route(self._models.take(lease), "job"), options)
 
     async def receive(self, number: int) -> Message:
         if forwarded := self._forwarded.get(number):

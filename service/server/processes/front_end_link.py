@@ -15,12 +15,12 @@ from ....models.base.processes import Child
 from ....models.images.memory import Claim
 from ....models.predictor import Predictor
 from ...http.access import HEALTH_PATHS
-from ...inference.observations import Scored, notify
+from ...inference.observations import Compared, Pair, Scored, notify
 from ..backend import Backend
 from .channel import Channel, PeerGoneError
 from .engines import Engines, SharedPredictor
 from .front_end import Assignment, run_front_end
-from .leases import Lease
+from .leases import Lease, LeasedOffer
 from .remote_engine import Placement, RemoteEngine
 
 # Each of its threads may wait long, for memory or for an engine.
@@ -74,16 +74,15 @@ class FrontEndLink:
 
     def lease(self, predictor: Predictor) -> Lease:
         assert isinstance(predictor, SharedPredictor)
-        generation, engine = self._parent.generation(), predictor.engine
+        self._parent.generation()  # No front end may be ahead of the others.
+        engine = predictor.engine
         assert isinstance(engine, RemoteEngine)
         number = next(self._numbers)
         if self.channel.is_open:
             self._leases[number] = predictor
         is_down = self._backend.models.health.is_down(predictor)
         shared = predictor.shared.handle
-        return Lease(
-            number, predictor.key, predictor.name, shared, engine.placement, is_down, generation
-        )
+        return Lease(number, predictor.key, predictor.name, shared, engine.placement, is_down)
 
     # Called by the front end.
 
@@ -93,10 +92,11 @@ class FrontEndLink:
     async def acknowledge(self) -> None:
         """Its answer shows that all earlier messages have been acted on."""
 
-    async def find(self, name: str | None, version: str | None) -> Lease:
+    async def offer(self, name: str | None, version: str | None) -> LeasedOffer:
         before = self._parent.generation()
-        return self.lease(await self._backend.models.find(name, version))._replace(
-            generation=before
+        predictor, is_pinned, candidate, share = await self._backend.models.offer(name, version)
+        return LeasedOffer(
+            before, self.lease(predictor), is_pinned, candidate and self.lease(candidate), share
         )
 
     def release(self, number: int) -> None:
@@ -130,6 +130,7 @@ class FrontEndLink:
         self,
         batches: Sequence[tuple[int, Sequence[Scored]]],
         errors: Sequence[tuple[int, Sequence[str]]],
+        pairs: Sequence[tuple[Compared, Pair | None]],
         requests: Counter[tuple[str, int, str | None]],
     ) -> None:
         monitor = self._backend.monitor
@@ -137,6 +138,8 @@ class FrontEndLink:
             notify(monitor.observers, self._leased(key), batch)
         for key, codes in errors:
             monitor.count_image_errors(self._leased(key), codes)
+        for compared, pair in pairs:
+            monitor.compare(compared, pair)
         for request, times in requests.items():
             monitor.requests.count(*request, times)
 

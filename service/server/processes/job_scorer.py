@@ -10,6 +10,7 @@ from ...inference.items import Outcome
 from ...inference.options import Options
 from ...inference.scorer import Image
 from ...jobs.errors import CrashError
+from ...registry.routing import Route
 from .channel import PeerGoneError
 from .front_end_link import FrontEndLink
 
@@ -28,12 +29,12 @@ class SpreadScorer:
     def chunk_size(self, predictor: Predictor) -> int:
         return min(_PART_IMAGES * self._front_ends, 512)
 
-    async def score(
-        self, images: list[Image], predictor: Predictor, options: Options, *, background: bool
-    ) -> list[Outcome]:
+    async def score(self, images: list[Image], route: Route, options: Options) -> list[Outcome]:
         step = math.ceil(len(images) / self._front_ends)
         parts = (images[start : start + step] for start in range(0, len(images), step))
-        outcomes = await asyncio.gather(*(self._part(part, predictor, options) for part in parts))
+        outcomes = await asyncio.gather(
+            *(self._part(part, route.predictor, options) for part in parts)
+        )
         return [outcome for part in outcomes for outcome in part]
 
     async def _part(

@@ -13,6 +13,7 @@ from ....models.images.memory import Budget, Claim
 from ....models.predictor import Predictor
 from ...base.heap import trim_own_heap
 from ...registry.health import Health
+from ...registry.routing import Offer
 from .channel import Channel
 from .remote_engine import Placement, RemoteEngine
 from .shared import Counters, ObjectHandle
@@ -28,7 +29,14 @@ class Lease(NamedTuple):
     bundle: ObjectHandle
     placement: Placement
     is_down: bool
+
+
+class LeasedOffer(NamedTuple):
     generation: int
+    predictor: Lease
+    is_pinned: bool
+    candidate: Lease | None
+    share: float
 
 
 class LeasedPredictor(Predictor):
@@ -43,19 +51,20 @@ class LeasedModels:
     def __init__(self, parent: Channel, counters: Counters) -> None:
         self._parent, self._counters = parent, counters
         self._generation = -1
-        self._found: dict[tuple[str | None, str | None], Predictor] = {}
+        self._found: dict[tuple[str | None, str | None], Offer] = {}
         self._alive = weakref.WeakValueDictionary[int, LeasedPredictor]()
 
-    async def find(self, name: str | None = None, version: str | None = None) -> Predictor:
+    async def offer(self, name: str | None = None, version: str | None = None) -> Offer:
         self.forget_outdated()
-        if predictor := self._found.get((name, version)):
-            return predictor
-        lease: Lease = await self._parent.call("find", name, version)
-        predictor = self.take(lease)
+        if offer := self._found.get((name, version)):
+            return offer
+        leased: LeasedOffer = await self._parent.call("offer", name, version)
+        candidate = leased.candidate and self.take(leased.candidate)
+        offer = Offer(self.take(leased.predictor), leased.is_pinned, candidate, leased.share)
         self.forget_outdated()
-        if lease.generation == self._generation:
-            self._found[name, version] = predictor
-        return predictor
+        if leased.generation == self._generation:
+            self._found[name, version] = offer
+        return offer
 
     def forget_outdated(self) -> None:
         if self._generation != (generation := self._counters.generation[0]):

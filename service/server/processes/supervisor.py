@@ -158,7 +158,7 @@ class Supervisor(Server):
     def _generation(self) -> int:
         models = self._backend.models
         seen = (
-            [rollout.name for rollout in models.rollouts()],
+            [(each.name, each.candidate and each.candidate[:2]) for each in models.rollouts()],
             [(each.name, each.version) for each in models],
             {key: _state(models, *key) for key in models.loaded()},
         )

@@ -16,7 +16,7 @@ def model(tiny_bundle, tmp_path):
 
 
 def choices(model):
-    return [each.folder.name for each in read_model_folder(model).candidates()]
+    return [each.folder.name for each in read_model_folder(model).choices()]
 
 
 def test_the_time_of_the_fit_gives_the_order(model):
@@ -58,7 +58,7 @@ def test_active_may_be_a_version_or_a_link(model):
     assert choices(model) == ["v9"]
     (model / "active").unlink()
     (model / "active").symlink_to("v9")
-    assert [each.version for each in read_model_folder(model).candidates()] == [version]
+    assert [each.version for each in read_model_folder(model).choices()] == [version]
 
 
 @pytest.mark.parametrize(

@@ -20,15 +20,17 @@ def run(live, background=(), earlier_observers=()):
     calls = []
 
     def observe(predictor, scored):
-        calls.append(["background" if image.background else "live" for image in scored])
+        calls.append([image.traffic for image in scored])
 
     async def main():
         observers = [*earlier_observers, observe]
         scheduler = Scheduler(Capacity(1, 1, 4), max_pixels=10**6, observers=observers)
-        later = [Item(*pair, f"background {index}") for index, pair in enumerate(background)]
+        later = [
+            Item(*pair, f"job {index}", traffic="job") for index, pair in enumerate(background)
+        ]
         sooner = [Item(*pair, f"live {index}") for index, pair in enumerate(live)]
-        scheduler.submit(later, background=True)
-        scheduler.submit(sooner)
+        for items in filter(None, (later, sooner)):
+            scheduler.submit(items)
         scheduler.start()
         try:
             async with asyncio.timeout(60):
@@ -42,7 +44,7 @@ def run(live, background=(), earlier_observers=()):
 def test_background_work_yields_to_live_work_that_came_later(predictor, images):
     _, calls = run([(predictor, images[0])] * 6, background=[(predictor, images[1])] * 6)
     order = [kind for call in calls for kind in call]
-    assert order == ["live"] * 6 + ["background"] * 6
+    assert order == ["live"] * 6 + ["job"] * 6
     assert max(map(len, calls)) <= 4
 
 

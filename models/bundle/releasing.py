@@ -1,0 +1,67 @@
+"""Brings a candidate into a model's folder, promotes it or withdraws it.
+
+Each step is one rename. So after a kill a whole version serves, and the command can be run again.
+"""
+
+import shutil
+from pathlib import Path
+
+from ..base.errors import BundleError
+from ..io.folders import write_file, write_folder
+from .active_file import find_active, write_active
+from .bundle import MANIFEST, read_bundle
+from .candidate import CANDIDATE, FOLDER_PREFIX, Candidate, read_candidate
+from .repository import read_model_folder
+
+
+def release(bundle: Path, model: Path, share: float) -> Candidate:
+    """Giving the same bundle again changes only its share."""
+    manifest = read_bundle(bundle).manifest
+    candidate, found = Candidate(version=manifest.version, share=share), read_model_folder(model)
+    if found.choices()[0].version == candidate.version:
+        raise BundleError(
+            f"Version {candidate.version} already serves in {model}. To try it first, go back with "
+            "`laplace-serve activate --previous`, and release it then."
+        )
+    if (earlier := read_candidate(model)) and earlier.version != candidate.version:
+        raise BundleError(
+            f"{model} already has the candidate {earlier.version}. Promote it, or run "
+            "`laplace-serve withdraw` on that folder."
+        )
+    folder = candidate.folder(model)
+    write_folder(
+        folder, {name: (bundle / name).read_bytes() for name in (*manifest.files, MANIFEST)}
+    )
+    if read_bundle(folder).manifest.version != candidate.version:
+        raise BundleError(f"{bundle} changed while it was copied. Run the command again.")
+    write_file(model / CANDIDATE, candidate.model_dump_json().encode() + b"\n", concurrent=True)
+    return candidate
+
+
+def promote(model: Path, candidate: Candidate) -> Path:
+    """Gives the folder that then serves."""
+    if (stored := read_model_folder(model).candidate_bundle) is None:
+        raise BundleError(
+            f"The bundle of {candidate.version} is gone from {model}. Release it again."
+        )
+    read_bundle(folder := stored.folder)
+    if folder == candidate.folder(model):
+        folder = folder.rename(_unused_name(model, candidate.version))
+    # With no `active` file, bundles that are dropped in later go on serving by themselves.
+    if find_active(model) or read_model_folder(model).bundles[0].version != candidate.version:
+        write_active(model, folder.name)
+    withdraw(model)
+    return folder
+
+
+def withdraw(model: Path) -> None:
+    (model / CANDIDATE).unlink(missing_ok=True)
+    for folder in [*model.glob(f"{FOLDER_PREFIX}*"), *model.glob(f".{FOLDER_PREFIX}*")]:
+        shutil.rmtree(folder, ignore_errors=True)  # Those with two dots were being written.
+
+
+def _unused_name(model: Path, version: str) -> Path:
+    folder = model / version
+    while folder.exists():
+        folder = folder.with_name(f"{folder.name}_")
+    return folder

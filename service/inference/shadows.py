@@ -1,0 +1,88 @@
+"""Scores live images with a second version too, once their replies are known."""
+
+from collections.abc import Callable
+from functools import partial
+
+from ...models.base.errors import LaplaceServeError
+from ...models.predictor import Predictor
+from ..base.errors import ClientLeftError
+from ..registry.routing import Route
+from .admission import Admission
+from .items import Item
+from .observations import Answer, Compared, Pair
+from .scheduler import Scheduler
+
+# For a shadow with a network of its own, which waits until the engine is idle.
+_MOST_WAITING, _MOST_WAITING_BYTES = 256, 64 * 2**20
+
+
+class Shadows:
+    """Used from the event loop only."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        admission: Admission,
+        record: Callable[[Compared, Pair | None], None],
+    ) -> None:
+        """`record` gets None for an image that was dropped."""
+        self._scheduler, self._admission, self._record = scheduler, admission, record
+        self._waiting = self._waiting_bytes = 0
+
+    def follow(self, items: list[Item], route: Route) -> None:
+        """For items that are about to be submitted."""
+        assert route.shadow is not None
+        versions = route.predictor.version, route.shadow.version
+        compared = Compared(route.predictor.name, *versions[:: -1 if route.is_canary else 1])
+        is_busy = self._admission.images - len(items) >= self._admission.max_images / 2
+        is_shared = shares_network(route.predictor, route.shadow)
+        for item in items:
+            if item.image is None:
+                continue
+            size = len(item.image) if isinstance(item.image, bytes) else item.image.nbytes
+            is_full = (
+                self._waiting >= _MOST_WAITING or self._waiting_bytes + size > _MOST_WAITING_BYTES
+            )
+            if is_busy or (is_full and not is_shared):
+                self._record(compared, None)
+                continue
+            twin = Item(route.shadow, None, None, item.options._replace(top_k=0), "shadow")
+            if is_shared:
+                item.twin = twin
+            else:
+                twin.image = item.image
+            self._waiting, self._waiting_bytes = self._waiting + 1, self._waiting_bytes + size
+            item.outcome.add_done_callback(partial(self._start, item, twin))
+            twin.outcome.add_done_callback(partial(self._compare, compared, item, twin, size))
+
+    def _start(self, item: Item, twin: Item, _: object) -> None:
+        if _answer(item) is None:
+            twin.finish(ClientLeftError())
+        elif item.twin is None:
+            self._scheduler.submit([twin])
+
+    def _compare(self, compared: Compared, item: Item, twin: Item, size: int, _: object) -> None:
+        self._waiting, self._waiting_bytes = self._waiting - 1, self._waiting_bytes - size
+        if first := _answer(item):
+            result, second = item.outcome.result(), _answer(twin)
+            assert not isinstance(result, LaplaceServeError)
+            if second and item.predictor.version == compared.candidate:
+                first, second = second, first
+            self._record(compared, second and Pair(result["id"], first, second))
+
+
+def shares_network(first: Predictor, second: Predictor) -> bool:
+    graphs = [each.manifest.files["backbone.onnx"] for each in (first, second)]
+    return graphs[0] == graphs[1] and first.preprocessing == second.preprocessing
+
+
+def _answer(item: Item) -> Answer | None:
+    if item.outcome.cancelled() or isinstance(result := item.outcome.result(), LaplaceServeError):
+        return None
+    return Answer(
+        result["label"],
+        result["class_index"],
+        result["confidence"],
+        item.is_flagged,
+        result["decision"],
+    )

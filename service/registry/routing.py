@@ -1,0 +1,34 @@
+"""Which version answers a request, and which one scores it too, for comparison."""
+
+import random
+from typing import Literal, NamedTuple
+
+from ...models.predictor import Predictor
+
+# Only live traffic can start an alert. "pinned" names a version that is not the serving one, and
+# "trial" comes from the try-it page.
+Traffic = Literal["live", "pinned", "trial", "job", "shadow"]
+
+
+class Route(NamedTuple):
+    predictor: Predictor  # the one that answers
+    traffic: Traffic = "live"
+    shadow: Predictor | None = None
+    is_canary: bool = False  # whether the candidate answers, and the serving version is the shadow
+
+
+class Offer(NamedTuple):
+    """What a model's name and a version stand for, until the repository changes."""
+
+    predictor: Predictor
+    is_pinned: bool = False
+    candidate: Predictor | None = None
+    share: float = 0
+
+    def route(self, *, is_trial: bool = False) -> Route:
+        """For one request."""
+        if is_trial or self.is_pinned:
+            return Route(self.predictor, "trial" if is_trial else "pinned")
+        if self.candidate and random.random() < self.share:
+            return Route(self.candidate, "live", self.predictor, is_canary=True)
+        return Route(self.predictor, "live", self.candidate)
