@@ -49,6 +49,7 @@ class ArchiveDataset(Dataset):
         self._records = [records[name] for name in self.names]
         # `zip -r train.zip train` puts one folder around them all.
         wrapper = posixpath.commonprefix(self.names).rfind("/") + 1
+        self.top = self.names[0][:wrapper] if self.names else ""
         folder = folder_dataset(path, [name[wrapper:] for name in self.names], self.names, ignored)
         self.labels, self.ignored = folder.labels, ignored
         if folder.label_fault:
@@ -73,6 +74,16 @@ class ArchiveDataset(Dataset):
             return ImageError(str(error))  # without the frames that hold its bytes
         except OSError as error:
             raise DataError(f"Cannot read {self.path}: {error.strerror}. Restore it.") from None
+
+    def read_at_top(self, name: str) -> bytes | None:
+        """A file that is no image, from the folder that holds all the images."""
+        content = None
+        for entry in read_entries(self._file, _LIMITS):
+            if entry.name == self.top + name and not entry.is_folder:
+                content = read_image(entry, _LARGEST_IMAGE_BYTES)
+        if isinstance(content, ImageError):
+            raise DataError(f"{self.path}: {name} is damaged, too large or a link. {_UNPACK}")
+        return content
 
     def _list(self) -> tuple[dict[str, bytes | ImageError], list[str]]:
         records, ignored = {}, []

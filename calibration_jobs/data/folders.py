@@ -9,7 +9,9 @@ from ...models.base.errors import DataError
 from .files import FileDataset, has_image_suffix, printable, starts_like_image
 from .lazy_strings import LazyStrings, PackedStrings
 
-_SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
+# What a server's export of its random sample says about itself.
+SAMPLE_NOTE = "sample.json"
+_SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", SAMPLE_NOTE}
 _SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 

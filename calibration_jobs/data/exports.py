@@ -1,0 +1,64 @@
+"""The server's export: a flat folder or archive of images, with tables and notes at its top."""
+
+import posixpath
+from collections.abc import Sequence
+from pathlib import Path
+
+from .archives import ArchiveDataset
+from .dataset import Dataset
+from .image_tables import ImageTable, listed_dataset
+from .load import open_dataset
+from .tables import read_text, text_of
+
+_LABELS, _DETAILS = "labels.csv", "details.csv"
+
+
+def open_with_labels(path: Path) -> Dataset:
+    """Any DATA. An export gets the labels of its table, which `open_dataset` passes over."""
+    dataset = open_dataset(path)
+    if dataset.labels is not None and not dataset.label_fault:
+        return dataset
+    if not isinstance(dataset, ArchiveDataset):
+        table = Path(dataset.path) / _LABELS
+        return open_dataset(table) if table.is_file() else dataset
+    if (text := text_at_top(dataset, _LABELS)) is not None:
+        _label_archive(dataset, text)
+    return dataset
+
+
+def text_at_top(dataset: Dataset, name: str) -> str | None:
+    """The file `name` at the top of a folder or archive, or beside an export's table."""
+    if isinstance(dataset, ArchiveDataset):
+        content = dataset.read_at_top(name)
+        return None if content is None else text_of(content, f"{dataset.path}, {name}")
+    path = Path(dataset.path)
+    # Any other table may list a choice of the images, of which the export's notes say nothing.
+    file = (path.parent if path.name == _LABELS else path) / name
+    return read_text(file) if file.is_file() else None
+
+
+def _label_archive(archive: ArchiveDataset, text: str) -> None:
+    resolver = _ArchiveResolver(archive.top, archive.names)
+    listed = listed_dataset(ImageTable(f"{archive.path}, {_LABELS}", text, resolver))
+
+    def in_archive_order(cells: Sequence[str | None]) -> list[str | None]:
+        return list(map(dict(zip(listed.files, cells, strict=True)).get, archive.names))
+
+    archive.labels, archive.label_fault = listed.labels and in_archive_order(listed.labels), None
+    archive.groups = listed.groups and [group or "" for group in in_archive_order(listed.groups)]
+    tables = {archive.top + _LABELS, archive.top + _DETAILS}
+    archive.ignored = [name for name in archive.ignored if name not in tables]
+
+
+class _ArchiveResolver:
+    """Turns the paths in a table into the names of an archive's images."""
+
+    def __init__(self, top: str, names: Sequence[str]) -> None:
+        self._top, self._names = top, set(names)
+
+    def literal(self, written: str) -> str:
+        return posixpath.normpath(self._top + written.replace("\\", "/"))
+
+    def find(self, written: str) -> str | None:
+        name = self.literal(written)
+        return name if name in self._names else None
