@@ -1,4 +1,4 @@
-"""Offline work: train a network, fit a bundle, and score data with it."""
+"""Offline work: train a network, fit or recalibrate a bundle, and score data with it."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,16 +8,18 @@ from ..models.base.extras import require
 if TYPE_CHECKING:
     from .evaluation.job import evaluate
     from .fit.job import fit
+    from .recalibration.job import recalibrate
     from .scoring.job import score
     from .training.cooling import Cooling
     from .training.job import train
 
-__all__ = ["Cooling", "evaluate", "fit", "score", "train"]
+__all__ = ["Cooling", "evaluate", "fit", "recalibrate", "score", "train"]
 
 _HOMES = {
     "Cooling": ".training.cooling",
     "evaluate": ".evaluation.job",
     "fit": ".fit.job",
+    "recalibrate": ".recalibration.job",
     "score": ".scoring.job",
     "train": ".training.job",
 }

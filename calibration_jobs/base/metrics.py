@@ -11,6 +11,7 @@ from ...models.head.accuracy import AccuracyEstimator, Estimate
 from ...models.head.ood.conformal import flagged_ranks
 
 ECE_BINS = 15
+_NOISE_DRAWS = 20
 
 
 class Outcomes(NamedTuple):
@@ -35,6 +36,12 @@ class Outcomes(NamedTuple):
         """The gap between confidence and accuracy, averaged over equally wide confidence bins."""
         gaps = np.bincount(confidence_bins(self.confidence), self.confidence - self.correct)
         return float(np.abs(gaps).sum() / len(self.correct))
+
+    def chance_ece(self) -> float:
+        """The ECE that confidences which are exactly right would show on so few images."""
+        rng = np.random.default_rng(0)
+        draws = (rng.random(len(self.correct)) < self.confidence for _ in range(_NOISE_DRAWS))
+        return float(np.mean([self._replace(correct=correct).ece() for correct in draws]))
 
     def quality(self) -> Quality:
         return Quality(

@@ -16,20 +16,25 @@ from .calibration import ValidationResults
 _FEW_ERRORS = 10
 _LISTED_CLASSES = 5
 _LEAST_ECE_RISE = 0.005
-_NOISE_DRAWS = 20
+_WRONG_SETUP = (
+    "The preprocessing (--size, --mean, --std) or the class order (--classes) is probably wrong, "
+    "and then so is this bundle. --expect checks both against production."
+)
 
 
 def validation_warnings(
-    held_out: ValidationResults, settings: FitSettings, classes: Sequence[str]
+    held_out: ValidationResults,
+    settings: FitSettings,
+    classes: Sequence[str],
+    near_chance_cause: str = _WRONG_SETUP,
 ) -> Iterator[str]:
     yield from _unproven_promise(held_out, settings.max_error)
     count, accuracy = len(held_out.labels), float(held_out.after.correct.mean())
     chance = 1 / len(classes)
     if accuracy < chance + max(chance_margin(chance), 2 * (chance / count) ** 0.5):
         yield (
-            f"Validation accuracy is {accuracy:.1%}, near chance ({chance:.1%}) or below it. The "
-            "preprocessing (--size, --mean, --std) or the class order (--classes) is probably "
-            "wrong, and then so is this bundle. --expect checks both against production."
+            f"Validation accuracy is {accuracy:.1%}, near chance ({chance:.1%}) or below it. "
+            f"{near_chance_cause}"
         )
         return
     errors = int((~held_out.after.correct).sum())
@@ -127,11 +132,8 @@ def _calibration_hints(held_out: ValidationResults, settings: FitSettings) -> It
 
 
 def _worse_calibration(held_out: ValidationResults, settings: FitSettings) -> Iterator[str]:
-    before, after, rng = held_out.before, held_out.after, np.random.default_rng(0)
-    # The ECE that confidences which are exactly right would show on so few images.
-    draws = (rng.random(len(after.correct)) < after.confidence for _ in range(_NOISE_DRAWS))
-    noise = np.mean([after._replace(correct=correct).ece() for correct in draws])
-    if after.ece() - before.ece() < max(float(noise), _LEAST_ECE_RISE):
+    before, after = held_out.before, held_out.after
+    if after.ece() - before.ece() < max(after.chance_ece(), _LEAST_ECE_RISE):
         return
     if settings.max_far_confidence is not None:
         remedy = "That is the cost of --max-far-confidence: raise it, or leave it out."

@@ -11,7 +11,7 @@ import numpy as np
 from ...models.base.arrays import Floats, Ints
 from ...models.base.choices import Signal
 from ...models.bundle.head_arrays import in_float32
-from ...models.bundle.manifest import FitSettings, Fitted
+from ...models.bundle.manifest import FitSettings, Fitted, Validation
 from ...models.head.accuracy import AccuracyEstimator
 from ...models.head.decision import Acceptance
 from ...models.head.head import Head, decide, gather_evidence
@@ -21,7 +21,7 @@ from ...models.head.ood.flag import Flag, Fusion
 from ...models.head.ood.reasons import UsualPixels
 from ...models.head.ood.tails import Tails
 from ...models.head.sets import set_thresholds
-from ..base.metrics import Outcomes
+from ..base.metrics import Outcomes, false_flag_interval
 from ..base.progress import log
 from ..base.rows import LabelledRows, Rows, concatenate, sample_mask
 from .decision import Ranking
@@ -49,6 +49,17 @@ class ValidationResults(NamedTuple):
     p_values: Floats
     sample: Likelihood  # the images that tuning saw
     ranking: Ranking
+
+    def record(self, fit_images: int, rate: float, warnings: tuple[str, ...]) -> Validation:
+        """For the manifest. `rate` is that of false flags."""
+        return Validation(
+            fit_images=fit_images,
+            images=len(self.labels),
+            before=self.before.quality(),
+            after=self.after.quality(),
+            false_flag_interval=false_flag_interval(len(self.labels), rate),
+            warnings=warnings,
+        )
 
 
 class FittedHead(NamedTuple):

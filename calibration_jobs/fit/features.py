@@ -17,6 +17,7 @@ from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
 from ...models.base.arrays import Activations, Bools, Floats, Ints
+from ...models.base.backbone import Backbone
 from ...models.base.errors import DataError, ImageError, SettingsError
 from ...models.engines import Engine, run_engine
 from ...models.engines.pipeline import Batch, Batching, run_in_order
@@ -97,8 +98,14 @@ class FeatureExtractor:
     @classmethod
     def for_network(cls, network: Network, engine: Engine, cache: Path) -> Self:
         """`engine` is the network's, opened with one thread."""
-        digest = hashlib.sha256(network.backbone.onnx).hexdigest()
-        return cls(engine, digest, network.preprocessing, cache, Batching.for_one_thread(engine))
+        return cls.for_backbone(network.backbone, network.preprocessing, engine, cache)
+
+    @classmethod
+    def for_backbone(
+        cls, backbone: Backbone, preprocessing: Preprocessing, engine: Engine, cache: Path
+    ) -> Self:
+        digest = hashlib.sha256(backbone.onnx).hexdigest()
+        return cls(engine, digest, preprocessing, cache, Batching.for_one_thread(engine))
 
     def extract(self, dataset: Dataset) -> DatasetFeatures:
         """Resumes after the last whole chunk that an earlier run left in the cache."""
@@ -117,7 +124,7 @@ class FeatureExtractor:
         except OSError as error:
             raise SettingsError(
                 f"Cannot write the feature cache {folder}: {error.strerror}. "
-                "Free some space, or give another folder with --cache."
+                "Free some space, or give another folder with XDG_CACHE_HOME, or `fit --cache`."
             ) from None
         skipped = {index: cause for chunk in chunks for index, cause in chunk.skipped.items()}
         report_skipped(dataset, skipped, folder / "skipped.txt")

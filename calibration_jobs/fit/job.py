@@ -22,7 +22,6 @@ from ...models.bundle.bundle import Bundle, check_destination, read_manifest, wr
 from ...models.bundle.load_check import ReferenceInputs
 from ...models.bundle.manifest import FitSettings, Manifest, Validation
 from ...models.engines import open_engine
-from ..base.metrics import false_flag_interval
 from ..base.options import PathLike, optional_path, preprocessing_settings
 from ..base.progress import log
 from ..base.threads import within_cpu_quota
@@ -186,11 +185,4 @@ def _validation_record(
         warnings += (*advice.dependence_warnings(kept, split.validation.pixels),)
     for warning in warnings:
         log.warning("%s", warning)
-    return Validation(
-        fit_images=len(split.fit),
-        images=len(held_out.labels),
-        before=held_out.before.quality(),
-        after=held_out.after.quality(),
-        false_flag_interval=false_flag_interval(len(held_out.labels), settings.false_flag_rate),
-        warnings=warnings,
-    )
+    return held_out.record(len(split.fit), settings.false_flag_rate, warnings)

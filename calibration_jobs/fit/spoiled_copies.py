@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ...models.base.arrays import Floats, Ints
+from ...models.base.arrays import Bools, Floats, Ints
 from ...models.base.errors import DataError, ImageError
 from ...models.engines import available_cpus
 from ...models.images.preprocessing import Preprocessing
@@ -50,6 +50,13 @@ class CopyPlan(NamedTuple):
 class Spoiled(NamedTuple):
     plan: CopyPlan
     examples: LabelledRows
+
+    def of_originals(self, kept: Bools) -> "Spoiled":
+        """The copies of the `kept` validation images, as if there were no others."""
+        copies = kept[self.plan.originals]
+        plan = self.plan.select(np.flatnonzero(copies))
+        renumbered = (np.cumsum(kept) - 1)[plan.originals]
+        return Spoiled(plan._replace(originals=renumbered), self.examples.select(copies))
 
 
 def run_spoiled(

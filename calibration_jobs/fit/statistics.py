@@ -3,7 +3,7 @@
 It needs no labels, and nothing here depends on the validation set.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Self, get_args
 
@@ -13,6 +13,7 @@ from ...models.base.arrays import Activations, Ints
 from ...models.base.backbone import LastLayer
 from ...models.base.choices import Damping, OodScore, Signal, Structure
 from ...models.base.errors import SettingsError
+from ...models.bundle.bundle import Bundle
 from ...models.bundle.head_arrays import in_float32
 from ...models.bundle.manifest import NEWER_SIGNALS, FitSettings
 from ...models.head.head import decide
@@ -45,6 +46,19 @@ def fit_statistics(layer: LastLayer, rows: Rows, settings: FitSettings) -> FitSe
     names = _choose_signals(settings.ood_score, sums.stage_width, settings.shift_aware)
     signals = _fit_signals(layer, names, rows, sums.stage_width, sums.class_counts)
     return FitSetStatistics(layer, structure, sums.curvature.posterior(), names, signals)
+
+
+def stored_statistics(bundle: Bundle) -> FitSetStatistics:
+    """What `fit_statistics` gave when the bundle was fitted, as far as float32 keeps it."""
+    head, posterior = bundle.head, bundle.head.predictive.posterior
+    values = {field.name: getattr(posterior, field.name) for field in fields(posterior)}
+    # Tuning needs float64. The way back to float32 gives the very same numbers.
+    widened = {
+        name: v.astype(np.float64) for name, v in values.items() if isinstance(v, np.ndarray)
+    }
+    structure, flag = bundle.manifest.fitted.structure, head.flag
+    posterior = replace(posterior, **widened)
+    return FitSetStatistics(head.layer, structure, posterior, flag.names, flag.signals)
 
 
 def _choose_signals(score: OodScore, stage_width: int, shift_aware: bool) -> tuple[Signal, ...]:
