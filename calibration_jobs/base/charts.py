@@ -16,6 +16,11 @@ class Style(NamedTuple):
 
     colour: str
     dashes: str = "none"
+    opacity: float = 1
+
+
+# In the colour of the text around the chart, so that they suit a light page and a dark one.
+_GRID, _AXIS = Style("currentColor", opacity=0.14), Style("currentColor", opacity=0.7)
 
 
 @dataclass(frozen=True)
@@ -88,12 +93,12 @@ def chart(
 
     parts = []
     for tick in y.ticks:
-        parts.append(_line([(_LEFT, down(tick)), (right, down(tick))], Style("#e4e7eb"), 1))
+        parts.append(_line([(_LEFT, down(tick)), (right, down(tick))], _GRID, 1))
         parts.append(_text(format(tick, y.format), _LEFT - 6, down(tick) + 4, "end"))
     for tick in x.ticks:
-        parts.append(_line([(across(tick), bottom), (across(tick), bottom + 4)], Style("#555"), 1))
+        parts.append(_line([(across(tick), bottom), (across(tick), bottom + 4)], _AXIS, 1))
         parts.append(_text(format(tick, x.format), across(tick), bottom + 17, "middle"))
-    parts.append(_line([(_LEFT, bottom), (right, bottom)], Style("#555"), 1))
+    parts.append(_line([(_LEFT, bottom), (right, bottom)], _AXIS, 1))
     parts.append(_text(x.title, (_LEFT + right) / 2, height - 6, "middle"))
     upright = _text(y.title, -(_TOP + bottom) / 2, 12, "middle")
     parts.append(Markup('<g transform="rotate(-90)">{}</g>').format(upright))
@@ -121,10 +126,11 @@ def _line(
     points: Sequence[tuple[float, float]], style: Style, width: float, filled: bool = False
 ) -> Markup:
     outline = " ".join(f"{a},{b}" for a, b in points)
+    fill = style.colour if filled else "none"
     return Markup(
         '<polyline points="{}" stroke="{}" stroke-dasharray="{}" stroke-width="{}" fill="{}" '
-        'fill-opacity=".18" stroke-linejoin="round"/>'
-    ).format(outline, style.colour, style.dashes, width, style.colour if filled else "none")
+        'fill-opacity=".18" stroke-opacity="{}" stroke-linejoin="round"/>'
+    ).format(outline, style.colour, style.dashes, width, fill, style.opacity)
 
 
 def _text(words: str, x: float, y: float, anchor: str) -> Markup:

@@ -8,17 +8,18 @@ from ..base.charts import Axis, Series, Style, chart, share_axis, steps
 from .sections import Section
 
 TITLES = {"map": "MAP", "temperature": "Temperature scaling", "bundle": "Bundle"}
+# style.css gives each colour a light and a dark value.
 _STYLES = {
-    "map": Style("#d55e00", "7 3"),
-    "temperature": Style("#009e73", "2 3"),
-    "bundle": Style("#0072b2"),
+    "map": Style("var(--map)", "7 3"),
+    "temperature": Style("var(--temperature)", "2 3"),
+    "bundle": Style("var(--bundle)"),
 }
 # A bin of a few images is noise, and would draw the eye.
 _FEWEST_IN_BIN = 10
 
 
 def reliability(methods: Section) -> Markup:
-    series = [Series("", Style("#777"), [(0, 0), (1, 1)])]
+    series = [Series("", Style("var(--muted)"), [(0, 0), (1, 1)])]
     for method, figures in methods.items():
         total = sum(each["images"] for each in figures["reliability"])
         fewest = min(_FEWEST_IN_BIN, total / 100)
@@ -66,7 +67,8 @@ def histogram(counts: Section) -> Markup:
 
 def _score_ticks(low: float, high: float) -> list[float]:
     """Round values that stand well apart on an asinh axis."""
-    gap = (math.asinh(high) - math.asinh(low)) / 6.5
+    room = 6.5 if high < 10_000 else 4.5  # for this many labels, which grow with the scores
+    gap = (math.asinh(high) - math.asinh(low)) / room
     sizes = [digit * 10.0**power for digit in (1, 3, 2, 5) for power in range(39)]
     ticks: list[float] = []
     for tick in (0.0, *sizes, *(-size for size in sizes)):
