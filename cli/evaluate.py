@@ -11,8 +11,9 @@ from .output import print_table
 GATE_MISSED = 3
 
 
-def _gate(words: str) -> Any:
-    return typer.Option(help=words, rich_help_panel=f"Gates (exit status {GATE_MISSED} if missed)")
+def _gate(words: str, *names: str) -> Any:
+    panel = f"Gates (exit status {GATE_MISSED} if missed)"
+    return typer.Option(*names, help=words, rich_help_panel=panel)
 
 
 def evaluate(
@@ -25,6 +26,9 @@ def evaluate(
         typer.Option(metavar="NAME=DATA", help="Images that should be flagged. May be repeated."),
     ] = None,
     baseline: Annotated[Path | None, typer.Option(help="An older bundle to compare with.")] = None,
+    no_worse: Annotated[
+        bool, _gate("No figure may be worse than --baseline's, beyond noise.", "--no-worse")
+    ] = False,
     min_accuracy: Annotated[float | None, _gate("Lowest accuracy, from 0 to 1.")] = None,
     max_ece: Annotated[float | None, _gate("Highest expected calibration error.")] = None,
     max_nll: Annotated[float | None, _gate("Highest negative log-likelihood.")] = None,
@@ -43,6 +47,7 @@ def evaluate(
 ) -> None:
     """Measure a bundle on new data, and write metrics.json and an HTML report."""
     from ..calibration_jobs import evaluate as evaluate_bundle
+    from ..calibration_jobs.evaluation.gates import as_typed
 
     # In the order of the signature, which the gates keep in the results.
     arguments: dict[str, Any] = {
@@ -50,13 +55,18 @@ def evaluate(
     }
     arguments["ood"] = _named_sets(ood or [])
     metrics = evaluate_bundle(**arguments)
-    _print_figures(metrics)
-    print(*metrics["summary"], sep="\n")
+    summary = "\n".join(metrics["summary"])
+    if metrics["baseline"]:
+        # It opens with what got worse, which is to be read first.
+        print(summary, end="\n\n")
+        _print_verdicts(metrics["baseline"]["verdicts"])
+        _print_figures(metrics)
+    else:
+        _print_figures(metrics)
+        print(summary)
     for gate in metrics["gates"]:
         verdict = "Passed" if gate["passed"] else "MISSED"
-        print(
-            f"{verdict} {gate['gate']} {gate['limit']:g}: {gate['figure']} is {gate['value']:.4g}"
-        )
+        print(f"{verdict} {as_typed(gate)}: {gate['figure']} is {gate['value']:.4g}")
     print(f"\nWrote {out / 'report.html'} and {out / 'metrics.json'}.")
     if not metrics["passed"]:
         raise typer.Exit(GATE_MISSED)
@@ -72,6 +82,17 @@ def _named_sets(options: list[str]) -> dict[str, Path]:
             raise SettingsError(f"Two --ood sets are named {name!r}. Give each its own name.")
         sets[name] = Path(path)
     return sets
+
+
+def _print_verdicts(rows: list[dict[str, Any]]) -> None:
+    from ..calibration_jobs.evaluation.verdict_words import VerdictCells, verdict_cells
+
+    # Most built-in sets are flagged in full by both bundles. The report lists those too.
+    moved = [row for row in rows if not row["built_in"] or row["verdict"] != "within_noise"]
+    print_table(VerdictCells._fields, map(verdict_cells, moved))
+    if left_out := len(rows) - len(moved):
+        print(f"{left_out} more figures, of the built-in sets, are within noise.")
+    print()
 
 
 def _print_figures(metrics: dict[str, Any]) -> None:

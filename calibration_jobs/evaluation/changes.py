@@ -13,7 +13,7 @@ from ...models.bundle.manifest import Manifest
 from ..data import Dataset, class_indices
 from ..fit.classes import classes_of
 from . import measures
-from .records import Records, ScoredSet
+from .records import Records, ScoredSet, in_common
 from .sections import Section, bundle_section, detection_section
 
 _EXAMPLES = 100
@@ -44,15 +44,12 @@ def baseline_labels(dataset: Dataset, labels: Ints, new: Manifest, old: Manifest
 
 
 def changes_section(old: BundleAnswers, new: BundleAnswers) -> Section:
-    _, old_rows, new_rows = np.intersect1d(
-        old.data.records.position, new.data.records.position, return_indices=True
-    )
-    if not len(old_rows):
+    before, after = in_common(old.data.records, new.data.records)
+    if not before.size:
         raise DataError(
             f"No image in {new.data.dataset.path} can be scored by both bundles. "
             "Give other data, or leave --baseline out."
         )
-    before, after = old.data.records.select(old_rows), new.data.records.select(new_rows)
     judged = (before.label >= 0) & (after.label >= 0)
     was_right, is_right = before.predicted == before.label, after.predicted == after.label
     old_names = np.array(old.manifest.classes, object)[before.predicted]

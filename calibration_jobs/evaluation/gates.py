@@ -8,6 +8,9 @@ from ...models.base.errors import DataError, SettingsError
 from ..base.options import option_name, unknown_option
 from .sections import Section
 from .synthetic import FAR_AWAY
+from .verdicts import WORSE
+
+NO_WORSE = "--no-worse"
 
 
 class Gate(NamedTuple):
@@ -67,7 +70,7 @@ def check_limits(
     """Refuse, before any image is scored, a gate that could not be judged."""
     for name, limit in limits.items():
         if name not in GATES:
-            raise unknown_option("evaluate", name, GATES)
+            raise unknown_option("evaluate", name, [*GATES, "no_worse"])
         largest = GATES[name].largest_limit
         if not (math.isfinite(limit) and 0 <= limit <= largest):
             wanted = f"from 0 to {largest:g}" if math.isfinite(largest) else "of 0 or more"
@@ -110,3 +113,27 @@ def apply_gates(limits: Mapping[str, float], metrics: Section) -> list[Section]:
             }
         )
     return verdicts
+
+
+def check_no_worse(*, has_baseline: bool) -> None:
+    if not has_baseline:
+        raise SettingsError(
+            f"{NO_WORSE} compares with an older bundle, and none was given. "
+            "Add --baseline BUNDLE, or leave this gate out."
+        )
+
+
+def no_worse_gate(metrics: Section) -> Section:
+    worse = sum(row["verdict"] == WORSE for row in metrics["baseline"]["verdicts"])
+    return {
+        "gate": NO_WORSE,
+        "figure": "number of figures worse than the baseline's",
+        "limit": 0.0,
+        "value": worse,
+        "passed": not worse,
+    }
+
+
+def as_typed(gate: Section) -> str:
+    """The option that asked for a gate."""
+    return NO_WORSE if gate["gate"] == NO_WORSE else f"{gate['gate']} {gate['limit']:g}"

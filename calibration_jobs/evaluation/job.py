@@ -20,13 +20,14 @@ from ..fit.classes import classes_of
 from . import sections
 from .changes import BundleAnswers, baseline_labels, changes_section
 from .destination import GENERATOR, METRICS, REPORT, check_destination, write_files
-from .gates import apply_gates, check_limits
+from .gates import apply_gates, check_limits, check_no_worse, no_worse_gate
 from .records import score_set
 from .report import render_report
 from .sections import Section
 from .summary import data_warnings, summarise
 from .synthetic import confidence_by_scale, score_built_in
 from .thumbnails import galleries
+from .verdicts import judge_changes
 
 FORMAT_VERSION = 1
 
@@ -40,16 +41,20 @@ def evaluate(
     out: PathLike,
     ood: Mapping[str, PathLike] | None = None,
     baseline: PathLike | None = None,
+    no_worse: bool = False,
     device: str = "auto",
     engine: str = "auto",
     **gates: float | None,
 ) -> Section:
     """Write metrics.json and report.html into the folder `out`, and return the metrics.
 
-    Gates are keywords such as `max_ece=0.03`. A missed one raises nothing: see `["passed"]`.
+    Gates are keywords such as `max_ece=0.03`, and `no_worse=True` with a `baseline`. A missed one
+    raises nothing: see `["passed"]`.
     """
     out = Path(out)
     check_destination(out)
+    if no_worse:
+        check_no_worse(has_baseline=baseline is not None)
     if "" in (ood or {}):
         raise SettingsError("An --ood set has no name. Write NAME=DATA.")
     dataset = open_dataset(Path(data))
@@ -72,14 +77,18 @@ def evaluate(
     metrics["baseline"] = None
     if old is not None:
         old_labels = baseline_labels(dataset, labels, predictor.manifest, old.manifest)
-        metrics["baseline"] = changes_section(_run(old, dataset, old_labels, ood_sets), run)
-    verdicts = apply_gates(limits, metrics)
+        old_run = _run(old, dataset, old_labels, ood_sets)
+        metrics["baseline"] = changes_section(old_run, run)
+        metrics["baseline"]["verdicts"] = judge_changes(old_run, run)
+    judged = apply_gates(limits, metrics)
+    if no_worse:
+        judged.insert(0, no_worse_gate(metrics))
     metrics = {
         "generator": GENERATOR,
         "format_version": FORMAT_VERSION,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "passed": all(verdict["passed"] for verdict in verdicts),
-        "gates": verdicts,
+        "passed": all(gate["passed"] for gate in judged),
+        "gates": judged,
         "summary": summarise(metrics, predictor.manifest.validation.after.accuracy),
         "warnings": data_warnings(metrics),
     } | metrics

@@ -44,7 +44,9 @@ class Records(NamedTuple):
     def of(cls, predictor: Predictor, scores: Scores, positions: Ints, labels: Ints) -> Self:
         """Rows on which the network overflowed are left out."""
         kept = scores.finite
-        scores = scores._make(part[kept] for part in scores)
+        scores = scores._make(
+            part[kept] if isinstance(part, np.ndarray) else part for part in scores
+        )
         positions, labels = positions[kept], labels[kept]
         logits = scores.logits.astype(np.float64)
         temperature = predictor.manifest.fitted.baseline_temperature
@@ -86,6 +88,12 @@ class Records(NamedTuple):
         column = METHODS.index(method)
         parts = (self.confidence, self.true_probability, self.brier)
         return Outcomes(self.predicted == self.label, *(part[:, column] for part in parts))
+
+
+def in_common(old: Records, new: Records) -> tuple[Records, Records]:
+    """Two bundles' answers to the images that both scored, row for row."""
+    _, old_rows, new_rows = np.intersect1d(old.position, new.position, return_indices=True)
+    return old.select(old_rows), new.select(new_rows)
 
 
 @dataclass(frozen=True)

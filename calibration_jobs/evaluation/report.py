@@ -6,8 +6,10 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from . import figures
+from .gates import as_typed
 from .sections import Section
 from .thumbnails import Thumbnail
+from .verdict_words import verdict_cells
 
 
 def render_report(metrics: Section, galleries: list[tuple[str, list[Thumbnail]]]) -> str:
@@ -19,6 +21,7 @@ def render_report(metrics: Section, galleries: list[tuple[str, list[Thumbnail]]]
         lstrip_blocks=True,
     )
     environment.filters |= {"shown": format, "setting": _setting}
+    environment.filters |= {"as_typed": as_typed, "cells": verdict_cells}
     page = environment.get_template("report.html")
     return page.render(metrics, galleries=galleries, figures=figures, titles=figures.TITLES)
 

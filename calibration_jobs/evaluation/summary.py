@@ -5,6 +5,7 @@ from functools import partial
 from ...models.head.accuracy import FEWEST_IMAGES, describe
 from .sections import Section
 from .synthetic import FAR_AWAY
+from .verdict_words import verdict_sentences
 
 _NAMED = 5
 
@@ -12,7 +13,8 @@ _NAMED = 5
 def summarise(metrics: Section, validation_accuracy: float) -> list[str]:
     estimate = partial(_estimate, validation_accuracy)
     parts = (_confidence, estimate, _decision, _flag, _sets, _detection, _far_away, _baseline)
-    return [sentence for part in parts if (sentence := part(metrics))]
+    lead = verdict_sentences(metrics["baseline"]) if metrics["baseline"] else []
+    return lead + [sentence for part in parts if (sentence := part(metrics))]
 
 
 def data_warnings(metrics: Section) -> list[str]:

@@ -47,6 +47,15 @@ def test_the_promise_of_the_decision_is_printed_and_gated(command, tmp_path):
     assert rows["underexposed"][-1] == "darker"
 
 
+def test_what_got_worse_is_printed_first_and_exits_with_three(command, tiny_bundle, tmp_path):
+    eager = fit_toy(tmp_path / "eager", false_flag_rate=0.4)
+    options = "--baseline", tiny_bundle, "--no-worse"
+    done = run("evaluate", eager, *command[2:], *options, succeeds=False)
+    assert done.returncode == 3
+    assert "false-flag rate rose from" in done.stdout.splitlines()[0]
+    assert "\nMISSED --no-worse: " in done.stdout
+
+
 @pytest.mark.parametrize(("option", "cause"), [("pets", "NAME=DATA"), ("[b]=more", "own name")])
 def test_a_wrong_ood_option_is_an_error_and_no_missed_gate(command, option, cause):
     done = run(*command, "--ood", option, succeeds=False)

@@ -14,6 +14,18 @@ from support.toy import CLASSES, fit_toy, png, toy_images, toy_logits
 IMAGES, LABELS = toy_images(240, seed=5)
 ODD = np.random.default_rng(0).normal(128, 22, (40, 16, 16, 3)).clip(0, 255).astype(np.uint8)
 MARKUP = "<i id=x>{{ 7*7 }}&amp;\"'"
+# The contrast with the page, as WCAG defines it, of the faintest text and the faintest curve.
+CONTRASTS = """() => {
+  const luminance = colour => colour.match(/[\\d.]+/g).slice(0, 3)
+    .map(value => ((value / 255 + 0.055) / 1.055) ** 2.4)
+    .reduce((sum, value, at) => sum + value * [0.2126, 0.7152, 0.0722][at], 0.05);
+  const page = luminance(getComputedStyle(document.body).backgroundColor);
+  const faintest = (selector, property) => Math.min(...[...document.querySelectorAll(selector)]
+    .map(each => luminance(getComputedStyle(each)[property]))
+    .map(own => Math.max(own / page, page / own)));
+  const text = Math.min(faintest("body *", "color"), faintest("svg text", "fill"));
+  return [page, text, faintest("polyline", "stroke")];
+}"""
 
 
 def saved(path, **arrays):
@@ -81,6 +93,7 @@ def test_unlabelled_data_gives_the_rest(tiny_bundle, odd, tmp_path):
     assert sum(row["images"] for row in metrics["classes"]) == 40
     assert metrics["baseline"]["labels"]["changed"] == 0
     assert metrics["baseline"]["old"] == metrics["baseline"]["new"]
+    assert {row["verdict"] for row in metrics["baseline"]["verdicts"]} == {"within_noise"}
 
 
 @pytest.mark.parametrize(
@@ -138,7 +151,8 @@ def test_the_report_stands_alone_and_shows_names_as_text(tiny_bundle, odd, tmp_p
     (folders[0] / f"{MARKUP}.png").write_bytes(b"broken")
     data = tmp_path / MARKUP
     bundle = fit_toy(tmp_path, data=data, val=data, classes=[MARKUP, *CLASSES[1:]])
-    metrics = evaluate(bundle, data, ood={MARKUP: odd}, baseline=tiny_bundle, out=tmp_path / "out")
+    ood = {MARKUP + "long" * 30: odd}
+    metrics = evaluate(bundle, data, ood=ood, baseline=tiny_bundle, out=tmp_path / "out")
     assert (metrics["data"]["images"], len(metrics["data"]["skipped"])) == (30, 1)
     right = toy_logits(IMAGES[:30]).argmax(axis=1) == LABELS[:30]
     assert metrics["methods"]["bundle"]["accuracy"]["count"] == right.sum()
@@ -151,8 +165,20 @@ def test_the_report_stands_alone_and_shows_names_as_text(tiny_bundle, odd, tmp_p
         assert [url for url in requests if not url.startswith("data:")] == [address]
         assert not complaints
         assert page.locator("script, i").count() == 0
-        for part in (".classes", "#detection", "#baseline", "#warnings", ".skipped"):
+        for part in (".classes", "#detection", ".verdicts", "#baseline", "#warnings", ".skipped"):
             assert MARKUP in page.locator(part).first.text_content()
         assert page.locator("svg").count() == 3 + 7
         assert page.evaluate("[...document.images].map(each => each.naturalWidth)") == [16] * 32
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+        for width in (1280, 390):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            # Wide tables scroll by themselves, but a verdict must show without that.
+            table = page.locator(".verdicts").first.bounding_box()
+            assert table["x"] + table["width"] <= width
+        for scheme in ("light", "dark"):
+            page.emulate_media(color_scheme=scheme)
+            background, text, curves = page.evaluate(CONTRASTS)
+            assert (background < 0.2) == (scheme == "dark")
+            assert text >= 4.5
+            assert curves >= 3

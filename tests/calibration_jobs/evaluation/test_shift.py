@@ -8,6 +8,7 @@ import pytest
 from scipy.stats import binomtest
 
 from laplace_serve.calibration_jobs import evaluate
+from laplace_serve.calibration_jobs.evaluation import job
 from laplace_serve.models import LaplaceServeError, Predictor
 from support.toy import fit_toy, toy_images
 
@@ -75,6 +76,13 @@ def test_figures_are_those_of_the_served_answers(deciding_bundle, evaluated, tmp
     assert changes["decisions"]["now_accepted"] == np.sum(accepted & ~before) > 0
     assert changes["decisions"]["now_reviewed"] == np.sum(before & ~accepted)
     assert changes["old"]["accepted"] == before.mean()
+    judged = {(row["figure"], row["set"]): row for row in changes["verdicts"]}
+    for (figure, name), row in judged.items():
+        for side in ("old", "new") if figure != "unusual_accepted" else ():
+            figures = changes[side]["built_in" if row["built_in"] else "ood"].get(name)
+            assert row[side] == pytest.approx((figures or changes[side])[figure])
+    assert judged["accepted_errors", None]["new"] == wrong.mean()
+    assert judged["unusual_accepted", "mixed"]["new"] == slipped / len(MIXED)
 
     report = (tmp_path / "out/report.html").read_text("utf-8")
     flagged = sorted((r for r in usual if r["ood"]), key=lambda r: -r["ood_score"])[:16]
@@ -115,7 +123,7 @@ def test_a_few_dark_images_get_no_estimate_and_none_is_accepted(deciding_bundle,
 
 
 def test_the_gate_is_refused_before_scoring(deciding_bundle, tiny_bundle, evaluated, monkeypatch):
-    monkeypatch.setattr(Predictor, "score", pytest.fail)
+    monkeypatch.setattr(job, "score_set", pytest.fail)
     with pytest.raises(LaplaceServeError, match="needs labels"):
         evaluated(deciding_bundle, {"images": IMAGES}, max_error=0.1)
     with pytest.raises(LaplaceServeError, match=r"makes no decision.*fit --max-error"):

@@ -1,0 +1,80 @@
+"""Verdicts against a baseline, and the gate on them."""
+
+import numpy as np
+import pytest
+
+from laplace_serve.calibration_jobs import evaluate
+from laplace_serve.models import LaplaceServeError, Predictor
+from support.toy import CLASSES, fit_toy, toy_images
+
+IMAGES, LABELS = toy_images(600, seed=5)
+ODD = np.random.default_rng(0).normal(128, 26, (200, 16, 16, 3)).clip(0, 255).astype(np.uint8)
+
+
+@pytest.fixture
+def compared(tmp_path):
+    def run(new, old, **labels):
+        np.savez(tmp_path / "test.npz", images=IMAGES, **labels)
+        np.savez(tmp_path / "odd.npz", images=ODD[:100])
+        options = {"ood": {"odd": tmp_path / "odd.npz"}, "out": tmp_path / "out"}
+        return evaluate(new, tmp_path / "test.npz", baseline=old, no_worse=True, **options)
+
+    return run
+
+
+def refit(folder, images, labels, **options):
+    np.savez(folder / "fresh.npz", images=images, labels=labels, classes=CLASSES)
+    return fit_toy(folder, val=folder / "fresh.npz", **options)
+
+
+def verdicts(metrics):
+    return {(row["figure"], row["set"]): row for row in metrics["baseline"]["verdicts"]}
+
+
+def test_lost_accuracy_and_detection_lead_and_fail(tiny_bundle, compared, tmp_path):
+    images, labels = toy_images(200, seed=8)
+    # Outliers among the validation images, and a normalisation that the network never had.
+    bad = refit(tmp_path, np.concatenate([images[:120], ODD[120:]]), labels, std=0.6)
+    metrics = compared(bad, tiny_bundle, labels=LABELS)
+    old, new = (Predictor.load(each) for each in (tiny_bundle, bad))
+    right = [
+        np.mean([r["class_index"] for r in each.predict_batch(IMAGES)] == LABELS)
+        for each in (old, new)
+    ]
+    caught = [np.mean([r["ood"] for r in each.predict_batch(ODD[:100])]) for each in (old, new)]
+    assert metrics["summary"][0].startswith(f"Worse than toy {old.version} in ")
+    assert metrics["summary"][0].split(": ")[1].split("; ")[:2] == [
+        "accuracy fell from {:.1%} to {:.1%}".format(*right),
+        "detection of odd fell from {:.1%} to {:.1%}".format(*caught),
+    ]
+    assert not metrics["passed"]
+    report = (tmp_path / "out/report.html").read_text("utf-8")
+    assert report.index("accuracy fell from") < report.index("0 of 1 gates passed")
+
+    forth, back = verdicts(metrics), verdicts(compared(tiny_bundle, bad, labels=LABELS))
+    worse = {key for key, row in forth.items() if row["verdict"] == "worse"}
+    assert worse == {key for key, row in back.items() if row["verdict"] == "better"}
+    assert metrics["gates"][0]["value"] == len(worse)
+
+
+def test_a_refit_on_fresh_validation_images_passes(tiny_bundle, compared, tmp_path):
+    metrics = compared(refit(tmp_path, *toy_images(200, seed=8)), tiny_bundle, labels=LABELS)
+    assert metrics["passed"]
+    assert metrics["summary"][0].startswith("Nothing is clearly worse")
+    assert sum(row["old"] != row["new"] for row in verdicts(metrics).values()) > 10
+
+
+def test_a_changed_setting_is_no_luck_of_the_validation_set(tiny_bundle, compared, tmp_path):
+    metrics = compared(fit_toy(tmp_path, false_flag_rate=0.1, max_error=0.25), tiny_bundle)
+    row = verdicts(metrics)["false_flag_rate", None]
+    assert row["verdict"] == "worse"
+    assert row["noise"] < 0.05
+    assert not metrics["passed"]
+    summary = " ".join(metrics["summary"])
+    assert "Accuracy, calibration and set coverage are not compared" in summary
+    assert "Decisions are not compared: only the new bundle" in summary
+
+
+def test_the_gate_needs_a_baseline(tmp_path):
+    with pytest.raises(LaplaceServeError, match=r"--no-worse .* Add --baseline"):
+        evaluate("no bundle is read yet", "nor any data", out=tmp_path, no_worse=True)
