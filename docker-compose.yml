@@ -38,6 +38,7 @@ services:
     ports: ["127.0.0.1:8000:8000"]
     volumes: ["models:/models:ro", "state:/state"]
 
+  # It starts a front end for each CPU, up to 16. Docker's small /dev/shm does not matter.
   laplace-serve-gpu:
     <<: *server
     profiles: [gpu]

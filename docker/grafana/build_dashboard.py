@@ -267,6 +267,64 @@ def calibration_panels() -> list[Any]:
     ]
 
 
+def candidate_panels() -> list[Any]:
+    def total(metric: str, by: str = "") -> str:
+        return f"sum by ({by}) (laplace_serve_candidate_{metric}{{{CHOSEN}}})"
+
+    def per_image(metric: str, by: str = "role") -> str:
+        images = rate("candidate_images_total")
+        return f"{rate(f'candidate_{metric}_total', by)} / on () group_left () ({images} > 0)"
+
+    def per_label(metric: str) -> str:
+        return f"{total(metric, 'role')} / on () group_left () ({total('labelled_images')} > 0)"
+
+    panels = [
+        graph(
+            "Candidate's verdict",
+            "Replicas with each verdict. GET /v1/models/NAME/candidate gives the reasons.",
+            "none",
+            {"{{candidate}} {{verdict}}": total("verdict", "candidate, verdict")},
+        ),
+        graph(
+            "Candidate's differences",
+            "The share of images on which the two versions differ.",
+            "percentunit",
+            {"{{field}}": per_image("differences", "field")},
+        ),
+        graph(
+            "Candidate's traffic",
+            "Images a second that both versions scored, or that were dropped to spare the server.",
+            "short",
+            {
+                "Compared": rate("candidate_images_total"),
+                "Dropped": rate("candidate_dropped_total"),
+            },
+        ),
+        graph(
+            "Candidate's flags and reviews",
+            "Each version's share, of the same images.",
+            "percentunit",
+            {"Flagged, {{role}}": per_image("flags"), "Review, {{role}}": per_image("reviews")},
+        ),
+        graph(
+            "Candidate's confidence",
+            "Each version's mean, on the same images.",
+            "percentunit",
+            {"{{role}}": per_image("confidence")},
+        ),
+        graph(
+            "Candidate's accuracy and calibration",
+            "On the compared images that have feedback. A lower Brier score is better.",
+            "percentunit",
+            {
+                "Accuracy, {{role}}": per_label("correct_images"),
+                "Brier score, {{role}}": per_label("squared_error"),
+            },
+        ),
+    ]
+    return [panel.no_value("No candidate, or nothing to compare") for panel in panels]
+
+
 def model_panels() -> list[Any]:
     def quantile(share: float, labels: str, by: str = "le") -> str:
         return f"histogram_quantile({share}, {rate('stage_duration_seconds_bucket', by, labels)})"
@@ -379,6 +437,7 @@ def build() -> str:
         "Drift": drift_panels(),
         "Accuracy and review": accuracy_panels(),
         "Live calibration": calibration_panels(),
+        "Candidate against the serving version": candidate_panels(),
         "Traffic and latency": model_panels(),
         "Servers, all models": server_panels(),
     }

@@ -66,7 +66,8 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
-          # The server sizes its threads by the CPU limit.
+          # The server sizes its processes and threads by these limits, and needs no /dev/shm.
+          # For a GPU, add nvidia.com/gpu: 1, a CPU for each 350 photos a second, and 0.5Gi a CPU.
           resources:
             requests: { cpu: "2", memory: 2Gi }
             limits: { cpu: "2", memory: 2Gi }

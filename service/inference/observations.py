@@ -80,7 +80,9 @@ Observer = Callable[[Predictor, Sequence[Scored]], None]
 class Recorder(Protocol):
     observers: Sequence[Observer]
 
-    def count_image_errors(self, predictor: Predictor, codes: Sequence[str], /) -> None: ...
+    def count_image_errors(
+        self, predictor: Predictor, source: str, codes: Sequence[str], /
+    ) -> None: ...
 
     def compare(self, compared: Compared, pair: Pair | None, /) -> None: ...
 

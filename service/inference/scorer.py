@@ -144,7 +144,7 @@ class Scorer:
     def _count_errors(self, predictor: Predictor, items: Sequence[Item]) -> None:
         outcomes = (item.outcome.result() for item in items if not item.outcome.cancelled())
         if codes := [each.code for each in outcomes if isinstance(each, LaplaceServeError)]:
-            self._recorder.count_image_errors(predictor, codes)
+            self._recorder.count_image_errors(predictor, items[0].options.source, codes)
 
 
 def _abandon(items: Sequence[Item], error: LaplaceServeError) -> None:

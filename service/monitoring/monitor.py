@@ -54,8 +54,8 @@ class Monitor(Collector):
             lambda predictor, _: self.feedback.versions.note(predictor),
         )
 
-    def count_image_errors(self, predictor: Predictor, codes: Sequence[str]) -> None:
-        self.images.count_errors(predictor, codes)
+    def count_image_errors(self, predictor: Predictor, source: str, codes: Sequence[str]) -> None:
+        self.images.count_errors(predictor, source, codes)
 
     def compare(self, compared: Compared, pair: Pair | None) -> None:
         self.candidates.compare(compared, pair)

@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 from laplace_serve.models.bundle.bundle import read_bundle
+from laplace_serve.models.bundle.releasing import release
 from support.archives import zip_of
 from support.prometheus import SHIPPED, program, running_prometheus
 from support.repository import write_version
@@ -57,6 +58,8 @@ def stack(tmp_path_factory):
     manifest = read_bundle(shutil.copytree(bundle, folder / "models" / MODEL / "1")).manifest
     write_version(bundle, folder / "models" / LOOKALIKE / "1", 1)
     write_version(bundle, folder / "models" / DARKENED / "1", 2)
+    write_version(bundle, folder / "candidate", 3)
+    release(folder / "candidate", folder / "models" / MODEL, share=0)
     with ExitStack() as running:
         replicas = [
             running.enter_context(
@@ -152,6 +155,12 @@ def test_the_first_panel_shows_the_live_traffic_of_both_replicas(stack):
     assert rate == sum(each["ood"] for each in stack.results) / 240 > 0
     assert expected == 0.05
     assert max(rate, expected) < limit < 0.2
+
+
+def test_the_candidates_figures_add_up_over_replicas(stack):
+    accuracy = sum(stack.correct) / len(stack.correct)
+    values = shown(stack.prometheus, "Candidate's accuracy and calibration", 0, ".*")
+    assert values == pytest.approx([accuracy] * 2)
 
 
 def test_the_heat_maps_have_ten_rows(stack):

@@ -1,4 +1,4 @@
-"""The reasons not to promote a candidate. docs/releasing.md explains each."""
+"""The reasons not to promote a candidate. docs/serving.md#the-verdict explains each."""
 
 import math
 from collections.abc import Iterator

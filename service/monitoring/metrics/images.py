@@ -39,7 +39,8 @@ class ImageMetrics(Collector):
     def observe(self, predictor: Predictor, batch: Sequence[Scored]) -> None:
         self._series_of(predictor).add_batch(batch, self._sources.label)
 
-    def count_errors(self, predictor: Predictor, codes: Sequence[str]) -> None:
+    def count_errors(self, predictor: Predictor, source: str, codes: Sequence[str]) -> None:
+        self._sources.label(source)  # Its series start now, at 0.
         self._series_of(predictor).image_errors.update(codes)
 
     def collect(self) -> Iterator[Metric]:

@@ -60,15 +60,15 @@ class _Reports:
     def __init__(self, parent: Channel) -> None:
         self._parent = parent
         self._batches: list[tuple[Predictor, Sequence[Scored]]] = []
-        self._errors: list[tuple[Predictor, Sequence[str]]] = []
+        self._errors: list[tuple[Predictor, str, Sequence[str]]] = []
         self._pairs: list[tuple[Compared, Pair | None]] = []
         self._requests = Counter[tuple[str, int, str | None]]()
         self.observers: Sequence[Observer] = [
             lambda predictor, batch: self._batches.append((predictor, batch))
         ]
 
-    def count_image_errors(self, predictor: Predictor, codes: Sequence[str]) -> None:
-        self._errors.append((predictor, codes))
+    def count_image_errors(self, predictor: Predictor, source: str, codes: Sequence[str]) -> None:
+        self._errors.append((predictor, source, codes))
 
     def compare(self, compared: Compared, pair: Pair | None) -> None:
         self._pairs.append((compared, pair))
@@ -79,7 +79,7 @@ class _Reports:
     def send(self) -> None:
         if self._batches or self._errors or self._pairs or self._requests:
             batches = [(key_of(predictor), batch) for predictor, batch in self._batches]
-            errors = [(key_of(predictor), codes) for predictor, codes in self._errors]
+            errors = [(key_of(each), source, codes) for each, source, codes in self._errors]
             self._parent.notify("record", batches, errors, self._pairs, self._requests)
             self._batches, self._errors, self._pairs, self._requests = [], [], [], Counter()
 

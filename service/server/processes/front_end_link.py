@@ -129,15 +129,15 @@ class FrontEndLink:
     def record(
         self,
         batches: Sequence[tuple[int, Sequence[Scored]]],
-        errors: Sequence[tuple[int, Sequence[str]]],
+        errors: Sequence[tuple[int, str, Sequence[str]]],
         pairs: Sequence[tuple[Compared, Pair | None]],
         requests: Counter[tuple[str, int, str | None]],
     ) -> None:
         monitor = self._backend.monitor
         for key, batch in batches:
             notify(monitor.observers, self._leased(key), batch)
-        for key, codes in errors:
-            monitor.count_image_errors(self._leased(key), codes)
+        for key, source, codes in errors:
+            monitor.count_image_errors(self._leased(key), source, codes)
         for compared, pair in pairs:
             monitor.compare(compared, pair)
         for request, times in requests.items():

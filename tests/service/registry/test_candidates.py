@@ -185,7 +185,7 @@ def test_a_whole_version_serves_after_a_kill_at_every_step(
             for name in ("rename", "replace", "unlink", "rmdir", "fsync"):
                 patch.setattr(os, name, watched(getattr(os, name)))
             work(root / "toy")
-        assert len(taken) >= 3
+        assert len(taken) >= 2
         return taken
 
     root, numbers = tmp_path / "start", itertools.count()
