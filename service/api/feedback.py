@@ -1,4 +1,4 @@
-"""POST /v1/feedback"""
+"""The routes under /v1/feedback."""
 
 from typing import Annotated
 
@@ -22,6 +22,11 @@ _ERRORS = {
     404: "The version that made the prediction is not known here.",
     413: "The body is over 1 MiB.",
     422: "The id is mistyped, the class is not the model's, or a field is wrong.",
+}
+_UNDO_ERRORS = {
+    404: "The path has no id.",
+    422: "The id is mistyped.",
+    503: "The flagged store did not confirm it.",
 }
 _Several = Annotated[list[Feedback], Field(max_length=messages.MAX_ENTRIES)]
 _BODY = Body(examples=[{"id": "the id of a result", "label": "cat"}])
@@ -63,6 +68,18 @@ def routes(settings: Settings, admission: Admission, recorder: FeedbackRecorder)
         response_model=Receipt | Receipts,
         responses=error_replies(*UPLOAD_ERRORS, own=_ERRORS),
     )
+
+    @router.delete(
+        "/v1/feedback/{id}",
+        operation_id="take_feedback_back",
+        summary="Take a label back",
+        status_code=204,
+        responses=error_replies(500, own=_UNDO_ERRORS),
+    )
+    async def take_feedback_back(id: str) -> None:
+        """It also succeeds for a prediction that has no label."""
+        await recorder.take_back(id)
+
     return router
 
 

@@ -8,13 +8,16 @@ from fastapi import APIRouter, Depends, Query
 from pydantic import BaseModel, Field
 from starlette.responses import Response, StreamingResponse
 
+from ...models.images.memory import Budget
 from ...models.results import Prediction
 from ..base.errors import quoted
+from ..base.settings import Settings
 from ..http.openapi import FILE, error_replies
 from ..monitoring.flagged.errors import StoreUnavailableError, UnknownImageError
-from ..monitoring.flagged.export import export
+from ..monitoring.flagged.export import export, export_name
 from ..monitoring.flagged.images import FlaggedImages
-from ..monitoring.flagged.records import MEDIA_TYPES, Record, Selection
+from ..monitoring.flagged.preview import PREVIEW_TYPES, preview
+from ..monitoring.flagged.records import MEDIA_TYPES, NONE_OF_THESE, KeptFor, Record, Selection
 from ..monitoring.flagged.store import Store
 
 _ERRORS = {
@@ -40,8 +43,10 @@ class FlaggedImage(BaseModel):
     id: str = Field(description="The prediction's.")
     time: datetime
     source: str | None
+    kept_for: list[KeptFor] = Field(description="Why the store has it.")
     true_label: str | None = Field(description="From feedback, and null without it.")
     true_class_index: int | None
+    none_of_these: bool = Field(description="Whether feedback says that it is of no class.")
     result: Prediction = Field(description="As the caller got it.")
 
 
@@ -50,11 +55,17 @@ class FlaggedList(BaseModel):
     images: list[FlaggedImage] = Field(description="The newest first.")
 
 
+class FlaggedSummary(BaseModel):
+    total: int = Field(description="How many images match.")
+    labelled: int = Field(description='Those of them with a label, "none of these" included.')
+    correct: int = Field(description="Those whose label is the network's guess.")
+
+
 class FlaggedDeletion(BaseModel):
     deleted: int
 
 
-def routes(flagged: FlaggedImages) -> APIRouter:
+def routes(settings: Settings, flagged: FlaggedImages, budget: Budget) -> APIRouter:
     router = APIRouter(
         prefix="/v1/flagged",
         tags=["feedback"],
@@ -84,7 +95,7 @@ def routes(flagged: FlaggedImages) -> APIRouter:
     def delete_all_flagged(
         selection: Annotated[Selection, Query()], store: Store = current
     ) -> FlaggedDeletion:
-        return FlaggedDeletion(deleted=sum(store.delete(e.id) for e in store.select(selection)))
+        return FlaggedDeletion(deleted=store.delete_all(selection))
 
     archive = _file_reply(["application/zip"]) | error_replies(own=_MIXED)
 
@@ -97,8 +108,17 @@ def routes(flagged: FlaggedImages) -> APIRouter:
     def export_flagged(
         selection: Annotated[Selection, Query()], store: Store = current
     ) -> Response:
-        headers = _FILE_HEADERS | {"Content-Disposition": 'attachment; filename="flagged.zip"'}
+        name = {"Content-Disposition": f'attachment; filename="{export_name(selection)}"'}
+        headers = _FILE_HEADERS | name
         return StreamingResponse(export(store, selection), 200, headers, "application/zip")
+
+    @router.get("/summary", summary="Count the images that match, and their labels")
+    def summarise_flagged(
+        selection: Annotated[Selection, Query()], store: Store = current
+    ) -> FlaggedSummary:
+        labels = store.labels(selection)
+        outcomes = [label.confirms(entry.id) for entry, label in labels.items() if label]
+        return FlaggedSummary(total=len(labels), labelled=len(outcomes), correct=sum(outcomes))
 
     @router.get("/{id}", summary="A flagged image's result and true label")
     def get_flagged(id: str, store: Store = current) -> FlaggedImage:
@@ -110,10 +130,19 @@ def routes(flagged: FlaggedImages) -> APIRouter:
 
     @router.get("/{id}/image", summary="The uploaded file", response_class=Response, responses=file)
     def get_flagged_image(id: str, store: Store = current) -> Response:
-        if not ((record := store.record(id)) and (image := store.image(id, record))):
-            raise _unknown(id)
+        record, image = _stored_file(store, id)
         name = {"Content-Disposition": f'inline; filename="{id}.{record.suffix}"'}
         return Response(image, 200, _FILE_HEADERS | name, MEDIA_TYPES[record.suffix])
+
+    @router.get(
+        "/{id}/preview",
+        summary="The image as any browser can show it",
+        response_class=Response,
+        responses=_file_reply(PREVIEW_TYPES.values()) | error_replies(413),
+    )
+    def get_flagged_preview(id: str, store: Store = current) -> Response:
+        content, media_type = preview(_stored_file(store, id)[1], settings.max_pixels, budget)
+        return Response(content, 200, _FILE_HEADERS, media_type)
 
     @router.delete("/{id}", summary="Delete one flagged image", status_code=204)
     def delete_flagged(id: str, store: Store = current) -> None:
@@ -128,14 +157,22 @@ def _file_reply(media_types: Iterable[str]) -> dict[int | str, dict[str, Any]]:
     return {200: {"description": "The file.", "content": content}}
 
 
+def _stored_file(store: Store, id: str) -> tuple[Record, bytes]:
+    if not ((record := store.record(id)) and (image := store.image(id, record))):
+        raise _unknown(id)
+    return record, image
+
+
 def _reply(store: Store, id: str, record: Record) -> FlaggedImage:
     label = store.label(id)
     return FlaggedImage(
         id=id,
         time=record.time,
         source=record.source or None,
+        kept_for=store.kept_for(id),
         true_label=label and label.name,
         true_class_index=label and label.class_index,
+        none_of_these=label == NONE_OF_THESE,
         result=record.result,
     )
 

@@ -35,6 +35,11 @@ def load_settings(**options: Any) -> Settings:
         settings = _WithEnvironment(**given)
     except ValidationError as error:
         raise SettingsError(" ".join(_explain(fault, given) for fault in error.errors())) from None
+    if settings.sample_rate and settings.flagged_dir is None:
+        raise SettingsError(
+            f"{_source('sample_rate', given)} is set, but there is no folder to keep the sample "
+            "in. Add --flagged-dir FOLDER."
+        )
     if not settings.accepted_keys:  # Read here, so that a bad file fails before the model loads.
         _refuse_empty_key_variables()
     return settings
@@ -59,11 +64,15 @@ def _refuse_empty_key_variables() -> None:
             raise SettingsError(f"{name} is empty. Fill it, or unset it to serve with no API key.")
 
 
+def _source(setting: str, given: dict[str, Any]) -> str:
+    return f"--{setting.replace('_', '-')}" if setting in given else variable(setting)
+
+
 def _explain(fault: Any, given: dict[str, Any]) -> str:
     setting = fault["loc"][0]
     if fault["type"] == "missing":
         return f"Name what to serve: laplace-serve serve BUNDLE, or set {variable(setting)}."
-    source = f"--{setting.replace('_', '-')}" if setting in given else variable(setting)
+    source = _source(setting, given)
     if fault["type"] == "value_error":
         return f"In {source}, {fault['ctx']['error']}."
     return f"{source} is {fault['input']!r}: {fault['msg'][0].lower()}{fault['msg'][1:]}."

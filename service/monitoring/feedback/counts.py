@@ -8,12 +8,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ....models.prediction_ids import Predicted
+from ..flagged.records import Earlier
 from .messages import Status
 
 BINS = 15  # as in the offline figures
 REMEMBERED_IDS = 100_000
 WINDOW = 1000
 _RETIRED_VERSIONS = 8
+
+_TAKEN_BACK = -1  # in place of a class, for a label that was counted and then removed
 
 Key = tuple[str, str]  # model, version
 
@@ -37,6 +40,10 @@ class _Figures:
         sums = self.bins[_bin(confidence)]
         for at, amount in enumerate((1, correct, confidence)):
             sums[at] += amount
+        self.show(id, confidence, correct)
+
+    def show(self, id: str, confidence: float, correct: bool) -> None:
+        """In the gauges alone."""
         self.recent[id] = (confidence, correct)
         if len(self.recent) > WINDOW:
             self.recent.popitem(last=False)
@@ -52,24 +59,38 @@ class _Figures:
 class FeedbackCounts(Collector):
     def __init__(self, loaded: Callable[[], Collection[Key]]) -> None:
         self._loaded = loaded
-        self._labels = OrderedDict[str, int]()  # by id, the oldest first
+        self._labels = OrderedDict[str, int | None]()  # by id, the oldest first
         self._figures = OrderedDict[Key, _Figures]()  # the least recently used first
 
-    def record(self, key: Key, id: str, predicted: Predicted, true_class: int) -> Status:
-        earlier = self._labels.pop(id, None)
+    def record(
+        self,
+        key: Key,
+        id: str,
+        predicted: Predicted,
+        true_class: int | None,
+        in_store: Earlier | None = None,
+    ) -> Status:
+        """None is "none of these". The store knows of other replicas, and of earlier runs."""
+        is_new, earlier = id not in self._labels, self._labels.pop(id, None)
+        if in_store and in_store.was_counted:
+            is_new, earlier = False, in_store.label.class_index if in_store.label else _TAKEN_BACK
         self._labels[id] = true_class
         if len(self._labels) > REMEMBERED_IDS:
             self._labels.popitem(last=False)
-        if earlier == true_class:
-            return "repeated"
         figures, correct = self._open(key), true_class == predicted.class_index
-        if earlier is None:
+        if is_new:
             figures.add(id, predicted.confidence, correct)
             return "counted"
         # A counter cannot fall, and taking only the corrections that raise one would flatter.
-        if id in figures.recent:
-            figures.recent[id] = (predicted.confidence, correct)
-        return "corrected"
+        if id in figures.recent or earlier == _TAKEN_BACK:
+            figures.show(id, predicted.confidence, correct)
+        return "repeated" if earlier == true_class else "corrected"
+
+    def take_back(self, id: str) -> None:
+        if id in self._labels:
+            self._labels[id] = _TAKEN_BACK
+        for figures in self._figures.values():
+            figures.recent.pop(id, None)
 
     def collect(self) -> Iterator[Metric]:
         for key in self._loaded():  # From 0, or Prometheus would miss the first feedback.

@@ -13,11 +13,14 @@ MAX_BODY_BYTES = 2**20
 
 Status = Literal["counted", "repeated", "corrected"]
 
-_FORM = 'Send {"id": ID, "label": NAME} or {"id": ID, "class_index": NUMBER}, or a list of them.'
+_FORM = (
+    'Send {"id": ID, "label": NAME}, {"id": ID, "class_index": NUMBER} or '
+    '{"id": ID, "none_of_these": true}, or a list of them.'
+)
 _NAMES_A_CLASS: Any = [
     {"required": [name], "properties": {name: {"type": kind}}}
     for name, kind in (("label", "string"), ("class_index", "integer"))
-]
+] + [{"required": ["none_of_these"]}]
 
 
 class Feedback(BaseModel):
@@ -29,13 +32,14 @@ class Feedback(BaseModel):
     id: str = Field(description="The `id` of a result.")
     label: str | None = Field(None, description="The name of the true class.")
     class_index: int | None = Field(None, ge=0, description="Its index, in place of `label`.")
+    none_of_these: bool | None = Field(None, description="True for an image of no class.")
 
 
 class Receipt(BaseModel):
     id: str
-    status: Status = Field(description="`counted` unless this replica has seen the id before.")
-    label: str = Field(description="The true class, as the model names it.")
-    class_index: int
+    status: Status = Field(description="`counted` unless the id is known to have had feedback.")
+    label: str | None = Field(description='The true class, or null for "none of these".')
+    class_index: int | None
     correct: bool = Field(description="Whether the prediction had this class.")
     model: str
     version: str
@@ -78,6 +82,9 @@ def _entry(content: Any, place: str) -> Feedback:
     except ValidationError as error:
         fault = error.errors()[0]
         raise InvalidRequestError(f"{place}, {fault['loc'][0]}: {fault['msg']}. {_FORM}") from None
-    if feedback.label is None and feedback.class_index is None:
+    names_a_class = feedback.label is not None or feedback.class_index is not None
+    if names_a_class and feedback.none_of_these:
+        raise InvalidRequestError(f"{place} names a class, and also none_of_these. {_FORM}")
+    if not (names_a_class or feedback.none_of_these):
         raise InvalidRequestError(f"{place} names no class. {_FORM}")
     return feedback

@@ -36,7 +36,7 @@ class Version:
             listed = ", ".join(map(quoted, self.classes[:10])) + ", …" * (len(self.classes) > 10)
             raise UnknownLabelError(
                 f"{self.model!r} has no class {quoted(label)}. Its classes are {listed}. "
-                "Give one of them, or a class_index. An image of no class takes no feedback."
+                "Give one of them, a class_index, or none_of_these for an image of no class."
             )
         if index is None and len(found) == 1:
             return found[0]

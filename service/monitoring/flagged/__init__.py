@@ -1,1 +1,1 @@
-"""An optional store of the live images that were flagged."""
+"""An optional store of the live images that were flagged, doubted or drawn at random."""

@@ -5,15 +5,16 @@ Class folders would make paths of class names, and could not hold images with no
 
 import csv
 import io
+import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 from ....models.io.writers import csv_cell
 from .errors import MixedExportError, UnknownImageError
-from .records import Entry, Record, Selection
+from .records import NONE_OF_THESE, Entry, Record, Selection, TrueLabel
 from .store import Store
 
 # No title here is one that a reader of DATA takes for the labels.
@@ -25,7 +26,8 @@ _NO_VALUE = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null
 
 def export(store: Store, selection: Selection) -> Iterator[bytes]:
     """Refuses at once. The zip then comes in pieces, with one image in memory at a time."""
-    entries = store.select(selection)[::-1]
+    labels = store.labels(selection)
+    entries = list(labels)
     if not entries:
         raise UnknownImageError("No stored image matches. GET /v1/flagged lists what there is.")
     if len(models := sorted({entry.model for entry in entries})) > 1:
@@ -33,14 +35,34 @@ def export(store: Store, selection: Selection) -> Iterator[bytes]:
             f"The images come from several models ({', '.join(models[:20])}), whose classes must "
             f"not be mixed. Choose one, as in ?model={models[0]}"
         )
-    return _pieces(store, entries, _label_cells(store, entries))
+    classes = {entry: each for entry, each in labels.items() if each and each != NONE_OF_THESE}
+    notes = {}
+    if selection.kept_for == "sample" and selection.feedback in (None, "given"):
+        if not classes:
+            raise UnknownImageError(
+                f"None of these {len(entries)} images of the random sample is labelled with a "
+                "class. Label them on the page /review, or add feedback=missing to export them."
+            )
+        entries = list(classes)
+        if selection.feedback is None:  # Only then does the selection vouch for a fair sample.
+            labelled = sum(label is not None for label in labels.values())
+            note = {"model": models[0], "sampled": len(labels), "labelled": labelled}
+            notes["sample.json"] = json.dumps(note)
+    return _pieces(store, entries, _label_cells(classes), notes)
 
 
-def _label_cells(store: Store, entries: Sequence[Entry]) -> dict[str, str]:
+def export_name(selection: Selection) -> str:
+    if selection.feedback == "none_of_these":
+        return "outliers.zip"
+    return "images.zip" if selection.kept_for == "any" else f"{selection.kept_for}.zip"
+
+
+def _label_cells(labels: Mapping[Entry, TrueLabel]) -> dict[str, str]:
     """Names, which outlast a change of the classes' order. If one would be misread, codes."""
-    labels = {entry: label for entry in entries if (label := store.label(entry.id))}
-    if all(each.name_is_unique and _survives_a_table(each.name) for each in labels.values()):
-        return {entry.id: label.name for entry, label in labels.items()}
+    names = {entry.id: label.name or "" for entry, label in labels.items()}
+    is_unique = all(label.name_is_unique for label in labels.values())
+    if is_unique and all(map(_survives_a_table, names.values())):
+        return names
     if len(versions := sorted({entry.version for entry in labels})) > 1:
         raise MixedExportError(
             "Some class names cannot stand in a table, so the labels are indices, which may differ "
@@ -55,7 +77,9 @@ def _survives_a_table(name: str) -> bool:
     return is_inert and name.isprintable() and name == name.strip() and name not in _NO_VALUE
 
 
-def _pieces(store: Store, entries: Sequence[Entry], cells: dict[str, str]) -> Iterator[bytes]:
+def _pieces(
+    store: Store, entries: Sequence[Entry], cells: dict[str, str], notes: dict[str, str]
+) -> Iterator[bytes]:
     labels: list[Sequence[str]] = [("path", "label")]
     details: list[Sequence[str]] = [_DETAILS]
     sink, now = _Sink(), datetime.now(UTC)
@@ -72,6 +96,8 @@ def _pieces(store: Store, entries: Sequence[Entry], cells: dict[str, str]) -> It
             yield sink.take()
         archive.writestr(_member("labels.csv", now), _table(labels))
         archive.writestr(_member("details.csv", now), _table(details))
+        for name, text in notes.items():
+            archive.writestr(_member(name, now), text)
     yield sink.take()
 
 

@@ -1,10 +1,10 @@
-"""Hands flagged images and their labels from the event loop to the store."""
+"""Hands kept images and their labels from the event loop to the store."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import TypeVar
 
@@ -14,8 +14,9 @@ from ....models.predictor import Predictor
 from ....models.results import Prediction
 from ...base.settings import Settings
 from ...inference.observations import Scored
-from .errors import StoreOffError
-from .records import Record, TrueLabel, suffix_of
+from .errors import StoreOffError, StoreUnavailableError
+from .records import Earlier, KeptFor, Record, TrueLabel, suffix_of
+from .sample_accuracy import SampleAccuracy
 from .store import Store
 from .writer import Writer
 
@@ -43,7 +44,10 @@ class FlaggedImages:
             max_images=settings.max_flagged_images,
             retention=settings.flagged_retention,
         )
-        self._writer = Writer(store.refresh)
+        self._accuracy = SampleAccuracy(store.sample)
+        registry.register(self._accuracy)
+        self._latest = datetime.now(UTC)
+        self._writer = Writer(self._refresh)
         Gauge(
             "laplace_serve_flagged_store_images", "Images in the flagged store.", registry=registry
         ).set_function(lambda: store.images)
@@ -52,7 +56,7 @@ class FlaggedImages:
         ).set_function(lambda: store.size)
         self._dropped = Counter(
             "laplace_serve_flagged_store_dropped_total",
-            "Flagged images that were not stored: the disk was slow or failed, or one was too big.",
+            "Images that were not stored: the disk was slow or failed, or one was too big.",
             registry=registry,
         )
         self._writer.start()
@@ -74,13 +78,32 @@ class FlaggedImages:
         """Wait, briefly, until the images of the answers so far are on disk."""
         await self._in_turn(lambda: None)
 
-    async def label(self, labels: Mapping[str, TrueLabel]) -> set[str]:
-        """The ids whose images are known to be stored with these labels."""
+    async def label(self, labels: Sequence[tuple[str, TrueLabel]]) -> list[Earlier | None]:
+        """For each id, None unless its image is known to be stored with this label."""
 
-        def write() -> set[str]:
-            return {id for id, label in labels.items() if self.store.set_label(id, label)}
+        def write() -> list[Earlier | None]:
+            earlier = [self.store.set_label(id, label) for id, label in labels]
+            for id, _ in labels:
+                self._accuracy.read(id)
+            return earlier
 
-        return await self._in_turn(write, len(labels) * _LABEL_BYTES) or set()
+        return await self._in_turn(write, len(labels) * _LABEL_BYTES) or [None] * len(labels)
+
+    async def unlabel(self, id: str) -> None:
+        def write() -> bool:
+            self.store.remove_label(id)
+            self._accuracy.read(id)
+            return True
+
+        if self._store and not await self._in_turn(write):
+            raise StoreUnavailableError(
+                "The flagged store is slow or failing, so the label may still be in it. "
+                "Try again, and check its volume."
+            )
+
+    def _refresh(self) -> None:
+        self.store.refresh()
+        self._accuracy.follow_other_replicas()
 
     async def _in_turn(self, task: Callable[[], T], size: int = 0) -> T | None:
         if self._store and (future := self._writer.submit(task, size)):
@@ -93,15 +116,30 @@ class FlaggedImages:
             if scored.original:
                 image, result = scored.original
                 source = self._source_label(scored.source)
-                write = partial(self._add, image, source, result, datetime.now(UTC))
-                if not self._writer.submit(write, len(image) + len(result["input"] or "")):
+                # No two alike, whatever the clock's steps: the pages turn by time.
+                self._latest = max(datetime.now(UTC), self._latest + timedelta(microseconds=1))
+                write = partial(self._add, image, source, result, self._latest, _kept_for(scored))
+                size = len(image) + len(result["input"] or "")
+                lane = "sample" if scored.is_sampled else "other images"
+                if not self._writer.submit(write, size, lane):
                     self._dropped.inc()
 
-    def _add(self, image: bytes, source: str, result: Prediction, time: datetime) -> None:
+    def _add(
+        self, image: bytes, source: str, result: Prediction, time: datetime, kept_for: list[KeptFor]
+    ) -> None:
         is_stored = False
         try:
             record = Record(time=time, source=source, suffix=suffix_of(image), result=result)
-            is_stored = self.store.add(record, image)
+            is_stored = self.store.add(record, image, kept_for)
         finally:
             if not is_stored:
                 self._dropped.inc()
+
+
+def _kept_for(scored: Scored) -> list[KeptFor]:
+    reasons: list[KeptFor] = ["sample"] if scored.is_sampled else []
+    if scored.is_flagged:
+        reasons.append("flagged")
+    elif scored.decision == "review":
+        reasons.append("review")
+    return reasons

@@ -1,13 +1,16 @@
 """What the store knows about one image."""
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
 
 from ....models.io.signatures import file_kind
+from ....models.prediction_ids import read_id
 from ....models.results import Prediction
 from ...base.stored_results import with_missing_fields
+
+KeptFor = Literal["flagged", "sample", "review"]
 
 # By the file's content, never by its name. No browser runs a script from any of these.
 _FORMATS = {
@@ -45,10 +48,25 @@ class Record(BaseModel):
 class TrueLabel:
     """label.json. It only ever comes from feedback."""
 
-    name: str
-    class_index: int
+    name: str | None  # None, as is the next, for "none of these"
+    class_index: int | None
     name_is_unique: bool  # among the model's classes
     code: str  # how DATA names the class otherwise: by its id if classes have ids, else its index
+
+    def confirms(self, id: str) -> bool:
+        """Whether the prediction with this id was right."""
+        predicted = read_id(id)
+        return predicted is not None and predicted.class_index == self.class_index
+
+
+NONE_OF_THESE = TrueLabel(None, None, name_is_unique=True, code="")
+
+
+class Earlier(NamedTuple):
+    """What feedback a stored image had before it took a label."""
+
+    was_counted: bool  # by any replica, also if the label was taken back since
+    label: TrueLabel | None
 
 
 class Entry(NamedTuple):
@@ -69,10 +87,26 @@ class Selection(BaseModel):
     model: str | None = Field(None, description="Only this model's images.")
     version: str | None = Field(None, description="Only this version's.")
     source: str | None = Field(None, description="Only this source's. Empty: those with none.")
+    kept_for: Literal[KeptFor, "any"] = Field("flagged", description="Why the images were kept.")
+    since: AwareDatetime | None = Field(None, description="Only those of this time or later.")
+    until: AwareDatetime | None = Field(None, description="Only those of this time or earlier.")
+    feedback: Literal["missing", "given", "none_of_these"] | None = Field(
+        None, description='Only those with no label, with any, or with "none of these".'
+    )
 
     def takes(self, entry: Entry) -> bool:
+        """By the filters that need no file."""
         return (
             self.model in (None, entry.model)
             and self.version in (None, entry.version)
             and self.source in (None, entry.source)
+            and (self.since is None or entry.time >= self.since.timestamp())
+            and (self.until is None or entry.time <= self.until.timestamp())
+        )
+
+    def takes_label(self, label: TrueLabel | None) -> bool:
+        if label is None:
+            return self.feedback in (None, "missing")
+        return self.feedback in (None, "given") or (
+            self.feedback == "none_of_these" and label == NONE_OF_THESE
         )

@@ -17,12 +17,12 @@ from support import jobs, release
 from support.browser import browser_page
 from support.server import PATIENCE, running_server
 from support.tensors import LENGTH, files_message, outputs_of
-from support.toy import fit_toy, png, toy_images
+from support.toy import png, toy_images
 
 
 @pytest.fixture(scope="module")
-def bundle(tmp_path_factory):
-    return fit_toy(tmp_path_factory.mktemp("deciding"), max_error=0.1, val_count=400)
+def bundle(deciding_bundle):
+    return deciding_bundle
 
 
 @pytest.fixture(scope="module")

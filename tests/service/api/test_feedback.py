@@ -108,6 +108,15 @@ def test_a_correction_moves_the_gauges_and_leaves_the_counters(first):
     assert (found["accuracy"], found["ece"]) == (([0], [0.75]) if first else ([1], [0.25]))
 
 
+def test_a_label_that_is_taken_back_leaves_the_gauges_and_is_never_counted_again():
+    collector = tally.FeedbackCounts(set)
+    id, _ = record(collector, 0.75, False)
+    collector.take_back(id)
+    assert "accuracy" not in samples(collector)
+    assert record(collector, 0.75, True, id)[1] == "corrected"
+    assert (sum(samples(collector)["total"]), samples(collector)["accuracy"]) == (1, [1])
+
+
 def test_ids_labels_and_versions_are_remembered_within_bounds(monkeypatch):
     monkeypatch.setattr(tally, "REMEMBERED_IDS", 1500)
     collector = tally.FeedbackCounts(lambda: {("toy", "00000000")})
@@ -135,6 +144,9 @@ def test_what_is_wrong_is_named_and_not_counted(server, images):
         ({"id": id, "class_index": -1}, 422, "invalid_request", "class_index"),
         ({"id": id, "class_index": True}, 422, "invalid_request", "class_index"),
         ({"id": id, "label": 1}, 422, "invalid_request", "class_index"),
+        ({"id": id, "label": None}, 422, "invalid_request", "names no class"),
+        ({"id": id, "none_of_these": False}, 422, "invalid_request", "names no class"),
+        ({"id": id, "class_index": 0, "none_of_these": True}, 422, "invalid_request", "also"),
         ({"id": id}, 422, "invalid_request", "names no class"),
         (result, 422, "invalid_request", "unknown field"),
         ([{"id": id, "label": "down"}, 7], 422, "invalid_request", "Entry 2"),

@@ -13,6 +13,7 @@ from laplace_serve.service.monitoring.flagged import writer
 from laplace_serve.service.monitoring.flagged.errors import MixedExportError
 from laplace_serve.service.monitoring.flagged.export import export
 from laplace_serve.service.monitoring.flagged.records import Record, Selection, TrueLabel
+from laplace_serve.service.monitoring.flagged.sample_accuracy import SampleAccuracy
 from laplace_serve.service.monitoring.flagged.store import Store
 from support.server import wait_until
 
@@ -21,19 +22,19 @@ def open_store(folder, max_bytes=2**30, max_images=1000):
     return Store(folder, max_bytes=max_bytes, max_images=max_images, retention=3600)
 
 
-def held(store):
-    return [entry.id for entry in store.select(Selection())][::-1]
+def held(store, **filters):
+    return [entry.id for entry in store.select(Selection(**filters))][::-1]
 
 
 @pytest.fixture
 def add(predictor, images):
     result = predictor.predict(images[0])
 
-    def add(store, size=0, age=0, version="00000000"):
+    def add(store, size=0, age=0, version="00000000", kept_for=("flagged",)):
         id, time = make_id("toy", version, 0, 0.5), datetime.now(UTC) - timedelta(seconds=age)
         changed = result | {"id": id, "version": version}
         record = Record(time=time, source="", suffix="png", result=changed)
-        return store.add(record, images[0].ljust(size)) and id
+        return store.add(record, images[0].ljust(size), kept_for) and id
 
     return add
 
@@ -46,6 +47,41 @@ def test_the_oldest_make_room_before_a_limit_is_passed(tmp_path, add, limit):
         assert {path.name for path in tmp_path.iterdir()} == set(ids[-3:])
     assert store.size == sum(file.stat().st_size for file in tmp_path.glob("*/*"))
     assert held(open_store(tmp_path, max_images=2)) == ids[-2:]
+
+
+@pytest.mark.parametrize("limit", [{"max_bytes": 92_000}, {"max_images": 8}])
+def test_no_flood_pushes_out_the_images_kept_for_another_reason(tmp_path, add, limit):
+    store = open_store(tmp_path, **limit)
+
+    def flood(*kept_for, count=10):
+        return [add(store, 10_000, kept_for=kept_for) for _ in range(count)]
+
+    early, sample = flood("flagged"), flood("sample", "flagged", count=2)
+    assert held(store) == early[-4:] + sample
+    doubtful, flagged = flood("review"), flood("flagged")
+    assert len(list(tmp_path.rglob("image.png"))) == store.images == 8
+    assert held(store, kept_for="any") == sample + doubtful[-2:] + flagged[-4:]
+    sample = flood("sample")
+    expected = doubtful[-2:] + flagged[-2:] + sample[-4:]
+    assert held(open_store(tmp_path, **limit), kept_for="any") == expected
+
+
+def test_the_sample_expires_and_its_accuracy_follows_other_replicas(tmp_path, add):
+    store, other = open_store(tmp_path), open_store(tmp_path)
+    accuracy = SampleAccuracy(store.sample)
+
+    def figures():
+        store.refresh()
+        accuracy.follow_other_replicas()
+        return [each.value for family in accuracy.collect() for each in family.samples]
+
+    right, wrong, _, _ = (add(other, age=age, kept_for=["sample"]) for age in (0, 0, 0, 3601))
+    assert figures() == [3, 0]
+    other.set_label(right, TrueLabel("across", 0, True, "0"))
+    other.set_label(wrong, TrueLabel("down", 1, True, "1"))
+    assert figures() == [3, 2, 0.5]
+    other.remove_label(wrong)
+    assert figures() == [3, 1, 1]
 
 
 def test_an_image_over_the_whole_limit_removes_nothing(tmp_path, add):
@@ -91,10 +127,11 @@ def test_replicas_that_write_at_once_settle_on_one_limit(tmp_path, add):
     assert held(stores[1]) == held(stores[2])
 
 
-def test_the_queue_is_bounded_in_bytes():
+def test_the_queue_is_bounded_in_bytes_for_each_lane():
     idle = writer.Writer(lambda: None)
     sizes = [writer.MAX_BYTES - 1, 2, 1]
     assert [bool(idle.submit(lambda: None, size)) for size in sizes] == [True, False, True]
+    assert idle.submit(lambda: None, writer.MAX_BYTES, "sample")
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def test_the_variables_of_kubernetes_services_are_ignored(monkeypatch):
     ("name", "value", "message"),
     [
         ("LAPLACE_SERVE_MAX_PIXEL", "9", r"Did you mean LAPLACE_SERVE_MAX_PIXELS\?"),
+        ("LAPLACE_SERVE_SAMPLE_RATE", "0.02", "SAMPLE_RATE is set.* Add --flagged-dir"),
         ("LAPLACE_SERVE_PORT", "http", "LAPLACE_SERVE_PORT is 'http'"),
         ("LAPLACE_SERVE_REQUEST_TIMEOUT", "inf", "finite"),
         ("LAPLACE_SERVE_MAX_BODY_BYTES", "0", "greater than 0"),

@@ -1,0 +1,159 @@
+"""The random sample, from live traffic through labels to its export."""
+
+import io
+import json
+import zipfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from laplace_serve.calibration_jobs import evaluate
+from laplace_serve.calibration_jobs.data.exports import open_with_labels
+from support.jobs import refusal
+from support.server import running_server, wait_until
+from support.toy import CLASSES, png, toy_images
+
+PICTURES = toy_images(100)[0]
+FILES = [png(each) for each in (*PICTURES, *PICTURES[:20] // 8)]  # The last ones are flagged.
+COUNT = "laplace_serve_feedback_total"
+
+
+@pytest.fixture(scope="module")
+def sampler(deciding_bundle, tmp_path_factory):
+    store = tmp_path_factory.mktemp("sample")
+    with running_server(deciding_bundle, "--flagged-dir", store, "--sample-rate", 0.5) as server:
+        yield server
+        assert "Traceback" not in server.output()
+
+
+@pytest.fixture
+def results(sampler):
+    sampler.client.delete("/v1/flagged?kept_for=any").raise_for_status()
+    return predict(sampler, FILES)
+
+
+def predict(server, files):
+    form = [("files", file) for file in files]
+    return server.client.post("/v1/predict/batch", files=form).json()["results"]
+
+
+def listed(server, **query):
+    return server.client.get("/v1/flagged", params=query | {"limit": 1000}).json()["images"]
+
+
+def ids(entries):
+    return {entry["id"] for entry in entries}
+
+
+def send(server, entry, **label):
+    return server.client.post("/v1/feedback", json={"id": entry["id"], **label}).json()
+
+
+def download(server, **query):
+    reply = server.client.get("/v1/flagged.zip", params=query).raise_for_status()
+    return zipfile.ZipFile(io.BytesIO(reply.content))
+
+
+def test_each_image_is_marked_with_why_it_was_kept(sampler, results):
+    flagged = ids(each for each in results if each["ood"])
+    doubtful = ids(each for each in results if each["decision"] == "review") - flagged
+    sample = ids(listed(sampler, kept_for="sample"))
+    assert 30 < len(sample) < 90
+    assert all((doubtful, sample & flagged, sample - flagged - doubtful, flagged - sample))
+    assert ids(listed(sampler)) == flagged
+    assert ids(listed(sampler, kept_for="review")) == doubtful
+    groups = {"flagged": flagged, "review": doubtful, "sample": sample}
+    assert sorted((each["id"], each["kept_for"]) for each in listed(sampler, kept_for="any")) == [
+        (id, [name for name, group in groups.items() if id in group])
+        for id in sorted(flagged | doubtful | sample)
+    ]
+    assert len(download(sampler).namelist()) == len(flagged) + 2
+
+
+def test_deleting_the_flagged_images_leaves_the_sample_whole(sampler, results):
+    flagged, sample = ids(listed(sampler)), ids(listed(sampler, kept_for="sample"))
+    one = min(flagged & sample)
+    sampler.client.delete(f"/v1/flagged/{one}")
+    assert sampler.client.delete("/v1/flagged").json() == {"deleted": len(flagged) - 1}
+    reply = sampler.client.delete("/v1/flagged?kept_for=any&feedback=missing")
+    assert refusal(reply) == (422, "invalid_request")
+    assert (listed(sampler), ids(listed(sampler, kept_for="sample"))) == ([], sample - {one})
+
+
+def test_the_sample_exports_as_data_and_none_of_these_as_outliers(
+    sampler, results, deciding_bundle, tmp_path
+):
+    reply = sampler.client.get("/v1/flagged.zip?kept_for=sample")
+    assert (reply.status_code, "/review" in reply.text) == (404, True)
+    sample = listed(sampler, kept_for="sample")
+    truth = {each["id"]: CLASSES[each["result"]["class_index"] - 1] for each in sample[:5]}
+    truth |= {each["id"]: each["result"]["label"] for each in sample[5:20]}
+    for id, label in truth.items():
+        send(sampler, {"id": id}, label=label)
+    outliers = [*sample[20:25], next(e for e in listed(sampler) if e["kept_for"] == ["flagged"])]
+    for entry in outliers:
+        receipt = send(sampler, entry, none_of_these=True)
+        assert (receipt["label"], receipt["correct"], receipt["stored"]) == (None, False, True)
+
+    summary = sampler.client.get("/v1/flagged/summary?kept_for=sample").json()
+    assert summary == {"total": len(sample), "labelled": 25, "correct": 15}
+    assert sampler.metric("laplace_serve_sample_accuracy") == 15 / 25
+    assert sampler.metric("laplace_serve_feedback_accuracy") == 15 / 26
+    assert ids(listed(sampler, kept_for="sample", feedback="missing")) == ids(sample[25:])
+
+    download(sampler, kept_for="sample").extractall(tmp_path / "sample")
+    data = open_with_labels(tmp_path / "sample")
+    assert dict(zip(data.names, data.labels, strict=True)) == {
+        f"{id}.png": label for id, label in truth.items()
+    }
+    note = json.loads((tmp_path / "sample/sample.json").read_text())
+    assert note == {"model": "toy", "sampled": len(sample), "labelled": 25}
+    times = {"since": sample[26]["time"], "until": sample[17]["time"]}
+    note = json.loads(download(sampler, kept_for="sample", **times).read("sample.json"))
+    assert (note["sampled"], note["labelled"]) == (10, 8)
+    for query in ({"kept_for": "any"}, {"kept_for": "sample", "feedback": "given"}):
+        assert "sample.json" not in download(sampler, **query).namelist()
+
+    download(sampler, kept_for="any", feedback="none_of_these").extractall(tmp_path / "odd")
+    assert {file.stem for file in tmp_path.glob("odd/*.png")} == ids(outliers)
+    ood = {"odd": tmp_path / "odd"}
+    evaluate(deciding_bundle, tmp_path / "sample/labels.csv", ood=ood, out=tmp_path / "report")
+    metrics = json.loads((tmp_path / "report/metrics.json").read_text())
+    assert (metrics["data"]["labelled"], metrics["ood"]["odd"]["images"]) == (20, 6)
+
+
+def test_labels_outlast_a_kill_and_count_once(deciding_bundle, tmp_path):
+    options = (deciding_bundle, "--flagged-dir", tmp_path, "--sample-rate", 1)
+    with running_server(*options) as server:
+        kept, changed, undone, new = predict(server, FILES[-4:])
+        for each in (kept, changed, undone):
+            assert send(server, each, label=each["label"])["status"] == "counted"
+        assert server.client.delete(f"/v1/feedback/{undone['id']}").status_code == 204
+        assert refusal(server.client.delete("/v1/feedback/cat")) == (422, "invalid_id")
+        server.process.kill()
+    with running_server(*options) as server:
+        for shelf in ("flagged", "sample"):
+            assert ids(listed(server, kept_for=shelf, feedback="given")) == ids([kept, changed])
+        wait_until(lambda: server.metric("laplace_serve_sample_labelled_images") == 2)
+        assert send(server, kept, label=kept["label"])["status"] == "repeated"
+        statuses = [send(server, e, none_of_these=True)["status"] for e in (changed, undone, new)]
+        assert statuses == ["corrected", "corrected", "counted"]
+        assert server.metric(COUNT) == 1
+        assert server.metric("laplace_serve_sample_accuracy") == 1 / 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "pixels", "size", "brightest"),
+    [
+        ("TIFF", np.full((20, 30), 4095, np.uint16), (30, 20), 255),
+        ("JPEG", np.full((1400, 2800, 3), 7, np.uint8), (1280, 640), 7),
+    ],
+)
+def test_a_preview_is_small_and_visible(sampler, kind, pixels, size, brightest):
+    Image.fromarray(pixels).save(file := io.BytesIO(), kind)
+    [result] = predict(sampler, [file.getvalue()])
+    reply = sampler.client.get(f"/v1/flagged/{result['id']}/preview")
+    shown = Image.open(io.BytesIO(reply.content), formats=["PNG", "JPEG"])
+    assert (shown.size, np.asarray(shown).max()) == (size, brightest)
+    assert reply.headers["content-type"] == Image.MIME[shown.format]
