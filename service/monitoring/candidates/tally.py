@@ -7,6 +7,7 @@ from ...inference.observations import Answer, Pair
 
 # Feedback counts if it comes within so many images. Each takes about 400 bytes.
 _REMEMBERED = 50_000
+_MOST_EARLY_LABELS = 2000
 BINS = 10
 
 
@@ -40,6 +41,8 @@ class Tally:
     candidate: Side = field(default_factory=Side)
     _pairs: OrderedDict[str, Pair] = field(default_factory=OrderedDict)
     _truths: dict[str, int | str | None] = field(default_factory=dict)
+    # Labels for images that are not here: the shadow may still be at work on them.
+    _early: OrderedDict[str, tuple[int | None, str | None]] = field(default_factory=OrderedDict)
 
     def add(self, pair: Pair) -> None:
         self.images += 1
@@ -51,6 +54,8 @@ class Tally:
             side.reviews += own.decision == "review"
             side.confidence += own.confidence
         self._pairs[pair.id] = pair
+        if pair.id in self._early:
+            self.label(pair.id, *self._early.pop(pair.id))
         if len(self._pairs) > _REMEMBERED:
             self._truths.pop(self._pairs.popitem(last=False)[0], None)
 
@@ -61,8 +66,13 @@ class Tally:
                 self._count(pair, self._truths[id], -1)
             self._truths[id] = class_index if self.has_same_classes else name
             self._count(pair, self._truths[id], 1)
+        else:
+            self._early[id] = class_index, name
+            if len(self._early) > _MOST_EARLY_LABELS:
+                self._early.popitem(last=False)
 
     def unlabel(self, id: str) -> None:
+        self._early.pop(id, None)
         if id in self._truths:
             self._count(self._pairs[id], self._truths.pop(id), -1)
 

@@ -87,3 +87,6 @@ def test_a_label_counts_once_and_can_be_corrected_or_taken_back():
         assert (tally.labelled, tally.candidate.correct) == (1, correct)
     tally.unlabel("0")
     assert (tally.labelled, tally.candidate.correct) == (0, 0)
+    tally.label("late", 0, "")
+    tally.add(Pair("late", *answers()[:2]))
+    assert (tally.labelled, tally.candidate.correct) == (1, 1)
