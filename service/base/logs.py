@@ -11,6 +11,7 @@ from .settings import Settings
 
 # A worker thread cannot see this. It is handed the value, and logs with extra={"request_id": ...}.
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+trace_id: ContextVar[str | None] = ContextVar("trace_id", default=None)
 
 
 def set_up_logging(settings: Settings) -> None:
@@ -40,6 +41,8 @@ class _JsonFormatter(logging.Formatter):
         }
         if identifier := _request_of(record):
             line["request_id"] = identifier
+        if trace := trace_id.get():
+            line["trace_id"] = trace
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
         # Not orjson, which refuses a file name that is not valid UTF-8.
@@ -49,6 +52,8 @@ class _JsonFormatter(logging.Formatter):
 class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         line = f"{timestamp(record.created)} {record.levelname} {record.message.strip()}"
+        if trace := trace_id.get():
+            line += f" trace {trace}"
         return f"{line} [{identifier}]" if (identifier := _request_of(record)) else line
 
 

@@ -12,7 +12,7 @@ from urllib.parse import quote
 import orjson
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..base.logs import request_id, timestamp, wants_json
+from ..base.logs import request_id, timestamp, trace_id, wants_json
 from ..base.settings import Settings
 from .access import key_owner
 
@@ -71,6 +71,8 @@ class RequestLog:
         }
         if owner := key_owner(scope):
             line["key_id"] = owner[:8]
+        if trace := trace_id.get():
+            line["trace_id"] = trace
         if not self._unwritten:  # The requests of a batch end together, and share one write.
             asyncio.get_running_loop().call_soon(self._flush)
         self._unwritten.append(self._format(line))
@@ -89,9 +91,10 @@ def _json_line(line: dict[str, Any]) -> str:
 
 def _text_line(line: dict[str, Any]) -> str:
     key = f" key {line['key_id']}" if "key_id" in line else ""
+    trace = f" trace {line['trace_id']}" if "trace_id" in line else ""
     return (
         f"{line['time']} INFO {line['method']} {quote(line['path'])} {line['status']} "
-        f"{line['duration_ms']:.1f} ms {quote(str(line['client']), ':')}{key} "
+        f"{line['duration_ms']:.1f} ms {quote(str(line['client']), ':')}{key}{trace} "
         f"[{line['request_id']}]\n"
     )
 

@@ -51,9 +51,12 @@ class Item:
     ood_reasons: Sequence[Reason] = field(init=False, default=())
     # Noted by the scheduler, on the monotonic clock.
     submitted_at: float = field(init=False, default=0)
+    decode_began: float = field(init=False, default=0)
+    engine_began: float = field(init=False, default=0)
     decode_seconds: float = field(init=False, default=0)
     queue_seconds: float = field(init=False, default=0)  # both for decoding and for the engine
     inference_seconds: float = field(init=False, default=0)  # of its whole batch
+    batch_size: int = field(init=False, default=0)
     request_id: str | None = field(init=False, default_factory=request_id.get)
     outcome: "asyncio.Future[Outcome]" = field(
         init=False, default_factory=lambda: asyncio.get_running_loop().create_future()

@@ -172,7 +172,7 @@ class Scheduler:
             return not (self._closed or item.outcome.done())
 
         claim = ServerClaim(self._budget, takes_large=is_large, is_wanted=is_wanted)
-        began = time.monotonic()
+        began = item.decode_began = time.monotonic()
         try:
             pixels = prepare(item, max_pixels=self._max_pixels, claim=claim)
         except NotHereError:
@@ -200,6 +200,8 @@ class Scheduler:
         if wanted := [entry for entry in batch if not entry.item.outcome.done()]:
             items = [entry.item for entry in wanted]
             began = time.monotonic()
+            for item in items:
+                item.engine_began, item.batch_size = began, len(items)
             with self._health.engine_call():
                 outcomes = score(items, [entry.pixels for entry in wanted], self._health)
             seconds = time.monotonic() - began

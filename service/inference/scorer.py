@@ -15,8 +15,10 @@ from ..base.errors import ClientLeftError, DeadlineError
 from ..base.settings import Settings
 from ..registry.health import Health
 from ..registry.routing import Route
+from ..tracing.switch import current_trace
 from .admission import Admission
 from .capacity import Capacity
+from .item_spans import add_spans
 from .items import Item, Outcome
 from .observations import Recorder
 from .options import Options
@@ -94,6 +96,7 @@ class Scorer:
             nonlocal watch
             watch = loop.create_task(self._watch(items, deadline, disconnect))
 
+        trace = current_trace.get()
         if route.traffic != "job":
             watch = loop.call_later(min(seconds, _UNWATCHED_SECONDS), start_watching)
         try:
@@ -103,6 +106,8 @@ class Scorer:
             _abandon(items, ClientLeftError())
             if watch is not None:
                 watch.cancel()
+                if trace and trace.is_sampled:
+                    add_spans(trace, items)
                 if route.traffic == "live":
                     self._count_errors(route.predictor, items)
 

@@ -1,5 +1,6 @@
 """The ASGI application: the routes, and the middleware around them."""
 
+import atexit
 import os
 from importlib.metadata import version
 from typing import Any
@@ -13,6 +14,7 @@ from ..http.access import open_paths, warn_of_exposure
 from ..http.openapi import describe_keys, put_forms_first
 from ..http.responses import handle_errors
 from ..http.shortcut import Shortcut
+from ..tracing.switch import is_tracing, start_tracing, stop_tracing
 from .backend import Backend
 from .lifespan import StartOnFirstRequest
 from .middleware import scoring_routes, with_middleware
@@ -27,6 +29,8 @@ def create_app(bundle: str | os.PathLike[str] | None = None, **options: Any) -> 
     """
     backend = Backend(load_settings(bundle=bundle, **options))
     warn_of_exposure(backend.settings)
+    start_tracing(owns_log=False)
+    atexit.register(stop_tracing)
     app = build_app(backend)
     assert app.middleware_stack is not None
     app.middleware_stack = StartOnFirstRequest(app.middleware_stack, backend.running)
@@ -42,6 +46,7 @@ def build_app(backend: Backend) -> FastAPI:
         lifespan=lambda _: backend.running(),
         docs_url=None,
         redoc_url=None,
+        telemetry={"tracing": not is_tracing()},  # FastAPI's own span would stand in for ours.
     )
     scoring = scoring_routes(settings, backend.models, backend.scorer)
     monitor.requests.watch(route.path for route in scoring)
@@ -62,7 +67,13 @@ def build_app(backend: Backend) -> FastAPI:
     if settings.accepted_keys:
         describe_keys(app, open_paths(settings, pages.site()))
     handle_errors(app)
+    direct = list(scoring)
+    if settings.grpc_port is not None:
+        from ..api.grpc import routes as grpc
+
+        direct += grpc.metadata_routes(settings, backend.models, backend.drain)
+        direct += grpc.health_routes(settings, backend.models, backend.drain)
     # Outside FastAPI's own outermost layer, so that its reply to a crash gets the request id too.
-    routed = Shortcut(app.build_middleware_stack(), scoring)
+    routed = Shortcut(app.build_middleware_stack(), direct)
     app.middleware_stack = with_middleware(routed, settings, backend.drain, monitor.requests.count)
     return app

@@ -12,8 +12,10 @@ from ..http.access import RequireKey
 from ..http.drain import Drain, DrainMiddleware
 from ..http.request_counts import CountRequests
 from ..http.request_log import RequestLog
+from ..http.request_trace import TraceRequests
 from ..inference.scorer import Scorer
 from ..registry.catalog import ModelFinder
+from ..tracing.switch import is_tracing
 
 
 def scoring_routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> list[APIRoute]:
@@ -21,7 +23,12 @@ def scoring_routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> l
         predict.routes(settings, models, scorer),
         oip.inference_routes(settings, models, scorer),
     )
-    return [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
+    routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
+    if settings.grpc_port is not None:
+        from ..api.grpc import routes as grpc  # It needs a newer protobuf than onnx does.
+
+        routes.append(grpc.inference_route(settings, models, scorer))
+    return routes
 
 
 def with_middleware(
@@ -31,4 +38,5 @@ def with_middleware(
     app = DrainMiddleware(app, drain)
     if settings.accepted_keys:
         app = RequireKey(app, settings, pages.site())
-    return RequestLog(CountRequests(app, count), settings)
+    app = RequestLog(CountRequests(app, count), settings)
+    return TraceRequests(app) if is_tracing() else app

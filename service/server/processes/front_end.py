@@ -11,6 +11,7 @@ import socket
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -32,7 +33,9 @@ from ...inference.observations import Compared, Observer, Pair, Scored
 from ...inference.options import Options
 from ...inference.scorer import Image, Scorer
 from ...registry.routing import Route
+from ...tracing.switch import start_tracing, stop_tracing
 from ..connections import Connection, uvicorn_config
+from ..grpc_port import draining, start_grpc
 from ..middleware import scoring_routes, with_middleware
 from .channel import Channel
 from .leases import Lease, LeasedModels, ParentsBudget, ParentsHealth, key_of
@@ -45,6 +48,7 @@ class Assignment(NamedTuple):
     counters: MemoryHandle
     row: int
     rows: int
+    grpc_address: str | None  # on which all front ends listen
     channel_file: int
     connections_file: int
 
@@ -88,6 +92,7 @@ class FrontEnd(uvicorn.Server):
     def __init__(self, assignment: Assignment) -> None:
         self._assignment, settings = assignment, assignment.settings
         self._parent = parent = Channel(self)
+        start_tracing(tell_parent=partial(parent.notify_from_thread, "note_export"))
         self._counters = Counters(assignment.counters.open(), assignment.rows)
         self._models, self._health = LeasedModels(parent, self._counters), ParentsHealth(parent)
         self._reports, self._drain = _Reports(parent), Drain()
@@ -105,6 +110,7 @@ class FrontEnd(uvicorn.Server):
         self._numbers = itertools.count()
         self._forwarded: dict[int, tuple[Receive, Send]] = {}
         self._connecting: set[asyncio.Task[Any]] = set()
+        self._grpc = None
         super().__init__(uvicorn_config(self._answer, settings, lifespan="off", interface="asgi3"))
 
     async def work(self) -> None:
@@ -114,6 +120,7 @@ class FrontEnd(uvicorn.Server):
         await self.serve([])
         await self._scorer.scheduler.stop()
         self._reports.send()
+        await asyncio.to_thread(stop_tracing)
         await self._parent.call("acknowledge")
         listening.cancel()
 
@@ -124,8 +131,15 @@ class FrontEnd(uvicorn.Server):
         self._handed = socket.socket(fileno=self._assignment.connections_file)
         self._handed.setblocking(False)
         asyncio.get_running_loop().add_reader(self._handed, self._take_connections)
+        if address := self._assignment.grpc_address:
+            settings = self._assignment.settings
+            self._grpc = await start_grpc(self._answer, settings, address, shares_port=True)
         gc.collect()
         gc.freeze()  # Full collections need not walk all that was imported.
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        async with draining(self._grpc, self, self._assignment.settings):
+            await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Only the parent says when to stop."""

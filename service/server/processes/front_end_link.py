@@ -16,6 +16,7 @@ from ....models.images.memory import Claim
 from ....models.predictor import Predictor
 from ...http.access import HEALTH_PATHS
 from ...inference.observations import Compared, Pair, Scored, notify
+from ...tracing.switch import note_export
 from ..backend import Backend
 from .channel import Channel, PeerGoneError
 from .engines import Engines, SharedPredictor
@@ -111,6 +112,9 @@ class FrontEndLink:
         self._parent.generation()
         engine = predictor.engine
         return engine.placement if works and isinstance(engine, RemoteEngine) else None
+
+    def note_export(self, fault: str | None) -> None:
+        note_export(fault)
 
     def restart_engines(self) -> None:
         self._parent.engines.kill()
