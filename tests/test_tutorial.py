@@ -13,7 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from support.command import COMMAND
-from support.server import running_server
+from support.server import running_server, wait_until
 from support.toy import CLASSES, PREPROCESSING, toy_images, toy_logits, toy_model
 
 PAGE = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text("utf-8")
@@ -115,6 +115,7 @@ def test_the_tutorial_works_as_written(tmp_path, monkeypatch):
     write_stand_ins(tmp_path)
     # Unpacked by name, so that a command added to the page cannot go untested.
     commands = "".join(blocks("sh")).replace("\\\n", "").splitlines()
+    commands, loop = commands[:11], commands[11:]
     demo, unpack, fit, fit_demo, evaluate, serve, predict, normal, accuracy, dark, drift = commands
     assert demo == "laplace-serve demo --no-serve"
     assert fit_demo.split("--data")[1] == fit.split("--data")[1]
@@ -141,3 +142,13 @@ def test_the_tutorial_works_as_written(tmp_path, monkeypatch):
         assert len(lines) == 100
         assert all(re.match(r"review \S+: flagged as .*darker", line) for line in lines)
         check_drift(json.loads(shell(drift, address)))
+
+    copy_bundle, serve, label, export, recalibrate, release, traffic, promote = loop
+    shell(copy_bundle)
+    with running_server(*shlex.split(serve)[2:], "--poll-interval", 0.05) as server:
+        address = server.url.removeprefix("http://")
+        for command in (label, export, recalibrate, release.removesuffix(" && sleep 6")):
+            shell(command, address)
+        wait_until(lambda: "is a shadow" in server.output())
+        shell(traffic, address)
+        assert "Verdict: pass" in shell(promote, address)
