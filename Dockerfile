@@ -6,6 +6,7 @@ WORKDIR /src
 COPY pyproject.toml README.md LICENSE ./
 COPY calibration_jobs calibration_jobs
 COPY cli cli
+COPY client client
 COPY models models
 COPY service service
 RUN python -m pip wheel --no-deps --wheel-dir /wheels .
@@ -19,7 +20,7 @@ RUN python -m venv /opt/venv
 # ONNX Runtime would otherwise report its use to its maker.
 ENV PATH=/opt/venv/bin:$PATH ORT_DISABLE_TELEMETRY=1
 RUN --mount=type=cache,target=/root/.cache/pip \
-    pip install "$(echo /wheels/*.whl)${EXTRAS:+[$EXTRAS]}"
+    pip install "$(echo /wheels/*.whl)[s3${EXTRAS:+,$EXTRAS}]"
 # A new Docker volume takes its owner from the folder that it covers.
 RUN install -d -o 10001 -g 10001 /models /state
 ENTRYPOINT ["laplace-serve"]

@@ -2,7 +2,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TOP_FOLDERS = ("models", "service", "calibration_jobs", "cli")
+TOP_FOLDERS = ("models", "service", "calibration_jobs", "cli", "client")
 
 
 def test_every_package_is_listed_for_the_wheel():

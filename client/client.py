@@ -1,0 +1,192 @@
+"""The calls of the client."""
+
+import io
+import itertools
+import json
+import os
+import tempfile
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import quote
+
+from ..models.base.arguments import check_types
+from ..models.base.errors import DataError, ImageError, SettingsError
+from ..models.results import Failure, Prediction
+from .batches import Batcher, Result
+from .connection import Connection
+from .replies import Job, Receipt
+from .uploads import Upload, read_upload, sendable
+
+if TYPE_CHECKING:
+    from ..models.images.inputs import AnyImage
+
+_JOBS_A_PAGE = 1000
+_SLOWEST_POLL_SECONDS = 2
+
+
+class Client:
+    """A server at `url`, which may end in a path prefix. Safe to share between threads.
+
+    `model`, `version` and `source` go with every image. A server may be silent for `timeout`
+    seconds, and a request that it refuses with Retry-After is repeated for `retry_for` seconds.
+    Calls raise ServerError for an error reply, and UnreachableError for none.
+    """
+
+    @check_types
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None = None,
+        *,
+        model: str | None = None,
+        version: str | None = None,
+        source: str | None = None,
+        timeout: float = 90,
+        retry_for: float = 60,
+    ) -> None:
+        self._connection = Connection(url, api_key, timeout, retry_for)
+        self._query = {"model": model, "version": version, "source": source}
+        self._batcher = Batcher()
+        weakref.finalize(self, self._connection.close)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def predict(
+        self, image: "AnyImage", *, top_k: int | None = None, false_flag_rate: float | None = None
+    ) -> Prediction:
+        """Score a path, an open file, bytes, a Pillow image, or a uint8 array or tensor."""
+        name, content = read_upload(image)
+        if isinstance(content, ImageError):
+            raise content
+        query = self._options(top_k, false_flag_rate) | {"input": sendable(name)}
+        return self._connection.call("POST", "/v1/predict", query, content=content) | {
+            "input": name
+        }
+
+    def predict_batch(
+        self,
+        images: Iterable["AnyImage"],
+        *,
+        top_k: int | None = None,
+        false_flag_rate: float | None = None,
+    ) -> Iterator[Prediction | Failure]:
+        """Results in order, with `{"input", "error"}` in place of a bad image.
+
+        Images are read and sent as the results are taken, so there may be any number.
+        """
+        _check_many(images)
+        query = self._options(top_k, false_flag_rate)
+
+        def send(uploads: list[Upload]) -> list[Result]:
+            files = [("files", (sendable(name), content)) for name, content in uploads]
+            return self._connection.call("POST", "/v1/predict/batch", query, files=files)["results"]
+
+        return self._batcher.score(map(read_upload, images), send)
+
+    @check_types
+    def feedback(
+        self,
+        id: str,
+        label: str | None = None,
+        *,
+        class_index: int | None = None,
+        none_of_these: bool = False,
+    ) -> Receipt:
+        """Give the true class of the prediction `id`, or say that its image has none of them."""
+        index = None if class_index is None else int(class_index)  # JSON takes no NumPy number.
+        fields = {
+            "label": label,
+            "class_index": index,
+            "none_of_these": bool(none_of_these) or None,
+        }
+        given = {name: value for name, value in fields.items() if value is not None}
+        return self._connection.call("POST", "/v1/feedback", json={"id": id} | given)
+
+    @check_types
+    def submit_job(
+        self,
+        archive: str | os.PathLike[str],
+        *,
+        top_k: int | None = None,
+        false_flag_rate: float | None = None,
+    ) -> Job:
+        """Upload a zip or tar of images, to be scored in the background."""
+        path, query = Path(archive), self._options(top_k, false_flag_rate)
+        try:
+            with path.open("rb") as file:
+                files = {"file": (sendable(path.name), file)}
+                return self._connection.call("POST", "/v1/jobs", query, files=files)
+        except OSError as error:
+            raise DataError(f"Cannot read {path}: {error.strerror}. Give a zip or tar.") from None
+
+    def job(self, id: str) -> Job:
+        return self._connection.call("GET", _job_path(id))
+
+    def jobs(self) -> list[Job]:
+        """Those of this API key, newest first."""
+        found: dict[str, Job] = {}  # A new job shifts the pages.
+        for offset in itertools.count(0, _JOBS_A_PAGE):
+            query = {"limit": _JOBS_A_PAGE, "offset": offset}
+            page = self._connection.call("GET", "/v1/jobs", query)["jobs"]
+            found |= {job["id"]: job for job in page}
+            if len(page) < _JOBS_A_PAGE:
+                break
+        return list(found.values())
+
+    @check_types
+    def wait_for_job(self, id: str, *, timeout: float | None = None) -> Job:
+        """The job once it has ended, in whichever state. Raises TimeoutError after `timeout`."""
+        deadline, pause = time.monotonic() + (float("inf") if timeout is None else timeout), 0.05
+        while (job := self.job(id))["state"] in ("queued", "running"):
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"Job {id} is still {job['state']} after {timeout:g} s.")
+            time.sleep(min(pause, left))
+            pause = min(1.5 * pause, _SLOWEST_POLL_SECONDS)
+        return job
+
+    def job_results(self, id: str, *, partial: bool = False) -> Iterator[Prediction | Failure]:
+        """In the archive's order. `partial` gives those of a job that has not succeeded."""
+        path = f"{_job_path(id)}/results"
+        # Through a file, since the server hangs up on a reader that pauses for long.
+        with tempfile.TemporaryFile() as file:
+            self._connection.download(path, {"partial": partial}, "application/x-ndjson", file)
+            file.seek(0)
+            yield from map(json.loads, file)
+
+    def cancel_job(self, id: str) -> Job:
+        """Stop it, and keep its results so far."""
+        return self._connection.call("POST", f"{_job_path(id)}/cancel")
+
+    def delete_job(self, id: str) -> None:
+        self._connection.call("DELETE", _job_path(id))
+
+    def _options(self, top_k: int | None, false_flag_rate: float | None) -> dict[str, Any]:
+        return self._query | {"top_k": top_k, "false_flag_rate": false_flag_rate}
+
+
+def _job_path(id: str) -> str:
+    if not (isinstance(id, str) and id.strip(".")):  # It would name another route.
+        raise SettingsError('That is no id of a job. Give job["id"].')
+    return f"/v1/jobs/{quote(id, safe='')}"
+
+
+def _check_many(images: object) -> None:
+    """A path, a file and a single image can be iterated too, over what are no images."""
+    shape = getattr(images, "shape", ())
+    is_one = len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))
+    is_one |= isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | io.IOBase)
+    if is_one or not (isinstance(images, Iterable) or hasattr(images, "__getitem__")):
+        raise SettingsError(
+            f"predict_batch() got one {type(images).__name__}. Give a list of images, such as "
+            "sorted(Path(folder).iterdir()), or use predict() for one."
+        )

@@ -1,0 +1,146 @@
+"""Requests to one server: its key, time limits, retries and error replies."""
+
+import json
+import random
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from typing import IO, Any
+
+import httpx
+
+from ..models.base.errors import SettingsError
+from .errors import ServerError, UnreachableError
+
+_CONNECT_SECONDS = 5
+_SHORTEST_WAIT = 0.1
+
+
+class Connection:
+    """Safe to share between threads. It follows no redirect, which would hand the key on."""
+
+    def __init__(self, url: str, api_key: str | None, timeout: float, retry_for: float) -> None:
+        if not (0 < timeout < 1e9 and retry_for >= 0):
+            raise SettingsError(
+                "Give seconds: a finite timeout over 0, and retry_for of 0 or more."
+            )
+        base = _base_url(url)
+        self.address = str(base.copy_with(userinfo=b"")).rstrip("/")  # for messages
+        self._timeout, self._retry_for = timeout, retry_for
+        self._http = httpx.Client(
+            base_url=base,
+            headers=_key_header(api_key),
+            timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def call(
+        self, method: str, path: str, query: Mapping[str, Any] | None = None, **body: Any
+    ) -> Any:
+        """The reply's JSON object, or None if it has no content. `body` is as httpx takes it."""
+        with self._reply(method, path, query or {}, body) as reply:
+            if reply.status_code == 204:
+                return None
+            with suppress(ValueError):
+                if isinstance(content := json.loads(reply.read()), dict):
+                    return content
+            raise self._unexpected(reply)
+
+    def download(self, path: str, query: Mapping[str, Any], media_type: str, to: IO[bytes]) -> None:
+        with self._reply("GET", path, query, {}) as reply:
+            if not reply.headers.get("content-type", "").startswith(media_type):
+                raise self._unexpected(reply)
+            for block in reply.iter_bytes():
+                to.write(block)
+
+    @contextmanager
+    def _reply(
+        self, method: str, path: str, query: Mapping[str, Any], body: dict[str, Any]
+    ) -> Iterator[httpx.Response]:
+        given = {name: value for name, value in query.items() if value is not None}
+        try:
+            with closing(self._send(method, path, body | {"params": given})) as reply:
+                yield reply
+        except httpx.RequestError as error:
+            raise UnreachableError(self._explain(error)) from None
+
+    def _send(self, method: str, path: str, parts: dict[str, Any]) -> httpx.Response:
+        """Sends again only what the server has refused, so that nothing is done twice."""
+        deadline = wait = None
+        while True:
+            try:
+                request = self._http.build_request(method, path, **parts)
+                reply = self._http.send(request, stream=True)
+            except httpx.ConnectError as error:
+                if wait is None:  # Otherwise it asked us to come back, and may be restarting.
+                    raise
+                refusal = error
+            else:
+                if reply.is_success:
+                    return reply
+                with closing(reply):
+                    refusal, wait = self._refusal(reply), _retry_after(reply)
+            now = time.monotonic()
+            deadline = deadline or now + self._retry_for
+            if wait is None or now + wait > deadline:
+                raise refusal
+            # Spread, so that clients which were refused together do not return together.
+            time.sleep(min(wait * random.uniform(1, 1.25), deadline - now))
+
+    def _refusal(self, reply: httpx.Response) -> ServerError:
+        try:
+            error = json.loads(reply.read())["error"]
+            return ServerError(error["message"], error["code"], reply.status_code)
+        except (ValueError, KeyError, TypeError):
+            return self._unexpected(reply)
+
+    def _unexpected(self, reply: httpx.Response) -> ServerError:
+        target = f" to {reply.headers['location']}" if reply.has_redirect_location else ""
+        return ServerError(
+            f"{self.address} answered {reply.status_code} {reply.reason_phrase}{target}, and not "
+            "as laplace-serve does. Check the address, and any proxy in front of the server.",
+            "unexpected_reply",
+            reply.status_code,
+        )
+
+    def _explain(self, error: httpx.RequestError) -> str:
+        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+            return f"Cannot reach {self.address}: {error}. Check the address, and that it serves."
+        if isinstance(error, httpx.TimeoutException):
+            return f"{self.address} was silent for {self._timeout:g} s. Check the server."
+        cause = str(error).rstrip(".") or "it was closed"
+        return f"The connection to {self.address} broke: {cause}. Check the server, and try again."
+
+
+def _base_url(url: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL):
+        base = httpx.URL(url if "://" in url else f"http://{url}")
+        is_plain = base.host and (base.port or 0) < 2**16 and not (base.query or base.fragment)
+        if base.scheme in ("http", "https") and is_plain:
+            return base
+    raise SettingsError("The server's address is not like http://HOST:PORT or https://HOST/PREFIX.")
+
+
+def _key_header(api_key: str | None) -> dict[str, str]:
+    if not (key := (api_key or "").strip()):  # A key that is read from a file ends in a newline.
+        return {}
+    if not (key.isascii() and key.isprintable()):
+        raise SettingsError("The API key has a line break or a character beyond ASCII. Check it.")
+    return {"X-API-Key": key}
+
+
+def _retry_after(reply: httpx.Response) -> float | None:
+    """In seconds. A proxy may give a date."""
+    if reply.status_code not in (429, 503):
+        return None
+    text = reply.headers.get("retry-after", "")
+    try:
+        wait = (
+            float(text) if text.isdigit() else parsedate_to_datetime(text).timestamp() - time.time()
+        )
+    except (ValueError, OverflowError):
+        return None
+    return max(wait, _SHORTEST_WAIT)
