@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -95,7 +96,7 @@ def _print_verdicts(rows: list[dict[str, Any]]) -> None:
     print()
 
 
-def _print_figures(metrics: dict[str, Any]) -> None:
+def _print_figures(metrics: Mapping[str, Any]) -> None:
     from ..calibration_jobs.evaluation.figures import TITLES
     from ..calibration_jobs.evaluation.summary import commonest_reason
 

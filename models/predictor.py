@@ -1,17 +1,16 @@
 """A bundle, ready to score images."""
 
-import io
 import math
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from .base.arguments import check_types
 from .base.arrays import Activations, Floats
-from .base.errors import ImageError, SettingsError
+from .base.errors import BundleError, ImageError, SettingsError
 from .bundle.bundle import Bundle, read_bundle
 from .bundle.load_check import check_engine
 from .engines import Engine, open_engine, run_engine
@@ -20,7 +19,7 @@ from .head.head import Scores
 from .head.ood.conformal import is_flagged
 from .head.ood.reasons import reason_names
 from .images.batches import Source
-from .images.preprocessing import ImageInput
+from .images.inputs import AnyImage, image_content, image_name, is_tensor
 from .prediction_ids import make_id
 from .results import Failure, Prediction, failure
 
@@ -30,7 +29,12 @@ _FEW_CLASSES = 100
 
 
 class Predictor:
-    """Safe to share between threads. `load`, `predict` and `predict_batch` are public."""
+    """Can be shared by threads, and pickled. `load`, `predict` and `predict_batch` are public."""
+
+    # The bundle's folder in full, and the options of its engine.
+    _loaded_with: tuple[Path, dict[str, Any]] | None = None
+    # Only in one that was unpickled, and so may have no folder to read.
+    _carried: Bundle | None = None
 
     def __init__(self, bundle: Bundle, engine: Engine, folder: Path) -> None:
         self.folder = folder  # where it was loaded from; the files there may have changed since
@@ -57,43 +61,74 @@ class Predictor:
         precision: str = "float32",
     ) -> Self:
         """Check a bundle, and start and test an engine on `device`: auto, cpu or cuda[:N]."""
-        opened = read_bundle(Path(bundle))
-        started = open_engine(
-            opened.backbone, engine=engine, device=device, threads=threads, precision=precision
-        )
-        predictor = cls(opened, started, Path(bundle))
+        options = {"engine": engine, "device": device, "threads": threads, "precision": precision}
+        return cls._start(read_bundle(Path(bundle)), Path(bundle), options)
+
+    @classmethod
+    def _start(cls, bundle: Bundle, folder: Path, options: dict[str, Any]) -> Self:
+        predictor = cls(bundle, open_engine(bundle.backbone, **options), folder)
         predictor.warm_up()
+        predictor._loaded_with = folder.resolve(), options
         return predictor
+
+    @classmethod
+    def _unpickle(cls, bundle: Bundle, folder: Path, options: dict[str, Any]) -> Self:
+        predictor = cls._start(bundle, folder, options)
+        predictor._carried = bundle
+        return predictor
+
+    def __reduce__(self) -> tuple[Callable[..., Self], tuple[Any, ...]]:
+        """The pickle holds the whole bundle, so a worker needs none of this machine's files."""
+        if self._loaded_with is None:
+            raise TypeError("Only a Predictor from Predictor.load can be pickled.")
+        folder, options = self._loaded_with
+        return self._unpickle, (self._carried or self._read_again(folder), folder, options)
+
+    def _read_again(self, folder: Path) -> Bundle:
+        try:
+            bundle = read_bundle(folder)
+            if bundle.manifest.version == self.version:
+                return bundle
+            cause = f"it now holds version {bundle.manifest.version}"
+        except BundleError:
+            cause = "it is gone or damaged"
+        raise BundleError(
+            f"To be pickled, a Predictor reads version {self.version} again from {folder}, and "
+            f"{cause}. Load the bundle that you want, and pickle that."
+        )
 
     @check_types
     def predict(
         self,
-        image: ImageInput | str | os.PathLike[str],
+        image: AnyImage,
         *,
         top_k: int = TOP_K,
         false_flag_rate: float | None = None,
     ) -> Prediction:
-        """Score a file's path or bytes, a Pillow image or a uint8 array. Raises ImageError."""
+        """Score a path, an open file, bytes, a Pillow image, or a uint8 array or tensor.
+
+        Raises LaplaceServeError if it cannot be read.
+        """
         self.check_options(top_k, false_flag_rate)
-        content = _content(image)
+        content = image_content(image)
         if isinstance(content, ImageError):
             raise content
         scores = self.score(self.preprocessing.prepare(content)[None])
         return self.result(
-            scores, 0, input=_name(image), top_k=top_k, false_flag_rate=false_flag_rate
+            scores, 0, input=image_name(image), top_k=top_k, false_flag_rate=false_flag_rate
         )
 
     @check_types
     def predict_batch(
         self,
-        images: Iterable[ImageInput | str | os.PathLike[str]],
+        images: Iterable[AnyImage],
         *,
         top_k: int = TOP_K,
         false_flag_rate: float | None = None,
     ) -> list[Prediction | Failure]:
         """Results in order, with `{"input", "error"}` in place of an image that is unreadable."""
         _check_many(images)
-        contents = ((_name(image), _content(image)) for image in images)
+        contents = ((image_name(image), image_content(image)) for image in images)
         return list(self.stream(contents, top_k=top_k, false_flag_rate=false_flag_rate))
 
     def stream(
@@ -227,29 +262,15 @@ def _check_many(images: object) -> None:
             "predict() for a file, and sorted(Path(folder).iterdir()) or score() for a folder."
         )
     shape = getattr(images, "shape", ())
-    if len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4)):
+    channel_axes = (0, 2) if is_tensor(images) else (2,)
+    if len(shape) == 2 or (len(shape) == 3 and any(shape[at] in (1, 3, 4) for at in channel_axes)):
         raise SettingsError(
             f"predict_batch() got an array of shape {tuple(shape)}, which is one image. Use "
             "predict(), or give a list of images."
         )
     many = isinstance(images, Iterable) or hasattr(images, "__getitem__")
-    if not many or isinstance(images, bytes | bytearray | memoryview | io.IOBase):
+    if not many or isinstance(images, bytes | bytearray | memoryview) or hasattr(images, "read"):
         raise SettingsError(
             f"predict_batch() got images={type(images).__name__}(…). Give a list of images, or "
             "use predict() for one."
         )
-
-
-def _name(image: ImageInput | str | os.PathLike[str]) -> str | None:
-    return os.fspath(image) if isinstance(image, str | os.PathLike) else None
-
-
-def _content(image: ImageInput | str | os.PathLike[str]) -> ImageInput | ImageError:
-    if not isinstance(image, str | os.PathLike):
-        return image
-    try:
-        return Path(image).read_bytes()
-    except OSError as error:
-        return ImageError(f"Cannot read {os.fspath(image)}: {error.strerror}. Check the path.")
-    except ValueError:  # It holds a NUL.
-        return ImageError("This text is no path. Give a path, or the file's content as bytes.")

@@ -1,4 +1,4 @@
-"""Progress of long work: a bar on a terminal, and now and then a line in a log."""
+"""Progress of long work: a bar on a terminal or in a notebook, and now and then a line in a log."""
 
 import logging
 import time
@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from .notebook import in_notebook, notebook_bar
+
 log = logging.getLogger("laplace_serve")
 
 _SECONDS_BETWEEN_LINES = 5
@@ -16,6 +18,11 @@ _SECONDS_BETWEEN_LINES = 5
 @contextmanager
 def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each amount of work done. Silent unless INFO is logged."""
+    if in_notebook() and log.isEnabledFor(logging.INFO):
+        with notebook_bar(description, total, done) as advance_bar:
+            yield advance_bar
+        return
+
     console = Console(stderr=True)
     if console.is_terminal and log.isEnabledFor(logging.INFO):
         title = TextColumn("{task.description}", markup=False)

@@ -4,18 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from ...models.base.errors import ImageError
 from ...models.images.batches import Source
+from ...models.images.decoding import ImageInput
 
-Item = bytes | np.ndarray | ImageError
+Item = ImageInput | ImageError
 
 
 class Dataset(ABC):
     """Images in a fixed order, read one at a time and left undecoded."""
 
-    path: Path | str  # text for a URL
+    path: Path | str  # text for a URL, or for data in memory
     names: Sequence[str]
     labels: Sequence[str | None] | None = None
     groups: Sequence[str] | None = None

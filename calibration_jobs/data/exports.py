@@ -8,14 +8,18 @@ from .archives import ArchiveDataset
 from .dataset import Dataset
 from .image_tables import ImageTable, listed_dataset
 from .load import open_dataset
+from .numbered import NumberedDataset
 from .tables import read_text, text_of
 
 _LABELS, _DETAILS = "labels.csv", "details.csv"
 
 
-def open_with_labels(path: Path) -> Dataset:
+def has_export_table(dataset: Dataset) -> bool:
+    return text_at_top(dataset, _LABELS) is not None
+
+
+def with_export_labels(dataset: Dataset) -> Dataset:
     """Any DATA. An export gets the labels of its table, which `open_dataset` passes over."""
-    dataset = open_dataset(path)
     if dataset.labels is not None and not dataset.label_fault:
         return dataset
     if not isinstance(dataset, ArchiveDataset):
@@ -31,6 +35,8 @@ def text_at_top(dataset: Dataset, name: str) -> str | None:
     if isinstance(dataset, ArchiveDataset):
         content = dataset.read_at_top(name)
         return None if content is None else text_of(content, f"{dataset.path}, {name}")
+    if isinstance(dataset, NumberedDataset):  # arrays, which lie in no folder
+        return None
     path = Path(dataset.path)
     # Any other table may list a choice of the images, of which the export's notes say nothing.
     file = (path.parent if path.name == _LABELS else path) / name

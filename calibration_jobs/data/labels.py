@@ -10,7 +10,7 @@ import numpy as np
 from ...models.base.errors import DataError
 from .classes import WORDNET_ID, ClassList
 from .dataset import Dataset
-from .npz import MINUS_ONE_FAULT, UNLABELLED, NpzDataset
+from .numbered import MINUS_ONE_FAULT, UNLABELLED, NumberedDataset
 from .tables import whole_number
 
 _LISTED_LABELS = 5
@@ -64,7 +64,7 @@ def class_indices(dataset: Dataset, classes: ClassList) -> np.ndarray:
         gaps[_MINUS_ONE] = UNLABELLED
         if distinct == ["1"] and len(classes.names) == 2:
             raise DataError(f"{dataset.path} {MINUS_ONE_FAULT}")
-    if isinstance(dataset, NpzDataset) and dataset.label_numbers is not None:
+    if isinstance(dataset, NumberedDataset) and dataset.label_numbers is not None:
         if dataset.class_names is None:
             mapping = _by_id(distinct, classes) or _by_index(dataset, distinct, classes)
         elif _shares_numbering(dataset.class_names, classes):
@@ -86,7 +86,7 @@ def classes_from_data(
     for dataset in datasets:
         if dataset.label_fault:
             raise DataError(dataset.label_fault)
-        if isinstance(dataset, NpzDataset) and len(dataset.class_names or ()) == class_count:
+        if isinstance(dataset, NumberedDataset) and len(dataset.class_names or ()) == class_count:
             assumed = f"Class names are taken from 'classes' in {dataset.path}, in that order."
             return ClassList(dataset.class_names or ()), assumed
     labels, table = class_labels(datasets), _table_with_minus_one(datasets)
@@ -98,7 +98,9 @@ def classes_from_data(
     numbers = [whole_number(label) for label in labels]
     if labels and all(number is not None and 0 <= number < class_count for number in numbers):
         assumed = f"Labels are read as the model's output indices, 0 to {class_count - 1}."
-        in_folders = any(not each.lines and not isinstance(each, NpzDataset) for each in datasets)
+        in_folders = any(
+            not each.lines and not isinstance(each, NumberedDataset) for each in datasets
+        )
         if in_folders and numbers != sorted(number or 0 for number in numbers):
             assumed += (
                 " If it was trained with ImageFolder, which puts 10 before 2, give --classes."

@@ -17,8 +17,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ...models.base.errors import DataError
-from .dataset import Dataset
 from .lazy_strings import LazyStrings
+from .numbered import NumberedDataset, as_strings
 
 _IMAGES = "images.npy"
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -33,13 +33,9 @@ _CORRUPTION_ERRORS = (
     ValueError,
     RuntimeError,
 )
-UNLABELLED = -1
-MINUS_ONE_FAULT = (
-    "has the labels -1 and 1, but -1 stands for an unlabelled image. Number two classes 0 and 1."
-)
 
 
-class NpzDataset(Dataset):
+class NpzDataset(NumberedDataset):
     """`images`, with optional `labels` and `classes`."""
 
     def __init__(self, path: Path) -> None:
@@ -63,9 +59,7 @@ class NpzDataset(Dataset):
             classes = self._small_array(archive, "classes")
         self._identity = f"{self._shape} {member.CRC} {member.file_size}"
         self.names = LazyStrings(self._shape[0], str)
-        self.class_names = None if classes is None else tuple(_strings(classes.ravel()))
-        # The labels as positions in `class_names`, or among the model's classes without those.
-        self.label_numbers: np.ndarray | None = None
+        self.class_names = None if classes is None else tuple(as_strings(classes.ravel()))
         if labels is not None:
             self._take_labels(labels)
 
@@ -88,9 +82,6 @@ class NpzDataset(Dataset):
         wanted = Counter(indices)
         for index, image in enumerate(self.items()):
             yield from [image] * wanted[index]
-
-    def locate(self, index: int) -> str:
-        return f"{self.path}, row {index}"
 
     def _read_by_rows(self, stream: IO[bytes], start: int) -> Iterator[np.ndarray]:
         size = math.prod(self._shape[1:])
@@ -133,32 +124,6 @@ class NpzDataset(Dataset):
             stream.seek(0)
             return npy.read_array(stream, allow_pickle=False)
 
-    def _take_labels(self, labels: np.ndarray) -> None:
-        if labels.shape[:1] != (len(self),):
-            raise DataError(
-                f"{self.path} has {len(self)} images, but 'labels' has shape {labels.shape}. "
-                "Save one label for each image."
-            )
-        labels = labels.reshape(len(self), -1)
-        if labels.dtype.kind in "SU" and labels.shape[1] == 1:
-            self.labels = [text or None for text in _strings(labels[:, 0])]
-            return
-        self.label_numbers = numbers = _label_numbers(self.path, labels)
-        texts: dict[int, str | None] = {UNLABELLED: None}
-        for number in np.unique(numbers[numbers != UNLABELLED]).tolist():
-            if self.class_names is None:
-                texts[number] = str(number)
-            elif 0 <= number < len(self.class_names):
-                texts[number] = self.class_names[number]
-            else:
-                raise DataError(
-                    f"{self.locate(int(np.argmax(numbers == number)))}: label {number} is not a "
-                    f"position among the {len(self.class_names)} 'classes'. Count labels from 0."
-                )
-        self.labels = [texts[number] for number in numbers.tolist()] if len(texts) > 1 else None
-        if set(texts) == {UNLABELLED, 1} and UNLABELLED in numbers:
-            self.label_fault = f"{self.path} {MINUS_ONE_FAULT}"
-
 
 def _verify_checksums(archive: zipfile.ZipFile) -> None:
     """zipfile checks an array only when it is read from its first byte to its last, which a
@@ -200,30 +165,3 @@ def _check_images(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> None:
         f"{path}: 'images' has shape {shape}, not (N, height, width) or "
         f"(N, height, width, channels). {remedy}"
     )
-
-
-def _label_numbers(path: Path | str, labels: np.ndarray) -> np.ndarray:
-    """Class numbers from one column of them, or from one-hot rows."""
-    if labels.dtype.kind not in "biuf" or labels.shape[1] == 0:
-        valid, numbers = np.zeros(len(labels), bool), labels
-    elif labels.shape[1] == 1:
-        numbers = labels[:, 0].astype(np.float64)
-        numbers[np.isnan(numbers)] = UNLABELLED
-        valid = (numbers == numbers.round()) & (np.abs(numbers) < 2**53)
-    else:
-        valid = ((labels == 1).sum(axis=1) == 1) & (np.count_nonzero(labels, axis=1) == 1)
-        numbers = labels.argmax(axis=1)
-    if not valid.all():
-        row = int(valid.argmin())
-        raise DataError(
-            f"{path}, row {row}: the label {np.array2string(labels[row], threshold=12)} does not "
-            "name one class. Save a whole number, a name or a one-hot row for each image."
-        )
-    return numbers.astype(np.int64)
-
-
-def _strings(values: np.ndarray) -> list[str]:
-    return [
-        (value.decode("utf-8", "replace") if isinstance(value, bytes) else str(value)).strip()
-        for value in values.tolist()
-    ]

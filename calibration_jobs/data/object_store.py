@@ -121,7 +121,7 @@ def store_url(path: str | os.PathLike[str]) -> str:
 def check_local(path: str | os.PathLike[str], option: str) -> None:
     if is_in_store(path):
         raise SettingsError(
-            f"{option} must be a path on this machine: only images are read from an object "
+            f"{option} must be a path on this machine: only bundles are written to an object "
             "store. Copy it with the store's own tool."
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from ...models.base.arguments import check_types
 from ...models.base.arrays import Ints
@@ -12,15 +13,20 @@ from ...models.base.errors import SettingsError
 from ...models.engines import available_cpus
 from ...models.predictor import Predictor
 from ..base.metrics import estimate_accuracy
+from ..base.notebook import shown_in_notebook
 from ..base.options import PathLike
 from ..base.progress import log
 from ..base.threads import within_cpu_quota
-from ..data import Dataset, class_indices, open_dataset
+from ..data import Dataset
+from ..data.argument import Data, open_data
 from ..fit.classes import classes_of
+from ..sources.transforms.preprocessing import check_own_transforms
 from . import sections
 from .changes import BundleAnswers, baseline_labels, changes_section
 from .destination import GENERATOR, METRICS, REPORT, check_destination, write_files
 from .gates import apply_gates, check_limits, check_no_worse, no_worse_gate
+from .labelled_data import with_labels
+from .metrics_type import Evaluation
 from .records import score_set
 from .report import render_report
 from .sections import Section
@@ -34,18 +40,19 @@ FORMAT_VERSION = 1
 
 @check_types
 @within_cpu_quota()
+@shown_in_notebook()
 def evaluate(
     bundle: PathLike,
-    data: PathLike,
+    data: Data,
     *,
     out: PathLike,
-    ood: Mapping[str, PathLike] | None = None,
+    ood: Mapping[str, Data] | None = None,
     baseline: PathLike | None = None,
     no_worse: bool = False,
     device: str = "auto",
     engine: str = "auto",
     **gates: float | None,
-) -> Section:
+) -> Evaluation:
     """Write metrics.json and report.html into the folder `out`, and return the metrics.
 
     Gates are keywords such as `max_ece=0.03`, and `no_worse=True` with a `baseline`. A missed one
@@ -57,11 +64,12 @@ def evaluate(
         check_no_worse(has_baseline=baseline is not None)
     if "" in (ood or {}):
         raise SettingsError("An --ood set has no name. Write NAME=DATA.")
-    dataset = open_dataset(Path(data))
-    ood_sets = {name: open_dataset(Path(path)) for name, path in (ood or {}).items()}
+    dataset = open_data(data, "data")
+    ood_sets = {name: open_data(each, name, labels=False) for name, each in (ood or {}).items()}
     load = partial(Predictor.load, device=device, engine=engine, threads=available_cpus())
     predictor = load(bundle)
-    labels = class_indices(dataset, classes_of(predictor.manifest))
+    check_own_transforms(predictor.preprocessing, [dataset, *ood_sets.values()])
+    dataset, labels = with_labels(data, dataset, classes_of(predictor.manifest))
     limits = {name: limit for name, limit in gates.items() if limit is not None}
     check_limits(
         limits,
@@ -98,7 +106,7 @@ def evaluate(
     write_files(out, {METRICS: text, REPORT: report})
     for warning in (*metrics["bundle"]["warnings"], *metrics["warnings"]):
         log.warning("%s", warning)
-    return metrics
+    return cast(Evaluation, metrics)
 
 
 def _run(

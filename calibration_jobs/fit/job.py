@@ -11,25 +11,28 @@
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...models.base.arguments import check_types
 from ...models.bundle.bundle import Bundle, check_destination, read_manifest, write_bundle
 from ...models.bundle.load_check import ReferenceInputs
 from ...models.bundle.manifest import FitSettings, Manifest, Validation
 from ...models.engines import open_engine
-from ..base.options import PathLike, optional_path, preprocessing_settings
+from ..base.notebook import shown_in_notebook
+from ..base.options import PathLike, optional_path, preprocessing_settings, without_none
 from ..base.progress import log
 from ..base.threads import within_cpu_quota
 from ..cluster.connection import check_reachable, connect
-from ..data import ClassList, class_indices, open_dataset, read_expectations
+from ..data import ClassList, class_indices, read_expectations
+from ..data.argument import Data, open_data
 from ..data.files import printable
-from ..data.object_store import check_local
 from ..sources import load_network
+from ..sources.load import as_source
+from ..sources.transforms.preprocessing import Transforms, read_transforms
 from . import advice
 from .calibration import FittedHead, calibrate
 from .checks import check_expectations, check_guessed_output
@@ -41,20 +44,24 @@ from .split import Split, check_groups_apart, extract_split
 from .spoiled_copies import CopyPlan, run_spoiled
 from .statistics import fit_statistics
 
+if TYPE_CHECKING:
+    from torch import nn
+
 
 @check_types
 @within_cpu_quota()
+@shown_in_notebook()
 def fit(
-    model: PathLike,
-    data: PathLike,
-    val: PathLike | None = None,
+    model: "PathLike | nn.Module",
+    data: Data,
+    val: Data | None = None,
     *,
     out: PathLike,
     weights: PathLike | None = None,
     size: int | tuple[int, int] | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
-    preprocess: PathLike | None = None,
+    preprocess: PathLike | Callable[..., Any] | None = None,
     reduced_jpeg: bool | None = None,
     classes: Classes | None = None,
     name: str | None = None,
@@ -70,28 +77,37 @@ def fit(
 
     The arguments are the options of `laplace-serve fit`, with `structure`, `link`, `prior`,
     `false_flag_rate` and their like among `settings`. Raises LaplaceServeError on bad input.
+
+    `model` may be a torch module, which is left as it is. `data` and `val` may be torch or Hugging
+    Face data sets, or `(images, labels)`. `preprocess` may be a torchvision or timm transform, and
+    is by default that of the data sets.
     """
     # 1. Options and image lists, before any long work.
     previous = None if like is None else read_manifest(Path(like))
     chosen = fit_settings(settings, previous)
     given = {"size": size, "mean": mean, "std": std, "reduced_jpeg": reduced_jpeg}
-    preprocessing = preprocessing_settings(given, preprocess, previous)
+    source = as_source(model)
+    file = preprocess if isinstance(preprocess, str | os.PathLike) else None
+    preprocessing = preprocessing_settings(given, file, previous)
     if name is not None:
         check_name(name)
-    check_local(out, "--out")
     check_destination(Path(out))
     check_reachable(ray)
     given_classes = class_list(classes)
-    paths = [Path(path) for path in (data, val) if path is not None]
-    datasets = [open_dataset(path, stores=ray is not None) for path in paths]
+    # Only the validation set needs labels, so only there are those of an export looked for.
+    datasets = [open_data(data, "data", export=val is None, ray=ray is not None)]
     if val is not None:
+        datasets.append(open_data(val, "val", export=True, ray=ray is not None))
         check_groups_apart(*datasets)
         check_validation_size(len(datasets[1]), chosen)
+    transforms = Transforms() if file else read_transforms(preprocess, datasets)
+    if transforms.settings:
+        preprocessing = transforms.settings | without_none(given)
 
     # 2. The network and its classes.
-    log.info("Loading %s", model)
+    log.info("Loading %s", source if isinstance(source, str) else type(source).__name__)
     network = load_network(
-        os.fspath(model),
+        source,
         weights=optional_path(weights),
         preprocessing=preprocessing,
         class_count=known_class_count(given_classes, previous),
@@ -99,6 +115,7 @@ def fit(
     )
     for note in network.notes:
         log.info("%s", note)
+    transforms.check(network.preprocessing)
     layer = network.last_layer
     check_settings(chosen, layer)
     model_classes = resolve_classes(

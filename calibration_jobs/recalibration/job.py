@@ -19,12 +19,12 @@ from ...models.bundle.load_check import check_engine
 from ...models.bundle.manifest import FitSettings, Manifest
 from ...models.engines import open_engine
 from ...models.head.ood.conformal import is_flagged
+from ..base.notebook import shown_in_notebook
 from ..base.options import PathLike
 from ..base.progress import log
 from ..base.threads import within_cpu_quota
 from ..data import Dataset, class_indices
-from ..data.exports import open_with_labels
-from ..data.object_store import check_local
+from ..data.argument import Data, open_data
 from ..fit.advice import dependence_warnings, validation_warnings
 from ..fit.calibration import calibrate
 from ..fit.classes import classes_of
@@ -32,6 +32,7 @@ from ..fit.features import FeatureExtractor, default_cache
 from ..fit.settings import greatest_need
 from ..fit.spoiled_copies import CopyPlan, run_spoiled
 from ..fit.statistics import stored_statistics
+from ..sources.transforms.preprocessing import check_own_transforms
 from . import advice
 from .comparison import Figures, answers_of, cross_fit, draw_folds
 from .sampling import Sampling, judge_sampling
@@ -46,19 +47,20 @@ class Recalibration:
 
 @check_types
 @within_cpu_quota()
+@shown_in_notebook()
 def recalibrate(
-    bundle: PathLike, val: PathLike, *, out: PathLike, device: str = "auto"
+    bundle: PathLike, val: Data, *, out: PathLike, device: str = "auto"
 ) -> Recalibration:
     """Calibrate `bundle` again on the labelled images `val`, and write the new version to `out`.
 
     Raises LaplaceServeError on bad input.
     """
     # 1. All that can be refused before the long work.
-    check_local(bundle, "The bundle")
     old = read_bundle(Path(bundle))
     _check_out(Path(bundle), Path(out))
     settings, fit_images = old.manifest.settings, old.manifest.validation.fit_images
-    dataset = open_with_labels(Path(val))
+    dataset = open_data(val, "val", export=True)
+    check_own_transforms(old.manifest.preprocessing, [dataset])
     labels = class_indices(dataset, classes_of(old.manifest))
     labelled = int((labels >= 0).sum())
     _check_size(dataset, labelled, settings)
@@ -123,8 +125,7 @@ def recalibrate(
 
 
 def _check_out(bundle: Path, out: Path) -> None:
-    check_local(out, "--out")
-    if out.resolve().exists() and out.resolve().samefile(bundle):
+    if bundle.exists() and out.resolve().exists() and out.resolve().samefile(bundle):
         raise SettingsError(
             f"--out {out} is the bundle itself. The old version would be lost, and with it the "
             "way back. Give a new folder."

@@ -1,5 +1,6 @@
 """Score a data set into a result file."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,12 +15,15 @@ from ...models.head.accuracy import AccuracyEstimator, Estimate
 from ...models.io.writers import check_results_path, write_results
 from ...models.predictor import TOP_K, Predictor
 from ...models.results import Failure, Prediction
+from ..base.notebook import shown_in_notebook
 from ..base.options import PathLike
 from ..base.progress import log, progress
 from ..base.threads import within_cpu_quota
 from ..cluster.connection import check_reachable, connect
-from ..data import Dataset, open_dataset
+from ..data import Dataset
+from ..data.argument import Data, open_data
 from ..data.object_store import check_local, is_in_store
+from ..sources.transforms.preprocessing import check_own_transforms
 
 _LISTED = 10
 
@@ -35,9 +39,10 @@ class ScoreSummary:
 
 @check_types
 @within_cpu_quota()
+@shown_in_notebook()
 def score(
     bundle: PathLike,
-    data: PathLike,
+    data: Data,
     *,
     out: PathLike,
     top_k: int = TOP_K,
@@ -50,11 +55,11 @@ def score(
     """Write one row an image to a .jsonl, .csv or .parquet file, in the order of `data`."""
     out = Path(out)
     check_local(out, "--out")
-    check_local(bundle, "The bundle")
     check_results_path(out)
     check_reachable(ray)
-    dataset = open_dataset(Path(data), stores=ray is not None)
-    if out.exists() and not is_in_store(data) and out.samefile(dataset.path):
+    dataset = open_data(data, "data", labels=False, ray=ray is not None)
+    is_file = isinstance(data, str | os.PathLike) and not is_in_store(data)
+    if out.exists() and is_file and out.samefile(dataset.path):
         raise SettingsError(f"--out would overwrite the input {out}. Give another name.")
     options: dict[str, Any] = {"top_k": top_k, "false_flag_rate": false_flag_rate}
     with connect(ray, device) as cluster:
@@ -63,6 +68,7 @@ def score(
                 bundle, device=device, engine=engine, threads=1, precision=precision
             )
             predictor.check_options(top_k, false_flag_rate)
+            check_own_transforms(predictor.preprocessing, [dataset])
             manifest = predictor.manifest
             images = zip(dataset.names, dataset.sources(), strict=True)
             batching = Batching.for_one_thread(predictor.engine).with_processes(

@@ -136,6 +136,10 @@ def _build(title: str, factory: Any) -> nn.Module:
         raise ModelError(exported_program(f"{title} gives"))
     if not isinstance(network, nn.Module):
         raise ModelError(f"{title} gives a {type(network).__name__}. Return a torch.nn.Module.")
+    return ready_for_export(title, network)
+
+
+def ready_for_export(title: str, network: nn.Module) -> nn.Module:
     try:
         network.eval()
     except NotImplementedError as error:  # as such a program's module() does, at any depth

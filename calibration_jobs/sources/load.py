@@ -1,6 +1,8 @@
 """Load SOURCE with the reader for its kind. Torch is imported only for those that need it."""
 
+import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +17,8 @@ from .onnx_file import load_onnx
 from .suggestions import exported_program, similar_sources
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from .torch_source import TorchSource
 
 LIBRARIES = ("timm", "torchvision", "hf")
@@ -28,7 +32,7 @@ FORMS = (
 
 
 def load_network(
-    source: str,
+    source: "str | nn.Module",
     *,
     weights: Path | None = None,
     preprocessing: dict[str, Any] | None = None,
@@ -40,6 +44,14 @@ def load_network(
     `class_count`, or else its lower bound `at_least`, tells the logits from other outputs.
     """
     settings = preprocessing or {}
+    if not isinstance(source, str):
+        from .convert import convert
+        from .module import open_module
+
+        if weights is not None:
+            raise SettingsError("A module holds its own weights. Leave out weights=.")
+        with open_module(source) as opened:
+            return convert(opened, settings, class_count, at_least)
     kind, name = _classify(source)
     weights = _checked_weights(source, kind, weights)
     if kind == "onnx":
@@ -54,6 +66,19 @@ def load_network(
     with open_torch_source(source, weights) as opened:
         named = replace(opened, classes=described_by_folder(opened).classes)
         return convert(named, settings, class_count, at_least)
+
+
+def as_source(model: Any) -> "str | nn.Module":
+    """The `model` argument of a Python function, as `load_network` takes it."""
+    if isinstance(model, str | os.PathLike):
+        return os.fspath(model)
+    torch = sys.modules.get("torch")  # Whoever holds a module has imported it.
+    if torch is None or not isinstance(model, torch.nn.Module):
+        raise SettingsError(
+            f"fit() got model={type(model).__name__}(…). Give a torch.nn.Module, a path, or a "
+            "name such as timm:resnet18."
+        )
+    return model
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from ...models.engines.pytorch import check_cuda
 from ...models.networks import ARCHITECTURES
 from ...models.networks.folder import WEIGHTS_FILE
 from ...models.networks.weights import serialise_weights
+from ..base.notebook import shown_in_notebook
 from ..base.options import (
     PathLike,
     option_name,
@@ -42,6 +43,7 @@ from .settings import TrainSettings
 
 
 @check_types
+@shown_in_notebook()
 def train(
     arch: PathLike,
     data: PathLike,

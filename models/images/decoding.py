@@ -196,17 +196,26 @@ def _load(image: Image.Image, limits: DecodeLimits, bytes_a_pixel: float) -> Dec
     return from_pillow(image)
 
 
+def not_pixels(kind: str) -> str:
+    """Why `kind`, such as "A tensor of float32", is refused."""
+    return (
+        f"{kind} has no fixed white level. The bundle resizes and normalises each image itself, "
+        "so normalised values would be normalised twice, and get a wrong answer. Give the image "
+        "as it was before ToTensor and Normalize: a file, a Pillow image, or pixels as uint8 "
+        "(0-255) or uint16. Plain 0-1 values become those when multiplied by 255 and rounded."
+    )
+
+
 def _from_array(array: np.ndarray, limits: DecodeLimits) -> DecodedImage:
     has_image_shape = array.ndim == 2 or (array.ndim == 3 and 1 <= array.shape[2] <= 4)
+    has_levels = array.dtype.kind == "u" and array.dtype.itemsize <= 2
+    # Before the shape: normalised floats come with their channels first, which is the lesser fault.
+    if not has_levels and array.ndim in (2, 3):
+        raise ImageError(not_pixels(f"An array of {array.dtype}"))
     if not has_image_shape:
         raise ImageError(
             f"An array of shape {array.shape} is not one image. "
             "Give (height, width) or (height, width, channels), with 1 to 4 channels."
-        )
-    if array.dtype.kind != "u" or array.dtype.itemsize > 2:
-        raise ImageError(
-            f"An array of {array.dtype} has no fixed white level. "
-            "Give the pixels as uint8 (0-255) or uint16, not normalised."
         )
     bands = array.shape[2] if array.ndim == 3 else 1
     cost = peak_memory.BYTE_ARRAY if array.dtype == np.uint8 else peak_memory.of_samples(bands, 2)

@@ -96,7 +96,7 @@ def test_one_array_is_no_batch_of_its_rows_but_a_stack_of_grey_images_is_one(pre
         (lambda p: Predictor.load(p.folder, device=0), r"device=int.*text"),
         (lambda p: Predictor.load(p.folder, threads="2"), r"threads=str"),
         (lambda p: score(p, "data", out="a.csv"), r"score\(\) got bundle=Predictor"),
-        (lambda p: fit("model.onnx", [ONE], out="o"), r"fit\(\) got data=list.*a path"),
+        (lambda p: fit([ONE], "data", out="o"), r"fit\(\) got model=list.*a path"),
         (lambda p: evaluate(p.folder, "data", out="o", ood=["a"]), r"ood=list.*a dict"),
     ],
 )

@@ -1,7 +1,7 @@
 import pytest
 
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.calibration_jobs.data.exports import open_with_labels, text_at_top
+from laplace_serve.calibration_jobs.data.exports import text_at_top, with_export_labels
 from laplace_serve.models.base.errors import DataError
 from support.archives import tar_of, zip_of
 
@@ -13,6 +13,10 @@ FILES = {
     "details.csv": b"path,network_guess\r\n",
     "sample.json": b"{}",
 }
+
+
+def open_with_labels(path):
+    return with_export_labels(open_dataset(path))
 
 
 def write(folder, form, files=FILES):

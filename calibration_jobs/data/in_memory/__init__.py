@@ -1,0 +1,1 @@
+"""Data that a Python program holds: arrays, torch data sets and Hugging Face data sets."""

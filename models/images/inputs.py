@@ -1,0 +1,81 @@
+"""The forms in which a Python program holds an image, brought to those that decoding takes."""
+
+import io
+import os
+import sys
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..base.errors import ImageError
+from .decoding import ImageInput, not_pixels
+
+
+class OpenFile(Protocol):
+    def read(self) -> bytes: ...
+
+
+class Tensor(Protocol):
+    """A torch tensor, named without importing torch."""
+
+    def detach(self) -> Any: ...
+
+
+AnyImage = ImageInput | bytearray | memoryview | str | os.PathLike[str] | OpenFile | Tensor
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")  # Whoever holds a tensor has imported it.
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def image_name(image: object) -> str | None:
+    if isinstance(image, str | os.PathLike):
+        return os.fspath(image)
+    name = getattr(image, "name", None) if hasattr(image, "read") else None
+    return name if isinstance(name, str) else None
+
+
+def image_content(image: Any) -> ImageInput | ImageError:
+    """What is no image at all is passed on, for decoding to refuse."""
+    if isinstance(image, str | os.PathLike):
+        return _read_path(os.fspath(image))
+    if isinstance(image, bytearray | memoryview):
+        return bytes(image)
+    if is_tensor(image):
+        return _from_tensor(image)
+    return _read_open_file(image) if hasattr(image, "read") else image
+
+
+def _read_path(path: str) -> bytes | ImageError:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        return ImageError(f"Cannot read {path}: {error.strerror}. Check the path.")
+    except ValueError:  # It holds a NUL.
+        return ImageError("This text is no path. Give a path, or the file's content as bytes.")
+
+
+def _read_open_file(file: OpenFile) -> bytes | ImageError:
+    if isinstance(file, io.TextIOBase):
+        return ImageError('The file is open as text. Open it with open(path, "rb").')
+    try:
+        content = file.read()
+    except (OSError, ValueError) as error:  # The second, if it is closed.
+        return ImageError(f"Cannot read the open file ({error}). Open it again, or give its path.")
+    return content or ImageError(
+        "The open file is empty, or was read to its end before. If so, call seek(0) on it."
+    )
+
+
+def _from_tensor(tensor: Any) -> ImageInput | ImageError:
+    dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+    if dtype not in ("uint8", "uint16"):
+        return ImageError(not_pixels(f"A tensor of {dtype}"))
+    if len(shape) not in (2, 3):
+        return ImageError(
+            f"A tensor of shape {shape} is not one image. Give (channels, height, width), "
+            "or use predict_batch() for many."
+        )
+    pixels = tensor.detach().cpu().numpy()
+    # Channels come first in torch, unless only the last axis can be theirs.
+    return pixels.transpose(1, 2, 0) if len(shape) == 3 and shape[0] <= 4 else pixels

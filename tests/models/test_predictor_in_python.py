@@ -1,0 +1,75 @@
+"""A Predictor among open files, tensors and other processes."""
+
+import io
+import multiprocessing
+import pickle
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+from laplace_serve.models import LaplaceServeError, Predictor
+from support.toy import fit_toy, png, toy_images
+
+IMAGES = toy_images(5)[0]
+TENSORS = torch.tensor(IMAGES).permute(0, 3, 1, 2)
+
+
+@pytest.fixture(scope="module")
+def predictor(tiny_bundle):
+    return Predictor.load(tiny_bundle)
+
+
+def confidences(results):
+    return pytest.approx([result["confidence"] for result in results], abs=1e-5)
+
+
+def test_open_files_and_tensors_get_the_answer_of_the_array(predictor, tmp_path):
+    (path := tmp_path / "a.png").write_bytes(content := png(IMAGES[0]))
+    with path.open("rb") as file:
+        forms = (IMAGES[0], TENSORS[0], torch.tensor(IMAGES[0]), io.BytesIO(content))
+        results = [predictor.predict(form) for form in (*forms, bytearray(content), file)]
+    assert len({result["confidence"] for result in results}) == 1
+    assert results[-1]["input"] == str(path)
+    stacked = [result["confidence"] for result in predictor.predict_batch(TENSORS)]
+    assert stacked == confidences(predictor.predict_batch(IMAGES))
+    with pytest.raises(LaplaceServeError, match="which is one image"):
+        predictor.predict_batch(TENSORS[0])
+
+
+def closed():
+    (file := io.BytesIO(b"a")).close()
+    return file
+
+
+@pytest.mark.parametrize(
+    ("image", "message"),
+    [
+        ((TENSORS[0] / 255).requires_grad_(), "normalised twice.*before ToTensor"),
+        ((TENSORS[0] / 255).numpy(), "normalised twice"),
+        (TENSORS, "predict_batch"),
+        (io.StringIO("a"), '"rb"'),
+        (io.BytesIO(), r"seek\(0\)"),
+        (closed(), "closed file"),
+    ],
+)
+def test_what_is_refused_is_explained(predictor, image, message):
+    with pytest.raises(LaplaceServeError, match=message):
+        predictor.predict(image)
+    assert predictor.predict_batch([image])[0]["error"]["code"] == "invalid_image"
+
+
+def test_a_pickle_works_in_another_process_with_no_files(tiny_bundle, tmp_path):
+    predictor = Predictor.load(shutil.copytree(tiny_bundle, tmp_path / "bundle"), threads=1)
+    pickled = pickle.dumps(predictor)
+    shutil.rmtree(tmp_path / "bundle")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        results = pool.submit(pickle.loads(pickled).predict_batch, IMAGES).result(60)
+    assert [each["confidence"] for each in results] == confidences(predictor.predict_batch(IMAGES))
+
+    with pytest.raises(LaplaceServeError, match="is gone"):
+        pickle.dumps(predictor)
+    fit_toy(tmp_path, shift_aware=False)
+    with pytest.raises(LaplaceServeError, match="now holds version"):
+        pickle.dumps(predictor)
