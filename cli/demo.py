@@ -76,7 +76,7 @@ def _serve(bundle: Path, example: Path, **options: object) -> None:
     from ..service.server.run import run
     from ..service.server.settings import load_settings
 
-    def announce(url: str, _: object) -> None:
+    def announce(url: str, *_: object) -> None:
         print(f"\nReady at {url} (Ctrl-C stops it). Try it from another terminal:")
         upload = shlex.quote(f"file=@{example.absolute()}")
         print(f"\n  curl -F {upload} {url}/v1/predict\n", flush=True)

@@ -25,12 +25,12 @@ def serve(**options: Any) -> None:
 
     from ..service.server.run import run
 
-    run(settings, lambda url, models: _announce(url, models, settings))
+    run(settings, lambda url, grpc, models: _announce(url, grpc, models, settings))
 
 
 def _parameters() -> Iterator[Parameter]:
     """One for each setting. All default to None, so that the environment has its turn."""
-    argument = Annotated[Path | None, typer.Argument(help="A bundle, or a repository of them.")]
+    argument = Annotated[Path | None, typer.Argument(help="A bundle, or a repository of them; may be at s3://.")]
     yield Parameter("bundle", Parameter.KEYWORD_ONLY, default=None, annotation=argument)
     for name, field in Settings.model_fields.items():
         if isinstance(extra := field.json_schema_extra, dict):
@@ -50,10 +50,12 @@ def _parameters() -> Iterator[Parameter]:
 serve.__signature__ = Signature(list(_parameters()))  # pyright: ignore[reportFunctionMemberAccess]
 
 
-def _announce(url: str, models: "Models", settings: Settings) -> None:
+def _announce(url: str, grpc: str | None, models: "Models", settings: Settings) -> None:
     for predictor in models:
         engine = predictor.engine
         typer.echo(f"{predictor.name} {predictor.version}: {engine.name} on {engine.device}")
+    if grpc:
+        typer.echo(f"gRPC at {grpc}")
     typer.echo(f"Ready at {url} (API documentation at /docs). Try:")
     route = "/v1" if models.default_name else f"/v1/models/{next(iter(models)).name}"
     key = " -H 'X-API-Key: KEY'" if settings.accepted_keys else ""

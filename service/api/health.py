@@ -20,6 +20,14 @@ class Readiness(BaseModel):
     ready: bool
 
 
+def any_can_score(models: Models) -> bool:
+    return any(map(models.can_score, models))
+
+
+def all_can_score(models: Models) -> bool:
+    return all(models.can_score(rollout.serving) for rollout in models.rollouts())
+
+
 def routes(models: Models, drain: Drain, registry: CollectorRegistry) -> APIRouter:
     router = APIRouter(tags=["health"])
     not_live = error_replies(own={503: "Only a restart can mend the engine."}, model=Liveness)
@@ -43,12 +51,12 @@ def routes(models: Models, drain: Drain, registry: CollectorRegistry) -> APIRout
     @router.get("/readyz", operation_id="readiness", responses=not_ready)
     async def ready(response: Response) -> Readiness:
         """Whether to send traffic here. One working model is enough, even with a full queue."""
-        return readiness(response, any(map(models.can_score, models)))
+        return readiness(response, any_can_score(models))
 
     @router.get("/v2/health/ready", operation_id="v2_server_ready", responses=not_ready)
     async def all_ready(response: Response) -> Readiness:
         """Whether all models are ready, as the Open Inference Protocol has it."""
-        return readiness(response, all(models.can_score(r.serving) for r in models.rollouts()))
+        return readiness(response, all_can_score(models))
 
     @router.get("/metrics", operation_id="metrics", response_class=PlainTextResponse)
     async def metrics(request: Request) -> Response:

@@ -48,6 +48,9 @@ class Settings(BaseModel):
 
     host: str = _common("127.0.0.1", "0.0.0.0 serves other machines too.")
     port: int = _common(8000, "0 takes any free port.", ge=0, le=65535)
+    grpc_port: int | None = _common(
+        None, "Also serve gRPC here; 0 takes any free port.", "no gRPC", ge=0, le=65535
+    )
     device: str = _common("auto", "auto, cpu, cuda, cuda:N, or several, as in cuda:0,cuda:1.")
     processes: int | None = _common(
         None, "That parse, decode and reply.", "by the CPUs and the device", gt=0, le=256
@@ -62,7 +65,7 @@ class Settings(BaseModel):
     max_pinned_versions: int = _models(2, "Others kept loaded for clients that pin one.", ge=0)
 
     open_metrics: bool = _access(False, "/metrics needs no key.", "off")
-    open_docs: bool = _access(False, "/docs and the try-it page load with no key.", "off")
+    open_docs: bool = _access(False, "The pages and /docs load with no key.", "off")
     log_level: Literal["debug", "info", "warning", "error"] = _access(
         "info", "debug, info, warning or error."
     )

@@ -39,7 +39,7 @@ class CountRequests:
 
     def _count(self, scope: Scope, status: int) -> None:
         route = getattr(scope.get("route"), "path", "unmatched")  # The template, never the path.
-        if route.endswith("/ready"):  # A model's own health check.
+        if route.endswith(("/ready", "/ModelReady")):  # A model's own health check.
             return
         # The sign-in page is the one refusal that is not an error reply.
         fallback = UnauthorizedError if status == UnauthorizedError.status else ServiceError

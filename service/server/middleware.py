@@ -6,6 +6,7 @@ from fastapi.routing import APIRoute
 from starlette.types import ASGIApp
 
 from ..api import pages, predict
+from ..api.grpc.methods import IS_GRPC
 from ..api.oip import routes as oip
 from ..base.settings import Settings
 from ..http.access import RequireKey
@@ -39,4 +40,4 @@ def with_middleware(
     if settings.accepted_keys:
         app = RequireKey(app, settings, pages.site())
     app = RequestLog(CountRequests(app, count), settings)
-    return TraceRequests(app) if is_tracing() else app
+    return TraceRequests(app, IS_GRPC) if is_tracing() else app

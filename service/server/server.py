@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 
 from .backend import Backend
 from .connections import LAST_REPLY_SECONDS, Connection, uvicorn_config
+from .grpc_port import GrpcPort, draining, start_grpc
 from .sockets import accept_waiting
 
 logger = logging.getLogger(__name__)
@@ -22,14 +23,24 @@ logger = logging.getLogger(__name__)
 class Server(uvicorn.Server):
     """It answers on the sockets given to `run`. A subclass may open a port in its own way."""
 
-    def __init__(self, backend: Backend, app: ASGIApp, on_ready: Callable[[Backend], None]) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        app: ASGIApp,
+        on_ready: Callable[[Backend], None],
+        grpc_port: GrpcPort | None = None,
+    ) -> None:
         super().__init__(uvicorn_config(app, backend.settings, lifespan="on"))
         self.is_serving = False
         self._backend, self._on_ready = backend, on_ready
+        self._app, self._grpc_port, self._grpc = app, grpc_port, None
         self._stop_at = self._last_reply_at = math.inf
 
     async def open_port(self) -> None:
-        pass
+        if port := self._grpc_port:
+            port.close()
+            settings = self._backend.settings
+            self._grpc = await start_grpc(self._app, settings, port.address, shares_port=False)
 
     async def close_port(self) -> None:
         """Returns once its requests are answered."""
@@ -73,7 +84,8 @@ class Server(uvicorn.Server):
         asyncio.get_running_loop().call_later(seconds, backend.end_drain)
         self._last_reply_at = time.monotonic() + math.ceil(seconds) + LAST_REPLY_SECONDS + 1
         await self.close_port()
-        await super().shutdown(sockets)
+        async with draining(self._grpc, self, backend.settings):
+            await super().shutdown(sockets)
         if self.force_exit:  # Uvicorn then skips this, and the workers would outlive the loop.
             await self.lifespan.shutdown()
 

@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any
 
-from pydantic import ValidationError, field_validator
+from pydantic import ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from ...models.base.errors import SettingsError
@@ -21,10 +21,11 @@ class _WithEnvironment(Settings, BaseSettings):
         env_prefix=PREFIX, env_ignore_empty=True, enable_decoding=False
     )
 
-    @field_validator("port", mode="before")
+    @field_validator("port", "grpc_port", mode="before")
     @classmethod
-    def _ignore_injected_port(cls, value: Any) -> Any:
-        return cls.model_fields["port"].default if _INJECTED_VALUE.match(str(value)) else value
+    def _ignore_injected_port(cls, value: Any, info: ValidationInfo) -> Any:
+        default = cls.model_fields[str(info.field_name)].default
+        return default if _INJECTED_VALUE.match(str(value)) else value
 
 
 def load_settings(**options: Any) -> Settings:

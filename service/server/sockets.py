@@ -26,7 +26,7 @@ def allow_more_open_files() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, option: str = "--port") -> socket.socket:
     host = host.strip("[]")
     try:
         listener = socket.create_server(
@@ -38,10 +38,10 @@ def listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise SettingsError(
-                f"Port {port} on {host} is in use. Stop what runs there, or give another --port."
+                f"Port {port} on {host} is in use. Stop what runs there, or give another {option}."
             ) from None
         raise SettingsError(
-            f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and --port."
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and {option}."
         ) from None
     listener.setblocking(False)
     # Connections inherit this. Without it, a reply's body can wait 40 ms behind its headers.

@@ -33,6 +33,10 @@ class Server:
     def output(self):
         return self.log.read_text()
 
+    @property
+    def grpc_address(self):
+        return re.search(r"gRPC at (\S+)", self.output())[1]
+
     def metric(self, name, **labels):
         """The sum of the series that have these labels, or None where there is none."""
         values = [

@@ -1,7 +1,7 @@
 """One inference request, from its body to its reply."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -20,13 +20,14 @@ from ...inference.items import Outcome
 from ...inference.options import Options, read_options
 from ...inference.scorer import Image, Scorer
 from ...registry.catalog import ModelFinder
+from ...registry.routing import Route
 from .inputs import read_images
-from .messages import HEADER_LENGTH
+from .messages import HEADER_LENGTH, InferenceRequest
 from .outputs import choose_outputs, inference_reply
-from .parsing import Parts, parsing_cost, read_request, split_body
+from .parsing import parsing_cost, read_request, split_body
 
 # Up to here, parsing on the event loop is quicker than handing the body to a thread.
-_INLINE_BYTES = 2**20
+INLINE_BYTES = 2**20
 # A pixel written out in JSON takes about 20 bytes, so such a body meets its own limit first.
 _BODY_BYTES_PER_VALUE = 16
 _MIN_VALUE_LIMIT = 2**12
@@ -39,13 +40,17 @@ class Inference(NamedTuple):
     outputs: dict[str, bool]
 
 
-def read_inference(parts: Parts, predictor: Predictor, max_images: int) -> Inference:
-    request = read_request(parts.text)
+Reply = Callable[[Predictor, str | None, dict[str, bool], Sequence[Outcome]], Response]
+
+
+def read_inference(
+    request: InferenceRequest, binary: memoryview, predictor: Predictor, max_images: int
+) -> Inference:
     given = {name: getattr(request.parameters, name, None) for name in Options._fields}
     options = read_options({k: v for k, v in given.items() if v is not None}, predictor)
     outputs = choose_outputs(request)
     shape = predictor.preprocessing.shape
-    images = read_images(request.inputs[0], parts.binary, pixel_shape=shape, max_images=max_images)
+    images = read_images(request.inputs[0], binary, pixel_shape=shape, max_images=max_images)
     return Inference(request.id, [Image(None, each) for each in images], options, outputs)
 
 
@@ -56,14 +61,25 @@ async def infer(
     with scorer.admission.ticket() as ticket:
         path = request.path_params
         route = (await models.offer(path["name"], path.get("version"))).route()
-        predictor = route.predictor
-        inference = await _receive(request, settings, ticket, predictor)
-        ticket.take(images=len(inference.images))
-        leaves = partial(until_client_leaves, request)
-        outcomes = await scorer.score(inference.images, route, inference.options, disconnect=leaves)
+        inference = await _receive(request, settings, ticket, route.predictor)
+        return await answer(request, inference, route, ticket, scorer, inference_reply)
+
+
+async def answer(
+    request: Request,
+    inference: Inference,
+    route: Route,
+    ticket: Ticket,
+    scorer: Scorer,
+    reply: Reply,
+) -> Response:
+    """All that follows the reading of a request, over REST and over gRPC."""
+    ticket.take(images=len(inference.images))
+    leaves = partial(until_client_leaves, request)
+    outcomes = await scorer.score(inference.images, route, inference.options, disconnect=leaves)
     if error := _overall_error(outcomes, reported="error" in inference.outputs):
         return error_response(request.scope, error)
-    return inference_reply(predictor, inference.id, inference.outputs, outcomes)
+    return reply(route.predictor, inference.id, inference.outputs, outcomes)
 
 
 def _refuse_query_options(request: Request) -> None:
@@ -83,12 +99,16 @@ async def _receive(
     parts = split_body(body, request.headers.get(HEADER_LENGTH))
     max_values = max(settings.body_limit // _BODY_BYTES_PER_VALUE, _MIN_VALUE_LIMIT)
     count = partial(parsing_cost, parts.text, max_values=max_values)
-    cost = count() if len(parts.text) <= _INLINE_BYTES else await asyncio.to_thread(count)
+    cost = count() if len(parts.text) <= INLINE_BYTES else await asyncio.to_thread(count)
+
+    def read() -> Inference:
+        message = read_request(parts.text)
+        return read_inference(message, parts.binary, predictor, settings.image_limit)
+
     with Ticket(ticket.admission) as parsing:
         # At most the whole queue: more would be told to retry for ever.
         parsing.take(size=min(cost, settings.max_queue_bytes - ticket.size))
-        read = partial(read_inference, parts, predictor, settings.image_limit)
-        return read() if len(body) + cost <= _INLINE_BYTES else await asyncio.to_thread(read)
+        return read() if len(body) + cost <= INLINE_BYTES else await asyncio.to_thread(read)
 
 
 def _overall_error(outcomes: Sequence[Outcome], *, reported: bool) -> LaplaceServeError | None:

@@ -70,11 +70,9 @@ def inference_reply(
 ) -> Response:
     tensors, binaries = [], []
     for name, binary in chosen.items():
-        datatype = _OUTPUTS[name].datatype
-        values = [_element(name, outcome) for outcome in outcomes]
-        tensor = {"name": name, "datatype": datatype, "shape": [len(values)]}
+        tensor, values = output_tensor(name, outcomes)
         if binary:
-            binaries.append(_to_bytes(datatype, values))
+            binaries.append(binary_tensor(tensor["datatype"], values))
             tensors.append(tensor | {"parameters": {"binary_data_size": len(binaries[-1])}})
         else:
             tensors.append(tensor | {"data": values})
@@ -89,6 +87,12 @@ def inference_reply(
     return Response(b"".join([text, *binaries]), 200, headers, "application/octet-stream")
 
 
+def output_tensor(name: str, outcomes: Sequence[Outcome]) -> tuple[dict[str, Any], list[Any]]:
+    """Its name, datatype and shape, and its values."""
+    tensor = {"name": name, "datatype": _OUTPUTS[name].datatype, "shape": [len(outcomes)]}
+    return tensor, [_element(name, outcome) for outcome in outcomes]
+
+
 def _element(name: str, outcome: Outcome) -> Any:
     fields = {"error": str(outcome)} if isinstance(outcome, LaplaceServeError) else outcome
     value = fields.get(name, _OUTPUTS[name].stand_in)
@@ -97,7 +101,8 @@ def _element(name: str, outcome: Outcome) -> Any:
     return orjson.dumps(value).decode() if isinstance(value, list | dict) else value
 
 
-def _to_bytes(datatype: str, values: list[Any]) -> bytes:
+def binary_tensor(datatype: str, values: list[Any]) -> bytes:
     if datatype != "BYTES":
         return np.array(values, _NUMPY_TYPES[datatype]).tobytes()
-    return b"".join(len(each).to_bytes(4, "little") + each for each in map(str.encode, values))
+    elements = (each.encode() if isinstance(each, str) else each for each in values)
+    return b"".join(len(each).to_bytes(4, "little") + each for each in elements)

@@ -57,8 +57,12 @@ def read_request(text: bytes) -> InferenceRequest:
     document = _parse(text)
     if not isinstance(document, dict):
         raise InvalidRequestError('The JSON body is not an object. Send {"inputs": [...]}.')
+    return check_request(document)
+
+
+def check_request(document: dict[str, Any]) -> InferenceRequest:
     if _count_fields(document) > _MAX_FIELDS:
-        raise InvalidRequestError(f"The JSON has more than {_MAX_FIELDS} fields. Send fewer.")
+        raise InvalidRequestError(f"The request has more than {_MAX_FIELDS} fields. Send fewer.")
     try:
         request = InferenceRequest.model_validate(document)
     except ValidationError as error:

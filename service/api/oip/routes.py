@@ -1,6 +1,5 @@
 """The routes under /v2, but for the server's health."""
 
-from importlib.metadata import version as package_version
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header
@@ -20,7 +19,6 @@ from ...http.openapi import (
 from ...inference.scorer import Scorer
 from ...registry.catalog import ModelFinder, Models
 from .inference import infer
-from .inputs import describe_inputs
 from .messages import (
     HEADER_LENGTH,
     InferenceReply,
@@ -29,11 +27,9 @@ from .messages import (
     ModelReadiness,
     ServerMetadata,
 )
-from .outputs import describe_outputs
+from .metadata import describe_model, describe_server
 
 _TAG = "open inference protocol"
-# The protocol's name for ONNX, which is how a bundle holds its network, whatever engine runs it.
-_PLATFORM = "onnx_onnxv1"
 _LENGTH = "The length of the JSON, if binary tensors follow it."
 
 
@@ -83,20 +79,10 @@ def metadata_routes(models: Models, drain: Drain) -> APIRouter:
 
     @router.get("/v2", operation_id="v2_server_metadata")
     async def server_metadata() -> ServerMetadata:
-        name, extensions = "laplace-serve", ["binary_tensor_data", "parameters"]
-        return ServerMetadata(name=name, version=package_version(name), extensions=extensions)
+        return describe_server()
 
     async def model_metadata(request: Request) -> ModelMetadata:
-        predictor = await models.find(**request.path_params)
-        image, pixels = describe_inputs(predictor.preprocessing.shape)
-        return ModelMetadata(
-            name=predictor.name,
-            versions=models.versions(predictor.name),
-            platform=_PLATFORM,
-            inputs=[image],
-            alternative_inputs=[pixels],
-            outputs=describe_outputs(),
-        )
+        return describe_model(models, await models.find(**request.path_params))
 
     async def model_ready(request: Request, response: Response) -> ModelReadiness:
         predictor = await models.find(**request.path_params)

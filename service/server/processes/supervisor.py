@@ -16,6 +16,7 @@ from ...inference.capacity import Capacity, uses_gpu
 from ...registry.catalog import Models
 from ..app import build_app
 from ..backend import Backend
+from ..grpc_port import GrpcPort
 from ..server import Server
 from .channel import PeerGoneError
 from .engines import Engines
@@ -41,6 +42,7 @@ class Supervisor(Server):
         count: int,
         listener: socket.socket,
         on_ready: Callable[[Backend], None],
+        grpc_port: GrpcPort | None,
     ) -> None:
         """Blocks until the models are loaded."""
         self._count, self._listener = count, listener
@@ -62,9 +64,11 @@ class Supervisor(Server):
         self._capacity = Capacity.plan(
             settings, on_gpu=any(map(uses_gpu, backend.models)), front_ends=count
         )
-        super().__init__(backend, app, on_ready)
+        super().__init__(backend, app, on_ready, grpc_port)
 
     async def open_port(self) -> None:
+        if self._grpc_port:
+            self._grpc_port.share()
         self._keepers = [asyncio.create_task(self._keep_running(row)) for row in range(self._count)]
         while len(self._ready()) < self._count:
             for keeper in self._keepers:
@@ -99,7 +103,8 @@ class Supervisor(Server):
 
     async def _keep_running(self, row: int) -> None:
         settings, memory = self._backend.settings, self._memory.handle
-        assign = partial(Assignment, settings, self._capacity, memory, row, self._count)
+        grpc = self._grpc_port.address if self._grpc_port else None
+        assign = partial(Assignment, settings, self._capacity, memory, row, self._count, grpc)
         while not self.should_exit:
             started = asyncio.get_running_loop().time()
             try:

@@ -8,12 +8,28 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from support.server import running_server
+
 ROOT = Path(__file__).parents[3]
 PYTHON = ROOT / ".venv-clients" / "bin" / "python"
 
 
-@pytest.fixture(scope="module", params=["tritonclient", "kserve"])
-def report(request, server, predictor, images, tmp_path_factory):
+@pytest.fixture(scope="module")
+def server(tiny_bundle):
+    with running_server(tiny_bundle, "--grpc-port", 0) as server:
+        yield server
+        assert "Traceback" not in server.output()
+
+
+@pytest.fixture(
+    scope="module", params=["tritonclient", "kserve", "tritonclient_grpc", "kserve_grpc"]
+)
+def client(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def report(client, server, predictor, images, tmp_path_factory):
     if not PYTHON.exists():
         lack = pytest.fail if os.environ.get("CI") else pytest.skip
         lack("needs the clients in .venv-clients: run make install")
@@ -21,8 +37,9 @@ def report(request, server, predictor, images, tmp_path_factory):
     for number, image in enumerate(images[:4]):
         (folder / f"{number}.png").write_bytes(image)
     np.save(folder / "pixels.npy", [predictor.preprocessing.prepare(each) for each in images[:4]])
-    script = ROOT / "tests" / "clients" / f"with_{request.param}.py"
-    command = [PYTHON, script, server.url, predictor.name, folder]
+    script = ROOT / "tests" / "clients" / f"with_{client}.py"
+    address = server.grpc_address if client.endswith("grpc") else server.url
+    command = [PYTHON, script, address, predictor.name, folder]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
@@ -57,5 +74,7 @@ def test_a_bad_image_is_reported_beside_the_good_one(report):
     assert outputs["ood_reasons"][0] == "[]"
 
 
-def test_the_client_shows_why_nan_is_refused(report):
-    assert [(text[:3], "NaN or infinity" in text) for text in report["nan"]] == [("422", True)] * 2
+def test_the_client_shows_why_nan_is_refused(report, client):
+    status = "INVALID_ARGUMENT" if client.endswith("grpc") else "422"
+    seen = [(text.split()[0], "NaN or infinity" in text) for text in report["nan"]]
+    assert seen == [(status, True)] * 2

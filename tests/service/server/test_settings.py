@@ -33,7 +33,9 @@ def test_the_variables_of_kubernetes_services_are_ignored(monkeypatch):
             "PORT_80_TCP_ADDR": "127.0.0.1",
         }.items():
             monkeypatch.setenv(f"{service}_{name}", value)
+    monkeypatch.setenv("LAPLACE_SERVE_GRPC_PORT", "tcp://127.0.0.1:80")
     assert load_settings(bundle="b").port == 8000
+    assert load_settings(bundle="b").grpc_port is None
 
 
 @pytest.mark.parametrize(
