@@ -1,6 +1,5 @@
 """The calls of the client."""
 
-import io
 import itertools
 import json
 import os
@@ -84,7 +83,9 @@ class Client:
 
         Images are read and sent as the results are taken, so there may be any number.
         """
-        _check_many(images)
+        from ..models.images.inputs import check_many  # Late, since it imports NumPy.
+
+        check_many(images)
         query = self._options(top_k, false_flag_rate)
 
         def send(uploads: list[Upload]) -> list[Result]:
@@ -178,15 +179,3 @@ def _job_path(id: str) -> str:
     if not (isinstance(id, str) and id.strip(".")):  # It would name another route.
         raise SettingsError('That is no id of a job. Give job["id"].')
     return f"/v1/jobs/{quote(id, safe='')}"
-
-
-def _check_many(images: object) -> None:
-    """A path, a file and a single image can be iterated too, over what are no images."""
-    shape = getattr(images, "shape", ())
-    is_one = len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))
-    is_one |= isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | io.IOBase)
-    if is_one or not (isinstance(images, Iterable) or hasattr(images, "__getitem__")):
-        raise SettingsError(
-            f"predict_batch() got one {type(images).__name__}. Give a list of images, such as "
-            "sorted(Path(folder).iterdir()), or use predict() for one."
-        )

@@ -19,7 +19,7 @@ from .head.head import Scores
 from .head.ood.conformal import is_flagged
 from .head.ood.reasons import reason_names
 from .images.batches import Source
-from .images.inputs import AnyImage, image_content, image_name, is_tensor
+from .images.inputs import AnyImage, check_many, image_content, image_name
 from .prediction_ids import make_id
 from .results import Failure, Prediction, failure
 
@@ -127,7 +127,7 @@ class Predictor:
         false_flag_rate: float | None = None,
     ) -> list[Prediction | Failure]:
         """Results in order, with `{"input", "error"}` in place of an image that is unreadable."""
-        _check_many(images)
+        check_many(images)
         contents = ((image_name(image), image_content(image)) for image in images)
         return list(self.stream(contents, top_k=top_k, false_flag_rate=false_flag_rate))
 
@@ -252,25 +252,3 @@ def most_probable(probabilities: Floats, count: int) -> list[int]:
     least = np.partition(probabilities, -count)[-count] if count else np.inf
     leading = (probabilities >= least).nonzero()[0]
     return leading[(-probabilities[leading]).argsort(kind="stable")[:count]].tolist()
-
-
-def _check_many(images: object) -> None:
-    """A path, a file and a single image can be iterated too, over what are no images."""
-    if isinstance(images, str | os.PathLike):
-        raise SettingsError(
-            f"predict_batch() takes many images, and got the one path {os.fspath(images)!r}. Use "
-            "predict() for a file, and sorted(Path(folder).iterdir()) or score() for a folder."
-        )
-    shape = getattr(images, "shape", ())
-    channel_axes = (0, 2) if is_tensor(images) else (2,)
-    if len(shape) == 2 or (len(shape) == 3 and any(shape[at] in (1, 3, 4) for at in channel_axes)):
-        raise SettingsError(
-            f"predict_batch() got an array of shape {tuple(shape)}, which is one image. Use "
-            "predict(), or give a list of images."
-        )
-    many = isinstance(images, Iterable) or hasattr(images, "__getitem__")
-    if not many or isinstance(images, bytes | bytearray | memoryview) or hasattr(images, "read"):
-        raise SettingsError(
-            f"predict_batch() got images={type(images).__name__}(…). Give a list of images, or "
-            "use predict() for one."
-        )

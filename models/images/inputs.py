@@ -3,10 +3,11 @@
 import io
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..base.errors import ImageError
+from ..base.errors import ImageError, SettingsError
 from .decoding import ImageInput, not_pixels
 
 
@@ -79,3 +80,25 @@ def _from_tensor(tensor: Any) -> ImageInput | ImageError:
     pixels = tensor.detach().cpu().numpy()
     # Channels come first in torch, unless only the last axis can be theirs.
     return pixels.transpose(1, 2, 0) if len(shape) == 3 and shape[0] <= 4 else pixels
+
+
+def check_many(images: object) -> None:
+    """A path, a file and a single image can be iterated too, over what are no images."""
+    if isinstance(images, str | os.PathLike):
+        raise SettingsError(
+            f"predict_batch() takes many images, and got the one path {os.fspath(images)!r}. Use "
+            "predict() for a file, and sorted(Path(folder).iterdir()) or score() for a folder."
+        )
+    shape = getattr(images, "shape", ())
+    channel_axes = (0, 2) if is_tensor(images) else (2,)
+    if len(shape) == 2 or (len(shape) == 3 and any(shape[at] in (1, 3, 4) for at in channel_axes)):
+        raise SettingsError(
+            f"predict_batch() got an array of shape {tuple(shape)}, which is one image. Use "
+            "predict(), or give a list of images."
+        )
+    many = isinstance(images, Iterable) or hasattr(images, "__getitem__")
+    if not many or isinstance(images, bytes | bytearray | memoryview) or hasattr(images, "read"):
+        raise SettingsError(
+            f"predict_batch() got images={type(images).__name__}(…). Give a list of images, or "
+            "use predict() for one."
+        )

@@ -37,14 +37,21 @@ class Pipeline:
         if owns_log:
             sdk = logging.getLogger("opentelemetry")
             sdk.handlers, sdk.propagate = [self._log], False
+        # It can be left behind, where the SDK would wait 30 s for a dead collector. It starts now,
+        # since Python 3.12 starts no thread at exit.
+        self._closer = threading.Thread(target=self._shut_down, name="traces", daemon=True)
+        self._must_close = threading.Event()
+        self._closer.start()
 
     def close(self) -> None:
-        # In a thread that can be left behind, since the SDK waits 30 s for a dead collector.
-        closing = threading.Thread(target=self.provider.shutdown, name="traces", daemon=True)
-        closing.start()
-        closing.join(FLUSH_SECONDS)
-        if closing.is_alive():
+        self._must_close.set()
+        self._closer.join(FLUSH_SECONDS)
+        if self._closer.is_alive():
             self._report(_fault(f"It took over {FLUSH_SECONDS} s at shutdown."))
+
+    def _shut_down(self) -> None:
+        self._must_close.wait()
+        self.provider.shutdown()
 
     def _export(self, exporter: SpanExporter, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         causes = self._log.exporting.causes = []

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Mapping
 from opentelemetry import propagate, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from ...models.base.errors import LaplaceServeError
-from ..base.errors import status_of
 from ..base.logs import request_id
 from .export import Pipeline
 
@@ -18,14 +16,13 @@ class Tracer:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline, self._tracer = pipeline, pipeline.provider.get_tracer("laplace_serve")
 
-    def begin(self, name: str, headers: Iterable[tuple[str, str | bytes]]) -> "Trace":
+    def begin(self, name: str, headers: Iterable[tuple[str, str]]) -> "Trace":
         # An application in which ours is mounted may have made the request's span already.
         if (outer := trace.get_current_span()).get_span_context().is_valid:
             return Trace(self._tracer, outer, is_ours=False)
         carrier: dict[str, list[str]] = {}
         for key, value in headers:
-            if isinstance(value, str):  # gRPC's binary metadata names no trace.
-                carrier.setdefault(key.lower(), []).append(value)
+            carrier.setdefault(key.lower(), []).append(value)
         span = self._tracer.start_span(name, propagate.extract(carrier), SpanKind.SERVER)
         return Trace(self._tracer, span, is_ours=True)
 
@@ -58,12 +55,9 @@ class Trace:
             _mark_failed(span, fault)
         span.end(end)
 
-    def end(self, error: BaseException | None = None) -> None:
+    def end(self) -> None:
         if identifier := request_id.get():
             self._span.set_attribute("laplace_serve.request_id", identifier)
-        if isinstance(error, LaplaceServeError):
-            fault = error.code if status_of(error) >= 500 else None
-            self.describe({"laplace_serve.error_code": error.code}, fault=fault)
         if self._is_ours:
             self._span.end()
 

@@ -57,9 +57,7 @@ def is_tracing() -> bool:
 
 
 @contextmanager
-def traced_request(
-    name: str, headers: Iterable[tuple[str, str | bytes]]
-) -> Iterator["Trace | None"]:
+def traced_request(name: str, headers: Iterable[tuple[str, str]]) -> Iterator["Trace | None"]:
     """One request, with its HTTP headers or gRPC metadata. Gives None while traces are off.
 
     Images that are scored inside the block add their spans, and log lines get the trace's id.
@@ -72,12 +70,8 @@ def traced_request(
     current_trace.set(trace)
     try:
         yield trace
-    except BaseException as error:
-        trace.end(error)
-        raise
-    else:
-        trace.end()
     finally:
+        trace.end()
         current_trace.set(None)
 
 

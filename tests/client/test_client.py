@@ -174,8 +174,8 @@ def test_mistakes_are_explained_before_anything_is_sent(client, served):
         "address": lambda: Client("ftp://127.0.0.1"),
         "line break": lambda: Client(served.url, "two\nkeys"),
         "Cannot read no.png": lambda: client.predict("no.png"),
-        "got one str": lambda: client.predict_batch("photos"),
-        "got one ndarray": lambda: client.predict_batch(PIXELS[0]),
+        "got the one path": lambda: client.predict_batch("photos"),
+        "which is one image": lambda: client.predict_batch(PIXELS[0]),
         "Cannot read no.zip": lambda: client.submit_job("no.zip"),
         "no id": lambda: client.delete_job(".."),
     }.items():

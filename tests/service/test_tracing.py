@@ -16,10 +16,12 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
+from laplace_serve.service.api.grpc.messages import encode
 from support.programs import program
 from support.server import PATIENCE, running_server, wait_until
 
 CALLER = "00f067aa0ba902b7"
+INFER = "inference.GRPCInferenceService/ModelInfer"
 STEPS = ["queue", "decode", "queue", "engine"]
 ONLY_AT_SHUTDOWN = {"OTEL_BSP_SCHEDULE_DELAY": "600000"}
 
@@ -77,10 +79,15 @@ def jaeger(tmp_path):
             process.kill()
 
 
-def test_jaeger_gets_the_spans_of_every_process_by_shutdown(tiny_bundle, jaeger, images):
+def test_jaeger_gets_the_spans_of_every_process_by_shutdown(tiny_bundle, jaeger, images, predictor):
     variables, spans = jaeger
     env = variables | ONLY_AT_SHUTDOWN | {"FASTAPI_OTEL_AUTO_CONFIGURE": "true"}
-    with running_server(tiny_bundle, "--processes", 2, env=env) as server:
+    with running_server(tiny_bundle, "--processes", 2, "--grpc-port", 0, env=env) as server:
+        tensor = {"name": "image", "datatype": "BYTES", "shape": [1]}
+        inputs = [tensor | {"contents": {"bytes_contents": images[:1]}}]
+        call = encode("ModelInferRequest", model_name=predictor.name, inputs=inputs)
+        with grpc.insecure_channel(server.grpc_address) as channel:
+            channel.unary_unary(f"/{INFER}")(call, PATIENCE, tuple(within(7).items()))
         post = server.client.post
         post("/v1/predict", content=images[0], headers=within(5, flags="00"))
         server.client.get("/readyz", headers=within(6))
@@ -92,7 +99,7 @@ def test_jaeger_gets_the_spans_of_every_process_by_shutdown(tiny_bundle, jaeger,
         stop(server)
         assert not warnings(server)
         ids = [line.get("trace_id") for line in logged(server) if line["message"] == "request"]
-    assert Counter(ids) > Counter([None, *(f"{number:032x}" for number in range(1, 6))])
+    assert Counter(ids) > Counter([None, *(f"{number:032x}" for number in (1, 2, 3, 4, 5, 7))])
 
     def tags(span):
         return {tag["key"]: tag["value"] for tag in span["tags"]}
@@ -118,6 +125,7 @@ def test_jaeger_gets_the_spans_of_every_process_by_shutdown(tiny_bundle, jaeger,
     assert (names(steps), tags(steps[1])["error.type"]) == (STEPS[:2], "invalid_image")
     assert "error.type" not in tags(request)
     assert names(spans(4)) == ["GET /v1/models"]
+    assert names(spans(7)) == [INFER, *STEPS]
     assert spans(5) == spans(6) == []
 
 
