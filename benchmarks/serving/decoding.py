@@ -8,6 +8,7 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
+from laplace_serve.models.base.processes import keep_freed_memory
 from laplace_serve.models.bundle.bundle import read_manifest
 from laplace_serve.models.images.preprocessing import Preprocessing
 
@@ -21,6 +22,7 @@ def decoding_rate(bundle: Path, files: Sequence[Path], processes: int, seconds: 
 
 
 def _rate(preprocessing: Preprocessing, seconds: float, files: Sequence[Path]) -> float:
+    keep_freed_memory()  # as in the server
     contents = cycle([file.read_bytes() for file in files])
     preprocessing.decode(next(contents))
     with threadpool_limits(1):  # as in the server

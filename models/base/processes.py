@@ -56,6 +56,14 @@ class Child:
             self.process.stdin.flush()
 
 
+def keep_freed_memory() -> None:
+    """Until it has freed a large block, glibc returns each picture's memory to the kernel.
+
+    Getting it back adds 40% to the time that a small photo takes to decode.
+    """
+    bytearray(2**23)
+
+
 def run_as_child() -> None:
     def end_with_parent() -> None:
         os.read(0, 1)  # Returns once the parent's end of the pipe is closed.
@@ -63,6 +71,7 @@ def run_as_child() -> None:
 
     function, arguments = pickle.load(sys.stdin.buffer)
     threading.Thread(target=end_with_parent, name="parent", daemon=True).start()
+    keep_freed_memory()
     function(*arguments)
     os._exit(0)  # Threads that wait for work must not hold the process.
 
