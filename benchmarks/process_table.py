@@ -4,19 +4,22 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 MAIN, FRONT_END, ENGINE = "main", "front end", "engine"
 
 
 def members(group: int) -> list[int]:
-    found = []
-    for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(ProcessLookupError):
-            if os.getpgid(int(folder.name)) == group:
-                found.append(int(folder.name))
-    return found
+    return [pid for pid in _everyone() if _status(pid)[2:3] == [str(group)]]
+
+
+def children(parent: int) -> list[int]:
+    return [pid for pid in _everyone() if _status(pid)[1:2] == [str(parent)]]
+
+
+def exists(pid: int) -> bool:
+    """Until its parent has taken note of its end."""
+    return bool(_status(pid))
 
 
 def role(pid: int) -> str:
@@ -45,6 +48,10 @@ def proportional_bytes(pids: Iterable[int]) -> int:
 def _memory(pids: Iterable[int], file: str, field: str) -> int:
     found = (re.search(rf"^{field}:\s*(\d+) kB", _read(pid, file), re.MULTILINE) for pid in pids)
     return sum(1024 * int(each[1]) for each in found if each)
+
+
+def _everyone() -> list[int]:
+    return [int(folder.name) for folder in Path("/proc").iterdir() if folder.name.isdigit()]
 
 
 def _status(pid: int) -> list[str]:

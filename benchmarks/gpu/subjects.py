@@ -19,11 +19,14 @@ from laplace_serve.models.head.ood.gaussian import Gaussians
 from laplace_serve.models.head.ood.signals import Signals
 from laplace_serve.models.head.ood.tails import Tails
 from laplace_serve.models.head.posteriors.kron import KronPosterior
+from laplace_serve.models.images.normalisation import Normalisation
 from laplace_serve.models.networks.hooks import HookPoint
 from laplace_serve.models.networks.recipe import Architecture, Recipe
 from laplace_serve.models.networks.weights import serialise_weights
 
 SIGNALS = ("snr", "boundary", "mahalanobis", "stages", "peak")
+# Unlike for each channel, so that a wrong order shows.
+NORMALISATION = Normalisation(mean=(0.6, 0.45, 0.3), std=(0.2, 0.25, 0.3))
 
 
 class Plain(nn.Module):
@@ -53,29 +56,44 @@ class Subject:
     pixels: np.ndarray  # a few images
     expected: Activations  # theirs, from plain torch on the CPU
     reference_inputs: ReferenceInputs
+    levels: np.ndarray  # as many other images, as uint8 in NHWC
+    expected_of_levels: Activations  # after NORMALISATION
 
     def batch(self, count: int, first: int = 0) -> tuple[np.ndarray, Activations]:
-        rows = (first + np.arange(count)) % len(self.pixels)
-        return self.pixels[rows], Activations(*(part[rows] for part in self.expected))
+        return _rows(self.pixels, self.expected, count, first)
+
+    def batch_of_levels(self, count: int, first: int = 0) -> tuple[np.ndarray, Activations]:
+        return _rows(self.levels, self.expected_of_levels, count, first)
+
+
+def _rows(
+    images: np.ndarray, expected: Activations, count: int, first: int
+) -> tuple[np.ndarray, Activations]:
+    rows = (first + np.arange(count)) % len(images)
+    return images[rows], Activations(*(part[rows] for part in expected))
 
 
 def normalise(pixels: np.ndarray) -> np.ndarray:
     return (pixels - 0.5) * 4
 
 
-def make_subject(name: str, size: int) -> Subject:
+def random_network(name: str) -> tuple[Architecture, nn.Module]:
     torch.manual_seed(0)
-    is_builtin = name == "resnet8"
-    architecture = Architecture("builtin" if is_builtin else "torchvision", name)
+    architecture = Architecture("builtin" if name == "resnet8" else "torchvision", name)
     network = architecture.build().eval()
-    plain = Plain(network).eval()
-    for layer in plain.layers.values():
+    for layer in Plain(network).layers.values():
         for block in layer:
             # Small residual branches, as training leaves them. Else the maps overflow float16.
             nn.init.constant_(getattr(block, "bn3", block.bn2).weight, 0.2)
+    return architecture, network
+
+
+def make_subject(name: str, size: int) -> Subject:
+    architecture, network = random_network(name)
+    plain = Plain(network).eval()
     recipe = Recipe(
         architecture,
-        HookPoint("linear" if is_builtin else "fc", "input"),
+        HookPoint("linear" if architecture.library == "builtin" else "fc", "input"),
         tuple(HookPoint(layer, "output") for layer in plain.layers),
     )
     backbone = Backbone(_export(plain, size), recipe.to_json(), serialise_weights(network))
@@ -88,7 +106,11 @@ def make_subject(name: str, size: int) -> Subject:
     pixels = torch.randn(7, 3, size, size) * torch.linspace(0.3, 1.5, 7).reshape(7, 1, 1, 1)
     patterns = new_patterns(3)
     reference_inputs = ReferenceInputs(patterns, *run(normalise(expand(patterns, size, size))))
-    return Subject(backbone, pixels.numpy(), run(pixels.numpy()), reference_inputs)
+    levels = (128 + 50 * pixels).clip(0, 255).to(torch.uint8).permute(0, 2, 3, 1).numpy().copy()
+    normalised = (levels / 255 - NORMALISATION.mean) / NORMALISATION.std
+    of_levels = run(normalised.transpose(0, 3, 1, 2).astype(np.float32))
+    floats = pixels.numpy()
+    return Subject(backbone, floats, run(floats), reference_inputs, levels, of_levels)
 
 
 def _export(plain: Plain, size: int) -> bytes:

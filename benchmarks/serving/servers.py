@@ -65,7 +65,9 @@ def exit_on_signals() -> None:
 
 
 @contextmanager
-def running(network: Network, command: Callable[[int], list[str]], route: str) -> Iterator[Server]:
+def running(
+    network: Network, command: Callable[[int], list[str]], route: str, *, on_gpu: bool = False
+) -> Iterator[Server]:
     """Start `command(port)`, wait until all its workers are up, and pause it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -76,7 +78,7 @@ def running(network: Network, command: Callable[[int], list[str]], route: str) -
             stdout=output,
             stderr=output,
             cwd=folder,
-            env=_environment(folder),
+            env=_environment(folder, on_gpu),
             start_new_session=True,
         )
         try:
@@ -97,9 +99,11 @@ def running(network: Network, command: Callable[[int], list[str]], route: str) -
             process.wait()
 
 
-def _environment(folder: str) -> dict[str, str]:
+def _environment(folder: str, on_gpu: bool) -> dict[str, str]:
     kept = {key: value for key, value in os.environ.items() if not key.startswith("LAPLACE_SERVE_")}
-    return kept | {"PYTHONPATH": str(_ROOT), "TMPDIR": folder, "CUDA_VISIBLE_DEVICES": ""}
+    path = os.pathsep.join(filter(None, [kept.get("PYTHONPATH"), str(_ROOT)]))
+    devices = {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    return kept | devices | {"PYTHONPATH": path, "TMPDIR": folder}
 
 
 def _answers(port: int, route: str, image: bytes) -> bool:

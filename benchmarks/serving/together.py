@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
+from multiprocessing import active_children, get_context
 from multiprocessing.synchronize import Barrier
 from typing import TypeVar
 
@@ -18,7 +18,12 @@ def together(work: Callable[[Share], Result], shares: Sequence[Share]) -> list[R
     """A process for each share. None begins until all have imported what they need."""
     context = get_context("spawn")
     with ProcessPoolExecutor(len(shares), context, _keep, (context.Barrier(len(shares)),)) as pool:
-        return list(pool.map(partial(_at_the_start, work), shares))
+        try:
+            return list(pool.map(partial(_at_the_start, work), shares))
+        except BaseException:  # The pool would wait for them, and so hold up a run that must end.
+            for worker in active_children():
+                worker.kill()
+            raise
 
 
 def _keep(barrier: Barrier) -> None:

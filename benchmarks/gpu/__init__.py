@@ -1,0 +1,1 @@
+"""Test and time both engines, `serve` and `score` on a GPU."""
