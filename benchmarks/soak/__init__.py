@@ -1,1 +1,1 @@
-"""Overload a server for minutes with good and bad clients, while its model is swapped."""
+"""Overload a server for minutes with good and bad clients, amid swaps of its model and kills."""

@@ -1,4 +1,4 @@
-"""python -m benchmarks.soak BUNDLE [--seconds 600] [--images FOLDER]. Linux only."""
+"""python -m benchmarks.soak BUNDLE [--seconds 600] [--processes N]. Linux only."""
 
 import argparse
 import io
@@ -18,7 +18,11 @@ from PIL import Image
 
 from laplace_serve.models.base.errors import LaplaceServeError
 
-from .run import QUEUE_IMAGES, Soak
+from ..light_client import WrongReplyError
+from ..process_table import ENGINE
+from .capacity import QUEUE_IMAGES, measure_capacity
+from .kills import Kills
+from .run import Soak
 from .versions import Versions
 from .visitors import BODY_LIMIT
 from .wire import PATIENCE
@@ -32,7 +36,11 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600, help="of overload")
     parser.add_argument("--images", type=Path, help="JPEG or PNG files; else made-up pictures")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--processes", type=int, default=1, help="with several, some are killed")
+    parser.add_argument("--kill-every", type=float, default=15, help="seconds; 0 kills none")
     arguments = parser.parse_args()
+    if arguments.processes < 1:
+        parser.error("--processes must be at least 1")
     if not arguments.seconds >= 1:
         parser.error("--seconds must be at least 1")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -43,22 +51,23 @@ def main() -> None:
             versions = Versions(arguments.bundle, images, Path(work), arguments.device)
         except LaplaceServeError as error:
             sys.exit(f"Error: {error}")
-        faults = _soak(versions, images, Path(work) / "log", arguments.seconds, arguments.device)
+        faults = _soak(versions, images, Path(work) / "log", arguments)
     for fault, count in faults.most_common(20):
         print(f"FAILED, {count} times: {fault}")
     if faults:
         sys.exit(1)
-    print("Passed: no 500, no wrong or lost answer, and flat memory.")
+    print("Passed: no wrong answer, no failure but by a kill, flat memory and a clean end.")
 
 
 def _soak(
-    versions: Versions, images: list[bytes], log: Path, seconds: float, device: str
+    versions: Versions, images: list[bytes], log: Path, arguments: argparse.Namespace
 ) -> Counter[str]:
     folder, version = versions.publish()
     options = {
         "host": "127.0.0.1",
         "port": 0,
-        "device": device,
+        "device": arguments.device,
+        "processes": arguments.processes,
         "poll-interval": 0.25,
         "max-pinned-versions": 1,
         "max-queue-images": QUEUE_IMAGES,
@@ -71,19 +80,32 @@ def _soak(
     env = {key: value for key, value in os.environ.items() if not key.startswith("LAPLACE_SERVE_")}
     with log.open("wb") as output:
         server = subprocess.Popen(command, stdout=output, stderr=output, env=env)
+    kills, seconds = Kills(server.pid), arguments.seconds
+    kill_every = arguments.kill_every if arguments.processes > 1 else 0
     try:
-        soak = Soak(_port(server, log), versions, images, seconds)
-        faults = uvloop.run(soak.run(folder.name, version))
-        server.terminate()
+        port, labelled = _port(server, log), list(zip(images, versions.classes(), strict=True))
+        capacity = measure_capacity(port, labelled, min(10, seconds / 8))
+        soak = Soak(port, versions, images, seconds, kills)
+        faults = uvloop.run(
+            soak.run(capacity, (folder.name, version), kill_every, server.terminate)
+        )
         if code := server.wait(PATIENCE):
             faults[f"the server exited with {code}"] += 1
+        faults.update("a process was left" for _ in kills.survivors())
+    except subprocess.TimeoutExpired:
+        faults["the server did not exit"] += 1
     except (OSError, EOFError) as error:
         faults = Counter([f"the server stopped answering ({error!r})"])
+    except WrongReplyError as error:
+        faults = Counter([str(error)])
     finally:
         server.kill()
         server.wait()
+    lost_an_engine = any(outage.role == ENGINE for outage in kills.outages)
     with log.open(errors="replace") as lines:
-        faults.update(f"in the log: {line[:2000]}" for line in lines if "Traceback" in line)
+        for line in lines:
+            if "Traceback" in line and not (lost_an_engine and "EngineGoneError" in line):
+                faults[f"in the log: {line[:2000]}"] += 1
     return faults
 
 

@@ -40,6 +40,10 @@ class Versions:
             self._answers[predictor.version] = [predictor.predict(image) for image in images]
             self._manifests.append(json.loads((self._files / MANIFEST).read_bytes()))
 
+    def classes(self) -> list[int]:
+        """Of each image. No temperature changes them."""
+        return [answer["class_index"] for answer in next(iter(self._answers.values()))]
+
     def is_right(self, result: dict[str, Any], image: int) -> bool:
         if result.get("version") not in self._answers:
             return False

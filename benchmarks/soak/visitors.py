@@ -6,27 +6,39 @@ import io
 import itertools
 import json
 import random
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from PIL import Image
 
+from .kills import Kills
 from .versions import Versions
 from .wire import Client, Reply, post
 
 BODY_LIMIT = 2**23
 _BATCH_IMAGES = 4
+_UNAVAILABLE = "model_unavailable"
 
 Visit = Callable[[], Awaitable[None]]
 
 
+class _UnavailableError(Exception):
+    """A 503, or its like for one image of several."""
+
+
 class Visitors:
-    def __init__(self, client: Client, versions: Versions, images: list[bytes]) -> None:
+    def __init__(
+        self, client: Client, versions: Versions, images: list[bytes], kills: Kills
+    ) -> None:
         self.replies = Counter[tuple[str, int | str]]()
         self.faults = Counter[str]()
         self.checked = Counter[str]()  # right answers, by version
         self.pinned_version: str | None = None
+        # By kind, when the latest request began that has been scored.
+        self.last_scored = defaultdict[str, float](float)
+        self._kills = kills
         self._client, self._versions, self._images = client, versions, images
         self._random, self._numbers = random.Random(0), itertools.count()
         self._too_large = _oversized_requests()
@@ -42,12 +54,26 @@ class Visitors:
         }
 
     async def visit(self, kind: Visit) -> None:
+        began, name = time.monotonic(), kind.__name__
         try:
             await kind()
         except (OSError, EOFError) as error:
-            self.faults[f"{kind.__name__}: lost answer ({type(error).__name__})"] += 1
+            if isinstance(error, TimeoutError) or not self._kills.excuse_a_loss(began):
+                self.faults[f"{name}: lost answer ({type(error).__name__})"] += 1
+            self.replies[name, "lost"] += 1
+        except _UnavailableError as error:
+            if not self._kills.excuse_a_503(began):
+                self.faults[f"{name}: unavailable with a working engine: {error}"] += 1
         except (ValueError, LookupError, TypeError) as error:
-            self.faults[f"{kind.__name__}: unreadable answer ({error!r})"] += 1
+            self.faults[f"{name}: unreadable answer ({error!r})"] += 1
+
+    async def interrupted(self, pause: Callable[[], Awaitable[object]]) -> None:
+        """One whose upload waits for `pause`."""
+
+        async def paused() -> None:
+            await self._one("paused", None, pause)
+
+        await self.visit(paused)
 
     async def single(self) -> None:
         await self._one("single", None)
@@ -86,13 +112,16 @@ class Visitors:
         )
         self.replies["leaving", "left"] += 1
 
-    async def _one(self, kind: str, version: str | None) -> None:
-        image, name = self._pick()
+    async def _one(
+        self, kind: str, version: str | None, pause: Callable[[], Awaitable[object]] | None = None
+    ) -> None:
+        began, (image, name) = time.monotonic(), self._pick()
         path = f"/v1/predict?input={name}" + (f"&version={version}" if version else "")
-        reply = await self._client.send(post(path, self._images[image]))
+        reply = await self._client.send(post(path, self._images[image]), pause)
         if self._expect(kind, reply, 200):
             result = json.loads(reply.body)
             self._check(kind, result, image, name, version or result["version"])
+            self.last_scored[kind] = max(self.last_scored[kind], began)
 
     async def _several(self, kind: str, accept: str) -> None:
         picked = [self._pick() for _ in range(_BATCH_IMAGES)]
@@ -110,8 +139,12 @@ class Visitors:
         results = lines if kind == "stream" else lines[0]["results"]
         if results.pop(bad)["error"]["code"] != "invalid_image":
             self.faults[f"{kind}: wrong error for a bad image"] += 1
+        scored = [each for each in results if each.get("error", {}).get("code") != _UNAVAILABLE]
         for result, (image, name) in zip(results, picked, strict=True):
-            self._check(kind, result, image, name, results[0]["version"])
+            if result in scored:
+                self._check(kind, result, image, name, scored[0]["version"])
+        if len(scored) < len(results):
+            raise _UnavailableError("some images of a batch")
 
     def _pick(self) -> tuple[int, str]:
         return self._random.randrange(len(self._images)), str(next(self._numbers))
@@ -119,6 +152,8 @@ class Visitors:
     def _expect(self, kind: str, reply: Reply, *statuses: int) -> bool:
         """Any request may also be told to retry."""
         self.replies[kind, reply.status] += 1
+        if reply.status == 503 and "retry-after" in reply.headers:
+            raise _UnavailableError(json.loads(reply.body)["error"]["message"])
         is_refusal = reply.status == 429 and "retry-after" in reply.headers
         if reply.status not in statuses and not is_refusal:
             self.faults[f"{kind}: {reply.status} {reply.body[:200]!r}"] += 1

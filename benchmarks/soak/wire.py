@@ -1,6 +1,7 @@
 """A bare HTTP client. A full one would cost more than the server, and could not misbehave."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 PATIENCE = 90  # seconds; above the server's own deadline
@@ -28,12 +29,21 @@ class Client:
     async def get(self, path: str) -> Reply:
         return await self.send([f"GET {path} HTTP/1.1\r\nhost: localhost\r\n\r\n".encode()])
 
-    async def send(self, request: list[bytes]) -> Reply:
-        """Never retries: a request that gets no reply raises OSError or EOFError."""
+    async def send(
+        self, request: list[bytes], pause: Callable[[], Awaitable[object]] | None = None
+    ) -> Reply:
+        """Never retries: a request that gets no reply raises OSError or EOFError.
+
+        `pause` comes between the head and the body.
+        """
         async with asyncio.timeout(PATIENCE):
             reader, writer = await self._connection()
             try:
-                writer.writelines(request)
+                if pause:
+                    writer.write(request[0])
+                    await pause()
+                    _check_open(writer)
+                writer.writelines(request[1:] if pause else request)
                 await writer.drain()
                 reply = await _read_reply(reader)
             except BaseException:
@@ -58,10 +68,18 @@ class Client:
     async def _connection(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         while self._idle:
             reader, writer, since = self._idle.pop()
-            if asyncio.get_running_loop().time() - since < 30:  # The server closes it at 75.
+            is_fresh = asyncio.get_running_loop().time() - since < 30  # The server allows 75.
+            if is_fresh and not (reader.at_eof() or writer.is_closing()):
                 return reader, writer
             writer.close()
-        return await asyncio.open_connection("127.0.0.1", self._port)
+        reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
+        _check_open(writer)
+        return reader, writer
+
+
+def _check_open(writer: asyncio.StreamWriter) -> None:
+    if writer.is_closing():  # uvloop would raise a RuntimeError at the next write.
+        raise ConnectionResetError
 
 
 async def _read_reply(reader: asyncio.StreamReader) -> Reply:
