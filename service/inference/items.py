@@ -103,10 +103,10 @@ def score(items: Sequence[Item], pixels: Sequence[np.ndarray], health: Health) -
             return [EngineDownError(predictor)] * len(items)
         return [_outcome(item, scores, row) for row, item in enumerate(items)]
     except Exception:
+        if not health.examine(predictor):  # It logs that once, and not for each batch.
+            return [EngineDownError(predictor)] * len(items)
         culprit = items[0].request_id if len(items) == 1 else None
         logger.exception("Scoring a batch of %d failed", len(items), extra={"request_id": culprit})
-        if not health.examine(predictor):
-            return [EngineDownError(predictor)] * len(items)
         if len(items) == 1:
             return [internal_error()]
         # One by one, so that only the image at fault fails.
