@@ -14,6 +14,7 @@ from ..registry.catalog import Models
 class ModelDescription(BaseModel):
     name: str
     version: str
+    default: bool = Field(description="Whether /v1/predict uses this model.")
     created: datetime
     classes: list[str] = Field(description="In the order of `class_index`.")
     input_shape: list[int] = Field(description="Channels, height and width after preprocessing.")
@@ -32,6 +33,7 @@ class ModelDescription(BaseModel):
         return cls(
             name=predictor.name,
             version=predictor.version,
+            default=predictor.name == models.default_name,
             classes=list(predictor.classes),
             input_shape=list(predictor.preprocessing.shape),
             false_flag_rate=predictor.false_flag_rate,

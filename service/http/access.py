@@ -18,7 +18,11 @@ from .responses import error_response, route_path
 
 logger = logging.getLogger(__name__)
 
-HEALTH_PATHS = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})
+HEALTH_PATHS = frozenset(
+    {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"}
+    | {f"/inference.GRPCInferenceService/{method}" for method in ("ServerLive", "ServerReady")}
+    | {f"/grpc.health.v1.Health/{method}" for method in ("Check", "Watch")}
+)
 _OWNER = "laplace_serve.key_owner"
 _COOKIE = "laplace_serve_pages"
 _SHORT_KEY = 16
@@ -29,7 +33,7 @@ class Site(NamedTuple):
 
     pages: Collection[str]  # the paths that a person opens
     files: frozenset[str]  # those, and the paths of all that they load
-    sign_in: Callable[[], Response]
+    sign_in: Callable[[str], Response]  # in place of the page at a path
 
 
 def open_paths(settings: Settings, site: Site) -> frozenset[str]:
@@ -98,7 +102,7 @@ class RequireKey:
     def _refusal(self, scope: Scope, *, has_key: bool) -> Response:
         accepted = HTTPConnection(scope).headers.get("accept", "")
         if route_path(scope) in self._site.pages and "text/html" in accepted:
-            return self._site.sign_in()
+            return self._site.sign_in(route_path(scope))
         cause = "The API key is not one of this server's." if has_key else "An API key is needed."
         remedy = "Send a key in the header 'Authorization: Bearer KEY' or 'X-API-Key: KEY'."
         return error_response(scope, UnauthorizedError(f"{cause} {remedy}"))

@@ -1,11 +1,13 @@
 """JSON replies, and the shapes that errors take."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import orjson
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -29,6 +31,16 @@ _CODE = "laplace_serve.error_code"
 def route_path(scope: Scope) -> str:
     """Without the prefix at which a user's app has mounted ours."""
     return scope["path"].removeprefix(scope.get("root_path", ""))
+
+
+def public_prefix(scope: Scope) -> str:
+    """What the caller puts before our paths: what a proxy took off, and where we are mounted."""
+    stripped = Headers(scope=scope).get("x-forwarded-prefix", "").rstrip("/")
+    is_a_path = re.fullmatch(r"(/[\w.~%-]+)+", stripped, re.ASCII)  # and so no other host
+    mount = scope.get("root_path", "")
+    # Uvicorn's --root-path names the proxy's prefix too.
+    is_new = is_a_path and not f"{mount}/".startswith(f"{stripped}/")
+    return stripped + mount if is_new else mount
 
 
 def has_plain_errors(path: str) -> bool:

@@ -14,7 +14,7 @@ from ...http.access import key_owner
 from ...http.bodies import interruption
 from ...http.openapi import FILE, NDJSON, error_replies
 from ...http.query import read_query
-from ...http.responses import json_response
+from ...http.responses import json_response, public_prefix
 from ...inference.options import read_options
 from ...jobs.errors import (
     FilesLostError,
@@ -88,7 +88,7 @@ def routes(settings: Settings, models: Models, jobs: Jobs) -> APIRouter:
             raise OversizedArchiveError(str(error)) from None
         except ArchiveError as error:
             raise InvalidArchiveError(str(error)) from None
-        location = f"{request.scope.get('root_path', '')}/v1/jobs/{job.id}"
+        location = f"{public_prefix(request.scope)}/v1/jobs/{job.id}"
         return json_response(reply(job).model_dump(mode="json"), 202, {"Location": location})
 
     openapi.add_upload_route(

@@ -1,7 +1,8 @@
-"""What a browser loads: the try-it page, /docs and /flagged. None needs another host."""
+"""What a browser loads: the try-it page, /review, /flagged and /docs. None needs another host."""
 
 import base64
 import hashlib
+import re
 from collections.abc import Awaitable, Callable
 from functools import cache
 from importlib.resources import files
@@ -14,18 +15,30 @@ from ...base.errors import UnauthorizedError
 from ...http.access import Site
 
 # The addresses that a person opens, and their files.
-_PAGES = {"/": "try-it.html", "/docs": "docs.html", "/flagged": "flagged.html"}
-_OWN_ASSETS = ("style.css", "try-it.js", "card.js", "api.js", "docs.js", "flagged.js", "words.js")
+_PAGES = {
+    "/": "try-it.html",
+    "/review": "review.html",
+    "/flagged": "flagged.html",
+    "/docs": "docs.html",
+}
+_OWN_ASSETS = (
+    *("style.css", "navigation.css", "review.css"),
+    *("api.js", "elements.js", "filters.js", "problem.js", "words.js"),
+    *("try-it.js", "card.js", "review.js", "sitting.js", "class-search.js"),
+    *("flagged.js", "docs.js"),
+)
 _SWAGGER_ASSETS = ("swagger-ui.css", "swagger-ui-bundle.js")
 _FILES = _PAGES | {f"/static/{name}": name for name in _OWN_ASSETS + _SWAGGER_ASSETS}
 
+# A page takes another file in by a comment with its name.
+_INCLUDE = re.compile(r"(?:<!--|/\*)([\w-]+\.(?:html|css|js))(?:-->|\*/)")
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 
 
 def routes() -> APIRouter:
     router = APIRouter()
     for path, name in _FILES.items():
-        router.add_route(path, _endpoint(name), methods=["GET"], include_in_schema=False)
+        router.add_route(path, _endpoint(path, name), methods=["GET"], include_in_schema=False)
     return router
 
 
@@ -33,21 +46,34 @@ def site() -> Site:
     return Site(_PAGES.keys(), frozenset({*_FILES, "/openapi.json"}), _sign_in_page)
 
 
-def _sign_in_page() -> Response:
+def _sign_in_page(path: str) -> Response:
     """Asks for a key. It carries its own style and script, as its reader can load nothing else."""
-    page, style, script = map(_text, ("sign-in.html", "style.css", "sign-in.js"))
-    page = page.replace("/*style*/", style).replace("/*script*/", script)
-    headers = _headers(script=_hash(script), style=_hash(style)) | UnauthorizedError.headers
-    return HTMLResponse(page, UnauthorizedError.status, headers)
+    scripts = f"{_hash('sign-in.js')} {_hash('add-slash.js')}"
+    headers = _headers(scripts, _hash("style.css")) | UnauthorizedError.headers
+    return HTMLResponse(_page(path, "sign-in.html"), UnauthorizedError.status, headers)
 
 
-def _endpoint(name: str) -> Callable[[Request], Awaitable[Response]]:
+def _endpoint(path: str, name: str) -> Callable[[Request], Awaitable[Response]]:
     media_type = _MEDIA_TYPES[name.rpartition(".")[2]]
 
     async def send_file(_: Request) -> Response:
-        return Response(_text(name), headers=_headers(), media_type=media_type)
+        headers = _headers(f"'self' {_hash('add-slash.js')}", "'self'")
+        content = _page(path, name) if path in _PAGES else _text(name)
+        return Response(content, headers=headers, media_type=media_type)
 
     return send_file
+
+
+@cache
+def _page(path: str, name: str) -> str:
+    def included(comment: re.Match[str]) -> str:
+        if comment[1] == "add-slash.js":  # Only the root's own name can be the prefix.
+            return f"<script>{_text(comment[1])}</script>" if path == "/" else ""
+        return _text(comment[1])
+
+    own_link = f'<a href="{path.removeprefix("/") or "./"}"'
+    page = _INCLUDE.sub(included, _text(name))
+    return page.replace(own_link, f'{own_link} aria-current="page"')
 
 
 @cache
@@ -56,7 +82,7 @@ def _text(name: str) -> str:
     return (files(package) / "static" / name).read_text("utf-8")
 
 
-def _headers(script: str = "'self'", style: str = "'self'") -> dict[str, str]:
+def _headers(script: str, style: str) -> dict[str, str]:
     return {
         "Content-Security-Policy": (
             f"default-src 'none'; script-src {script}; style-src {style}; img-src blob: data:; "
@@ -68,5 +94,6 @@ def _headers(script: str = "'self'", style: str = "'self'") -> dict[str, str]:
     }
 
 
-def _hash(source: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+def _hash(name: str) -> str:
+    digest = hashlib.sha256(_text(name).encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"

@@ -19,7 +19,7 @@ def preview(file: bytes, max_pixels: int, budget: Budget) -> tuple[bytes, str]:
     with Claim(budget) as claim:
         picture, _ = read_picture(
             file,
-            lambda width, height: _fitted_size(width, height)[::-1],
+            lambda width, height: _fitted_size(height, width),  # It wants the height first.
             max_pixels=max_pixels,
             reserve=lambda width, height, size: claim.reserve(size + 4 * width * height),
         )

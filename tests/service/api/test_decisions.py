@@ -95,7 +95,7 @@ def test_the_flagged_store_and_its_export_say_the_same(server, answers):
     assert csv_verdicts(export.read("details.csv")) == answers[2:]
 
 
-def test_the_pages_say_it_in_words(server, files):
+def test_the_pages_say_it_in_words(server, files, answers):
     expect.set_options(timeout=PATIENCE * 1000)
     uploads = [{"name": k, "mimeType": "image/png", "buffer": file} for k, file in files.items()]
     with browser_page() as page:

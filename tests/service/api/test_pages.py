@@ -1,14 +1,11 @@
 """The try-it page and /docs, in Chromium."""
 
-from contextlib import contextmanager
-
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from laplace_serve.calibration_jobs import fit
-from support.browser import browser_page
-from support.server import PATIENCE, running_server
+from support.server import running_server
 from support.toy import SIZE, png, write_toy
 
 KEY = "a-key-for-the-browser"
@@ -22,33 +19,6 @@ HAND_OVER = """([kind, bytes]) => {
   const options = { bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data };
   document.body.dispatchEvent(new (kind == "drop" ? DragEvent : ClipboardEvent)(kind, options));
 }"""
-
-
-@pytest.fixture(scope="module")
-def visit():
-    """Opens a page, and checks that it kept to its origin and to its policy."""
-    expect.set_options(timeout=PATIENCE * 1000)
-
-    @contextmanager
-    def open_page(server, path="/", **options):
-        addresses, faults = [], []
-        with blank.context.browser.new_context(**options) as context:
-            context.set_default_timeout(PATIENCE * 1000)
-            context.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
-            context.on("request", lambda request: addresses.append(request.url))
-            context.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-            context.on("weberror", lambda error: faults.append(error.error))
-            page = context.new_page()
-            policy = page.goto(server.url + path).headers["content-security-policy"]
-            assert "default-src 'none'" in policy
-            assert "unsafe" not in policy
-            yield page
-        assert faults == []
-        own = (f"{server.url}/", f"blob:{server.url}/")
-        assert [address for address in addresses if not address.startswith(own)] == []
-
-    with browser_page() as blank:
-        yield open_page
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +57,7 @@ def test_images_picked_by_keyboard_show_the_servers_answers(visit, server, image
         expect(page.locator("#about")).to_contain_text(predictor.version)
         expect(page.get_by_label("Model")).to_be_hidden()
         with page.expect_file_chooser() as chooser:
-            for key in ("Tab", "Tab", "Enter"):
+            for key in (*["Tab"] * 5, "Enter"):
                 page.keyboard.press(key)
         chooser.value.set_files([upload(*file) for file in files.items()])
         for name, result in expected.items():
@@ -131,6 +101,20 @@ def test_errors_are_in_words_and_spare_the_other_images(visit, server, images):
         page.context.set_offline(False)
         card.get_by_role("button", name="Try again").click()
         expect(card.locator(".label")).to_be_visible()
+
+
+def test_a_request_that_hangs_holds_no_other_image_up(visit, server, images):
+    with visit(server) as page:
+        hung = []
+        page.route("**/predict", lambda route: hung.append(route), times=1)
+        with page.expect_request("**/predict"):
+            page.set_input_files("#files", upload("stuck", images[0]))
+        page.set_input_files("#files", upload("next", images[1]))
+        expect(page.get_by_role("article", name="next").locator(".label")).to_be_visible()
+        expect(page.get_by_role("article", name="stuck")).to_contain_text("Waiting")
+        with page.expect_event("requestfailed"):
+            page.get_by_role("button", name="Clear").click()
+        hung[0].abort()
 
 
 def test_on_a_dark_phone_a_key_holder_picks_a_model_and_names_stay_text(visit, locked, images):

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from laplace_serve.calibration_jobs import evaluate
-from laplace_serve.calibration_jobs.data.exports import open_with_labels
+from laplace_serve.calibration_jobs.data import open_dataset
 from support.jobs import refusal
 from support.server import running_server, wait_until
 from support.toy import CLASSES, png, toy_images
@@ -103,7 +103,7 @@ def test_the_sample_exports_as_data_and_none_of_these_as_outliers(
     assert ids(listed(sampler, kept_for="sample", feedback="missing")) == ids(sample[25:])
 
     download(sampler, kept_for="sample").extractall(tmp_path / "sample")
-    data = open_with_labels(tmp_path / "sample")
+    data = open_dataset(tmp_path / "sample/labels.csv")
     assert dict(zip(data.names, data.labels, strict=True)) == {
         f"{id}.png": label for id, label in truth.items()
     }
@@ -115,9 +115,10 @@ def test_the_sample_exports_as_data_and_none_of_these_as_outliers(
     for query in ({"kept_for": "any"}, {"kept_for": "sample", "feedback": "given"}):
         assert "sample.json" not in download(sampler, **query).namelist()
 
-    download(sampler, kept_for="any", feedback="none_of_these").extractall(tmp_path / "odd")
-    assert {file.stem for file in tmp_path.glob("odd/*.png")} == ids(outliers)
-    ood = {"odd": tmp_path / "odd"}
+    odd = download(sampler, kept_for="any", feedback="none_of_these")
+    assert set(odd.namelist()[:-2]) == {f"{id}.png" for id in ids(outliers)}
+    (tmp_path / "outliers.zip").write_bytes(odd.fp.getvalue())
+    ood = {"odd": tmp_path / "outliers.zip"}
     evaluate(deciding_bundle, tmp_path / "sample/labels.csv", ood=ood, out=tmp_path / "report")
     metrics = json.loads((tmp_path / "report/metrics.json").read_text())
     assert (metrics["data"]["labelled"], metrics["ood"]["odd"]["images"]) == (20, 6)

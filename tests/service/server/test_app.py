@@ -37,6 +37,10 @@ def test_it_works_mounted_in_a_users_app(tiny_bundle, tmp_path, images, assert_a
         assert_answers(client.post("/vision/v1/predict", content=images[0]).json(), images[0])
         created = client.post("/vision/v1/jobs", content=zip_of([("a.png", images[0])]))
         wait_until(lambda: client.get(created.headers["location"]).json()["state"] == "succeeded")
+        for prefix, expected in (("/ml/", "/ml/vision/v1/"), ("//example.com", "/vision/v1/")):
+            job = {"content": zip_of([("a.png", images[0])])}
+            created = client.post("/vision/v1/jobs", **job, headers={"X-Forwarded-Prefix": prefix})
+            assert created.headers["location"].startswith(expected)
         assert client.get("/vision/absent").json()["error"]["code"] == "not_found"
         assert client.get("/vision/docs").status_code == 200
         metrics = client.get("/vision/metrics").text

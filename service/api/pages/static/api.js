@@ -1,7 +1,11 @@
 // Calls to the server. Addresses are relative, so the page also works under a proxy's prefix.
 
-// sign-in.js stores the key under the same name. It lasts as long as the tab.
-const STORED_KEY = "laplace-serve-key";
+// sign-in.js stores the key under the same name. It lasts as long as the tab. Another server
+// behind the same proxy must not be sent it.
+const STORED_KEY = `laplace-serve-key ${new URL(".", location)}`;
+
+const PATIENCE_SECONDS = 30;
+const PREDICTION_SECONDS = 130; // Over the server's own limits for an upload and its answer.
 
 export const storedKey = () => sessionStorage.getItem(STORED_KEY);
 export const storeKey = (key) => sessionStorage.setItem(STORED_KEY, key);
@@ -30,7 +34,7 @@ export async function listModels() {
   return (await call("v1/models")).models;
 }
 
-export async function predict(model, file) {
+export async function predict(model, file, signal) {
   try {
     await file.slice(0, 1).arrayBuffer();
   } catch {
@@ -38,25 +42,60 @@ export async function predict(model, file) {
   }
   const body = new FormData();
   body.append("file", file);
-  return call(`v1/models/${encodeURIComponent(model)}/predict`, { method: "POST", body });
+  const headers = { "X-Laplace-Serve-Trial": "1" }; // So it is no live traffic, and is not kept.
+  const address = `v1/models/${encodeURIComponent(model)}/predict`;
+  return call(address, { method: "POST", body, headers, signal, seconds: PREDICTION_SECONDS });
 }
 
-export const listFlagged = (query) => call(`v1/flagged?${new URLSearchParams(query)}`);
-export const flaggedImage = (id) => call(`v1/flagged/${id}/image`, {}, { isFile: true });
+export const listImages = (filters) => call(`v1/flagged?${query(filters)}`);
+export const summarise = (filters) => call(`v1/flagged/summary?${query(filters)}`);
+export const preview = (id) => call(`v1/flagged/${id}/preview`, { read: (reply) => reply.blob() });
+export const deleteImages = (filters) => call(`v1/flagged?${query(filters)}`, { method: "DELETE" });
 
-async function call(address, options = {}, { isFile = false } = {}) {
+export async function deleteImage(id) {
+  try {
+    await call(`v1/flagged/${id}`, { method: "DELETE" });
+  } catch (refusal) {
+    if (refusal.status !== 404) throw refusal;
+  }
+}
+
+export function exportImages(filters) {
+  const read = async (reply) => ({
+    name: reply.headers.get("Content-Disposition").match(/"(.*)"/)[1],
+    content: await reply.blob(),
+  });
+  return call(`v1/flagged.zip?${query(filters)}`, { read, seconds: 3600 });
+}
+
+export function giveLabel(feedback) {
+  const headers = { "Content-Type": "application/json" };
+  return call("v1/feedback", { method: "POST", headers, body: JSON.stringify(feedback) });
+}
+
+export const takeLabelBack = (id) => call(`v1/feedback/${id}`, { method: "DELETE" });
+
+const query = (filters) => new URLSearchParams(Object.entries(filters).filter(([, set]) => set));
+const readJson = (reply) => (reply.status === 204 ? null : reply.json());
+
+async function call(address, { read = readJson, seconds = PATIENCE_SECONDS, ...options } = {}) {
   const key = storedKey();
   if (key && /[^!-~]/.test(key)) throw new Refusal(PLAIN_WORDS[401], 401);
-  let response;
+  const headers = { ...options.headers, ...(key && { "X-API-Key": key }) };
+  const deadline = AbortSignal.timeout(1000 * seconds);
+  const signal = options.signal ? AbortSignal.any([options.signal, deadline]) : deadline;
+  let response, explanation;
   try {
-    response = await fetch(address, { ...options, headers: key ? { "X-API-Key": key } : {} });
+    response = await fetch(address, { ...options, headers, signal });
+    if (response.ok) return await read(response);
+    explanation = (await response.json()).error.message;
   } catch {
-    throw new Refusal("The server cannot be reached. Check that it is running, and try again.");
+    if (deadline.aborted) throw new Refusal(PLAIN_WORDS[504], 504);
+    if (!response) {
+      throw new Refusal("The server cannot be reached. Check that it is running, and try again.");
+    }
   }
-  if (response.ok && isFile) return response.blob();
-  const reply = await response.json().catch(() => null);
-  if (response.ok && reply) return reply;
   const { status } = response;
   const unexplained = `The server, or a proxy before it, gave no usable answer (status ${status}).`;
-  throw new Refusal(PLAIN_WORDS[status] ?? reply?.error?.message ?? unexplained, status);
+  throw new Refusal(PLAIN_WORDS[status] ?? explanation ?? unexplained, status);
 }

@@ -1,6 +1,7 @@
-// One image and its answer. Names only ever go into textContent, so they stay text.
+// One image and its answer.
 
-import { DECISIONS, reasonsInWords } from "./words.js";
+import { copyOf, textElement, write } from "./elements.js";
+import { DECISIONS, percent, reasonsInWords } from "./words.js";
 
 const SET_SHOWN = 12;
 
@@ -94,22 +95,4 @@ function bar(name, probability, kind) {
   write(view, ".share", percent(probability));
   view.querySelector(".fill").style.width = `${100 * probability}%`;
   return view;
-}
-
-// Rounding must not claim certainty.
-function percent(probability) {
-  if (probability >= 0.9995) return ">99.9%";
-  return probability < 0.0005 ? "<0.1%" : `${(100 * probability).toFixed(1)}%`;
-}
-
-function copyOf(template) {
-  return document.importNode(document.getElementById(template).content, true);
-}
-
-function write(parent, selector, text) {
-  parent.querySelector(selector).textContent = text;
-}
-
-function textElement(tag, textContent, className = "") {
-  return Object.assign(document.createElement(tag), { textContent, className });
 }

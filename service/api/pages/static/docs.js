@@ -1,7 +1,11 @@
 import { storedKey } from "./api.js";
 
+// The server cannot know under which prefix a proxy serves it, and the browser can.
+const servers = [{ url: new URL(".", location).href.slice(0, -1) }];
+const description = await (await fetch("openapi.json")).json();
+
 const swagger = SwaggerUIBundle({
-  url: "openapi.json",
+  spec: { ...description, servers },
   dom_id: "#docs",
   deepLinking: true,
   validatorUrl: null, // The default sends the description's address to swagger.io.

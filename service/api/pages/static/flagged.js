@@ -1,63 +1,80 @@
-// The gallery of flagged images. Names only ever go into textContent, so they stay text.
+// The gallery of kept images.
 
-import { flaggedImage, listFlagged, storeKey } from "./api.js";
-import { DECISIONS, reasonsInWords } from "./words.js";
+import { deleteImage, deleteImages, exportImages, listImages, preview } from "./api.js";
+import { byId, copyOf, saveFile, write } from "./elements.js";
+import { filtersInAddress, showFilters } from "./filters.js";
+import { hideProblem, onNewKey, showProblem } from "./problem.js";
+import { DECISIONS, SAMPLE_WARNING, keptInWords, labelInWords, reasonsInWords } from "./words.js";
 
 const PAGE = 20;
-const byId = (id) => document.getElementById(id);
+const filters = { kept_for: "flagged", ...filtersInAddress() };
 
-let offset = 0;
+// A page starts at a time, not at an offset, which every new or deleted image would move.
+let shown = { starts: [filters.until] };
 let latest = 0; // so that a slow reply cannot replace a later one
 
-async function show(start) {
+async function show(starts) {
   const turn = ++latest;
-  const filters = ["model", "source"].map((name) => [name, byId(name).value.trim()]);
-  const query = { ...Object.fromEntries(filters.filter(([, text]) => text)), limit: PAGE };
-  try {
-    const { total, images } = await listFlagged({ ...query, offset: start });
-    if (turn !== latest) return;
-    offset = start;
-    byId("gallery").replaceChildren(...images.map(tile));
-    byId("status").textContent = images.length
-      ? `${offset + 1} to ${offset + images.length} of ${total}`
-      : "No stored image matches.";
-    byId("newer").disabled = !offset;
-    byId("older").disabled = offset + PAGE >= total;
-    byId("problem").hidden = byId("key-field").hidden = true;
-  } catch (error) {
-    byId("problem").textContent = error.message;
-    byId("problem").hidden = false;
-    byId("key-field").hidden = error.status !== 401;
-  }
+  const [all, { total, images }] = await Promise.all([
+    listImages({ ...filters, limit: 1 }),
+    listImages({ ...filters, until: starts.at(-1), limit: PAGE + 1 }),
+  ]);
+  if (turn !== latest) return;
+  if (!images.length && starts.length > 1) return show(starts.slice(0, -1));
+  shown = { starts, next: images[PAGE]?.time, total: all.total, newest: all.images[0]?.time };
+  const [tiles, before] = [images.slice(0, PAGE).map(tile), Math.max(all.total - total, 0)];
+  byId("gallery").replaceChildren(...tiles);
+  byId("status").textContent = tiles.length
+    ? `${before + 1} to ${before + tiles.length} of ${before + total}`
+    : "No stored image matches.";
+  byId("newer").disabled = starts.length < 2;
+  byId("older").disabled = !shown.next;
+  byId("export").disabled = byId("delete-all").disabled = !shown.newest;
+  hideProblem();
 }
 
-function tile({ id, time, source, true_label, result }) {
-  const view = byId("tile").content.cloneNode(true);
-  view.querySelector("strong").textContent = result.input ?? "No name";
-  view.querySelector("span").textContent = [
+function tile(entry) {
+  const { id, time, source, result } = entry;
+  const view = copyOf("tile");
+  write(view, "strong", result.input ?? "No name");
+  const lines = [
     reasonsInWords(result),
     DECISIONS[result.decision],
     `Guess: ${result.label}, ${Math.round(100 * result.confidence)}%`,
-    `True label: ${true_label ?? "not given"}`,
+    `True label: ${labelInWords(entry) ?? "not given"}`,
     `OOD p-value: ${result.ood_p_value.toPrecision(2)}`,
+    `Kept as: ${keptInWords(entry)}`,
     source ? `${result.model}, from ${source}` : result.model,
     new Date(time).toLocaleString(),
-  ]
-    .filter(Boolean)
-    .join("\n");
+  ];
+  write(view, "span", lines.filter(Boolean).join("\n"));
   const image = view.querySelector("img");
   image.onload = image.onerror = () => URL.revokeObjectURL(image.src);
-  // An <img> cannot send the key. One that is gone, or is a TIFF, shows its alt text.
-  flaggedImage(id).then((file) => (image.src = URL.createObjectURL(file)), () => {});
+  // An <img> cannot send the key. One that is gone shows its alt text.
+  preview(id).then((file) => (image.src = URL.createObjectURL(file)), () => {});
+  onClick(view.querySelector("button"), async () => {
+    const warning = entry.kept_for.includes("sample") ? SAMPLE_WARNING : "";
+    if (!confirm(`Delete this image for good? ${warning}`)) return;
+    await deleteImage(id);
+    await show(shown.starts);
+  });
   return view;
 }
 
-document.querySelector("form").onsubmit = (event) => {
-  event.preventDefault();
-  if (!byId("key-field").hidden) storeKey(byId("key").value.trim());
-  show(0);
-};
-byId("newer").onclick = () => show(Math.max(offset - PAGE, 0));
-byId("older").onclick = () => show(offset + PAGE);
+function onClick(button, action) {
+  button.onclick = () => action().catch(showProblem);
+}
 
-show(0);
+onClick(byId("newer"), () => show(shown.starts.slice(0, -1)));
+onClick(byId("older"), () => show([...shown.starts, shown.next]));
+onClick(byId("export"), async () => saveFile(await exportImages(filters)));
+onClick(byId("delete-all"), async () => {
+  if (!confirm(`Delete all ${shown.total} matching images for good, with their labels?`)) return;
+  await deleteImages({ ...filters, until: shown.newest }); // and none that came since
+  await show([filters.until]);
+});
+onNewKey(() => show(shown.starts));
+
+showFilters(filters);
+byId("label-these").search = location.search;
+show(shown.starts).catch(showProblem);

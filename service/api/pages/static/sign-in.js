@@ -11,7 +11,7 @@ async function signIn(key) {
   } catch {
     return "The server cannot be reached. Check that it is running, and try again.";
   }
-  sessionStorage.setItem("laplace-serve-key", key); // where api.js looks
+  sessionStorage.setItem(`laplace-serve-key ${new URL(".", location)}`, key); // where api.js looks
   location.reload();
   return "";
 }

@@ -1,28 +1,39 @@
-// The try-it page: takes images, and sends them one at a time to the chosen model.
+// The try-it page: takes images, and sends a few at a time to the chosen model.
 
-import { listModels, predict, storeKey, storedKey } from "./api.js";
+import { listModels, predict } from "./api.js";
 import { Card } from "./card.js";
+import { byId } from "./elements.js";
+import { hideProblem, isAskingForKey, onNewKey, showProblem } from "./problem.js";
 
-const byId = (id) => document.getElementById(id);
+const AT_ONCE = 4; // So one that hangs holds no other up. A browser opens six connections.
+const FOLLOW_SECONDS = 5;
 
 let models = [];
+let picked; // the name of the model that the reader chose, if any
 let cards = [];
 const waiting = new Set();
-let isSending = false;
+const sending = new Map(); // each card's AbortController
 
-const chosenModel = () => models[byId("model").selectedIndex];
+const chosenModel = () =>
+  models.find(({ name }) => name === picked) ?? models.find((model) => model.default) ?? models[0];
 
 async function loadModels() {
-  const previous = chosenModel()?.name;
   models = await listModels();
-  const wanted = models.find(({ name }) => name === previous);
-  byId("model").replaceChildren(
-    ...models.map((model) => new Option(model.name, model.name, false, model === wanted)),
-  );
+  const [menu, names] = [byId("model"), models.map(({ name }) => name)];
+  // Only on a change, which would close an open menu.
+  if (names.join("\n") !== [...menu.options].map(({ value }) => value).join("\n")) {
+    menu.replaceChildren(...names.map((name) => new Option(name, name)));
+    menu.value = chosenModel()?.name;
+  }
   byId("model-choice").hidden = models.length < 2;
-  byId("key-form").hidden = byId("problem").hidden = true;
+  hideProblem();
   describeModel();
   if (!models.length) throw new Error("The server has no model to answer with.");
+}
+
+async function followModels() {
+  if (!document.hidden && !isAskingForKey()) await loadModels().catch(showProblem);
+  setTimeout(followModels, 1000 * FOLLOW_SECONDS);
 }
 
 function describeModel() {
@@ -30,19 +41,6 @@ function describeModel() {
   byId("about").textContent = model
     ? `${model.name}, version ${model.version}, ${model.classes.length} classes`
     : "";
-}
-
-function showProblem(error) {
-  byId("problem").textContent = error.message;
-  byId("problem").hidden = false;
-  if (error.status === 401) askForKey();
-}
-
-function askForKey() {
-  byId("key-form").hidden = false;
-  byId("key").focus();
-  byId("problem").textContent = "The server does not accept that key. Check it, and try again.";
-  byId("problem").hidden = !storedKey();
 }
 
 function add(files) {
@@ -57,37 +55,55 @@ function add(files) {
   send(added);
 }
 
-async function send(chosen) {
+function send(chosen) {
   for (const card of chosen) {
+    stop(card);
     card.showWaiting();
     waiting.add(card);
   }
-  if (isSending) return;
-  isSending = true;
-  // Iterating a Set also visits what is added to it meanwhile.
-  for (const card of waiting) {
-    byId("status").textContent = `${waiting.size} to go…`;
+  sendNext();
+}
+
+function stop(card) {
+  waiting.delete(card);
+  sending.get(card)?.abort();
+  sending.delete(card);
+}
+
+function sendNext(summary = "") {
+  for (const card of [...waiting].slice(0, AT_ONCE - sending.size)) {
     waiting.delete(card);
-    const summary = await score(card);
-    byId("status").textContent = cards.includes(card) ? `${card.file.name}: ${summary}` : "";
+    score(card);
   }
-  isSending = false;
+  const left = waiting.size + sending.size;
+  byId("status").textContent = left ? `${left} to go…` : summary;
 }
 
 async function score(card) {
+  const request = new AbortController();
+  sending.set(card, request);
+  let summary = "not scored";
   try {
-    if (!models.length) await loadModels();
-    const model = chosenModel();
-    const result = await predict(model.name, card.file);
-    // The model was swapped since the page loaded, and its false-flag rate may have changed.
-    if (result.version !== model.version) await loadModels();
-    if (!waiting.has(card)) card.showAnswer(result, chosenModel());
-    return result.ood ? `${result.label}, flagged as unusual` : result.label;
+    const [result, model] = await answer(card.file, request.signal);
+    if (request.signal.aborted) return;
+    card.showAnswer(result, model);
+    summary = result.ood ? `${result.label}, flagged as unusual` : result.label;
   } catch (error) {
-    if (error.status === 401) askForKey();
-    if (!waiting.has(card)) card.showRefusal(error);
-    return "not scored";
+    if (request.signal.aborted) return;
+    if (error.status === 401) showProblem(error);
+    card.showRefusal(error);
   }
+  sending.delete(card);
+  sendNext(`${card.file.name}: ${summary}`);
+}
+
+async function answer(file, signal) {
+  if (!models.length) await loadModels();
+  const model = chosenModel();
+  const result = await predict(model.name, file, signal);
+  // The model was just swapped, and its false-flag rate may have changed.
+  if (result.version !== model.version) await loadModels();
+  return [result, models.find(({ name }) => name === model.name) ?? model];
 }
 
 byId("pick").onclick = () => byId("files").click();
@@ -96,27 +112,22 @@ byId("files").onchange = ({ target }) => {
   target.value = ""; // so that the same file can be picked again
 };
 byId("model").onchange = () => {
+  picked = byId("model").value;
   describeModel();
   send(cards);
 };
 byId("clear").onclick = () => {
-  waiting.clear();
+  cards.forEach(stop);
   for (const card of cards.splice(0)) card.remove();
   byId("status").textContent = "";
   byId("clear").hidden = true;
   byId("pick").focus();
 };
-byId("key-form").onsubmit = async (event) => {
-  event.preventDefault();
-  storeKey(byId("key").value.trim());
-  try {
-    await loadModels();
-  } catch (error) {
-    return showProblem(error);
-  }
+onNewKey(async () => {
+  await loadModels();
   byId("pick").focus();
   send(cards);
-};
+});
 
 document.onpaste = ({ target, clipboardData }) => {
   if (target !== byId("key")) add(clipboardData.files);
@@ -132,4 +143,4 @@ document.ondrop = (event) => {
   add(event.dataTransfer.files);
 };
 
-loadModels().catch(showProblem);
+followModels();

@@ -1,4 +1,4 @@
-// Decisions and reasons, as an operator would say them.
+// Decisions, reasons and labels, as an operator would say them.
 
 export const DECISIONS = { accept: "Accepted", review: "Needs review" };
 
@@ -15,3 +15,18 @@ const REASONS = {
 
 export const reasonsInWords = ({ ood_reasons }) =>
   ood_reasons.map((reason) => REASONS[reason] ?? reason).join(" ");
+
+const KEPT_FOR = { flagged: "flagged", sample: "random sample", review: "doubtful" };
+
+export const keptInWords = ({ kept_for }) => kept_for.map((why) => KEPT_FOR[why]).join(", ");
+
+// Null for an image with no label.
+export const labelInWords = (entry) => (entry.none_of_these ? "none of these" : entry.true_label);
+
+export const SAMPLE_WARNING = "It is in the random sample, which each deletion makes less fair.";
+
+// Rounding must not claim certainty.
+export function percent(probability) {
+  if (probability >= 0.9995) return ">99.9%";
+  return probability < 0.0005 ? "<0.1%" : `${(100 * probability).toFixed(1)}%`;
+}

@@ -1,0 +1,76 @@
+// A text field that finds a class among thousands, as an ARIA combobox.
+
+import { byId, textElement } from "./elements.js";
+
+const SHOWN = 8;
+
+const plain = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase().trim();
+
+export class ClassSearch {
+  #field = byId("search");
+  #classes = [];
+  #found = [];
+  #active = 0;
+
+  // `onChoice` gets {label, class_index, isShared}. The last says that two classes have the name.
+  constructor(onChoice) {
+    this.onChoice = onChoice;
+    this.#field.oninput = () => this.#find();
+    this.#field.onkeydown = (event) => this.#press(event);
+  }
+
+  offer(names) {
+    const uses = new Map();
+    for (const name of names) uses.set(name, (uses.get(name) ?? 0) + 1);
+    this.#classes = names.map((label, class_index) => {
+      return { label, class_index, isShared: uses.get(label) > 1, text: plain(label) };
+    });
+  }
+
+  close() {
+    this.#field.value = "";
+    this.#field.blur();
+    this.#find();
+  }
+
+  #find() {
+    const wanted = plain(this.#field.value);
+    const words = wanted.split(/\s+/);
+    const rank = ({ text }) => (text === wanted ? 0 : text.startsWith(wanted) ? 1 : 2);
+    const all = this.#classes.filter(({ text }) => wanted && words.every((w) => text.includes(w)));
+    this.#found = all.sort((a, b) => rank(a) - rank(b)).slice(0, SHOWN);
+    byId("matches").replaceChildren(...this.#found.map((each, at) => this.#option(each, at)));
+    const more = all.length > SHOWN ? `${all.length - SHOWN} more match. Keep typing.` : "";
+    byId("search-note").textContent = wanted && !all.length ? "No class matches." : more;
+    byId("search-results").hidden = !wanted;
+    this.#field.setAttribute("aria-expanded", Boolean(wanted));
+    this.#activate(0);
+  }
+
+  #option(choice, at) {
+    const { label, class_index, isShared } = choice;
+    const option = textElement("li", isShared ? `${label} (class ${class_index})` : label);
+    option.id = `match-${at}`;
+    option.setAttribute("role", "option");
+    option.onclick = () => this.onChoice(choice);
+    return option;
+  }
+
+  #activate(position) {
+    this.#active = position;
+    const options = [...byId("matches").children];
+    options.forEach((option, at) => option.setAttribute("aria-selected", at === position));
+    this.#field.setAttribute("aria-activedescendant", options[position]?.id ?? "");
+    options[position]?.scrollIntoView({ block: "nearest" });
+  }
+
+  #press(event) {
+    const [count, step] = [this.#found.length, { ArrowDown: 1, ArrowUp: -1 }[event.key]];
+    if (event.isComposing) return;
+    if (event.key === "Escape") this.close();
+    else if (count && event.key === "Enter") this.onChoice(this.#found[this.#active]);
+    else if (count && step) this.#activate((this.#active + step + count) % count);
+    else return;
+    event.preventDefault();
+  }
+}

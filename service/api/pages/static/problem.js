@@ -1,0 +1,31 @@
+// Fills problem.html: what went wrong, and the form for an API key.
+
+import { storeKey, storedKey } from "./api.js";
+import { byId } from "./elements.js";
+
+export const isAskingForKey = () => !byId("key-form").hidden;
+
+export function showProblem(error) {
+  const isNew = byId("problem").hidden;
+  byId("problem").textContent = error.message;
+  byId("problem").hidden = false;
+  if (error.status === 401) {
+    byId("key-form").hidden = false;
+    byId("key").focus();
+    byId("problem").textContent = "The server does not accept that key. Check it, and try again.";
+    byId("problem").hidden = !storedKey();
+  }
+  if (isNew) byId("problem").scrollIntoView({ block: "nearest" });
+}
+
+export function hideProblem() {
+  byId("key-form").hidden = byId("problem").hidden = true;
+}
+
+export function onNewKey(retry) {
+  byId("key-form").onsubmit = (event) => {
+    event.preventDefault();
+    storeKey(byId("key").value.trim());
+    retry().catch(showProblem);
+  };
+}
