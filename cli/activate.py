@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..models.base.errors import BundleError, SettingsError
+from .model_folder import Fetch, opened
 from .output import command_line, print_table
 
 if TYPE_CHECKING:
@@ -28,12 +29,17 @@ def activate(
     ] = False,
 ) -> None:
     """Choose which of a model's bundles serves. With no choice, list them."""
+    if (bundle is not None) + previous + newest > 1:
+        raise SettingsError("Give only one of a bundle, --previous and --newest.")
+    with opened(model) as (folder, fetch):
+        _activate(folder, bundle, previous, newest, fetch)
+
+
+def _activate(model: Path, bundle: str | None, previous: bool, newest: bool, fetch: Fetch) -> None:
     from ..models.bundle.active_file import clear_active, folder_name, write_active
     from ..models.bundle.bundle import read_bundle
     from ..models.bundle.repository import read_model_folder
 
-    if (bundle is not None) + previous + newest > 1:
-        raise SettingsError("Give only one of a bundle, --previous and --newest.")
     found = read_model_folder(model)
     _check_is_model(found)
     if newest:
@@ -41,7 +47,11 @@ def activate(
         print(f"The newest whole bundle in {model} serves.")
     elif previous or bundle is not None:
         check_is_no_repository(found)
-        chosen = _previous(found) if bundle is None else found.named(folder_name(bundle, model))[0]
+        if bundle is None:
+            chosen = _previous(found, fetch)
+        else:
+            chosen = found.named(folder_name(bundle, model))[0]
+        fetch(chosen.folder)
         read_bundle(chosen.folder)
         # A link to a bundle, such as `latest`, may later lead elsewhere.
         by_version = chosen.folder.is_symlink() and chosen.version
@@ -50,7 +60,7 @@ def activate(
         print(f"\n  {command_line('activate', model, '--newest')}")
         print(f"\nThis holds for servers of the repository {model.absolute().parent}.")
     else:
-        _list(found)
+        _list(found, fetch)
 
 
 def _check_is_model(found: "ModelFolder") -> None:
@@ -99,7 +109,7 @@ def check_is_no_repository(found: "ModelFolder") -> None:
     )
 
 
-def _previous(found: "ModelFolder") -> "BundleFolder":
+def _previous(found: "ModelFolder", fetch: Fetch) -> "BundleFolder":
     # Even if it is damaged: a server that loaded it before then still serves it.
     current = found.choices()[0]
     older = [
@@ -107,15 +117,16 @@ def _previous(found: "ModelFolder") -> "BundleFolder":
         for each in found.bundles[found.bundles.index(current) :]
         if each.version != current.version
     ]
-    if whole := _first_whole(older):
+    if whole := _first_whole(older, fetch):
         return whole
     raise BundleError(f"There is no whole bundle older than {current.folder} to roll back to.")
 
 
-def _first_whole(bundles: "list[BundleFolder]") -> "BundleFolder | None":
+def _first_whole(bundles: "list[BundleFolder]", fetch: Fetch) -> "BundleFolder | None":
     from ..models.bundle.bundle import read_bundle
 
     for stored in bundles:
+        fetch(stored.folder)
         try:
             read_bundle(stored.folder)
         except BundleError:
@@ -124,12 +135,12 @@ def _first_whole(bundles: "list[BundleFolder]") -> "BundleFolder | None":
     return None
 
 
-def _list(found: "ModelFolder") -> None:
+def _list(found: "ModelFolder", fetch: Fetch) -> None:
     try:
         choices, fault = found.choices(), None
     except BundleError as error:
         choices, fault = [], error
-    current = _first_whole(choices)
+    current = _first_whole(choices, fetch)
     passed_over = choices[: choices.index(current)] if current else choices
     states = dict.fromkeys(passed_over, "damaged or incomplete")
     if current:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 import typer
 
 from ..models.base.choices import Damping, Link, OodScore, Structure
+from ..models.io.stores import shown
 from . import options
 from .options import DATA_FORMS, HARDWARE, PREPROCESSING, in_panel
 from .output import command_line, hide_ray_output, print_budgets, print_validation
@@ -23,7 +24,7 @@ def fit(
         ),
     ],
     data: Annotated[Path, typer.Option(help=f"Training images: {DATA_FORMS}.")],
-    out: Annotated[Path, typer.Option(help="The bundle folder to write.")],
+    out: Annotated[Path, typer.Option(help="The bundle folder to write; may be at s3://.")],
     val: Annotated[
         Path | None, typer.Option(help="Labelled images that the network was not trained on.")
     ] = None,
@@ -111,5 +112,5 @@ def fit(
     print()
     print_validation(manifest)
     print_budgets(read_bundle(out))
-    print(f"\nWrote {out} (model {manifest.name}, version {manifest.version}). Next:")
+    print(f"\nWrote {shown(out)} (model {manifest.name}, version {manifest.version}). Next:")
     print(f"\n  {command_line('serve', out)}")

@@ -6,10 +6,13 @@ import shlex
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Table
+
+from ..models.io.stores import shown
 
 if TYPE_CHECKING:
     from ..models.bundle.bundle import Bundle
@@ -55,7 +58,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def command_line(*words: object) -> str:
-    return shlex.join(["laplace-serve", *map(str, words)])
+    texts = (shown(word) if isinstance(word, Path) else str(word) for word in words)
+    return shlex.join(["laplace-serve", *texts])
 
 
 def print_validation(manifest: "Manifest") -> None:

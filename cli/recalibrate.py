@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..models.io.stores import shown
 from .options import BundleArgument, Device
 from .output import command_line, print_table
 
@@ -35,7 +36,7 @@ def recalibrate(
     _print_comparison(result)
     if count := len(manifest.validation.warnings):
         print(f"\nRead the {count} warning(s) above. `inspect` shows them again.")
-    print(f"\nWrote {out} (model {manifest.name}, version {manifest.version}).")
+    print(f"\nWrote {shown(out)} (model {manifest.name}, version {manifest.version}).")
     print("Put straight into a served model's folder, it would take all traffic. Try it first:")
     print(f"\n  {command_line('release', out, 'MODEL_FOLDER', '--shadow')}")
 

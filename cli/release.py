@@ -7,6 +7,7 @@ import typer
 
 from ..models.base.errors import BundleError, SettingsError
 from .activate import check_is_no_repository
+from .model_folder import Fetch, opened
 from .output import command_line, print_table
 
 _REFUSED = 3
@@ -39,8 +40,9 @@ def release(
         raise SettingsError(
             f"--canary is {canary:g}. Give a share between 0 and 1, such as 0.1 for 10%."
         )
-    _check_is_model(model_folder)
-    candidate = releasing.release(bundle, model_folder, canary or 0)
+    with opened(model_folder) as (folder, _):
+        _check_is_model(folder)
+        candidate = releasing.release(bundle, folder, canary or 0)
     role = f"a canary for {canary * 100:g}% of requests" if canary else "a shadow"
     print(f"Version {candidate.version} is now {role}. After 1,000 live images, run one of:\n")
     print(f"  {command_line('promote', model_folder, '--server', 'http://localhost:8000')}")
@@ -58,6 +60,11 @@ def promote(
 
     An API key is read from LAPLACE_SERVE_API_KEYS or LAPLACE_SERVE_API_KEY_FILE.
     """
+    with opened(model_folder) as (folder, fetch):
+        _promote(folder, server, force, fetch)
+
+
+def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) -> None:
     from ..models.bundle import releasing
     from ..models.bundle.active_file import find_active
     from ..models.bundle.candidate import read_candidate
@@ -79,6 +86,8 @@ def promote(
         if report["verdict"] != "pass":
             print("\nNothing was changed. --force promotes it all the same.")
             raise typer.Exit(_REFUSED)
+    if stored := read_model_folder(model_folder).candidate_bundle:
+        fetch(stored.folder)
     folder = releasing.promote(model_folder, candidate)
     print(f"Version {candidate.version} now serves, from {folder}. To go back:\n")
     print(f"  {command_line('activate', model_folder, '--previous')}")
@@ -91,14 +100,13 @@ def withdraw(model_folder: _Model) -> None:
     from ..models.bundle import releasing
     from ..models.bundle.candidate import CANDIDATE
 
-    _check_is_model(model_folder)
-    had_one = (model_folder / CANDIDATE).exists()
-    releasing.withdraw(model_folder)
-    print(
-        f"The candidate of {model_folder} is withdrawn."
-        if had_one
-        else f"{model_folder} has no candidate."
-    )
+    with opened(model_folder) as (folder, _):
+        _check_is_model(folder)
+        had_one = (folder / CANDIDATE).exists()
+        releasing.withdraw(folder)
+        print(
+            f"The candidate of {folder} is withdrawn." if had_one else f"{folder} has no candidate."
+        )
 
 
 def _check_is_model(folder: Path) -> None:

@@ -20,6 +20,7 @@ from .head.ood.conformal import is_flagged
 from .head.ood.reasons import reason_names
 from .images.batches import Source
 from .images.inputs import AnyImage, check_many, image_content, image_name
+from .io.stores import url_of
 from .prediction_ids import make_id
 from .results import Failure, Prediction, failure
 
@@ -68,7 +69,7 @@ class Predictor:
     def _start(cls, bundle: Bundle, folder: Path, options: dict[str, Any]) -> Self:
         predictor = cls(bundle, open_engine(bundle.backbone, **options), folder)
         predictor.warm_up()
-        predictor._loaded_with = folder.resolve(), options
+        predictor._loaded_with = folder if url_of(folder) else folder.resolve(), options
         return predictor
 
     @classmethod

@@ -9,7 +9,7 @@ from ..io.folders import write_file
 from ..io.text import decode_text
 
 ACTIVE = "active"
-_SPELLINGS = (ACTIVE, "active.txt")  # Notepad and TextEdit add the suffix unasked.
+SPELLINGS = (ACTIVE, "active.txt")  # Notepad and TextEdit add the suffix unasked.
 _MAX_BYTES = 2**16
 
 
@@ -59,5 +59,5 @@ def clear_active(model: Path) -> None:
 
 
 def _active_files(model: Path) -> list[Path]:
-    files = (file for file in model.iterdir() if file.name.lower() in _SPELLINGS)
+    files = (file for file in model.iterdir() if file.name.lower() in SPELLINGS)
     return sorted(files, key=lambda file: (len(file.name), file.name != ACTIVE))

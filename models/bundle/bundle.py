@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ from pydantic import ValidationError
 from safetensors import SafetensorError
 
 from ..base.backbone import Backbone
-from ..base.errors import BundleError
+from ..base.errors import BundleError, SettingsError
 from ..head.decision import Budgets
 from ..head.head import Head
 from ..io.folders import check_replaceable, write_folder
+from ..io.stores import Store, StoreError, shown, url_of
 from .head_arrays import from_arrays, to_arrays
 from .load_check import ReferenceInputs
 from .manifest import FORMAT_VERSION, Manifest
@@ -23,8 +25,10 @@ MANIFEST = "manifest.json"
 _BACKBONE = "backbone.onnx"
 _HEAD = "head.safetensors"
 _TORCH_WEIGHTS = "torch.safetensors"
-_FILES = {MANIFEST, _BACKBONE, _HEAD, _TORCH_WEIGHTS}
+FILES = {MANIFEST, _BACKBONE, _HEAD, _TORCH_WEIGHTS}
 _REMEDY = "Copy the bundle again from its source, or fit it again."
+
+_Reader = Callable[[str], bytes]
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,15 @@ class Bundle:
 
 def check_destination(path: Path) -> None:
     """Fail before any long work if a bundle could not be written to `path`."""
-    check_replaceable(path, _FILES, MANIFEST, "bundle")
+    if not (url := url_of(path)):
+        return check_replaceable(path, FILES, MANIFEST, "bundle")
+    # Large files alone are what an upload that was cut off has left.
+    if there := Store(url).objects().keys() - (FILES - {MANIFEST}):
+        raise SettingsError(
+            f"{url} already holds {min(there)}, and an object store cannot replace a folder in "
+            "one step. Give a new folder, as in ROOT/NAME/VERSION."
+        )
+    return None
 
 
 def write_bundle(bundle: Bundle, path: Path) -> Manifest:
@@ -54,18 +66,27 @@ def write_bundle(bundle: Bundle, path: Path) -> Manifest:
     record["torch_recipe"] = bundle.backbone.torch_recipe
     record["files"] = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
     record["version"] = content_version(record)
-    write_folder(path, files | {MANIFEST: json.dumps(record, indent=1).encode() + b"\n"})
+    files[MANIFEST] = json.dumps(record, indent=1).encode() + b"\n"
+    if url := url_of(path):
+        store = Store(url)
+        for name, data in files.items():  # The manifest is last: until then no server looks.
+            store.write(name, data)
+    else:
+        write_folder(path, files)
     return Manifest.model_validate(record)
 
 
 def read_bundle(path: Path) -> Bundle:
-    manifest = read_manifest(path)
+    read = file_reader(path)
+    manifest = _manifest(path, read)
     try:
-        files = {name: _checked(path / name, digest) for name, digest in manifest.files.items()}
+        files = {name: _checked(read, name, digest) for name, digest in manifest.files.items()}
         arrays = _arrays(files[_HEAD])
         head = from_arrays(arrays, manifest)
         references = ReferenceInputs.from_arrays(arrays, channels=manifest.preprocessing.shape[0])
         budgets = Budgets.from_arrays(arrays)
+    except StoreError:
+        raise
     except BundleError as error:
         raise _damaged(path, str(error)) from None
     backbone = Backbone(files[_BACKBONE], manifest.torch_recipe, files.get(_TORCH_WEIGHTS))
@@ -73,11 +94,31 @@ def read_bundle(path: Path) -> Bundle:
 
 
 def read_manifest(path: Path) -> Manifest:
-    record = _read_record(path)
+    return _manifest(path, file_reader(path))
+
+
+def file_reader(path: Path) -> _Reader:
+    """Reads the files of a folder by their names, on this machine or in an object store."""
+    if not (url := url_of(path)):
+        return lambda name: (path / name).read_bytes()
+    store = Store(url)
+    objects = store.objects()
+
+    def read(name: str) -> bytes:
+        if name not in objects:
+            raise FileNotFoundError(name)
+        return b"".join(store.parts(name, objects[name].size))
+
+    return read
+
+
+def _manifest(path: Path, read: _Reader) -> Manifest:
+    record = _read_record(path, read)
     if record["format_version"] > FORMAT_VERSION:
         raise BundleError(
-            f"The bundle {path} has format {record['format_version']}, and this laplace-serve "
-            f"reads up to {FORMAT_VERSION}. Upgrade laplace-serve, or fit again with this one."
+            f"The bundle {shown(path)} has format {record['format_version']}, and this "
+            f"laplace-serve reads up to {FORMAT_VERSION}. Upgrade laplace-serve, or fit again "
+            "with this one."
         )
     try:
         manifest = Manifest.model_validate(record)
@@ -85,7 +126,7 @@ def read_manifest(path: Path) -> Manifest:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         raise _damaged(path, f"{MANIFEST} has a bad {field}: {first['msg']}") from None
-    if not {_BACKBONE, _HEAD} <= manifest.files.keys() <= _FILES - {MANIFEST}:
+    if not {_BACKBONE, _HEAD} <= manifest.files.keys() <= FILES - {MANIFEST}:
         raise _damaged(path, f"{MANIFEST} lists the wrong files")
     if manifest.version != content_version(record):
         raise _damaged(path, f"{MANIFEST} was changed after the fit")
@@ -98,13 +139,15 @@ def content_version(record: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
 
 
-def _read_record(path: Path) -> dict[str, Any]:
+def _read_record(path: Path, read: _Reader) -> dict[str, Any]:
     try:
-        record = json.loads((path / MANIFEST).read_bytes())
+        record = json.loads(read(MANIFEST))
     except (FileNotFoundError, NotADirectoryError):
-        cause = f"it has no {MANIFEST}" if path.is_dir() else "there is no such folder"
+        may_exist = url_of(path) or path.is_dir()
+        cause = f"it has no {MANIFEST}" if may_exist else "there is no such folder"
         raise BundleError(
-            f"{path} is not a bundle: {cause}. Give the folder that `laplace-serve fit` wrote."
+            f"{shown(path)} is not a bundle: {cause}. "
+            "Give the folder that `laplace-serve fit` wrote."
         ) from None
     except OSError as error:
         raise BundleError(
@@ -117,17 +160,17 @@ def _read_record(path: Path) -> dict[str, Any]:
     return record
 
 
-def _checked(file: Path, digest: str) -> bytes:
+def _checked(read: _Reader, name: str, digest: str) -> bytes:
     try:
-        data = file.read_bytes()
+        data = read(name)
     except FileNotFoundError:
-        raise BundleError(f"{file.name} is missing") from None
+        raise BundleError(f"{name} is missing") from None
     except OSError as error:
-        raise BundleError(f"{file.name} cannot be read ({error.strerror})") from None
+        raise BundleError(f"{name} cannot be read ({error.strerror})") from None
     if hashlib.sha256(data).hexdigest() != digest:
         if data.startswith(b"version https://git-lfs"):
-            raise BundleError(f"{file.name} is a Git LFS pointer, so run `git lfs pull`")
-        raise BundleError(f"{file.name} does not match its SHA-256, so it is cut short or changed")
+            raise BundleError(f"{name} is a Git LFS pointer, so run `git lfs pull`")
+        raise BundleError(f"{name} does not match its SHA-256, so it is cut short or changed")
     return data
 
 
@@ -139,4 +182,4 @@ def _arrays(data: bytes) -> dict[str, Any]:
 
 
 def _damaged(path: Path, cause: str) -> BundleError:
-    return BundleError(f"The bundle {path} is damaged: {cause}. {_REMEDY}")
+    return BundleError(f"The bundle {shown(path)} is damaged: {cause}. {_REMEDY}")

@@ -1,6 +1,7 @@
 """Brings a candidate into a model's folder, promotes it or withdraws it.
 
 Each step is one rename. So after a kill a whole version serves, and the command can be run again.
+For an object store these steps change a copy, which `Mirror.push` then uploads.
 """
 
 import shutil
@@ -8,8 +9,9 @@ from pathlib import Path
 
 from ..base.errors import BundleError
 from ..io.folders import write_file, write_folder
+from ..io.stores import shown
 from .active_file import find_active, write_active
-from .bundle import MANIFEST, read_bundle
+from .bundle import MANIFEST, file_reader, read_bundle
 from .candidate import CANDIDATE, FOLDER_PREFIX, Candidate, read_candidate
 from .repository import read_model_folder
 
@@ -29,11 +31,10 @@ def release(bundle: Path, model: Path, share: float) -> Candidate:
             "`laplace-serve withdraw` on that folder."
         )
     folder = candidate.folder(model)
-    write_folder(
-        folder, {name: (bundle / name).read_bytes() for name in (*manifest.files, MANIFEST)}
-    )
+    read = file_reader(bundle)
+    write_folder(folder, {name: read(name) for name in (*manifest.files, MANIFEST)})
     if read_bundle(folder).manifest.version != candidate.version:
-        raise BundleError(f"{bundle} changed while it was copied. Run the command again.")
+        raise BundleError(f"{shown(bundle)} changed while it was copied. Run the command again.")
     write_file(model / CANDIDATE, candidate.model_dump_json().encode() + b"\n", concurrent=True)
     return candidate
 

@@ -67,7 +67,8 @@ class Models:
         """Why what should serve does not."""
         serving = rollout.serving
         down = [str(EngineDownError(serving))] if serving and self.health.is_down(serving) else []
-        return [*map(self.public, rollout.errors), *down]
+        faults = dict.fromkeys(filter(None, [*rollout.errors, self._watcher.source.fault]))
+        return [*map(self.public, faults), *down]
 
     def can_score(self, predictor: Predictor | None) -> bool:
         return not (predictor is None or self.health.is_down(predictor) or self.health.is_hung())
@@ -87,7 +88,8 @@ class Models:
         polling = asyncio.create_task(self._keep_polling())
         repairing = asyncio.create_task(self._keep_repairing())
         try:
-            yield
+            with self._watcher.source.following():
+                yield
         finally:
             polling.cancel()
             repairing.cancel()
@@ -168,6 +170,7 @@ class Models:
         root = self._settings.bundle
         if root.name:
             message = message.replace(str(root), root.name)
+        message = self._watcher.source.named(message)
         return message.encode(errors="backslashreplace").decode()
 
     def _in_memory(self, rollout: Rollout, version: str | None) -> Predictor | None:

@@ -16,6 +16,7 @@ from ...models.bundle.repository import BundleFolder, ModelFolder, read_bundle_f
 from ...models.predictor import Predictor
 from ..base.heap import trim_heap
 from ..base.settings import Settings
+from .source import Source
 
 logger = logging.getLogger(__name__)
 
@@ -51,10 +52,10 @@ class _Failure(NamedTuple):
 
 
 class Loader:
-    def __init__(self, name: str, open: Opener) -> None:
+    def __init__(self, name: str, open: Opener, source: Source) -> None:
         self.successes = self.failures = 0
         self.is_quiet = False  # while the caller reports failures itself
-        self._name, self._open = name, open
+        self._name, self._open, self._source = name, open, source
         # A version that a request or a job still holds is never loaded a second time.
         self._alive = weakref.WeakValueDictionary[str, Predictor]()
         self._failed: dict[BundleFolder, _Failure] = {}
@@ -66,6 +67,7 @@ class Loader:
 
     def load(self, stored: BundleFolder) -> Predictor:
         """Checked and warmed. Raises BundleError."""
+        stored = self._fetch(stored)
         if predictor := self.in_memory(stored.version or ""):
             return predictor
         predictor = self._attempt(stored, self._open)
@@ -77,19 +79,26 @@ class Loader:
 
     def check(self, stored: BundleFolder) -> None:
         """Raises BundleError unless the files are whole. Reads them only if they have changed."""
+        stored = self._fetch(stored)
         if stored not in self._whole:
             self._attempt(stored, read_bundle)
 
     def report(self, message: str) -> None:
         self.failures += 1
         if not self.is_quiet:
-            logger.error("Model %s: %s", self._name, message)
+            logger.error("Model %s: %s", self._name, self._source.named(message))
 
     def forget_changed(self, listing: ModelFolder) -> None:
         """Drop the verdicts on folders that have since changed or gone."""
         there = {*listing.bundles, listing.candidate_bundle}
         self._failed = {each: why for each, why in self._failed.items() if each in there}
         self._whole &= there
+
+    def _fetch(self, stored: BundleFolder) -> BundleFolder:
+        fetched = self._source.fetch(stored)
+        if fetched is None or fetched.version != stored.version:
+            raise StillChangingError(f"{stored.folder} is still being written. Retry in a moment.")
+        return fetched
 
     def _attempt(self, stored: BundleFolder, read: Callable[[Path], _Read]) -> _Read:
         earlier = self._failed.get(stored)

@@ -14,6 +14,7 @@ from ...models.base.errors import BundleError
 from ...models.bundle.repository import BundleFolder, ModelFolder
 from ...models.predictor import Predictor
 from .loader import Loader, Opener, StillChangingError
+from .source import Source
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +27,9 @@ class LoadedCandidate(NamedTuple):
 
 
 class Rollout:
-    def __init__(self, name: str, open: Opener) -> None:
-        self.name = name
-        self.loader = Loader(name, open)
+    def __init__(self, name: str, open: Opener, source: Source) -> None:
+        self.name, self._source = name, source
+        self.loader = Loader(name, open, source)
         self.serving: Predictor | None = None
         self.candidate: LoadedCandidate | None = None
         self.errors: tuple[str, ...] = ()  # why what should serve does not
@@ -149,7 +150,8 @@ class Rollout:
         predictor.folder = stored.folder
         self.serving = predictor
         if not self.loader.is_quiet:
-            logger.info("Model %s: serving %s from %s", self.name, predictor.version, stored.folder)
+            place = self._source.named(str(stored.folder))
+            logger.info("Model %s: serving %s from %s", self.name, predictor.version, place)
 
 
 class Pins:

@@ -10,6 +10,7 @@ from ...models.bundle.repository import ModelFolder, is_bundle, read_model_folde
 from ..base.settings import Settings
 from .loader import Opener
 from .rollout import Rollout
+from .source import open_source
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +21,15 @@ _LOOKS_BEFORE_UNLOADING = 30
 class Watcher:
     def __init__(self, settings: Settings, open: Opener) -> None:
         """Load each model. Raises if none can serve."""
-        self._settings, self._root, self._open = settings, settings.bundle, open
+        self.source = open_source(settings)
+        self._settings, self._root, self._open = settings, self.source.root, open
+        try:
+            self._start()
+        except (BundleError, SettingsError) as error:
+            error.args = (self.source.named(str(error)),)
+            raise
+
+    def _start(self) -> None:
         self._only_name = read_manifest(self._root).name if is_bundle(self._root) else None
         self._misses = Counter[str]()
         self._is_short = False
@@ -29,7 +38,7 @@ class Watcher:
         }
         self._check(listings)
         # Replaced whole, because the event loop reads it.
-        self.rollouts = {name: Rollout(name, open) for name in listings}
+        self.rollouts = {name: Rollout(name, self._open, self.source) for name in listings}
         for name, rollout in self.rollouts.items():
             rollout.start(listings[name])
         errors = [(name, error) for name, each in self.rollouts.items() for error in each.errors]
@@ -37,7 +46,7 @@ class Watcher:
             causes = " ".join(error for _, error in errors)
             raise BundleError(causes or f"{self._root} is still being written. Start again later.")
         for name, error in errors:
-            logger.error("Model %s: %s", name, error)
+            logger.error("Model %s: %s", name, self.source.named(error))
 
     def poll(self) -> None:
         try:
@@ -58,9 +67,17 @@ class Watcher:
         self._unload_removed(listings)
         for name, listing in listings.items():
             if name not in self.rollouts and _is_model(listing):
-                self.rollouts = self.rollouts | {name: Rollout(name, self._open)}
+                self.rollouts = self.rollouts | {name: Rollout(name, self._open, self.source)}
         for name, rollout in self.rollouts.items():
             rollout.update(listings.get(name) or ModelFolder(self._root / name))
+        self.source.tidy(
+            {
+                stored.folder
+                for rollout in self.rollouts.values()
+                for stored in rollout.stored
+                if rollout.loader.in_memory(stored.version or "")
+            }
+        )
 
     def _look(self) -> dict[str, ModelFolder]:
         if self._only_name:

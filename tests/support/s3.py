@@ -22,8 +22,11 @@ class S3:
         for file in folder.rglob("*"):
             if file.is_file():
                 key = f"{prefix}/{file.relative_to(folder).as_posix()}"
-                self._backend.put_object("bucket", key, file.read_bytes())
+                self.put(key, file.read_bytes())
         return f"s3://bucket/{prefix}"
+
+    def put(self, key, data):
+        self._backend.put_object("bucket", key, data)
 
     def __call__(self, environ, respond):
         key = environ["PATH_INFO"].removeprefix("/bucket").lstrip("/")
