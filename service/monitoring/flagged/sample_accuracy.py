@@ -10,7 +10,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from ..metrics.families import VERSION, gauge
-from .shelf import Shelf
+from .folder import ImageFolder
 
 # A shared volume may take milliseconds for each file, and new images wait meanwhile.
 _READS_A_TURN = 500
@@ -19,7 +19,7 @@ _READS_A_TURN = 500
 class SampleAccuracy(Collector):
     """The writer's thread does all the reading, so that a scrape never waits for the disk."""
 
-    def __init__(self, sample: Shelf) -> None:
+    def __init__(self, sample: ImageFolder) -> None:
         self._sample = sample
         self._is_correct: dict[str, bool] = {}  # of the labelled images, by id
         self._due: list[str] = []

@@ -134,8 +134,8 @@ def test_labels_outlast_a_kill_and_count_once(deciding_bundle, tmp_path):
         assert refusal(server.client.delete("/v1/feedback/cat")) == (422, "invalid_id")
         server.process.kill()
     with running_server(*options) as server:
-        for shelf in ("flagged", "sample"):
-            assert ids(listed(server, kept_for=shelf, feedback="given")) == ids([kept, changed])
+        for folder in ("flagged", "sample"):
+            assert ids(listed(server, kept_for=folder, feedback="given")) == ids([kept, changed])
         wait_until(lambda: server.metric("laplace_serve_sample_labelled_images") == 2)
         assert send(server, kept, label=kept["label"])["status"] == "repeated"
         statuses = [send(server, e, none_of_these=True)["status"] for e in (changed, undone, new)]

@@ -26,16 +26,16 @@ _TEMPORARY = re.compile(r"\.flagged-[0-9a-f]{16}")
 _ABANDONED_SECONDS = 600
 
 
-class Shelf:
+class ImageFolder:
     def __init__(
         self,
         root: Path,
         max_bytes: int,
         max_images: int,
         retention: float,
-        gives_way_to: Sequence["Shelf"] = (),
+        gives_way_to: Sequence["ImageFolder"] = (),
     ) -> None:
-        """What the shelves of `gives_way_to` hold counts against this one's limits."""
+        """What the folders of `gives_way_to` hold counts against this one's limits."""
         self._root, self._gives_way_to = root, gives_way_to
         self._max_bytes, self._max_images, self._retention = max_bytes, max_images, retention
         self._lock = threading.Lock()  # guards changes to the three below
@@ -157,8 +157,8 @@ class Shelf:
         return None
 
     def _fits(self, images: int, size: int) -> bool:
-        images += sum(shelf.images for shelf in self._gives_way_to)
-        size += sum(shelf.size for shelf in self._gives_way_to)
+        images += sum(folder.images for folder in self._gives_way_to)
+        size += sum(folder.size for folder in self._gives_way_to)
         return images <= self._max_images and size <= self._max_bytes
 
     def _trim(self, *, images: int = 0, size: int = 0) -> None:
