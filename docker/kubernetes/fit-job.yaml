@@ -1,4 +1,4 @@
-# Set the image, the arguments and the data volume, then: kubectl create -f fit-job.yaml
+# Set the image, the arguments, the repository and the data volume, then: kubectl create -f fit-job.yaml
 # Each run writes a new version of the model, and the servers move to it by themselves.
 apiVersion: batch/v1
 kind: Job
@@ -38,8 +38,14 @@ spec:
             - --mean=0.485,0.456,0.406
             - --std=0.229,0.224,0.225
             - --name=photos
-            - --out=/models/photos/$(POD_NAME)
+            - --out=$(REPOSITORY)/photos/$(POD_NAME)
+          envFrom:
+            # The AWS_* variables, unless the pod gets its credentials another way.
+            - secretRef: { name: laplace-serve-store, optional: true }
           env:
+            # The same as LAPLACE_SERVE_BUNDLE in kustomization.yaml.
+            - name: REPOSITORY
+              value: s3://YOUR-BUCKET/models
             - name: POD_NAME
               valueFrom:
                 fieldRef: { fieldPath: metadata.name }
@@ -52,13 +58,10 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: data, mountPath: /data, readOnly: true }
-            - { name: models, mountPath: /models }
             - { name: tmp, mountPath: /tmp }
       volumes:
         - name: data
           persistentVolumeClaim: { claimName: training-data, readOnly: true }
-        - name: models
-          persistentVolumeClaim: { claimName: laplace-serve-models }
         # Holds the feature cache and any downloaded weights.
         - name: tmp
           emptyDir: { sizeLimit: 20Gi }

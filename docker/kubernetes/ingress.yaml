@@ -1,5 +1,5 @@
 # One address for clients. The longest prefix wins, so jobs reach the server that keeps them.
-# Set the host, and raise your controller's limits on body size and upload time.
+# Set the class and the host, and raise your controller's limits on body size and upload time.
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:
@@ -7,6 +7,8 @@ metadata:
   labels:
     app.kubernetes.io/name: laplace-serve
 spec:
+  # One that `kubectl get ingressclass` lists.
+  ingressClassName: nginx
   tls:
     - hosts: [laplace-serve.example.com]
       secretName: laplace-serve-tls

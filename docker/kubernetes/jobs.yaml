@@ -32,9 +32,11 @@ spec:
       containers:
         - name: server
           image: laplace-serve
-          args: [serve, /models]
+          args: [serve]
           envFrom:
             - configMapRef: { name: laplace-serve }
+            # The AWS_* variables, unless the pod gets its credentials another way.
+            - secretRef: { name: laplace-serve-store, optional: true }
           env:
             - name: LAPLACE_SERVE_API_KEYS
               valueFrom:
@@ -65,16 +67,14 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: { drop: [ALL] }
           volumeMounts:
-            - { name: models, mountPath: /models, readOnly: true }
             - { name: state, mountPath: /state }
             - { name: tmp, mountPath: /tmp }
       volumes:
-        - name: models
-          persistentVolumeClaim: { claimName: laplace-serve-models, readOnly: true }
         - name: state
           persistentVolumeClaim: { claimName: laplace-serve-jobs }
+        # Holds a copy of each loaded bundle.
         - name: tmp
-          emptyDir: { sizeLimit: 256Mi }
+          emptyDir: { sizeLimit: 10Gi }
 ---
 apiVersion: v1
 kind: Service

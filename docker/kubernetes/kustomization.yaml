@@ -3,12 +3,13 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  - models-volume.yaml
   - live.yaml
   - scaling.yaml
   - jobs.yaml
   - ingress.yaml
-  - service-monitor.yaml
+components:
+  # - service-monitor # For the Prometheus Operator.
+  # - shared-volume # For a repository on a volume, in place of the bucket.
 images:
   - name: laplace-serve
     newName: registry.example.com/laplace-serve
@@ -17,6 +18,7 @@ images:
 configMapGenerator:
   - name: laplace-serve
     literals:
+      - LAPLACE_SERVE_BUNDLE=s3://YOUR-BUCKET/models
       # For Prometheus. The Ingress does not route /metrics.
       - LAPLACE_SERVE_OPEN_METRICS=true
       # Decoding may take half of the memory limit. A full queue and the models need the rest.
