@@ -62,9 +62,11 @@ RUN --mount=type=cache,target=/root/.cache/pip \
     && pip install "onnxruntime-gpu[cuda,cudnn]==1.32.0" \
     && python -c "import onnxruntime as o; assert 'CUDAExecutionProvider' in o.get_available_providers()"
 # With no GPU, refuse to start rather than serve slowly.
-ENV LAPLACE_SERVE_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV HOME=/tmp LAPLACE_SERVE_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
 
 
 FROM server AS cpu
+# For the cache of `fit`. Set before an install, it would put pip's cache into the image.
+ENV HOME=/tmp
 USER 10001:10001

@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NEWEST_PYTHON ?= python3.14
+IMAGE_TESTS := tests/deployment/test_image.py
 # Quick, with no need of torch, and through every part that leans on the standard library.
 NEWEST_TESTS := tests/calibration_jobs/data tests/calibration_jobs/fit/test_job.py \
 	tests/models/io tests/models/bundle/test_bundle.py tests/models/test_predictor.py \
@@ -18,16 +19,20 @@ FAST_TESTS := tests/test_docs.py tests/test_layout.py tests/cli/test_activate.py
 		inference/test_scheduler.py monitoring/test_drift_route.py jobs/test_jobs.py \
 		http/test_limits.py api/test_predict.py api/test_oip.py server/test_app.py)
 
-.PHONY: demo test test-fast test-newest lint format install
+.PHONY: demo test test-fast test-image test-newest lint format install image-base
 
 demo: $(VENV)/.demo
 	$(BIN)/laplace-serve demo $(DEMO_OPTIONS)
 
 test: install
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_OPTIONS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --ignore $(IMAGE_TESTS) $(PYTEST_OPTIONS)
 
 test-fast: $(VENV)/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(FAST_TESTS) $(PYTEST_OPTIONS)
+
+# Needs root, and so leaves no cache in the checkout.
+test-image: $(VENV)/.dev image-base
+	$(BIN)/python -B -m pytest -p no:cacheprovider $(IMAGE_TESTS) $(PYTEST_OPTIONS)
 
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/pytest -n auto --maxprocesses 4 --dist loadfile $(NEWEST_TESTS) $(PYTEST_OPTIONS)
@@ -56,6 +61,19 @@ $(BIN)/python:
 .venv-newest/.ready: pyproject.toml
 	$(NEWEST_PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --editable ".[parquet]" httpx hypothesis psutil pytest-xdist "scikit-learn<1.10"
+	touch $@
+
+# Stands in for Python's image and for the package index, so that a build needs no registry.
+image-base: .image-base/rootfs.tar .image-base/.wheels
+
+.image-base/rootfs.tar:
+	mkdir -p $(@D)
+	mmdebstrap --quiet --variant=essential \
+		--include=libstdc++6,python3-pip,python3-venv,python-is-python3 bookworm $(@D)/partial.tar
+	mv $(@D)/partial.tar $@
+
+.image-base/.wheels: pyproject.toml | $(BIN)/python
+	$(BIN)/pip download --dest $(@D)/wheels --python-version 3.11 --only-binary :all: ".[s3]" setuptools
 	touch $@
 
 # Each stamp is named after the extra that it installs.

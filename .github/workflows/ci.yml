@@ -27,11 +27,12 @@ jobs:
           python-version: |
             3.14
             3.11
+      # .ci/run gets some servers from conda-forge.
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
         env:
           # That data is not in the repository: see docs/development.md.
           PYTEST_OPTIONS: -m "not real_data"
-      - run: kubectl kustomize docker/kubernetes
 
   cuda-image:
     name: Build the CUDA image (there is no GPU to run it on)
