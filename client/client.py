@@ -78,10 +78,10 @@ class Client:
         *,
         top_k: int | None = None,
         false_flag_rate: float | None = None,
-    ) -> Iterator[Prediction | Failure]:
+    ) -> list[Prediction | Failure]:
         """Results in order, with `{"input", "error"}` in place of a bad image.
 
-        Images are read and sent as the results are taken, so there may be any number.
+        Images are read and sent a batch at a time, so there may be any number.
         """
         from ..models.images.inputs import check_many  # Late, since it imports NumPy.
 
@@ -92,7 +92,7 @@ class Client:
             files = [("files", (sendable(name), content)) for name, content in uploads]
             return self._connection.call("POST", "/v1/predict/batch", query, files=files)["results"]
 
-        return self._batcher.score(map(read_upload, images), send)
+        return list(self._batcher.score(map(read_upload, images), send))
 
     @check_types
     def feedback(

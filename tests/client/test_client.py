@@ -113,12 +113,11 @@ def test_a_batch_finds_the_limits_and_keeps_its_order(client, served, expected):
     assert [each["ood_score"] for each in results[:20] + results[24:]] == scores(expected)
 
     served.statuses.clear()
-    endless = client.predict_batch(itertools.cycle(FILES + padded))
-    assert len(list(itertools.islice(endless, 80))) == 80
+    assert len(client.predict_batch(itertools.islice(itertools.cycle(FILES + padded), 80))) == 80
     assert set(served.statuses) == {200}, "The limits were forgotten."
     assert len(served.statuses) < 40
-    assert list(client.predict_batch([])) == []
-    assert next(client.predict_batch([b"text"]))["error"]["code"] == "invalid_image"
+    assert client.predict_batch([]) == []
+    assert client.predict_batch([b"text"])[0]["error"]["code"] == "invalid_image"
 
 
 def test_images_that_a_drain_cut_off_are_sent_again(client, served, expected):
