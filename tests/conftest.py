@@ -10,10 +10,16 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+# They start first, so that no core idles at the end while another runs one of them.
+SLOW_FILES = {
+    f"test_{name}"
+    for name in ("ray", "papers", "cifar", "install", "demo", "train", "pretrained", "tutorial")
+}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in SLOW_FILES)
     for item in items:
         if "real_data" in item.fixturenames:
             item.add_marker("real_data")

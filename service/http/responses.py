@@ -94,7 +94,8 @@ async def _respond(request: Request, error: Exception) -> Response:
 def _allowed_methods(request: Request) -> str:
     """Starlette names only those of the first route that has the path."""
     routes = [each for each in request.app.routes if each.matches(request.scope)[0] != Match.NONE]
-    return ", ".join(sorted({method for route in routes for method in route.methods}))
+    same = [route for route in routes if route.path == routes[0].path]  # not /{id} for /summary
+    return ", ".join(sorted({method for route in same for method in route.methods}))
 
 
 def _error(

@@ -16,6 +16,7 @@ class S3:
         self.before_download = {}  # by key; each is called once
         self._app = create_backend_app("s3")
         self._backend = s3_backends["123456789012"]["aws"]
+        self._backend.reset()  # It is one for the whole process.
         self._backend.create_bucket("bucket", "us-east-1")
 
     def upload(self, folder, prefix):
