@@ -38,10 +38,13 @@ def activate(
 def _activate(model: Path, bundle: str | None, previous: bool, newest: bool, fetch: Fetch) -> None:
     from ..models.bundle.active_file import clear_active, folder_name, write_active
     from ..models.bundle.bundle import read_bundle
+    from ..models.bundle.releasing import finish_promotion
     from ..models.bundle.repository import read_model_folder
 
     found = read_model_folder(model)
     _check_is_model(found)
+    if newest or previous or bundle is not None:
+        finish_promotion(model)
     if newest:
         clear_active(model)
         print(f"The newest whole bundle in {model} serves.")

@@ -74,10 +74,12 @@ def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) 
     _check_is_model(model_folder)
     if (candidate := read_candidate(model_folder)) is None:
         raise BundleError(
-            f"{model_folder} has no candidate. Bring one in with `laplace-serve release`."
+            f"{model_folder} has no candidate: it was promoted or withdrawn, or never released. "
+            "`laplace-serve activate` on that folder shows what serves."
         )
     # Then an earlier run got its verdict, and was cut off.
-    serves_already = read_model_folder(model_folder).choices()[0].version == candidate.version
+    earlier = read_model_folder(model_folder).choices()[0].version
+    serves_already = earlier == candidate.version
     if not (force or serves_already):
         if server is None:
             raise SettingsError("Give --server URL to ask for the verdict, or --force.")
@@ -89,8 +91,9 @@ def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) 
     if stored := read_model_folder(model_folder).candidate_bundle:
         fetch(stored.folder)
     folder = releasing.promote(model_folder, candidate)
-    print(f"Version {candidate.version} now serves, from {folder}. To go back:\n")
-    print(f"  {command_line('activate', model_folder, '--previous')}")
+    print(f"Version {candidate.version} now serves, from {folder}.")
+    if earlier and not serves_already:
+        print(f"To go back:\n\n  {command_line('activate', model_folder, earlier)}")
     if find_active(model_folder):
         print("\nThe `active` file names it, so bundles that are dropped in later will wait.")
 
@@ -102,6 +105,11 @@ def withdraw(model_folder: _Model) -> None:
 
     with opened(model_folder) as (folder, _):
         _check_is_model(folder)
+        if releasing.finish_promotion(folder):
+            raise BundleError(
+                f"The candidate of {folder} already serves: its promotion was cut off at the end. "
+                f"Choose another version from the list of `{command_line('activate', folder)}`."
+            )
         had_one = (folder / CANDIDATE).exists()
         releasing.withdraw(folder)
         print(
@@ -110,6 +118,7 @@ def withdraw(model_folder: _Model) -> None:
 
 
 def _check_is_model(folder: Path) -> None:
+    from ..models.bundle.bundle import read_manifest
     from ..models.bundle.repository import is_bundle, read_model_folder
 
     found = read_model_folder(folder)
@@ -119,7 +128,13 @@ def _check_is_model(folder: Path) -> None:
             "folder, ROOT/NAME. A model's first bundle is simply copied there."
         )
     if not is_bundle(folder):
-        check_is_no_repository(found)
+        return check_is_no_repository(found)
+    place = folder.absolute()
+    if read_manifest(folder).name == place.parent.name != place.name:
+        raise BundleError(
+            f"{folder} is one version of a model. Give the model's folder, {place.parent}."
+        )
+    return None
 
 
 def _print_report(report: dict[str, Any]) -> None:

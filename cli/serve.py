@@ -30,7 +30,9 @@ def serve(**options: Any) -> None:
 
 def _parameters() -> Iterator[Parameter]:
     """One for each setting. All default to None, so that the environment has its turn."""
-    argument = Annotated[Path | None, typer.Argument(help="A bundle, or a repository of them; may be at s3://.")]
+    argument = Annotated[
+        Path | None, typer.Argument(help="A bundle, or a repository of them; may be at s3://.")
+    ]
     yield Parameter("bundle", Parameter.KEYWORD_ONLY, default=None, annotation=argument)
     for name, field in Settings.model_fields.items():
         if isinstance(extra := field.json_schema_extra, dict):

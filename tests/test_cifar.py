@@ -77,9 +77,9 @@ def test_same_labels_better_confidence_and_a_working_flag(
 
 def test_the_loop_from_dark_traffic_to_a_promoted_version(checkpoint, real_data, tmp_path):
     small, model = real_data / "small", tmp_path / "models/cifar"
-    np.savez(tmp_path / "fit.npz", images=np.load(small / "cifar10-train.npz")["images"][:2000])
     options = {"weights": checkpoint, "size": 32, "mean": MEAN.tolist(), "std": STD.tolist()}
-    fit("resnet20", tmp_path / "fit.npz", small / "cifar10-val.npz", out=model / "first", **options)
+    data = small / "cifar10-train.npz", small / "cifar10-val.npz"
+    fit("resnet20", *data, out=model / "first", **options)
     test = dict(np.load(small / "cifar10-test.npz"))
     clean, truth = test["images"], test["labels"]
     dark = np.rint(clean * 0.25).astype(np.uint8)

@@ -5,6 +5,7 @@ For an object store these steps change a copy, which `Mirror.push` then uploads.
 """
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from ..base.errors import BundleError
@@ -53,6 +54,16 @@ def promote(model: Path, candidate: Candidate) -> Path:
         write_active(model, folder.name)
     withdraw(model)
     return folder
+
+
+def finish_promotion(model: Path) -> bool:
+    """Whether the candidate serves already. It must then not come back after a rollback."""
+    found = read_model_folder(model)
+    with suppress(BundleError):
+        if found.candidate and found.choices()[0].version == found.candidate.version:
+            withdraw(model)
+            return True
+    return False
 
 
 def withdraw(model: Path) -> None:

@@ -112,7 +112,7 @@ class _Endpoints:
         model = model_name(query, request.path_params.get("name"))
         offer = await self.models.offer(model, query.get("version"))
         route = offer.route(is_trial=_TRIAL_HEADER in request.headers)
-        predictor = route.predictor
+        predictor = route.usual
         options = read_options(query, predictor)  # A bad query is refused before the upload.
 
         body = await read_body(request, ticket, settings.body_limit, settings.upload_timeout)
@@ -128,7 +128,7 @@ class _Endpoints:
         ticket.take(images=len(images))
         if not batch and "input" in query:
             images = [images[0]._replace(input=query["input"])]
-        return images, route, options
+        return images, route.suited_to(options.false_flag_rate), options
 
 
 async def _has_a_line(items: Sequence[Item]) -> bool:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, Self
+from typing import Literal, NamedTuple, Protocol, Self
 
 from ...models.base.choices import Decision, Reason
 from ...models.predictor import Predictor
@@ -67,6 +67,10 @@ class Pair(NamedTuple):
     candidate: Answer
 
 
+# "dropped" spares the server, and "failed" is the candidate's fault.
+Comparison = Pair | Literal["dropped", "failed"]
+
+
 class Compared(NamedTuple):
     model: str
     serving: str  # a version, as is the next
@@ -84,7 +88,7 @@ class Recorder(Protocol):
         self, predictor: Predictor, source: str, codes: Sequence[str], /
     ) -> None: ...
 
-    def compare(self, compared: Compared, pair: Pair | None, /) -> None: ...
+    def compare(self, compared: Compared, pair: Comparison, /) -> None: ...
 
 
 def notify(observers: Sequence[Observer], predictor: Predictor, batch: Sequence[Scored]) -> None:

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
-from ...models.base.errors import LaplaceServeError
+from ...models.base.errors import ImageError, LaplaceServeError
 from ...models.predictor import Predictor
-from ..base.errors import ClientLeftError
+from ...models.results import Prediction
+from ..base.errors import ClientLeftError, ServiceError
 from ..registry.routing import Route
 from .admission import Admission
 from .items import Item
-from .observations import Answer, Compared, Pair
+from .observations import Answer, Compared, Comparison, Pair
 from .scheduler import Scheduler
 
 # For a shadow with a network of its own, which waits until the engine is idle.
@@ -23,9 +25,8 @@ class Shadows:
         self,
         scheduler: Scheduler,
         admission: Admission,
-        record: Callable[[Compared, Pair | None], None],
+        record: Callable[[Compared, Comparison], None],
     ) -> None:
-        """`record` gets None for an image that was dropped."""
         self._scheduler, self._admission, self._record = scheduler, admission, record
         self._waiting = self._waiting_bytes = 0
 
@@ -44,7 +45,7 @@ class Shadows:
                 self._waiting >= _MOST_WAITING or self._waiting_bytes + size > _MOST_WAITING_BYTES
             )
             if is_busy or (is_full and not is_shared):
-                self._record(compared, None)
+                self._record(compared, "dropped")
                 continue
             twin = Item(route.shadow, None, None, item.options._replace(top_k=0), "shadow")
             if is_shared:
@@ -63,12 +64,21 @@ class Shadows:
 
     def _compare(self, compared: Compared, item: Item, twin: Item, size: int, _: object) -> None:
         self._waiting, self._waiting_bytes = self._waiting - 1, self._waiting_bytes - size
-        if first := _answer(item):
-            result, second = item.outcome.result(), _answer(twin)
-            assert not isinstance(result, LaplaceServeError)
-            if second and item.predictor.version == compared.candidate:
-                first, second = second, first
-            self._record(compared, second and Pair(result["id"], first, second))
+        is_canary = item.predictor.version == compared.candidate
+        first, second = _answer(item), _answer(twin)
+        if first and second:
+            pair = (second, first) if is_canary else (first, second)
+            self._record(compared, Pair(cast(Prediction, item.outcome.result())["id"], *pair))
+        elif is_canary and _error_code(item) == ServiceError.code:
+            self._record(compared, "failed")
+        elif first:
+            has_failed = not is_canary and _error_code(twin) in (ServiceError.code, ImageError.code)
+            self._record(compared, "failed" if has_failed else "dropped")
+
+
+def _error_code(item: Item) -> str | None:
+    outcome = None if item.outcome.cancelled() else item.outcome.result()
+    return outcome.code if isinstance(outcome, LaplaceServeError) else None
 
 
 def shares_network(first: Predictor, second: Predictor) -> bool:

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from ...models.predictor import Predictor
 from ..base.settings import Settings
 from ..inference.admission import Admission
-from ..inference.observations import Compared, Observer, Pair
+from ..inference.observations import Compared, Comparison, Observer
 from ..registry.catalog import Models
 from .candidates.monitor import CandidateMonitor
 from .drift.monitor import DriftMonitor
@@ -57,7 +57,7 @@ class Monitor(Collector):
     def count_image_errors(self, predictor: Predictor, source: str, codes: Sequence[str]) -> None:
         self.images.count_errors(predictor, source, codes)
 
-    def compare(self, compared: Compared, pair: Pair | None) -> None:
+    def compare(self, compared: Compared, pair: Comparison) -> None:
         self.candidates.compare(compared, pair)
 
     def collect(self) -> Iterator[Metric]:

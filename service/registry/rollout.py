@@ -61,6 +61,11 @@ class Rollout:
 
     def _follow_candidate(self, before: ModelFolder | None, listing: ModelFolder) -> None:
         wanted, stored, was = listing.candidate, listing.candidate_bundle, self.candidate
+        serving = self.serving and self.serving.version
+        if not wanted and before and before.candidate and was and was.version != serving:
+            # It answers no more, but stays loaded for one look: it may be about to serve.
+            self.candidate = was._replace(share=0)
+            return
         if self.serving is None or wanted is None or wanted.version == self.serving.version:
             fault = listing.candidate_fault
             self.candidate = LoadedCandidate(None, 0, None, fault) if fault else None
@@ -71,6 +76,8 @@ class Rollout:
                 self.candidate = LoadedCandidate(
                     wanted.version, wanted.share, self.loader.load(stored)
                 )
+            except StillChangingError:
+                pass
             except BundleError as error:
                 self.candidate = LoadedCandidate(wanted.version, wanted.share, None, str(error))
         elif not was or was.version != wanted.version:

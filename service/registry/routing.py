@@ -3,6 +3,7 @@
 import random
 from typing import Literal, NamedTuple
 
+from ...models.head.ood.conformal import is_flagged
 from ...models.predictor import Predictor
 
 # Only live traffic can start an alert. "pinned" names a version that is not the serving one, and
@@ -15,6 +16,21 @@ class Route(NamedTuple):
     traffic: Traffic = "live"
     shadow: Predictor | None = None
     is_canary: bool = False  # whether the candidate answers, and the serving version is the shadow
+
+    @property
+    def usual(self) -> Predictor:
+        """The one that answers with no canary. A request is checked against it."""
+        return self.shadow if self.is_canary and self.shadow else self.predictor
+
+    def suited_to(self, false_flag_rate: float | None, *, has_pixels: bool = False) -> "Route":
+        """Without the candidate, if that would refuse the request or misread it."""
+        if self.shadow is None:
+            return self
+        candidate = self.predictor if self.is_canary else self.shadow
+        least_rate = candidate.head.flag.reference.smallest_rate
+        refuses = false_flag_rate is not None and not is_flagged(least_rate, false_flag_rate)
+        misreads = has_pixels and candidate.preprocessing != self.usual.preprocessing
+        return Route(self.usual, self.traffic) if refuses or misreads else self
 
 
 class Offer(NamedTuple):

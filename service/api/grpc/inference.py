@@ -48,7 +48,7 @@ async def _receive(
     message = await run(partial(_decode, body))
     del body  # A pinned version can take long to load.
     route = (await models.offer(message.model_name, message.model_version or None)).route()
-    return route, await run(partial(_read, message, route.predictor, settings.image_limit))
+    return route, await run(partial(_read, message, route.usual, settings.image_limit))
 
 
 def _decode(body: bytes) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -61,7 +62,7 @@ async def infer(
     with scorer.admission.ticket() as ticket:
         path = request.path_params
         route = (await models.offer(path["name"], path.get("version"))).route()
-        inference = await _receive(request, settings, ticket, route.predictor)
+        inference = await _receive(request, settings, ticket, route.usual)
         return await answer(request, inference, route, ticket, scorer, inference_reply)
 
 
@@ -75,6 +76,8 @@ async def answer(
 ) -> Response:
     """All that follows the reading of a request, over REST and over gRPC."""
     ticket.take(images=len(inference.images))
+    has_pixels = isinstance(inference.images[0].content, np.ndarray)
+    route = route.suited_to(inference.options.false_flag_rate, has_pixels=has_pixels)
     leaves = partial(until_client_leaves, request)
     outcomes = await scorer.score(inference.images, route, inference.options, disconnect=leaves)
     if error := _overall_error(outcomes, reported="error" in inference.outputs):

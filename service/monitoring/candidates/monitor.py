@@ -7,15 +7,16 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from ...base.errors import EngineDownError, NoCandidateError
-from ...inference.observations import Compared, Pair
+from ...inference.observations import Compared, Comparison, Pair
 from ...registry.catalog import Models
 from ...registry.rollout import Rollout
 from ..metrics.families import counter, gauge
 from .report import CandidateReport, Differences, Verdict, VersionFigures, share
 from .tally import Side, Tally
-from .verdict import ENOUGH_IMAGES, ENOUGH_LABELS, drops_flags, faults
+from .verdict import ENOUGH_IMAGES, ENOUGH_LABELS, drops_flags, fails_often, faults
 
 _LABELS = ("model", "version", "candidate")
+_MORE_REVIEWS = 0.1
 
 
 class CandidateMonitor(Collector):
@@ -25,10 +26,12 @@ class CandidateMonitor(Collector):
         self._models = models
         self._tallies: dict[Compared, Tally] = {}
 
-    def compare(self, compared: Compared, pair: Pair | None) -> None:
+    def compare(self, compared: Compared, pair: Comparison) -> None:
         if tally := self._tallies.get(compared) or self._follow_models().get(compared):
-            if pair:
+            if isinstance(pair, Pair):
                 tally.add(pair)
+            elif pair == "failed":
+                tally.failed += 1
             else:
                 tally.dropped += 1
 
@@ -55,6 +58,8 @@ class CandidateMonitor(Collector):
             reasons = [f"It does not load. {self._models.public(on_trial.error)}"]
         elif candidate and self._models.health.is_down(candidate):
             reasons = [str(EngineDownError(candidate))]
+        elif fails_often(tally):
+            reasons = [f"It failed on {tally.failed} images. The server's log may have the cause."]
         elif candidate is None or tally.images < ENOUGH_IMAGES:
             verdict = "not_enough_traffic"
             reasons = [f"{tally.images} images have been compared, and it takes {ENOUGH_IMAGES}."]
@@ -65,6 +70,9 @@ class CandidateMonitor(Collector):
                     "It takes for usual much of what the serving version flags, as the labelled "
                     "random sample that it was recalibrated on allows. Drift alerts will end."
                 )
+            old, new = (side.reviews / tally.images for side in (tally.serving, tally.candidate))
+            if new - old > _MORE_REVIEWS:
+                notes.append(f"It sends {new:.0%} of the images to review, against {old:.0%} now.")
             if tally.labelled < ENOUGH_LABELS:
                 notes.append(f"With {tally.labelled} labels, little is known of its accuracy.")
         decides = [bool(each and each.manifest.settings.max_error) for each in (serving, candidate)]

@@ -33,9 +33,11 @@ class Tally:
     has_same_classes: bool
     images: int = 0
     dropped: int = 0
+    failed: int = 0
     other_labels: int = 0
     other_decisions: int = 0
     labelled: int = 0
+    named: int = 0  # of those, the ones with a class
     squared_error_gaps: float = 0  # the sum of (candidate's − serving one's)², for their noise
     serving: Side = field(default_factory=Side)
     candidate: Side = field(default_factory=Side)
@@ -78,6 +80,7 @@ class Tally:
 
     def _count(self, pair: Pair, truth: int | str | None, sign: int) -> None:
         self.labelled += sign
+        self.named += sign * (truth is not None)
         errors = []
         for side, own, other in self._sides(pair):
             is_right = self._class(own) == truth

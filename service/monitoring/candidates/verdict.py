@@ -23,7 +23,7 @@ def faults(tally: Tally, serving: Manifest, candidate: Manifest) -> list[str]:
         found.append(
             "It makes no decisions, and the serving version does. Fit it with --max-error."
         )
-    if tally.labelled >= ENOUGH_LABELS:
+    if tally.named >= ENOUGH_LABELS:
         return found
     remedy = f"Send feedback for {ENOUGH_LABELS} of these images to show that it is right."
     if (share := tally.other_labels / tally.images) > _MOST_OTHER_LABELS:
@@ -32,6 +32,10 @@ def faults(tally: Tally, serving: Manifest, candidate: Manifest) -> list[str]:
     if gain > _MOST_CONFIDENCE_GAIN and not has_random_sample(candidate):
         found.append(f"Its confidence is higher by {gain:.2f} on average. {remedy}")
     return found
+
+
+def fails_often(tally: Tally) -> bool:
+    return tally.failed >= max(10, tally.images / 100)
 
 
 def has_random_sample(candidate: Manifest) -> bool:

@@ -41,8 +41,10 @@ class DriftMonitor(Collector):
 
     def observe(self, predictor: Predictor, batch: Sequence[Scored]) -> None:
         window = self._watch(predictor).window
+        # A pinned version has a window of its own. A candidate's is to become the serving one.
+        counted = ("live",) if predictor in self._models.candidates() else ("live", "pinned")
         for image in batch:
-            if image.traffic in ("live", "pinned"):  # A pinned version has a window of its own.
+            if image.traffic in counted:
                 window.add(
                     self._source_label(image.source),
                     flagged=image.is_flagged,

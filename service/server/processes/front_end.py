@@ -29,7 +29,7 @@ from ...http.shortcut import Shortcut, match
 from ...inference.admission import Admission
 from ...inference.capacity import Capacity, decode_bytes
 from ...inference.items import Outcome
-from ...inference.observations import Compared, Observer, Pair, Scored
+from ...inference.observations import Compared, Comparison, Observer, Scored
 from ...inference.options import Options
 from ...inference.scorer import Image, Scorer
 from ...registry.routing import Route
@@ -65,7 +65,7 @@ class _Reports:
         self._parent = parent
         self._batches: list[tuple[Predictor, Sequence[Scored]]] = []
         self._errors: list[tuple[Predictor, str, Sequence[str]]] = []
-        self._pairs: list[tuple[Compared, Pair | None]] = []
+        self._pairs: list[tuple[Compared, Comparison]] = []
         self._requests = Counter[tuple[str, int, str | None]]()
         self.observers: Sequence[Observer] = [
             lambda predictor, batch: self._batches.append((predictor, batch))
@@ -74,7 +74,7 @@ class _Reports:
     def count_image_errors(self, predictor: Predictor, source: str, codes: Sequence[str]) -> None:
         self._errors.append((predictor, source, codes))
 
-    def compare(self, compared: Compared, pair: Pair | None) -> None:
+    def compare(self, compared: Compared, pair: Comparison) -> None:
         self._pairs.append((compared, pair))
 
     def count_request(self, route: str, status: int, error_code: str | None) -> None:

@@ -15,7 +15,7 @@ from ....models.base.processes import Child
 from ....models.images.memory import Claim
 from ....models.predictor import Predictor
 from ...http.access import HEALTH_PATHS
-from ...inference.observations import Compared, Pair, Scored, notify
+from ...inference.observations import Compared, Comparison, Scored, notify
 from ...tracing.switch import note_export
 from ..backend import Backend
 from .channel import Channel, PeerGoneError
@@ -134,7 +134,7 @@ class FrontEndLink:
         self,
         batches: Sequence[tuple[int, Sequence[Scored]]],
         errors: Sequence[tuple[int, str, Sequence[str]]],
-        pairs: Sequence[tuple[Compared, Pair | None]],
+        pairs: Sequence[tuple[Compared, Comparison]],
         requests: Counter[tuple[str, int, str | None]],
     ) -> None:
         monitor = self._backend.monitor

@@ -21,6 +21,7 @@ from laplace_serve.service.registry.watcher import Watcher
 from laplace_serve.service.server.settings import load_settings
 from support.repository import damage, write_version
 from support.server import running_server, wait_until
+from support.toy import fit_toy
 
 KEY = "a-key-that-is-long-enough"
 CANDIDATE = "/v1/models/toy/candidate"
@@ -116,6 +117,18 @@ def test_a_canary_answers_its_share_and_feedback_judges_both(served, tiny_bundle
         assert side["accuracy"] == 1
         assert side["ece"] == pytest.approx(1 - confidences[side["version"]], abs=1e-5)
     assert server.metric("laplace_serve_candidate_labelled_images") == 100
+    take_out(served)
+
+
+def test_a_canary_is_spared_a_request_that_it_would_refuse(served, tmp_path, images):
+    server, _ = served
+    version = bring_in(served, fit_toy(tmp_path, val_count=40, shift_aware=False), "--canary", 0.99)
+    assert version not in {
+        send(server, images[:1], false_flag_rate=0.01)[0]["version"] for _ in range(3)
+    }
+    assert version in {
+        send(server, images[:1], false_flag_rate=0.1)[0]["version"] for _ in range(9)
+    }
     take_out(served)
 
 
@@ -217,6 +230,7 @@ def test_mistakes_are_explained_and_change_nothing(tiny_bundle, tmp_path):
     refuses("such as 0.1", "release", tmp_path / "new", model, "--canary", 10)
     refuses("already serves", "release", model / "first", model, "--shadow")
     refuses("damaged", "release", tmp_path / "broken", model, "--shadow")
+    refuses("one version of a model", "release", tmp_path / "new", model / "first", "--shadow")
     refuses("holds no bundle", "release", tmp_path / "new", model.parent, "--shadow")
     assert [file.name for file in model.iterdir()] == ["first"]
     command("release", tmp_path / "new", model, "--shadow")
@@ -225,3 +239,7 @@ def test_mistakes_are_explained_and_change_nothing(tiny_bundle, tmp_path):
     (model / "candidate.json").write_text("{")
     assert "withdraw" in read_model_folder(model).candidate_fault
     assert command("withdraw", model).exit_code == 0
+
+    command("release", tmp_path / "new", model, "--canary", 0.1)
+    read_candidate(model).folder(model).rename(model / "second")  # as a killed `promote` leaves it
+    refuses("already serves", "withdraw", model)
