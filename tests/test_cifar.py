@@ -140,7 +140,6 @@ def test_the_loop_from_dark_traffic_to_a_promoted_version(checkpoint, real_data,
     correct = np.array([each["class_index"] for each in results]) == truth[1000:]
     confidence = np.array([each["confidence"] for each in results])
     gaps = np.bincount(np.minimum(confidence * 15, 14).astype(int), confidence - correct)
-    print("ECE", np.abs(gaps).sum() / len(results), np.mean([each["ood"] for each in results]))
     assert np.abs(gaps).sum() / len(results) <= 0.05
     assert 0.03 < np.mean([each["ood"] for each in results]) < 0.07
 
