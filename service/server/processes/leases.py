@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ....models.images.memory import Budget, Claim
 from ....models.predictor import Predictor
-from ...base.heap import trim_own_heap
+from ...base.heap import trim_heap, trim_own_heap
 from ...registry.health import Health
 from ...registry.routing import Offer
 from .channel import Channel
@@ -69,8 +69,7 @@ class LeasedModels:
     def forget_outdated(self) -> None:
         if self._generation != (generation := self._counters.generation[0]):
             self._generation, self._found = generation, {}
-            # The traceback of an earlier error may keep a retired predictor in a cycle.
-            asyncio.get_running_loop().call_later(1, gc.collect)
+            asyncio.get_running_loop().call_later(1, _release_memory)
 
     def take(self, lease: Lease) -> Predictor:
         if predictor := self._alive.get(lease.key):
@@ -80,6 +79,11 @@ class LeasedModels:
             predictor = self._alive[lease.key] = LeasedPredictor(lease)
             weakref.finalize(predictor, self._parent.notify_from_thread, "release", lease.number)
         return predictor
+
+
+def _release_memory() -> None:
+    gc.collect()  # The traceback of an earlier error may keep a retired predictor in a cycle.
+    trim_heap()
 
 
 def key_of(predictor: Predictor) -> int:
