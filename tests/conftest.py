@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -44,6 +45,16 @@ def private_feature_cache(tmp_path_factory):
         # Downloaded models stay where they are.
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def logger_as_found():
+    """A command that is run in this process sets the logger up for good."""
+    logger = logging.getLogger("laplace_serve")
+    handlers, propagate, level = logger.handlers[:], logger.propagate, logger.level
+    yield
+    logger.handlers, logger.propagate = handlers, propagate
+    logger.setLevel(level)
 
 
 @pytest.fixture(scope="session")

@@ -130,7 +130,8 @@ def test_a_shortage_of_open_files_is_not_taken_for_a_missing_bundle(root, put, c
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, usual)
     assert (found, watcher.rollouts["cats"].errors) == ({"cats": version}, ())
-    assert caplog.text.count("Too many open files") == 1
+    # A set, since pytest may catch one record at two loggers.
+    assert len({each for each in caplog.records if "Too many open files" in each.message}) == 1
 
 
 def test_an_edit_of_active_does_not_let_the_newest_in(root, put):
