@@ -6,7 +6,8 @@ IMAGE_TESTS := tests/deployment/test_image.py
 # Quick, with no need of torch, and through every part that leans on the standard library.
 NEWEST_TESTS := tests/calibration_jobs/data tests/calibration_jobs/fit/test_job.py \
 	tests/models/io tests/models/bundle/test_bundle.py tests/models/test_predictor.py \
-	$(patsubst %,tests/service/%.py,jobs/test_jobs base/test_keys api/test_predict) tests/release/test_served.py
+	$(patsubst %,tests/service/%.py,jobs/test_jobs base/test_keys api/test_predict) tests/release/test_served.py \
+	--ignore tests/calibration_jobs/data/test_object_store.py
 
 # Some of every layer, in about a minute on two cores.
 FAST_TESTS := tests/test_docs.py tests/test_layout.py tests/cli/test_activate.py \

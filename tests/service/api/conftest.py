@@ -1,9 +1,7 @@
 from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import expect
 
-from support.browser import browser_page
 from support.server import PATIENCE
 from support.toy import fit_toy
 
@@ -16,6 +14,11 @@ def deciding_bundle(tmp_path_factory):
 @pytest.fixture(scope="module")
 def visit():
     """Opens a page, and checks that it kept to its origin and to its policy."""
+    # Here, since the tests on the newest Python have no Playwright.
+    from playwright.sync_api import expect
+
+    from support.browser import browser_page
+
     expect.set_options(timeout=PATIENCE * 1000)
 
     @contextmanager
