@@ -5,6 +5,7 @@ import resource
 import sys
 from types import SimpleNamespace
 
+import psutil
 import pyarrow.parquet
 import pytest
 
@@ -47,6 +48,9 @@ def held_job(server, state, images):
     (state / "gate").touch()
     path = submit(server, numbered(images * 10 + [images[0] + b"WAIT"] + images * 20))
     wait_until(lambda: server.client.get(path).json()["progress"]["done"] == 96)  # three chunks
+    # The held image has opened the gate's file, which it could not do in a shortage of files.
+    process = psutil.Process(server.process.pid)
+    wait_until(lambda: any(file.path.endswith("/gate") for file in process.open_files()))
     yield path
     server.client.delete(path)
     (state / "gate").unlink(missing_ok=True)
