@@ -4,7 +4,8 @@ One pool of threads does both steps. No processor then idles while the other ste
 and a lone image is decoded and scored by the same thread, with no wait for company.
 
 An image whose header shows that it is large is handed to other threads, which wait there for
-memory. So ordinary images never queue behind it.
+memory. So ordinary images never queue behind it. Nor do they behind a shadow, which has a thread
+of its own and takes none of the engine's places.
 """
 
 import asyncio
@@ -79,19 +80,21 @@ class Scheduler:
         self._threads: list[threading.Thread] = []
         lock = threading.Lock()  # guards all that follows
         self._changed, self._has_large = threading.Condition(lock), threading.Condition(lock)
+        self._is_idle = threading.Condition(lock)
         self._lanes = self._live, self._jobs, self._shadows = _Lane(), _Lane(), _Lane()
         self._free_engines = capacity.engine_workers
         self._closed = False
 
     def start(self) -> None:
         self._loop, self._closed = asyncio.get_running_loop(), False
+        waits = {"shadow": self._wait_for_shadow}
         for number in range(self.capacity.workers):
-            for name, wait in (("worker", self._wait_for_step), ("large", self._wait_for_large)):
-                thread = threading.Thread(
-                    target=_work, args=(wait,), name=f"{name}-{number}", daemon=True
-                )
-                self._threads.append(thread)
-                thread.start()
+            waits[f"worker-{number}"] = self._wait_for_step
+            waits[f"large-{number}"] = self._wait_for_large
+        for name, wait in waits.items():
+            thread = threading.Thread(target=_work, args=(wait,), name=name, daemon=True)
+            self._threads.append(thread)
+            thread.start()
 
     def submit(self, items: Sequence[Item]) -> None:
         """Queue items of one kind. Jobs are taken up while no request waits, and shadows last."""
@@ -102,7 +105,7 @@ class Scheduler:
         with self._changed:
             if not self._closed:
                 lane.undecoded.extend(items)
-                self._changed.notify()
+                self._wake(lane)
                 return
         _turn_away(items)
 
@@ -117,11 +120,15 @@ class Scheduler:
                 lane.decoded.clear()
             self._changed.notify_all()
             self._has_large.notify_all()
+            self._is_idle.notify_all()
 
     async def stop(self) -> None:
         self.close()
         while self._threads:
             await asyncio.to_thread(self._threads.pop().join)
+
+    def _wake(self, lane: _Lane) -> None:
+        (self._is_idle if lane is self._shadows else self._changed).notify()
 
     def _wait_for_step(self) -> Callable[[], None] | None:
         with self._changed:
@@ -130,7 +137,18 @@ class Scheduler:
                     if self._live or self._jobs:
                         self._changed.notify()
                     return step
+                if self._shadows:
+                    self._is_idle.notify()
                 self._changed.wait()
+        return None
+
+    def _wait_for_shadow(self) -> Callable[[], None] | None:
+        with self._is_idle:
+            while not self._closed:
+                is_scoring = self._free_engines < self.capacity.engine_workers
+                if self._shadows and not (self._live or self._jobs or is_scoring):
+                    return self._take_shadow_step()
+                self._is_idle.wait()
         return None
 
     def _wait_for_large(self) -> Callable[[], None] | None:
@@ -144,13 +162,9 @@ class Scheduler:
 
     def _take_step(self) -> Callable[[], None] | None:
         lane = self._live or self._jobs
-        if not lane and self._free_engines == self.capacity.engine_workers:
-            lane = self._shadows  # One call at a time, so that a request finds a core free.
         if lane.decoded:
             oldest = lane.decoded[0]
             batch_size = self.capacity.batch_size(oldest.item.predictor)
-            if lane is self._shadows and not self.capacity.on_gpu:
-                batch_size = 1
             if self._free_engines:
                 # A CPU's free cores share what waits. A GPU is one, and the head that follows it
                 # costs five times as much an image in a batch of 2 as in one of 16.
@@ -161,11 +175,21 @@ class Scheduler:
                 patience = _GPU_FILL_SECONDS if on_gpu else _FILL_SECONDS
                 if len(lane.decoded) >= share or time.monotonic() - oldest.since > patience:
                     self._free_engines -= 1
-                    return partial(self._score, lane.take_batch(share))
+                    return partial(self._score_and_free_engine, lane.take_batch(share))
             # Pixels are larger than files, so decode no further ahead than the engines need.
             if len(lane.decoded) >= batch_size * self.capacity.engine_workers:
                 return None
         return partial(self._decode, lane, lane.undecoded.popleft()) if lane.undecoded else None
+
+    def _take_shadow_step(self) -> Callable[[], None]:
+        lane = self._shadows
+        if lane.decoded:
+            # On a CPU one image at a time, so that a request soon has the core to itself.
+            predictor = lane.decoded[0].item.predictor
+            size = self.capacity.batch_size(predictor) if self.capacity.on_gpu else 1
+            if len(lane.decoded) >= size or not lane.undecoded:
+                return partial(self._score, lane.take_batch(size))
+        return partial(self._decode, lane, lane.undecoded.popleft())
 
     def _decode(self, lane: _Lane, item: Item, *, is_large: bool = False) -> None:
         def is_wanted() -> bool:
@@ -194,7 +218,12 @@ class Scheduler:
                 else:
                     lane.decoded.append(_Decoded(item, pixels, ended))
                     if is_large:  # A worker would go on to score it.
-                        self._changed.notify()
+                        self._wake(lane)
+
+    def _score_and_free_engine(self, batch: list[_Decoded]) -> None:
+        self._score(batch)
+        with self._changed:
+            self._free_engines += 1
 
     def _score(self, batch: list[_Decoded]) -> None:
         if wanted := [entry for entry in batch if not entry.item.outcome.done()]:
@@ -210,8 +239,6 @@ class Scheduler:
                 item.inference_seconds = seconds
             self._loop.call_soon_threadsafe(self._deliver, items, outcomes)
             self._score_twins(wanted)
-        with self._changed:
-            self._free_engines += 1
 
     def _score_twins(self, batch: list[_Decoded]) -> None:
         by_predictor = defaultdict[Predictor, list[tuple[Item, np.ndarray]]](list)

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import threading
 
 import numpy as np
 
@@ -46,6 +47,38 @@ def test_background_work_yields_to_live_work_that_came_later(predictor, images):
     order = [kind for call in calls for kind in call]
     assert order == ["live"] * 6 + ["job"] * 6
     assert max(map(len, calls)) <= 4
+
+
+def test_no_reply_waits_for_a_shadow_that_is_in_the_engine(predictor, images, assert_answers):
+    entered, may_leave = threading.Event(), threading.Event()
+
+    def score(pixels):
+        entered.set()
+        may_leave.wait(60)
+        return predictor.score(pixels)
+
+    slow = copy.copy(predictor)
+    slow.score = score
+
+    async def main():
+        scheduler = Scheduler(Capacity(1, 1, 4), max_pixels=10**6, observers=[])
+        shadows = [Item(slow, image, None, traffic="shadow") for image in images[:3]]
+        live = Item(predictor, images[0], "live")
+        scheduler.start()
+        try:
+            async with asyncio.timeout(30):
+                scheduler.submit(shadows)
+                await asyncio.to_thread(entered.wait, 30)
+                scheduler.submit([live])
+                assert_answers(await live.outcome, images[0])
+                assert not any(item.outcome.done() for item in shadows)
+                may_leave.set()
+                assert_answers(await shadows[2].outcome, images[2])
+        finally:
+            may_leave.set()
+            await scheduler.stop()
+
+    asyncio.run(main())
 
 
 def test_pixels_score_as_their_image_and_bad_ones_are_refused(predictor, images, assert_answers):
