@@ -242,7 +242,19 @@ def calibration_panels() -> list[Any]:
     labels = f"({feedback('feedback_total')} > 0)"
     correct, confidence = "feedback_correct_total", "feedback_confidence_total"
     gaps = f"sum(abs({feedback(correct, 'bin')} - {feedback(confidence, 'bin')}))"
+    # A weighted mean, so that it holds whether or not the replicas share a store.
+    sampled = f"laplace_serve_sample_labelled_images{{{CHOSEN}}}"
+    right = f"sum by (version) (laplace_serve_sample_accuracy{{{CHOSEN}}} * {sampled})"
     return [
+        graph(
+            "Accuracy on the random sample",
+            "Of its labelled images in the store. Other feedback may be biased.",
+            "percentunit",
+            {"{{version}}": f"{right} / sum by (version) ({sampled})"},
+            span=6,
+        )
+        .max(1)
+        .no_value("No labelled sample"),
         graph(
             "Accuracy and confidence",
             "Of the last hour's feedback. They agree in a calibrated model.",
@@ -251,18 +263,21 @@ def calibration_panels() -> list[Any]:
                 "Accuracy": f"{feedback(correct)} / {labels}",
                 "Mean confidence": f"{feedback(confidence)} / {labels}",
             },
+            span=6,
         ).no_value("No feedback"),
         graph(
             "Calibration error",
             "ECE of the last hour's feedback, in 15 bins. With few labels it reads high.",
             "percentunit",
             {"ECE": f"{gaps} / {labels}"},
+            span=6,
         ).no_value("No feedback"),
         graph(
             "Feedback",
             "True labels received in the last hour.",
             "short",
             {"Labels": feedback("feedback_total")},
+            span=6,
         ).no_value("No feedback"),
     ]
 

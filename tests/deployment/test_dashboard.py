@@ -61,11 +61,12 @@ def stack(tmp_path_factory):
     write_version(bundle, folder / "candidate", 3)
     release(folder / "candidate", folder / "models" / MODEL, share=0)
     with ExitStack() as running:
+        options = folder / "models", "--sample-rate", 1, "--flagged-dir"
         replicas = [
             running.enter_context(
-                running_server(folder / "models", env={"LAPLACE_SERVE_API_KEYS": KEY})
+                running_server(*options, folder / store, env={"LAPLACE_SERVE_API_KEYS": KEY})
             )
-            for _ in range(2)
+            for store in ("first-store", "second-store")
         ]
         for replica in replicas:
             replica.client.headers["X-API-Key"] = KEY
@@ -173,6 +174,8 @@ def test_live_accuracy_adds_up_over_replicas(stack):
     # increase() stretches each replica's counts by a slightly different factor.
     accuracy = shown(stack.prometheus, "Accuracy and confidence")
     assert accuracy == [pytest.approx(np.mean(stack.correct), abs=0.02)]
+    on_sample = shown(stack.prometheus, "Accuracy on the random sample")
+    assert on_sample == [pytest.approx(np.mean(stack.correct))]
 
 
 def test_the_estimate_and_its_interval_add_up_over_replicas(stack):
