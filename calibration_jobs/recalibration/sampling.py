@@ -18,7 +18,8 @@ _EXPORT = "Use the export of a server's random sample (serve --sample-rate)."
 class SampleNote(BaseModel):
     model: str
     sampled: Annotated[int, Field(gt=0)]
-    labelled: Annotated[int, Field(ge=0)]  # with "none of these", which the data leaves out
+    labelled: Annotated[int, Field(ge=0)]  # when it was exported, with the next
+    none_of_these: Annotated[int, Field(ge=0)] = 0  # which the data leaves out
 
 
 class Sampling(NamedTuple):
@@ -44,20 +45,24 @@ def judge_sampling(dataset: Dataset, labelled: int) -> Sampling:
 
 
 def _bias(note: SampleNote, labelled: int) -> str | None:
-    # Empty cells of the exported table may have been filled in since.
-    labelled = max(labelled, note.labelled)
+    labelled += note.none_of_these
     if labelled > note.sampled:
         return (
             f"--val is no longer a random sample: {labelled} images are labelled, and its "
             f"{SAMPLE_NOTE} says that only {note.sampled} were drawn. {_HARM} Export it again."
         )
-    if labelled / note.sampled < LEAST_LABELLED:
+    if labelled / note.sampled >= LEAST_LABELLED:
+        return None
+    if labelled < note.labelled:
         return (
-            f"Only {labelled} of the {note.sampled} images of the random sample are labelled. "
-            "People skip the hard ones, so these are probably biased and make the new version "
-            f"too confident. Label at least {LEAST_LABELLED:.0%}, and export again."
+            f"--val is no longer a random sample: {note.labelled - labelled} of its labelled "
+            f"images were taken out after the export. {_HARM} Use the whole export."
         )
-    return None
+    return (
+        f"Only {labelled} of the {note.sampled} images of the random sample are labelled. "
+        "People skip the hard ones, so these are probably biased and make the new version "
+        f"too confident. Label at least {LEAST_LABELLED:.0%}, and export again."
+    )
 
 
 def _unreadable_note(error: DataError | ValidationError) -> str:

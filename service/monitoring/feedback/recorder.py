@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....models.prediction_ids import ID_LENGTH, Predicted, read_id
-from ...base.errors import InvalidIdError, ServiceError, quoted
+from ....models.results import Prediction
+from ...base.errors import InvalidIdError, ServiceError, UnknownModelError, quoted
 from ...registry.catalog import Models
 from ..candidates.monitor import CandidateMonitor
 from ..flagged.images import FlaggedImages
@@ -30,12 +31,17 @@ class FeedbackRecorder:
 
     async def record(self, given: Sequence[Feedback]) -> list[Receipt | ServiceError]:
         self.versions.follow_models()
-        checked: list[_Checked | ServiceError] = []
-        for feedback in given:
-            try:
-                checked.append(await self._check(feedback))
-            except ServiceError as error:
-                checked.append(error.with_traceback(None))
+        checked = [await self._check(feedback) for feedback in given]
+        # The store outlasts a version, such as a withdrawn canary or one refitted in place.
+        orphans = {
+            at: _read(given[at].id)[0]
+            for at, each in enumerate(checked)
+            if isinstance(each, UnknownModelError)
+        }
+        results = await self._flagged.results(list(orphans.values())) if orphans else {}
+        for at, id in orphans.items():
+            if id in results and (stand_in := self._stand_in(given[at], results[id])):
+                checked[at] = await self._check(given[at], stand_in)
         # Stored first, since only the store knows whether a label was counted before a restart.
         labels = [(each.id, each.label) for each in checked if isinstance(each, _Checked)]
         earlier = iter(await self._flagged.label(labels) if labels else ())
@@ -50,20 +56,25 @@ class FeedbackRecorder:
         self.counts.take_back(id)
         self._candidates.unlabel(id)
 
-    async def _check(self, feedback: Feedback) -> _Checked:
-        id, predicted = _read(feedback.id)
-        found = await self.versions.find(predicted)
-        if feedback.none_of_these:
-            return _Checked(id, predicted, found, NONE_OF_THESE)
-        index = found.true_class(feedback.label, feedback.class_index)
-        name, code = found.classes[index], found.ids[index] if found.ids else str(index)
-        label = TrueLabel(name, index, name_is_unique=len(found.named(name)) == 1, code=code)
-        return _Checked(id, predicted, found, label)
+    async def _check(
+        self, feedback: Feedback, stand_in: Version | None = None
+    ) -> _Checked | ServiceError:
+        try:
+            id, predicted = _read(feedback.id)
+            found = stand_in or await self.versions.find(predicted)
+            return _Checked(id, predicted, found, _true_label(feedback, found))
+        except ServiceError as error:
+            return error.with_traceback(None)
+
+    def _stand_in(self, feedback: Feedback, result: Prediction) -> Version | None:
+        # A bare index may mean another class there.
+        is_named = feedback.label is not None or feedback.none_of_these
+        return self.versions.stand_in(result) if is_named else None
 
     def _count(self, checked: _Checked, in_store: Earlier | None) -> Receipt:
         id, predicted, found, label = checked
         self._candidates.label(id, label.class_index, label.name)
-        key = (found.model, found.version)
+        key = (found.model, predicted.version)
         return Receipt(
             id=id,
             status=self.counts.record(key, id, predicted, label.class_index, in_store),
@@ -71,9 +82,17 @@ class FeedbackRecorder:
             class_index=label.class_index,
             correct=label.class_index == predicted.class_index,
             model=found.model,
-            version=found.version,
+            version=predicted.version,
             stored=in_store is not None,
         )
+
+
+def _true_label(feedback: Feedback, version: Version) -> TrueLabel:
+    if feedback.none_of_these:
+        return NONE_OF_THESE
+    index = version.true_class(feedback.label, feedback.class_index)
+    name, code = version.classes[index], version.ids[index] if version.ids else str(index)
+    return TrueLabel(name, index, name_is_unique=len(version.named(name)) == 1, code=code)
 
 
 def _read(given_id: str) -> tuple[str, Predicted]:

@@ -11,6 +11,7 @@ from ....models.bundle.bundle import read_manifest
 from ....models.bundle.manifest import Manifest
 from ....models.prediction_ids import Predicted
 from ....models.predictor import Predictor
+from ....models.results import Prediction
 from ...base.errors import UnknownLabelError, UnknownModelError, quoted
 from ...registry.catalog import Models
 
@@ -92,6 +93,15 @@ class Versions:
             "Send the feedback to the server that answered, or put that bundle back in the "
             "repository."
         )
+
+    def stand_in(self, result: Prediction) -> Version | None:
+        """For a version that is gone: the serving one, if it numbers the result's classes alike."""
+        serving = next((each for each in self._models if each.name == result["model"]), None)
+        if serving is None:
+            return None
+        found = self._keep(serving.name, serving.manifest)
+        named = [(each["class_index"], each["label"]) for each in (result, *result["top"])]
+        return found if all(index in found.named(label) for index, label in named) else None
 
     async def _read(self, name: str, version: str) -> Version | None:
         for stored in self._models.rollout(name).stored:

@@ -47,6 +47,7 @@ def export(store: Store, selection: Selection) -> Iterator[bytes]:
         if selection.feedback is None:  # Only then does the selection vouch for a fair sample.
             labelled = sum(label is not None for label in labels.values())
             note = {"model": models[0], "sampled": len(labels), "labelled": labelled}
+            note["none_of_these"] = labelled - len(classes)
             notes["sample.json"] = json.dumps(note)
     return _pieces(store, entries, _label_cells(classes), notes)
 

@@ -78,6 +78,14 @@ class FlaggedImages:
         """Wait, briefly, until the images of the answers so far are on disk."""
         await self._in_turn(lambda: None)
 
+    async def results(self, ids: Sequence[str]) -> dict[str, Prediction]:
+        """Of those ids whose images are known to be stored."""
+
+        def read() -> dict[str, Prediction]:
+            return {id: record.result for id in ids if (record := self.store.record(id))}
+
+        return await self._in_turn(read) or {}
+
     async def label(self, labels: Sequence[tuple[str, TrueLabel]]) -> list[Earlier | None]:
         """For each id, None unless its image is known to be stored with this label."""
 

@@ -6,15 +6,17 @@ from laplace_serve.calibration_jobs.data import open_dataset
 from laplace_serve.calibration_jobs.recalibration.sampling import judge_sampling
 
 
-def note(labelled, sampled=100):
-    return json.dumps({"model": "toy", "sampled": sampled, "labelled": labelled}).encode()
+def note(labelled, sampled=100, **more):
+    return json.dumps({"model": "toy", "sampled": sampled, "labelled": labelled, **more}).encode()
 
 
 @pytest.mark.parametrize(
     ("content", "in_data", "doubt"),
     [
         (note(80), 80, None),
-        (note(90), 70, None),  # The other 20 are "none of these".
+        (note(90, none_of_these=20), 70, None),
+        (note(90), 70, "20 of its labelled images were taken out"),
+        (note(100), 98, None),
         (note(0), 85, None),  # Labelled in a spreadsheet.
         (note(80).decode().encode("utf-16"), 80, None),
         (note(79), 79, "Only 79 of the 100"),

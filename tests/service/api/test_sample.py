@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from PIL import Image
 
 from laplace_serve.calibration_jobs import evaluate
 from laplace_serve.calibration_jobs.data import open_dataset
+from laplace_serve.models.bundle.bundle import read_bundle, write_bundle
 from support.jobs import refusal
+from support.repository import write_version
 from support.server import running_server, wait_until
 from support.toy import CLASSES, png, toy_images
 
@@ -108,7 +111,7 @@ def test_the_sample_exports_as_data_and_none_of_these_as_outliers(
         f"{id}.png": label for id, label in truth.items()
     }
     note = json.loads((tmp_path / "sample/sample.json").read_text())
-    assert note == {"model": "toy", "sampled": len(sample), "labelled": 25}
+    assert note == {"model": "toy", "sampled": len(sample), "labelled": 25, "none_of_these": 5}
     times = {"since": sample[26]["time"], "until": sample[17]["time"]}
     note = json.loads(download(sampler, kept_for="sample", **times).read("sample.json"))
     assert (note["sampled"], note["labelled"]) == (10, 8)
@@ -142,6 +145,28 @@ def test_labels_outlast_a_kill_and_count_once(deciding_bundle, tmp_path):
         assert statuses == ["corrected", "corrected", "counted"]
         assert server.metric(COUNT) == 1
         assert server.metric("laplace_serve_sample_accuracy") == 1 / 4
+
+
+def test_a_stored_image_takes_a_label_after_its_version_is_gone(deciding_bundle, tmp_path):
+    store = ("--flagged-dir", tmp_path / "store", "--sample-rate", 1)
+    with running_server(deciding_bundle, *store) as server:
+        right, odd, deleted = predict(server, FILES[:3])
+        server.client.delete(f"/v1/flagged/{deleted['id']}").raise_for_status()
+    write_version(deciding_bundle, tmp_path / "refit", 1)
+    with running_server(tmp_path / "refit", *store) as server:
+        receipt = send(server, right, label=right["label"], class_index=right["class_index"])
+        assert (receipt["version"], receipt["correct"]) == (right["version"], True)
+        assert send(server, odd, none_of_these=True)["stored"]
+        assert send(server, odd, label="no such class")["error"]["code"] == "unknown_label"
+        for entry, label in ((right, {"class_index": 0}), (deleted, {"label": CLASSES[0]})):
+            assert send(server, entry, **label)["error"]["code"] == "model_not_found"
+        assert server.metric("laplace_serve_sample_accuracy", version=right["version"]) == 1 / 2
+
+    bundle = read_bundle(deciding_bundle)
+    turned = bundle.manifest.model_copy(update={"classes": (*CLASSES[1:], CLASSES[0])})
+    write_bundle(replace(bundle, manifest=turned), tmp_path / "turned")
+    with running_server(tmp_path / "turned", *store) as server:
+        assert send(server, right, label=right["label"])["error"]["code"] == "model_not_found"
 
 
 @pytest.mark.parametrize(

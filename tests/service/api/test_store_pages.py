@@ -151,7 +151,7 @@ def test_a_reviewer_labels_by_keyboard_among_a_thousand_classes(sign_in, site):
         assert [entry["true_label"] for entry in entries] == [*expected, None, None]
         assert [entry["none_of_these"] for entry in entries[4:]] == [True, False]
         note = json.loads(downloaded(page, "Export the labelled sample").read("sample.json"))
-        assert note == {"model": "many", "sampled": 6, "labelled": 5}
+        assert note == {"model": "many", "sampled": 6, "labelled": 5, "none_of_these": 1}
         assert downloaded(page, "Export “none").namelist()[:-2] == [f"{entries[4]['id']}.png"]
 
         # Undo brings an earlier label back.

@@ -6,6 +6,7 @@ const FETCHED = 20;
 export const AHEAD = 3; // images that are at hand, the current one included
 
 const isLabelled = (entry) => entry.none_of_these || entry.true_class_index !== null;
+const classOf = (entry) => ({ label: entry.true_label, class_index: entry.true_class_index });
 
 export class Sitting {
   upcoming = []; // the first is the current one
@@ -52,7 +53,7 @@ export class Sitting {
     if (!wasSkipped) {
       if (!isLabelled(before)) await api.takeLabelBack(before.id);
       else if (before.none_of_these) await this.#send(after, { none_of_these: true });
-      else await this.#send(after, { class_index: before.true_class_index });
+      else await this.#send(after, classOf(before));
     }
     this.#recount(after, before);
     this.passed.pop();
