@@ -14,7 +14,7 @@ import numpy as np
 
 from ..base.errors import ImageError
 from ..base.processes import ARE_SUPPORTED
-from ..images.batches import Decoded, Source, decode_one, gather_readable
+from ..images.batches import Decoded, Source, decode_one, gather_readable, read_file
 from ..images.decoder_pool import DecoderPool
 from ..images.memory import memory_limit
 from ..images.preprocessing import Preprocessing
@@ -102,6 +102,9 @@ def run_in_order(
     size = min(max(fitting, 1), _MOST_IMAGES_A_BATCH)
     if batching.in_powers_of_two:
         size = 2 ** (size.bit_length() - 1)
+    if not batching.processes:
+        # Threads that read for themselves wait for the GIL after each system call: 15% slower.
+        images = ((key, read_file(source)) for key, source in images)
     decoding, running = Semaphore(_MOST_DECODERS), Semaphore(batching.calls)
     threads = ThreadPoolExecutor(min(available_cpus(), _MOST_DECODERS), "decode")
     processes = DecoderPool(batching.processes, preprocessing, size)

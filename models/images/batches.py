@@ -11,7 +11,7 @@ from .preprocessing import ImageInput, Preprocessing
 
 
 class Unread(NamedTuple):
-    """A file that whoever decodes it will read, so that the reading is spread out too."""
+    """A file that the process which decodes it can read, so that the reading is spread out too."""
 
     read: Callable[[str], bytes | ImageError]  # must be picklable
     file: str
@@ -25,10 +25,14 @@ class Decoded(NamedTuple):
     pixels: np.ndarray | None  # from `Preprocessing.gather`; None if no image was readable
 
 
+def read_file(source: Source) -> ImageInput | ImageError:
+    return source.read(source.file) if isinstance(source, Unread) else source
+
+
 def decode_one(
     preprocessing: Preprocessing, source: Source, claim: Claim | None = None
 ) -> np.ndarray | ImageError:
-    image = source.read(source.file) if isinstance(source, Unread) else source
+    image = read_file(source)
     try:
         return image if isinstance(image, ImageError) else preprocessing.decode(image, claim=claim)
     except ImageError as error:

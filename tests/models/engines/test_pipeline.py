@@ -6,6 +6,7 @@ import pytest
 
 from laplace_serve.models.base.errors import ImageError
 from laplace_serve.models.engines.pipeline import Batching, run_in_order
+from laplace_serve.models.images.batches import Unread
 from laplace_serve.models.images.preprocessing import Preprocessing
 
 RULE = Preprocessing(size=1, channels="gray", mean=0, std=1 / 255)
@@ -32,6 +33,18 @@ def test_every_image_keeps_its_place_among_unreadable_ones(batching):
         for key, row in batch.rows
     ]
     assert found == [(n, None if n in bad else n) for n in range(50)]
+
+
+@pytest.mark.parametrize("batching", BATCHINGS)
+def test_without_processes_the_callers_thread_reads_the_files(batching):
+    readers = []
+
+    def read(file):
+        readers.append(threading.current_thread())
+        return ImageError(file)
+
+    list(run_in_order([(n, Unread(read, "gone")) for n in range(9)], RULE, len, batching))
+    assert readers == [threading.current_thread()] * 9
 
 
 def test_a_gpu_gets_batches_that_need_no_padding():
