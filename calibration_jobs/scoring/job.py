@@ -23,6 +23,7 @@ from ..cluster.connection import check_reachable, connect
 from ..data import Dataset
 from ..data.argument import Data, open_data
 from ..data.object_store import check_local, is_in_store
+from ..sources.transforms.preprocessing import check_own_transforms
 
 _LISTED = 10
 
@@ -67,11 +68,7 @@ def score(
                 bundle, device=device, engine=engine, threads=1, precision=precision
             )
             predictor.check_options(top_k, false_flag_rate)
-            if not isinstance(data, str | os.PathLike):
-                # Imported late: it loads onnx, which doubles the command's time to start.
-                from ..sources.transforms.preprocessing import check_own_transforms
-
-                check_own_transforms(predictor.preprocessing, [dataset])
+            check_own_transforms(predictor.preprocessing, [dataset])
             manifest = predictor.manifest
             images = zip(dataset.names, dataset.sources(), strict=True)
             batching = Batching.for_one_thread(predictor.engine).with_processes(

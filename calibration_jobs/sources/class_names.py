@@ -6,13 +6,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
-
-import onnx
+from typing import TYPE_CHECKING, Any
 
 from ...models.base.errors import DataError
 from ...models.base.extras import require
 from ..data import ClassList, classes_from_value
+
+if TYPE_CHECKING:
+    import onnx
 
 # Those that state each index come first: a list may be in any order.
 _KEYS = (
@@ -23,7 +24,7 @@ _KEYS = (
 _SECTIONS = ("meta", "metadata", "dataset_meta", "hyper_parameters", "config")
 
 
-def declared_classes(model: onnx.ModelProto) -> list[str] | None:
+def declared_classes(model: "onnx.ModelProto") -> list[str] | None:
     """The class names in an ONNX model's metadata, in the order of its outputs."""
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     return next(map(list, _lists_in(metadata)), None)

@@ -1,4 +1,4 @@
-"""Load SOURCE with the reader for its kind. Torch is imported only for those that need it."""
+"""Load SOURCE with the reader for its kind. Each is imported late: torch and onnx load slowly."""
 
 import os
 import re
@@ -13,7 +13,6 @@ from ...models.base.errors import ModelError, SettingsError
 from ...models.base.extras import require
 from ...models.networks import ARCHITECTURES, CHECKPOINT_FILE, DESCRIPTION_FILE
 from .network import Network
-from .onnx_file import load_onnx
 from .suggestions import exported_program, similar_sources
 
 if TYPE_CHECKING:
@@ -55,6 +54,8 @@ def load_network(
     kind, name = _classify(source)
     weights = _checked_weights(source, kind, weights)
     if kind == "onnx":
+        from .onnx_file import load_onnx
+
         return load_onnx(Path(name), settings)
 
     require("torch", extra="torch", purpose=f"The model {source}")
