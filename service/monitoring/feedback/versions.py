@@ -20,7 +20,7 @@ _REMEMBERED_VERSIONS = 256
 
 class Version:
     def __init__(self, model: str, manifest: Manifest) -> None:
-        self.model, self.version, self.classes = model, manifest.version, manifest.classes
+        self.model, self.classes = model, manifest.classes
         self.ids = manifest.class_ids or ()
 
     def true_class(self, label: str | None, index: int | None) -> int:
