@@ -1,0 +1,1 @@
+"""Fine-tuned networks on real changes of camera, height and site."""
