@@ -24,6 +24,7 @@ def score(
 ) -> None:
     """Score images into a file, one row each, in input order."""
     from ..calibration_jobs import score as score_data
+    from ..calibration_jobs.base.stops import describe_stops
     from ..models.head.accuracy import describe
 
     with hide_ray_output(ray):
@@ -34,5 +35,7 @@ def score(
     )
     if (accepted := summary.accepted) is not None:
         print(f"Accepted {accepted} ({accepted / summary.scored:.1%}); the rest are for review.")
+    for sentence in describe_stops(summary.stops, decides=accepted is not None):
+        print(sentence)
     if summary.estimated_accuracy is not None:
         print(f"Estimated accuracy: {describe(summary.estimated_accuracy)}.")

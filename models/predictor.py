@@ -2,7 +2,9 @@
 
 import math
 import os
+import threading
 from collections.abc import Callable, Generator, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +17,7 @@ from .bundle.bundle import Bundle, read_bundle
 from .bundle.load_check import check_engine
 from .engines import Engine, open_engine, run_engine
 from .engines.pipeline import Batching, run_in_order
+from .head.guard import ChangeTest, Stream
 from .head.head import Scores
 from .head.ood.conformal import is_flagged
 from .head.ood.reasons import reason_names
@@ -22,7 +25,7 @@ from .images.batches import Source
 from .images.inputs import AnyImage, check_many, image_content, image_name
 from .io.stores import url_of
 from .prediction_ids import make_id
-from .results import Failure, Prediction, failure
+from .results import Failure, Prediction, failure, send_to_review
 
 TOP_K = 5
 # Up to about so many, sorting them all is quicker than picking out the leading ones first.
@@ -30,7 +33,10 @@ _FEW_CLASSES = 100
 
 
 class Predictor:
-    """Can be shared by threads, and pickled. `load`, `predict` and `predict_batch` are public."""
+    """Can be shared by threads, and pickled. `load`, `predict` and `predict_batch` are public.
+
+    The images that it is given are one stream for the guard, in the order of the calls.
+    """
 
     # The bundle's folder in full, and the options of its engine.
     _loaded_with: tuple[Path, dict[str, Any]] | None = None
@@ -49,6 +55,8 @@ class Predictor:
         self.classes = bundle.manifest.classes
         self.preprocessing = bundle.manifest.preprocessing
         self.false_flag_rate = bundle.manifest.settings.false_flag_rate
+        self.head_versions = (self.version,)
+        self._stream, self._stream_lock = Stream(), threading.Lock()
 
     @classmethod
     @check_types
@@ -73,9 +81,11 @@ class Predictor:
         return predictor
 
     @classmethod
-    def _unpickle(cls, bundle: Bundle, folder: Path, options: dict[str, Any]) -> Self:
+    def _unpickle(
+        cls, bundle: Bundle, folder: Path, options: dict[str, Any], stream: Stream
+    ) -> Self:
         predictor = cls._start(bundle, folder, options)
-        predictor._carried = bundle
+        predictor._carried, predictor._stream = bundle, stream
         return predictor
 
     def __reduce__(self) -> tuple[Callable[..., Self], tuple[Any, ...]]:
@@ -83,7 +93,8 @@ class Predictor:
         if self._loaded_with is None:
             raise TypeError("Only a Predictor from Predictor.load can be pickled.")
         folder, options = self._loaded_with
-        return self._unpickle, (self._carried or self._read_again(folder), folder, options)
+        bundle = self._carried or self._read_again(folder)
+        return self._unpickle, (bundle, folder, options, replace(self._stream))
 
     def _read_again(self, folder: Path) -> Bundle:
         try:
@@ -115,9 +126,11 @@ class Predictor:
         if isinstance(content, ImageError):
             raise content
         scores = self.score(self.preprocessing.prepare(content)[None])
-        return self.result(
+        result = self.result(
             scores, 0, input=image_name(image), top_k=top_k, false_flag_rate=false_flag_rate
         )
+        self._guard([result])
+        return result
 
     @check_types
     def predict_batch(
@@ -130,7 +143,20 @@ class Predictor:
         """Results in order, with `{"input", "error"}` in place of an image that is unreadable."""
         check_many(images)
         contents = ((image_name(image), image_content(image)) for image in images)
-        return list(self.stream(contents, top_k=top_k, false_flag_rate=false_flag_rate))
+        results = list(self.stream(contents, top_k=top_k, false_flag_rate=false_flag_rate))
+        self._guard(results)
+        return results
+
+    def _guard(self, results: Iterable[Prediction | Failure]) -> None:
+        with self._stream_lock:
+            guard_results(results, self.change_test(""), self._stream)
+
+    def head_version(self, source: str) -> str:
+        """Names the head that answers for this source. Its guard lasts as long as this does."""
+        return self.version
+
+    def change_test(self, source: str) -> ChangeTest:
+        return self.head.change_test
 
     def stream(
         self,
@@ -140,7 +166,7 @@ class Predictor:
         false_flag_rate: float | None = None,
         batching: Batching | None = None,
     ) -> Generator[Prediction | Failure, None, None]:
-        """Score named images lazily, in memory that does not grow with their number."""
+        """Score named images lazily, in bounded memory. The caller applies the guard."""
         self.check_options(top_k, false_flag_rate)
         for batch in run_in_order(images, self.preprocessing, self.score, batching):
             for name, row in batch.rows:
@@ -187,7 +213,12 @@ class Predictor:
         in_set = scores.in_set[row].nonzero()[0].tolist()
         in_set.sort(key=probabilities.item, reverse=True)
         flagged = is_flagged(p_value, rate)
-        decision = "accept" if scores.accepted.item(row) and not flagged else "review"
+        decision = reason = None
+        if self.head.acceptance is not None:
+            decision = "accept" if scores.accepted.item(row) and not flagged else "review"
+        if decision == "review":
+            is_unusual = flagged or is_flagged(p_value, self.false_flag_rate)
+            reason = "flagged" if is_unusual else "low_confidence"
         return {
             "id": make_id(self.name, self.version, index, confidence),
             "input": input,
@@ -211,8 +242,9 @@ class Predictor:
             },
             "model": self.name,
             "version": self.version,
-            "decision": None if self.head.acceptance is None else decision,
+            "decision": decision,
             "ood_reasons": reason_names(scores.reason_strengths[row]) if flagged else [],
+            "review_reason": reason,
         }
 
     def check_options(self, top_k: int, false_flag_rate: float | None) -> None:
@@ -244,6 +276,15 @@ class Predictor:
         if self.head.usual_pixels is None:
             return None
         return self.preprocessing.pixel_statistics(pixels)
+
+
+def guard_results(
+    results: Iterable[Prediction | Failure], test: ChangeTest, stream: Stream
+) -> None:
+    """Take a stream's next results in, and send to review those that come while it is in doubt."""
+    for result in results:
+        if "error" not in result and test.add(stream, result["class_index"], result["ood_score"]):
+            send_to_review(result, "source_changed")
 
 
 def most_probable(probabilities: Floats, count: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
-from .base.choices import Decision, Reason
+from .base.choices import Decision, GuardState, Reason, ReviewReason
 from .base.errors import LaplaceServeError
 
 
@@ -40,6 +40,7 @@ class Prediction(TypedDict):
     version: str
     decision: Decision | None  # None for a bundle with no --max-error
     ood_reasons: list[Reason]  # empty unless `ood`
+    review_reason: ReviewReason | None  # None unless `decision` is "review"
 
 
 class Problem(TypedDict):
@@ -52,6 +53,12 @@ class Failure(TypedDict):
 
     input: str | None
     error: Problem
+
+
+def send_to_review(result: Prediction, guard: GuardState) -> None:
+    """Unless its source is trusted, or the bundle makes no decisions."""
+    if guard != "trusted" and result["decision"]:
+        result["decision"], result["review_reason"] = "review", guard
 
 
 def failure(input: str | None, error: LaplaceServeError) -> Failure:

@@ -112,7 +112,8 @@ def evaluate(
 def _run(
     predictor: Predictor, dataset: Dataset, labels: Ints, ood: Mapping[str, Dataset]
 ) -> BundleAnswers:
-    data = score_set(predictor, dataset, labels)
+    data = score_set(predictor, dataset, labels).guarded(predictor)
+    # Outliers come one by one among usual images, where the guard would not see them.
     scored = {name: score_set(predictor, each) for name, each in ood.items()}
     return BundleAnswers(predictor.manifest, data, scored, score_built_in(predictor, data))
 
@@ -129,6 +130,7 @@ def _measure(run: BundleAnswers) -> Section:
         "methods": sections.methods_section(labelled),
         "estimated_accuracy": estimate_accuracy(manifest.accuracy_estimator, confidence),
         "decision": sections.decision_section(records, manifest),
+        "stops": run.data.stops,
         "flag": sections.flag_section(records, manifest),
         "sets": sections.sets_section(records, manifest),
         "classes": sections.classes_section(records, manifest.classes, rate),

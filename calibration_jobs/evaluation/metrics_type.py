@@ -3,6 +3,7 @@
 from typing import TypedDict
 
 from ...models.head.accuracy import Estimate
+from ..base.stops import Stop
 from .sections import Section
 
 
@@ -21,6 +22,7 @@ class Evaluation(TypedDict):
     methods: Section | None  # None for data with no labels
     estimated_accuracy: Estimate | None
     decision: Section | None  # None for a bundle with no --max-error
+    stops: list[Stop]
     flag: Section
     sets: Section
     classes: list[Section]

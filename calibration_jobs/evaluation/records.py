@@ -1,6 +1,6 @@
 """The few numbers that are kept of each scored image."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,10 +11,12 @@ from ...models.engines.pipeline import Batching, run_in_order
 from ...models.head.head import Scores
 from ...models.head.links import softmax
 from ...models.head.ood.conformal import is_flagged
+from ...models.head.ood.reasons import reason_names
 from ...models.predictor import Predictor
 from ..base.metrics import Outcomes
 from ..base.progress import progress
 from ..base.rows import concatenate
+from ..base.stops import GuardedRun, Stop
 from ..data import Dataset
 
 METHODS = ("map", "temperature", "bundle")
@@ -101,6 +103,18 @@ class ScoredSet:
     dataset: Dataset
     records: Records
     skipped: list[dict[str, str]]  # the name of each unreadable image, and the reason
+    stops: list[Stop] = field(default_factory=list)
+
+    def guarded(self, predictor: Predictor) -> Self:
+        """As one stream, with the decisions that `score` gives."""
+        guard, records = GuardedRun(predictor.head.change_test), self.records
+        accepted = records.accepted.copy()
+        for row, position in enumerate(records.position.tolist()):
+            reasons = reason_names(records.reason_strengths[row]) if records.flagged[row] else []
+            seen = records.predicted.item(row), records.ood_score.item(row), reasons
+            if guard.add(position + 1, self.dataset.names[position], *seen):
+                accepted[row] = False
+        return replace(self, records=records._replace(accepted=accepted), stops=guard.stops)
 
 
 def score_set(predictor: Predictor, dataset: Dataset, labels: Ints | None = None) -> ScoredSet:

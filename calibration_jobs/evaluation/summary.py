@@ -3,6 +3,7 @@
 from functools import partial
 
 from ...models.head.accuracy import FEWEST_IMAGES, describe
+from ..base.stops import describe_stops
 from .sections import Section
 from .synthetic import FAR_AWAY
 from .verdict_words import verdict_sentences
@@ -19,9 +20,8 @@ def summarise(metrics: Section, validation_accuracy: float) -> list[str]:
 
 def data_warnings(metrics: Section) -> list[str]:
     """What this data shows to be wrong, or makes the figures less sure."""
-    found = [
-        warning for check in (_broken_decision, _missed_estimate) if (warning := check(metrics))
-    ]
+    found = describe_stops(metrics["stops"], decides=bool(metrics["decision"]))
+    found += filter(None, (_broken_decision(metrics), _missed_estimate(metrics)))
     flag, sets = metrics["flag"], metrics["sets"]
     # The promise is itself uncertain, as it rests on one validation set.
     if flag["rate"]["interval"][0] > flag["promised_interval"][1]:
@@ -61,8 +61,8 @@ def _broken_decision(metrics: Section) -> str | None:
         return None
     if not decision["accepted"]["count"]:
         return (
-            "No image is accepted: each is flagged or not confident enough, and would go to "
-            "review. If this is normal traffic, fit again with validation images like it, or "
+            "No image is accepted: all would go to review, as changed, flagged or not confident "
+            "enough. If this is normal traffic, fit again with validation images like it, or "
             "with a larger --max-error."
         )
     if decision["errors"] and decision["errors"]["interval"][0] > decision["promised"]:

@@ -15,7 +15,7 @@ from ...models.base.choices import Damping, OodScore, Signal, Structure
 from ...models.base.errors import SettingsError
 from ...models.bundle.bundle import Bundle
 from ...models.bundle.head_arrays import in_float32
-from ...models.bundle.manifest import NEWER_SIGNALS, FitSettings
+from ...models.bundle.manifest import FitSettings
 from ...models.head.head import decide
 from ...models.head.links import class_logits, softmax
 from ...models.head.ood.gaussian import GaussianSum
@@ -26,6 +26,7 @@ from ..base.rows import Rows
 from .settings import check_settings
 
 _FROM_STAGES = ("stages", "peak")
+_SHIFT_AWARE_ONLY = {"relative_mahalanobis", "pixels"}
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def _choose_signals(score: OodScore, stage_width: int, shift_aware: bool) -> tup
     if score != "fused":
         return (score,)
     left_out = {"confidence"} if stage_width else {"confidence", *_FROM_STAGES}
-    left_out |= set() if shift_aware else NEWER_SIGNALS
+    left_out |= set() if shift_aware else _SHIFT_AWARE_ONLY
     return tuple(name for name in get_args(Signal) if name not in left_out)
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,11 @@ from ...models.engines.pipeline import Batching
 from ...models.head.accuracy import AccuracyEstimator, Estimate
 from ...models.io.writers import check_results_path, write_results
 from ...models.predictor import TOP_K, Predictor
-from ...models.results import Failure, Prediction
+from ...models.results import Failure, Prediction, send_to_review
 from ..base.notebook import shown_in_notebook
 from ..base.options import PathLike
 from ..base.progress import log, progress
+from ..base.stops import GuardedRun, Stop
 from ..base.threads import within_cpu_quota
 from ..cluster.connection import check_reachable, connect
 from ..data import Dataset
@@ -35,6 +36,7 @@ class ScoreSummary:
     failed: int = 0
     accepted: int | None = None  # None for a bundle with no --max-error
     estimated_accuracy: Estimate | None = None
+    stops: list[Stop] = field(default_factory=list)  # where the guard found the images changed
 
 
 @check_types
@@ -69,7 +71,7 @@ def score(
             )
             predictor.check_options(top_k, false_flag_rate)
             check_own_transforms(predictor.preprocessing, [dataset])
-            manifest = predictor.manifest
+            manifest, head = predictor.manifest, predictor.head
             images = zip(dataset.names, dataset.sources(), strict=True)
             batching = Batching.for_one_thread(predictor.engine).with_processes(
                 predictor.engine, predictor.preprocessing, len(dataset)
@@ -79,10 +81,11 @@ def score(
             from .on_cluster import score_on_cluster
 
             opened = read_bundle(Path(bundle))
-            manifest = opened.manifest
+            manifest, head = opened.manifest, opened.head
             results = score_on_cluster(cluster, opened, dataset, engine, precision, options)
         with closing(results):  # After Ctrl-C, nothing goes on decoding.
-            return _write(results, dataset, out, manifest.accuracy_estimator)
+            guard = GuardedRun(head.change_test)
+            return _write(results, dataset, out, manifest.accuracy_estimator, guard)
 
 
 def _write(
@@ -90,19 +93,23 @@ def _write(
     dataset: Dataset,
     out: Path,
     estimator: AccuracyEstimator | None,
+    guard: GuardedRun,
 ) -> ScoreSummary:
     # A running sum, so that memory does not grow with the number of images.
-    summary, squared_confidence = ScoreSummary(), 0.0
+    summary, squared_confidence = ScoreSummary(stops=guard.stops), 0.0
 
     def rows() -> Iterator[dict[str, Any]]:
         nonlocal squared_confidence
         with progress(str(dataset.path), len(dataset)) as advance:
-            for result in results:
+            for row, result in enumerate(results, 1):
                 if "error" in result:
                     summary.failed += 1
                     if summary.failed <= _LISTED:
                         log.warning("%s: %s", result["input"], result["error"]["message"])
                 else:
+                    seen = result["class_index"], result["ood_score"], result["ood_reasons"]
+                    if guard.add(row, result["input"], *seen):
+                        send_to_review(result, "source_changed")
                     summary.scored += 1
                     summary.flagged += result["ood"]
                     squared_confidence += result["confidence"] ** 2

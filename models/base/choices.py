@@ -19,6 +19,8 @@ Signal = Literal[
 ]
 OodScore = Literal["fused", Signal]
 Decision = Literal["accept", "review"]
+GuardState = Literal["trusted", "source_changed", "errors_over_budget"]
+ReviewReason = Literal["errors_over_budget", "source_changed", "flagged", "low_confidence"]
 Reason = Literal[
     "darker",
     "brighter",

@@ -62,7 +62,7 @@ def write_bundle(bundle: Bundle, path: Path) -> Manifest:
     files = {_BACKBONE: bundle.backbone.onnx, _HEAD: safetensors.numpy.save(arrays)}
     if bundle.backbone.torch_weights is not None:
         files[_TORCH_WEIGHTS] = bundle.backbone.torch_weights
-    record = bundle.manifest.in_oldest_format()
+    record = bundle.manifest.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
     record["torch_recipe"] = bundle.backbone.torch_recipe
     record["files"] = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
     record["version"] = content_version(record)

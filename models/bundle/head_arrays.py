@@ -130,6 +130,8 @@ def _expected_shapes(head: Head, manifest: Manifest) -> dict[str, tuple[int, ...
             "class_groups": (classes,),
         },
     }
+    if reference.predicted is not None:
+        shapes["reference"]["predicted"] = shapes["reference"]["scores"]
     if head.layer.bias is not None:
         shapes["layer"]["bias"] = (logits,)
     if manifest.settings.class_offsets:

@@ -9,14 +9,7 @@ from ..base.choices import Damping, Link, OodScore, PriorRule, Signal, Structure
 from ..head.accuracy import AccuracyEstimator
 from ..images.preprocessing import Preprocessing
 
-FORMAT_VERSION = 2
-# What format 1 lacks. A bundle that uses none of it is written as format 1, for older servers.
-NEWER_SIGNALS: frozenset[Signal] = frozenset({"relative_mahalanobis", "pixels"})
-_NEWER_FIELDS: dict[str, Any] = {
-    "settings": {"shift_aware", "max_error"},
-    "fitted": {"accept_threshold"},
-    "accuracy_estimator": True,
-}
+FORMAT_VERSION = 3
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
 
 Share = Annotated[float, Field(gt=0, lt=1)]
@@ -41,7 +34,7 @@ class FitSettings(_Record):
     max_far_confidence: Annotated[float, Field(gt=0.5, lt=1)] | None = None
     class_offsets: bool = False
     per_class: bool = False
-    shift_aware: bool = False  # as in format 1; `fit` turns it on unless told otherwise
+    shift_aware: bool = False  # as in a bundle of format 1; `fit` turns it on unless told otherwise
     max_error: Annotated[float, Field(ge=1e-6, lt=1)] | None = None
 
     @property
@@ -97,10 +90,3 @@ class Manifest(_Record):
     accuracy_estimator: AccuracyEstimator | None = None
     torch_recipe: dict[str, Any] | None = None
     files: dict[str, str] = {}  # SHA-256 by file name
-
-    def in_oldest_format(self) -> dict[str, Any]:
-        """As JSON, in the oldest format that loses nothing."""
-        settings = self.settings
-        if settings.shift_aware or settings.max_error or NEWER_SIGNALS & set(self.fitted.signals):
-            return self.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
-        return self.model_dump(mode="json", exclude=_NEWER_FIELDS) | {"format_version": 1}

@@ -1,6 +1,7 @@
 """Everything after the backbone: label, probabilities, flag, set and decision, for a batch."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from ..base.arrays import Activations, Bools, Floats, Ints
 from ..base.backbone import LastLayer
 from .decision import Acceptance
+from .guard import ChangeTest
 from .links import Predictive, class_logits, softmax
 from .moderation import Moderation, unusualness
 from .ood.flag import Flag
@@ -45,6 +47,10 @@ class Head:
     usual_pixels: UsualPixels | None = None
     moderation: Moderation | None = None
     acceptance: Acceptance | None = None
+
+    @cached_property
+    def change_test(self) -> ChangeTest:
+        return ChangeTest(self.flag.reference)
 
     def score(self, activations: Activations, pixel_statistics: Floats | None = None) -> Scores:
         """`pixel_statistics` are needed if the head has `usual_pixels`."""

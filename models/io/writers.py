@@ -22,7 +22,8 @@ CSV_COLUMNS = (
     *("ood", "ood_p_value", "ood_score", "ood_signals", "unusual_signals"),
     *("top", "prediction_set", "entropy", "logit_std"),
     *("id", "model", "version", "error_code", "error_message"),
-    *("decision", "ood_reasons"),  # New ones go last, for readers that count columns.
+    # New ones go last, for readers that count columns.
+    *("decision", "ood_reasons", "review_reason"),
 )
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _ROW_GROUP_SIZE = 8192
@@ -140,6 +141,7 @@ def _parquet_schema(arrow: ModuleType) -> Any:
             "error": arrow.struct({"code": text, "message": text}),
             "decision": text,
             "ood_reasons": arrow.list_(text),
+            "review_reason": text,
         }
     )
 

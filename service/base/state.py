@@ -24,6 +24,29 @@ class StateError(LaplaceServeError):
     code = "state_unavailable"
 
 
+class _StillStoppingError(StateError):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(
+            f"The server that has the state folder {folder} is still stopping. "
+            "Retry in a moment: this one then takes its jobs over."
+        )
+        self.folder = folder
+
+
+def find_state_folder(settings: Settings) -> Path | None:
+    """For state that needs no lock, so that it can be read while the last server still stops."""
+    if settings.state_dir is not None:
+        return settings.state_dir.expanduser().absolute()
+    try:
+        with claimed_state_folder(settings) as folder:
+            return folder
+    except _StillStoppingError as error:
+        return error.folder
+    except StateError as error:
+        logger.warning("A restart will make the guard forget its doubts. %s", error)
+        return None
+
+
 @contextmanager
 def claimed_state_folder(settings: Settings) -> Iterator[Path]:
     """A folder that is locked against other servers until the block, or the process, ends."""
@@ -79,10 +102,7 @@ def _first_free(server: dict[str, object], held: ExitStack) -> Path:
     passed_over, candidates = [], _candidates(server)
     while not _lock(folder := next(candidates), held):
         if (folder / _STOPPING).exists():
-            raise StateError(
-                f"The server that has the state folder {folder} is still stopping. "
-                "Retry in a moment: this one then takes its jobs over."
-            )
+            raise _StillStoppingError(folder)
         passed_over.append(folder)
     if passed_over and _last_server(folder) != server:
         logger.warning(

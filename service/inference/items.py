@@ -49,6 +49,8 @@ class Item:
     # For monitoring: at the bundle's own false-flag rate, whatever rate the caller asked for.
     is_flagged: bool = field(init=False, default=False)
     ood_reasons: Sequence[Reason] = field(init=False, default=())
+    # False for a shadow whose guard has counted the image already, as the other version shares it.
+    moves_guard: bool = field(init=False, default=True)
     # Noted by the scheduler, on the monotonic clock.
     submitted_at: float = field(init=False, default=0)
     decode_began: float = field(init=False, default=0)

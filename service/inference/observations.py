@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol, Self
 
-from ...models.base.choices import Decision, Reason
+from ...models.base.choices import Decision, Reason, ReviewReason
 from ...models.predictor import Predictor
 from ...models.results import Prediction
 from ..registry.routing import Traffic
@@ -26,6 +26,7 @@ class Scored(NamedTuple):
     p_value: float
     set_size: int
     decision: Decision | None
+    review_reason: ReviewReason | None
     seconds: tuple[float, float, float, float]  # in the queue, decoding, in the engine, and in all
     is_sampled: bool  # drawn at random, by --sample-rate
     original: tuple[bytes, Prediction] | None  # if the server keeps such images
@@ -45,6 +46,7 @@ class Scored(NamedTuple):
             result["ood_p_value"],
             len(result["prediction_set"]),
             result["decision"],
+            result["review_reason"],
             (item.queue_seconds, item.decode_seconds, item.inference_seconds, total),
             item.is_sampled,
             (item.original, result) if item.original and is_kept else None,

@@ -23,9 +23,11 @@ import numpy as np
 from ...models.base.errors import LaplaceServeError
 from ...models.images.memory import Budget, default_budget
 from ...models.predictor import Predictor
+from ...models.results import Prediction
 from ..base.errors import ShuttingDownError
 from ..registry.health import Health
 from .capacity import Capacity
+from .guards import Guards
 from .items import Item, Outcome, prepare, score, score_twins
 from .memory_claim import NotHereError, ServerClaim
 from .observations import Observer, Scored, notify
@@ -72,11 +74,13 @@ class Scheduler:
         observers: Sequence[Observer],
         budget: Budget | None = None,
         health: Health | None = None,
+        guards: Guards | None = None,
     ) -> None:
         self.capacity = capacity
         self._max_pixels = max_pixels
         self._observers = observers
         self._budget, self._health = budget or default_budget(), health or Health()
+        self._guards = guards or Guards(None)
         self._threads: list[threading.Thread] = []
         lock = threading.Lock()  # guards all that follows
         self._changed, self._has_large = threading.Condition(lock), threading.Condition(lock)
@@ -251,6 +255,7 @@ class Scheduler:
 
     def _deliver(self, items: Sequence[Item], outcomes: list[Outcome]) -> None:
         pairs = list(zip(items, outcomes, strict=True))
+        self._guard(pairs)
         scored = [
             Scored.of(i, each)
             for i, each in pairs
@@ -260,6 +265,16 @@ class Scheduler:
             notify(self._observers, items[0].predictor, scored)
         for item, outcome in pairs:
             item.finish(outcome)
+
+    def _guard(self, pairs: list[tuple[Item, Outcome]]) -> None:
+        """A job is a stream of its own, and a try from a page is no part of any."""
+        streams = defaultdict[tuple[str, bool], list[Prediction]](list)
+        for item, outcome in pairs:
+            if item.traffic != "job" and not isinstance(outcome, LaplaceServeError):
+                counts = item.moves_guard and item.traffic != "trial"
+                streams[item.options.source, counts].append(outcome)
+        for (source, counts), results in streams.items():
+            self._guards.judge(pairs[0][0].predictor, source, results, counts=counts)
 
 
 def _work(wait_for_step: Callable[[], Callable[[], None] | None]) -> None:

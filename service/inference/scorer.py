@@ -18,6 +18,7 @@ from ..registry.routing import Route
 from ..tracing.switch import current_trace
 from .admission import Admission
 from .capacity import Capacity
+from .guards import Guards
 from .item_spans import add_spans
 from .items import Item, Outcome
 from .observations import Recorder
@@ -48,6 +49,7 @@ class Scorer:
         health: Health,
         recorder: Recorder,
         budget: Budget,
+        guards: Guards,
     ) -> None:
         self.admission = admission
         self._settings, self._recorder = settings, recorder
@@ -57,6 +59,7 @@ class Scorer:
             observers=recorder.observers,
             budget=budget,
             health=health,
+            guards=guards,
         )
         self._shadows = Shadows(self.scheduler, admission, recorder.compare)
 

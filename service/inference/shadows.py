@@ -37,6 +37,8 @@ class Shadows:
         compared = Compared(route.predictor.name, *versions[:: -1 if route.is_canary else 1])
         is_busy = self._admission.images - len(items) >= self._admission.max_images / 2
         is_shared = shares_network(route.predictor, route.shadow)
+        source = items[0].options.source
+        has_own_guard = route.shadow.head_version(source) != route.predictor.head_version(source)
         for item in items:
             if item.image is None:
                 continue
@@ -48,6 +50,7 @@ class Shadows:
                 self._record(compared, "dropped")
                 continue
             twin = Item(route.shadow, None, None, item.options._replace(top_k=0), "shadow")
+            twin.moves_guard = has_own_guard
             if is_shared:
                 item.twin = twin
             else:

@@ -110,6 +110,7 @@ class Jobs:
                 version=predictor.version,
                 top_k=options.top_k,
                 false_flag_rate=options.false_flag_rate or predictor.false_flag_rate,
+                source=options.source,
                 images=counts.images,
                 skipped=counts.skipped,
                 created=time.time(),

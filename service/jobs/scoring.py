@@ -2,20 +2,22 @@
 
 import asyncio
 import concurrent.futures
+import json
 import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import IO, Any, NamedTuple, Protocol
 
 from ...models.base.errors import LaplaceServeError
+from ...models.head.guard import Stream
 from ...models.io.archive_entries import Entry, Limits
 from ...models.io.archives import is_image, read_entries, read_image
 from ...models.io.writers import jsonl_lines
-from ...models.predictor import Predictor
+from ...models.predictor import Predictor, guard_results
 from ...models.results import failure
 from ..base.errors import EngineDownError, ShuttingDownError
 from ..inference.items import Outcome
@@ -116,7 +118,7 @@ class JobRun:
 
     async def _score(self, images: list[Image]) -> list[Any]:
         names = [image.input for image in images]
-        options = Options(self.job.top_k, self.job.false_flag_rate)
+        options = Options(self.job.top_k, self.job.false_flag_rate, self.job.source)
         outcomes = await self.scorer.score(images, Route(self.predictor, "job"), options)
         if any(isinstance(outcome, ShuttingDownError) for outcome in outcomes):
             self.stopping.set()
@@ -142,6 +144,8 @@ class JobRun:
                 f"{fatal[-1][:200]!r} is the second image of this job to kill the server. "
                 "Leave out images of its kind, or give the server more memory."
             )
+        stream = Stream(**json.loads(self.job.stream))
+        guard_results(results, self.predictor.change_test(self.job.source), stream)
         file.writelines(jsonl_lines(results))
         sync_file(file)
         job, scored = self.job, [result for result in results if "error" not in result]
@@ -152,6 +156,7 @@ class JobRun:
             errors=job.errors + len(results) - len(scored),
             flagged=job.flagged + sum(result["ood"] for result in scored),
             confidence_sum=job.confidence_sum + sum(result["confidence"] for result in scored),
+            stream=json.dumps(asdict(stream)),
             deaths=0,
             lone_tries=0,
             fatal_images=job.fatal_images + len(fatal),

@@ -32,6 +32,10 @@ _MIGRATIONS = (
     CREATE INDEX jobs_by_owner ON jobs (owner, created);
     CREATE INDEX jobs_by_state ON jobs (state, created);
     """,
+    """
+    ALTER TABLE jobs ADD COLUMN source TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD COLUMN stream TEXT NOT NULL DEFAULT '{}';
+    """,
 )
 _RESERVE_BYTES = 2**18
 
@@ -48,6 +52,7 @@ class Job:
     images: int
     skipped: int
     created: float
+    source: str = ""
     state: State = "queued"
     started: float | None = None
     finished: float | None = None
@@ -61,6 +66,7 @@ class Job:
     errors: int = 0
     flagged: int = 0
     confidence_sum: float = 0
+    stream: str = "{}"  # the guard's, as JSON
 
     deaths: int = 0  # of the process, while this job ran and since its last result
     lone_tries: int = 0  # how often the next image was begun with no other beside it

@@ -10,11 +10,13 @@ from prometheus_client.registry import Collector
 from ...models.predictor import Predictor
 from ..base.settings import Settings
 from ..inference.admission import Admission
+from ..inference.guards import Guards
 from ..inference.observations import Compared, Comparison, Observer
 from ..registry.catalog import Models
 from .candidates.monitor import CandidateMonitor
 from .drift.monitor import DriftMonitor
 from .feedback.recorder import FeedbackRecorder
+from .flagged.audit import Audit
 from .flagged.images import FlaggedImages
 from .metrics import families
 from .metrics.images import ImageMetrics
@@ -29,6 +31,7 @@ class Monitor(Collector):
         settings: Settings,
         models: Models,
         admission: Admission,
+        guards: Guards,
         count_jobs: Callable[[], Mapping[Any, int]],
         children: Callable[[], Iterable[int]],
     ) -> None:
@@ -41,7 +44,7 @@ class Monitor(Collector):
         self.images = ImageMetrics(models, sources, settings.max_class_series)
         self.requests = RequestMetrics()
         self.drift = DriftMonitor(settings, models, sources.label, self.images.versions)
-        self.flagged = FlaggedImages(settings, self.prometheus, sources.label)
+        self.flagged = FlaggedImages(settings, self.prometheus, Audit(models, guards))
         self.candidates = CandidateMonitor(models)
         self.prometheus.register(self.candidates)
         self.feedback = FeedbackRecorder(models, self.flagged, self.candidates)

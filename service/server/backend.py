@@ -4,13 +4,16 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 
+from ...models.base.processes import MemoryHandle
 from ...models.images.memory import Budget
 from ..base.heap import trim_own_heap
 from ..base.settings import Settings
+from ..base.state import find_state_folder
 from ..http.access import possible_owners
 from ..http.drain import Drain
 from ..inference.admission import Admission
 from ..inference.capacity import Capacity, decode_bytes, uses_gpu
+from ..inference.guards import Guards
 from ..inference.scorer import Scorer
 from ..jobs.manager import Jobs
 from ..jobs.scoring import JobScorer
@@ -28,16 +31,21 @@ class Backend:
         admission: Admission | None = None,
         job_scorer: JobScorer | None = None,
         children: Callable[[], Iterable[int]] = tuple,
+        guard_table: MemoryHandle | None = None,
     ) -> None:
         """Blocks until the models are loaded. The keywords are for a parent of other processes."""
         self.settings = settings
         self.models = models = Models(settings, open or opener(settings))
         admission = admission or Admission(settings)
-        self.monitor = Monitor(settings, models, admission, lambda: self.jobs.counts(), children)
+        self.guards = Guards(find_state_folder(settings), settings.drift_burst, guard_table)
+        self.guards.restore()
+        self.monitor = Monitor(
+            settings, models, admission, self.guards, lambda: self.jobs.counts(), children
+        )
         self.budget = Budget(decode_bytes(settings), after_large=trim_own_heap)
         capacity = Capacity.plan(settings, on_gpu=any(map(uses_gpu, models)))
         self.scorer = Scorer(
-            settings, capacity, admission, models.health, self.monitor, self.budget
+            settings, capacity, admission, models.health, self.monitor, self.budget, self.guards
         )
         self._scores_here = job_scorer is None
         owners = partial(possible_owners, settings)

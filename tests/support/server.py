@@ -58,6 +58,8 @@ def running_server(bundle, *options, env=None, command=COMMAND):
     arguments = [*command, "serve", str(bundle), "--port", "0", *map(str, options)]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "server.log"
+        # The guard's doubts outlast a server, and must not reach another test's.
+        settings = {"XDG_STATE_HOME": folder} | settings
         with log.open("wb") as output:
             process = subprocess.Popen(
                 arguments, stdout=output, stderr=output, env=os.environ | settings

@@ -48,11 +48,22 @@ class Reference:
     scores: Floats  # (n,), sorted within each group
     group_sizes: Ints  # (groups,)
     class_groups: Ints  # (classes,)
+    predicted: Ints | None = None  # (n,): each score's class, from bundle format 3 on
 
     @classmethod
     def of(cls, scores: Floats, predicted: Ints, class_groups: Ints) -> Self:
         groups = class_groups[predicted]
-        return cls(scores[np.lexsort((scores, groups))], np.bincount(groups), class_groups)
+        order = np.lexsort((scores, groups))
+        return cls(scores[order], np.bincount(groups), class_groups, predicted[order])
+
+    def by_class(self) -> list[Floats]:
+        """Each class's sorted scores. They are empty where the bundle does not tell them apart."""
+        if self.predicted is not None:
+            counts = np.bincount(self.predicted, minlength=len(self.class_groups))
+            order = np.argsort(self.predicted, kind="stable")
+            return np.split(self.scores[order], np.cumsum(counts)[:-1])
+        is_alone = np.bincount(self.class_groups) == 1
+        return [self._by_group[g] if is_alone[g] else self.scores[:0] for g in self.class_groups]
 
     @property
     def smallest_rate(self) -> float:

@@ -40,6 +40,7 @@ _OUTPUTS = {
     # New outputs go last, since some clients read them by position.
     "decision": _Output("BYTES", "review"),
     "ood_reasons": _Output("BYTES", []),
+    "review_reason": _Output("BYTES", ""),
 }
 _NUMPY_TYPES = {"INT64": "<i8", "FP64": "<f8", "BOOL": "?"}
 

@@ -20,6 +20,7 @@ from .store import Store
 # No title here is one that a reader of DATA takes for the labels.
 _DETAILS = ("path", "sent_as", "source", "time", "model", "version")
 _DETAILS += ("network_guess", "confidence", "ood_p_value", "decision", "ood_reasons")
+_DETAILS += ("review_reason",)
 # What a table of DATA reads as "no label".
 _NO_VALUE = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
 
@@ -114,7 +115,7 @@ def _details(path: str, record: Record) -> list[str]:
     sent_as = (result["input"] or "")[:1000]  # A spreadsheet's cell has a limit.
     cells = [path, sent_as, record.source, record.time.isoformat(timespec="seconds")]
     cells += [result[name] for name in ("model", "version", "label", "confidence", "ood_p_value")]
-    cells += [result["decision"], result["ood_reasons"]]
+    cells += [result["decision"], result["ood_reasons"], result["review_reason"]]
     return list(map(csv_cell, cells))
 
 

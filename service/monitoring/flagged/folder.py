@@ -187,4 +187,6 @@ class ImageFolder:
 
 def _entry(id: str, record: Record, size: int) -> Entry:
     model, version = record.result["model"], record.result["version"]
-    return Entry(record.time.timestamp(), id, size, model, version, record.source)
+    head, is_accepted = record.head or version, record.result["decision"] == "accept"
+    stored = record.time.timestamp()
+    return Entry(stored, id, size, model, version, record.source, head, is_accepted)

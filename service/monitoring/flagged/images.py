@@ -14,6 +14,7 @@ from ....models.predictor import Predictor
 from ....models.results import Prediction
 from ...base.settings import Settings
 from ...inference.observations import Scored
+from .audit import Audit
 from .errors import StoreOffError, StoreUnavailableError
 from .records import Earlier, KeptFor, Record, TrueLabel, suffix_of
 from .sample_accuracy import SampleAccuracy
@@ -32,10 +33,8 @@ T = TypeVar("T")
 class FlaggedImages:
     """Does nothing without --flagged-dir."""
 
-    def __init__(
-        self, settings: Settings, registry: CollectorRegistry, source_label: Callable[[str], str]
-    ) -> None:
-        self._store, self._source_label = None, source_label
+    def __init__(self, settings: Settings, registry: CollectorRegistry, audit: Audit) -> None:
+        self._store, self._audit = None, audit
         if settings.flagged_dir is None:
             return
         self._store = store = Store(
@@ -93,6 +92,7 @@ class FlaggedImages:
             earlier = [self.store.set_label(id, label) for id, label in labels]
             for id, _ in labels:
                 self._accuracy.read(id)
+            self._judge({id: not label.confirms(id) for id, label in labels})
             return earlier
 
         return await self._in_turn(write, len(labels) * _LABEL_BYTES) or [None] * len(labels)
@@ -101,6 +101,7 @@ class FlaggedImages:
         def write() -> bool:
             self.store.remove_label(id)
             self._accuracy.read(id)
+            self._judge({id: False})
             return True
 
         if self._store and not await self._in_turn(write):
@@ -112,6 +113,10 @@ class FlaggedImages:
     def _refresh(self) -> None:
         self.store.refresh()
         self._accuracy.follow_other_replicas()
+        self._judge({})
+
+    def _judge(self, news: dict[str, bool]) -> None:
+        self._audit.judge(self.store.sample.entries(), self._accuracy.errors() | news)
 
     async def _in_turn(self, task: Callable[[], T], size: int = 0) -> T | None:
         if self._store and (future := self._writer.submit(task, size)):
@@ -119,26 +124,24 @@ class FlaggedImages:
                 return await asyncio.wait_for(asyncio.wrap_future(future), _PATIENCE_SECONDS)
         return None
 
-    def observe(self, _: Predictor, batch: Sequence[Scored]) -> None:
+    def observe(self, predictor: Predictor, batch: Sequence[Scored]) -> None:
         for scored in batch:
             if scored.original:
                 image, result = scored.original
-                source = self._source_label(scored.source)
+                source, head = scored.source, predictor.head_version(scored.source)
                 # No two alike, whatever the clock's steps: the pages turn by time.
                 self._latest = max(datetime.now(UTC), self._latest + timedelta(microseconds=1))
-                write = partial(self._add, image, source, result, self._latest, _kept_for(scored))
+                record = partial(Record, time=self._latest, source=source, head=head, result=result)
+                write = partial(self._add, image, record, _kept_for(scored))
                 size = len(image) + len(result["input"] or "")
                 lane = "sample" if scored.is_sampled else "other images"
                 if not self._writer.submit(write, size, lane):
                     self._dropped.inc()
 
-    def _add(
-        self, image: bytes, source: str, result: Prediction, time: datetime, kept_for: list[KeptFor]
-    ) -> None:
+    def _add(self, image: bytes, record: Callable[..., Record], kept_for: list[KeptFor]) -> None:
         is_stored = False
         try:
-            record = Record(time=time, source=source, suffix=suffix_of(image), result=result)
-            is_stored = self.store.add(record, image, kept_for)
+            is_stored = self.store.add(record(suffix=suffix_of(image)), image, kept_for)
         finally:
             if not is_stored:
                 self._dropped.inc()

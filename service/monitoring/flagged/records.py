@@ -39,6 +39,7 @@ class Record(BaseModel):
 
     time: AwareDatetime
     source: str
+    head: str | None = None  # the version of the head that answered; by default the result's
     suffix: str = Field(pattern=f"^({'|'.join(MEDIA_TYPES)})$")
     # The store deletes a record that does not validate, so an older one must.
     result: Annotated[Prediction, BeforeValidator(with_missing_fields)]
@@ -78,6 +79,8 @@ class Entry(NamedTuple):
     model: str
     version: str
     source: str
+    head: str
+    is_accepted: bool
 
 
 class Selection(BaseModel):

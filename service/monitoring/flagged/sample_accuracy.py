@@ -43,6 +43,10 @@ class SampleAccuracy(Collector):
         else:
             self._is_correct.pop(id, None)
 
+    def errors(self) -> dict[str, bool]:
+        """Whether each labelled image's prediction was wrong, by id."""
+        return {id: not is_correct for id, is_correct in self._is_correct.items()}
+
     def collect(self) -> Iterator[Metric]:
         images, labelled, correct = (Counter[tuple[str, ...]]() for _ in range(3))
         for entry in self._sample.entries():

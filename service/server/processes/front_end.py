@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ from ...http.drain import Drain
 from ...http.shortcut import Shortcut, match
 from ...inference.admission import Admission
 from ...inference.capacity import Capacity, decode_bytes
+from ...inference.guards import Guards
 from ...inference.items import Outcome
 from ...inference.observations import Compared, Comparison, Observer, Scored
 from ...inference.options import Options
@@ -46,6 +48,8 @@ class Assignment(NamedTuple):
     settings: Settings
     capacity: Capacity
     counters: MemoryHandle
+    guard_table: MemoryHandle
+    state_folder: Path | None
     row: int
     rows: int
     grpc_address: str | None  # on which all front ends listen
@@ -100,8 +104,9 @@ class FrontEnd(uvicorn.Server):
         budget = ParentsBudget(
             parent, decode_bytes(settings), assignment.rows * assignment.capacity.workers
         )
+        guards = Guards(assignment.state_folder, settings.drift_burst, assignment.guard_table)
         self._scorer = Scorer(
-            settings, assignment.capacity, admission, self._health, self._reports, budget
+            settings, assignment.capacity, admission, self._health, self._reports, budget, guards
         )
 
         self._routes = scoring_routes(settings, self._models, self._scorer)

@@ -13,6 +13,7 @@ from ....models.base.processes import SharedMemory
 from ...base.settings import Settings
 from ...inference.admission import Admission
 from ...inference.capacity import Capacity, uses_gpu
+from ...inference.guards import TABLE_BYTES
 from ...registry.catalog import Models
 from ..app import build_app
 from ..backend import Backend
@@ -48,6 +49,7 @@ class Supervisor(Server):
         self._count, self._listener = count, listener
         self._memory = SharedMemory(Counters.size(count))
         self._counters = Counters(self._memory.buffer, count)
+        self._guard_table = SharedMemory(TABLE_BYTES)
         self._links: dict[int, FrontEndLink] = {}
         self._turns = itertools.count()
         self._models_seen: object = None
@@ -58,6 +60,7 @@ class Supervisor(Server):
             admission=Admission(settings, self._counters.queue, count),
             job_scorer=SpreadScorer(count, self._next_front_end),
             children=self._pids,
+            guard_table=self._guard_table.handle,
         )
         app = build_app(backend)
         self._parent = Parent(backend, app, self._engines, self._generation, self._gather_reports)
@@ -104,7 +107,10 @@ class Supervisor(Server):
     async def _keep_running(self, row: int) -> None:
         settings, memory = self._backend.settings, self._memory.handle
         grpc = self._grpc_port.address if self._grpc_port else None
-        assign = partial(Assignment, settings, self._capacity, memory, row, self._count, grpc)
+        guards = self._guard_table.handle, self._backend.guards.state_folder
+        assign = partial(
+            Assignment, settings, self._capacity, memory, *guards, row, self._count, grpc
+        )
         while not self.should_exit:
             started = asyncio.get_running_loop().time()
             try:

@@ -60,21 +60,9 @@ def test_an_image_is_accepted_if_confident_and_flagged_by_neither_bundle_nor_cal
     assert [bool(result["ood_reasons"]) for result in results] == column(results, "ood").tolist()
 
 
-def test_without_the_two_options_a_bundle_keeps_format_1_and_still_gives_reasons(plain):
-    written = json.loads((plain / "manifest.json").read_text())
-    assert written["format_version"] == 1
-    new = {"shift_aware", "max_error", "accept_threshold", "accuracy_estimator"}
-    assert not new & {*written, *written["settings"], *written["fitted"]}
+def test_without_the_two_options_a_bundle_still_gives_reasons(plain):
     result = Predictor.load(plain).predict(DARK[0])
     assert (result["decision"], result["ood_reasons"][0]) == (None, "darker")
-
-
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"shift_aware": False, "max_error": 0.2}, {"shift_aware": False, "ood_score": "pixels"}],
-)
-def test_what_an_older_server_would_misread_has_format_2(options, tmp_path):
-    assert read_manifest(fit_toy(tmp_path, **options)).format_version == 2
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,91 @@
+"""The guard: whether a stream of images may still be trusted with the error budget.
+
+Two sequential tests. `ChangeTest` needs no labels: it is Page's CUSUM on the rank of each image's
+`ood_score` among the validation images. `is_over_budget` bets against the budget on labelled
+answers. docs/method.md#the-guard has the formulas, and benchmarks/field/guard.py the error rates.
+"""
+
+import math
+from array import array
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..base.arrays import Bools
+from .ood.conformal import Reference
+
+# The level at which a stream counts as changed. It may rise to CEILING, and is trusted again at 0.
+LIMIT = 7.0
+CEILING = 12.0
+
+_FEWEST_OF_A_CLASS = 20
+_UNIFORM_VARIANCE = 1 / 12
+# How far one class's mean rank lies from a half: among its own images, and among those of all.
+_OWN_BIAS, _POOLED_BIAS = 0.03, 0.15
+_LEAST_ALLOWANCE, _DEVIATIONS = 0.04, 1.5
+_REPEAT_MEMORY = 30  # images
+
+# While the budget holds, a stop within n accepted images has a chance of at most n / this.
+_STOPPING_WEALTH = 100_000
+# Each bet is the best one against errors with so many times the budget's odds.
+_ODDS = np.array([2.5, 5.0, 12.0])
+
+
+@dataclass(slots=True)
+class Stream:
+    """All that the test remembers of a stream."""
+
+    has_changed: bool = False
+    level: float = 0.0
+    last_class: int = -1
+    repeats: float = 0.0  # the recent share of images with the class of the one before
+
+
+class ChangeTest:
+    def __init__(self, reference: Reference) -> None:
+        pooled = array("d", np.sort(reference.scores))
+        self._ranked, self._class_variances = [], []
+        for own in reference.by_class():
+            is_enough = len(own) >= _FEWEST_OF_A_CLASS
+            self._ranked.append(array("d", own) if is_enough else pooled)
+            self._class_variances.append(
+                _UNIFORM_VARIANCE / len(own) + _OWN_BIAS**2 if is_enough else _POOLED_BIAS**2
+            )
+        self._variance = _UNIFORM_VARIANCE / len(pooled)
+        self._usual_repeats = 1 / len(self._ranked)
+
+    def add(self, stream: Stream, class_index: int, ood_score: float, burst: float = 1) -> bool:
+        """Take the stream's next image in, and say whether the stream is now in doubt.
+
+        `burst` images in a row are near copies, and so count as one.
+        """
+        ranked = self._ranked[class_index]
+        below = (bisect_left(ranked, ood_score) + bisect_right(ranked, ood_score)) / 2
+        excess = (below + 0.5) / (len(ranked) + 1) - 0.5
+        # The validation set is only a sample, so usual ranks average near a half, not at it. The
+        # classes' errors cancel in mixed traffic, and do not in a run of one class.
+        is_repeat = class_index == stream.last_class
+        stream.repeats += (is_repeat - stream.repeats) / (_REPEAT_MEMORY * burst)
+        stream.last_class = class_index
+        lopsided = max(stream.repeats - self._usual_repeats, 0)
+        variance = self._variance + lopsided * self._class_variances[class_index]
+        allowance = _LEAST_ALLOWANCE + _DEVIATIONS * math.sqrt(variance)
+        stream.level = min(max(stream.level + (excess - allowance) / burst, 0.0), CEILING)
+        stream.has_changed = stream.level > (0 if stream.has_changed else LIMIT)
+        return stream.has_changed
+
+
+def is_over_budget(wrong: Bools, budget: float) -> bool:
+    """Whether these accepted answers, in their order, show at any point more errors than allowed.
+
+    A new bet starts at each answer, so that a good year cannot hide a bad day (Shiryaev-Roberts).
+    Each error only ever adds evidence. So an answer with no label may stand as a right one, and
+    the test stays valid whichever answers are labelled, and however often it is made.
+    """
+    rates = _ODDS * budget / (1 - budget + _ODDS * budget)
+    gains = np.log(np.where(wrong[:, None], rates / budget, (1 - rates) / (1 - budget)))
+    totals = gains.cumsum(axis=0)
+    wealth = totals + np.logaddexp.accumulate(gains - totals, axis=0)
+    mixed = np.logaddexp.reduce(wealth, axis=1) - math.log(len(_ODDS))
+    return bool((mixed >= math.log(_STOPPING_WEALTH)).any())

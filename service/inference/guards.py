@@ -1,0 +1,275 @@
+"""The guard of each source, in a table of fixed size that all of a server's processes share.
+
+A source's slot is found by a hash of the model, the head's version and the source's name. A source
+that has changed also has a file in the state folder, from which a restart restores it.
+
+No number of names escapes. Only a trusted source gives up its slot, and one that finds no slot is
+in doubt. The first images of all new names form one more stream: while that is in doubt, so is each
+new name, until a few usual images clear it.
+"""
+
+import fcntl
+import hashlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from mmap import mmap
+from pathlib import Path
+from struct import Struct
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from ...models.base.choices import GuardState
+from ...models.base.processes import MemoryHandle
+from ...models.head.guard import CEILING, LIMIT, Stream
+from ...models.io.folders import write_file
+from ...models.predictor import Predictor
+from ...models.results import Prediction, send_to_review
+from ..base.source_names import MAX_SOURCE_LENGTH
+
+logger = logging.getLogger(__name__)
+
+_BUCKETS, _WAYS = 2048, 8
+_SLOT = np.dtype(
+    [
+        ("key", "u8"),
+        ("head", "u8"),
+        # `_STREAM` reads these quickly, for each image.
+        ("used", "f8"),
+        ("changed_since", "f8"),  # 0 for a trusted source, as is the next
+        ("over_budget_since", "f8"),
+        ("level", "f8"),
+        ("repeats", "f8"),
+        ("last_class", "i4"),
+        ("is_stored", "i4"),  # It has passed the limit itself, and so has a file.
+    ]
+)
+_STREAM, _STREAM_OFFSET = Struct("=dddddii"), 16
+_NAME = np.dtype(f"U{MAX_SOURCE_LENGTH}")
+TABLE_BYTES = _BUCKETS * _WAYS * (_SLOT.itemsize + _NAME.itemsize)
+
+_NEW_NAMES = "\nnew names"  # No source's name has a control character.
+_NEW_NAME_LEVEL = 1.0
+# After so long, a slot may be reused whatever its state: its version or its camera is gone.
+_ABANDONED_SECONDS = 90 * 24 * 3600
+
+
+class SourceKey(NamedTuple):
+    model: str
+    head: str  # the version of the head that answers for this source
+    source: str
+
+    @classmethod
+    def of(cls, predictor: Predictor, source: str) -> "SourceKey":
+        return cls(predictor.name, predictor.head_version(source), source)
+
+    @property
+    def file_name(self) -> str:
+        return f"{_hash(*self):016x}.json"
+
+
+class Doubt(NamedTuple):
+    state: GuardState
+    since: float  # in seconds from the epoch
+
+
+class _Changed(BaseModel):
+    """The file of a source that has changed."""
+
+    format_version: int = 1
+    key: SourceKey
+    since: float
+
+
+class Guards:
+    """Can be shared by threads. Each process makes its own, on the same `shared` memory."""
+
+    def __init__(
+        self, state_folder: Path | None, burst: float = 1, shared: MemoryHandle | None = None
+    ) -> None:
+        self.state_folder, self._burst = state_folder, burst
+        self._folder = state_folder and state_folder / "guard"
+        self._memory = shared.open() if shared else mmap(-1, TABLE_BYTES)
+        self._slots = np.frombuffer(self._memory, _SLOT, _BUCKETS * _WAYS)
+        self._names = np.frombuffer(self._memory, _NAME, offset=self._slots.nbytes)
+        self._keys = memoryview(self._memory).cast("Q")[:: _SLOT.itemsize // 8]
+        self._thread_lock = threading.Lock()
+        # The kernel frees this lock when its holder is killed.
+        self._process_lock = shared and Path(shared.path).open("rb")  # noqa: SIM115
+
+    def restore(self) -> None:
+        """Take up the doubts of the server's last run."""
+        for file in self._folder.glob("*.json") if self._folder else ():
+            try:
+                stored = _Changed.model_validate_json(file.read_bytes())
+            except (OSError, ValidationError):
+                logger.warning("The guard's file %s cannot be read, and is passed over", file)
+                continue
+            with self._locked():
+                if (index := self._claim(stored.key)) is not None:
+                    self._write(index, Stream(True, CEILING), stored.since, 0, is_stored=True)
+
+    def judge(
+        self, predictor: Predictor, source: str, results: Sequence[Prediction], *, counts: bool
+    ) -> None:
+        """Send a source's next results to review while it is in doubt.
+
+        Unless the images `counts`, they follow the source's state and leave it as it is.
+        """
+        key = SourceKey.of(predictor, source)
+        with self._locked():
+            if counts:
+                states = self._add(predictor, key, results)
+            else:
+                states = [self._doubt(key).state] * len(results)
+        for result, state in zip(results, states, strict=True):
+            send_to_review(result, state)
+
+    def set_over_budget(self, key: SourceKey, since: float | None) -> None:
+        with self._locked():
+            if (index := self._claim(key) if since else self._find(key)) is not None:
+                self._slots[index]["over_budget_since"] = since or 0
+
+    def doubts(self, predictor: Predictor) -> dict[str, Doubt]:
+        """Each source that this version does not trust, the longest in doubt first."""
+        heads = [_hash(predictor.name, head) for head in predictor.head_versions]
+        slots, found = self._slots, {}
+        is_held = (slots["changed_since"] > 0) | (slots["over_budget_since"] > 0)
+        for index in np.flatnonzero(is_held & np.isin(slots["head"], np.uint64(heads))).tolist():
+            source = str(self._names[index])
+            if source != _NEW_NAMES and self._keys[index] == _hash(
+                *SourceKey.of(predictor, source)
+            ):
+                found[source] = self._doubt_at(index)
+        return dict(sorted(found.items(), key=lambda entry: entry[1].since))
+
+    def _add(
+        self, predictor: Predictor, key: SourceKey, results: Sequence[Prediction]
+    ) -> list[GuardState]:
+        if (index := self._find(key)) is None:
+            is_suspect = key.source != _NEW_NAMES and self._add(
+                predictor, key._replace(source=_NEW_NAMES), results[:1]
+            ) != ["trusted"]
+            if (index := self._claim(key)) is None:
+                return ["source_changed"] * len(results)
+            if is_suspect:
+                self._write(index, Stream(True, _NEW_NAME_LEVEL), time.time(), 0, False)
+        _, since, over_budget, level, repeats, last_class, was_stored = self._read(index)
+        stream, test = (
+            Stream(since > 0, level, last_class, repeats),
+            predictor.change_test(key.source),
+        )
+        states: list[GuardState] = []
+        is_stored = bool(was_stored)
+        for result in results:
+            has_changed = test.add(stream, result["class_index"], result["ood_score"], self._burst)
+            since = (since or time.time()) if has_changed else 0
+            is_stored = has_changed and (is_stored or stream.level > LIMIT)
+            states.append(_state(since, over_budget))
+        if is_stored != was_stored:
+            self._store(key, since)
+        self._write(index, stream, since, over_budget, is_stored)
+        return states
+
+    def _doubt(self, key: SourceKey) -> Doubt:
+        index = self._find(key)
+        return Doubt("trusted", 0) if index is None else self._doubt_at(index)
+
+    def _doubt_at(self, index: int) -> Doubt:
+        _, changed, over_budget, *_ = self._read(index)
+        return Doubt(_state(changed, over_budget), over_budget or changed)
+
+    def _find(self, key: SourceKey) -> int | None:
+        number = _hash(*key)
+        for index in _bucket(number):
+            if self._keys[index] == number:
+                return index
+        return None
+
+    def _claim(self, key: SourceKey) -> int | None:
+        """Its own slot, or the one with least to remember. None if all of its bucket are held."""
+        if (index := self._find(key)) is not None:
+            return index
+        abandoned = time.time() - _ABANDONED_SECONDS
+
+        def worth(index: int) -> tuple[float, float]:
+            used, _, over_budget, level, *_, is_stored = self._read(index)
+            if used < abandoned:
+                return -1, used
+            return math.inf if is_stored or over_budget else level > _NEW_NAME_LEVEL, used
+
+        index = min(_bucket(_hash(*key)), key=worth)
+        if worth(index)[0] == math.inf:
+            return None
+        if self._slots[index]["is_stored"] and self._folder:
+            with suppress(OSError):
+                (self._folder / f"{self._keys[index]:016x}.json").unlink()
+        self._slots[index] = (_hash(*key), _hash(*key[:2]), time.time(), 0, 0, 0, 0, -1, 0)
+        self._names[index] = key.source
+        return index
+
+    def _read(self, index: int) -> tuple[float, float, float, float, float, int, int]:
+        return _STREAM.unpack_from(self._memory, index * _SLOT.itemsize + _STREAM_OFFSET)
+
+    def _write(
+        self, index: int, stream: Stream, since: float, over_budget: float, is_stored: bool
+    ) -> None:
+        values = (since, over_budget, stream.level, stream.repeats, stream.last_class, is_stored)
+        _STREAM.pack_into(
+            self._memory, index * _SLOT.itemsize + _STREAM_OFFSET, time.time(), *values
+        )
+
+    def _store(self, key: SourceKey, since: float) -> None:
+        """Before any caller hears of it, so that not even a kill undoes it."""
+        whose = "New sources" if key.source == _NEW_NAMES else f"Source {key.source!r}"
+        if since:
+            logger.warning("%s of %s: the images have changed", whose, key.model)
+        else:
+            logger.info("%s of %s: the images are usual again", whose, key.model)
+        if self._folder is None:
+            return
+        try:
+            if since:
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                content = _Changed(key=key, since=since).model_dump_json().encode()
+                write_file(self._folder / key.file_name, content)
+            else:
+                (self._folder / key.file_name).unlink(missing_ok=True)
+        except OSError as error:
+            logger.error(
+                "A restart would lose that: %s cannot be written (%s). Check its volume.",
+                *(self._folder, error.strerror),
+            )
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._thread_lock:
+            if self._process_lock:
+                fcntl.flock(self._process_lock, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                if self._process_lock:
+                    fcntl.flock(self._process_lock, fcntl.LOCK_UN)
+
+
+def _state(changed_since: float, over_budget_since: float) -> GuardState:
+    if over_budget_since:
+        return "errors_over_budget"
+    return "source_changed" if changed_since else "trusted"
+
+
+def _bucket(number: int) -> range:
+    first = number % _BUCKETS * _WAYS
+    return range(first, first + _WAYS)
+
+
+@lru_cache(1024)
+def _hash(*parts: str) -> int:
+    return int.from_bytes(hashlib.blake2b("\0".join(parts).encode(), digest_size=8).digest())
