@@ -1,9 +1,10 @@
 """Makes a release's fixtures with the installed laplace-serve, which must be that release.
 
-PYTHONPATH=tests python tests/release/record.py tests/fixtures/release-VERSION
+PYTHONPATH=tests python tests/release/record.py NAME
+
+Then add NAME to RELEASES in tests/support/release.py.
 """
 
-import itertools
 import json
 import logging
 import os
@@ -12,18 +13,20 @@ import sys
 import tarfile
 import tempfile
 from contextlib import chdir, suppress
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from laplace_serve.calibration_jobs import fit
+from laplace_serve.calibration_jobs import fit, recalibrate
+from laplace_serve.models import Predictor
 from support import release, surface
 from support.command import run
 from support.jobs import FAULTY_COMMAND, ended, numbered, results, submit, wait_for_progress
 from support.release import IMAGES, KEY, RUNS, reply, white, without
-from support.server import wait_until
-from support.toy import CLASSES, toy_images, toy_model, write_toy
+from support.toy import CLASSES, png, toy_images, toy_model, write_toy
 
 FACTORY = """from torch import nn
 
@@ -35,24 +38,25 @@ def build():
         nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3),
     )
 """
-POSTERIORS = {
-    name: {"structure": name}
-    for name in ("kron", "full", "diag", "isotropic", "feature-covariance")
-} | {"factored": {"structure": "kron", "damping": "factored"}}
-# Five, against three links, so that each meets several posteriors and links.
-EXTRAS = [
-    {},
-    {"per_class": True},
-    {"class_offsets": True},
-    {"per_class": True, "class_offsets": True, "prior": 2.0},
-    {"prior": "mmc", "false_flag_rate": 0.1, "coverage": 0.8},
-]
+BUDGET = {"max_error": 0.1}  # On the toy, its threshold turns some unflagged images away.
+# With the default, each posterior and each link at least once.
+VARIANTS = {
+    "kron-shared": {"structure": "kron"} | BUDGET,
+    "diag-shared": {"structure": "diag", "class_offsets": True} | BUDGET,
+    "factored-probit": {"structure": "kron", "damping": "factored", "link": "probit"} | BUDGET,
+    "isotropic-probit": {"structure": "isotropic", "link": "probit", "prior": 2.0},
+    "feature-covariance-mc": {"structure": "feature-covariance", "link": "mc"},
+}
+NONE_OF_THESE, TAKEN_BACK = object(), object()
+KEPT_FOR = ("flagged", "sample", "review")
+EXPORTS = {"sample.zip": "kept_for=sample", "flagged.zip": "kept_for=flagged"}
 
 
 def make_inputs(stored):
     for name, arguments in {"train": (32, 1), "val": (40, 2), "binary": (24, 3, 2)}.items():
         images, labels = toy_images(*arguments)
-        images &= 0xF0  # Halves their size in the archive.
+        if name != "val":  # It halves their size in the archive, and makes them unusual.
+            images &= 0xF0
         classes = CLASSES[: labels.max() + 1]
         np.savez(stored / f"{name}.npz", images=images, labels=labels, classes=classes)
     onnx.save(toy_model(3), stored / "toy.onnx")
@@ -61,6 +65,18 @@ def make_inputs(stored):
     (stored / "images").mkdir()
     for number, image in enumerate([*IMAGES, IMAGES[0][:100]]):
         (stored / "images" / f"{number}.png").write_bytes(image)
+
+
+def make_probes(stored):
+    """An image that the serving bundle accepts, and an unflagged one that it does not."""
+    (stored / "probes").mkdir()
+    files = [png(image) for image in toy_images(200, seed=4)[0]]
+    # A predictor each, so that no image's decision depends on those before it.
+    load = partial(Predictor.load, stored / "bundles/kron-shared", device="cpu")
+    for decision in ("accept", "review"):
+        results = ((file, load().predict(file)) for file in files)
+        found = next(file for file, r in results if r["decision"] == decision and not r["ood"])
+        (stored / "probes" / f"{decision}.png").write_bytes(found)
 
 
 def make_runs(stored):
@@ -84,40 +100,74 @@ def make_runs(stored):
 
 
 def make_bundles(stored, scratch):
-    toys = {count: write_toy(scratch / str(count), count, 100) for count in (1, 2, 3)}
-    grid = itertools.product(POSTERIORS, ("shared", "probit", "mc"))
-    bundles = {
-        f"{posterior}-{link}": toys[3] | POSTERIORS[posterior] | {"link": link} | extras
-        for (posterior, link), extras in zip(grid, itertools.cycle(EXTRAS))
-    }
+    toy, binary = (write_toy(scratch / str(count), count, 400) for count in (3, 1))
     crop = scratch / "crop.json"
     crop.write_text(json.dumps({"resize": "crop", "resize_to": 20, "filter": "bicubic"}))
-    unbiased = onnx.load(toys[3]["model"])
-    del unbiased.graph.node[-1].input[2], unbiased.graph.initializer[-1]
-    onnx.save(unbiased, scratch / "unbiased.onnx")
-    bundles |= {
-        "one-logit-capped": toys[1] | {"max_far_confidence": 0.95},
-        "one-logit-mc": toys[1] | {"link": "mc", "structure": "diag", "ood_score": "snr"},
-        "two-logits": toys[2] | {"link": "probit", "decision_threshold": 0.7},
-        "no-bias": toys[3] | {"model": scratch / "unbiased.onnx", "ood_score": "mahalanobis"},
-        "cropped": toys[3] | {"preprocess": crop, "reduced_jpeg": True, "false_flag_rate": 0.3},
+    bundles = {name: toy | settings for name, settings in VARIANTS.items()} | {
+        "default": toy | BUDGET,
+        "binary": binary | BUDGET | {"decision_threshold": 0.6},
+        "per-class": toy | BUDGET | {"per_class": True},
+        "cropped": toy | {"preprocess": crop, "reduced_jpeg": True, "shift_aware": False},
         "torch": {"model": "trained/built-in", "data": "train.npz", "val": "val.npz"},
     }
     with chdir(stored):
         for name, arguments in bundles.items():
             fit(**arguments, out=f"bundles/{name}", device="cpu")
+        later = toy_images(400, seed=5)
+        recalibrate("bundles/kron-shared", later, out="bundles/recalibrated", device="cpu")
+
+
+def make_repository(stored):
     places = {"toy/old": "kron-shared", "toy/new": "diag-shared", "retired/only": "factored-probit"}
-    for place, name in places.items():
+    for place, name in (places | {"parts/only": "default"}).items():
         shutil.copytree(stored / "bundles" / name, stored / "repository" / place)
-    run("activate", stored / "repository" / "toy", "old")
+    with chdir(stored):
+        run("activate", "repository/toy", "old")
+        run("release", "bundles/recalibrated", "repository/toy", "--shadow")
+        run("release", "bundles/per-class", "repository/parts", "--canary", 0.25)
 
 
-def make_stores(stored, gate):
+def make_image_store(stored):
+    """Images of each kind and of two kinds, with every state of a label, and the exports."""
+
+    def send(file, *labels, **query):
+        id = reply(server, "/v1/predict", content=file, params=query).json()["id"]
+        for label in labels:
+            if label is TAKEN_BACK:
+                server.client.delete(f"/v1/feedback/{id}").raise_for_status()
+            else:
+                body = {"none_of_these": True} if label is NONE_OF_THESE else {"label": label}
+                assert reply(server, "/v1/feedback", json={"id": id} | body).json()["stored"]
+
+    doubtful = (stored / "probes/review.png").read_bytes()
+    # Next to no image is drawn at this rate, yet the doubtful ones are kept.
+    with release.serve(stored, "--sample-rate", 1e-12) as server:
+        server.client.headers["X-API-Key"] = KEY
+        send(white("PNG"), "down", source="gate", input="größe.png")
+        send(white("JPEG"), "across", "slanted", input="white.jpg")
+        send(white("PNG"), "down", TAKEN_BACK, input="taken-back.png")
+        send(doubtful, source="dock")
+        send(doubtful, "across", source="Tor Süd/2")
+    with release.serve(stored, "--sample-rate", 1) as server:
+        server.client.headers["X-API-Key"] = KEY
+        send(white("PNG"), "slanted", source="gate")
+        send(IMAGES[1], NONE_OF_THESE, source="gate")
+        send(doubtful, "down", source="dock")
+        send(IMAGES[0])
+        sources = cycle(("gate", "dock", "Tor Süd/2"))
+        for image, label in zip(*toy_images(24, seed=4), strict=True):
+            send(png(image), CLASSES[label], source=next(sources))
+        (stored / "exports").mkdir()
+        for name, query in EXPORTS.items():
+            export = reply(server, f"/v1/flagged.zip?{query}")
+            (stored / "exports" / name).write_bytes(export.content)
+
+
+def make_job_store(stored, gate):
     """By a server that is killed during a job. Gives the jobs, and the ids that they had given."""
     options = ("--batch-size", 4, "--engine-workers", 2)
     with release.serve(stored, *options, env={"GATE": str(gate)}, command=FAULTY_COMMAND) as server:
         server.client.headers["X-API-Key"] = KEY
-        flag_and_label(server)
         jobs = {"finished": submit(server, numbered([*IMAGES, b"no image"]), input="monday.zip")}
         ended(server, jobs["finished"])
         gate.touch()
@@ -137,21 +187,6 @@ def make_stores(stored, gate):
     return {name: path.split("/")[-1] for name, path in jobs.items()}, ids
 
 
-def flag_and_label(server):
-    sent = [
-        (white("PNG"), {"source": "gate", "input": "größe.png"}, ["down"]),
-        (white("JPEG"), {"input": "white.jpg"}, ["across", "slanted"]),
-        (white("PNG"), {}, []),
-    ]
-    for file, query, labels in sent:
-        result = reply(server, "/v1/predict", content=file, params=query).json()
-        assert result["ood"], result
-        id = result["id"]
-        wait_until(lambda id=id: server.client.get(f"/v1/flagged/{id}").is_success)
-        for label in labels:
-            assert reply(server, "/v1/feedback", json={"id": id, "label": label}).json()["stored"]
-
-
 def pack(stored, file):
     def anonymous(member):
         member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", 0
@@ -163,14 +198,14 @@ def pack(stored, file):
 
 
 def lasting(job, ids):
-    """Less what a job that goes on makes anew: its end, and the ids of its later results."""
+    """Less what a job that goes on makes anew: its end, and its later ids and decisions."""
     job = without(job, "message", "error_message")
     if len(ids) < len(job["results"]):
         job["job"] = without(job["job"], "finished", "expires", *(() if ids else ["started"]))
     table = list(job["csv"].values())
     for rows in (job["results"], table):
         assert [row.get("id") or None for row in rows[: len(ids)]] == ids
-        rows[len(ids) :] = without(rows[len(ids) :], "id")
+        rows[len(ids) :] = without(rows[len(ids) :], "id", "decision", "review_reason")
     return job | {"csv": {row["input"]: row for row in table[:2] + table[-2:]}}
 
 
@@ -188,20 +223,24 @@ def write(file, sections):
     file.write_text("{\n" + ",\n".join(parts) + "\n}\n")
 
 
-def main(out, scratch):
+def main(name, scratch):
+    out = release.fixture_folder(name)
     out.mkdir()  # Never over the fixtures of an earlier release.
     os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
     (made := scratch / "made").mkdir()
     make_inputs(made)
     answers = {"runs": make_runs(made)}
     make_bundles(made, scratch)
+    make_repository(made)
+    make_probes(made)
     release.evaluation(made)
-    jobs, ids = make_stores(made, scratch / "gate")
+    make_image_store(made)
+    jobs, ids = make_job_store(made, scratch / "gate")
     pack(made, out / "stored.tar.xz")
 
-    stored = release.unpack(scratch / "stored", out)
+    stored = release.unpack(scratch / "stored", name)
     bundles = sorted((stored / "bundles").iterdir())
-    answers["bundles"] = {bundle.name: release.predictions(bundle) for bundle in bundles}
+    answers["bundles"] = {bundle.name: release.predictions(stored, bundle) for bundle in bundles}
     answers["refitted"] = {"manifests": release.refitted(stored, scratch / "bundle")}
     answers["networks"] = {n: release.network_answers(stored, n, scratch / "bundle") for n in RUNS}
     scored = {
@@ -223,7 +262,8 @@ def main(out, scratch):
     with release.serve(stored) as server:
         server.client.headers["X-API-Key"] = KEY
         answers["jobs"] = {n: lasting(release.job_answers(server, jobs[n]), ids[n]) for n in jobs}
-        answers["flagged"] = release.flagged_answers(server)
+        answers |= {kind: release.kept_images(server, kept_for=kind) for kind in KEPT_FOR}
+        answers["candidates"] = {m: release.candidate_answers(server, m) for m in ("toy", "parts")}
         answers["oip"] = release.oip_answers(server)
         facts["routes"] = set(surface.route_facts(server))
         facts["traffic"] = set(surface.traffic_facts(server))
@@ -233,4 +273,4 @@ def main(out, scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(Path(sys.argv[1]).absolute(), Path(folder))
+        main(sys.argv[1], Path(folder))

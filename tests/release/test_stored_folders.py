@@ -6,7 +6,7 @@ import pytest
 
 from laplace_serve.calibration_jobs.sources import load_network
 from laplace_serve.models.engines import open_engine
-from support.release import FIXTURES, RUNS, assert_holds, network_answers, recorded, train
+from support.release import FIXTURES, assert_holds, cases, network_answers, recorded, train
 from support.toy import CLASSES
 
 LOGITS = json.loads((FIXTURES / "trained-1" / "logits.json").read_text())
@@ -21,17 +21,17 @@ def test_a_stored_folder_gives_its_logits(name):
     assert network.classes.names == CLASSES
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_fit_finds_the_same_network_in_a_folder_of_the_release(stored, tmp_path, name):
-    answers = network_answers(stored, name, tmp_path / "bundle")
-    assert_holds(answers, recorded("answers")["networks"][name])
+@pytest.mark.parametrize(("release", "name"), cases("networks"))
+def test_fit_finds_the_same_network_in_a_folder_of_a_release(stored, release, name, tmp_path):
+    answers = network_answers(stored[release], name, tmp_path / "bundle")
+    assert_holds(answers, recorded("answers", release)["networks"][name])
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_stopped_run_goes_on_to_the_end_of_an_unbroken_one(stored, name, caplog):
+@pytest.mark.parametrize(("release", "name"), cases("runs"))
+def test_a_stopped_run_goes_on_to_the_end_of_an_unbroken_one(stored, release, name, caplog):
     with caplog.at_level("INFO", "laplace_serve"):
-        run = train(stored, name, f"stopped/{name}")
-    assert_holds(run, recorded("answers")["runs"][name])
+        run = train(stored[release], name, f"stopped/{name}")
+    assert_holds(run, recorded("answers", release)["runs"][name])
     # Starting again would end the same.
     assert "Epoch 3/4" in caplog.text
     assert "Epoch 2/4" not in caplog.text

@@ -1,4 +1,4 @@
-"""The pinned release's fixtures, and how the tests and their recorder alike read them back.
+"""The pinned releases' fixtures, and how the tests and their recorder alike read them back.
 
 Everything here goes through public entrances, so that private modules are free to move.
 """
@@ -12,6 +12,7 @@ import zipfile
 from contextlib import chdir, suppress
 from functools import cache
 from pathlib import Path
+from urllib.parse import urlencode
 
 import pytest
 from PIL import Image
@@ -23,14 +24,15 @@ from .jobs import ended, results
 from .server import running_server
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-RELEASE = FIXTURES / "release-0.1.0"
+RELEASES = ("0.1.0", "dcccef7")  # The oldest first.
+FIRST, LATEST = RELEASES[0], RELEASES[-1]
 KEY = "the-key-that-owns-the-stored-jobs"
 CENTURY = 100 * 365 * 24 * 3600
 
 # Between them, these pass every keyword that `fit`, `evaluate` and `train` take through `**`.
 FIT_SETTINGS = {"structure": "kron", "damping": "exact", "link": "shared", "prior": "nll"}
 FIT_SETTINGS |= {"ood_score": "fused", "false_flag_rate": 0.1, "coverage": 0.8}
-FIT_SETTINGS |= {"class_offsets": False, "per_class": False}
+FIT_SETTINGS |= {"class_offsets": False, "per_class": False, "shift_aware": True, "max_error": 0.4}
 BINARY_SETTINGS = {"decision_threshold": 0.4, "max_far_confidence": 0.95}
 GATES = {"min_accuracy": 0.5, "max_ece": 0.001, "max_nll": 5, "max_brier": 1, "min_coverage": 0.5}
 GATES |= {"max_false_flag_rate": 0.5, "min_auroc": 0.1, "max_far_confidence": 1}
@@ -54,13 +56,24 @@ IMAGES = [(FIXTURES / "bundles-1" / name).read_bytes() for name in ("stripes-0.p
 IMAGES.append(white("PNG"))
 
 
+def fixture_folder(release):
+    return FIXTURES / f"release-{release}"
+
+
 @cache
-def recorded(name):
-    return json.loads((RELEASE / f"{name}.json").read_text())
+def recorded(name, release=FIRST):
+    return json.loads((fixture_folder(release) / f"{name}.json").read_text())
 
 
-def unpack(folder, release=RELEASE):
-    with tarfile.open(release / "stored.tar.xz") as archive:
+def cases(section):
+    """Each release with each name in that section of its answers."""
+    return [
+        (each, name) for each in RELEASES for name in recorded("answers", each).get(section, ())
+    ]
+
+
+def unpack(folder, release=FIRST):
+    with tarfile.open(fixture_folder(release) / "stored.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
 
@@ -100,9 +113,11 @@ def table(content):
     return [{column: parsed(column, cell) for column, cell in row.items()} for row in rows]
 
 
-def predictions(bundle, **options):
-    predictor = Predictor.load(bundle, device="cpu", threads=1, **options)
-    return [without(predictor.predict(image), "id") for image in IMAGES]
+def predictions(stored, bundle, **options):
+    """Too few images for a stream to show a change, so that each answer stands by itself."""
+    images = [*IMAGES, *(file.read_bytes() for file in sorted(stored.glob("probes/*")))]
+    predictor = Predictor.load(stored / bundle, device="cpu", threads=1, **options)
+    return [without(predictor.predict(image), "id") for image in images]
 
 
 def refitted(stored, out):
@@ -134,13 +149,15 @@ def score_file(stored, out):
 def evaluation(stored):
     """Into the folder of the release's own metrics.json, which it must take for its own."""
     with chdir(stored):
+        manifest = json.loads(Path("bundles/kron-shared/manifest.json").read_text())
+        budget = {"max_error": 1} if manifest["settings"].get("max_error") else {}
         calibration_jobs.evaluate(
             *("bundles/kron-shared", "val.npz"),
             out="review",
             ood={"others": "images"},
             baseline="bundles/cropped",
             device="cpu",
-            **GATES,
+            **GATES | budget,
         )
     return json.loads((stored / "review" / "metrics.json").read_text())
 
@@ -163,7 +180,7 @@ def network_answers(stored, name, out):
     """What a trained folder's network says by itself, whatever a later `fit` adds to it."""
     with chdir(stored):
         calibration_jobs.fit(f"trained/{name}", "train.npz", "val.npz", out=out, device="cpu")
-    return [[result["label"], result["map_confidence"]] for result in predictions(out)]
+    return [[result["label"], result["map_confidence"]] for result in predictions(stored, out)]
 
 
 def serve(stored, *options, env=None, **arguments):
@@ -192,15 +209,23 @@ def job_answers(server, id):
     }
 
 
-def flagged_answers(server):
-    """By id, since the store may have taken more images since."""
-    listed = {entry["id"]: entry for entry in reply(server, "/v1/flagged").json()["images"]}
-    with zipfile.ZipFile(io.BytesIO(reply(server, "/v1/flagged.zip?model=toy").content)) as export:
-        tables = {name: table(export.read(name)) for name in ("labels.csv", "details.csv")}
-    return {
-        "list": listed,
-        "get": {id: reply(server, f"/v1/flagged/{id}").json() for id in listed},
-    } | {name: {row["path"]: row for row in rows} for name, rows in tables.items()}
+def kept_images(server, **filters):
+    """The store's entries by id, and the tables of their export by path."""
+    query = "?" + urlencode({"model": "toy"} | filters)
+    listed = {entry["id"]: entry for entry in reply(server, f"/v1/flagged{query}").json()["images"]}
+    answers = {"list": listed, "summary": reply(server, f"/v1/flagged/summary{query}").json()}
+    with zipfile.ZipFile(io.BytesIO(reply(server, f"/v1/flagged.zip{query}").content)) as export:
+        for name in ("labels.csv", "details.csv"):
+            answers[name] = {row["path"]: row for row in table(export.read(name))}
+        if "sample.json" in export.namelist():
+            answers["sample.json"] = json.loads(export.read("sample.json"))
+    return answers
+
+
+def candidate_answers(server, model):
+    report = reply(server, f"/v1/models/{model}/candidate").json()
+    versions = {role: report[role]["version"] for role in ("serving", "candidate")}
+    return versions | {"share": report["share"]}
 
 
 def oip_answers(server):

@@ -1,46 +1,70 @@
 """The public surface as sets of one-line facts, read through public entrances alone.
 
-A release's facts must all stay true. Those that end in REQUIRED go the other way: nothing that
-the release offered may come to need more.
+The latest release's facts must all stay true. Those that end in REQUIRED go the other way: nothing
+that the release offered may come to need more. Only an upgrade step in CHANGELOG.md lifts either.
 """
 
 import inspect
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
+import sys
 from pathlib import Path
+from typing import get_type_hints
 
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from laplace_serve import calibration_jobs, models
+from laplace_serve import calibration_jobs, client, models, service
 
-from .command import run
+from .command import COMMAND, run
 from .jobs import ended, numbered, submit
 from .release import IMAGES, reply
+from .server import wait_until
 
 RULES = Path(__file__).parents[2] / "docker" / "prometheus" / "rules.yml"
+CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 REQUIRED = " is required"
 _METHODS = {
     "Predictor": ("load", "predict", "predict_batch"),
     "Cooling": ("__init__", "step", "finish", "state_dict", "load_state_dict"),
+    "Client": (
+        *("__init__", "__enter__", "close", "predict", "predict_batch", "feedback", "submit_job"),
+        *("job", "jobs", "wait_for_job", "job_results", "cancel_job", "delete_job"),
+    ),
 }
 _UNDESCRIBED_ROUTES = ("GET /", "GET /docs", "GET /flagged", "GET /openapi.json", "GET /metrics")
-_UNDESCRIBED_ROUTES += ("HEAD /healthz", "HEAD /readyz")
+_UNDESCRIBED_ROUTES += ("GET /review", "HEAD /healthz", "HEAD /readyz")
 # Queries select by the values of these.
-_ENUMERATED_LABELS = {"code", "outcome", "role", "stage", "state", "traffic"}
+_ENUMERATED_LABELS = {"code", "decision", "field", "outcome", "reason", "role", "stage", "state"}
+_ENUMERATED_LABELS |= {"traffic", "verdict"}
+_FILLERS = re.compile(
+    r"^metric | (is a \w+|at \d+)$|(?<= argument) \d+$|: \w+$"
+    r"| (takes|may be) | (query|path|header):"
+)
+# In one process, since each start of the command takes far longer than its help.
+_EACH_HELP = """import contextlib, runpy, sys
+_, script, *commands = sys.argv
+for command in commands:
+    sys.argv[1:] = [*command.split(), "--help"]
+    with contextlib.suppress(SystemExit):
+        runpy.run_path(script, run_name="__main__")
+    print(end="\\0", flush=True)
+"""
 _KINDS = {bool: "flag", int: "number", float: "number", str: "text", list: "list", dict: "object"}
 
 
 def python_facts():
-    for package in (models, calibration_jobs):
+    for package in (models, calibration_jobs, client, service):
         for name in package.__all__:
             value, title = getattr(package, name), f"{package.__name__}.{name}"
             yield title
             if inspect.isfunction(value):
                 yield from _arguments(title, value)
-            for method in _METHODS.get(name, ()):
-                yield from _arguments(f"{title}.{method}", getattr(value, method))
+            elif name in _METHODS:
+                for method in set(_METHODS[name]) & set(dir(value)):
+                    yield from _arguments(f"{title}.{method}", getattr(value, method))
+            else:  # The type of an answer.
+                yield from (f"{title}.{field}" for field in get_type_hints(value))
 
 
 def _arguments(title, function):
@@ -57,15 +81,16 @@ def _arguments(title, function):
 
 
 def command_facts():
-    def help_of(*command):
-        return run(*command, "--help", env=os.environ | {"TYPER_USE_RICH": "0"}).stdout
+    def help_of(*commands):
+        plain = os.environ | {"TYPER_USE_RICH": "0"}
+        done = run("-Pc", _EACH_HELP, COMMAND, *commands, command=sys.executable, env=plain)
+        return done.stdout.split("\0")[:-1]
 
-    root = help_of()
+    (root,) = help_of("")
     yield from _flags("laplace-serve", root)
     commands = [entry.split()[0] for entry in _entries(root, "Commands")]
-    with ThreadPoolExecutor(2) as pool:
-        for command, text in zip(commands, pool.map(help_of, commands), strict=True):
-            yield from _flags(command, text)
+    for command, text in zip(commands, help_of(*commands), strict=True):
+        yield from _flags(command, text)
 
 
 def _entries(text, section):
@@ -154,6 +179,8 @@ def traffic_facts(server):
         "refusal": server.client.post("/v1/predict", content=b"no image").json(),
     }
     paths = ["/healthz", "/readyz", "/v1/models", "/v1/models/toy", "/v1/models/toy/drift"]
+    wait_until(lambda: reply(server, "/v1/models/toy/candidate").json()["images"])
+    paths += ["/v1/models/toy/candidate", "/v1/flagged/summary"]
     paths += ["/v2", "/v2/health/live", "/v2/health/ready", "/v2/models/toy/ready"]
     for name, answer in (replies | {path: reply(server, path).json() for path in paths}).items():
         yield from key_facts(answer, f"reply {name} $")
@@ -171,7 +198,8 @@ def key_facts(value, path="$"):
             yield f"{path}.{key}"
             if each is not None:
                 yield f"{path}.{key}: {_KINDS[type(each)]}"
-            yield from key_facts(each, f"{path}.{key}")
+            if key != "ood_reasons":  # Which reasons occur is up to the images.
+                yield from key_facts(each, f"{path}.{key}")
     elif isinstance(value, list):
         for each in value:
             yield from key_facts(each, f"{path}[]")
@@ -184,15 +212,53 @@ def rule_facts():
             yield from (f"{name} {label}" for label in rule.get("labels", ()))
 
 
-def assert_kept(facts, released):
+def upgrade_steps(changelog=CHANGELOG):
+    """For each step since the latest release, the words that it has in backticks."""
+    unreleased = changelog.read_text("utf-8").partition("\n## Unreleased\n")[2].split("\n## ")[0]
+    steps = unreleased.partition("\n### Upgrade steps\n")[2].split("\n#")[0]
+    return [
+        set(_words(" ".join(re.findall(r"`([^`]+)`", step))))
+        for step in re.split(r"^- ", steps, flags=re.MULTILINE)[1:]
+    ]
+
+
+def assert_kept(facts, released, changelog=CHANGELOG):
     facts, released = set(facts), set(released)
     assert released, "Nothing was recorded."
-    gone = sorted(fact for fact in released - facts if not fact.endswith(REQUIRED))
-    assert not gone, "The release offered these:\n" + "\n".join(gone)
-    demands = sorted(
-        fact for fact in facts - released if fact.endswith(REQUIRED) and _owner(fact) in released
-    )
-    assert not demands, "The release did not ask for these:\n" + "\n".join(demands)
+    gone = {fact for fact in released - facts if not fact.endswith(REQUIRED)}
+    demands = {f for f in facts - released if f.endswith(REQUIRED) and _owner(f) in released}
+    paths = {path[:end] for path in map(_path, facts) for end in range(1, len(path) + 1)}
+    steps = upgrade_steps(changelog)
+    faults = [
+        f"{'Gone' if fact in gone else 'New'}: {fact}  (name {', '.join(names)})"
+        for fact in sorted(gone | demands)
+        for names in [_names(fact, paths)]
+        if not any(step >= set(names) for step in steps)
+    ]
+    assert not faults, "Undo these, or give an upgrade step in CHANGELOG.md:\n" + "\n".join(faults)
+
+
+def _names(fact, kept_paths):
+    """What a step must name: the outermost thing that changed, and what it belongs to."""
+    path = _path(fact)
+    gone = (end for end in range(1, len(path)) if path[:end] not in kept_paths)
+    path = path[: next(gone, None)]
+    subject = re.match(r"(?:[A-Z]+ /|metric )?\S+", fact)[0]
+    if "$" in fact and len(path) > len(_path(fact.partition("$")[0])):
+        return path[-1:]  # One step does for a field, wherever it occurs.
+    owner = _path(subject)[: len(path)]
+    if fact.startswith("laplace_serve."):
+        owner = [word for word in owner if word != "__init__"][-1:]
+    return tuple(dict.fromkeys([*owner, path[-1]]))
+
+
+def _path(fact):
+    """The names in a fact, from the outermost in."""
+    return _words(_FILLERS.sub(" ", fact.removesuffix(REQUIRED)))
+
+
+def _words(text):
+    return tuple(re.findall(r"[\w/{}+-]+", text))
 
 
 def _owner(fact):
