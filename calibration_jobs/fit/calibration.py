@@ -24,7 +24,7 @@ from ...models.head.sets import set_thresholds
 from ..base.metrics import Outcomes, false_flag_interval
 from ..base.progress import log
 from ..base.rows import LabelledRows, Rows, concatenate, sample_mask
-from .decision import Ranking
+from .decision import Ranking, rank_offsets
 from .likelihood import Likelihood
 from .settings import check_validation_size, images_for_coverage
 from .shift import adapt_to_shift, fit_estimator
@@ -126,7 +126,11 @@ def calibrate(
         after = _outcomes(head, validation)
         estimator = fit_estimator(after, _outcomes(head, spoiled.examples), spoiled.plan)
 
-    rate, p_values = settings.false_flag_rate, head.flag.judge_values(values, predicted).p_value
+    rate, (scores, p_values, _) = (
+        settings.false_flag_rate,
+        head.flag.judge_values(values, predicted),
+    )
+    head = replace(head, rank_offsets=rank_offsets(head.flag.reference, scores, predicted, labels))
     ranking = Ranking.of(after.confidence, after.correct, is_flagged(p_values, rate))
     if settings.max_error is not None:
         head = replace(head, acceptance=Acceptance(ranking.threshold(settings.max_error), rate))

@@ -1,7 +1,8 @@
-"""Choose the confidence from which answers are accepted, by Learn then Test.
+"""Fit what decides on an answer: the confidence from which it is accepted, and the guard.
 
-Thresholds are tested from high to low, and the walk ends at the first that fails. Neither the
-thresholds nor the start depend on which answers are wrong, so the tests need no correction.
+The confidence comes from Learn then Test. Thresholds are tested from high to low, and the walk ends
+at the first that fails. Neither the thresholds nor the start depend on which answers are wrong, so
+the tests need no correction.
 """
 
 import math
@@ -9,21 +10,38 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.linalg import lsqr
 from scipy.special import bdtr, ndtri, pdtrc
 
 from ...models.base.arrays import Bools, Floats, Ints
 from ...models.head.decision import NEVER, Budgets
+from ...models.head.guard import ChangeTest
+from ...models.head.ood.conformal import Reference
 
 RISK = 0.1  # that the validation set is so lucky a draw that the promise fails
 _USUAL_BUDGETS = (0.01, 0.02, 0.05, 0.1)
 _POWER = 0.8  # the odds that the number of images advised is enough
 _LEAST_GROWTH = 1.25  # The best stretch is picked in hindsight, and these images did fail.
+_OFFSET_RIDGE = 4  # as many images that say that an offset is 0
 
 
 def images_for_promise(max_error: float, false_flag_rate: float) -> int:
     """With no error at all among them, and with the flagged ones left out."""
     unflagged = math.ceil(math.log(RISK) / math.log1p(-max_error))
     return math.ceil(unflagged / (1 - false_flag_rate))
+
+
+def rank_offsets(reference: Reference, scores: Floats, predicted: Ints, labels: Ints) -> Floats:
+    """For each predicted class, what to take off the guard's ranks so that no class mix moves them.
+
+    A hard class has more than its share of errors, which rank high in whichever class they land.
+    """
+    test, classes = ChangeTest(reference), len(reference.class_groups)
+    excess = np.array(list(map(test.excess, predicted.tolist(), scores.tolist())))
+    weights = np.bincount(labels)[labels] ** -0.5
+    confusion = csr_array((weights, (labels, predicted)), (classes, classes))
+    return lsqr(confusion, np.bincount(labels, weights * excess, classes), _OFFSET_RIDGE**0.5)[0]
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,8 @@ def _expected_shapes(head: Head, manifest: Manifest) -> dict[str, tuple[int, ...
     }
     if reference.predicted is not None:
         shapes["reference"]["predicted"] = shapes["reference"]["scores"]
+    if head.rank_offsets is not None:
+        shapes["head"]["rank_offsets"] = (classes,)
     if head.layer.bias is not None:
         shapes["layer"]["bias"] = (logits,)
     if manifest.settings.class_offsets:

@@ -12,18 +12,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..base.arrays import Bools
+from ..base.arrays import Bools, Floats
 from .ood.conformal import Reference
 
 # The level at which a stream counts as changed. It may rise to CEILING, and is trusted again at 0.
-LIMIT = 7.0
+LIMIT = 5.0
 CEILING = 12.0
 
 _FEWEST_OF_A_CLASS = 20
 _UNIFORM_VARIANCE = 1 / 12
 # How far one class's mean rank lies from a half: among its own images, and among those of all.
-_OWN_BIAS, _POOLED_BIAS = 0.03, 0.15
-_LEAST_ALLOWANCE, _DEVIATIONS = 0.04, 1.5
+_OWN_BIAS, _POOLED_BIAS = 0.02, 0.2
+_LEAST_ALLOWANCE, _DEVIATIONS = 0.06, 1.5
 _REPEAT_MEMORY = 30  # images
 
 # While the budget holds, a stop within n accepted images has a chance of at most n / this.
@@ -43,7 +43,8 @@ class Stream:
 
 
 class ChangeTest:
-    def __init__(self, reference: Reference) -> None:
+    def __init__(self, reference: Reference, offsets: Floats | None = None) -> None:
+        """`offsets` are by predicted class, and bring each true class's mean `excess` to 0."""
         pooled = array("d", np.sort(reference.scores))
         self._ranked, self._class_variances = [], []
         for own in reference.by_class():
@@ -53,16 +54,23 @@ class ChangeTest:
                 _UNIFORM_VARIANCE / len(own) + _OWN_BIAS**2 if is_enough else _POOLED_BIAS**2
             )
         self._variance = _UNIFORM_VARIANCE / len(pooled)
-        self._usual_repeats = 1 / len(self._ranked)
+        classes = len(self._ranked)
+        self._offsets = [0.0] * classes if offsets is None else offsets.tolist()
+        # Of two classes, a run of the harder one is labelled about half and half, like a mix.
+        self._usual_repeats = 1 / classes if classes > 2 else 0
+
+    def excess(self, class_index: int, ood_score: float) -> float:
+        """How far the score's rank, from 0 to 1, lies above the usual one."""
+        ranked = self._ranked[class_index]
+        below = (bisect_left(ranked, ood_score) + bisect_right(ranked, ood_score)) / 2
+        return (below + 0.5) / (len(ranked) + 1) - 0.5 - self._offsets[class_index]
 
     def add(self, stream: Stream, class_index: int, ood_score: float, burst: float = 1) -> bool:
         """Take the stream's next image in, and say whether the stream is now in doubt.
 
         `burst` images in a row are near copies, and so count as one.
         """
-        ranked = self._ranked[class_index]
-        below = (bisect_left(ranked, ood_score) + bisect_right(ranked, ood_score)) / 2
-        excess = (below + 0.5) / (len(ranked) + 1) - 0.5
+        excess = self.excess(class_index, ood_score)
         # The validation set is only a sample, so usual ranks average near a half, not at it. The
         # classes' errors cancel in mixed traffic, and do not in a run of one class.
         is_repeat = class_index == stream.last_class

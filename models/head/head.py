@@ -47,10 +47,11 @@ class Head:
     usual_pixels: UsualPixels | None = None
     moderation: Moderation | None = None
     acceptance: Acceptance | None = None
+    rank_offsets: Floats | None = None  # (classes,), for the guard; from bundle format 3 on
 
     @cached_property
     def change_test(self) -> ChangeTest:
-        return ChangeTest(self.flag.reference)
+        return ChangeTest(self.flag.reference, self.rank_offsets)
 
     def score(self, activations: Activations, pixel_statistics: Floats | None = None) -> Scores:
         """`pixel_statistics` are needed if the head has `usual_pixels`."""

@@ -1,0 +1,164 @@
+"""The guard and the audit at each entrance: a server, a job, `score`, `evaluate` and Python."""
+
+import json
+import pickle
+import shutil
+from contextlib import contextmanager
+
+import httpx
+import numpy as np
+import pytest
+
+from laplace_serve.calibration_jobs import evaluate, score
+from laplace_serve.models import Predictor
+from support import jobs
+from support.command import run
+from support.server import running_server, wait_until
+from support.tensors import LENGTH, files_message, outputs_of
+from support.toy import CLASSES, png, toy_images
+
+PICTURES = toy_images(400, seed=5)[0]
+USUAL, DARK = [png(each) for each in PICTURES], [png(each // 4) for each in PICTURES[:40]]
+STORY = USUAL[:50] + DARK + USUAL
+CHANGED, OVER = "source_changed", "errors_over_budget"
+
+
+def reasons(results):
+    assert all((each["decision"] == "review") == bool(each["review_reason"]) for each in results)
+    return [each["review_reason"] for each in results]
+
+
+def send(server, source, images, **headers):
+    """On a connection of its own, so that requests take turns among the processes."""
+    form = [("files", image) for image in images]
+    url, query = f"{server.url}/v1/predict/batch", {"source": source}
+    reply = httpx.post(url, params=query, files=form, headers=headers, timeout=60, verify=False)
+    return reply.json()["results"]
+
+
+@pytest.fixture(scope="module")
+def expected(deciding_bundle):
+    return reasons(Predictor.load(deciding_bundle, device="cpu").predict_batch(STORY))
+
+
+@contextmanager
+def serving(bundle, folder, processes):
+    options = ("--state-dir", folder / "state", "--flagged-dir", folder / "kept")
+    options += ("--sample-rate", 1, "--max-sources", 1, "--processes", processes)
+    with running_server(bundle, *options) as server:
+        yield server
+        assert "Traceback" not in server.output()
+
+
+@pytest.fixture(scope="module")
+def server(deciding_bundle, tmp_path_factory):
+    with serving(deciding_bundle, tmp_path_factory.mktemp("guarded"), 2) as server:
+        yield server
+
+
+def test_a_predictor_stops_and_trusts_again_one_image_at_a_time_too(deciding_bundle, expected):
+    held = np.flatnonzero(np.array(expected) == CHANGED)
+    assert 50 < held[0] < 70
+    assert 100 < held[-1] < 450
+    assert len(held) == held[-1] - held[0] + 1
+    assert set(expected) == {None, "flagged", "low_confidence", CHANGED}
+    predictor = Predictor.load(deciding_bundle, device="cpu")
+    assert reasons([predictor.predict(image) for image in STORY[:100]]) == expected[:100]
+    assert pickle.loads(pickle.dumps(predictor)).predict(USUAL[0])["review_reason"] == CHANGED
+
+
+def test_score_and_evaluate_stop_at_the_same_image_and_say_why(deciding_bundle, expected, tmp_path):
+    (tmp_path / "day").mkdir()
+    for number, image in enumerate(STORY):
+        (tmp_path / "day" / f"{number:03}.png").write_bytes(image)
+    printed = run("score", deciding_bundle, tmp_path / "day", "--out", tmp_path / "a.jsonl").stdout
+    assert (
+        reasons(list(map(json.loads, (tmp_path / "a.jsonl").read_text().splitlines()))) == expected
+    )
+    first = expected.index(CHANGED)
+    assert f"Stopped accepting at row {first + 1} ({first:03}.png)" in printed
+    assert "mostly: darker" in printed
+
+    metrics = evaluate(deciding_bundle, tmp_path / "day", out=tmp_path / "report", device="cpu")
+    assert metrics["decision"]["accepted"]["count"] == expected.count(None)
+    [stop] = score(deciding_bundle, tmp_path / "day", out=tmp_path / "a.csv", device="cpu").stops
+    assert metrics["stops"] == [stop]
+    assert (stop["last_row"] - first, stop["trusted_again"]) == (expected.count(CHANGED), True)
+    assert (tmp_path / "a.csv").read_text().count(CHANGED) == expected.count(CHANGED)
+
+
+def test_processes_share_a_sources_guard_and_its_neighbours_are_untouched(server, expected):
+    gate, dock = [], []
+    for at, image in enumerate(STORY[:100]):
+        gate += send(server, "gate", [image])
+        dock += send(server, "dock", [USUAL[at]]) if at % 4 == 0 else []
+    assert reasons(gate) == expected[:100]
+    assert CHANGED not in reasons(dock)
+
+    head, tensor = files_message(USUAL[:1], parameters={"source": "gate"})
+    headers = {LENGTH: str(len(head))}
+    reply = server.client.post("/v2/models/toy/infer", content=head + tensor, headers=headers)
+    assert outputs_of(reply)["review_reason"] == [CHANGED]
+
+    for _ in range(2):  # Tries from a page see the doubt, and cannot clear it.
+        tries = send(server, "gate", USUAL[:200], **{"X-Laplace-Serve-Trial": "1"})
+        assert set(reasons(tries)) == {CHANGED}
+    send(server, "gate", USUAL[:200])
+    assert CHANGED not in reasons(send(server, "gate", USUAL[200:])[-50:])
+
+
+def test_each_job_is_a_stream_of_its_own(server, expected):
+    for images in (DARK, STORY):
+        path = jobs.submit(server, jobs.numbered(images), source="archive")
+        jobs.ended(server, path)
+    assert reasons(jobs.results(server, path)) == expected
+    assert CHANGED not in reasons(send(server, "archive", USUAL[:5]))
+
+
+def label(server, results, *, wrongly):
+    entries = [
+        {"id": each["id"], "label": CLASSES[each["class_index"] - wrongly]} for each in results
+    ]
+    server.client.post("/v1/feedback", json=entries).raise_for_status()
+
+
+def accepted(results):
+    return [each for each in results if each["decision"] == "accept"]
+
+
+def test_labels_stop_a_source_until_they_are_corrected(server):
+    results = accepted(send(server, "belt", USUAL[:150]))
+    # Errors at the budget, and feedback on those alone, as from complaints.
+    label(server, results[::10], wrongly=True)
+    assert OVER not in reasons(send(server, "belt", USUAL[:1]))
+    label(server, results[:15], wrongly=True)
+    assert set(reasons(send(server, "belt", USUAL[:10] + DARK[:1]))) == {OVER}
+    assert OVER not in reasons(send(server, "belt 2", USUAL[:10]))
+    label(server, results[:7], wrongly=False)
+    for result in results[7:15]:
+        server.client.delete(f"/v1/feedback/{result['id']}").raise_for_status()
+    assert OVER not in reasons(send(server, "belt", USUAL[:1]))
+
+
+def test_labels_outside_the_random_sample_never_count(server):
+    picked = accepted(send(server, "picky", USUAL[:60], **{"X-Laplace-Serve-Trial": "1"}))
+    label(server, picked, wrongly=True)
+    assert len(picked) > 20
+    assert OVER not in reasons(send(server, "picky", USUAL[:1]))
+
+
+def test_both_stops_outlast_a_kill_and_the_stored_images(deciding_bundle, tmp_path):
+    with serving(deciding_bundle, tmp_path, 1) as server:
+        results = accepted(send(server, "belt", USUAL[:40]))
+        label(server, results, wrongly=True)
+        send(server, "mended", DARK)
+        wait_until(lambda: CHANGED not in reasons(send(server, "mended", USUAL[:100])))
+        send(server, "", DARK)
+        server.process.kill()
+    shutil.rmtree(tmp_path / "kept")
+    with serving(deciding_bundle, tmp_path, 1) as server:
+        assert reasons(send(server, "", USUAL[:1])) == [CHANGED]
+        assert reasons(send(server, "belt", USUAL[:1])) == [OVER]
+        assert not {CHANGED, OVER} & set(reasons(send(server, "mended", USUAL[:5])))
+        label(server, results, wrongly=False)
+        assert OVER not in reasons(send(server, "belt", USUAL[:1]))
