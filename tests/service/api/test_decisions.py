@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 from laplace_serve.models import Predictor
-from laplace_serve.models.base.choices import Reason
+from laplace_serve.models.base.choices import Reason, ReviewReason
 from support import jobs, release
 from support.browser import browser_page
 from support.server import PATIENCE, running_server
@@ -111,6 +111,9 @@ def test_the_pages_say_it_in_words(server, files, answers):
         in_words = "async (result) => (await import('./static/words.js')).reasonsInWords(result)"
         words = page.evaluate(in_words, {"ood_reasons": list(get_args(Reason))})
         assert words.count(".") == len(get_args(Reason))
+        in_words = in_words.replace("reasonsInWords", "reviewInWords")
+        words = {page.evaluate(in_words, {"review_reason": r}) for r in get_args(ReviewReason)}
+        assert len(words - {""}) == len(get_args(ReviewReason))
 
 
 def test_what_the_release_stored_is_served_with_both_fields(tmp_path):

@@ -1,7 +1,7 @@
 // One image and its answer.
 
 import { copyOf, textElement, write } from "./elements.js";
-import { DECISIONS, percent, reasonsInWords } from "./words.js";
+import { DECISIONS, percent, reasonsInWords, reviewInWords } from "./words.js";
 
 const SET_SHOWN = 12;
 
@@ -68,8 +68,9 @@ function showDecision(notice, result, model) {
   write(notice, "span", groundsInWords(result, model));
 }
 
-function groundsInWords({ decision, ood }, { max_error }) {
-  if (ood) return "A flagged image is never accepted.";
+function groundsInWords(result, { max_error }) {
+  const { decision, review_reason } = result;
+  if (review_reason && review_reason !== "low_confidence") return reviewInWords(result);
   const budget = `to keep errors among accepted images within ${percent(max_error)}`;
   return `${decision === "accept" ? "Confident" : "Not confident"} enough ${budget}.`;
 }

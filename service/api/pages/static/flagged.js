@@ -4,7 +4,14 @@ import { deleteImage, deleteImages, exportImages, listImages, preview } from "./
 import { byId, copyOf, saveFile, write } from "./elements.js";
 import { filtersInAddress, showFilters } from "./filters.js";
 import { hideProblem, onNewKey, showProblem } from "./problem.js";
-import { DECISIONS, SAMPLE_WARNING, keptInWords, labelInWords, reasonsInWords } from "./words.js";
+import {
+  DECISIONS,
+  SAMPLE_WARNING,
+  keptInWords,
+  labelInWords,
+  reasonsInWords,
+  reviewInWords,
+} from "./words.js";
 
 const PAGE = 20;
 const filters = { kept_for: "flagged", ...filtersInAddress() };
@@ -39,7 +46,7 @@ function tile(entry) {
   write(view, "strong", result.input ?? "No name");
   const lines = [
     reasonsInWords(result),
-    DECISIONS[result.decision],
+    result.decision && `${DECISIONS[result.decision]}. ${reviewInWords(result)}`,
     `Guess: ${result.label}, ${Math.round(100 * result.confidence)}%`,
     `True label: ${labelInWords(entry) ?? "not given"}`,
     `OOD p-value: ${result.ood_p_value.toPrecision(2)}`,

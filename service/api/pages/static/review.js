@@ -103,7 +103,7 @@ function showAnswer(entry) {
   const given = words.labelInWords(entry);
   const remarks = [
     words.reasonsInWords(result),
-    result.decision === "review" && !result.ood && "Not confident enough to accept.",
+    words.reviewInWords(result),
     given !== null && `Labelled as: ${given}`,
   ];
   byId("reasons").textContent = remarks.filter(Boolean).join(" ");

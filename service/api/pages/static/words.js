@@ -2,6 +2,16 @@
 
 export const DECISIONS = { accept: "Accepted", review: "Needs review" };
 
+const REVIEW_REASONS = {
+  errors_over_budget: "Labels have shown too many errors from its source.",
+  source_changed: "The images from its source have changed.",
+  flagged: "A flagged image is never accepted.",
+  low_confidence: "Not confident enough to accept.",
+};
+
+// Empty unless the decision is review.
+export const reviewInWords = ({ review_reason }) => REVIEW_REASONS[review_reason] ?? "";
+
 const REASONS = {
   darker: "Darker than usual.",
   brighter: "Brighter than usual.",
