@@ -19,6 +19,8 @@ _PARTS = {"train": slice(0, 3000), "val": slice(3000, 4500), "test": slice(4500,
 _CLASSES = [str(digit) for digit in range(10)]
 _MAX_ERROR = 0.01
 _DIMMED = 0.4
+_TURNED_DEGREES = 45
+_BEFORE_THE_KNOCK = 100
 _MARKER = ".laplace-serve-demo"
 
 
@@ -29,6 +31,8 @@ class Demo:
     examples: list[Path]
     streams: dict[str, np.ndarray]  # the test images, as they are and after the light has failed
     labels: np.ndarray
+    # What one camera sees in turn, as the test images from the first on.
+    camera: dict[str, np.ndarray]
 
 
 def prepare_demo(folder: Path, device: str) -> Demo:
@@ -40,7 +44,10 @@ def prepare_demo(folder: Path, device: str) -> Demo:
     with np.load(folder / "test.npz") as test:
         images, labels = test["images"], test["labels"]
     streams = {"digits": images, "darkened digits": (images * _DIMMED).astype(np.uint8)}
-    return Demo(bundle, read_manifest(bundle), _write_examples(folder, images[0]), streams, labels)
+    turned = [Image.fromarray(x).rotate(_TURNED_DEGREES, Image.Resampling.BILINEAR) for x in images]
+    camera = {"upright": images[:_BEFORE_THE_KNOCK], "askew": np.array(turned), "set right": images}
+    examples = _write_examples(folder, images[0])
+    return Demo(bundle, read_manifest(bundle), examples, streams, labels, camera)
 
 
 def _train_and_fit(folder: Path, bundle: Path, device: str) -> None:

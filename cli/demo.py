@@ -24,7 +24,7 @@ def demo(
         bool, typer.Option("--serve/--no-serve", help="Leave the server running at the end.")
     ] = True,
 ) -> None:
-    """Train a small ResNet on digits, fit it, show some answers, and serve it."""
+    """Train a small ResNet on digits, fit it, show some answers and the guard, and serve it."""
     from ..calibration_jobs.demo import prepare_demo
     from ..models.predictor import Predictor
 
@@ -36,6 +36,9 @@ def demo(
     _print_examples(predictor, made)
     print("\nWhen the light fails, the estimate needs no labels to show it:\n")
     _print_streams(predictor, made)
+    print("\nA camera is knocked askew, and later set right:\n")
+    # A Predictor is one stream, and the first has seen the dark images.
+    _print_guard(Predictor.load(made.bundle, device=device), made)
     if not keep_serving:
         print(f"\nNext:\n\n  {command_line('serve', made.bundle)}")
         return
@@ -70,6 +73,29 @@ def _print_streams(predictor: "Predictor", made: "Demo") -> None:
     print_table(
         [f"{len(made.labels)} images", "flagged", "reason", "estimated accuracy", "true"], rows
     )
+
+
+def _print_guard(predictor: "Predictor", made: "Demo") -> None:
+    rows, events, number, was_stopped = [], [], 0, False
+    for name, images in made.camera.items():
+        row = [name, f"{number + 1} to {number + len(images)}"]
+        guarded = predictor.predict_batch(images)
+        for results in (predictor.stream((None, image) for image in images), guarded):
+            is_wrong = [
+                each["class_index"] != label
+                for each, label in zip(results, made.labels, strict=False)
+                if "error" not in each and each["decision"] == "accept"
+            ]
+            row.append(f"{sum(is_wrong)} of {len(is_wrong)}")
+        rows.append(row)
+        for each in guarded:
+            number += 1
+            if (is_stopped := each.get("review_reason") == "source_changed") != was_stopped:
+                event = "stops accepting (source_changed)" if is_stopped else "trusts it again"
+                events.append(f"At image {number}, the guard {event}.")
+            was_stopped = is_stopped
+    print_table(["camera", "images", "wrong of accepted: no guard", "with the guard"], rows)
+    print("", *events, sep="\n")
 
 
 def _serve(bundle: Path, example: Path, **options: object) -> None:

@@ -36,10 +36,14 @@ class Sender:
         total = round(seconds * self.per_second)
         step = max(round(REPORT_SECONDS * self.per_second), 1)
         for sent in range(0, total, step):
-            flags = [self._send(failed_camera) for _ in range(min(step, total - sent))]
-            print(f"{phase}: {sum(flags)} of {len(flags)} images flagged", flush=True)
+            answers = [self._send(failed_camera) for _ in range(min(step, total - sent))]
+            flags = sum(result["ood"] for _, result in answers)
+            last = {camera: result["review_reason"] for camera, result in answers}
+            stopped = ", ".join(sorted(c for c in last if last[c] == "source_changed")) or "none"
+            flagged = f"{flags} of {len(answers)} images flagged"
+            print(f"{phase}: {flagged}; stopped by the guard: {stopped}", flush=True)
 
-    def _send(self, failed_camera: str | None) -> bool:
+    def _send(self, failed_camera: str | None) -> tuple[str, Any]:
         next_at = time.monotonic() + 1 / self.per_second
         (image, label), camera = next(self.examples), self.rng.choice(CAMERAS)
         pixels = 255 - image if camera == failed_camera else image
@@ -50,7 +54,7 @@ class Sender:
             feedback = {"id": result["id"], "label": label}
             self._post("/v1/feedback", json.dumps(feedback).encode(), "application/json")
         time.sleep(max(next_at - time.monotonic(), 0))
-        return result["ood"]
+        return camera, result
 
     def _post(self, route: str, body: bytes, kind: str) -> Any:
         # Docker may pass in a proxy, which would not know the server's name.

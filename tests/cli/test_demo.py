@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -36,6 +37,15 @@ def test_noise_gets_a_low_confidence_and_dark_digits_their_reason_and_estimate(f
     assert dark < 80 < 90 < clean
 
 
+def test_the_guard_stops_the_askew_camera_and_trusts_it_again(first_run):
+    shown = first_run.stdout
+    (stop, what), (again, _) = re.findall(r"At image (\d+), the guard (\w+)", shown)
+    assert what == "stops"
+    assert 100 < int(stop) < 200 < 600 < int(again) < 1000
+    unguarded, guarded = re.search(r"askew +101 to 600 +(\d+) of \d+ +(\d+) of", shown).groups()
+    assert int(guarded) <= 2 < int(unguarded)
+
+
 def test_a_second_run_shows_the_same_without_training(first_run, folder):
     again = run("demo", "--no-serve", cwd=folder)
     assert again.stdout == first_run.stdout
@@ -53,6 +63,9 @@ def test_the_traffic_sender_makes_one_camera_drift_but_not_at_first(folder):
             server.metric("laplace_serve_ood_flags_total", source=f"camera-{number}")
             for number in (1, 2, 3)
         ]
+        states = [server.metric("laplace_serve_guard_state", source=f"camera-{n}") for n in "123"]
+    assert states == [0, 0, 1]
+    assert shown.rstrip().endswith("stopped by the guard: camera-3")
     clean, _, drift = shown.splitlines()
     assert int(clean.split()[1]) < 30 < 80 < int(drift.split()[1])
     assert max(flagged[:2]) < 25 < 80 < flagged[2]

@@ -14,7 +14,7 @@ from laplace_serve.cli.main import main
 from laplace_serve.models.bundle.bundle import read_manifest
 
 bundle = Path(sys.argv[2])
-made = demo.Demo(bundle, read_manifest(bundle), [bundle.with_name("an example.png")], {}, [])
+made = demo.Demo(bundle, read_manifest(bundle), [bundle.with_name("an example.png")], {}, [], {})
 demo.prepare_demo = lambda *_: made
 sys.argv[1:3] = ["demo"]
 main()
