@@ -95,7 +95,8 @@ def ood_rate() -> timeseries.Panel:
 
 
 def drift_alerts() -> stat.Panel:
-    firing = f'ALERTS{{alertname=~"LaplaceServe.*Drift", alertstate="firing", {CHOSEN}}}'
+    names = "LaplaceServe(.*Drift|ErrorsOverBudget)"
+    firing = f'ALERTS{{alertname=~"{names}", alertstate="firing", {CHOSEN}}}'
     # With no value, Grafana takes the first step's colour, which must not say that all is well.
     colors = {None: "text", 0: "green", 1: "red"}
     steps = [Threshold(value=value, color=color) for value, color in colors.items()]
@@ -138,9 +139,31 @@ def drift_panels() -> list[Any]:
     tenths = "0[.][1-9]|1|1[.]0"  # Rows of equal width, so that uniform values look even.
     named = f'{{{CHOSEN}, scope="source"}}'
     classes = rate("predicted_classes_total", "class_name")
+    changed_mix = f"max by (version, scope, source) (laplace_serve_class_mix_changed{{{CHOSEN}}})"
     return [
         ood_rate(),
         drift_alerts(),
+        graph(
+            "Guard by source",
+            "0 is trusted, 1 source_changed and 2 errors_over_budget, on the worst replica. Above "
+            "0, the source's decisions are review. The line with no name is for images with none.",
+            "none",
+            {"{{source}} {{version}}": f"scope:laplace_serve_guard:state{{{CHOSEN}}}"},
+            span=12,
+        )
+        .max(2)
+        .decimals(0),
+        graph(
+            "Class mix changed",
+            "1 while the predicted classes come in other shares than among the validation images. "
+            "It stops nothing. GET /v1/models/NAME/drift names the classes.",
+            "none",
+            {"{{scope}} {{source}} {{version}}": changed_mix},
+            span=12,
+        )
+        .max(1)
+        .decimals(0)
+        .no_value("The bundle does not hold its usual mix"),
         heat_map(
             "OOD p-values",
             "Images a second. Even in distribution; drift piles up in the bottom row.",
@@ -206,6 +229,7 @@ def accuracy_panels() -> list[Any]:
         reviews = rate("decisions_total", by, f'{labels}, decision="review"')
         return f"{reviews} / ({rate('decisions_total', by, labels)} > 0)"
 
+    decided = f"({rate('decisions_total')} > 0)"
     reasons = rate("ood_reasons_total", "source, reason")
     images = rate("predictions_total", "source", f'{CHOSEN}, traffic="live"')
     return [
@@ -224,16 +248,23 @@ def accuracy_panels() -> list[Any]:
             "The share of live images whose decision is review.",
             "percentunit",
             {"All": review_rate(), "{{source}}": review_rate("source", f'{CHOSEN}, source!=""')},
-            span=12,
         )
         .override_by_query("A", style("orange", lineWidth=3))
+        .no_value("No traffic, or no --max-error"),
+        graph(
+            "Reviews by reason",
+            "The share of live images with each review_reason.",
+            "percentunit",
+            {"{{reason}}": f"{rate('reviews_total', 'reason')} / on () group_left () {decided}"},
+        )
+        .stacking(common.StackingConfig().mode(StackingMode.NORMAL))
+        .fill_opacity(60)
         .no_value("No traffic, or no --max-error"),
         graph(
             "Reasons by source",
             "The share of each source's live images that are flagged for each reason.",
             "percentunit",
             {"{{source}} {{reason}}": f"({reasons} > 0) / on (source) group_left {images}"},
-            span=12,
         ).no_value("No flags"),
     ]
 

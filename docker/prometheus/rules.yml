@@ -50,9 +50,16 @@ groups:
       # The terms of flag_limit in service/monitoring/drift/formula.py, each with the labels of what is judged.
       - record: scope:laplace_serve_drift:bound
         expr: |
-          0 * scope:laplace_serve_predictions:count5m
-          + on (model, version) group_left
-            max by (model, version) (laplace_serve_false_flag_rate_bound)
+          clamp_max(
+            (
+              max by (model, version, scope, source) (laplace_serve_class_mix_allowance)
+                and scope:laplace_serve_predictions:count5m
+              or 0 * scope:laplace_serve_predictions:count5m
+            )
+            + on (model, version) group_left
+              max by (model, version) (laplace_serve_false_flag_rate_bound),
+            1
+          )
       - record: scope:laplace_serve_drift:burst
         expr: |
           0 * scope:laplace_serve_predictions:count5m
@@ -84,33 +91,76 @@ groups:
             1
           )
 
-      # These start above the limit and end only at the lower bound, so that they do not flap.
+      # The worst replica's guard. That of the images with no source has scope="model".
+      - record: scope:laplace_serve_guard:state
+        expr: max by (model, version) (laplace_serve_guard_state{source=""})
+        labels: {scope: model}
+      - record: scope:laplace_serve_guard:state
+        expr: max by (model, version, source) (laplace_serve_guard_state{source!=""})
+        labels: {scope: source}
+
+      # The verdict of /drift. The flags and the guard start the same alert, so that one change
+      # raises one; a negative value tells the summary that it was the guard alone. The flags start
+      # it above the limit and hold it down to the lower bound, so that it does not flap.
       - alert: LaplaceServeDrift
         expr: |
-          scope:laplace_serve_ood_flags:ratio5m{scope="model"} > scope:laplace_serve_ood_flags:limit_ratio5m
-          or scope:laplace_serve_ood_flags:ratio5m{scope="model"} > scope:laplace_serve_drift:bound
-            and on (model, version) ALERTS{alertname="LaplaceServeDrift", alertstate="firing"}
+          (
+            scope:laplace_serve_ood_flags:ratio5m{scope="model"} > scope:laplace_serve_ood_flags:limit_ratio5m
+            or -(scope:laplace_serve_guard:state{scope="model"} == 1)
+            or scope:laplace_serve_ood_flags:ratio5m{scope="model"} > scope:laplace_serve_drift:bound
+              and on (model, version) ALERTS{alertname="LaplaceServeDrift", alertstate="firing"}
+          ) unless scope:laplace_serve_guard:state == 2
         for: 1m
         keep_firing_for: 5m
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ $value | humanizePercentage }} of the images for {{ $labels.model }} are flagged
-            as out of distribution.
+            {{ if lt $value 0.0 }}The guard finds that the images for {{ $labels.model }} have changed.
+            {{- else }}{{ $value | humanizePercentage }} of the images for {{ $labels.model }} are flagged
+            as out of distribution.{{ end }}
           runbook: docs/runbook.md#laplaceservedrift
       - alert: LaplaceServeSourceDrift
         expr: |
-          scope:laplace_serve_ood_flags:ratio5m{scope="source"} > scope:laplace_serve_ood_flags:limit_ratio5m
-          or scope:laplace_serve_ood_flags:ratio5m{scope="source"} > scope:laplace_serve_drift:bound
-            and on (model, version, source) ALERTS{alertname="LaplaceServeSourceDrift", alertstate="firing"}
+          (
+            scope:laplace_serve_ood_flags:ratio5m{scope="source"} > scope:laplace_serve_ood_flags:limit_ratio5m
+            or -(scope:laplace_serve_guard:state{scope="source"} == 1)
+            or scope:laplace_serve_ood_flags:ratio5m{scope="source"} > scope:laplace_serve_drift:bound
+              and on (model, version, source) ALERTS{alertname="LaplaceServeSourceDrift", alertstate="firing"}
+          ) unless scope:laplace_serve_guard:state == 2
         for: 1m
         keep_firing_for: 5m
         labels: {severity: warning}
         annotations:
           summary: >-
-            {{ $value | humanizePercentage }} of the images from {{ $labels.source }} for
-            {{ $labels.model }} are flagged as out of distribution.
+            {{ if lt $value 0.0 }}The guard finds that the images from {{ $labels.source }} for
+            {{ $labels.model }} have changed.
+            {{- else }}{{ $value | humanizePercentage }} of the images from {{ $labels.source }} for
+            {{ $labels.model }} are flagged as out of distribution.{{ end }}
           runbook: docs/runbook.md#laplaceservesourcedrift
+      # In place of those two. It does not end by itself.
+      - alert: LaplaceServeErrorsOverBudget
+        expr: scope:laplace_serve_guard:state == 2
+        for: 1m
+        keep_firing_for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            Labels show more errors than the budget of {{ $labels.model }} allows
+            {{- with $labels.source }} on {{ . }}{{ end }}, so its answers go to review.
+          runbook: docs/runbook.md#laplaceserveerrorsoverbudget
+
+      # Changed images change the predicted classes too, and have their alert. One camera often has
+      # a mix of its own for good, so only the whole model's counts.
+      - alert: LaplaceServeClassMix
+        expr: |
+          min by (model, version) (laplace_serve_class_mix_changed{scope="model"}) == 1
+          unless on (model, version) scope:laplace_serve_guard:state > 0
+        for: 15m
+        keep_firing_for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: The classes that {{ $labels.model }} predicts come in unusual shares.
+          runbook: docs/runbook.md#laplaceserveclassmix
 
       # The estimated accuracy. In this group, since it divides by the counts of the same instant.
       - record: source:laplace_serve_squared_confidence:sum5m

@@ -108,6 +108,87 @@ tests:
               runbook: docs/runbook.md#laplaceservesourcedrift
       - {alertname: LaplaceServeSourceDrift, eval_time: 25m}
 
+  - name: the guard alone starts one alert for each change, with no traffic and on one replica
+    interval: 1m
+    input_series:
+      - {series: 'laplace_serve_guard_state{model="m", version="v", instance="a", source="gate"}', values: 0x4 1x9 0x20}
+      - {series: 'laplace_serve_guard_state{model="m", version="v", instance="b", source="gate"}', values: 0x40}
+      - {series: 'laplace_serve_guard_state{model="m", version="v", instance="a", source="brief"}', values: 0x8 1 0x30}
+      - {series: 'laplace_serve_guard_state{model="m", version="v", instance="a"}', values: 0x24 1x15}
+    alert_rule_test:
+      - alertname: LaplaceServeSourceDrift
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {model: m, version: v, scope: source, source: gate, severity: warning}
+            exp_annotations:
+              summary: The guard finds that the images from gate for m have changed.
+              runbook: docs/runbook.md#laplaceservesourcedrift
+      - alertname: LaplaceServeDrift
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {model: m, version: v, scope: model, severity: critical}
+            exp_annotations:
+              summary: The guard finds that the images for m have changed.
+              runbook: docs/runbook.md#laplaceservedrift
+    promql_expr_test:
+      - {expr: 'count(ALERTS{alertstate="firing", model="m"})', eval_time: 10m, exp_samples: [{value: 1}]}
+      - {expr: 'count(ALERTS{alertstate="firing", model="m"})', eval_time: 22m, exp_samples: []}
+      - {expr: 'count(ALERTS{alertstate="firing", model="m"})', eval_time: 30m, exp_samples: [{value: 1}]}
+
+  - name: the guard and the flags hold one alert between them, until errors over budget replace it
+    interval: 1m
+    input_series:
+      - *bound
+      - *burst
+      - *images
+      - series: laplace_serve_ood_flags_total{model="m", version="v", instance="a", traffic="live"}
+        values: 0+10x10 140+40x40
+      - {series: 'laplace_serve_guard_state{model="m", version="v", instance="a"}', values: 0x4 1x19 2x20}
+      - {series: 'laplace_serve_guard_state{model="n", version="w", instance="a", source="gate"}', values: 0x29 2x10}
+    alert_rule_test:
+      - {alertname: LaplaceServeErrorsOverBudget, eval_time: 24m}
+      - alertname: LaplaceServeErrorsOverBudget
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {model: m, version: v, scope: model, severity: critical}
+            exp_annotations:
+              summary: Labels show more errors than the budget of m allows, so its answers go to review.
+              runbook: docs/runbook.md#laplaceserveerrorsoverbudget
+          - exp_labels: {model: "n", version: w, scope: source, source: gate, severity: critical}
+            exp_annotations:
+              summary: Labels show more errors than the budget of n allows on gate, so its answers go to review.
+              runbook: docs/runbook.md#laplaceserveerrorsoverbudget
+    promql_expr_test:
+      - expr: count_over_time(ALERTS{alertstate="firing", model="m"}[17m30s])
+        eval_time: 24m
+        exp_samples:
+          - labels: '{alertname="LaplaceServeDrift", alertstate="firing", model="m", version="v", scope="model", severity="critical"}'
+            value: 18
+      - {expr: 'count(ALERTS{alertname=~".*Drift"})', eval_time: 35m, exp_samples: []}
+
+  - name: a changed class mix is told as that, its flags are no drift, and changed images are not it
+    interval: 1m
+    input_series:
+      - *bound
+      - *burst
+      - *images
+      - series: laplace_serve_ood_flags_total{model="m", version="v", instance="a", traffic="live"}
+        values: 0+24x30
+      - {series: 'laplace_serve_class_mix_allowance{model="m", version="v", instance="a", scope="model"}', values: 0.07x30}
+      - {series: 'laplace_serve_class_mix_changed{model="m", version="v", instance="a", scope="model"}', values: 1x30}
+      - {series: 'laplace_serve_class_mix_changed{model="n", version="w", instance="a", scope="model"}', values: 1x30}
+      - {series: 'laplace_serve_guard_state{model="n", version="w", instance="a", source="gate"}', values: 1x30}
+    alert_rule_test:
+      - {alertname: LaplaceServeDrift, eval_time: 20m}
+      - {alertname: LaplaceServeClassMix, eval_time: 10m}
+      - alertname: LaplaceServeClassMix
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {model: m, version: v, severity: info}
+            exp_annotations:
+              summary: The classes that m predicts come in unusual shares.
+              runbook: docs/runbook.md#laplaceserveclassmix
+
   - name: one camera's accuracy falls, then the other's too, and both recover
     interval: 1m
     input_series:

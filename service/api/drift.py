@@ -21,7 +21,7 @@ def routes(models: Models, drift: DriftMonitor) -> APIRouter:
     async def judge_drift(
         name: str, version: str | None = None, window: Annotated[str | None, _WINDOW] = None
     ) -> DriftReport:
-        """Whether this replica's recent live traffic has drifted, why, and its likely accuracy."""
+        """Whether this replica's live traffic has changed: guard, flags, classes and accuracy."""
         seconds = window_seconds(window) if window else WINDOW_SECONDS
         return drift.report(await models.find(name, version or None), seconds)
 

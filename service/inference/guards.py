@@ -136,6 +136,10 @@ class Guards:
             if (index := self._claim(key) if since else self._find(key)) is not None:
                 self._slots[index]["over_budget_since"] = since or 0
 
+    def changed_since(self, key: SourceKey) -> float:
+        """0 while its images are usual, whatever the audit says."""
+        return 0 if (index := self._find(key)) is None else self._read(index)[1]
+
     def doubts(self, predictor: Predictor) -> dict[str, Doubt]:
         """Each source that this version does not trust, the longest in doubt first."""
         heads = [_hash(predictor.name, head) for head in predictor.head_versions]

@@ -43,8 +43,10 @@ class Monitor(Collector):
         sources = SourceLabels(settings.sources, settings.max_sources)
         self.images = ImageMetrics(models, sources, settings.max_class_series)
         self.requests = RequestMetrics()
-        self.drift = DriftMonitor(settings, models, sources.label, self.images.versions)
         self.flagged = FlaggedImages(settings, self.prometheus, Audit(models, guards))
+        self.drift = DriftMonitor(
+            settings, models, guards, sources, self.images.versions, self.flagged.sampled
+        )
         self.candidates = CandidateMonitor(models)
         self.prometheus.register(self.candidates)
         self.feedback = FeedbackRecorder(models, self.flagged, self.candidates)

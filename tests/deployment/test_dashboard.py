@@ -101,6 +101,7 @@ def stack(tmp_path_factory):
             prometheus=prometheus,
             version=manifest.version,
             estimator=manifest.accuracy_estimator,
+            replicas=replicas,
             results=results,
             correct=correct,
         )
@@ -219,6 +220,20 @@ def test_only_the_drifting_model_and_source_fire(stack):
     assert shown(stack.prometheus, "Drift alerts firing") == [0]
     expression = PANELS["Drift alerts firing"]["targets"][0]["expr"].replace("$model", LOOKALIKE)
     assert stack.prometheus.values(expand(expression)) == [2]
+
+
+def test_the_guard_s_panel_and_alert_agree_with_each_replica_s_verdict(stack):
+    expression = PANELS["Guard by source"]["targets"][0]["expr"].replace("$model", DARKENED)
+    states = {
+        each.get("source"): state for each, state in stack.prometheus.query(expand(expression))
+    }
+    assert states == {None: 0, "other": 0, "dock": 0, "gate": 0, "yard": 1}
+    assert set(shown(stack.prometheus, "Guard by source")) == {0}
+    for replica in stack.replicas:
+        yard = replica.client.get(f"/v1/models/{DARKENED}/drift").json()["sources"]["yard"]
+        assert (yard["guard"], yard["verdict"]) == ("source_changed", "drift")
+    reviews = shown(stack.prometheus, "Reviews by reason")
+    assert sum(reviews) == pytest.approx(shown(stack.prometheus, "Review rate")[0], abs=0.02)
 
 
 def test_the_rules_read_only_metrics_that_the_server_has(stack):

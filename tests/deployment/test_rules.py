@@ -4,7 +4,9 @@ import re
 import yaml
 
 from laplace_serve.models.head.accuracy import AccuracyEstimator
-from laplace_serve.service.monitoring.drift.report import judge
+from laplace_serve.service.inference.guards import Doubt
+from laplace_serve.service.monitoring.drift.class_mix import ClassMix
+from laplace_serve.service.monitoring.drift.report import GUARD_STATES, Findings, judge
 from laplace_serve.service.monitoring.drift.window import Counts
 from support.prometheus import SHIPPED, promtool, shipped
 
@@ -63,6 +65,33 @@ def test_the_rules_and_the_json_give_the_same_limits_and_verdicts(tmp_path):
         'count by (model, version, scope, source) (ALERTS{alertstate="firing"})': drifting,
     }
     check_with_promtool(tmp_path, series, expected)
+
+
+def test_a_source_has_one_alert_exactly_when_its_verdict_is_drift(tmp_path):
+    series, drifting = {}, []
+    grid = itertools.product(GUARD_STATES, [0, 50, 150, 600], [0, 0.12], ["", "a"])
+    for number, (state, flags, allowance, source) in enumerate(grid):
+        images, version = 1000 * bool(flags), f'model="m",version="{number}"'
+        named = f',source="{source}"' * bool(source)
+        scope = f'scope="{"source" if source else "model"}"{named}'
+        for name, values in {
+            f"false_flag_rate_bound{{{version}}}": "0.06x4",
+            f"drift_burst_images{{{version}}}": "1x4",
+            f"guard_state{{{version}{named}}}": f"{GUARD_STATES.index(state)}x4",
+            f"class_mix_allowance{{{version},{scope}}}": f"{allowance}x4",
+            f'predictions_total{{{version}{named},traffic="live"}}': f"0 0 {images}x2",
+            f'ood_flags_total{{{version}{named},traffic="live"}}': f"0 0 {flags}x2",
+        }.items():
+            series[f"laplace_serve_{name}"] = values
+        mix = ClassMix(changed=True, images=images, moved=[], ood_rate_allowance=allowance)
+        found = {source or None: Findings(None if state == "trusted" else Doubt(state, 1), mix)}
+        overall, sources = judge({source: Counts(images, flags)}, 0.06, 1, None, found)
+        series[f"judged{{{version},{scope}}}"] = "1x4"
+        if sources.get(source, overall).verdict == "drift":
+            drifting.append({"labels": f"{{{version},{scope}}}", "value": 1})
+    assert len(drifting) == 38
+    alerts = 'count by (model, version, scope, source) (ALERTS{alertstate="firing"}) and judged'
+    check_with_promtool(tmp_path, series, {alerts: drifting})
 
 
 def test_the_rules_and_the_json_give_the_same_estimates(tmp_path):

@@ -1,1 +1,1 @@
-"""Whether live traffic is flagged more often than chance allows."""
+"""Whether live traffic has changed, how, and what that costs in accuracy."""

@@ -16,7 +16,7 @@ from ...base.settings import Settings
 from ...inference.observations import Scored
 from .audit import Audit
 from .errors import StoreOffError, StoreUnavailableError
-from .records import Earlier, KeptFor, Record, TrueLabel, suffix_of
+from .records import Earlier, Entry, KeptFor, Record, TrueLabel, suffix_of
 from .sample_accuracy import SampleAccuracy
 from .store import Store
 from .writer import Writer
@@ -72,6 +72,9 @@ class FlaggedImages:
                 "This server keeps no flagged images. Start it with --flagged-dir FOLDER."
             )
         return self._store
+
+    def sampled(self, model: str) -> list[tuple[Entry, bool | None]]:
+        return self._accuracy.of_model(model) if self._store else []
 
     async def catch_up(self) -> None:
         """Wait, briefly, until the images of the answers so far are on disk."""

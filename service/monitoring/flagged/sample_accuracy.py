@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from ..metrics.families import VERSION, gauge
 from .folder import ImageFolder
+from .records import Entry
 
 # A shared volume may take milliseconds for each file, and new images wait meanwhile.
 _READS_A_TURN = 500
@@ -46,6 +47,11 @@ class SampleAccuracy(Collector):
     def errors(self) -> dict[str, bool]:
         """Whether each labelled image's prediction was wrong, by id."""
         return {id: not is_correct for id, is_correct in self._is_correct.items()}
+
+    def of_model(self, model: str) -> list[tuple[Entry, bool | None]]:
+        """Its sampled images from the oldest, and whether each was right: None with no label."""
+        entries = self._sample.entries() if self._is_correct else ()
+        return [(e, self._is_correct.get(e.id)) for e in sorted(entries) if e.model == model]
 
     def collect(self) -> Iterator[Metric]:
         images, labelled, correct = (Counter[tuple[str, ...]]() for _ in range(3))

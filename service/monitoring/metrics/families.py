@@ -13,7 +13,7 @@ from prometheus_client.core import (
     Metric,
 )
 
-from ....models.base.choices import Decision
+from ....models.base.choices import Decision, ReviewReason
 from ....models.head.ood.reasons import REASONS
 from ...base.source_names import UNNAMED
 from ...inference.admission import Admission
@@ -119,6 +119,13 @@ def of_verdicts(versions: Versions, sources: Collection[str]) -> Iterator[Metric
         "Live images by the decision that the caller got.",
         (*VERSION, "source", "decision"),
         {key + kind: each.decisions[kind] for key, each in deciding for kind in decisions},
+    )
+    reviews = list(product(sources, get_args(ReviewReason)))
+    yield counter(
+        "reviews_total",
+        "Live images whose decision was review, by their review_reason.",
+        (*VERSION, "source", "reason"),
+        {key + kind: each.reviews[kind] for key, each in deciding for kind in reviews},
     )
 
 

@@ -44,6 +44,7 @@ class Series:
         # Of live images, by source.
         self.reasons = defaultdict[tuple[str, str], int](int)
         self.decisions = defaultdict[tuple[str, str], int](int)
+        self.reviews = defaultdict[tuple[str, str], int](int)
         self.squared_confidence = defaultdict[str, float](float)
         self.image_errors = Counter({error.code: 0 for error in _IMAGE_ERRORS})
         self.confidence = Histogram(_CONFIDENCE_EDGES)
@@ -67,6 +68,8 @@ class Series:
                 self.reasons[source, reason] += 1
             if image.decision:
                 self.decisions[source, image.decision] += 1
+            if image.review_reason:
+                self.reviews[source, image.review_reason] += 1
             self.squared_confidence[source] += image.confidence**2
             self._by_class[image.class_index] += 1
             self.confidence.add(image.confidence)

@@ -1,0 +1,87 @@
+"""Corrects the accuracy that is estimated with no labels, by the labels on the random sample.
+
+Labels come late, so they are not of the window's images. They measure how far off the estimate was
+on their own images, and that bias is taken to last until the source's images change.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import bdtr
+
+from ....models.base.arrays import Bools
+from ....models.head.accuracy import Estimate
+
+NEWEST_LABELS = 300
+_SHORTEST_STRETCH = 20  # of which one may lack a label
+_CHANCE = 0.01
+# The share of a difference between two estimates that may be their own error.
+_SLOPE_ERROR = 0.5
+
+
+class Correction(NamedTuple):
+    shift: float
+    margin: float  # the half-width of the corrected interval
+    images: int  # of the window, that it holds for
+    labels: int
+
+
+def labelled_throughout(has_label: Bools) -> Bools:
+    """Marks the stretches in which at least 19 of 20 images have a label, the others included.
+
+    Labels that were picked, say for wrong answers only, form such stretches too by chance. So the
+    more often a label follows an image with none, the longer a stretch must be.
+    """
+    covered, at = np.zeros(len(has_label), bool), np.flatnonzero(has_label)
+    if len(at) < _SHORTEST_STRETCH:
+        return covered
+    span = slice(at[0], at[-1] + 1)
+    gaps = ~has_label[span]
+    if gaps.mean() <= 1 / _SHORTEST_STRETCH:
+        covered[span] = True
+        return covered
+    gap_rate, length = gaps[1:][gaps[:-1]].mean(), _SHORTEST_STRETCH
+    while length <= len(gaps):
+        allowed, stretch = length // _SHORTEST_STRETCH, np.ones(length, int)
+        if bdtr(allowed, length, gap_rate) * len(gaps) < _CHANCE:
+            starts = np.convolve(gaps, stretch, "valid") <= allowed
+            covered[span] = np.convolve(starts, stretch) > 0
+            break
+        length *= 2
+    return covered
+
+
+def correction(
+    now: Estimate, then: float, right: Sequence[bool | None], images: int, bursts: Sequence[float]
+) -> Correction:
+    """`then` is the estimate for the sampled images, and `right` None for those with no label.
+
+    `bursts` is how many images count as one draw: in the sample, and in the window.
+    """
+    known = [each for each in right if each is not None]
+    accuracy, draws = sum(known) / len(known), len(known) / bursts[0]
+    smoothed = (accuracy * draws + 2) / (draws + 4)
+    spread, bias = smoothed * (1 - smoothed), accuracy - then
+    noise = spread / draws + (_SLOPE_ERROR * (now["value"] - then)) ** 2
+    # Where the labels refute the estimate's own interval, they say how far off it may be.
+    prior = max((_margin(now) / 2) ** 2, bias**2 - noise)
+    weight = prior / (prior + noise)
+    margin = 2 * math.sqrt(weight * (noise + spread * bursts[1] / images))
+    unknown = 1 - len(known) / len(right)
+    return Correction(weight * bias, margin + weight * unknown, images, len(known))
+
+
+def corrected(estimate: Estimate, images: int, corrections: Sequence[Correction]) -> Estimate:
+    """Each correction moves its own share of the window's `images`."""
+    value, margin = estimate["value"], _margin(estimate)
+    for each in corrections:
+        value += each.images / images * each.shift
+        margin += each.images / images * (each.margin - _margin(estimate))
+    value = min(max(value, 0.0), 1.0)
+    return {"value": value, "low": max(value - margin, 0.0), "high": min(value + margin, 1.0)}
+
+
+def _margin(estimate: Estimate) -> float:
+    return max(estimate["high"] - estimate["value"], estimate["value"] - estimate["low"])
