@@ -106,6 +106,7 @@ def check_drift(reply):
     assert (reply["verdict"], reply["images"]) == (shown["verdict"], shown["images"])
     dark, normal = reply["sources"]["dark"], reply["sources"]["normal"]
     assert (dark["verdict"], normal["verdict"]) == ("drift", "no_drift")
+    assert (dark["guard"], normal["guard"]) == ("source_changed", "trusted")
     assert dark["ood_reasons"]["darker"] == 100
     assert dark["estimated_accuracy"]["value"] < normal["estimated_accuracy"]["low"]
 
@@ -140,7 +141,8 @@ def test_the_tutorial_works_as_written(tmp_path, monkeypatch):
 
         lines = shell(dark, address).splitlines()
         assert len(lines) == 100
-        assert all(re.match(r"review \S+: flagged as .*darker", line) for line in lines)
+        assert all(re.match(r"review \S+: (flagged|source_changed) .*darker", x) for x in lines)
+        assert "source_changed" in lines[-1]
         check_drift(json.loads(shell(drift, address)))
 
     copy_bundle, serve, label, export, recalibrate, release, traffic, promote = loop
