@@ -1,4 +1,4 @@
-"""What the metrics cost the server, in-process: python -m benchmarks.metrics_cost BUNDLE"""
+"""What metrics and the guard cost the server: python -m benchmarks.metrics_cost BUNDLE"""
 
 import asyncio
 import statistics
@@ -45,6 +45,17 @@ def image_cost(backend: Backend, size: int) -> float:
     return microseconds(record, 4096 // size) / size
 
 
+def guard_cost(backend: Backend) -> tuple[float, float]:
+    """For an image alone, which is the dearest; and the network and head on a batch, an image."""
+    predictor = backend.models.get()
+    pixels = np.zeros((16, *predictor.preprocessing.shape), np.float32)
+    results = [predictor.result(predictor.score(pixels), 0) | {"ood_score": 0.0}]
+    guard = microseconds(
+        lambda: backend.guards.judge(predictor, "gate", results, counts=True), 4096
+    )
+    return guard, microseconds(lambda: predictor.score(pixels), 4) / len(pixels)
+
+
 def request_cost(backend: Backend) -> float:
     scope = {"type": "http", "path": "/v1/predict"}
 
@@ -65,10 +76,12 @@ def request_cost(backend: Backend) -> float:
 
 
 async def main(bundle: Path) -> None:
-    settings = load_settings(bundle=bundle, device="cpu")
+    settings = load_settings(bundle=bundle, device="cpu", engine_threads=1)
     backend = Backend(settings)
     print(f"An image, scored alone: {image_cost(backend, 1):.1f} µs")
     print(f"An image, in a batch of 16: {image_cost(backend, 16):.1f} µs")
+    guard, network = guard_cost(backend)
+    print(f"The guard, an image: {guard:.1f} µs, or {guard / network:.1%} of scoring it")
     print(f"A request: {request_cost(backend):.1f} µs")
     scrape = microseconds(lambda: generate_latest(backend.monitor.prometheus), 5)
     print(f"A scrape: {scrape / 1000:.1f} ms")
