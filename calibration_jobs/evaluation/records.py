@@ -111,8 +111,8 @@ class ScoredSet:
         accepted = records.accepted.copy()
         for row, position in enumerate(records.position.tolist()):
             reasons = reason_names(records.reason_strengths[row]) if records.flagged[row] else []
-            seen = records.predicted.item(row), records.ood_score.item(row), reasons
-            if guard.add(position + 1, self.dataset.names[position], *seen):
+            seen = int(records.predicted[row]), float(records.ood_score[row]), reasons
+            if guard.add(position + 1, self.dataset.names[int(position)], *seen):
                 accepted[row] = False
         return replace(self, records=records._replace(accepted=accepted), stops=guard.stops)
 

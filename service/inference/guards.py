@@ -127,7 +127,7 @@ class Guards:
             if counts:
                 states = self._add(predictor, key, results)
             else:
-                states = [self._doubt(key).state] * len(results)
+                states: list[GuardState] = [self._doubt(key).state] * len(results)
         for result, state in zip(results, states, strict=True):
             send_to_review(result, state)
 
@@ -145,7 +145,7 @@ class Guards:
         heads = [_hash(predictor.name, head) for head in predictor.head_versions]
         slots, found = self._slots, {}
         is_held = (slots["changed_since"] > 0) | (slots["over_budget_since"] > 0)
-        for index in np.flatnonzero(is_held & np.isin(slots["head"], np.uint64(heads))).tolist():
+        for index in np.flatnonzero(is_held & np.isin(slots["head"], np.array(heads, np.uint64))).tolist():
             source = str(self._names[index])
             if source != _NEW_NAMES and self._keys[index] == _hash(
                 *SourceKey.of(predictor, source)

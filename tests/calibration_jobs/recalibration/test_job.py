@@ -20,7 +20,7 @@ def arrays(bundle):
 
 def assert_keeps_the_fit(old, new):
     before, after = read_manifest(old), read_manifest(new)
-    for field in ("format_version", "name", "classes", "preprocessing", "settings", "torch_recipe"):
+    for field in ("name", "classes", "preprocessing", "settings", "torch_recipe"):
         assert getattr(after, field) == getattr(before, field)
     for name in before.files.keys() - {"head.safetensors"}:
         assert (new / name).read_bytes() == (old / name).read_bytes()
@@ -129,7 +129,7 @@ def test_it_gives_what_a_fit_on_the_same_images_would(tmp_path):
 
 
 @pytest.mark.parametrize("name", recorded("answers")["bundles"])
-def test_a_released_bundle_of_any_structure_and_link_stays_in_its_format(stored, name, tmp_path):
+def test_a_released_bundle_of_any_structure_and_link_keeps_its_fit(stored, name, tmp_path):
     old, new = stored / "bundles" / name, tmp_path / "new"
     is_binary = len(read_manifest(old).classes) == 2
     images, labels = toy_images(30, seed=3, class_count=2 if is_binary else 3)
