@@ -83,7 +83,7 @@ def test_a_source_has_one_alert_exactly_when_its_verdict_is_drift(tmp_path):
             f'ood_flags_total{{{version}{named},traffic="live"}}': f"0 0 {flags}x2",
         }.items():
             series[f"laplace_serve_{name}"] = values
-        mix = ClassMix(changed=True, images=images, moved=[], ood_rate_allowance=allowance)
+        mix = ClassMix(changed=True, moved=[], ood_rate_allowance=allowance)
         found = {source or None: Findings(None if state == "trusted" else Doubt(state, 1), mix)}
         overall, sources = judge({source: Counts(images, flags)}, 0.06, 1, None, found)
         series[f"judged{{{version},{scope}}}"] = "1x4"

@@ -6,18 +6,19 @@ others, so the flags' limit must follow the mix.
 
 import math
 import time
-from array import array
-from collections import defaultdict
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 from scipy.special import rel_entr
 
-from ....models.base.arrays import Bools, Ints
+from ....models.base.arrays import Ints
 from ....models.head.ood.conformal import Reference, is_flagged
 
-_KEPT = 4096
+# For windows of up to so many seconds, the step that their start is rounded down to.
+_STEPS = {300: 10, 3600: 300, 86400: 3600}
 _LISTED = 10
 # It bounds the chance that one look at usual traffic finds any class moved.
 _FALSE_ALARM = 0.001
@@ -35,7 +36,6 @@ class MovedClass(BaseModel):
 
 class ClassMix(BaseModel):
     changed: bool
-    images: int = Field(description="The window's newest that were judged, one of each burst.")
     moved: list[MovedClass] = Field(description=f"Up to {_LISTED} classes, the surest first.")
     ood_rate_allowance: float = Field(description="What this mix adds to the flags' bound.")
 
@@ -52,11 +52,11 @@ class UsualMix:
         cautious = (flags + 1) / (self._counts + 2)
         self._variances = cautious * (1 - cautious) / (self._counts + 3)
 
-    def compare(self, predicted: Ints, flagged: Bools) -> ClassMix:
+    def compare(self, counts: Ints, flags: int, burst: float = 1) -> ClassMix:
         """A G-test of each class against the rest. The validation set is a sample too."""
-        if not len(predicted):
-            return ClassMix(changed=False, images=0, moved=[], ood_rate_allowance=0)
-        both = np.stack([self._counts, np.bincount(predicted, minlength=len(self._classes))])
+        if not counts.any():
+            return ClassMix(changed=False, moved=[], ood_rate_allowance=0)
+        both = np.stack([self._counts, counts / burst])
         sizes = both.sum(axis=1, keepdims=True)
         shares, pooled = both / sizes, both.sum(axis=0) / sizes.sum()
         evidence = (sizes * (rel_entr(shares, pooled) + rel_entr(1 - shares, 1 - pooled))).sum(0)
@@ -71,47 +71,40 @@ class UsualMix:
         rise = (now - usual) @ self._rates
         rise += _DEVIATIONS * math.sqrt((now - usual) ** 2 @ self._variances)
         # Outliers crowd into one class too, and must not excuse their own flags.
-        is_excuse = moved and flagged.mean() < 0.5
+        is_excuse = moved and flags < counts.sum() / 2
         return ClassMix(
             changed=bool(moved),
-            images=len(predicted),
             moved=moved,
             ood_rate_allowance=max(rise, 0) if is_excuse else 0,
         )
 
 
-class _Ring:
-    def __init__(self) -> None:
-        self.added = 0
-        self.classes, self.times = array("i", [0]) * _KEPT, array("d", [-math.inf]) * _KEPT
-        self.flagged = bytearray(_KEPT)
+class ClassWindow:
+    """One source's counts of each predicted class. As `Window`, in fewer and longer steps."""
 
+    def __init__(self, classes: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._due = clock, 0.0
+        self._totals = [0] * classes
+        self._copies = {
+            step: deque[tuple[int, NDArray[np.uint32]]](maxlen=longest // step + 1)
+            for longest, step in _STEPS.items()
+        }
 
-class RecentClasses:
-    """The newest predicted classes of each source, and under None of all together.
+    def add(self, class_index: int) -> None:
+        if (now := self._clock()) >= self._due:
+            shortest, totals = min(self._copies), self._wrapped()
+            self._due = (now // shortest + 1) * shortest
+            for step, copies in self._copies.items():
+                if not copies or copies[-1][0] != now // step:
+                    copies.append((int(now // step), totals))
+        self._totals[class_index] += 1
 
-    Their memory is the same for any number of classes.
-    """
+    def counts(self, seconds: int) -> Ints:
+        step = next(step for longest, step in _STEPS.items() if seconds <= longest)
+        first, totals = (int(self._clock()) - seconds + 1) // step, self._wrapped()
+        before = next((copy for at, copy in self._copies[step] if at >= first), totals)
+        return (totals - before).astype(int)
 
-    def __init__(self, burst: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self._burst, self._clock = math.ceil(burst), clock
-        self._seen = defaultdict[str, int](int)
-        self._rings = defaultdict[str | None, _Ring](_Ring)
-
-    def add(self, source: str, class_index: int, *, flagged: bool) -> None:
-        self._seen[source] += 1
-        if self._seen[source] % self._burst:
-            return
-        now = self._clock()
-        for ring in (self._rings[source], self._rings[None]):
-            at = ring.added % _KEPT
-            ring.classes[at], ring.times[at], ring.flagged[at] = class_index, now, flagged
-            ring.added += 1
-
-    def within(self, seconds: int, source: str | None) -> tuple[Ints, Bools]:
-        """Those images' classes and flags."""
-        if (ring := self._rings.get(source)) is None:
-            return np.zeros(0, int), np.zeros(0, bool)
-        # From a whole second, as the window of counts starts.
-        rows = np.array(ring.times) >= int(self._clock()) - seconds + 1
-        return np.array(ring.classes, int)[rows], np.array(ring.flagged, bool)[rows]
+    def _wrapped(self) -> NDArray[np.uint32]:
+        """Half the memory. Differences stay right when a total overflows."""
+        return np.array(self._totals).astype(np.uint32)

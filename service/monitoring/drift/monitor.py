@@ -2,13 +2,15 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from ....models.base.arrays import Ints
 from ....models.prediction_ids import read_id
 from ....models.predictor import Predictor
 from ...base.settings import Settings
@@ -19,7 +21,7 @@ from ...registry.catalog import Models
 from ..flagged.records import Entry
 from ..metrics.families import VERSION, gauge
 from ..source_labels import OTHER, SourceLabels
-from .class_mix import ClassMix, RecentClasses, UsualMix
+from .class_mix import ClassMix, ClassWindow, UsualMix
 from .formula import WINDOW_SECONDS, rate_bound
 from .labelled import NEWEST_LABELS, Correction, correction, labelled_throughout
 from .report import GUARD_STATES, DriftReport, Findings, judge, rough_estimate, urgency, worst
@@ -44,12 +46,23 @@ class _Period:
 class _Watched:
     bound: float
     usual_mix: UsualMix | None
-    classes: RecentClasses
+    classes: defaultdict[str, ClassWindow]
     window: Window = field(default_factory=Window)
     periods: dict[str, _Period] = field(default_factory=dict)
 
-    def class_mix(self, seconds: int, source: str | None) -> ClassMix | None:
-        return self.usual_mix and self.usual_mix.compare(*self.classes.within(seconds, source))
+    def class_mixes(
+        self, seconds: int, names: Iterable[str | None], burst: float
+    ) -> dict[str | None, ClassMix]:
+        """None names all sources together."""
+        if (usual := self.usual_mix) is None:
+            return {}
+        seen: dict[str | None, tuple[Ints, int]] = {
+            source: (self.classes[source].counts(seconds), counts.flags)
+            for source, counts in self.window.by_source(seconds).items()
+        }
+        nothing = np.zeros(1, int)
+        seen[None] = sum((c for c, _ in seen.values()), nothing), sum(f for _, f in seen.values())
+        return {name: usual.compare(*seen.get(name, (nothing, 0)), burst) for name in names}
 
 
 class DriftMonitor(Collector):
@@ -83,7 +96,7 @@ class DriftMonitor(Collector):
                 confidence=image.confidence,
                 reasons=image.reasons,
             )
-            watched.classes.add(label, image.class_index, flagged=image.is_flagged)
+            watched.classes[label].add(image.class_index)
         if self._sample_rate:
             for source, count in Counter(label for label, _ in images if label != OTHER).items():
                 self._period(predictor, source).images += count
@@ -98,10 +111,8 @@ class DriftMonitor(Collector):
             **self._by_label(doubts),
             None: worst(doubts.values()),
         }
-        findings = {
-            name: Findings(doubt, watched.class_mix(seconds, name))
-            for name, doubt in listed.items()
-        }
+        mixes = watched.class_mixes(seconds, listed, self._burst)
+        findings = {name: Findings(doubt, mixes.get(name)) for name, doubt in listed.items()}
         for source, each in self._corrections(predictor, by_source):
             findings[source].corrections.append(each)
             findings[None].corrections.append(each)
@@ -129,9 +140,9 @@ class DriftMonitor(Collector):
             states |= {(*key, label): 0 for label in self._sources.labels}
             for label, doubt in self._by_label(self._guards.doubts(predictor)).items():
                 states[*key, label] = GUARD_STATES.index(doubt.state)
-            for source in (None, *filter(None, self._sources.labels)):
-                if mix := watched.class_mix(WINDOW_SECONDS, source):
-                    mixes[*key, "source" if source else "model", source or UNNAMED] = mix
+            names = None, *filter(None, self._sources.labels)
+            for source, mix in watched.class_mixes(WINDOW_SECONDS, names, self._burst).items():
+                mixes[*key, "source" if source else "model", source or UNNAMED] = mix
         yield gauge(
             "guard_state",
             "0 for trusted, 1 for source_changed and 2 for errors_over_budget.",
@@ -213,5 +224,6 @@ class DriftMonitor(Collector):
             bound = rate_bound(reference.group_sizes, rate) + self._margin
             has_mix = reference.predicted is not None
             usual_mix = UsualMix(reference, predictor.classes, rate) if has_mix else None
-            self._watched[labels] = _Watched(min(bound, 1), usual_mix, RecentClasses(self._burst))
+            classes = defaultdict[str, ClassWindow](partial(ClassWindow, len(predictor.classes)))
+            self._watched[labels] = _Watched(min(bound, 1), usual_mix, classes)
         return self._watched[labels]

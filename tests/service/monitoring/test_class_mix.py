@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from laplace_serve.models.head.ood.conformal import Reference
-from laplace_serve.service.monitoring.drift.class_mix import RecentClasses, UsualMix
+from laplace_serve.service.monitoring.drift.class_mix import ClassWindow, UsualMix
 from laplace_serve.service.monitoring.drift.formula import flag_limit, rate_bound
 
 
@@ -20,19 +20,15 @@ def fitted(rng, shares, count):
     return reference, UsualMix(reference, list(map(str, range(len(shares)))), 0.05)
 
 
-def compare(usual, predicted):
-    return usual.compare(predicted, np.zeros(len(predicted), bool))
-
-
 @pytest.mark.parametrize(
     ("classes", "validation"), [(2, 200), (10, 200), (1000, 500), (1000, 5000)]
 )
 def test_usual_traffic_is_quiet_whatever_the_validation_set_drew(classes, validation):
     rng, shares = np.random.default_rng(0), 1 / np.arange(1, classes + 1)
     alarms = [
-        compare(usual, draw(rng, shares, images)[0]).changed
+        usual.compare(rng.multinomial(images, shares / shares.sum()), 0).changed
         for _, usual in (fitted(rng, shares, validation) for _ in range(100))
-        for images in (5, 100, 4096)
+        for images in (5, 100, 1_000_000)
     ]
     assert sum(alarms) <= 1
 
@@ -43,7 +39,7 @@ def test_a_class_that_is_five_times_as_common_is_named_and_its_flags_are_no_drif
         reference, usual = fitted(rng, shares, 500)
         predicted, scores = draw(rng, np.r_[5, shares[1:]], 20_000)
         flagged = reference.p_values(scores, predicted) <= 0.05
-        mix = usual.compare(predicted[:4096], flagged[:4096])
+        mix = usual.compare(np.bincount(predicted), flagged.sum())
         first = mix.moved[0]
         named += (first.label, first.share) == ("0", pytest.approx(5 / 14, abs=0.03))
         assert first.usual_share == np.mean(reference.predicted == first.class_index)
@@ -57,29 +53,26 @@ def test_a_class_that_is_five_times_as_common_is_named_and_its_flags_are_no_drif
 
 def test_outliers_that_crowd_into_one_class_get_no_allowance():
     usual = fitted(np.random.default_rng(0), np.ones(10), 500)[1]
-    mix = usual.compare(np.zeros(100, int), np.ones(100, bool))
+    mix = usual.compare(np.bincount([0] * 100, minlength=10), flags=100)
     assert (mix.changed, mix.ood_rate_allowance) == (True, 0)
 
 
 def test_a_burst_counts_once():
     rng = np.random.default_rng(0)
-    usual, found = fitted(rng, np.ones(10), 2000)[1], []
-    for burst in (1, 30):
-        recent = RecentClasses(burst)
-        for index in np.random.default_rng(1).integers(10, size=20).repeat(30).tolist():
-            recent.add("gate", index, flagged=False)
-        found.append(usual.compare(*recent.within(300, "gate")))
-    assert [(mix.changed, mix.images) for mix in found] == [(True, 600), (False, 20)]
+    usual, counts = fitted(rng, np.ones(10), 2000)[1], 30 * rng.multinomial(20, [0.1] * 10)
+    assert [usual.compare(counts, 0, burst).changed for burst in (1, 30)] == [True, False]
 
 
 def test_a_thousand_classes_take_little_memory_and_old_images_leave():
     now = 0
-    recent = RecentClasses(1, lambda: now)
+    window = ClassWindow(1000, lambda: now)
     tracemalloc.start()
-    for now in range(10_000):
-        recent.add("gate", now % 1000, flagged=False)
+    for now in [*range(0, 90_000, 300), *range(90_000, 94_000)]:
+        window.add(now % 1000)
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert held < 2 * 60_000  # the source, and all together
-    assert sorted(recent.within(300, "gate")[0]) == list(range(700, 1000))
-    assert len(recent.within(86400, None)[0]) == 4096
+    assert held < 300_000
+    assert window.counts(300).tolist() == [0] * 700 + [1] * 300
+    assert window.counts(3600).sum() == 3700
+    now += 310
+    assert not window.counts(300).any()
