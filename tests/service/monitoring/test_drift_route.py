@@ -44,9 +44,9 @@ def test_the_verdict_follows_live_traffic_and_names_the_source(tiny_bundle):
         clean = drift(server)
         assert (clean["verdict"], clean["images"], clean["flags"]) == ("no_drift", 203, flags + 3)
 
-        send(server, [BLANK] * 15, source="gate")
+        send(server, [BLANK] * 9, source="gate")  # Enough for its flags, and too few for the guard.
         local = drift(server)
-        assert local["verdict"] == "no_drift"
+        assert (local["verdict"], local["guard"]) == ("no_drift", "trusted")
         verdicts = {name: each["verdict"] for name, each in local["sources"].items()}
         assert verdicts == {"dock": "no_drift", "gate": "drift"}
 
