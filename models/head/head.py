@@ -69,6 +69,10 @@ class Head:
             if self.moderation is not None:
                 probabilities = self.moderation.apply(before, unusualness(ood.surprises, strengths))
                 in_set = widened(in_set, before, probabilities, self.coverage)
+            if self.usual_pixels is not None and pixel_statistics is not None:
+                strengths = self.usual_pixels.with_content(
+                    strengths, pixel_statistics, ood.surprises
+                )
             labels = np.arange(len(predicted)), predicted
             accepted = np.zeros(len(predicted), bool)
             if self.acceptance is not None:

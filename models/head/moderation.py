@@ -6,16 +6,15 @@ import numpy as np
 
 from ..base.arrays import Floats
 from .links import softmax
+from .ood.reasons import SURPRISE_A_STRENGTH
 
 # Nothing that the weights are fitted on says how much a still greater surprise should count.
 _MOST_EXCESS = 50
-# A reason's strength is 1 where 5% of ordinary images pass it, and there a surprise is 3.
-_SURPRISE_A_STRENGTH = 3
 
 
 def unusualness(surprises: Floats, reason_strengths: Floats) -> Floats:
     """(n, measures): the flag's signals, then the reasons that pixels show, all as surprises."""
-    return np.hstack([surprises, _SURPRISE_A_STRENGTH * reason_strengths[:, :-1]])
+    return np.hstack([surprises, SURPRISE_A_STRENGTH * reason_strengths[:, :-1]])
 
 
 @dataclass(frozen=True)

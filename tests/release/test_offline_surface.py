@@ -44,5 +44,7 @@ def test_metrics_json(stored, release):
     released = json.loads((stored[release] / "review/metrics.json").read_text())
     metrics = evaluation(stored[release])
     assert_kept(key_facts(metrics), key_facts(released))
+    if reasons := released["flag"].get("reasons"):  # This one is now also given beside others.
+        assert metrics["flag"]["reasons"]["unfamiliar_content"] >= reasons.pop("unfamiliar_content")
     for section in ("passed", "methods", "flag", "sets", "classes", "scale"):
         assert_holds(metrics[section], released[section], section)

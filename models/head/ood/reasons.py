@@ -12,11 +12,16 @@ from ...images.pixel_statistics import PixelStatistics
 REASONS: tuple[Reason, ...] = get_args(Reason)
 # A strength above this is a reason: the image is past all but 5% of the validation images.
 EDGE = 1.0
+# There a signal's surprise, −log 5%, is 3.
+SURPRISE_A_STRENGTH = 3
 
 _EDGE_SHARE = 0.05
 # Where all validation images agree, as on a black background, a trace is still no reason.
 _LEAST_REACH = 0.04
 _BLANK_CONTRAST = np.log(2 / 255)
+_FLAT_GRAIN = np.log(0.4 / 255)  # hardly more than rounding to 8 bits leaves
+_SLIGHT, _GRAIN_OF_NO_SURFACE = EDGE / 2, 4 * EDGE
+_BRIGHTER, _NOISIER, _UNFAMILIAR = map(REASONS.index, ("brighter", "noisier", "unfamiliar_content"))
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,7 @@ class UsualPixels:
 
     def strengths(self, statistics: Floats) -> Floats:
         """(n, reasons): 0 is a typical image, and 1 the edge of the usual ones."""
-        offsets = statistics - self.middle
-        moved = PixelStatistics(*(offsets / np.where(offsets < 0, self.below, self.above)).T)
+        moved = self._moved(statistics)
         is_flat = PixelStatistics(*statistics.T).contrast < _BLANK_CONTRAST
         blank = is_flat & (moved.contrast < -EDGE)
         # Highlights soon clip, so there the shadows tell more, or all levels rising together.
@@ -57,11 +61,38 @@ class UsualPixels:
         }
         return np.array([strengths[reason] for reason in REASONS], np.float64).T
 
+    def with_content(self, strengths: Floats, statistics: Floats, surprises: Floats) -> Floats:
+        """Make `unfamiliar_content` the strongest where the pixels do not explain the score.
+
+        The flag and the confidence read the `strengths` from before this step.
+        """
+        moved, first = self._moved(statistics), strengths.argmax(axis=1)
+        strongest = strengths.max(axis=1)
+        # More light lifts the shadows too, or washes out the contrast. A drawing on white paper,
+        # or a bold sign on black, does neither.
+        backdrop = (
+            (PixelStatistics(*statistics.T).grain < _FLAT_GRAIN)
+            & (moved.shadows < moved.brightness)
+            & (moved.contrast > -_SLIGHT)
+        )
+        # Noise adds to the finest detail most. Wood or cloth adds to every scale.
+        surface = (moved.detail < _SLIGHT) & (moved.grain < _GRAIN_OF_NO_SURFACE)
+        unexplained = ((first == _BRIGHTER) & backdrop) | ((first == _NOISIER) & surface)
+        if surprises.shape[1] > 1:  # A single signal may react to a real fault without measure.
+            unexplained |= SURPRISE_A_STRENGTH * strongest < np.median(surprises, axis=1)
+        completed = strengths.copy()
+        completed[unexplained, _UNFAMILIAR] = strongest[unexplained] + EDGE
+        return completed
+
+    def _moved(self, statistics: Floats) -> PixelStatistics:
+        offsets = statistics - self.middle
+        return PixelStatistics(*(offsets / np.where(offsets < 0, self.below, self.above)).T)
+
 
 def reason_mask(strengths: Floats) -> Bools:
     """For each image, which REASONS it gets if it is flagged."""
     reasons = strengths > EDGE
-    reasons[:, REASONS.index("unfamiliar_content")] = ~reasons.any(axis=1)
+    reasons[:, _UNFAMILIAR] |= ~reasons.any(axis=1)
     return reasons
 
 

@@ -88,3 +88,37 @@ def test_a_flagged_image_has_a_reason_even_if_its_statistics_overflowed():
     usual = UsualPixels.of(statistics(scenes(50, 0)))
     (strengths,) = usual.strengths(np.full((1, len(PixelStatistics._fields)), np.nan))
     assert reason_names(strengths) == ["unfamiliar_content"]
+
+
+def first_reasons(images, surprise=3.0):
+    usual, measured = UsualPixels.of(statistics(scenes(300, 0))), statistics(images)
+    surprises = np.full((len(images), 8), surprise)
+    strengths = usual.with_content(usual.strengths(measured), measured, surprises)
+    return [reason_names(row)[0] for row in strengths]
+
+
+@pytest.mark.parametrize("reason", ["darker", "brighter", "blurrier", "noisier"])
+def test_a_real_fault_stays_first_unless_the_network_is_far_more_surprised(reason):
+    images = CHANGES[reason](scenes(100, 1))
+    assert first_reasons(images).count(reason) >= 95
+    assert set(first_reasons(images, surprise=200)) == {"unfamiliar_content"}
+
+
+@pytest.mark.parametrize(
+    ("moved", "expected"),
+    [
+        ({"brightness": 3, "grain": -100}, ["unfamiliar_content", "brighter"]),
+        ({"brightness": 3, "grain": -100, "shadows": 4}, ["brighter"]),
+        ({"brightness": 3, "grain": -100, "contrast": -0.9}, ["brighter"]),
+        ({"brightness": 3}, ["brighter"]),
+        ({"grain": 2}, ["unfamiliar_content", "noisier"]),
+        ({"grain": 2, "detail": 2}, ["noisier"]),
+    ],
+    ids=["white paper", "lifted", "washed out", "a scene", "wood", "noise"],
+)
+def test_content_that_only_looks_like_a_fault_is_unfamiliar_first(moved, expected):
+    usual = UsualPixels.of(statistics(scenes(300, 0)))
+    steps = np.array([[moved.get(name, 0) for name in PixelStatistics._fields]])
+    measured = usual.middle + steps * np.where(steps < 0, usual.below, usual.above)
+    (strengths,) = usual.with_content(usual.strengths(measured), measured, np.full((1, 8), 3.0))
+    assert reason_names(strengths) == expected
