@@ -66,8 +66,9 @@ def _print_streams(predictor: "Predictor", made: "Demo") -> None:
         flagged = [each["ood_reasons"][0] for each in results if each["ood"]]
         # A few flags are the false ones that were asked for, and have no common cause.
         reason = Counter(flagged).most_common(1)[0][0] if len(flagged) > len(results) / 2 else ""
-        estimate = estimate_accuracy(estimator, [each["confidence"] for each in results])
-        accuracy = (made.labels == [each["class_index"] for each in results]).mean()
+        predicted = [each["class_index"] for each in results]
+        estimate = estimate_accuracy(estimator, [each["confidence"] for each in results], predicted)
+        accuracy = (made.labels == predicted).mean()
         share, guess = f"{len(flagged) / len(results):.0%}", describe(estimate) if estimate else "-"
         rows.append([name, share, reason, guess, f"{accuracy:.0%}"])
     print_table(

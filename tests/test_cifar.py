@@ -2,10 +2,12 @@
 
 import json
 import zipfile
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageDraw
 from typer.testing import CliRunner
 
 from laplace_serve.calibration_jobs import fit, recalibrate
@@ -29,6 +31,16 @@ def network(checkpoint):
     network = build_network("resnet20", class_count=10)
     network.load_state_dict({key.removeprefix("module."): value for key, value in saved.items()})
     return network.eval()
+
+
+def cartoon(seed):
+    """Flat shapes with black outlines, on white."""
+    rng, picture = np.random.default_rng(seed), Image.new("RGB", (256, 256), "white")
+    for _ in range(rng.integers(2, 7)):
+        corner, colour = rng.integers(20, 150, 2), tuple(rng.integers(60, 256, 3).tolist())
+        box = [*corner, *corner + rng.integers(30, 100, 2)]
+        ImageDraw.Draw(picture).ellipse(box, colour, "black", width=6)
+    return picture
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
@@ -64,13 +76,22 @@ def test_same_labels_better_confidence_and_a_working_flag(
     textures = np.load(small / "textures.npz")["images"][::4]
     assert mean("ood", predictor.predict_batch(textures)) > 0.6
 
+    def first_reasons(pictures):
+        return [each["ood_reasons"][0] for each in predictor.predict_batch(pictures) if each["ood"]]
+
+    drawn = first_reasons([cartoon(seed) for seed in range(100)])
+    lit = first_reasons((images[:300] + 110.0).clip(0, 255).astype(np.uint8))
+    assert drawn.count("unfamiliar_content") > 0.7 * len(drawn) > 40
+    assert lit.count("brighter") > 0.7 * len(lit) > 40
+
     # A kind that `fit` does not make: each block of 2 × 2 pixels takes the colour of its first.
     blocky = predictor.predict_batch(images[:, ::2, ::2].repeat(2, axis=1).repeat(2, axis=2))
     accuracy = np.mean([result["class_index"] for result in blocky] == truth)
     overconfidence = [mean(field, blocky) - accuracy for field in ("confidence", "map_confidence")]
     assert abs(overconfidence[0]) < overconfidence[1] / 2
     squares = sum(result["confidence"] ** 2 for result in blocky)
-    estimate = manifest.accuracy_estimator.estimate(len(blocky), squares)
+    classes = Counter(result["class_index"] for result in blocky)
+    estimate = manifest.accuracy_estimator.estimate(len(blocky), squares, classes)
     assert abs(estimate["value"] - accuracy) < (manifest.validation.after.accuracy - accuracy) / 2
     assert accuracy < estimate["high"] < 0.85
 

@@ -104,7 +104,7 @@ def measure(work: Workload) -> Results:
     for name, images in sets.items():
         ours = Answers.of(methods[OURS](images), truth)
         accuracy[name] = float(np.mean(ours.predicted == truth))
-        estimate = estimate_accuracy(fitted.estimator, ours.confidence)
+        estimate = estimate_accuracy(fitted.estimator, ours.confidence, ours.predicted)
         intervals.append((estimate["low"], accuracy[name], estimate["high"]))
         atc = atc_estimates(scaled, scaled.argmax(axis=1) == labels, methods[TEMPERATURE](images))
         for method, value in (atc | {OURS: estimate["value"]}).items():

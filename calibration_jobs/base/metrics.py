@@ -1,5 +1,6 @@
 """Measures of calibration and of the flag, from a few numbers an image."""
 
+from collections import Counter
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -76,7 +77,10 @@ def chance_margin(chance: float) -> float:
 
 
 def estimate_accuracy(
-    estimator: AccuracyEstimator | None, confidence: Floats | list[float]
+    estimator: AccuracyEstimator | None,
+    confidence: Floats | list[float],
+    predicted: Ints | list[int],
 ) -> Estimate | None:
     """What the server would estimate from these answers. It reads no label."""
-    return estimator and estimator.estimate(len(confidence), float(np.square(confidence).sum()))
+    squares, counts = float(np.square(confidence).sum()), Counter(map(int, predicted))
+    return estimator and estimator.estimate(len(confidence), squares, counts)

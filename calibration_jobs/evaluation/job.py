@@ -128,7 +128,9 @@ def _measure(run: BundleAnswers) -> Section:
         "bundle": sections.bundle_section(manifest),
         "data": sections.source_section(run.data) | {"labelled": labelled.size},
         "methods": sections.methods_section(labelled),
-        "estimated_accuracy": estimate_accuracy(manifest.accuracy_estimator, confidence),
+        "estimated_accuracy": estimate_accuracy(
+            manifest.accuracy_estimator, confidence, records.predicted
+        ),
         "decision": sections.decision_section(records, manifest),
         "stops": run.data.stops,
         "flag": sections.flag_section(records, manifest),

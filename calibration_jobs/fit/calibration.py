@@ -27,7 +27,7 @@ from ..base.rows import LabelledRows, Rows, concatenate, sample_mask
 from .decision import Ranking, rank_offsets
 from .likelihood import Likelihood
 from .settings import check_validation_size, images_for_coverage
-from .shift import adapt_to_shift, fit_estimator
+from .shift import Guesses, adapt_to_shift, fit_estimator
 from .spoiled_copies import Spoiled
 from .statistics import FitSetStatistics
 from .tuning import Tuner
@@ -124,7 +124,9 @@ def calibrate(
     if spoiled is not None:
         head = adapt_to_shift(head, validation, spoiled.examples, surprises, predicted)
         after = _outcomes(head, validation)
-        estimator = fit_estimator(after, _outcomes(head, spoiled.examples), spoiled.plan)
+        clean = Guesses(predicted, after.confidence, after.correct)
+        copies = Guesses.of(head, spoiled.examples)
+        estimator = fit_estimator(clean, copies, spoiled.plan, layer.class_count)
 
     rate, (scores, p_values, _) = (
         settings.false_flag_rate,

@@ -1,16 +1,19 @@
 """Make a fitted head shift-aware, from its answers on the spoiled copies."""
 
+from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import nnls
 
-from ...models.base.arrays import Floats, Ints
-from ...models.head.accuracy import AccuracyEstimator
+from ...models.base.arrays import Bools, Floats, Ints
+from ...models.head.accuracy import MOST_CROWDING_CLASSES, AccuracyEstimator, crowding
 from ...models.head.head import Head
 from ...models.head.moderation import unusualness
 from ...models.head.ood.conformal import Reference
 from ...models.head.ood.flag import Flag
-from ..base.metrics import Outcomes, auroc
+from ..base.metrics import auroc
 from ..base.rows import LabelledRows, concatenate, sample_mask
 from .moderation import Answers, fit_moderation
 from .spoiled_copies import CopyPlan
@@ -24,8 +27,8 @@ _GOOD_AUROC = 0.75
 _STRENGTH_STEPS = 3
 # If no spoiling lowers the confidence, the slope stays at 1: calibration's own guess.
 _PRIOR_WEIGHT = 0.01
-# The interval is meant to hold 90% of the misses on unseen kinds, and 95% of sampling noise.
-_MISS_DEVIATIONS, _SAMPLING_DEVIATIONS = 1.645, 2
+# Standard deviations of sampling noise, and of the misses on unseen kinds.
+_DEVIATIONS = 2
 
 
 def adapt_to_shift(
@@ -61,37 +64,68 @@ def _reweighed(flag: Flag, surprises: Floats, predicted: Ints, misread: Floats) 
     return replace(flag, fusion=fusion, reference=reference)
 
 
-def fit_estimator(clean: Outcomes, spoiled: Outcomes, plan: CopyPlan) -> AccuracyEstimator:
-    """Learn how far accuracy falls when confidence does.
+class Guesses(NamedTuple):
+    """What the finished head says of labelled images."""
+
+    predicted: Ints
+    confidence: Floats
+    correct: Bools
+
+    @classmethod
+    def of(cls, head: Head, examples: LabelledRows) -> "Guesses":
+        pieces = []
+        for batch, labels, pixels in examples.batches():
+            scores = head.score(batch, pixels)
+            confidence = scores.probabilities[np.arange(len(labels)), scores.class_index]
+            pieces.append(cls(scores.class_index, confidence, scores.class_index == labels))
+        return concatenate(pieces)
+
+
+def fit_estimator(
+    clean: Guesses, spoiled: Guesses, plan: CopyPlan, class_count: int
+) -> AccuracyEstimator:
+    """Learn how far accuracy falls when confidence does, and when the predictions crowd.
 
     Each kind at each third of its strength stands for one stream of shifted traffic.
     """
-    steps = (plan.strengths * _STRENGTH_STEPS).astype(int)
-    streams, members = np.unique(plan.kinds * _STRENGTH_STEPS + steps, return_inverse=True)
-    kinds = streams // _STRENGTH_STEPS
 
-    def falls(before: np.ndarray, after: np.ndarray) -> Floats:
-        """Each copy against its own original, so that easy and hard images cancel."""
-        differences = before[plan.originals].astype(np.float64) - after
-        return np.bincount(members, differences) / np.bincount(members)
+    def shares(predicted: Ints) -> tuple[float, ...]:
+        if class_count > MOST_CROWDING_CLASSES:
+            return ()
+        return tuple((np.bincount(predicted, minlength=class_count) / len(predicted)).tolist())
 
-    confidence = falls(clean.confidence**2, spoiled.confidence**2)
-    accuracy = falls(clean.correct, spoiled.correct)
-    # Traffic will be spoiled in some other way, so judge each kind by a line that has not seen it.
-    unseen = np.array([_slope(confidence[kinds != k], accuracy[kinds != k]) for k in kinds])
-    misses = accuracy - unseen * confidence
-    spread_slope = np.square(misses).sum() / (np.abs(unseen * confidence).sum() + _PRIOR_WEIGHT)
+    def falls(copies: Bools) -> tuple[float, float, float]:
+        """The copies against their own originals, so that easy and hard images cancel."""
+        before = Guesses(*(part[plan.originals[copies]] for part in clean))
+        after = Guesses(*(part[copies] for part in spoiled))
+        doubt = float(np.mean(before.confidence**2 - after.confidence**2))
+        crowded = crowding(shares(before.predicted), Counter(after.predicted.tolist()), doubt)
+        return doubt, crowded, before.correct.mean() - after.correct.mean()
+
+    members = plan.kinds * _STRENGTH_STEPS + (plan.strengths * _STRENGTH_STEPS).astype(int)
+    streams = np.unique(members)
+    table = np.array([falls(members == stream) for stream in streams])
+    signs, accuracy, kinds = table[:, :2], table[:, 2], streams // _STRENGTH_STEPS
+    # Traffic will be spoiled in some other way, so judge each kind by a fit that has not seen it.
+    unseen = np.array([_slopes(signs[kinds != k], accuracy[kinds != k]) for k in kinds])
+    guessed = (unseen * signs).sum(axis=1)
+    sizes = np.maximum(abs(guessed), abs(signs[:, 0]))
+    spread_slope = np.square(accuracy - guessed).sum() / (sizes.sum() + _PRIOR_WEIGHT)
     count = len(clean.correct)
     smoothed = (clean.correct.sum() + 2) / (count + 4)  # A set with no errors is not certainty.
+    slope, crowding_slope = _slopes(signs, accuracy).tolist()
     return AccuracyEstimator(
         accuracy=float(clean.correct.mean()),
         squared_confidence=float(np.mean(clean.confidence**2)),
-        slope=_slope(confidence, accuracy),
-        base_spread=float(_SAMPLING_DEVIATIONS**2 * smoothed * (1 - smoothed) / count),
-        spread_slope=float(_MISS_DEVIATIONS**2 * spread_slope),
+        slope=slope,
+        base_spread=float(_DEVIATIONS**2 * smoothed * (1 - smoothed) / count),
+        spread_slope=float(_DEVIATIONS**2 * spread_slope),
+        class_shares=shares(clean.predicted),
+        crowding_slope=crowding_slope,
     )
 
 
-def _slope(confidence: Floats, accuracy: Floats) -> float:
-    slope = (confidence @ accuracy + _PRIOR_WEIGHT) / (confidence @ confidence + _PRIOR_WEIGHT)
-    return max(float(slope), 0.0)
+def _slopes(signs: Floats, accuracy: Floats) -> Floats:
+    """For the fall in confidence and for crowding. Neither is below 0."""
+    prior = _PRIOR_WEIGHT**0.5
+    return nnls(np.vstack([signs, prior * np.eye(2)]), np.append(accuracy, [prior, 0]))[0]

@@ -20,7 +20,7 @@ from .features import FeatureExtractor
 from .spoiling import KINDS, spoil
 
 # Raise it when the same image and plan would give another copy.
-_RECIPE_VERSION = 1
+_RECIPE_VERSION = 2
 # Of the images that the fit runs anyway, which keeps it under twice the time.
 _SHARE = 0.6
 _FEWEST, _MOST = 240, 4000

@@ -69,6 +69,25 @@ def _colour_cast(image: Floats, strength: float, rng: Generator) -> Floats:
     return image * (2 ** (1.5 * strength * stops / np.abs(stops).max())).astype(np.float32)
 
 
+def _zoom_in(image: Floats, strength: float, rng: Generator) -> Floats:
+    """A crop from anywhere, down to a quarter of each side."""
+    sides, share = np.array(image.shape[1::-1]), 4**-strength
+    left, top = start = rng.random(2) * sides * (1 - share)
+    right, bottom = np.minimum(start + share * sides, sides)
+    box = left, top, right, bottom
+    return _pixels(_picture(image).resize(sides.tolist(), Image.Resampling.BICUBIC, box))
+
+
+def _zoom_out(image: Floats, strength: float, _: Generator) -> Floats:
+    """Up to four times each side. Mirror images stand in for what lies around the scene."""
+    sides = np.array(image.shape[1::-1])
+    inner = np.ceil(sides / 4**strength).astype(int).tolist()
+    small = _pixels(_picture(image).resize(inner, Image.Resampling.BICUBIC))
+    across, down = sides - inner
+    margins = [(each // 2, each - each // 2) for each in (down, across, 0)]
+    return np.pad(small, margins, "symmetric")
+
+
 def _levels(image: Floats) -> np.ndarray:
     return np.rint(255 * image.clip(0, 1)).astype(np.uint8)
 
@@ -90,4 +109,6 @@ KINDS: dict[str, Spoil] = {
     "occlusion": _occlusion,
     "rotation": _rotation,
     "colour cast": _colour_cast,
+    "zoom in": _zoom_in,
+    "zoom out": _zoom_out,
 }

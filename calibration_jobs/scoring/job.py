@@ -1,6 +1,7 @@
 """Score a data set into a result file."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -97,6 +98,7 @@ def _write(
 ) -> ScoreSummary:
     # A running sum, so that memory does not grow with the number of images.
     summary, squared_confidence = ScoreSummary(stops=guard.stops), 0.0
+    classes = Counter[int]()
 
     def rows() -> Iterator[dict[str, Any]]:
         nonlocal squared_confidence
@@ -113,6 +115,7 @@ def _write(
                     summary.scored += 1
                     summary.flagged += result["ood"]
                     squared_confidence += result["confidence"] ** 2
+                    classes[result["class_index"]] += 1
                     if decision := result["decision"]:
                         summary.accepted = (summary.accepted or 0) + (decision == "accept")
                 advance(1)
@@ -122,7 +125,7 @@ def _write(
 
     write_results(rows(), out)
     if estimator is not None:
-        summary.estimated_accuracy = estimator.estimate(summary.scored, squared_confidence)
+        summary.estimated_accuracy = estimator.estimate(summary.scored, squared_confidence, classes)
     if dataset.ignored:
         names = ", ".join(dataset.ignored[:_LISTED])
         log.warning("Passed over %d file(s) that are not images: %s", len(dataset.ignored), names)

@@ -180,19 +180,56 @@ groups:
       - record: scope:laplace_serve_squared_confidence:sum5m
         expr: source:laplace_serve_squared_confidence:sum5m{source!=""}
         labels: {scope: source}
+      - record: source:laplace_serve_estimator_predictions:count5m
+        expr: |
+          sum by (model, version, source, class_index) (
+            (
+              laplace_serve_accuracy_estimator_predictions_total
+              and count_over_time(laplace_serve_accuracy_estimator_predictions_total[5m])
+                < on (job, instance) group_left max by (job, instance) (sum_over_time(up[5m]))
+            )
+            or last_over_time(laplace_serve_accuracy_estimator_predictions_total[5m])
+              - min_over_time(laplace_serve_accuracy_estimator_predictions_total[5m])
+          )
+      - record: scope:laplace_serve_estimator_predictions:count5m
+        expr: sum by (model, version, class_index) (source:laplace_serve_estimator_predictions:count5m)
+        labels: {scope: model}
+      - record: scope:laplace_serve_estimator_predictions:count5m
+        expr: source:laplace_serve_estimator_predictions:count5m{source!=""}
+        labels: {scope: source}
 
       # The terms of AccuracyEstimator.estimate in models/head/accuracy.py.
       - record: scope:laplace_serve_estimated_accuracy:draws5m
         expr: floor(scope:laplace_serve_predictions:count5m / scope:laplace_serve_drift:burst) >= 30
+      - record: scope:laplace_serve_estimated_accuracy:doubt5m
+        expr: |
+          max by (model, version) (laplace_serve_accuracy_estimator_squared_confidence)
+          - on (model, version) group_right
+            scope:laplace_serve_squared_confidence:sum5m / scope:laplace_serve_predictions:count5m
+          and scope:laplace_serve_estimated_accuracy:draws5m
+      # "a < b or b" is the lesser of the two.
+      - record: scope:laplace_serve_estimated_accuracy:crowding5m
+        expr: |
+          (
+            sum without (class_index) (clamp_min(
+              scope:laplace_serve_estimator_predictions:count5m
+              / ignoring (class_index) group_left scope:laplace_serve_predictions:count5m
+              - on (model, version, class_index) group_left
+                max by (model, version, class_index) (laplace_serve_accuracy_estimator_class_share),
+              0
+            ))
+            or 0 * scope:laplace_serve_estimated_accuracy:doubt5m
+          ) < 2 * clamp_min(scope:laplace_serve_estimated_accuracy:doubt5m, 0)
+          or 2 * clamp_min(scope:laplace_serve_estimated_accuracy:doubt5m, 0)
       - record: scope:laplace_serve_estimated_accuracy:fall5m
         expr: |
           max by (model, version) (laplace_serve_accuracy_estimator_slope)
-          * on (model, version) group_right () (
-            max by (model, version) (laplace_serve_accuracy_estimator_squared_confidence)
-            - on (model, version) group_right
-              scope:laplace_serve_squared_confidence:sum5m / scope:laplace_serve_predictions:count5m
+          * on (model, version) group_right () scope:laplace_serve_estimated_accuracy:doubt5m
+          + (
+            max by (model, version) (laplace_serve_accuracy_estimator_crowding_slope)
+            * on (model, version) group_right () scope:laplace_serve_estimated_accuracy:crowding5m
+            or 0 * scope:laplace_serve_estimated_accuracy:doubt5m
           )
-          and scope:laplace_serve_estimated_accuracy:draws5m
       - record: scope:laplace_serve_estimated_accuracy:value5m
         expr: |
           clamp(
@@ -200,14 +237,18 @@ groups:
             - on (model, version) group_right scope:laplace_serve_estimated_accuracy:fall5m,
             0, 1
           )
+      - record: scope:laplace_serve_estimated_accuracy:miss5m
+        expr: |
+          max by (model, version) (laplace_serve_accuracy_estimator_spread_slope)
+          * on (model, version) group_right () (
+            abs(scope:laplace_serve_estimated_accuracy:fall5m) > abs(scope:laplace_serve_estimated_accuracy:doubt5m)
+            or abs(scope:laplace_serve_estimated_accuracy:doubt5m)
+          )
       - record: scope:laplace_serve_estimated_accuracy:margin5m
         expr: |
           sqrt(
             max by (model, version) (laplace_serve_accuracy_estimator_base_spread)
-            + on (model, version) group_right () (
-              max by (model, version) (laplace_serve_accuracy_estimator_spread_slope)
-              * on (model, version) group_right abs(scope:laplace_serve_estimated_accuracy:fall5m)
-            )
+            + on (model, version) group_right scope:laplace_serve_estimated_accuracy:miss5m
             + 4 * scope:laplace_serve_estimated_accuracy:value5m
               * (1 - scope:laplace_serve_estimated_accuracy:value5m)
               / scope:laplace_serve_estimated_accuracy:draws5m
@@ -215,7 +256,11 @@ groups:
       - record: scope:laplace_serve_estimated_accuracy:low5m
         expr: |
           clamp_min(
-            scope:laplace_serve_estimated_accuracy:value5m - scope:laplace_serve_estimated_accuracy:margin5m, 0
+            scope:laplace_serve_estimated_accuracy:value5m - sqrt(
+              scope:laplace_serve_estimated_accuracy:margin5m ^ 2
+              + (1.5 ^ 2 - 1) * scope:laplace_serve_estimated_accuracy:miss5m
+            ),
+            0
           )
       - record: scope:laplace_serve_estimated_accuracy:high5m
         expr: |
@@ -223,18 +268,17 @@ groups:
             scope:laplace_serve_estimated_accuracy:value5m + scope:laplace_serve_estimated_accuracy:margin5m, 1
           )
 
-      # The estimate, where it has fallen by ten points, and beyond chance by the drift rules' z. A
-      # number in [0, 1] with the mean m has a variance of at most m(1 - m). Not by the interval:
-      # that widens with the fall, and for some networks would hide even a collapse.
+      # The estimate, where it has fallen by ten points, and the confidence beyond chance by the drift
+      # rules' z. A number in [0, 1] with the mean m has a variance of at most m(1 - m). Not by the
+      # interval: that widens with the fall, and for some networks would hide even a collapse.
       - record: scope:laplace_serve_estimated_accuracy:fallen5m
         expr: |
           scope:laplace_serve_estimated_accuracy:value5m
           and scope:laplace_serve_estimated_accuracy:fall5m > 0.1
-          and scope:laplace_serve_estimated_accuracy:fall5m > sqrt(
+          and scope:laplace_serve_estimated_accuracy:doubt5m > sqrt(
             scope:laplace_serve_drift:z_squared / scope:laplace_serve_estimated_accuracy:draws5m
             * on (model, version) group_left max by (model, version) (
-              laplace_serve_accuracy_estimator_slope ^ 2
-              * laplace_serve_accuracy_estimator_squared_confidence
+              laplace_serve_accuracy_estimator_squared_confidence
               * (1 - laplace_serve_accuracy_estimator_squared_confidence)
             )
           )

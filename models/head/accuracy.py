@@ -1,15 +1,22 @@
-"""The accuracy of unlabelled traffic, estimated from how far its confidence has fallen.
+"""The accuracy of unlabelled traffic, estimated from its confidence and its predicted classes.
 
-All that it needs of the traffic is a count and a sum, which add up over windows and replicas.
+All that it needs of the traffic is counts and a sum, which add up over windows and replicas.
 docker/prometheus/rules.yml states `estimate` in PromQL, and a test holds the two equal.
 """
 
 import math
+from collections.abc import Mapping, Sequence
 
 from pydantic import BaseModel, ConfigDict
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 FEWEST_IMAGES = 30
+# With more classes, chance decides their shares among a few dozen copies, or in a short window.
+MOST_CROWDING_CLASSES = 10
+# Crowding counts up to so many times the fall in confidence. A mere change of class mix has none.
+CROWDING_LIMIT = 2
+# Damage that the network does not notice only ever lowers the accuracy.
+_REACH_BELOW = 1.5
 
 
 class Estimate(TypedDict):
@@ -21,7 +28,7 @@ class Estimate(TypedDict):
 
 
 class AccuracyEstimator(BaseModel):
-    """A straight line in the mean squared confidence, through the validation set's own point.
+    """Linear in the mean squared confidence and in `crowding`, through the validation set's point.
 
     Squared, because a change that costs accuracy shows first among the confident answers.
     """
@@ -31,19 +38,38 @@ class AccuracyEstimator(BaseModel):
     accuracy: float  # on the validation set
     squared_confidence: float  # its mean there
     slope: float
-    # The squared half-width of the interval: where nothing has fallen, and more for each unit of
-    # accuracy that has.
+    # The square of the interval's reach upwards: where nothing has fallen, and more for each unit
+    # of accuracy or squared confidence that has.
     base_spread: float
     spread_slope: float
+    class_shares: tuple[float, ...] = ()  # of the predictions there; none with many classes
+    crowding_slope: float = 0.0
 
-    def estimate(self, images: int, squared_confidence_sum: float) -> Estimate | None:
+    def estimate(
+        self, images: int, squared_confidence_sum: float, class_counts: Mapping[int, int]
+    ) -> Estimate | None:
+        """`class_counts` are by predicted index, and only their proportions matter."""
         if images < FEWEST_IMAGES:
             return None
-        fall = self.slope * (self.squared_confidence - squared_confidence_sum / images)
+        doubt = self.squared_confidence - squared_confidence_sum / images
+        crowded = crowding(self.class_shares, class_counts, doubt)
+        fall = self.slope * doubt + self.crowding_slope * crowded
         value = min(max(self.accuracy - fall, 0.0), 1.0)
-        sampling = 4 * value * (1 - value) / images
-        margin = math.sqrt(self.base_spread + self.spread_slope * abs(fall) + sampling)
-        return {"value": value, "low": max(value - margin, 0.0), "high": min(value + margin, 1.0)}
+        sampling = self.base_spread + 4 * value * (1 - value) / images
+        miss = self.spread_slope * max(abs(fall), abs(doubt))
+        below, above = math.sqrt(sampling + _REACH_BELOW**2 * miss), math.sqrt(sampling + miss)
+        return {"value": value, "low": max(value - below, 0.0), "high": min(value + above, 1.0)}
+
+
+def crowding(usual_shares: Sequence[float], counts: Mapping[int, int], doubt: float) -> float:
+    """The share of predictions that have moved to other classes, as far as `doubt` bears it out.
+
+    A network that loses its footing sends many images to a few classes, often with confidence.
+    `doubt` is the fall in the mean squared confidence.
+    """
+    total = max(sum(counts.values()), 1)
+    moved = sum(max(counts.get(at, 0) / total - usual, 0) for at, usual in enumerate(usual_shares))
+    return min(moved, CROWDING_LIMIT * max(doubt, 0))
 
 
 def describe(estimate: Estimate) -> str:

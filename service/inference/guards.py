@@ -145,7 +145,9 @@ class Guards:
         heads = [_hash(predictor.name, head) for head in predictor.head_versions]
         slots, found = self._slots, {}
         is_held = (slots["changed_since"] > 0) | (slots["over_budget_since"] > 0)
-        for index in np.flatnonzero(is_held & np.isin(slots["head"], np.array(heads, np.uint64))).tolist():
+        for index in np.flatnonzero(
+            is_held & np.isin(slots["head"], np.array(heads, np.uint64))
+        ).tolist():
             source = str(self._names[index])
             if source != _NEW_NAMES and self._keys[index] == _hash(
                 *SourceKey.of(predictor, source)

@@ -6,6 +6,7 @@ import re
 import runpy
 import shutil
 import time
+from collections import Counter
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -180,7 +181,10 @@ def test_live_accuracy_adds_up_over_replicas(stack):
 
 
 def test_the_estimate_and_its_interval_add_up_over_replicas(stack):
-    expected = stack.estimator.estimate(240, sum(r["confidence"] ** 2 for r in stack.results))
+    squares = sum(r["confidence"] ** 2 for r in stack.results)
+    expected = stack.estimator.estimate(
+        240, squares, Counter(r["class_index"] for r in stack.results)
+    )
     lines = [shown(stack.prometheus, "Estimated accuracy", target)[0] for target in range(5)]
     assert lines[:3] == pytest.approx([expected[name] for name in ("value", "low", "high")])
     assert lines[3:] == [pytest.approx(np.mean(stack.correct), abs=0.02), stack.estimator.accuracy]

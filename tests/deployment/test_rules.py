@@ -1,5 +1,6 @@
 import itertools
 import re
+from collections import Counter
 
 import yaml
 
@@ -95,21 +96,46 @@ def test_a_source_has_one_alert_exactly_when_its_verdict_is_drift(tmp_path):
 
 
 def test_the_rules_and_the_json_give_the_same_estimates(tmp_path):
-    estimator = AccuracyEstimator(
-        accuracy=0.92, squared_confidence=0.8, slope=1.3, base_spread=2e-4, spread_slope=0.02
+    common = {
+        "accuracy": 0.92,
+        "squared_confidence": 0.8,
+        "base_spread": 2e-4,
+        "spread_slope": 0.02,
+    }
+    estimators = itertools.cycle(
+        [
+            AccuracyEstimator(**common, slope=1.3),
+            AccuracyEstimator(
+                **common, slope=0.2, crowding_slope=0.7, class_shares=(0.5, 0.3, 0.2)
+            ),
+            AccuracyEstimator(
+                **common, slope=0.9, crowding_slope=0.4, class_shares=(0.1, 0.1, 0.8)
+            ),
+        ]
     )
     series, estimates = {}, []
     grid = itertools.product([14, 29, 30, 230, 250_000], [0.02, 0.5, 0.8, 0.99], [1, 7.5])
     for number, (images, mean, burst) in enumerate(grid):
         version = f'model="m",version="{number}"'
         by_source = {"": Counts(images, 0, 0.75 * images), "a": Counts(images, 0, mean * images)}
-        gauges = {f"accuracy_estimator_{name}": value for name, value in estimator}
+        by_source[""].classes = Counter({0: images // 2, 1: images - images // 2})
+        by_source["a"].classes = Counter({0: images // 4, 2: images - images // 4})
+        constants = dict(estimator := next(estimators))
+        shares = dict(enumerate(constants.pop("class_shares")))
+        gauges = {f"accuracy_estimator_{name}": value for name, value in constants.items()}
         for replica in (0, 1):
             own = f'{version},instance="{replica}"'
             for name, value in (gauges | {"drift_burst_images": burst}).items():
                 series[f"laplace_serve_{name}{{{own}}}"] = f"{value}+0x4"
+            for index, share in shares.items():
+                name = f'accuracy_estimator_class_share{{{own},class_index="{index}"}}'
+                series[f"laplace_serve_{name}"] = f"{share}+0x4"
             for source, counts in (by_source | {"idle": Counts()}).items():
                 labels = own + f',source="{source}"' * bool(source)
+                for index in shares:
+                    name = f'accuracy_estimator_predictions_total{{{labels},class_index="{index}"}}'
+                    rise = (counts.classes[index] + replica) // 2
+                    series[f"laplace_serve_{name}"] = f"7 7 {7 + rise}+0x2"
                 for name, rise in {
                     f'predictions_total{{{labels},traffic="live"}}': (counts.images + replica) // 2,
                     f"squared_confidence_total{{{labels}}}": counts.squared_confidence / 2,
@@ -117,7 +143,8 @@ def test_the_rules_and_the_json_give_the_same_estimates(tmp_path):
                     series[f"laplace_serve_{name}"] = f"7 7 {7 + rise}+0x2"
         overall, sources = judge(by_source, 0.06, burst, estimator)
         if burst == 1:
-            assert sources["a"].estimated_accuracy == estimator.estimate(images, mean * images)
+            direct = estimator.estimate(images, mean * images, by_source["a"].classes)
+            assert sources["a"].estimated_accuracy == direct
         for scope, each in (
             ('scope="model"', overall),
             ('scope="source",source="a"', sources["a"]),

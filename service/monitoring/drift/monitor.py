@@ -94,6 +94,7 @@ class DriftMonitor(Collector):
                 label,
                 flagged=image.is_flagged,
                 confidence=image.confidence,
+                class_index=image.class_index,
                 reasons=image.reasons,
             )
             watched.classes[label].add(image.class_index)
@@ -210,6 +211,7 @@ class DriftMonitor(Collector):
                 continue
             known = [read_id(id) for id, right in used if right is not None]
             labelled = Counts(len(known), 0, sum(each.confidence**2 for each in known if each))
+            labelled.classes.update(each.class_index for each in known if each)
             now = rough_estimate(by_source[source], self._burst, estimator)
             then = rough_estimate(labelled, 1, estimator)["value"]
             images = min(periods[source].images, by_source[source].images)

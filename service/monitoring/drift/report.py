@@ -126,7 +126,8 @@ def estimate(counts: Counts, burst: float, estimator: AccuracyEstimator | None) 
     if estimator is None or not counts.images:
         return None
     draws = int(counts.images / burst)  # A run of similar images says no more than one of them.
-    return estimator.estimate(draws, counts.squared_confidence * (draws / counts.images))
+    squares = counts.squared_confidence * (draws / counts.images)
+    return estimator.estimate(draws, squares, counts.classes)
 
 
 def rough_estimate(counts: Counts, burst: float, estimator: AccuracyEstimator | None) -> Estimate:

@@ -35,8 +35,9 @@ _ESTIMATOR_CONSTANTS = {
     "accuracy": "Accuracy on the validation images.",
     "squared_confidence": "Mean squared confidence on the validation images.",
     "slope": "Accuracy lost for each unit by which the mean squared confidence falls.",
+    "crowding_slope": "Accuracy lost for each unit of predictions that move to other classes.",
     "base_spread": "The squared half-width of the estimate's interval where nothing has fallen.",
-    "spread_slope": "What that squared half-width gains for each unit of accuracy lost.",
+    "spread_slope": "What the square of its reach upwards gains for each unit of accuracy lost.",
 }
 
 
@@ -137,6 +138,27 @@ def of_accuracy(versions: Versions, sources: Collection[str]) -> Iterator[Metric
         "The sum of live images' squared confidences.",
         (*VERSION, "source"),
         {(*key, name): each.squared_confidence[name] for key, each in able for name in sources},
+    )
+    shares = [
+        (key, each, index, share)
+        for key, each in versions.items()
+        if each.estimator
+        for index, share in enumerate(each.estimator.class_shares)
+    ]
+    yield counter(
+        "accuracy_estimator_predictions_total",
+        "Live images by predicted class, for an estimator that reads the classes.",
+        (*VERSION, "source", "class_index"),
+        {
+            (*key, name, str(index)): each.estimator_classes[name, index]
+            for (key, each, index, _), name in product(shares, sources)
+        },
+    )
+    yield gauge(
+        "accuracy_estimator_class_share",
+        "Each class's share of the predictions on the validation images.",
+        (*VERSION, "class_index"),
+        {(*key, str(index)): share for key, _, index, share in shares},
     )
     for name, help in _ESTIMATOR_CONSTANTS.items():
         values = {key: getattr(each.estimator, name) for key, each in able}

@@ -46,6 +46,7 @@ class Series:
         self.decisions = defaultdict[tuple[str, str], int](int)
         self.reviews = defaultdict[tuple[str, str], int](int)
         self.squared_confidence = defaultdict[str, float](float)
+        self.estimator_classes = defaultdict[tuple[str, int], int](int)
         self.image_errors = Counter({error.code: 0 for error in _IMAGE_ERRORS})
         self.confidence = Histogram(_CONFIDENCE_EDGES)
         self.p_value = Histogram(_P_VALUE_EDGES)
@@ -71,6 +72,8 @@ class Series:
             if image.review_reason:
                 self.reviews[source, image.review_reason] += 1
             self.squared_confidence[source] += image.confidence**2
+            if self.estimator and self.estimator.class_shares:
+                self.estimator_classes[source, image.class_index] += 1
             self._by_class[image.class_index] += 1
             self.confidence.add(image.confidence)
             self.p_value.add(image.p_value)

@@ -63,7 +63,9 @@ def test_figures_are_those_of_the_served_answers(deciding_bundle, evaluated, tmp
     assert metrics["ood"]["mixed"]["accepted"]["count"] == slipped > 0
 
     squares = np.sum(column(usual, "confidence") ** 2)
-    expected = predictor.manifest.accuracy_estimator.estimate(240, squares)
+    expected = predictor.manifest.accuracy_estimator.estimate(
+        240, squares, Counter(column(usual, "class_index"))
+    )
     assert metrics["estimated_accuracy"] == pytest.approx(expected)
 
     for section, results in ((metrics["flag"], usual), (metrics["ood"]["mixed"], unusual)):

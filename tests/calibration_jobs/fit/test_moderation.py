@@ -10,7 +10,7 @@ from laplace_serve.calibration_jobs.fit.moderation import (
     ConfidenceLoss,
     fit_moderation,
 )
-from laplace_serve.calibration_jobs.fit.shift import fit_estimator
+from laplace_serve.calibration_jobs.fit.shift import Guesses, fit_estimator
 from laplace_serve.calibration_jobs.fit.spoiled_copies import CopyPlan
 from laplace_serve.models.head.moderation import Moderation
 
@@ -54,23 +54,46 @@ def test_with_no_unusual_image_nothing_is_moderated():
     assert not fit_moderation(usual, usual).weights.any()
 
 
-def estimator_for(slopes):
-    """Copies of each kind lose accuracy at its own slope in the squared confidence."""
+def estimator_for(slopes, crowded=(0,) * 10, classes=4):
+    """Copies of each kind lose accuracy at its own slope in the squared confidence.
+
+    Beyond that, at full strength, the kind's `crowded` share is wrongly given class 0.
+    """
     rng, plan = np.random.default_rng(0), CopyPlan.draw(4000, 4000)
     squares = 0.9 - 0.5 * plan.strengths
     accuracy = 0.95 - np.array(slopes)[plan.kinds] * (0.9 - squares)
-    clean = Outcomes(np.arange(4000) % 20 > 0, np.full(4000, 0.9**0.5), None, None)
-    spoiled = Outcomes(rng.random(len(squares)) < accuracy, squares**0.5, None, None)
-    return fit_estimator(clean, spoiled, plan)
+    clean = Guesses(np.arange(4000) % classes, np.full(4000, 0.9**0.5), np.arange(4000) % 20 > 0)
+    predicted = clean.predicted[plan.originals]
+    moved = (rng.random(4000) < np.array(crowded)[plan.kinds] * plan.strengths) & (predicted > 0)
+    correct = (rng.random(4000) < accuracy) & ~moved
+    spoiled = Guesses(np.where(moved, 0, predicted), squares**0.5, correct)
+    return fit_estimator(clean, spoiled, plan, classes)
+
+
+EVEN, LOPSIDED = dict.fromkeys(range(4), 250), {0: 700, 1: 100, 2: 100, 3: 100}
 
 
 def test_the_estimate_follows_the_copies_and_is_less_sure_where_their_kinds_disagree():
-    alike, unlike = estimator_for([0.6] * 8), estimator_for([0, 1.2] * 4)
-    at_rest, fallen = alike.estimate(1000, 900), alike.estimate(1000, 500)
+    alike, unlike = estimator_for([0.6] * 10), estimator_for([0, 1.2] * 5)
+    at_rest, fallen = alike.estimate(1000, 900, EVEN), alike.estimate(1000, 500, EVEN)
     assert at_rest["value"] == pytest.approx(0.95)
     assert at_rest["high"] - at_rest["low"] < 0.04
     assert fallen["value"] == pytest.approx(0.95 - 0.6 * 0.4, abs=0.02)
-    assert fallen["high"] - fallen["low"] < 0.25
-    wide = unlike.estimate(1000, 500)
+    assert (above := fallen["high"] - fallen["value"]) < 0.125
+    assert 1.3 * above < fallen["value"] - fallen["low"] < 1.5 * above
+    wide = unlike.estimate(1000, 500, EVEN)
     assert wide["low"] < 0.95 - 1.2 * 0.4 < 0.95 < wide["high"]
-    assert alike.estimate(29, 20) is None
+    assert alike.estimate(29, 20, EVEN) is None
+
+
+def test_crowded_predictions_lower_the_estimate_only_if_the_confidence_has_fallen_too():
+    estimator = estimator_for([0.2] * 10, crowded=[0, 0.8] * 5)
+    even, lopsided = (estimator.estimate(1000, 500, each)["value"] for each in (EVEN, LOPSIDED))
+    assert even == pytest.approx(0.95 - 0.2 * 0.4, abs=0.03)
+    assert lopsided == pytest.approx((0.95 - 0.2 * 0.4) * 0.55, abs=0.04)
+    assert estimator.estimate(1000, 900, {2: 1000})["value"] == pytest.approx(0.95)
+
+
+def test_with_many_classes_the_estimate_reads_the_confidence_alone():
+    estimator = estimator_for([0.2] * 10, crowded=[0, 0.8] * 5, classes=50)
+    assert (estimator.class_shares, estimator.crowding_slope) == ((), 0)

@@ -77,3 +77,10 @@ def test_copies_are_the_same_from_an_npz_from_files_and_after_a_resume(tmp_path)
     (tmp_path / "files" / "03.png").unlink()
     with pytest.raises(LaplaceServeError, match=r"03\.png changed during the fit"):
         list(files.items())
+
+
+@pytest.mark.parametrize(("kind", "times"), [("zoom in", 1 / 2), ("zoom out", 2)])
+def test_half_a_zoom_halves_or_doubles_the_stripes_in_view(kind, times):
+    stripes = np.broadcast_to(np.float32(np.arange(128) // 8 % 2)[:, None], (96, 128, 3))
+    row = spoil(stripes, kind, 0.5, np.random.default_rng(0))[40, :, 0] > 127
+    assert np.count_nonzero(np.diff(row)) == pytest.approx(15 * times, abs=2)

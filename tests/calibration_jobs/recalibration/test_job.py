@@ -121,8 +121,9 @@ def test_it_gives_what_a_fit_on_the_same_images_would(tmp_path):
         np.testing.assert_allclose(new[name], array, 0.01, 0.01, err_msg=name)
     for part in ("fitted", "accuracy_estimator"):
         given, wanted = (getattr(each, part) for each in (result.manifest, read_manifest(fitted)))
-        numbers = wanted.model_dump(exclude={"signals", "structure"})
+        numbers = wanted.model_dump(exclude={"signals", "structure", "class_shares"})
         assert given.model_dump(include=set(numbers)) == pytest.approx(numbers, rel=0.01)
+    assert given.class_shares == wanted.class_shares
     assert result.after.accepted > 0.5
     assert warned(result, "Nothing shows that --val is a random sample")
     assert not warned(result, "of those for usual")

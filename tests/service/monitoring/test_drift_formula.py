@@ -71,9 +71,9 @@ def test_the_window_forgets_after_five_minutes():
     for now in range(1000):  # noqa: B007
         window.add("gate", flagged=True)
         window.add("gate", flagged=False)
-    assert window.by_source() == {"gate": Counts(600, 300)}
+    assert window.by_source() == {"gate": Counts(600, 300, classes=Counter({0: 600}))}
     now += 299
-    assert window.by_source() == {"gate": Counts(2, 1)}
+    assert window.by_source() == {"gate": Counts(2, 1, classes=Counter({0: 2}))}
     now += 1
     assert window.by_source() == {}
 
@@ -94,7 +94,7 @@ def test_a_window_holds_its_images_and_less_than_a_step_more(seconds, step):
             expected, start = {}, (now - seconds + 1) // step * step
             for _, source, reasons in (each for each in sent if each[0] >= start):
                 expected.setdefault(source, Counts())
-                expected[source] += Counts(1, bool(reasons), 0.25, Counter(reasons))
+                expected[source] += Counts(1, bool(reasons), 0.25, Counter(reasons), Counter([0]))
             assert window.by_source(seconds) == expected
 
 

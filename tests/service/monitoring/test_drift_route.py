@@ -77,7 +77,10 @@ def test_each_source_has_its_reasons_and_its_estimate(fogged):
     for judged, results in [(report, everything), *by_source]:
         reasons = Counter(reason for each in results for reason in each["ood_reasons"])
         assert judged["ood_reasons"] == reasons
-        estimate = estimator.estimate(len(results), sum(r["confidence"] ** 2 for r in results))
+        squares = sum(each["confidence"] ** 2 for each in results)
+        estimate = estimator.estimate(
+            len(results), squares, Counter(r["class_index"] for r in results)
+        )
         assert judged["estimated_accuracy"] == (estimate and pytest.approx(estimate, abs=1e-4))
     dock, gate, yard = (judged for judged, _ in by_source)
     assert gate["ood_reasons"]["darker"] > 90

@@ -113,7 +113,10 @@ def test_gauges_describe_the_model_and_the_queue(served, predictor):
     now, version = Scrape.of(served), {"model": predictor.name, "version": predictor.version}
     assert now.sum("false_flag_rate", **version) == predictor.false_flag_rate
     assert now.sum("calibration_images", **version) == 200
-    for name, value in predictor.manifest.accuracy_estimator:
+    constants = dict(predictor.manifest.accuracy_estimator)
+    for index, share in enumerate(constants.pop("class_shares")):
+        assert now.sum("accuracy_estimator_class_share", class_index=str(index), **version) == share
+    for name, value in constants.items():
         assert now.sum(f"accuracy_estimator_{name}", **version) == value
     assert now.sum("model_info", **version, engine="onnxruntime", device="cpu", role="serving") == 1
     assert (now.sum("queue_limit_images"), now.sum("queue_limit_bytes")) == (1024, 512 * 2**20)
