@@ -66,7 +66,7 @@ class UsualMix:
         found = np.flatnonzero(is_large & (evidence > math.log(len(usual) / _FALSE_ALARM)))
         moved = [
             MovedClass(label=self._classes[c], class_index=c, usual_share=usual[c], share=now[c])
-            for c in found[np.argsort(-evidence[found])][:_LISTED].tolist()
+            for c in map(int, found[np.argsort(-evidence[found])][:_LISTED])
         ]
         rise = (now - usual) @ self._rates
         rise += _DEVIATIONS * math.sqrt((now - usual) ** 2 @ self._variances)
