@@ -75,12 +75,13 @@ def correction(
 
 def corrected(estimate: Estimate, images: int, corrections: Sequence[Correction]) -> Estimate:
     """Each correction moves its own share of the window's `images`."""
-    value, margin = estimate["value"], _margin(estimate)
-    for each in corrections:
-        value += each.images / images * each.shift
-        margin += each.images / images * (each.margin - _margin(estimate))
-    value = min(max(value, 0.0), 1.0)
-    return {"value": value, "low": max(value - margin, 0.0), "high": min(value + margin, 1.0)}
+    rest = 1 - sum(each.images for each in corrections) / images
+    shift = sum(each.images * each.shift for each in corrections) / images
+    margin = sum(each.images * each.margin for each in corrections) / images
+    below = margin + rest * (estimate["value"] - estimate["low"])
+    above = margin + rest * (estimate["high"] - estimate["value"])
+    value = min(max(estimate["value"] + shift, 0.0), 1.0)
+    return {"value": value, "low": max(value - below, 0.0), "high": min(value + above, 1.0)}
 
 
 def _margin(estimate: Estimate) -> float:

@@ -51,3 +51,9 @@ def test_labels_from_before_a_further_fall_do_not_hide_it():
     now = {"value": 0.2, "low": 0, "high": 0.45}
     found = corrected(now, 500, [correction(now, 0.8, [True] * 180 + [False] * 20, 500, (1, 1))])
     assert found["high"] < 0.5
+
+
+def test_labels_for_a_sliver_of_the_window_leave_a_lopsided_interval_as_it_is():
+    now = {"value": 0.6, "low": 0.3, "high": 0.7}
+    sliver = correction(now, 0.6, [True, False] * 50, 100, (1, 1))
+    assert corrected(now, 100_000, [sliver]) == pytest.approx(now, abs=0.001)
