@@ -35,6 +35,9 @@ def test_noise_gets_a_low_confidence_and_dark_digits_their_reason_and_estimate(f
     assert "darker" in rows["darkened"]
     clean, dark = (int(rows[name][-5].rstrip("%")) for name in ("digits", "darkened"))
     assert dark < 80 < 90 < clean
+    low, high, true = map(int, re.findall(r"(\d+)%", " ".join(rows["darkened"][-4:])))
+    assert low <= true <= high < 90
+    assert rows["letter.png"][6].startswith("unfamiliar_content")
 
 
 def test_the_guard_stops_the_askew_camera_and_trusts_it_again(first_run):
