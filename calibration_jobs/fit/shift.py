@@ -80,6 +80,9 @@ class Guesses(NamedTuple):
             pieces.append(cls(scores.class_index, confidence, scores.class_index == labels))
         return concatenate(pieces)
 
+    def select(self, rows: Ints | Bools) -> "Guesses":
+        return Guesses(self.predicted[rows], self.confidence[rows], self.correct[rows])
+
 
 def fit_estimator(
     clean: Guesses, spoiled: Guesses, plan: CopyPlan, class_count: int
@@ -96,8 +99,8 @@ def fit_estimator(
 
     def falls(copies: Bools) -> tuple[float, float, float]:
         """The copies against their own originals, so that easy and hard images cancel."""
-        before = Guesses(*(part[plan.originals[copies]] for part in clean))
-        after = Guesses(*(part[copies] for part in spoiled))
+        before = clean.select(plan.originals[copies])
+        after = spoiled.select(copies)
         doubt = float(np.mean(before.confidence**2 - after.confidence**2))
         crowded = crowding(shares(before.predicted), Counter(after.predicted.tolist()), doubt)
         return doubt, crowded, before.correct.mean() - after.correct.mean()

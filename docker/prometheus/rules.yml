@@ -258,7 +258,7 @@ groups:
           clamp_min(
             scope:laplace_serve_estimated_accuracy:value5m - sqrt(
               scope:laplace_serve_estimated_accuracy:margin5m ^ 2
-              + (1.5 ^ 2 - 1) * scope:laplace_serve_estimated_accuracy:miss5m
+              + (2 ^ 2 - 1) * scope:laplace_serve_estimated_accuracy:miss5m
             ),
             0
           )

@@ -16,7 +16,7 @@ MOST_CROWDING_CLASSES = 10
 # Crowding counts up to so many times the fall in confidence. A mere change of class mix has none.
 CROWDING_LIMIT = 2
 # Damage that the network does not notice only ever lowers the accuracy.
-_REACH_BELOW = 1.5
+_REACH_BELOW = 2
 
 
 class Estimate(TypedDict):

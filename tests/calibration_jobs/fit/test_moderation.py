@@ -80,7 +80,7 @@ def test_the_estimate_follows_the_copies_and_is_less_sure_where_their_kinds_disa
     assert at_rest["high"] - at_rest["low"] < 0.04
     assert fallen["value"] == pytest.approx(0.95 - 0.6 * 0.4, abs=0.02)
     assert (above := fallen["high"] - fallen["value"]) < 0.125
-    assert 1.3 * above < fallen["value"] - fallen["low"] < 1.5 * above
+    assert 1.7 * above < fallen["value"] - fallen["low"] < 2 * above
     wide = unlike.estimate(1000, 500, EVEN)
     assert wide["low"] < 0.95 - 1.2 * 0.4 < 0.95 < wide["high"]
     assert alike.estimate(29, 20, EVEN) is None
