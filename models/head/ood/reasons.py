@@ -66,8 +66,10 @@ class UsualPixels:
 
         The flag and the confidence read the `strengths` from before this step.
         """
-        moved, first = self._moved(statistics), strengths.argmax(axis=1)
         strongest = strengths.max(axis=1)
+        if not (strongest > EDGE).any():  # Then it is the only reason anyway.
+            return strengths
+        moved, first = self._moved(statistics), strengths.argmax(axis=1)
         # More light lifts the shadows too, or washes out the contrast. A drawing on white paper,
         # or a bold sign on black, does neither.
         backdrop = (
@@ -78,8 +80,13 @@ class UsualPixels:
         # Noise adds to the finest detail most. Wood or cloth adds to every scale.
         surface = (moved.detail < _SLIGHT) & (moved.grain < _GRAIN_OF_NO_SURFACE)
         unexplained = ((first == _BRIGHTER) & backdrop) | ((first == _NOISIER) & surface)
-        if surprises.shape[1] > 1:  # A single signal may react to a real fault without measure.
-            unexplained |= SURPRISE_A_STRENGTH * strongest < np.median(surprises, axis=1)
+        if (
+            count := surprises.shape[1]
+        ) > 1:  # A single signal may react to a real fault without measure.
+            ranked = np.sort(surprises)  # np.median would double this method's time.
+            median = (ranked[:, count // 2] + ranked[:, (count - 1) // 2]) / 2
+            unexplained |= SURPRISE_A_STRENGTH * strongest < median
+        unexplained &= strongest > EDGE
         completed = strengths.copy()
         completed[unexplained, _UNFAMILIAR] = strongest[unexplained] + EDGE
         return completed
