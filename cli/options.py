@@ -21,6 +21,9 @@ def in_panel(panel: str, text: str, default: str | bool = False) -> Any:
 
 BundleArgument = Annotated[Path, typer.Argument(help="A folder that `fit` wrote.")]
 Device = Annotated[str, in_panel(HARDWARE, "auto, cpu or cuda[:N].", True)]
+Source = Annotated[
+    str | None, typer.Option(help="The camera or client that the images are from, for its head.")
+]
 Ray = Annotated[
     str | None,
     typer.Option(

@@ -82,7 +82,7 @@ def print_validation(manifest: "Manifest") -> None:
 def print_budgets(bundle: "Bundle") -> None:
     from ..models.head.decision import NEVER
 
-    budgets, chosen = bundle.budgets, bundle.manifest.settings.max_error
+    budgets, chosen = bundle.head.budgets, bundle.manifest.settings.max_error
     if budgets is None:
         print("\nThis bundle is older than --max-error. Fit it again to see what it could accept.")
         return

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from ..models.base.choices import Precision
-from .options import DATA_FORMS, HARDWARE, BundleArgument, Device, Engine, Ray, in_panel
+from .options import DATA_FORMS, HARDWARE, BundleArgument, Device, Engine, Ray, Source, in_panel
 from .output import hide_ray_output
 
 
@@ -17,6 +17,7 @@ def score(
     false_flag_rate: Annotated[
         float | None, typer.Option(help="Flag at this rate in place of the bundle's.")
     ] = None,
+    source: Source = None,
     device: Device = "auto",
     engine: Engine = "auto",
     precision: Annotated[Precision, in_panel(HARDWARE, "float16 is for a GPU.", True)] = "float32",

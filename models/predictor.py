@@ -3,8 +3,9 @@
 import math
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,12 +14,13 @@ import numpy as np
 from .base.arguments import check_types
 from .base.arrays import Activations, Floats
 from .base.errors import BundleError, ImageError, SettingsError
+from .base.source_names import UNNAMED, source_name
 from .bundle.bundle import Bundle, read_bundle
 from .bundle.load_check import check_engine
 from .engines import Engine, open_engine, run_engine
 from .engines.pipeline import Batching, run_in_order
 from .head.guard import ChangeTest, Stream
-from .head.head import Scores
+from .head.head import Head, Scores
 from .head.ood.conformal import is_flagged
 from .head.ood.reasons import reason_names
 from .images.batches import Source
@@ -30,12 +32,14 @@ from .results import Failure, Prediction, failure, send_to_review
 TOP_K = 5
 # Up to about so many, sorting them all is quicker than picking out the leading ones first.
 _FEW_CLASSES = 100
+# Further sources share the stream of the images with none.
+_MOST_STREAMS = 10_000
 
 
 class Predictor:
     """Can be shared by threads, and pickled. `load`, `predict` and `predict_batch` are public.
 
-    The images that it is given are one stream for the guard, in the order of the calls.
+    The images of each source are one stream for the guard, in the order of the calls.
     """
 
     # The bundle's folder in full, and the options of its engine.
@@ -55,8 +59,26 @@ class Predictor:
         self.classes = bundle.manifest.classes
         self.preprocessing = bundle.manifest.preprocessing
         self.false_flag_rate = bundle.manifest.settings.false_flag_rate
-        self.head_versions = (self.version,)
-        self._stream, self._stream_lock = Stream(), threading.Lock()
+        self.source_heads = bundle.source_heads
+        self._manifests = {source: self.manifest.for_source(source) for source in self.source_heads}
+        self.head_versions = tuple(map(self.head_version, [UNNAMED, *self.source_heads]))
+        self._streams, self._stream_lock = defaultdict[str, Stream](Stream), threading.Lock()
+
+    def for_source(self, source: str) -> "Predictor":
+        """With the manifest, classes and head that answer this source, and the same engine."""
+        if (manifest := self._manifests.get(source)) is None:
+            return self
+        view = object.__new__(Predictor)
+        vars(view).update(vars(self), manifest=manifest, classes=manifest.classes)
+        view.head, view.source_heads, view._manifests = self.source_heads[source], {}, {}
+        return view
+
+    def head_version(self, source: str) -> str:
+        """Names the head that answers this source. Its guard lasts as long as this does."""
+        return self._manifests.get(source, self.manifest).head_version or self.version
+
+    def change_test(self, source: str) -> ChangeTest:
+        return self.source_heads.get(source, self.head).change_test
 
     @classmethod
     @check_types
@@ -82,10 +104,11 @@ class Predictor:
 
     @classmethod
     def _unpickle(
-        cls, bundle: Bundle, folder: Path, options: dict[str, Any], stream: Stream
+        cls, bundle: Bundle, folder: Path, options: dict[str, Any], streams: dict[str, Stream]
     ) -> Self:
         predictor = cls._start(bundle, folder, options)
-        predictor._carried, predictor._stream = bundle, stream
+        predictor._carried = bundle
+        predictor._streams.update(streams)
         return predictor
 
     def __reduce__(self) -> tuple[Callable[..., Self], tuple[Any, ...]]:
@@ -94,7 +117,8 @@ class Predictor:
             raise TypeError("Only a Predictor from Predictor.load can be pickled.")
         folder, options = self._loaded_with
         bundle = self._carried or self._read_again(folder)
-        return self._unpickle, (bundle, folder, options, replace(self._stream))
+        with self._stream_lock:
+            return self._unpickle, (bundle, folder, options, deepcopy(dict(self._streams)))
 
     def _read_again(self, folder: Path) -> Bundle:
         try:
@@ -116,20 +140,23 @@ class Predictor:
         *,
         top_k: int = TOP_K,
         false_flag_rate: float | None = None,
+        source: str | None = None,
     ) -> Prediction:
         """Score a path, an open file, bytes, a Pillow image, or a uint8 array or tensor.
 
-        Raises LaplaceServeError if it cannot be read.
+        `source` names the camera or client, and picks its head if the bundle has one.
+        Raises LaplaceServeError if the image cannot be read.
         """
-        self.check_options(top_k, false_flag_rate)
+        view = self.for_source(source := checked_source(source))
+        view.check_options(top_k, false_flag_rate)
         content = image_content(image)
         if isinstance(content, ImageError):
             raise content
-        scores = self.score(self.preprocessing.prepare(content)[None])
-        result = self.result(
+        scores = view.score(self.preprocessing.prepare(content)[None])
+        result = view.result(
             scores, 0, input=image_name(image), top_k=top_k, false_flag_rate=false_flag_rate
         )
-        self._guard([result])
+        self._guard([result], source)
         return result
 
     @check_types
@@ -139,24 +166,21 @@ class Predictor:
         *,
         top_k: int = TOP_K,
         false_flag_rate: float | None = None,
+        source: str | None = None,
     ) -> list[Prediction | Failure]:
         """Results in order, with `{"input", "error"}` in place of an image that is unreadable."""
         check_many(images)
+        view = self.for_source(source := checked_source(source))
         contents = ((image_name(image), image_content(image)) for image in images)
-        results = list(self.stream(contents, top_k=top_k, false_flag_rate=false_flag_rate))
-        self._guard(results)
+        results = list(view.stream(contents, top_k=top_k, false_flag_rate=false_flag_rate))
+        self._guard(results, source)
         return results
 
-    def _guard(self, results: Iterable[Prediction | Failure]) -> None:
+    def _guard(self, results: Iterable[Prediction | Failure], source: str) -> None:
         with self._stream_lock:
-            guard_results(results, self.change_test(""), self._stream)
-
-    def head_version(self, source: str) -> str:
-        """Names the head that answers for this source. Its guard lasts as long as this does."""
-        return self.version
-
-    def change_test(self, source: str) -> ChangeTest:
-        return self.head.change_test
+            has_room = len(self._streams) < _MOST_STREAMS or source in self.source_heads
+            stream = self._streams[source if has_room or source in self._streams else UNNAMED]
+            guard_results(results, self.change_test(source), stream)
 
     def stream(
         self,
@@ -188,6 +212,33 @@ class Predictor:
     def score_activations(self, activations: Activations, pixels: np.ndarray) -> Scores:
         """The head alone, for what this network gave on those pixels."""
         return self.head.score(activations, self._pixel_statistics(pixels))
+
+    def score_sources(
+        self, pixels: np.ndarray, sources: Sequence[str], activations: Activations | None = None
+    ) -> list[tuple[Scores, int]]:
+        """For each image, the scores of its source's head and its row in them."""
+        if self.source_heads.keys().isdisjoint(sources):
+            scores = (
+                self.score_activations(activations, pixels) if activations else self.score(pixels)
+            )
+            return [(scores, row) for row in range(len(sources))]
+        activations = activations or run_engine(
+            self.engine, pixels, self.preprocessing.normalisation
+        )
+        statistics = self.preprocessing.pixel_statistics(pixels)
+        with np.errstate(all="ignore"):
+            loads = self.head.fit.posterior.pair_loads(activations.features)
+        answers: dict[int, tuple[Scores, int]] = {}
+        for source in {each if each in self.source_heads else UNNAMED for each in sources}:
+            # The bundle's own head gets the whole batch, so that it rounds as it would alone.
+            rows = [row for row, each in enumerate(sources) if source in (each, UNNAMED)]
+            own = Activations(*(part[rows] for part in activations))
+            head: Head = self.source_heads.get(source, self.head)
+            scores = head.score(own, statistics[rows], loads[rows])
+            for at, row in enumerate(rows):
+                if source or sources[row] not in self.source_heads:
+                    answers[row] = scores, at
+        return [answers[row] for row in range(len(sources))]
 
     def result(
         self,
@@ -276,6 +327,13 @@ class Predictor:
         if self.head.usual_pixels is None:
             return None
         return self.preprocessing.pixel_statistics(pixels)
+
+
+def checked_source(source: str | None) -> str:
+    try:
+        return UNNAMED if source is None else source_name(source)
+    except ValueError as error:
+        raise SettingsError(f"The {error}.") from None
 
 
 def guard_results(

@@ -11,6 +11,8 @@ from pydantic import BaseModel, ValidationError
 from ...models.base.errors import SettingsError
 from ...models.bundle.manifest import Manifest
 from ...models.images.preprocessing import read_preprocessing_file
+from ...models.predictor import checked_source
+from .progress import log
 
 PathLike = str | os.PathLike[str]
 Settings = TypeVar("Settings", bound=BaseModel)
@@ -59,3 +61,15 @@ def preprocessing_settings(
 
 def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def head_name(manifest: Manifest, source: str | None) -> str:
+    """The --source of a job, with a warning where it may be misspelt or forgotten."""
+    name = checked_source(source)
+    if manifest.heads and name not in manifest.heads:
+        log.warning(
+            "The bundle's own head answers, as %s. Those with a head are %s.",
+            f"the source {name!r} has none" if name else "there is no --source",
+            ", ".join(map(repr, list(manifest.heads)[:10])) + ", …" * (len(manifest.heads) > 10),
+        )
+    return name

@@ -11,10 +11,10 @@ from ...models.base.arguments import check_types
 from ...models.base.arrays import Ints
 from ...models.base.errors import SettingsError
 from ...models.engines import available_cpus
-from ...models.predictor import Predictor
+from ...models.predictor import Predictor, checked_source
 from ..base.metrics import estimate_accuracy
 from ..base.notebook import shown_in_notebook
-from ..base.options import PathLike
+from ..base.options import PathLike, head_name
 from ..base.progress import log
 from ..base.threads import within_cpu_quota
 from ..data import Dataset
@@ -49,6 +49,7 @@ def evaluate(
     ood: Mapping[str, Data] | None = None,
     baseline: PathLike | None = None,
     no_worse: bool = False,
+    source: str | None = None,
     device: str = "auto",
     engine: str = "auto",
     **gates: float | None,
@@ -68,6 +69,7 @@ def evaluate(
     ood_sets = {name: open_data(each, name, labels=False) for name, each in (ood or {}).items()}
     load = partial(Predictor.load, device=device, engine=engine, threads=available_cpus())
     predictor = load(bundle)
+    predictor = predictor.for_source(head_name(predictor.manifest, source))
     check_own_transforms(predictor.preprocessing, [dataset, *ood_sets.values()])
     dataset, labels = with_labels(data, dataset, classes_of(predictor.manifest))
     limits = {name: limit for name, limit in gates.items() if limit is not None}
@@ -77,7 +79,7 @@ def evaluate(
         has_ood=bool(ood_sets),
         has_decision=predictor.manifest.settings.max_error is not None,
     )
-    old = None if baseline is None else load(baseline)
+    old = None if baseline is None else load(baseline).for_source(checked_source(source))
 
     run = _run(predictor, dataset, labels, ood_sets)
     metrics = _measure(run)

@@ -134,6 +134,7 @@ def calibrate(
     )
     head = replace(head, rank_offsets=rank_offsets(head.flag.reference, scores, predicted, labels))
     ranking = Ranking.of(after.confidence, after.correct, is_flagged(p_values, rate))
+    head = replace(head, budgets=ranking.budgets(settings.max_error))
     if settings.max_error is not None:
         head = replace(head, acceptance=Acceptance(ranking.threshold(settings.max_error), rate))
     fitted = Fitted(

@@ -176,9 +176,8 @@ def fit(
         validation=validation,
         accuracy_estimator=result.estimator,
     )
-    budgets = result.held_out.ranking.budgets(chosen.max_error)
     return write_bundle(
-        Bundle(manifest, network.backbone, result.head, reference_inputs, budgets), Path(out)
+        Bundle(manifest, network.backbone, result.head, reference_inputs), Path(out)
     )
 
 

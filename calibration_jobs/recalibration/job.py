@@ -118,7 +118,6 @@ def recalibrate(
         old,
         manifest=old.manifest.model_copy(update=changes),
         head=result.head,
-        budgets=held_out.ranking.budgets(settings.max_error),
     )
     manifest = write_bundle(new, Path(out))
     return Recalibration(manifest, before.figures(), after)

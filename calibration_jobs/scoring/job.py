@@ -17,7 +17,7 @@ from ...models.io.writers import check_results_path, write_results
 from ...models.predictor import TOP_K, Predictor
 from ...models.results import Failure, Prediction, send_to_review
 from ..base.notebook import shown_in_notebook
-from ..base.options import PathLike
+from ..base.options import PathLike, head_name
 from ..base.progress import log, progress
 from ..base.stops import GuardedRun, Stop
 from ..base.threads import within_cpu_quota
@@ -50,6 +50,7 @@ def score(
     out: PathLike,
     top_k: int = TOP_K,
     false_flag_rate: float | None = None,
+    source: str | None = None,
     device: str = "auto",
     engine: str = "auto",
     precision: str = "float32",
@@ -70,6 +71,7 @@ def score(
             predictor = Predictor.load(
                 bundle, device=device, engine=engine, threads=1, precision=precision
             )
+            predictor = predictor.for_source(head_name(predictor.manifest, source))
             predictor.check_options(top_k, false_flag_rate)
             check_own_transforms(predictor.preprocessing, [dataset])
             manifest, head = predictor.manifest, predictor.head
@@ -82,6 +84,7 @@ def score(
             from .on_cluster import score_on_cluster
 
             opened = read_bundle(Path(bundle))
+            opened = opened.for_source(head_name(opened.manifest, source))
             manifest, head = opened.manifest, opened.head
             results = score_on_cluster(cluster, opened, dataset, engine, precision, options)
         with closing(results):  # After Ctrl-C, nothing goes on decoding.

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from .arrays import Activations
+
 INPUT = "pixels"  # float32 (n, channels, height, width), preprocessed
 FEATURES = "features"
 STAGES = "stages"  # absent from a graph that has no earlier stage
@@ -30,6 +32,9 @@ class LastLayer:
     @property
     def class_count(self) -> int:
         return max(len(self.weight), 2)
+
+    def inputs(self, activations: Activations) -> np.ndarray:
+        return activations.features
 
     def logits(self, features: np.ndarray) -> np.ndarray:
         logits = features @ self.weight.T

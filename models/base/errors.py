@@ -63,6 +63,12 @@ class BundleError(LaplaceServeError):
     code = "invalid_bundle"
 
 
+def quoted(text: object) -> str:
+    """A caller's text, short enough to repeat in a message."""
+    text = str(text)
+    return repr(text if len(text) <= 60 else text[:60] + "…")
+
+
 def find_resource_error(error: BaseException | None) -> OSError | None:
     """The lack of open files or memory that led to `error`, which then says nothing of the data."""
     while error is not None:

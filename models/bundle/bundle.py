@@ -3,9 +3,9 @@
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors.numpy
 from pydantic import ValidationError
@@ -13,19 +13,19 @@ from safetensors import SafetensorError
 
 from ..base.backbone import Backbone
 from ..base.errors import BundleError, SettingsError
-from ..head.decision import Budgets
 from ..head.head import Head
 from ..io.folders import check_replaceable, write_folder
 from ..io.stores import Store, StoreError, shown, url_of
 from .head_arrays import from_arrays, to_arrays
 from .load_check import ReferenceInputs
-from .manifest import FORMAT_VERSION, Manifest
+from .manifest import FORMAT_VERSION, Manifest, SourceHead
 
 MANIFEST = "manifest.json"
 _BACKBONE = "backbone.onnx"
 _HEAD = "head.safetensors"
 _TORCH_WEIGHTS = "torch.safetensors"
-FILES = {MANIFEST, _BACKBONE, _HEAD, _TORCH_WEIGHTS}
+_EXAMPLES = "examples.safetensors"
+FILES = {MANIFEST, _BACKBONE, _HEAD, _TORCH_WEIGHTS, _EXAMPLES}
 _REMEDY = "Copy the bundle again from its source, or fit it again."
 
 _Reader = Callable[[str], bytes]
@@ -37,7 +37,34 @@ class Bundle:
     backbone: Backbone
     head: Head
     reference_inputs: ReferenceInputs | None = None  # early bundles have none
-    budgets: Budgets | None = None  # the same
+    source_heads: dict[str, Head] = field(default_factory=dict)
+    # The activations and labels that taught its heads, as a file that only `update` reads.
+    examples: bytes | None = field(default=None, repr=False)
+
+    def for_source(self, source: str) -> Self:
+        """As if the head that answers this source were the only one."""
+        head = self.source_heads.get(source, self.head)
+        return replace(self, manifest=self.manifest.for_source(source), head=head, source_heads={})
+
+    def with_head(self, source: str, manifest: Manifest, head: Head) -> Self:
+        """The other way round: `manifest` describes `head` alone. No source means its own head."""
+        if not source:
+            changes = {"heads": self.manifest.heads, "head_version": None}
+            return replace(self, manifest=manifest.model_copy(update=changes), head=head)
+        arrays = safetensors.numpy.save(to_arrays(head))
+        record = {name: getattr(manifest, name) for name in SourceHead.model_fields}
+        content = f"{source} {manifest.previous_head} {manifest.fitted}".encode() + arrays
+        record["head_version"] = hashlib.sha256(content).hexdigest()[:8]
+        changes = {
+            "created": manifest.created,
+            "head_version": self.manifest.head_version or self.manifest.version,
+            "heads": self.manifest.heads | {source: SourceHead(**record)},
+        }
+        return replace(
+            self,
+            manifest=self.manifest.model_copy(update=changes),
+            source_heads=self.source_heads | {source: head},
+        )
 
 
 def check_destination(path: Path) -> None:
@@ -56,12 +83,14 @@ def check_destination(path: Path) -> None:
 def write_bundle(bundle: Bundle, path: Path) -> Manifest:
     """Write all or nothing, and return the manifest with its hashes and version filled in."""
     check_destination(path)
-    arrays = to_arrays(bundle.head)
-    for part in filter(None, (bundle.reference_inputs, bundle.budgets)):
-        arrays |= part.to_arrays()
+    arrays = to_arrays(bundle.head, [head for _, head in sorted(bundle.source_heads.items())])
+    if bundle.reference_inputs is not None:
+        arrays |= bundle.reference_inputs.to_arrays()
     files = {_BACKBONE: bundle.backbone.onnx, _HEAD: safetensors.numpy.save(arrays)}
     if bundle.backbone.torch_weights is not None:
         files[_TORCH_WEIGHTS] = bundle.backbone.torch_weights
+    if bundle.examples is not None:
+        files[_EXAMPLES] = bundle.examples
     record = bundle.manifest.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
     record["torch_recipe"] = bundle.backbone.torch_recipe
     record["files"] = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
@@ -82,15 +111,14 @@ def read_bundle(path: Path) -> Bundle:
     try:
         files = {name: _checked(read, name, digest) for name, digest in manifest.files.items()}
         arrays = _arrays(files[_HEAD])
-        head = from_arrays(arrays, manifest)
+        head, source_heads = from_arrays(arrays, manifest)
         references = ReferenceInputs.from_arrays(arrays, channels=manifest.preprocessing.shape[0])
-        budgets = Budgets.from_arrays(arrays)
     except StoreError:
         raise
     except BundleError as error:
         raise _damaged(path, str(error)) from None
     backbone = Backbone(files[_BACKBONE], manifest.torch_recipe, files.get(_TORCH_WEIGHTS))
-    return Bundle(manifest, backbone, head, references, budgets)
+    return Bundle(manifest, backbone, head, references, source_heads, files.get(_EXAMPLES))
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -136,6 +164,8 @@ def _manifest(path: Path, read: _Reader) -> Manifest:
 def content_version(record: dict[str, Any]) -> str:
     """A hash of the manifest, which holds each file's hash. The time of the fit is left out."""
     content = {key: value for key, value in record.items() if key not in ("version", "created")}
+    if heads := record.get("heads"):
+        content["heads"] = {source: head | {"created": None} for source, head in heads.items()}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
 
 

@@ -1,7 +1,7 @@
 """manifest.json: all of a bundle that is not an array or a network."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -73,7 +73,32 @@ class Validation(_Record):
     warnings: tuple[str, ...] = ()
 
 
+class Updated(_Record):
+    """How labels have taught a head's last layer."""
+
+    labels: int
+    fit_weight: float  # γ
+    ridge: float  # τ
+
+
+class SourceHead(_Record):
+    """One source's head. Each field stands in for the manifest's own, which see."""
+
+    head_version: str
+    created: datetime
+    provenance: dict[str, str]
+    added_classes: tuple[str, ...]
+    settings: FitSettings
+    fitted: Fitted
+    validation: Validation
+    accuracy_estimator: AccuracyEstimator | None
+    updated: Updated | None
+    previous_head: str | None
+
+
 class Manifest(_Record):
+    """The fields describe the bundle's own head, which answers every source that has none."""
+
     format_version: int = FORMAT_VERSION
     name: Annotated[str, Field(pattern=NAME_PATTERN)]
     version: str = ""
@@ -90,3 +115,37 @@ class Manifest(_Record):
     accuracy_estimator: AccuracyEstimator | None = None
     torch_recipe: dict[str, Any] | None = None
     files: dict[str, str] = {}  # SHA-256 by file name
+    # It stays while only other heads change. None stands for `version`.
+    head_version: str | None = None
+    previous_head: str | None = None  # the version of the one that this replaced
+    updated: Updated | None = None
+    # The last of `classes`, which the network lacks. Each head has the first so many of one list.
+    added_classes: tuple[str, ...] = ()
+    heads: dict[str, SourceHead] = {}  # by source
+
+    def for_source(self, source: str) -> Self:
+        """As if the head that answers this source were the only one."""
+        if (head := self.heads.get(source)) is None:
+            return self.model_copy(update={"heads": {}})
+        return self.with_added_classes(head.added_classes).model_copy(
+            update=vars(head) | {"heads": {}}
+        )
+
+    def with_all_classes(self) -> Self:
+        """With the classes of all heads, each at the index that results give it."""
+        lists = (each.added_classes for each in (self, *self.heads.values()))
+        return self.with_added_classes(max(lists, key=len))
+
+    def with_added_classes(self, added: tuple[str, ...]) -> Self:
+        count, ids, aliases = (
+            len(self.classes) - len(self.added_classes),
+            self.class_ids,
+            self.class_aliases,
+        )
+        changes = {
+            "classes": self.classes[:count] + added,
+            "class_ids": ids and ids[:count] + added,
+            "class_aliases": aliases and aliases[:count] + ((),) * len(added),
+            "added_classes": added,
+        }
+        return self.model_copy(update=changes)

@@ -1,14 +1,14 @@
 """Everything after the backbone: label, probabilities, flag, set and decision, for a batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from ..base.arrays import Activations, Bools, Floats, Ints
 from ..base.backbone import LastLayer
-from .decision import Acceptance
+from .decision import Acceptance, Budgets
 from .guard import ChangeTest
 from .links import Predictive, class_logits, softmax
 from .moderation import Moderation, unusualness
@@ -16,6 +16,7 @@ from .ood.flag import Flag
 from .ood.reasons import REASONS, UsualPixels
 from .ood.signals import Evidence
 from .sets import members, widened
+from .update import Model, Trial, Update
 
 
 class Scores(NamedTuple):
@@ -48,20 +49,52 @@ class Head:
     moderation: Moderation | None = None
     acceptance: Acceptance | None = None
     rank_offsets: Floats | None = None  # (classes,), for the guard; from bundle format 3 on
+    budgets: Budgets | None = None  # early bundles have none
+    update: Update | None = None
+    before_update: Model | None = None
+    taught: Floats | None = None  # the pixel statistics of the images that taught the update
+    trial: Trial | None = None
+
+    @property
+    def model(self) -> Model:
+        return Model(self.layer, self.predictive.posterior, self.flag.signals)
+
+    @property
+    def fit(self) -> Model:
+        """What the fit set gave. All heads of a bundle share it."""
+        return self.before_update or self.model
+
+    def with_model(self, model: Model) -> Self:
+        """The same calibration, on a model of the same shape."""
+        posterior = replace(model.posterior, prior=self.predictive.posterior.prior)
+        return replace(
+            self,
+            layer=model.layer,
+            predictive=replace(self.predictive, posterior=posterior),
+            flag=replace(self.flag, signals=model.signals),
+        )
 
     @cached_property
     def change_test(self) -> ChangeTest:
         return ChangeTest(self.flag.reference, self.rank_offsets)
 
-    def score(self, activations: Activations, pixel_statistics: Floats | None = None) -> Scores:
-        """`pixel_statistics` are needed if the head has `usual_pixels`."""
+    def score(
+        self,
+        activations: Activations,
+        pixel_statistics: Floats | None = None,
+        loads: Floats | None = None,
+    ) -> Scores:
+        """`pixel_statistics` are needed if the head has `usual_pixels`.
+
+        `loads` are the `pair_loads` of the fit's posterior, where they are known already.
+        """
         # An absurd input may overflow; that must spoil its own row only.
         with np.errstate(all="ignore"):
             strengths = np.zeros((len(activations.features), len(REASONS)))
             if self.usual_pixels is not None:
                 assert pixel_statistics is not None
                 strengths = self.usual_pixels.strengths(pixel_statistics)
-            evidence = gather_evidence(self.layer, self.predictive, activations, strengths)
+            evidence = gather_evidence(self.layer, self.predictive, activations, strengths, loads)
             predicted = decide(evidence.logits, self.decision_threshold)
             ood = self.flag.judge(evidence, predicted)
             before = probabilities = evidence.probabilities
@@ -99,10 +132,11 @@ def gather_evidence(
     predictive: Predictive,
     activations: Activations,
     reason_strengths: Floats | None = None,
+    loads: Floats | None = None,
 ) -> Evidence:
-    features = activations.features
+    features = layer.inputs(activations)
     logits = layer.logits(features)
-    variance = predictive.variance(features)
+    variance = predictive.variance(features, loads)
     probabilities = predictive.probabilities(features, logits, variance)
     return Evidence(activations, logits, variance, probabilities, reason_strengths)
 

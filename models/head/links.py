@@ -56,9 +56,9 @@ class Predictive:
     offsets: Floats | None = None  # (logits,), added to the logits before the link
     draws: Floats | None = None  # (draws, logits); stored, as generators change between releases
 
-    def variance(self, features: Floats) -> Floats:
+    def variance(self, features: Floats, loads: Floats | None = None) -> Floats:
         """v: the posterior variance of the difference between two logits."""
-        return self.covariance_scale * self.posterior.shared_variance(features)
+        return self.covariance_scale * self.posterior.shared_variance(features, loads)
 
     def probabilities(self, features: Floats, logits: Floats, variance: Floats) -> Floats:
         if self.offsets is not None:

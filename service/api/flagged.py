@@ -8,9 +8,9 @@ from fastapi import APIRouter, Depends, Query
 from pydantic import BaseModel, Field
 from starlette.responses import Response, StreamingResponse
 
+from ...models.base.errors import quoted
 from ...models.images.memory import Budget
 from ...models.results import Prediction
-from ..base.errors import quoted
 from ..base.settings import Settings
 from ..http.openapi import FILE, error_replies
 from ..monitoring.flagged.errors import StoreUnavailableError, UnknownImageError

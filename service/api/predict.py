@@ -128,7 +128,7 @@ class _Endpoints:
         ticket.take(images=len(images))
         if not batch and "input" in query:
             images = [images[0]._replace(input=query["input"])]
-        return images, route.suited_to(options.false_flag_rate), options
+        return images, route.suited_to(options.false_flag_rate, options.source), options
 
 
 async def _has_a_line(items: Sequence[Item]) -> bool:

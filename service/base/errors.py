@@ -148,11 +148,5 @@ def internal_error() -> ServiceError:
     return ServiceError("The server failed unexpectedly. Its log has the cause.")
 
 
-def quoted(text: object) -> str:
-    """A caller's text, short enough to repeat in a message."""
-    text = str(text)
-    return repr(text if len(text) <= 60 else text[:60] + "…")
-
-
 def closest(name: str, known: Collection[str]) -> str | None:
     return next(iter(difflib.get_close_matches(name[:60].lower(), known, n=1, cutoff=0.8)), None)

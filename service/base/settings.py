@@ -15,8 +15,8 @@ from pydantic import (
 )
 
 from ...models.base.choices import MAX_PIXELS, EngineName, Precision
+from ...models.base.source_names import source_names
 from .keys import keys_in_file, keys_in_list
-from .source_names import source_names
 
 PREFIX = "LAPLACE_SERVE_"
 _WEEK = 7 * 24 * 3600

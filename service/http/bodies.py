@@ -8,6 +8,7 @@ from contextlib import aclosing
 from starlette.requests import Request
 from starlette.types import Message
 
+from ...models.base.errors import quoted
 from ..base.errors import (
     BodyTooLargeError,
     ClientLeftError,
@@ -16,7 +17,6 @@ from ..base.errors import (
     ShuttingDownError,
     SlowUploadError,
     UnsupportedEncodingError,
-    quoted,
 )
 from ..inference.admission import Ticket
 from .drain import CUT_OFF

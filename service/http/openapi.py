@@ -10,9 +10,9 @@ from pydantic.json_schema import SkipJsonSchema
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ...models.base.source_names import MAX_SOURCE_LENGTH
 from ...models.predictor import TOP_K
 from ...models.results import Problem
-from ..base.source_names import MAX_SOURCE_LENGTH
 from .responses import has_plain_errors
 
 NDJSON = "application/x-ndjson"

@@ -2,7 +2,8 @@
 
 from urllib.parse import parse_qsl
 
-from ..base.errors import InvalidRequestError, closest, quoted
+from ...models.base.errors import quoted
+from ..base.errors import InvalidRequestError, closest
 from ..inference.options import Options
 
 _QUERY_NAMES = (*Options._fields, "input", "model", "version")

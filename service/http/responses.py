@@ -14,14 +14,13 @@ from starlette.responses import Response
 from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
-from ...models.base.errors import LaplaceServeError
+from ...models.base.errors import LaplaceServeError, quoted
 from ..base.errors import (
     InvalidRequestError,
     ServiceError,
     UnknownRouteError,
     WrongMethodError,
     internal_error,
-    quoted,
     status_of,
 )
 

@@ -9,15 +9,9 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from ...models.base.errors import ImageError
+from ...models.base.errors import ImageError, quoted
 from ...models.io.signatures import REFUSALS, file_kind
-from ..base.errors import (
-    InvalidRequestError,
-    MalformedBodyError,
-    TooManyImagesError,
-    closest,
-    quoted,
-)
+from ..base.errors import InvalidRequestError, MalformedBodyError, TooManyImagesError, closest
 from ..inference.options import Options
 from ..inference.scorer import Image
 from .multipart import FormReader, Part

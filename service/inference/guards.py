@@ -27,11 +27,11 @@ from pydantic import BaseModel, ValidationError
 
 from ...models.base.choices import GuardState
 from ...models.base.processes import MemoryHandle
+from ...models.base.source_names import MAX_SOURCE_LENGTH
 from ...models.head.guard import CEILING, LIMIT, Stream
 from ...models.io.folders import write_file
 from ...models.predictor import Predictor
 from ...models.results import Prediction, send_to_review
-from ..base.source_names import MAX_SOURCE_LENGTH
 
 logger = logging.getLogger(__name__)
 

@@ -100,10 +100,11 @@ def score(items: Sequence[Item], pixels: Sequence[np.ndarray], health: Health) -
     if health.is_down(predictor):
         return [EngineDownError(predictor)] * len(items)
     try:
-        scores = predictor.score(predictor.preprocessing.gather(pixels))
-        if not scores.finite.any() and not health.examine(predictor):
+        sources = [item.options.source for item in items]
+        answers = predictor.score_sources(predictor.preprocessing.gather(pixels), sources)
+        if not (any(scores.finite[row] for scores, row in answers) or health.examine(predictor)):
             return [EngineDownError(predictor)] * len(items)
-        return [_outcome(item, scores, row) for row, item in enumerate(items)]
+        return [_outcome(item, *answer) for item, answer in zip(items, answers, strict=True)]
     except Exception:
         if not health.examine(predictor):  # It logs that once, and not for each batch.
             return [EngineDownError(predictor)] * len(items)
@@ -121,15 +122,19 @@ def score_twins(items: Sequence[Item], pixels: Sequence[np.ndarray]) -> list[Out
     predictor, rows = items[0].predictor, [item.activations for item in items if item.activations]
     try:
         activations = Activations(*map(np.concatenate, zip(*rows, strict=True)))
-        scores = predictor.score_activations(activations, predictor.preprocessing.gather(pixels))
-        return [_outcome(item, scores, row) for row, item in enumerate(items)]
+        sources, batch = (
+            [each.options.source for each in items],
+            predictor.preprocessing.gather(pixels),
+        )
+        answers = predictor.score_sources(batch, sources, activations)
+        return [_outcome(item, *answer) for item, answer in zip(items, answers, strict=True)]
     except Exception:
         logger.exception("Scoring a shadow failed")
         return [internal_error()] * len(items)
 
 
 def _outcome(item: Item, scores: Scores, row: int) -> Outcome:
-    predictor, options = item.predictor, item.options
+    predictor, options = item.predictor.for_source(item.options.source), item.options
     try:
         result = predictor.result(
             scores,

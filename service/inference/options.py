@@ -3,10 +3,10 @@
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ...models.base.errors import SettingsError
+from ...models.base.errors import SettingsError, quoted
+from ...models.base.source_names import UNNAMED, source_name
 from ...models.predictor import TOP_K, Predictor
-from ..base.errors import InvalidRequestError, quoted
-from ..base.source_names import UNNAMED, source_name
+from ..base.errors import InvalidRequestError
 
 
 class Options(NamedTuple):
@@ -20,7 +20,11 @@ DEFAULT_OPTIONS = Options()
 
 def read_options(given: dict[str, Any], predictor: Predictor) -> Options:
     """`given` holds text from a query string or a form, or values from JSON."""
-    top_k, rate = TOP_K, None
+    try:
+        source = source_name(given["source"]) if "source" in given else UNNAMED
+    except ValueError as error:
+        raise InvalidRequestError(f"{error}.") from None
+    top_k, rate, predictor = TOP_K, None, predictor.for_source(source)
     if "top_k" in given:
         number = _number(given, "top_k")
         if not (number >= 0 and number.is_integer()):
@@ -32,10 +36,6 @@ def read_options(given: dict[str, Any], predictor: Predictor) -> Options:
             predictor.check_rate(rate)
         except SettingsError as error:
             raise InvalidRequestError(str(error)) from None
-    try:
-        source = source_name(given["source"]) if "source" in given else UNNAMED
-    except ValueError as error:
-        raise InvalidRequestError(f"{error}.") from None
     return Options(top_k, rate, source)
 
 

@@ -5,9 +5,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
+from ...models.base.errors import quoted
 from ...models.io.archive_entries import ArchiveError, Limits
 from ...models.io.archives import is_image, read_entries
-from ..base.errors import quoted
 
 
 class FileCounts(NamedTuple):

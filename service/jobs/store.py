@@ -18,9 +18,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ...models.base.errors import LaplaceServeError
+from ...models.base.errors import LaplaceServeError, quoted
 from ...models.predictor import Predictor
-from ..base.errors import quoted
 from .disk import full_disk_explained, sync_folders
 from .errors import UnknownJobError
 from .snapshots import has_all_files, take_snapshot

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..base.source_names import UNNAMED
+from ...models.base.source_names import UNNAMED
 
 OTHER = "other"
 

@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Protocol
 
-from ...models.base.errors import BundleError
+from ...models.base.errors import BundleError, quoted
 from ...models.predictor import Predictor
-from ..base.errors import EngineDownError, ModelUnavailableError, UnknownModelError, quoted
+from ..base.errors import EngineDownError, ModelUnavailableError, UnknownModelError
 from ..base.settings import Settings
 from .health import Health
 from .loader import Opener, release_memory

@@ -22,12 +22,14 @@ class Route(NamedTuple):
         """The one that answers with no canary. A request is checked against it."""
         return self.shadow if self.is_canary and self.shadow else self.predictor
 
-    def suited_to(self, false_flag_rate: float | None, *, has_pixels: bool = False) -> "Route":
+    def suited_to(
+        self, false_flag_rate: float | None, source: str, *, has_pixels: bool = False
+    ) -> "Route":
         """Without the candidate, if that would refuse the request or misread it."""
         if self.shadow is None:
             return self
         candidate = self.predictor if self.is_canary else self.shadow
-        least_rate = candidate.head.flag.reference.smallest_rate
+        least_rate = candidate.for_source(source).head.flag.reference.smallest_rate
         refuses = false_flag_rate is not None and not is_flagged(least_rate, false_flag_rate)
         misreads = has_pixels and candidate.preprocessing != self.usual.preprocessing
         return Route(self.usual, self.traffic) if refuses or misreads else self

@@ -41,16 +41,24 @@ class Posterior(ABC):
         """The eigenvalues of H + τI, one for each parameter."""
 
     @abstractmethod
-    def margin_covariance(self) -> Floats:
-        """For a binary model, the covariance of the weights (and bias) that give its log-odds."""
+    def margin_directions(self) -> Floats:
+        """For a binary model, how each of the `pair_loads` moves the log-odds' weights and bias."""
 
     @abstractmethod
     def expected_shapes(self, logits: int, features: int) -> dict[str, tuple[int, ...]]:
         """The name and shape of each array field, for a last layer of that size."""
 
-    def shared_variance(self, features: Floats) -> Floats:
-        """The mean over class pairs of Var(fᵢ − fⱼ), or Var f for a single logit."""
-        return self.pair_loads(features) @ self._pair_weights
+    def margin_covariance(self) -> Floats:
+        """For a binary model, the covariance of the weights (and bias) that give its log-odds."""
+        directions = self.margin_directions()
+        return (directions * self.pair_weights()) @ directions.T
+
+    def shared_variance(self, features: Floats, loads: Floats | None = None) -> Floats:
+        """The mean over class pairs of Var(fᵢ − fⱼ), or Var f for a single logit.
+
+        `loads` are the `pair_loads` of the fit's posterior, where they are known already.
+        """
+        return (self.pair_loads(features) if loads is None else loads) @ self._pair_weights
 
     @cached_property
     def _pair_weights(self) -> Floats:

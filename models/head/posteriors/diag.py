@@ -30,8 +30,8 @@ class DiagPosterior(Posterior):
     def precision_eigenvalues(self) -> Floats:
         return self.curvature.ravel() + self.prior
 
-    def margin_covariance(self) -> Floats:
-        return np.diag(self._variances.sum(axis=0))
+    def margin_directions(self) -> Floats:
+        return np.eye(self.curvature.shape[1])
 
     def expected_shapes(self, logits: int, features: int) -> dict[str, tuple[int, ...]]:
         return {"curvature": (logits, features + self.has_bias)}

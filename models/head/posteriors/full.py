@@ -41,9 +41,8 @@ class FullPosterior(Posterior):
     def precision_eigenvalues(self) -> Floats:
         return self.eigenvalues + self.prior
 
-    def margin_covariance(self) -> Floats:
-        directions = margin_of(self.eigenvectors.swapaxes(0, 1))
-        return (directions * self.pair_weights()) @ directions.T
+    def margin_directions(self) -> Floats:
+        return margin_of(self.eigenvectors.swapaxes(0, 1))
 
     def expected_shapes(self, logits: int, features: int) -> dict[str, tuple[int, ...]]:
         width = features + self.has_bias

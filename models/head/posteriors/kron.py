@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from ...base.arrays import Floats
-from .base import Posterior, eigendecompose, margin_of, pair_spread, with_constant
+from .base import Posterior, eigendecompose, pair_spread, with_constant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +33,11 @@ class KronPosterior(Posterior):
     def precision_eigenvalues(self) -> Floats:
         return self._precisions().ravel()
 
-    def margin_covariance(self) -> Floats:
-        variances = np.square(margin_of(self.class_vectors)) @ self._variances
-        basis = np.eye(len(variances))
+    def margin_directions(self) -> Floats:
         width = len(self.feature_values)
+        basis = np.eye(width + self.has_bias)
         basis[:width, :width] = self.feature_vectors
-        return (basis * variances) @ basis.T
+        return basis
 
     def expected_shapes(self, logits: int, features: int) -> dict[str, tuple[int, ...]]:
         return {

@@ -10,7 +10,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Match
 from starlette.types import Scope
 
-from ...base.errors import ModelUnavailableError, UnknownModelError, UnknownRouteError, quoted
+from ....models.base.errors import quoted
+from ...base.errors import ModelUnavailableError, UnknownModelError, UnknownRouteError
 from ...base.settings import Settings
 from ...http.bodies import stream_body
 from ...http.drain import Drain

@@ -9,13 +9,9 @@ from typing import IO
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
+from ....models.base.errors import quoted
 from ....models.io.archive_entries import ArchiveTooLargeError
-from ...base.errors import (
-    BodyTooLargeError,
-    InvalidRequestError,
-    SlowUploadError,
-    quoted,
-)
+from ...base.errors import BodyTooLargeError, InvalidRequestError, SlowUploadError
 from ...base.settings import Settings
 from ...http.bodies import stream_body
 from ...http.multipart import FormReader, Part, starts_as_a_form

@@ -7,9 +7,9 @@ import numpy as np
 import orjson
 from starlette.responses import Response
 
-from ....models.base.errors import LaplaceServeError
+from ....models.base.errors import LaplaceServeError, quoted
 from ....models.predictor import Predictor
-from ...base.errors import InvalidRequestError, quoted
+from ...base.errors import InvalidRequestError
 from ...http.responses import json_response
 from ...inference.items import Outcome
 from .messages import HEADER_LENGTH, InferenceRequest, TensorMetadata

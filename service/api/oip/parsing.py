@@ -8,13 +8,8 @@ from typing import Any, NamedTuple
 import orjson
 from pydantic import BaseModel, ValidationError
 
-from ...base.errors import (
-    BodyTooLargeError,
-    InvalidRequestError,
-    MalformedBodyError,
-    closest,
-    quoted,
-)
+from ....models.base.errors import quoted
+from ...base.errors import BodyTooLargeError, InvalidRequestError, MalformedBodyError, closest
 from ...http.query import NOT_SLIPS
 from .messages import HEADER_LENGTH, InferenceRequest
 

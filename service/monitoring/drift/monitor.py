@@ -11,10 +11,10 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from ....models.base.arrays import Ints
+from ....models.base.source_names import UNNAMED
 from ....models.prediction_ids import read_id
 from ....models.predictor import Predictor
 from ...base.settings import Settings
-from ...base.source_names import UNNAMED
 from ...inference.guards import Doubt, Guards, SourceKey
 from ...inference.observations import Scored
 from ...registry.catalog import Models

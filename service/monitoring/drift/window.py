@@ -11,9 +11,10 @@ import numpy as np
 
 from ....models.base.arrays import Floats
 from ....models.base.choices import Reason
+from ....models.base.errors import quoted
 from ....models.head.accuracy import MOST_CROWDING_CLASSES
 from ....models.head.ood.reasons import REASONS
-from ...base.errors import InvalidRequestError, quoted
+from ...base.errors import InvalidRequestError
 from .formula import WINDOW_SECONDS
 
 _DAY = 86400

@@ -5,8 +5,9 @@ from typing import Any, Literal
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from ....models.base.errors import quoted
 from ....models.results import Problem
-from ...base.errors import InvalidRequestError, MalformedBodyError, quoted
+from ...base.errors import InvalidRequestError, MalformedBodyError
 
 MAX_ENTRIES = 1000
 MAX_BODY_BYTES = 2**20

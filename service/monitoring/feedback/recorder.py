@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ....models.base.errors import quoted
 from ....models.prediction_ids import ID_LENGTH, Predicted, read_id
 from ....models.results import Prediction
-from ...base.errors import InvalidIdError, ServiceError, UnknownModelError, quoted
+from ...base.errors import InvalidIdError, ServiceError, UnknownModelError
 from ...registry.catalog import Models
 from ..candidates.monitor import CandidateMonitor
 from ..flagged.images import FlaggedImages

@@ -6,13 +6,13 @@ from collections import OrderedDict, defaultdict
 from contextlib import suppress
 from functools import cached_property
 
-from ....models.base.errors import BundleError
+from ....models.base.errors import BundleError, quoted
 from ....models.bundle.bundle import read_manifest
 from ....models.bundle.manifest import Manifest
 from ....models.prediction_ids import Predicted
 from ....models.predictor import Predictor
 from ....models.results import Prediction
-from ...base.errors import UnknownLabelError, UnknownModelError, quoted
+from ...base.errors import UnknownLabelError, UnknownModelError
 from ...registry.catalog import Models
 
 _REMEMBERED_VERSIONS = 256
@@ -20,6 +20,7 @@ _REMEMBERED_VERSIONS = 256
 
 class Version:
     def __init__(self, model: str, manifest: Manifest) -> None:
+        manifest = manifest.with_all_classes()
         self.model, self.classes = model, manifest.classes
         self.ids = manifest.class_ids or ()
 

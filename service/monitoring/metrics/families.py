@@ -14,8 +14,8 @@ from prometheus_client.core import (
 )
 
 from ....models.base.choices import Decision, ReviewReason
+from ....models.base.source_names import UNNAMED
 from ....models.head.ood.reasons import REASONS
-from ...base.source_names import UNNAMED
 from ...inference.admission import Admission
 from ...registry.catalog import Models
 from .histogram import Histogram

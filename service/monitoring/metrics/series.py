@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from ....models.base.errors import ImageError, ImageTooLargeError
+from ....models.base.source_names import UNNAMED
 from ....models.predictor import Predictor
 from ...base.errors import ClientLeftError, DeadlineError, ServiceError, ShuttingDownError
-from ...base.source_names import UNNAMED
 from ...inference.observations import Scored
 from .histogram import Histogram
 
@@ -53,8 +53,9 @@ class Series:
         self.set_size = Histogram(_SET_SIZE_EDGES)
         self.batch_size = Histogram(_BATCH_SIZE_EDGES)
         self.stages = {stage: Histogram(_SECONDS_EDGES) for stage in _STAGES}
-        self._class_labels = class_labels(predictor.classes)[:max_classes]
-        self._by_class = [0] * len(predictor.classes)
+        classes = predictor.manifest.with_all_classes().classes
+        self._class_labels = class_labels(classes)[:max_classes]
+        self._by_class = [0] * len(classes)
 
     def add_batch(self, batch: Sequence[Scored], label: Callable[[str], str]) -> None:
         self.batch_size.add(len(batch))

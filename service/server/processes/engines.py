@@ -38,8 +38,10 @@ class SharedPredictor(Predictor):
         # The head computes some arrays on first use, which are to be shared too.
         self.score(np.zeros((1, *self.preprocessing.shape), np.float32))
         self.key = next(_numbers)
-        self.shared = SharedObject(Bundle(bundle.manifest, Backbone(b""), bundle.head))
-        self.head = self.shared.handle.load().head
+        heads = Bundle(bundle.manifest, Backbone(b""), bundle.head, None, bundle.source_heads)
+        self.shared = SharedObject(heads)
+        heads = self.shared.handle.load()
+        self.head, self.source_heads = heads.head, heads.source_heads
 
     def warm_up(self) -> None:
         assert isinstance(self.engine, RemoteEngine)

@@ -131,7 +131,7 @@ def test_sets_do_not_depend_on_batch_mates(options, tmp_path):
 def test_inspect_prints_the_share_that_the_validation_images_get(bundle):
     images = np.load(bundle.parent / "inputs" / "val.npz")["images"]
     share = np.mean(column(Predictor.load(bundle).predict_batch(images), "decision") == "accept")
-    budgets, shown = read_bundle(bundle).budgets, run("inspect", bundle).stdout
+    budgets, shown = read_bundle(bundle).head.budgets, run("inspect", bundle).stdout
     assert budgets.shares[-1] == pytest.approx(share, abs=0.002)
     assert f"accepts {budgets.shares[-1]:.1%}" in shown
     assert ["0.01", "none", "can", "be", "proven", "0.0%"] in map(str.split, shown.splitlines())
