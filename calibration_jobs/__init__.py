@@ -1,4 +1,4 @@
-"""Offline work: train a network, fit or recalibrate a bundle, and score data with it."""
+"""Offline work: train a network, fit or update a bundle, and score data with it."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -9,31 +9,35 @@ if TYPE_CHECKING:
     from .evaluation.job import evaluate
     from .evaluation.metrics_type import Evaluation
     from .fit.job import fit
-    from .recalibration.job import Recalibration, recalibrate
     from .scoring.job import ScoreSummary, score
     from .training.cooling import Cooling
     from .training.job import train
+    from .updating.job import Recalibration, Update, recalibrate, update
 
 __all__ = [
     "Cooling",
     "Evaluation",
     "Recalibration",
     "ScoreSummary",
+    "Update",
     "evaluate",
     "fit",
     "recalibrate",
     "score",
     "train",
+    "update",
 ]
 
 _HOMES = {
     "Cooling": ".training.cooling",
     "Evaluation": ".evaluation.metrics_type",
-    "Recalibration": ".recalibration.job",
+    "Recalibration": ".updating.job",
     "ScoreSummary": ".scoring.job",
+    "Update": ".updating.job",
+    "update": ".updating.job",
     "evaluate": ".evaluation.job",
     "fit": ".fit.job",
-    "recalibrate": ".recalibration.job",
+    "recalibrate": ".updating.job",
     "score": ".scoring.job",
     "train": ".training.job",
 }

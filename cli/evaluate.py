@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from ..models.base.errors import SettingsError
-from .options import DATA_FORMS, BundleArgument, Device, Engine
+from .options import DATA_FORMS, BundleArgument, Device, Engine, Source
 from .output import print_table
 
 # 1 is an error and 2 a wrong command line, so CI can tell a poor model from a broken job.
@@ -27,6 +27,7 @@ def evaluate(
         typer.Option(metavar="NAME=DATA", help="Images that should be flagged. May be repeated."),
     ] = None,
     baseline: Annotated[Path | None, typer.Option(help="An older bundle to compare with.")] = None,
+    source: Source = None,
     no_worse: Annotated[
         bool, _gate("No figure may be worse than --baseline's, beyond noise.", "--no-worse")
     ] = False,

@@ -1,9 +1,12 @@
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from .options import BundleArgument
 from .output import print_budgets, print_table, print_validation
+
+if TYPE_CHECKING:
+    from ..models.bundle.manifest import Manifest
 
 _LISTED_CLASSES = 10
 
@@ -22,7 +25,7 @@ def inspect(
         return
     settings, fitted, classes = manifest.settings, manifest.fitted, manifest.classes
     listed = ", ".join(classes[:_LISTED_CLASSES]) + (", …" if classes[_LISTED_CLASSES:] else "")
-    logits, features = opened.head.layer.weight.shape
+    logits, features = opened.head.fit.layer.weight.shape
     threshold, cap = settings.decision_threshold, settings.max_far_confidence
     scope = "for each class" if settings.per_class else "over all classes"
     facts = {
@@ -45,9 +48,35 @@ def inspect(
         "Engines": "onnxruntime" + (", torch" if manifest.torch_recipe else ""),
         "Files": f"{', '.join(manifest.files)}: all match their hashes",
     }
+    if manifest.updated:
+        facts["Last layer"] += f", since taught by {manifest.updated.labels} labels"
     print_table(["", ""], facts.items())
     print()
     print_validation(manifest)
     print_budgets(opened)
     for warning in manifest.validation.warnings:
         print(f"Warning from the fit: {warning}")
+    if manifest.heads:
+        _print_heads(manifest)
+
+
+def _print_heads(manifest: "Manifest") -> None:
+    print("\nThat head answers every source but these, which have their own:\n")
+    rows = [
+        [
+            source,
+            head.head_version,
+            f"{head.created:%Y-%m-%d %H:%M}",
+            str(head.updated.labels if head.updated else 0),
+            str(head.validation.images),
+            f"{head.validation.after.accuracy:.1%}",
+            ", ".join(head.added_classes),
+        ]
+        for source, head in sorted(manifest.heads.items())
+    ]
+    print_table(
+        ["source", "head", "created", "taught by", "calibrated on", "accuracy", "new classes"], rows
+    )
+    for source, head in sorted(manifest.heads.items()):
+        for warning in head.validation.warnings:
+            print(f"Warning for {source!r}: {warning}")

@@ -14,11 +14,11 @@ from .evaluate import evaluate
 from .fit import fit
 from .inspect import inspect
 from .output import show_logs
-from .recalibrate import recalibrate
 from .release import promote, release, withdraw
 from .score import score
 from .serve import serve
 from .train import train
+from .update import recalibrate, update
 
 app = typer.Typer(
     help="Calibrated confidence and an out-of-distribution flag for a deployed image classifier.",
@@ -29,6 +29,7 @@ app = typer.Typer(
 for command in (
     demo,
     fit,
+    update,
     recalibrate,
     serve,
     activate,

@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 
 from ...models.base.arrays import Activations, Bools, Floats, Ints
+from ...models.head.head import Head, Scores
+from ...models.head.update import Model
 from .progress import progress
 
 _BATCH_ROWS = 2048
@@ -80,27 +82,70 @@ class Rows:
         return concatenate(list(self.batches()))
 
 
+class Folds(NamedTuple):
+    """For rows that have taught a model: for each, another model that it has not."""
+
+    numbers: Ints
+    models: Sequence[Model]
+
+    def select(self, rows: Bools | Ints) -> "Folds":
+        return Folds(self.numbers[rows], self.models)
+
+
 class LabelledRows(NamedTuple):
     """The activations of labelled images."""
 
     rows: Rows
     labels: Ints
     pixels: Floats | None = None  # the pixel statistics
+    folds: Folds | None = None
 
     def select(self, mask: Bools) -> "LabelledRows":
         pixels = None if self.pixels is None else self.pixels[mask]
-        return LabelledRows(self.rows.select(mask), self.labels[mask], pixels)
+        return LabelledRows(
+            self.rows.select(mask),
+            self.labels[mask],
+            pixels,
+            self.folds and self.folds.select(mask),
+        )
 
-    def batches(self) -> Iterator[tuple[Activations, Ints, Floats | None]]:
-        stop = 0
+    def measure(
+        self, model: Model, function: Callable[[Model, Activations, Ints, Floats | None], Columns]
+    ) -> Columns:
+        """`function` of a model, activations, labels and pixel statistics, for all rows in order.
+
+        With folds, each row's own model stands in for `model`.
+        """
+        numbers, models = self.folds or (np.zeros(len(self.labels), int), [model])
+        pieces, order, stop = [], [], 0
         for batch in self.rows.batches():
-            span = slice(stop, stop := stop + len(batch.features))
-            yield batch, self.labels[span], None if self.pixels is None else self.pixels[span]
+            span = np.arange(stop, stop := stop + len(batch.features))
+            for number in np.unique(numbers[span]).tolist():
+                own = numbers[span] == number
+                pixels = None if self.pixels is None else self.pixels[span[own]]
+                activations = select(batch, own)
+                pieces.append(function(models[number], activations, self.labels[span[own]], pixels))
+                order.append(span[own])
+        return select(concatenate(pieces), np.argsort(np.concatenate(order)))
+
+    def score(self, head: Head, summarise: Callable[[Scores, Ints], Columns]) -> Columns:
+        """What `summarise` keeps of the head's scores and the labels."""
+        return self.measure(
+            head.model,
+            lambda model, batch, labels, pixels: summarise(
+                head.with_model(model).score(batch, pixels), labels
+            ),
+        )
 
 
 def concatenate(pieces: Sequence[Columns]) -> Columns:
     """Named tuples of arrays, joined field by field."""
     return pieces[0]._make(map(np.concatenate, zip(*pieces, strict=True)))
+
+
+def select(columns: Columns, rows: Bools | Ints | slice) -> Columns:
+    """The same rows of each array of a named tuple."""
+    return columns._make(column[rows] for column in columns)
 
 
 def sample_mask(count: int, most: int) -> Bools:

@@ -2,14 +2,16 @@
 
 import posixpath
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
+from ...models.io.writers import csv_cell
 from .archives import ArchiveDataset
 from .dataset import Dataset
 from .image_tables import ImageTable, listed_dataset
 from .load import open_dataset
 from .numbered import NumberedDataset
-from .tables import read_text, text_of
+from .tables import parse_rows, read_text, text_of
 
 _LABELS, _DETAILS = "labels.csv", "details.csv"
 
@@ -28,6 +30,20 @@ def with_export_labels(dataset: Dataset) -> Dataset:
     if (text := text_at_top(dataset, _LABELS)) is not None:
         _label_archive(dataset, text)
     return dataset
+
+
+def export_details(dataset: Dataset) -> dict[str, dict[str, str]]:
+    """The rows of an export's details.csv, by the name of the image. Other data has none."""
+    rows = parse_rows(text_at_top(dataset, _DETAILS) or "", f"{dataset.path}, {_DETAILS}")
+    header, *body = [row.cells for row in rows] or [[]]
+    if not {"path", "source"} <= set(header):
+        return {}
+
+    def as_written(cell: str) -> str:
+        return cell[1:] if cell.startswith("'") and csv_cell(cell[1:]) == cell else cell
+
+    table = (dict(zip_longest(header, map(as_written, row), fillvalue="")) for row in body)
+    return {row["path"]: row for row in table}
 
 
 def text_at_top(dataset: Dataset, name: str) -> str | None:

@@ -16,6 +16,10 @@ from .tables import whole_number
 _LISTED_LABELS = 5
 # In a table, an unlabelled image, unless a class is called so.
 _MINUS_ONE = "-1"
+_LIST_THEM = (
+    "list the classes as the data names them, in the order of the model's outputs, with "
+    "--classes FILE"
+)
 
 
 class ClassFinder:
@@ -38,6 +42,9 @@ class ClassFinder:
             _normalise(wordnet[0]) if wordnet else "", []
         )
 
+    def has_name(self, label: str) -> bool:
+        return _normalise(label) in self._plain_names
+
     def find(self, label: str) -> list[int]:
         """Every class that fits equally well."""
         plain = _normalise(label)
@@ -51,8 +58,11 @@ class ClassFinder:
         )
 
 
-def class_indices(dataset: Dataset, classes: ClassList) -> np.ndarray:
-    """The model's class for each item, or -1 for an item with no label."""
+def class_indices(dataset: Dataset, classes: ClassList, remedy: str = _LIST_THEM) -> np.ndarray:
+    """The model's class for each item, or -1 for an item with no label.
+
+    `remedy` is what else to do about a label that names no class.
+    """
     if dataset.label_fault:
         raise DataError(dataset.label_fault)
     if dataset.labels is None:
@@ -70,9 +80,9 @@ def class_indices(dataset: Dataset, classes: ClassList) -> np.ndarray:
         elif _shares_numbering(dataset.class_names, classes):
             return dataset.label_numbers.copy()
         else:
-            mapping = _by_name(dataset, distinct, classes)
+            mapping = _by_name(dataset, distinct, classes, remedy)
     elif None in map(whole_number, distinct):
-        mapping = _by_name(dataset, distinct, classes)
+        mapping = _by_name(dataset, distinct, classes, remedy)
     else:
         mapping = _by_id(distinct, classes) or _by_number(dataset, distinct, classes)
     indices = (mapping[label] if label in mapping else gaps[label] for label in dataset.labels)
@@ -140,7 +150,9 @@ def _shares_numbering(names: Sequence[str], classes: ClassList) -> bool:
     return len(names) == count and all(at in finder.find(name) for at, name in enumerate(names))
 
 
-def _by_name(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> dict[str, int]:
+def _by_name(
+    dataset: Dataset, labels: Sequence[str], classes: ClassList, remedy: str = _LIST_THEM
+) -> dict[str, int]:
     finder = ClassFinder(classes)
     matches = {label: finder.find(label) for label in labels}
     if unknown := [label for label, found in matches.items() if not found]:
@@ -151,8 +163,7 @@ def _by_name(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> dic
             f"{_locate(dataset, unknown[0])}: {len(unknown)} of {len(labels)} labels name none of "
             f"the model's classes: {listed}{_and_more(len(unknown))}. Its classes are "
             f"{', '.join(map(repr, classes.names[:_LISTED_LABELS]))}"
-            f"{_and_more(len(classes.names))}. Mend the labels, or list the classes as the data "
-            "names them, in the order of the model's outputs, with --classes FILE."
+            f"{_and_more(len(classes.names))}. Mend the labels, or {remedy}."
         )
     for label, found in matches.items():
         if len(found) > 1:

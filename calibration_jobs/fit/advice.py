@@ -1,10 +1,9 @@
 """Warnings, from the validation set alone, that a bundle may mislead."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
-from scipy.special import bdtrc, chdtri
+from scipy.special import bdtrc
 
 from ...models.base.arrays import Floats
 from ...models.bundle.manifest import FitSettings
@@ -22,20 +21,20 @@ _WRONG_SETUP = (
 )
 
 
+def near_chance(held_out: ValidationResults, class_count: int) -> str | None:
+    count, accuracy = len(held_out.labels), float(held_out.after.correct.mean())
+    chance = 1 / class_count
+    if accuracy < chance + max(chance_margin(chance), 2 * (chance / count) ** 0.5):
+        return f"Validation accuracy is {accuracy:.1%}, near chance ({chance:.1%}) or below it."
+    return None
+
+
 def validation_warnings(
-    held_out: ValidationResults,
-    settings: FitSettings,
-    classes: Sequence[str],
-    near_chance_cause: str = _WRONG_SETUP,
+    held_out: ValidationResults, settings: FitSettings, classes: Sequence[str]
 ) -> Iterator[str]:
     yield from _unproven_promise(held_out, settings.max_error)
-    count, accuracy = len(held_out.labels), float(held_out.after.correct.mean())
-    chance = 1 / len(classes)
-    if accuracy < chance + max(chance_margin(chance), 2 * (chance / count) ** 0.5):
-        yield (
-            f"Validation accuracy is {accuracy:.1%}, near chance ({chance:.1%}) or below it. "
-            f"{near_chance_cause}"
-        )
+    if finding := near_chance(held_out, len(classes)):
+        yield f"{finding} {_WRONG_SETUP}"
         return
     errors = int((~held_out.after.correct).sum())
     if errors < _FEW_ERRORS:
@@ -101,18 +100,12 @@ def _overflagged_classes(
 def _calibration_hints(held_out: ValidationResults, settings: FitSettings) -> Iterator[str]:
     sample = held_out.sample
     _, scaled_nll = sample.best_temperature()
-    count, logits = sample.logits.shape
-    # Offsets cannot be told from noise with only a few images a class.
-    if not settings.class_offsets and count >= 10 * logits:
-        shifted = replace(sample, logits=sample.logits + sample.best_offsets())
-        gain = scaled_nll - shifted.best_temperature()[1]
-        if gain > 0.05 * scaled_nll and 2 * count * gain > chdtri(max(logits - 1, 1), 0.001):
-            yield (
-                "The network favours some classes more than the validation set does, as after "
-                "training with class weights. If that set has production's class mix, fit with "
-                f"--class-offsets: it lowers the NLL by about {gain / scaled_nll:.0%}, and labels "
-                "stay as they are."
-            )
+    if not settings.class_offsets and (gain := sample.offsets_gain(0.001)) > 0.05:
+        yield (
+            "The network favours some classes more than the validation set does, as after "
+            "training with class weights. If that set has production's class mix, fit with "
+            f"--class-offsets: it lowers the NLL by about {gain:.0%}, and labels stay as they are."
+        )
     after = held_out.after
     shortfall = float(after.correct.mean() - after.confidence.mean())
     # A cap on confidence is underconfident by request, and its cost is reported.

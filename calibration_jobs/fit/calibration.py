@@ -8,22 +8,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.arrays import Floats, Ints
+from ...models.base.arrays import Activations, Floats, Ints
 from ...models.base.choices import Signal
 from ...models.bundle.head_arrays import in_float32
 from ...models.bundle.manifest import FitSettings, Fitted, Validation
 from ...models.head.accuracy import AccuracyEstimator
 from ...models.head.decision import Acceptance
-from ...models.head.head import Head, decide, gather_evidence
+from ...models.head.head import Head, Scores, decide, gather_evidence
 from ...models.head.links import Predictive, fixed_draws, softmax
 from ...models.head.ood.conformal import Reference, images_needed, is_flagged, pool_classes
 from ...models.head.ood.flag import Flag, Fusion
 from ...models.head.ood.reasons import UsualPixels
 from ...models.head.ood.tails import Tails
 from ...models.head.sets import set_thresholds
+from ...models.head.update import Model
 from ..base.metrics import Outcomes, false_flag_interval
 from ..base.progress import log
-from ..base.rows import LabelledRows, Rows, concatenate, sample_mask
+from ..base.rows import Folds, LabelledRows, Rows, sample_mask
 from .decision import Ranking, rank_offsets
 from .likelihood import Likelihood
 from .settings import check_validation_size, images_for_coverage
@@ -68,6 +69,26 @@ class FittedHead(NamedTuple):
     held_out: ValidationResults
     estimator: AccuracyEstimator | None
 
+    def certified_by(self, ranking: Ranking, settings: FitSettings) -> "FittedHead":
+        """With the confidence threshold that these images prove."""
+        threshold = settings.max_error and ranking.threshold(settings.max_error)
+        head = replace(
+            self.head,
+            budgets=ranking.budgets(settings.max_error),
+            acceptance=None
+            if threshold is None
+            else Acceptance(threshold, settings.false_flag_rate),
+        )
+        fitted = self.fitted.model_copy(update={"accept_threshold": threshold})
+        return FittedHead(head, fitted, self.held_out._replace(ranking=ranking), self.estimator)
+
+
+class _Measured(NamedTuple):
+    values: Floats  # of the signals
+    predicted: Ints
+    before: np.ndarray  # this and the next: a column for each field of `Outcomes`
+    after: np.ndarray
+
 
 def calibrate(
     statistics: FitSetStatistics,
@@ -76,33 +97,49 @@ def calibrate(
     settings: FitSettings,
     pixels: Floats | None = None,
     spoiled: Spoiled | None = None,
+    folds: Folds | None = None,
 ) -> FittedHead:
     """Tune, scale and rank on the same validation images, in the float32 that is served.
 
-    Shift-aware settings need the images' pixel statistics and their spoiled copies.
+    Shift-aware settings need the images' pixel statistics and their spoiled copies. If the images
+    have taught the model, each is judged by the model of its fold.
     """
     assert settings.shift_aware == (spoiled is not None)
     check_validation_size(len(rows), settings)
     layer = statistics.layer
     most = max(_TUNING_VALUES // sum(layer.weight.shape), _LEAST_TUNING_ROWS)
     sampled = sample_mask(len(rows), most)
-    features = rows.select(sampled).load().features
-    sample = Likelihood(layer.logits(features), labels[sampled])
-    predictive = _tune(statistics, features, sample, settings)
+    features = layer.inputs(rows.select(sampled).load())
+    tuner = Tuner(
+        layer,
+        Predictive(statistics.posterior),
+        features,
+        labels[sampled],
+        folds and folds.select(sampled),
+    )
+    sample = Likelihood(tuner.logits, tuner.labels)
+    predictive = _tune(tuner, sample, settings)
 
-    values, guesses, before, after = [], [], [], []
-    validation = LabelledRows(rows, labels, pixels)
     usual = None if pixels is None else UsualPixels.of(pixels)
-    for batch, truth, measured in validation.batches():
+
+    def measure(
+        model: Model, batch: Activations, truth: Ints, measured: Floats | None
+    ) -> _Measured:
         strengths = None if usual is None or measured is None else usual.strengths(measured)
-        evidence = gather_evidence(layer, predictive, batch, strengths)
+        evidence = gather_evidence(model.layer, predictive.on(model.posterior), batch, strengths)
         guess = decide(evidence.logits, settings.decision_threshold)
-        guesses.append(guess)
-        values.append(statistics.signals.measure(statistics.names, evidence))
-        before.append(Outcomes.of(softmax(evidence.logits), guess, truth))
-        after.append(Outcomes.of(evidence.probabilities, guess, truth))
-    values, predicted = np.concatenate(values), np.concatenate(guesses)
-    before, after = concatenate(before), concatenate(after)
+        outcomes = (
+            Outcomes.of(each, guess, truth)
+            for each in (softmax(evidence.logits), evidence.probabilities)
+        )
+        values = model.signals.measure(statistics.names, evidence)
+        return _Measured(values, guess, *map(np.column_stack, outcomes))
+
+    validation = LabelledRows(rows, labels, pixels, folds)
+    values, predicted, *tables = validation.measure(
+        Model(layer, predictive.posterior, statistics.signals), measure
+    )
+    before, after = (Outcomes(table[:, 0] > 0, *table[:, 1:].T) for table in tables)
 
     def groups(classes: Ints, minimum: int) -> Ints:
         counts = np.bincount(classes, minlength=layer.class_count)
@@ -122,21 +159,15 @@ def calibrate(
     )
     estimator = None
     if spoiled is not None:
-        head = adapt_to_shift(head, validation, spoiled.examples, surprises, predicted)
-        after = _outcomes(head, validation)
+        copied = spoiled.examples._replace(folds=folds and folds.select(spoiled.plan.originals))
+        head = adapt_to_shift(head, validation, copied, surprises, predicted)
+        after = validation.score(head, _outcomes)
         clean = Guesses(predicted, after.confidence, after.correct)
-        copies = Guesses.of(head, spoiled.examples)
+        copies = copied.score(head, Guesses.of)
         estimator = fit_estimator(clean, copies, spoiled.plan, layer.class_count)
 
-    rate, (scores, p_values, _) = (
-        settings.false_flag_rate,
-        head.flag.judge_values(values, predicted),
-    )
+    scores, p_values, _ = head.flag.judge_values(values, predicted)
     head = replace(head, rank_offsets=rank_offsets(head.flag.reference, scores, predicted, labels))
-    ranking = Ranking.of(after.confidence, after.correct, is_flagged(p_values, rate))
-    head = replace(head, budgets=ranking.budgets(settings.max_error))
-    if settings.max_error is not None:
-        head = replace(head, acceptance=Acceptance(ranking.threshold(settings.max_error), rate))
     fitted = Fitted(
         structure=statistics.structure,
         prior_precision=predictive.posterior.prior,
@@ -144,31 +175,26 @@ def calibrate(
         covariance_scale=predictive.covariance_scale,
         signals=statistics.names,
         baseline_temperature=sample.best_temperature()[0],
-        accept_threshold=head.acceptance and head.acceptance.threshold,
     )
+    flagged = is_flagged(p_values, settings.false_flag_rate)
+    ranking = Ranking.of(after.confidence, after.correct, flagged)
     held_out = ValidationResults(labels, before, after, p_values, sample, ranking)
-    return FittedHead(head, fitted, held_out, estimator)
+    return FittedHead(head, fitted, held_out, estimator).certified_by(ranking, settings)
 
 
-def _outcomes(head: Head, examples: LabelledRows) -> Outcomes:
-    pieces = []
-    for batch, labels, pixels in examples.batches():
-        scores = head.score(batch, pixels)
-        pieces.append(Outcomes.of(scores.probabilities, scores.class_index, labels))
-    return concatenate(pieces)
+def _outcomes(scores: Scores, labels: Ints) -> Outcomes:
+    return Outcomes.of(scores.probabilities, scores.class_index, labels)
 
 
-def _tune(
-    statistics: FitSetStatistics, features: Floats, sample: Likelihood, settings: FitSettings
-) -> Predictive:
-    layer = statistics.layer
+def _tune(tuner: Tuner, sample: Likelihood, settings: FitSettings) -> Predictive:
+    layer, features = tuner.layer, tuner.features
     start = Predictive(
-        statistics.posterior,
+        tuner.start.posterior,
         settings.link,
         offsets=sample.best_offsets() if settings.class_offsets else None,
         draws=fixed_draws(len(layer.weight)) if settings.link == "mc" else None,
     )
-    tuner = Tuner(layer, start, features, sample.labels)
+    tuner = replace(tuner, start=start)
     tuned = tuner.tune(settings.prior)
     if (cap := settings.max_far_confidence) is not None:
         free, tuned = tuned, tuner.cap_confidence(tuned, cap, retune=settings.prior == "nll")

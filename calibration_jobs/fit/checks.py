@@ -68,7 +68,7 @@ def _check_logits(expected: Expectations, wanted: Floats, ours: Floats) -> None:
 
 def check_guessed_output(layer: LastLayer, validation: LabelledRows, is_named: bool) -> None:
     """Of several outputs, the one taken as the logits must agree with the labels."""
-    rows, truth, _ = validation
+    rows, truth, _, _ = validation
     logits = (class_logits(layer.logits(batch.features)) for batch in rows.batches())
     answers = np.concatenate([each.argmax(axis=1) for each in logits])
     accuracy = np.mean(answers == truth)

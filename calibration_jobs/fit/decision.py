@@ -72,20 +72,28 @@ class Ranking:
     def budgets(self, max_error: float | None) -> Budgets:
         errors = sorted({*_USUAL_BUDGETS, max_error or _USUAL_BUDGETS[0]})
         thresholds = np.array([self.threshold(error) for error in errors])
-        shares = (self.confidence >= thresholds[:, None]).sum(axis=1) / self.images
+        shares = (self.confidence >= thresholds[:, None]).sum(axis=1) / max(self.images, 1)
         return Budgets(np.array(errors), thresholds, shares)
 
     def images_to_prove(self, max_error: float) -> int | None:
         """Roughly, for traffic like this. None if even the most confident answers err too often."""
+        _, growths = self._growths(max_error)
+        return math.ceil(max(growths.min(), _LEAST_GROWTH) * self.images) if len(growths) else None
+
+    def share_with(self, images: int, max_error: float) -> float:
+        """Roughly the share that so many images like these would prove."""
+        counts, growths = self._growths(max_error)
+        return float(counts[growths * self.images <= images].max(initial=0) / self.images)
+
+    def _growths(self, max_error: float) -> tuple[Ints, Floats]:
+        """Numbers of accepted images, and how many times as many images would prove each."""
         counts = np.arange(1, len(self.errors) + 1)
         rates = (self.errors + 0.5) / counts
         counts, rates = counts[rates < max_error], rates[rates < max_error]
-        if not len(counts):
-            return None
         # The square root of a count of rare errors is about normal, with a deviation of a half.
         gaps = 2 * (math.sqrt(max_error) - np.sqrt(rates))
         accepted = ((ndtri(_POWER) - ndtri(RISK)) / gaps) ** 2
-        return math.ceil(max((accepted / counts).min(), _LEAST_GROWTH) * self.images)
+        return counts, accepted / counts
 
     def _checkpoints(self, max_error: float) -> tuple[Ints, Ints]:
         """Numbers of accepted images, and the most errors that pass the exact binomial test there.

@@ -152,7 +152,7 @@ def fit(
         statistics = fit_statistics(layer, split.fit, chosen)
 
         # 5. From the validation set.
-        rows, val_labels, pixels = split.validation
+        rows, val_labels, pixels, _ = split.validation
         spoiled = None
         if chosen.shift_aware:
             plan = CopyPlan.draw(len(val_labels), len(split.fit))

@@ -1,11 +1,12 @@
 """Validation NLL as a function of how the logits are scaled and shifted."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from scipy.optimize import minimize, minimize_scalar
+from scipy.special import chdtri
 
 from ...models.base.arrays import Floats, Ints
 from ...models.head.links import class_logits, softmax
@@ -45,6 +46,17 @@ class Likelihood:
         fits = [self._offsets_under(deviation) for deviation in _OFFSET_DEVIATIONS]
         offsets, _ = max(fits, key=lambda fit: fit[1])
         return offsets[1:] - offsets[0] if self.logits.shape[1] == 1 else offsets
+
+    def offsets_gain(self, chance: float) -> float:
+        """The share of the NLL that offsets save, or 0 if noise does as much with that chance."""
+        count, logits = self.logits.shape
+        if count < 10 * logits:  # A few images a class cannot tell them from noise.
+            return 0.0
+        _, scaled = self.best_temperature()
+        gain = (
+            scaled - replace(self, logits=self.logits + self.best_offsets()).best_temperature()[1]
+        )
+        return gain / scaled if 2 * count * gain > chdtri(max(logits - 1, 1), chance) else 0.0
 
     def _offsets_under(self, deviation: float) -> tuple[Floats, float]:
         """Offsets under a Gaussian prior, with the Laplace approximation of their log evidence."""

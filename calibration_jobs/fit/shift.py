@@ -9,12 +9,12 @@ from scipy.optimize import nnls
 
 from ...models.base.arrays import Bools, Floats, Ints
 from ...models.head.accuracy import MOST_CROWDING_CLASSES, AccuracyEstimator, crowding
-from ...models.head.head import Head
+from ...models.head.head import Head, Scores
 from ...models.head.moderation import unusualness
 from ...models.head.ood.conformal import Reference
 from ...models.head.ood.flag import Flag
 from ..base.metrics import auroc
-from ..base.rows import LabelledRows, concatenate, sample_mask
+from ..base.rows import LabelledRows, sample_mask, select
 from .moderation import Answers, fit_moderation
 from .spoiled_copies import CopyPlan
 
@@ -43,12 +43,12 @@ def adapt_to_shift(
 
 def _answers(head: Head, examples: LabelledRows) -> Answers:
     most = max(_MOST_PROBABILITIES // head.layer.class_count, _FEWEST_ROWS)
-    pieces = []
-    for batch, labels, pixels in examples.select(sample_mask(len(examples.labels), most)).batches():
-        scores = head.score(batch, pixels)
+
+    def answers(scores: Scores, labels: Ints) -> Answers:
         surprises = unusualness(scores.ood_surprises, scores.reason_strengths)
-        pieces.append(Answers(scores.probabilities, surprises, scores.class_index, labels))
-    return concatenate(pieces)
+        return Answers(scores.probabilities, surprises, scores.class_index, labels)
+
+    return examples.select(sample_mask(len(examples.labels), most)).score(head, answers)
 
 
 def _reweighed(flag: Flag, surprises: Floats, predicted: Ints, misread: Floats) -> Flag:
@@ -72,13 +72,9 @@ class Guesses(NamedTuple):
     correct: Bools
 
     @classmethod
-    def of(cls, head: Head, examples: LabelledRows) -> "Guesses":
-        pieces = []
-        for batch, labels, pixels in examples.batches():
-            scores = head.score(batch, pixels)
-            confidence = scores.probabilities[np.arange(len(labels)), scores.class_index]
-            pieces.append(cls(scores.class_index, confidence, scores.class_index == labels))
-        return concatenate(pieces)
+    def of(cls, scores: Scores, labels: Ints) -> "Guesses":
+        confidence = scores.probabilities[np.arange(len(labels)), scores.class_index]
+        return cls(scores.class_index, confidence, scores.class_index == labels)
 
     def select(self, rows: Ints | Bools) -> "Guesses":
         return Guesses(self.predicted[rows], self.confidence[rows], self.correct[rows])
@@ -99,8 +95,7 @@ def fit_estimator(
 
     def falls(copies: Bools) -> tuple[float, float, float]:
         """The copies against their own originals, so that easy and hard images cancel."""
-        before = clean.select(plan.originals[copies])
-        after = spoiled.select(copies)
+        before, after = select(clean, plan.originals[copies]), select(spoiled, copies)
         doubt = float(np.mean(before.confidence**2 - after.confidence**2))
         crowded = crowding(shares(before.predicted), Counter(after.predicted.tolist()), doubt)
         return doubt, crowded, before.correct.mean() - after.correct.mean()

@@ -51,15 +51,14 @@ def fit_statistics(layer: LastLayer, rows: Rows, settings: FitSettings) -> FitSe
 
 def stored_statistics(bundle: Bundle) -> FitSetStatistics:
     """What `fit_statistics` gave when the bundle was fitted, as far as float32 keeps it."""
-    head, posterior = bundle.head, bundle.head.predictive.posterior
+    layer, posterior, signals = bundle.head.model
     values = {field.name: getattr(posterior, field.name) for field in fields(posterior)}
     # Tuning needs float64. The way back to float32 gives the very same numbers.
     widened = {
         name: v.astype(np.float64) for name, v in values.items() if isinstance(v, np.ndarray)
     }
-    structure, flag = bundle.manifest.fitted.structure, head.flag
-    posterior = replace(posterior, **widened)
-    return FitSetStatistics(head.layer, structure, posterior, flag.names, flag.signals)
+    fitted, posterior = bundle.manifest.fitted, replace(posterior, **widened)
+    return FitSetStatistics(layer, fitted.structure, posterior, fitted.signals, signals)
 
 
 def _choose_signals(score: OodScore, stage_width: int, shift_aware: bool) -> tuple[Signal, ...]:

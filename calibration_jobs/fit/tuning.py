@@ -15,6 +15,7 @@ from ...models.head.links import PROBIT_FACTOR, Predictive, softmax
 from ...models.head.posteriors import Posterior
 from ...models.head.posteriors.base import margin_of
 from ..base.progress import log, progress
+from ..base.rows import Folds
 from .likelihood import Likelihood, minimise_positive
 
 _LOWEST_PRIOR = 1e-4
@@ -32,6 +33,7 @@ class Tuner:
     start: Predictive  # the posterior, link and offsets; τ and T are to be found
     features: Floats
     labels: Ints
+    folds: Folds | None = None
 
     def tune(self, rule: PriorRule | float) -> Predictive:
         if rule == "nll":
@@ -103,7 +105,7 @@ class Tuner:
     def _by_confidence_drop(self) -> float:
         """The paper's rule: the smallest τ that lowers the mean confidence by at most 0.03."""
         offsets = 0 if self.start.offsets is None else self.start.offsets
-        lowest = softmax(self._logits + offsets).max(axis=1).mean() - _CONFIDENCE_DROP
+        lowest = softmax(self.logits + offsets).max(axis=1).mean() - _CONFIDENCE_DROP
 
         def passes(prior: float) -> bool:
             return bool(self._probabilities(prior).max(axis=1).mean() >= lowest)
@@ -148,10 +150,17 @@ class Tuner:
         return self._likelihood.best_temperature(PROBIT_FACTOR * variance, floor)
 
     def _probabilities(self, prior: float) -> Floats:
-        return self._at(prior).probabilities(self.features, self._logits, self._variance(prior))
+        return self._at(prior).probabilities(self.features, self.logits, self._variance(prior))
 
     def _variance(self, prior: float) -> Floats:
-        return self._loads @ self._at(prior).posterior.pair_weights()
+        if self.folds is None:
+            return self._loads @ self._at(prior).posterior.pair_weights()
+        weights = [
+            replace(each.posterior, prior=prior).pair_weights() for each in self.folds.models
+        ]
+        return (self._loads @ np.transpose(weights))[
+            np.arange(len(self.labels)), self.folds.numbers
+        ]
 
     def _at(self, prior: float) -> Predictive:
         return replace(self.start, posterior=replace(self.start.posterior, prior=prior))
@@ -161,13 +170,18 @@ class Tuner:
         return self.start.posterior.pair_loads(self.features)
 
     @cached_property
-    def _logits(self) -> Floats:
-        return self.layer.logits(self.features)
+    def logits(self) -> Floats:
+        logits = self.layer.logits(self.features)
+        if self.folds is not None:
+            for number, model in enumerate(self.folds.models):
+                own = self.folds.numbers == number
+                logits[own] = model.layer.logits(self.features[own])
+        return logits
 
     @cached_property
     def _likelihood(self) -> Likelihood:
         offsets = 0 if self.start.offsets is None else self.start.offsets
-        return Likelihood(self._logits + offsets, self.labels)
+        return Likelihood(self.logits + offsets, self.labels)
 
     @cached_property
     def _plain_temperature(self) -> float:

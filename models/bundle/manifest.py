@@ -79,6 +79,7 @@ class Updated(_Record):
     labels: int
     fit_weight: float  # γ
     ridge: float  # τ
+    temperature: float  # T, which the network's own logits had before any label
 
 
 class SourceHead(_Record):
@@ -122,6 +123,10 @@ class Manifest(_Record):
     # The last of `classes`, which the network lacks. Each head has the first so many of one list.
     added_classes: tuple[str, ...] = ()
     heads: dict[str, SourceHead] = {}  # by source
+
+    @property
+    def network_temperature(self) -> float:
+        return self.updated.temperature if self.updated else self.fitted.baseline_temperature
 
     def for_source(self, source: str) -> Self:
         """As if the head that answers this source were the only one."""

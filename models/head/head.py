@@ -66,11 +66,10 @@ class Head:
 
     def with_model(self, model: Model) -> Self:
         """The same calibration, on a model of the same shape."""
-        posterior = replace(model.posterior, prior=self.predictive.posterior.prior)
         return replace(
             self,
             layer=model.layer,
-            predictive=replace(self.predictive, posterior=posterior),
+            predictive=self.predictive.on(model.posterior),
             flag=replace(self.flag, signals=model.signals),
         )
 

@@ -1,7 +1,8 @@
 """From a Gaussian over the logits to class probabilities."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -55,6 +56,12 @@ class Predictive:
     covariance_scale: float = 1.0
     offsets: Floats | None = None  # (logits,), added to the logits before the link
     draws: Floats | None = None  # (draws, logits); stored, as generators change between releases
+
+    def on(self, posterior: Posterior) -> Self:
+        """The same tuning for another posterior."""
+        if posterior is self.posterior:
+            return self
+        return replace(self, posterior=replace(posterior, prior=self.posterior.prior))
 
     def variance(self, features: Floats, loads: Floats | None = None) -> Floats:
         """v: the posterior variance of the difference between two logits."""

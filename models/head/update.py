@@ -122,7 +122,6 @@ class Trial:
     """
 
     labels: Ints  # (n,); -1 for an image of no class
-    is_random: Bools  # (n,): whether it is of a random sample
     predicted: Ints  # (2, n), as are the others
     confidence: Floats
     flagged: Bools

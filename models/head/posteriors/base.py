@@ -50,7 +50,7 @@ class Posterior(ABC):
 
     def margin_covariance(self) -> Floats:
         """For a binary model, the covariance of the weights (and bias) that give its log-odds."""
-        directions = self.margin_directions()
+        directions = self.margin_directions().astype(np.float64)
         return (directions * self.pair_weights()) @ directions.T
 
     def shared_variance(self, features: Floats, loads: Floats | None = None) -> Floats:

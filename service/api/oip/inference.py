@@ -77,7 +77,9 @@ async def answer(
     """All that follows the reading of a request, over REST and over gRPC."""
     ticket.take(images=len(inference.images))
     has_pixels = isinstance(inference.images[0].content, np.ndarray)
-    route = route.suited_to(inference.options.false_flag_rate, has_pixels=has_pixels)
+    route = route.suited_to(
+        inference.options.false_flag_rate, inference.options.source, has_pixels=has_pixels
+    )
     leaves = partial(until_client_leaves, request)
     outcomes = await scorer.score(inference.images, route, inference.options, disconnect=leaves)
     if error := _overall_error(outcomes, reported="error" in inference.outputs):

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from laplace_serve.calibration_jobs.recalibration import advice
+from laplace_serve.calibration_jobs.updating import advice
 from laplace_serve.models.bundle.bundle import read_manifest
 
 

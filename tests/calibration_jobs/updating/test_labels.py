@@ -3,7 +3,7 @@ import json
 import pytest
 
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.calibration_jobs.recalibration.sampling import judge_sampling
+from laplace_serve.calibration_jobs.updating.labels import judge_sampling
 
 
 def note(labelled, sampled=100, **more):

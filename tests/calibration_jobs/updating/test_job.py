@@ -20,8 +20,10 @@ def arrays(bundle):
 
 def assert_keeps_the_fit(old, new):
     before, after = read_manifest(old), read_manifest(new)
-    for field in ("name", "classes", "preprocessing", "settings", "torch_recipe"):
+    for field in ("name", "classes", "preprocessing", "torch_recipe"):
         assert getattr(after, field) == getattr(before, field)
+    offsets = {"class_offsets": after.settings.class_offsets or before.settings.class_offsets}
+    assert after.settings == before.settings.model_copy(update=offsets)
     for name in before.files.keys() - {"head.safetensors"}:
         assert (new / name).read_bytes() == (old / name).read_bytes()
     kept = arrays(new)
@@ -75,7 +77,9 @@ def test_new_dark_images_are_flagged_at_the_chosen_rate(tiny_bundle, dark):
     assert result.after.flagged == pytest.approx(flags, abs=0.04)
     assert warned(result, "of those for usual")
     # The dark makes the toy favour one class, which no temperature undoes.
-    assert warned(result, "still poorly calibrated")
+    assert result.manifest.settings.class_offsets
+    assert result.after.ece < 0.06
+    assert not warned(result, "poorly calibrated")
     assert_keeps_the_fit(tiny_bundle, bundle)
 
 
@@ -116,7 +120,7 @@ def test_it_gives_what_a_fit_on_the_same_images_would(tmp_path):
     result = recalibrate(old, val, out=tmp_path / "new")
 
     new, expected = arrays(tmp_path / "new"), arrays(fitted)
-    assert new.keys() == expected.keys()
+    assert {name for name in new if not name.startswith("trial.")} == expected.keys()
     for name, array in expected.items():
         np.testing.assert_allclose(new[name], array, 0.01, 0.01, err_msg=name)
     for part in ("fitted", "accuracy_estimator"):

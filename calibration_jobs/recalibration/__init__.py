@@ -1,1 +1,0 @@
-"""`recalibrate`: from a bundle and labelled images to a new version with the same network."""

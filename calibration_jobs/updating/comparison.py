@@ -1,0 +1,185 @@
+"""The old and the new version on the same images, by cross-fitting.
+
+Each image is judged by a calibration on the other folds, so the version that is written can use
+all of them. It has more images than any that is judged, so the figures err on the bad side.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models.base.arrays import Bools, Floats, Ints
+from ...models.bundle.manifest import FitSettings
+from ...models.head.decision import NEVER
+from ...models.head.head import Head, Scores
+from ...models.head.ood.conformal import is_flagged
+from ...models.head.update import Trial
+from ..base.metrics import Outcomes
+from ..base.progress import log, progress
+from ..base.rows import LabelledRows, concatenate, select
+from ..fit.settings import greatest_need
+
+FOLDS = 5
+# Of the mean squared distance between two images of a class.
+_NEAR = 0.06
+_ROWS_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class Figures:
+    """How one version fares on labelled images."""
+
+    accuracy: float
+    mean_confidence: float
+    ece: float
+    chance_ece: float  # what exactly right confidences would show on so few images
+    nll: float
+    flagged: float
+    coverage: float
+    set_size: float
+    accepted: float
+    accepted_error: float | None  # None if no image is accepted
+
+
+class Answers(NamedTuple):
+    """A row an image. The first fields are those of `Outcomes`."""
+
+    correct: Bools
+    confidence: Floats
+    true_probability: Floats
+    brier: Floats
+    labels: Ints
+    predicted: Ints
+    ood_score: Floats
+    flagged: Bools
+    covered: Bools
+    set_size: Ints
+    accepted: Bools
+
+    def select(self, rows: Bools | Ints) -> "Answers":
+        return select(self, rows)
+
+    def as_held_out(self, crossed: "Answers | None", head: Head) -> "Answers":
+        """With the first rows from `cross_fit`, and with the decisions of the finished `head`.
+
+        A threshold that is proven on fewer images would accept far fewer than this one does.
+        """
+        accepted = ~self.flagged & (
+            self.confidence >= (head.acceptance.threshold if head.acceptance else NEVER)
+        )
+        rest = self.select(np.arange(len(crossed.labels) if crossed else 0, len(self.labels)))
+        return concatenate([crossed, rest] if crossed else [rest])._replace(accepted=accepted)
+
+    def figures(self) -> Figures:
+        outcomes = Outcomes(self.correct, self.confidence, self.true_probability, self.brier)
+        wrong = ~self.correct[self.accepted]
+        return Figures(
+            **outcomes.quality().model_dump(),
+            chance_ece=outcomes.chance_ece(),
+            flagged=float(self.flagged.mean()),
+            coverage=float(self.covered.mean()),
+            set_size=float(self.set_size.mean()),
+            accepted=float(self.accepted.mean()),
+            accepted_error=float(wrong.mean()) if len(wrong) else None,
+        )
+
+
+def answers_of(head: Head, examples: LabelledRows, false_flag_rate: float) -> Answers:
+    def answers(scores: Scores, labels: Ints) -> Answers:
+        # One more column, for a class that the head lacks or an image of none.
+        probabilities = np.pad(scores.probabilities, [(0, 0), (0, 1)])
+        in_set = np.pad(scores.in_set, [(0, 0), (0, 1)])
+        columns = np.minimum(labels, head.layer.class_count)
+        return Answers(
+            *Outcomes.of(probabilities, scores.class_index, columns),
+            labels=labels,
+            predicted=scores.class_index,
+            ood_score=scores.ood_score,
+            flagged=is_flagged(scores.ood_p_value, false_flag_rate),
+            covered=in_set[np.arange(len(labels)), columns],
+            set_size=in_set.sum(axis=1),
+            accepted=scores.accepted,
+        )
+
+    return examples.score(head, answers)
+
+
+def trial_of(before: Answers, after: Answers) -> Trial:
+    fields = ("predicted", "confidence", "flagged", "accepted")
+    return Trial(after.labels, *(np.array([getattr(before, f), getattr(after, f)]) for f in fields))
+
+
+def find_copies(blocks: Sequence[Floats], labels: Ints, groups: Sequence[str] | None) -> Ints:
+    """For each image, the first that is a near copy of it or is in its group.
+
+    `blocks` are several descriptions of the images. Distances are relative to those within a class,
+    since a network may bring all images of a class close together.
+    """
+    scaled = []
+    for block in (each.astype(np.float64) for each in blocks if each.size):
+        sums = np.zeros((labels.max() + 1, block.shape[1]))
+        np.add.at(sums, labels, block)
+        offsets = block - sums[labels] / np.bincount(labels)[labels, None]
+        freedom = len(labels) - len(np.unique(labels))
+        spreads = np.sqrt(np.square(offsets).sum(axis=0) / max(freedom, 1))
+        spreads += 0.1 * spreads.mean() + 1e-9
+        scaled.append((block - block.mean(axis=0)) / spreads / np.sqrt(2 * block.shape[1]))
+    points = (np.hstack(scaled) / np.sqrt(len(scaled))).astype(np.float32)
+    norms, firsts = np.square(points).sum(axis=1), np.arange(len(points))
+    named: dict[str, int] = {}
+    for start in range(0, len(points), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        is_near = norms[rows, None] + norms - 2 * points[rows] @ points.T < _NEAR
+        for row, near in enumerate(is_near, start):
+            # Only a first image gathers others, or a chain of near ones would join everything.
+            leaders = np.flatnonzero(near[:row] & (firsts[:row] == np.arange(row)))
+            firsts[row] = leaders[0] if len(leaders) else row
+            if groups and groups[row]:
+                firsts[row] = named.setdefault(groups[row], int(firsts[row]))
+    return firsts
+
+
+def draw_folds(firsts: Ints, labels: Ints) -> Ints:
+    """A fold for each image, with the classes spread evenly. Copies stay together."""
+    units, members = np.unique(firsts, return_inverse=True)
+    order = np.lexsort((np.random.default_rng(0).permutation(len(units)), labels[units]))
+    return (np.argsort(order) % FOLDS)[members]
+
+
+def cross_fit(
+    calibrate_on: Callable[[Bools], Head],
+    examples: LabelledRows,
+    folds: Ints,
+    settings: FitSettings,
+) -> Answers | None:
+    """None if a fold leaves too few images to calibrate on."""
+    if len(folds) - np.bincount(folds).max() < greatest_need(settings)[1]:
+        return None
+    pieces, numbers = [], np.unique(folds)
+    with progress("Comparing on held-out images", len(numbers)) as advance:
+        for fold in numbers:
+            with _quiet():
+                head = calibrate_on(folds != fold)
+            pieces.append(
+                answers_of(head, examples.select(folds == fold), settings.false_flag_rate)
+            )
+            advance(1)
+    return concatenate(pieces).select(np.argsort(np.argsort(folds, kind="stable")))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """A fold would repeat the tuning's notes, with numbers that are not the new version's."""
+
+    def drop(_: logging.LogRecord) -> bool:
+        return False
+
+    log.addFilter(drop)
+    try:
+        yield
+    finally:
+        log.removeFilter(drop)

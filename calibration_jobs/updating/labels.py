@@ -1,0 +1,225 @@
+"""The labelled images of an update: whose they are, and which of them are a random sample.
+
+A server's export says both in its details.csv. Every label teaches, but only a random sample may
+calibrate and certify.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+
+from ...models.base.arrays import Bools, Ints
+from ...models.base.errors import DataError, SettingsError
+from ...models.bundle.manifest import Manifest
+from ...models.predictor import checked_source
+from ..base.progress import log
+from ..data import ClassList, Dataset, class_indices
+from ..data.exports import export_details, text_at_top
+from ..data.folders import SAMPLE_NOTE
+from ..data.labels import ClassFinder
+from ..fit.classes import classes_of
+from ..fit.settings import greatest_need
+
+LEAST_LABELLED = 0.8
+
+_HARM = "The new version's confidence and rates hold only for images like these."
+_EXPORT = "Use the export of a server's random sample (serve --sample-rate)."
+# Before exports had the column `random_sample`, this stood for all sources past the twentieth.
+_MANY_SOURCES = "other"
+
+
+class SampleNote(BaseModel):
+    model: str
+    sampled: Annotated[int, Field(gt=0)]
+    labelled: Annotated[int, Field(ge=0)]  # when it was exported, with the next
+    none_of_these: Annotated[int, Field(ge=0)] = 0  # which the data leaves out
+
+
+class Sampling(NamedTuple):
+    model: str | None  # whose traffic was sampled, where a note says so
+    doubt: str | None  # why the images may not be a random sample
+
+
+_NO_NOTE = Sampling(
+    None,
+    f"Nothing shows that --val is a random sample of the traffic. {_HARM} If they were picked in "
+    f"any way, it is biased. {_EXPORT}",
+)
+
+
+class Labelled(NamedTuple):
+    """The arrays have a row for each image of `dataset`."""
+
+    dataset: Dataset
+    source: str  # whose head is to change; none for the bundle's own
+    manifest: Manifest  # that head's, with the classes that it is to have
+    labels: Ints  # -1 for an image with none, of no class, or of another source
+    is_of_no_class: Bools
+    is_drawn: Bools  # at random, from the traffic of that head
+    doubt: str | None  # why those may not be a random sample after all
+    is_export: bool
+
+    @property
+    def fewest(self) -> int:
+        return self._need[1]
+
+    @property
+    def _need(self) -> tuple[str, int]:
+        """Not that of --max-error: a head may well accept nothing yet."""
+        return greatest_need(self.manifest.settings.model_copy(update={"max_error": None}))
+
+    def check_size(self, count: int, which: str) -> None:
+        if count < self.fewest:
+            setting = (
+                self._need[0].removeprefix("--").replace("-rate", " rate").replace(" 0", " of 0")
+            )
+            raise DataError(
+                f"The bundle's {setting} needs at least {self.fewest} labelled images, and "
+                f"{self.dataset.path} has {count} that {which}. Label more: some hundreds are best."
+            )
+
+
+def read_labels(
+    dataset: Dataset,
+    manifest: Manifest,
+    bundle: Path,
+    source: str | None,
+    new_classes: Sequence[str],
+    *,
+    teaches: bool,
+) -> Labelled:
+    """Refuses all that it can before the long work. With no `source`, an export may name one."""
+    widest = _with_new_classes(manifest.with_all_classes(), new_classes)
+    remedy = "teach a new class with " + (
+        "--new-class NAME" if teaches else "`laplace-serve update`"
+    )
+    labels, table = class_indices(dataset, classes_of(widest), remedy), export_details(dataset)
+    if (labels < 0).all():
+        raise DataError(
+            f"{dataset.path} has no labelled image. Give a server's export in which images are "
+            "labelled, class folders, a CSV with a label column, or an .npz with `labels`."
+        )
+    rows = [table.get(PurePath(name).name, {}) for name in dataset.names]
+    first = next(iter(table.values()), {})
+
+    def marks(column: str) -> Bools:
+        return np.array([row.get(column, "").lower() == "true" for row in rows])
+
+    is_of_no_class = marks("none_of_these") & (labels < 0)
+    is_labelled = (labels >= 0) | is_of_no_class
+    sampling = judge_sampling(dataset, int(is_labelled.sum()))
+    # With no note, an export is of images that were kept for a reason.
+    is_drawn = np.full(len(dataset), not (table and sampling == _NO_NOTE))
+    doubt = None if sampling == _NO_NOTE and (teaches or table) else sampling.doubt
+    name = checked_source(source)
+    if table:
+        sources = np.array([row.get("source", "") for row in rows])
+        present = sorted(set(sources[labels >= 0].tolist()))
+        is_unclear = present == [_MANY_SOURCES] and "random_sample" not in first
+        if source is None and len(present) == 1 and present[0] and not is_unclear:
+            name = checked_source(present[0])
+            log.info("All the labels are from the source %r, so only its answers change", name)
+        if name and name not in present:
+            raise DataError(
+                f"{dataset.path} has no labelled image of the source {name!r}, only of "
+                f"{', '.join(map(repr, present[:10]))}. Give one of those as --source, or label "
+                "images of this one."
+            )
+        labels = np.where((sources == name) | (not name), labels, -1)
+        is_drawn = marks("random_sample") if "random_sample" in first else is_drawn
+        is_drawn &= (sources == name) if name else ~np.isin(sources, list(manifest.heads))
+        if "random_sample" in first and (count := int((is_drawn & is_labelled).sum())):
+            doubt = _bias(SampleNote(model="", sampled=int(is_drawn.sum()), labelled=count), count)
+    if unused := int((labels < 0).sum() - is_of_no_class.sum()):
+        log.warning("Left out %d image(s) with no label, or of another source", unused)
+    _warn_of_another_model(sampling.model or first.get("model"), manifest, bundle)
+
+    for each in new_classes:
+        if not np.isin(ClassFinder(classes_of(widest)).find(each.strip()), labels).any():
+            raise DataError(
+                f"No image in {dataset.path} is labelled {each!r}, so --new-class cannot teach it. "
+                "Check its spelling, or label some images with it."
+            )
+    head = manifest.for_source(name)
+    count = max(len(head.classes), int(labels.max()) + 1, len(manifest.classes) * teaches)
+    if count > len(head.classes) and not teaches:
+        raise DataError(
+            f"{dataset.path} has the class {widest.classes[count - 1]!r}, which this head has not "
+            "learnt. Teach it with `laplace-serve update`."
+        )
+    head = head.with_added_classes(
+        widest.classes[len(head.classes) - len(head.added_classes) : count]
+    )
+    labelled = Labelled(
+        dataset, name, head, labels, is_of_no_class, is_drawn, doubt, bool(table or sampling.model)
+    )
+    labelled.check_size(int((labels >= 0).sum()), "can be used")
+    return labelled
+
+
+def _with_new_classes(manifest: Manifest, names: Sequence[str]) -> Manifest:
+    """One that it has already is left as it is, so that a command can be run again."""
+    for name in map(str.strip, names):
+        if not (name and name.isprintable()):
+            raise SettingsError(
+                f"--new-class {name!r} is no name. Give the one that the labels use."
+            )
+        if not ClassFinder(ClassList(manifest.classes)).has_name(name):
+            manifest = manifest.with_added_classes((*manifest.added_classes, name))
+    return manifest
+
+
+def _warn_of_another_model(model: str | None, manifest: Manifest, bundle: Path) -> None:
+    # In a repository, a model goes by the name of its folder.
+    if model and model not in {manifest.name, *bundle.absolute().parts[-2:]}:
+        log.warning(
+            "The images are from the traffic of the model %r, and this bundle is named %r. "
+            "Check that they belong together.",
+            *(model, manifest.name),
+        )
+
+
+def judge_sampling(dataset: Dataset, labelled: int) -> Sampling:
+    """`labelled` counts the images of `dataset` that have a label."""
+    try:
+        text = text_at_top(dataset, SAMPLE_NOTE)
+        note = None if text is None else SampleNote.model_validate_json(text)
+    except (DataError, ValidationError) as error:
+        # The labels are still good, so this costs only the claim that they are a fair sample.
+        return Sampling(None, _unreadable_note(error))
+    return _NO_NOTE if note is None else Sampling(note.model, _bias(note, labelled))
+
+
+def _bias(note: SampleNote, labelled: int) -> str | None:
+    labelled += note.none_of_these
+    if labelled > note.sampled:
+        return (
+            f"The data is no longer a random sample: {labelled} images are labelled, and its "
+            f"{SAMPLE_NOTE} says that only {note.sampled} were drawn. {_HARM} Export it again."
+        )
+    if labelled / note.sampled >= LEAST_LABELLED:
+        return None
+    if labelled < note.labelled:
+        return (
+            f"The data is no longer a random sample: {note.labelled - labelled} of its labelled "
+            f"images were taken out after the export. {_HARM} Use the whole export."
+        )
+    return (
+        f"Only {labelled} of the {note.sampled} images of the random sample are labelled. "
+        "People skip the hard ones, so these are probably biased and make the new version "
+        f"too confident. Label at least {LEAST_LABELLED:.0%}, and export again."
+    )
+
+
+def _unreadable_note(error: DataError | ValidationError) -> str:
+    cause = "it is no readable text"
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        cause = ": ".join([*map(str, first["loc"]), first["msg"]])
+    return (
+        f"The {SAMPLE_NOTE} of the data cannot be used ({cause}), so nothing shows that it is a "
+        f"random sample. {_HARM} Export it again."
+    )
