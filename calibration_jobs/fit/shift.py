@@ -76,9 +76,6 @@ class Guesses(NamedTuple):
         confidence = scores.probabilities[np.arange(len(labels)), scores.class_index]
         return cls(scores.class_index, confidence, scores.class_index == labels)
 
-    def select(self, rows: Ints | Bools) -> "Guesses":
-        return Guesses(self.predicted[rows], self.confidence[rows], self.correct[rows])
-
 
 def fit_estimator(
     clean: Guesses, spoiled: Guesses, plan: CopyPlan, class_count: int

@@ -11,22 +11,28 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from ...models.base.arrays import Bools, Floats, Ints
+from ...models.base.arrays import Activations, Bools, Floats, Ints
+from ...models.base.errors import ImageError
 from ...models.bundle.manifest import FitSettings
 from ...models.head.decision import NEVER
 from ...models.head.head import Head, Scores
 from ...models.head.ood.conformal import is_flagged
 from ...models.head.update import Trial
+from ...models.images.preprocessing import Preprocessing
 from ..base.metrics import Outcomes
 from ..base.progress import log, progress
 from ..base.rows import LabelledRows, concatenate, select
+from ..data.dataset import Dataset, Item
 from ..fit.settings import greatest_need
 
 FOLDS = 5
-# Of the mean squared distance between two images of a class.
-_NEAR = 0.06
+# Squared distances, against that between two images of a class. A frame that has moved by two
+# pixels in 128 is within the first, and one that differs by noise alone within the second.
+_NEAR, _SAME_SCENE = 0.1, 0.003
 _ROWS_AT_ONCE = 512
+_THUMBNAIL = 16
 
 
 @dataclass(frozen=True)
@@ -113,34 +119,57 @@ def trial_of(before: Answers, after: Answers) -> Trial:
     return Trial(after.labels, *(np.array([getattr(before, f), getattr(after, f)]) for f in fields))
 
 
-def find_copies(blocks: Sequence[Floats], labels: Ints, groups: Sequence[str] | None) -> Ints:
-    """For each image, the first that is a near copy of it or is in its group.
+def thumbnails(dataset: Dataset, positions: Ints, preprocessing: Preprocessing) -> Floats:
+    """A row an image. Noise leaves them as they are, and can move the features far."""
 
-    `blocks` are several descriptions of the images. Distances are relative to those within a class,
-    since a network may bring all images of a class close together.
-    """
-    scaled = []
-    for block in (each.astype(np.float64) for each in blocks if each.size):
-        sums = np.zeros((labels.max() + 1, block.shape[1]))
-        np.add.at(sums, labels, block)
-        offsets = block - sums[labels] / np.bincount(labels)[labels, None]
-        freedom = len(labels) - len(np.unique(labels))
-        spreads = np.sqrt(np.square(offsets).sum(axis=0) / max(freedom, 1))
-        spreads += 0.1 * spreads.mean() + 1e-9
-        scaled.append((block - block.mean(axis=0)) / spreads / np.sqrt(2 * block.shape[1]))
-    points = (np.hstack(scaled) / np.sqrt(len(scaled))).astype(np.float32)
-    norms, firsts = np.square(points).sum(axis=1), np.arange(len(points))
-    named: dict[str, int] = {}
-    for start in range(0, len(points), _ROWS_AT_ONCE):
+    def thumbnail(item: Item) -> Floats:
+        assert not isinstance(item, ImageError)
+        grey = Image.fromarray(preprocessing.unpadded(item).mean(axis=0))
+        return np.ravel(grey.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BILINEAR))
+
+    return np.array(list(map(thumbnail, dataset.items_at(positions.tolist()))))
+
+
+def find_copies(
+    activations: Activations,
+    labels: Ints,
+    pictures: Floats | None = None,
+    groups: Sequence[str] | None = None,
+) -> Ints:
+    """For each image, the first that is a near copy of it or is in its group."""
+    seen = _scaled(np.hstack(activations), labels)
+    looks = None if pictures is None else _scaled(pictures, labels)
+    firsts, named = np.arange(len(labels)), {}
+    for start in range(0, len(labels), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
-        is_near = norms[rows, None] + norms - 2 * points[rows] @ points.T < _NEAR
+        distances = _squared_distances(seen, rows)
+        is_near = distances < _NEAR
+        if looks is not None:
+            in_pixels = _squared_distances(looks, rows)
+            is_near = (distances + in_pixels < _NEAR) | (in_pixels < _SAME_SCENE)
         for row, near in enumerate(is_near, start):
             # Only a first image gathers others, or a chain of near ones would join everything.
             leaders = np.flatnonzero(near[:row] & (firsts[:row] == np.arange(row)))
             firsts[row] = leaders[0] if len(leaders) else row
             if groups and groups[row]:
-                firsts[row] = named.setdefault(groups[row], int(firsts[row]))
+                firsts[row] = named.setdefault(groups[row], firsts[row])
     return firsts
+
+
+def _scaled(points: Floats, labels: Ints) -> Floats:
+    """Two images of a class are then about 1 apart, however close a network brings them."""
+    sums = np.zeros((labels.max() + 1, points.shape[1]))
+    np.add.at(sums, labels, points)
+    offsets = points - sums[labels] / np.bincount(labels)[labels, None]
+    freedom = max(len(labels) - len(np.unique(labels)), 1)
+    spreads = np.sqrt(np.square(offsets).sum(axis=0) / freedom)
+    spreads += 0.1 * spreads.mean() + 1e-9
+    return (points - points.mean(axis=0)) / spreads / np.sqrt(2 * points.shape[1])
+
+
+def _squared_distances(points: Floats, rows: slice) -> Floats:
+    norms = np.square(points).sum(axis=1)
+    return norms[rows, None] + norms - 2 * points[rows] @ points.T
 
 
 def draw_folds(firsts: Ints, labels: Ints) -> Ints:

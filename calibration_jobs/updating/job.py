@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models.base.arguments import check_types
-from ...models.base.arrays import Bools, Floats, Ints
+from ...models.base.arrays import Activations, Bools, Floats, Ints
 from ...models.base.errors import DataError, SettingsError
 from ...models.bundle.bundle import Bundle, check_destination, read_bundle, write_bundle
 from ...models.bundle.load_check import check_engine
@@ -47,6 +47,7 @@ from .comparison import (
     cross_fit,
     draw_folds,
     find_copies,
+    thumbnails,
     trial_of,
 )
 from .labels import Labelled, read_labels
@@ -253,8 +254,9 @@ def _extract(
     labelled.check_size(len(positions), "can be read")
     examples = found.examples(labels, labels >= 0)
     assert examples.pixels is not None
-    blocks = [*examples.rows.load(), examples.pixels]
-    firsts = find_copies(blocks, examples.labels, groups and [groups[int(at)] for at in positions])
+    pictures = thumbnails(labelled.dataset, positions, extractor.preprocessing)
+    groups = groups and [groups[int(at)] for at in positions]
+    firsts = find_copies(examples.rows.load(), examples.labels, pictures, groups)
     if copies := len(firsts) - len(np.unique(firsts)):
         log.info("%d images are near copies of others or share their group", copies)
     is_new = np.ones(len(positions), bool)
@@ -279,7 +281,7 @@ def _teach(whole: Bundle, labelled: Labelled, images: _Images) -> _Taught:
     # A source's head also knows what the bundle's own has been taught.
     every = own.and_those_of(recall(whole, "") if labelled.source else None)
     # An earlier example stays out of the layer that judges its near copy.
-    firsts = find_copies(every[:3], every.labels, None)[len(labels) :]
+    firsts = find_copies(Activations(every.features, every.stages), every.labels)[len(labels) :]
     earlier = np.append(images.folds, NO_FOLD)[np.minimum(firsts, len(labels))]
     examples = Examples(
         every.features, every.stages, every.labels, np.append(images.folds, earlier)

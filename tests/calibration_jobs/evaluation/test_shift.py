@@ -59,7 +59,9 @@ def test_figures_are_those_of_the_served_answers(deciding_bundle, evaluated, tmp
     assert decision["errors"]["interval"] == pytest.approx(exact)
     assert metrics["passed"]
     assert not metrics["warnings"]
-    slipped = np.sum(column(unusual, "decision") == "accept")
+    # Outliers are judged one by one, as they come among usual images.
+    is_sure = column(unusual, "confidence") >= decision["threshold"]
+    slipped = np.sum(is_sure & ~column(unusual, "ood"))
     assert metrics["ood"]["mixed"]["accepted"]["count"] == slipped > 0
 
     squares = np.sum(column(usual, "confidence") ** 2)
@@ -121,7 +123,8 @@ def test_a_few_dark_images_get_no_estimate_and_none_is_accepted(deciding_bundle,
     metrics = evaluated(deciding_bundle, arrays)
     assert metrics["estimated_accuracy"] is metrics["decision"]["errors"] is None
     assert "takes 30 images" in metrics["summary"][1]
-    assert "No image is accepted" in metrics["warnings"][0]
+    assert "because the images changed (source_changed, mostly: darker)" in metrics["warnings"][0]
+    assert "No image is accepted" in metrics["warnings"][1]
 
 
 def test_the_gate_is_refused_before_scoring(deciding_bundle, tiny_bundle, evaluated, monkeypatch):

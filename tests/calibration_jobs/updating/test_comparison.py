@@ -2,6 +2,7 @@ import numpy as np
 
 from laplace_serve.calibration_jobs import recalibrate
 from laplace_serve.calibration_jobs.updating import comparison, job
+from laplace_serve.models.base.arrays import Activations
 from support.toy import toy_images
 
 
@@ -36,10 +37,14 @@ def test_groups_and_near_copies_stay_in_one_fold():
     # Classes far apart, as a network leaves them, are no copies.
     points = rng.normal(size=(40, 30)) + 100 * labels[:, None]
     frames, twice = np.vstack([points, rng.normal(points, 0.15)]), np.tile(labels, 2)
-    folds = comparison.draw_folds(comparison.find_copies([frames], twice, None), twice)
+    folds = comparison.draw_folds(
+        comparison.find_copies(Activations(frames, frames[:, :0]), twice), twice
+    )
     assert folds[:40].tolist() == folds[40:].tolist()
     assert np.bincount(folds * 2 + twice).tolist() == [8] * 10
     lots = [f"lot {at % 10}" for at in range(40)]
-    folds = comparison.draw_folds(comparison.find_copies([points], labels, lots), labels)
+    folds = comparison.draw_folds(
+        comparison.find_copies(Activations(points, points[:, :0]), labels, None, lots), labels
+    )
     assert folds.tolist() == folds[:10].tolist() * 4
     assert np.bincount(folds).tolist() == [8] * 5
