@@ -5,13 +5,14 @@ Each image is scored once. The streams are then drawn from those answers, many t
 
 import argparse
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from laplace_serve.calibration_jobs.base.rows import concatenate
 from laplace_serve.calibration_jobs.fit.decision import rank_offsets
 from laplace_serve.models import Predictor
 from laplace_serve.models.base.arrays import Bools, Floats, Ints
@@ -68,23 +69,34 @@ def change_row(test: ChangeTest, clean: Answers, changed: Answers) -> list[str]:
     return [f"{unguarded.sum()} of {len(unguarded)}", *(f"{a:.0f} ({b:.0f})" for a, b in spans)]
 
 
-def clean_row(validation: Answers, clean: Answers, count: int, *, is_old: bool) -> Iterator[str]:
-    """With a new validation set for each draw. A bundle of an older format knows no classes."""
-    rng, classes = np.random.default_rng(0), validation.labels.max() + 1
+def fitted_on(images: Answers, classes: int) -> ChangeTest:
+    labels, predicted, scores, _ = images
+    reference = Reference.of(scores, predicted, np.zeros(classes, int))
+    return ChangeTest(reference, rank_offsets(reference, scores, predicted, labels))
+
+
+def clean_row(tests: Sequence[ChangeTest], clean: Answers) -> Iterator[str]:
+    """A stream for each of `tests`."""
+    rng, classes = np.random.default_rng(0), clean.labels.max() + 1
     for order in _ORDERS:
         held = []
-        for draw in range(_DRAWS):
-            labels, predicted, scores, _ = validation.drawn(rng, count)
-            reference = Reference.of(scores, predicted, np.zeros(classes, int))
-            test = ChangeTest(reference, rank_offsets(reference, scores, predicted, labels))
-            if is_old:
-                test = ChangeTest(replace(reference, predicted=None))
+        for draw, test in enumerate(tests):
             weights = 1 + 4 * (order == _ORDERS[2]) * (clean.labels == draw % classes)
             rows = rng.choice(len(weights), _CLEAN_IMAGES, p=weights / weights.sum())
             if order == _ORDERS[1]:
                 rows = rows[np.argsort(clean.labels[rows], kind="stable")]
             held.append(clean.take(rows).held(test, Stream()).mean())
         yield f"{np.mean(held):.1%}"
+
+
+def clean_rows(predictor: Predictor, validation: Answers, clean: Answers) -> Iterator[list[str]]:
+    rng, pool = np.random.default_rng(0), concatenate([validation, clean])
+    draws = (pool.drawn(rng, _FEWEST_VALIDATION) for _ in range(_DRAWS))
+    tests = [fitted_on(each, len(predictor.classes)) for each in draws]
+    yield [f"{_FEWEST_VALIDATION}, drawn anew", *clean_row(tests, pool)]
+    yield ["The bundle's", *clean_row([predictor.head.change_test] * _DRAWS, clean)]
+    with_no_classes = ChangeTest(replace(predictor.head.flag.reference, predicted=None))
+    yield ["The same, as format 2", *clean_row([with_no_classes] * _DRAWS, clean)]
 
 
 def audit_rows() -> Iterator[list[str]]:
@@ -115,10 +127,7 @@ def main() -> None:
         for part in task.changes:
             changed = Answers.of(predictor, task, part)
             changes.append([name, part, *change_row(predictor.head.change_test, clean, changed)])
-        sets = (_FEWEST_VALIDATION, False), (len(validation.labels), False)
-        for count, is_old in (*sets, (len(validation.labels), True)):
-            title = f"{count}, format 2" if is_old else str(count)
-            quiet.append([name, title, *clean_row(validation, clean, count, is_old=is_old)])
+        quiet += ([name, *row] for row in clean_rows(predictor, validation, clean))
     columns = ["Wrong of accepted, with no guard", "Images until noticed", "Wrong answers accepted"]
     columns += ["Of those, over 5% of the accepted", "Images until trusted again"]
     print(f"The median of {_DRAWS} orders, and in brackets the 95th percentile.", end="\n\n")

@@ -17,13 +17,13 @@ from .ood.conformal import Reference
 
 # The level at which a stream counts as changed. It may rise to CEILING, and is trusted again at 0.
 LIMIT = 5.0
-CEILING = 12.0
+CEILING = 8.0
 
 _FEWEST_OF_A_CLASS = 20
 _UNIFORM_VARIANCE = 1 / 12
 # How far one class's mean rank lies from a half: among its own images, and among those of all.
-_OWN_BIAS, _POOLED_BIAS = 0.02, 0.2
-_LEAST_ALLOWANCE, _DEVIATIONS = 0.06, 1.5
+_OWN_BIAS, _POOLED_BIAS = 0.03, 0.125
+_LEAST_ALLOWANCE, _DEVIATIONS = 0.05, 2.5
 _REPEAT_MEMORY = 30  # images
 
 # While the budget holds, a stop within n accepted images has a chance of at most n / this.
