@@ -125,7 +125,7 @@ def thumbnails(dataset: Dataset, positions: Ints, preprocessing: Preprocessing) 
     def thumbnail(item: Item) -> Floats:
         assert not isinstance(item, ImageError)
         grey = Image.fromarray(preprocessing.unpadded(item).mean(axis=0))
-        return np.ravel(grey.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BILINEAR))
+        return np.array(grey.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BILINEAR)).ravel()
 
     return np.array(list(map(thumbnail, dataset.items_at(positions.tolist()))))
 

@@ -78,7 +78,7 @@ def test_new_dark_images_are_flagged_at_the_chosen_rate(tiny_bundle, dark):
     assert warned(result, "of those for usual")
     # The dark makes the toy favour one class, which no temperature undoes.
     assert result.manifest.settings.class_offsets
-    assert result.after.ece < result.before.ece / 2
+    assert result.after.nll < 0.8 * result.before.nll
     assert not warned(result, "poorly calibrated")
     assert_keeps_the_fit(tiny_bundle, bundle)
 

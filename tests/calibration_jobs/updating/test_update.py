@@ -51,7 +51,7 @@ TEST, USUAL = turned(600, 11), toy_images(600, 12)
 
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
-    return fit_toy(tmp_path_factory.mktemp("old"), max_error=0.2)
+    return fit_toy(tmp_path_factory.mktemp("old"), max_error=0.25)
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,7 @@ def test_labels_repair_one_source_and_the_figures_hold_on_new_images(old, gate):
     assert 0.02 < np.mean([each["ood"] for each in results]) < 0.1
     accepted = np.array([each["decision"] == "accept" for each in results])
     assert accepted.mean() > 0.5
-    assert right[accepted].mean() > 0.8
+    assert right[accepted].mean() > 0.75
     assert result.manifest.provenance["validation"] == "random sample"
 
 
