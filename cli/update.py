@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..models.io.stores import shown
+from .comparison import print_comparison
 from .options import BundleArgument, Device
-from .output import command_line, print_table
+from .output import command_line
 
 if TYPE_CHECKING:
     from ..calibration_jobs import Recalibration
@@ -72,46 +73,10 @@ def _print_next_step(result: "Recalibration", out: Path) -> None:
 
 def _print_result(result: "Recalibration") -> None:
     print()
-    _print_comparison(result)
+    print_comparison(result)
     for more, share in result.forecast:
         print(f"With {more} more labels of the random sample, it would accept about {share:.0%}.")
     if result.source:
         print(f"\nOnly the answers to the source {result.source!r} change.")
     if count := len(result.manifest.validation.warnings):
         print(f"\nRead the {count} warning(s) above. `inspect` shows them again.")
-
-
-def _print_comparison(result: "Recalibration") -> None:
-    settings, validation = result.manifest.settings, result.manifest.validation
-    # The title, the field of `Figures`, its format, and what it should be.
-    measures = [
-        ("accuracy", "accuracy", ".1%", ""),
-        ("confidence", "mean_confidence", ".1%", "the accuracy"),
-        ("ECE", "ece", ".3f", ""),
-        ("NLL", "nll", ".3f", ""),
-        ("flagged", "flagged", ".1%", f"{100 * settings.false_flag_rate:g}%"),
-        ("set coverage", "coverage", ".1%", f"at least {100 * settings.coverage:g}%"),
-        ("set size", "set_size", ".2f", ""),
-    ]
-    if settings.max_error is not None:
-        measures += [
-            ("accepted", "accepted", ".1%", ""),
-            (
-                "wrong if accepted",
-                "accepted_error",
-                ".1%",
-                f"at most {100 * settings.max_error:g}%",
-            ),
-        ]
-    rows = []
-    for title, field, style, aim in measures:
-        values = (each and getattr(each, field) for each in (result.before, result.after))
-        rows.append([title, *("-" if each is None else f"{each:{style}}" for each in values), aim])
-    print_table([f"{validation.images} images", "before", "after", "aim"], rows)
-    if result.after is None:
-        print("\nThere are too few images or groups to hold any out, so `after` is not known.")
-    else:
-        print("\nFor `after`, each image was judged by a calibration that had not seen it.")
-        print(f"With this many, chance alone gives an ECE of about {result.after.chance_ece:.3f}.")
-    low, high = validation.false_flag_interval
-    print(f"The new flag fires on {low:.2%} to {high:.2%} of images like these (95% interval).")
