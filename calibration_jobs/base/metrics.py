@@ -8,10 +8,10 @@ from scipy.special import betaincinv
 
 from ...models.base.arrays import Bools, Floats, Ints
 from ...models.bundle.manifest import Quality
+from ...models.comparison.paired import ece_terms
 from ...models.head.accuracy import AccuracyEstimator, Estimate
 from ...models.head.ood.conformal import flagged_ranks
 
-ECE_BINS = 15
 _NOISE_DRAWS = 20
 
 
@@ -35,8 +35,7 @@ class Outcomes(NamedTuple):
 
     def ece(self) -> float:
         """The gap between confidence and accuracy, averaged over equally wide confidence bins."""
-        gaps = np.bincount(confidence_bins(self.confidence), self.confidence - self.correct)
-        return float(np.abs(gaps).sum() / len(self.correct))
+        return abs(float(ece_terms(self.confidence, self.correct).mean()))
 
     def chance_ece(self) -> float:
         """The ECE that confidences which are exactly right would show on so few images."""
@@ -51,10 +50,6 @@ class Outcomes(NamedTuple):
             ece=self.ece(),
             mean_confidence=float(self.confidence.mean()),
         )
-
-
-def confidence_bins(confidence: Floats) -> Ints:
-    return np.clip(np.ceil(confidence * ECE_BINS).astype(np.int64) - 1, 0, ECE_BINS - 1)
 
 
 def auroc(usual: Floats, unusual: Floats) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...models.base.arrays import Ints
+from ...models.base.arrays import Bools, Ints
 from ...models.base.errors import DataError
 from ...models.bundle.manifest import Manifest
 from ..data import Dataset, class_indices
@@ -50,7 +50,8 @@ def changes_section(old: BundleAnswers, new: BundleAnswers) -> Section:
             f"No image in {new.data.dataset.path} can be scored by both bundles. "
             "Give other data, or leave --baseline out."
         )
-    judged = (before.label >= 0) & (after.label >= 0)
+    # An old bundle that lacks an image's class is wrong on it, but has no probability to judge.
+    judged, known = after.label >= 0, (before.label >= 0) & (after.label >= 0)
     was_right, is_right = before.predicted == before.label, after.predicted == after.label
     old_names = np.array(old.manifest.classes, object)[before.predicted]
     new_names = np.array(new.manifest.classes, object)[after.predicted]
@@ -81,8 +82,8 @@ def changes_section(old: BundleAnswers, new: BundleAnswers) -> Section:
         "bundle": bundle_section(old.manifest),
         "images": after.size,
         "labelled": int(judged.sum()),
-        "old": _figures(old, before, before.select(judged)),
-        "new": _figures(new, after, after.select(judged)),
+        "old": _figures(old, before, judged, known),
+        "new": _figures(new, after, judged, known),
         "labels": {
             "changed": len(relabelled),
             "now_right": int((judged & is_right & ~was_right).sum()),
@@ -104,17 +105,20 @@ def changes_section(old: BundleAnswers, new: BundleAnswers) -> Section:
     }
 
 
-def _figures(run: BundleAnswers, records: Records, judged: Records) -> Section:
+def _figures(run: BundleAnswers, records: Records, judged: Bools, known: Bools) -> Section:
     figures: Section = {
         "false_flag_rate": float(records.flagged.mean()),
         "mean_set_size": float(records.set_size.mean()),
     }
-    if judged.size:
-        figures |= measures.calibration(judged.outcomes("bundle"))
-        figures["coverage"] = float(judged.covered.mean())
+    if known.any():
+        figures |= measures.calibration(records.select(known).outcomes("bundle"))
+        figures["coverage"] = float(records.covered[known].mean())
+    if judged.any():
+        of_all = measures.calibration(records.select(judged).outcomes("bundle"))
+        figures |= {name: of_all[name] for name in ("accuracy", "mean_confidence", "ece")}
     if run.manifest.settings.max_error is not None:
         figures["accepted"] = float(records.accepted.mean())
-    if len(wrong := judged.accepted_errors()):
+    if len(wrong := (records.predicted != records.label)[judged & records.accepted]):
         figures["accepted_errors"] = float(wrong.mean())
 
     def detection(unusual: Records) -> Section | None:

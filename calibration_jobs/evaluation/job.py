@@ -33,7 +33,7 @@ from .sections import Section
 from .summary import data_warnings, summarise
 from .synthetic import confidence_by_scale, score_built_in
 from .thumbnails import galleries
-from .verdicts import judge_changes
+from .verdicts import Run, judge_changes
 
 FORMAT_VERSION = 1
 
@@ -68,8 +68,8 @@ def evaluate(
     dataset = open_data(data, "data")
     ood_sets = {name: open_data(each, name, labels=False) for name, each in (ood or {}).items()}
     load = partial(Predictor.load, device=device, engine=engine, threads=available_cpus())
-    predictor = load(bundle)
-    predictor = predictor.for_source(head_name(predictor.manifest, source))
+    whole = load(bundle)
+    predictor = whole.for_source(head_name(whole.manifest, source))
     check_own_transforms(predictor.preprocessing, [dataset, *ood_sets.values()])
     dataset, labels = with_labels(data, dataset, classes_of(predictor.manifest))
     limits = {name: limit for name, limit in gates.items() if limit is not None}
@@ -79,17 +79,19 @@ def evaluate(
         has_ood=bool(ood_sets),
         has_decision=predictor.manifest.settings.max_error is not None,
     )
-    old = None if baseline is None else load(baseline).for_source(checked_source(source))
+    old = None if baseline is None else load(baseline)
 
     run = _run(predictor, dataset, labels, ood_sets)
     metrics = _measure(run)
     metrics["scale"] = confidence_by_scale(predictor, run.data)
     metrics["baseline"] = None
     if old is not None:
-        old_labels = baseline_labels(dataset, labels, predictor.manifest, old.manifest)
-        old_run = _run(old, dataset, old_labels, ood_sets)
-        metrics["baseline"] = changes_section(old_run, run)
-        metrics["baseline"]["verdicts"] = judge_changes(old_run, run)
+        old_head = old.for_source(name := checked_source(source))
+        old_labels = baseline_labels(dataset, labels, predictor.manifest, old_head.manifest)
+        old_run = _run(old_head, dataset, old_labels, ood_sets)
+        metrics["baseline"] = changes_section(old_run, run) | judge_changes(
+            Run(old, old_run, old_labels), Run(whole, run, labels), name
+        )
     judged = apply_gates(limits, metrics)
     if no_worse:
         judged.insert(0, no_worse_gate(metrics))

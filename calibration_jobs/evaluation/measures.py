@@ -7,7 +7,8 @@ import numpy as np
 from scipy.special import betaincinv
 
 from ...models.base.arrays import Bools, Floats
-from ..base.metrics import Outcomes, confidence_bins
+from ...models.comparison.paired import confidence_bins
+from ..base.metrics import Outcomes
 
 _RESAMPLES = 400
 _CURVE_POINTS = 100

@@ -117,15 +117,19 @@ class ScoredSet:
         return replace(self, records=records._replace(accepted=accepted), stops=guard.stops)
 
 
-def score_set(predictor: Predictor, dataset: Dataset, labels: Ints | None = None) -> ScoredSet:
+def score_set(
+    predictor: Predictor, dataset: Dataset, labels: Ints | None = None, only: Ints | None = None
+) -> ScoredSet:
+    """`only` are the positions to score, by default all."""
+    wanted = range(len(dataset)) if only is None else set(only.tolist())
     if labels is None:
         labels = np.full(len(dataset), -1)
     pieces: list[Records] = []
     skipped: list[dict[str, str]] = []
     engine, preprocessing = predictor.engine, predictor.preprocessing
-    batching = Batching.for_all_threads(engine).with_processes(engine, preprocessing, len(dataset))
-    images = enumerate(dataset.sources())
-    with progress(f"{predictor.name}: {dataset.path}", len(dataset)) as advance:
+    batching = Batching.for_all_threads(engine).with_processes(engine, preprocessing, len(wanted))
+    images = (each for each in enumerate(dataset.sources()) if each[0] in wanted)
+    with progress(f"{predictor.name}: {dataset.path}", len(wanted)) as advance:
         for batch in run_in_order(images, preprocessing, predictor.score, batching):
             scores = batch.output
             for position, row in batch.rows:
@@ -137,7 +141,7 @@ def score_set(predictor: Predictor, dataset: Dataset, labels: Ints | None = None
                 read = np.array([at for at, row in batch.rows if not isinstance(row, ImageError)])
                 pieces.append(Records.of(predictor, scores, read, labels[read]))
             advance(len(batch.rows))
-    if len(skipped) == len(dataset):
+    if len(skipped) == len(wanted):
         first = " {input}: {reason}".format(**skipped[0]) if skipped else ""
         raise DataError(f"No image in {dataset.path} can be scored. Give other data.{first}")
     return ScoredSet(dataset, concatenate(pieces), skipped)

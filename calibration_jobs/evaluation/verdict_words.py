@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from .noise import FIGURES
+from ...models.comparison.findings import BETTER, FIGURES, VERDICTS, WITHIN_NOISE, WORSE, Finding
+from ...models.comparison.versions import nearly_worse
 from .sections import Section
-from .verdicts import BETTER, VERDICTS, WITHIN_NOISE, WORSE, gain
+from .verdicts import as_finding
 
 _NAMED = 6
 
@@ -19,58 +20,56 @@ class VerdictCells(NamedTuple):
 
 
 def verdict_cells(row: Section) -> VerdictCells:
-    form = FIGURES[row["figure"]].format
+    found, form = as_finding(row), FIGURES[row["figure"]].format
+    if not found.images:
+        return VerdictCells(found.verdict, found.title, "there", "gone", "", "")
     return VerdictCells(
-        verdict=row["verdict"].replace("_", " "),
-        figure=_title(row),
-        old=format(row["old"], form),
-        new=format(row["new"], form),
-        change=format(row["new"] - row["old"], f"+z{form}").replace("%", " pt"),
-        noise="±" + format(row["noise"], form).replace("%", " pt"),
+        verdict=found.verdict.replace("_", " "),
+        figure=found.title,
+        old=format(found.old, form),
+        new=format(found.new, form),
+        change=format(found.new - found.old, f"+z{form}").replace("%", " pt"),
+        noise=_noise(found),
     )
 
 
 def verdict_sentences(baseline: Section) -> list[str]:
     """What got worse comes first."""
-    rows, old = baseline["verdicts"], "{name} {version}".format(**baseline["bundle"])
-    by_verdict = {each: [row for row in rows if row["verdict"] == each] for each in VERDICTS}
+    rows = list(map(as_finding, baseline["verdicts"]))
+    old = "{name} {version}".format(**baseline["bundle"])
+    by_verdict = {each: [row for row in rows if row.verdict == each] for each in VERDICTS}
     sentences = [f"Nothing is clearly worse than in {old}, of {len(rows)} figures compared."]
     if worse := by_verdict[WORSE]:
         sentences = [f"Worse than {old} in {len(worse)} of {len(rows)} figures: {_listed(worse)}."]
     if better := by_verdict[BETTER]:
         sentences.append(f"Better in {len(better)}: {_listed(better)}.")
     if rest := by_verdict[WITHIN_NOISE]:
-        sentences.append(f"{len(rest)} of {len(rows)} are within noise.{_nearly_worse(rest)}")
+        near = nearly_worse(rest)
+        watch = f" Watch this one: {near.phrase}, where noise is {_noise(near)}." if near else ""
+        sentences.append(f"{len(rest)} of {len(rows)} are within noise.{watch}")
     if not baseline["labelled"]:
         sentences.append(
-            "Accuracy, calibration and set coverage are not compared: no image has a label that "
-            "both bundles know."
+            "Accuracy, calibration and set coverage are not compared: no image has a label."
         )
-    if ("accepted" in baseline["old"]) != ("accepted" in baseline["new"]):
-        which = "the baseline" if "accepted" in baseline["old"] else "the new bundle"
-        sentences.append(f"Decisions are not compared: only {which} makes them.")
+    if "accepted" in baseline["new"] and "accepted" not in baseline["old"]:
+        sentences.append("Decisions are not compared: only the new bundle makes them.")
+    if baseline["over_budget"]:
+        sentences.append(
+            "It accepts less where the baseline's errors are over budget, which is not worse."
+        )
+    if sources := baseline["heads_left_out"]:
+        names = ", ".join(map(repr, sources[:_NAMED])) + ", …" * (len(sources) > _NAMED)
+        sentences.append(
+            f"The answers to {names} have changed and are not compared. Give a source's images "
+            "with --source, or an export that has them."
+        )
     return sentences
 
 
-def _title(row: Section) -> str:
-    name = f"built-in {row['set']}" if row["built_in"] else row["set"]
-    return FIGURES[row["figure"]].title.format(name)
+def _noise(found: Finding) -> str:
+    return "±" + format(found.noise, FIGURES[found.figure].format).replace("%", " pt")
 
 
-def _phrase(row: Section) -> str:
-    cells = verdict_cells(row)
-    verb = "rose" if row["new"] > row["old"] else "fell"
-    return f"{cells.figure} {verb} from {cells.old} to {cells.new}"
-
-
-def _listed(rows: list[Section]) -> str:
+def _listed(rows: list[Finding]) -> str:
     more = f"; and {len(rows) - _NAMED} more" if len(rows) > _NAMED else ""
-    return "; ".join(map(_phrase, rows[:_NAMED])) + more
-
-
-def _nearly_worse(rows: list[Section]) -> str:
-    """With few images the noise is wide, and a loss that it hides should still be read."""
-    for row in rows:
-        if -gain(row["figure"], row["old"], row["new"]) > row["noise"] / 2:
-            return f" Watch this one: {_phrase(row)}, where noise is {verdict_cells(row).noise}."
-    return ""
+    return "; ".join(row.phrase for row in rows[:_NAMED]) + more

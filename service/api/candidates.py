@@ -15,6 +15,7 @@ def routes(models: Models, candidates: CandidateMonitor) -> APIRouter:
     @router.get("/v1/models/{name}/candidate", operation_id="judge_candidate")
     async def judge_candidate(name: str) -> CandidateReport:
         """How the candidate compares with the serving version, on this replica's live images."""
+        await candidates.read_stored_labels()
         return candidates.report(models.rollout(name))
 
     return router

@@ -13,6 +13,7 @@ from ...models.base.errors import ImageError, LaplaceServeError
 from ...models.head.head import Scores
 from ...models.head.ood.conformal import is_flagged
 from ...models.head.ood.reasons import reason_names
+from ...models.head.update import same_pictures
 from ...models.images.memory import Claim
 from ...models.predictor import Predictor
 from ...models.results import Prediction
@@ -51,6 +52,9 @@ class Item:
     ood_reasons: Sequence[Reason] = field(init=False, default=())
     # False for a shadow whose guard has counted the image already, as the other version shares it.
     moves_guard: bool = field(init=False, default=True)
+    # A candidate's new head answers it, which must get no credit for a picture that taught it.
+    is_on_trial: bool = field(init=False, default=False)
+    has_taught: bool = field(init=False, default=False)
     # Noted by the scheduler, on the monotonic clock.
     submitted_at: float = field(init=False, default=0)
     decode_began: float = field(init=False, default=0)
@@ -101,7 +105,8 @@ def score(items: Sequence[Item], pixels: Sequence[np.ndarray], health: Health) -
         return [EngineDownError(predictor)] * len(items)
     try:
         sources = [item.options.source for item in items]
-        answers = predictor.score_sources(predictor.preprocessing.gather(pixels), sources)
+        answers = predictor.score_sources(batch := predictor.preprocessing.gather(pixels), sources)
+        _recognise_taught(items, batch)
         if not (any(scores.finite[row] for scores, row in answers) or health.examine(predictor)):
             return [EngineDownError(predictor)] * len(items)
         return [_outcome(item, *answer) for item, answer in zip(items, answers, strict=True)]
@@ -127,10 +132,21 @@ def score_twins(items: Sequence[Item], pixels: Sequence[np.ndarray]) -> list[Out
             predictor.preprocessing.gather(pixels),
         )
         answers = predictor.score_sources(batch, sources, activations)
+        _recognise_taught(items, batch)
         return [_outcome(item, *answer) for item, answer in zip(items, answers, strict=True)]
     except Exception:
         logger.exception("Scoring a shadow failed")
         return [internal_error()] * len(items)
+
+
+def _recognise_taught(items: Sequence[Item], batch: np.ndarray) -> None:
+    predictor = items[0].predictor
+    for source in {item.options.source for item in items if item.is_on_trial}:
+        if (taught := predictor.for_source(source).head.taught) is not None:
+            rows = [row for row, item in enumerate(items) if item.options.source == source]
+            found = same_pictures(predictor.preprocessing.pixel_statistics(batch[rows]), taught)
+            for row, same in zip(rows, found.tolist(), strict=True):
+                items[row].has_taught = same >= 0
 
 
 def _outcome(item: Item, scores: Scores, row: int) -> Outcome:

@@ -54,7 +54,6 @@ class Scored(NamedTuple):
 
 
 class Answer(NamedTuple):
-    label: str
     class_index: int
     confidence: float
     is_flagged: bool
@@ -67,6 +66,8 @@ class Pair(NamedTuple):
     id: str  # of the one that the caller got
     serving: Answer
     candidate: Answer
+    source: str
+    has_taught: bool = False  # The candidate has learnt from this picture.
 
 
 # "dropped" spares the server, and "failed" is the candidate's fault.

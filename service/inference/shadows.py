@@ -51,6 +51,7 @@ class Shadows:
                 continue
             twin = Item(route.shadow, None, None, item.options._replace(top_k=0), "shadow")
             twin.moves_guard = has_own_guard
+            (item if route.is_canary else twin).is_on_trial = has_own_guard
             if is_shared:
                 item.twin = twin
             else:
@@ -71,7 +72,11 @@ class Shadows:
         first, second = _answer(item), _answer(twin)
         if first and second:
             pair = (second, first) if is_canary else (first, second)
-            self._record(compared, Pair(cast(Prediction, item.outcome.result())["id"], *pair))
+            id, has_taught = (
+                cast(Prediction, item.outcome.result())["id"],
+                item.has_taught or twin.has_taught,
+            )
+            self._record(compared, Pair(id, *pair, item.options.source, has_taught))
         elif is_canary and _error_code(item) == ServiceError.code:
             self._record(compared, "failed")
         elif first:
@@ -93,7 +98,6 @@ def _answer(item: Item) -> Answer | None:
     if item.outcome.cancelled() or isinstance(result := item.outcome.result(), LaplaceServeError):
         return None
     return Answer(
-        result["label"],
         result["class_index"],
         result["confidence"],
         item.is_flagged,

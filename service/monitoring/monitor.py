@@ -47,7 +47,7 @@ class Monitor(Collector):
         self.drift = DriftMonitor(
             settings, models, guards, sources, self.images.versions, self.flagged.sampled
         )
-        self.candidates = CandidateMonitor(models)
+        self.candidates = CandidateMonitor(models, guards, sources, self.flagged)
         self.prometheus.register(self.candidates)
         self.feedback = FeedbackRecorder(models, self.flagged, self.candidates)
         for collector in (self.images, self, self.requests, self.drift, self.feedback.counts):

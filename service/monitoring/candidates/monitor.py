@@ -1,30 +1,40 @@
 """Keeps a tally for each model's candidate, and reports it in JSON and as metrics."""
 
+import asyncio
 from collections.abc import Iterator
 from typing import get_args
 
+import numpy as np
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from ....models.predictor import Predictor
 from ...base.errors import EngineDownError, NoCandidateError
+from ...inference.guards import Guards, SourceKey
 from ...inference.observations import Compared, Comparison, Pair
 from ...registry.catalog import Models
 from ...registry.rollout import Rollout
+from ..flagged.images import FlaggedImages
 from ..metrics.families import counter, gauge
-from .report import CandidateReport, Differences, Verdict, VersionFigures, share
-from .tally import Side, Tally
-from .verdict import ENOUGH_IMAGES, ENOUGH_LABELS, drops_flags, fails_often, faults
+from ..source_labels import OTHER, SourceLabels
+from .report import CandidateReport, Differences, VersionFigures, share
+from .tally import Tally
+from .verdict import Judgement, Sources, Verdict, fails_often, judge
 
 _LABELS = ("model", "version", "candidate")
-_MORE_REVIEWS = 0.1
+_ROLES = ("serving", "candidate")
 
 
 class CandidateMonitor(Collector):
     """Used from the event loop only. A tally starts again when either version changes."""
 
-    def __init__(self, models: Models) -> None:
-        self._models = models
+    def __init__(
+        self, models: Models, guards: Guards, sources: SourceLabels, flagged: FlaggedImages
+    ) -> None:
+        self._models, self._guards, self._sources, self._flagged = models, guards, sources, flagged
         self._tallies: dict[Compared, Tally] = {}
+        self._reading: asyncio.Task[None] | None = None
+        self._labelled_meanwhile = set[str]()
 
     def compare(self, compared: Compared, pair: Comparison) -> None:
         if tally := self._tallies.get(compared) or self._follow_models().get(compared):
@@ -37,12 +47,40 @@ class CandidateMonitor(Collector):
 
     def label(self, id: str, class_index: int | None, name: str | None) -> None:
         """None stands for none of the classes."""
+        self._note_change(id)
         for tally in self._tallies.values():
             tally.label(id, class_index, name)
 
     def unlabel(self, id: str) -> None:
+        self._note_change(id)
         for tally in self._tallies.values():
             tally.unlabel(id)
+
+    async def read_stored_labels(self) -> None:
+        """Take in what other replicas have labelled, corrected or taken back."""
+        if self._reading:  # It may have passed the latest label already.
+            await asyncio.shield(self._reading)
+        await asyncio.shield(self._start_reading())
+
+    def _start_reading(self) -> "asyncio.Task[None]":
+        self._reading = self._reading or asyncio.create_task(self._read())
+        return self._reading
+
+    async def _read(self) -> None:
+        try:
+            for tally in list(self._tallies.values()):
+                stored = await self._flagged.stored_labels(tally)
+                for id in stored.keys() - self._labelled_meanwhile:
+                    if label := stored[id]:
+                        tally.label(id, label.class_index, label.name)
+                    else:
+                        tally.unlabel(id)
+        finally:
+            self._reading, self._labelled_meanwhile = None, set()
+
+    def _note_change(self, id: str) -> None:
+        if self._reading:
+            self._labelled_meanwhile.add(id)
 
     def report(self, rollout: Rollout) -> CandidateReport:
         serving, on_trial = rollout.serving, rollout.candidate
@@ -52,50 +90,51 @@ class CandidateMonitor(Collector):
                 "`laplace-serve release`, and allow a few seconds."
             )
         compared = Compared(rollout.name, serving.version, on_trial.version or "")
-        tally, candidate = self._follow_models().get(compared) or Tally(True), on_trial.predictor
-        verdict, notes = "fail", []
+        candidate = on_trial.predictor
+        tally = self._follow_models().get(compared) or Tally(serving.manifest, serving.manifest)
         if on_trial.error:
-            reasons = [f"It does not load. {self._models.public(on_trial.error)}"]
-        elif candidate and self._models.health.is_down(candidate):
-            reasons = [str(EngineDownError(candidate))]
-        elif fails_often(tally):
-            reasons = [f"It failed on {tally.failed} images. The server's log may have the cause."]
-        elif candidate is None or tally.images < ENOUGH_IMAGES:
-            verdict = "not_enough_traffic"
-            reasons = [f"{tally.images} images have been compared, and it takes {ENOUGH_IMAGES}."]
-        elif not (reasons := faults(tally, serving.manifest, candidate.manifest)):
-            verdict = "pass"
-            if drops_flags(tally, serving.manifest, candidate.manifest):
-                notes.append(
-                    "It takes for usual much of what the serving version flags, as the labelled "
-                    "random sample that it was recalibrated on allows. Drift alerts will end."
-                )
-            old, new = (side.reviews / tally.images for side in (tally.serving, tally.candidate))
-            if new - old > _MORE_REVIEWS:
-                notes.append(f"It sends {new:.0%} of the images to review, against {old:.0%} now.")
-            if tally.labelled < ENOUGH_LABELS:
-                notes.append(f"With {tally.labelled} labels, little is known of its accuracy.")
+            error = self._models.public(on_trial.error)
+            judgement = Judgement("fail", [f"It does not load. {error}"], [])
+        elif candidate is None:
+            judgement = Judgement("not_enough_traffic", ["It is still being loaded."], [])
+        else:
+            judgement = self._judge(tally, serving, candidate)
         decides = [bool(each and each.manifest.settings.max_error) for each in (serving, candidate)]
+        old, new, labels = tally.labelled()
         return CandidateReport(
             model=rollout.name,
-            verdict=verdict,
-            reasons=reasons,
-            notes=notes,
+            **judgement._asdict(),
             share=on_trial.share,
             images=tally.images,
             dropped=tally.dropped,
-            labelled=tally.labelled,
-            serving=VersionFigures.of(serving.version, tally.serving, tally, decides=decides[0]),
+            labelled=len(labels),
+            serving=VersionFigures.of(
+                serving.version, tally.serving, tally.images, old, labels, decides=decides[0]
+            ),
             candidate=VersionFigures.of(
-                on_trial.version, tally.candidate, tally, decides=decides[1]
+                on_trial.version, tally.candidate, tally.images, new, labels, decides=decides[1]
             ),
             differences=Differences(
-                **{k: share(n, tally.images) for k, n in _differences(tally).items()}
+                **{k: share(n, tally.images) for k, n in tally.differences.items()}
             ),
         )
 
+    def _judge(self, tally: Tally, serving: Predictor, candidate: Predictor) -> Judgement:
+        if self._models.health.is_down(candidate):
+            return Judgement("fail", [str(EngineDownError(candidate))], [])
+        if fails_often(tally):
+            reason = f"It failed on {tally.failed} images. The server's log may have the cause."
+            return Judgement("fail", [reason], [])
+        stopped = self._guards.doubts(serving)
+        changed = [s for s in stopped if self._guards.changed_since(SourceKey.of(serving, s))]
+        named = {*self._sources.labels, *stopped} - {OTHER}
+        heads = {"": candidate.head} | dict(candidate.source_heads)
+        trials = {source: head.trial for source, head in heads.items()}
+        return judge(tally, trials, Sources(named, stopped, changed))
+
     def collect(self) -> Iterator[Metric]:
-        tallies = self._follow_models()
+        if tallies := self._follow_models():
+            self._start_reading()  # for the next scrape, since this one must not wait for a disk
         reports = [
             self.report(each) for each in self._models.rollouts() if each.serving and each.candidate
         ]
@@ -115,7 +154,6 @@ class CandidateMonitor(Collector):
         for kind, name, help, field in (
             (counter, "images_total", "Live images that both versions scored.", "images"),
             (counter, "dropped_total", "Live images that were not compared.", "dropped"),
-            (gauge, "labelled_images", "Compared images with feedback.", "labelled"),
         ):
             values = {tuple(key): getattr(tally, field) for key, tally in tallies.items()}
             yield kind(f"candidate_{name}", help, _LABELS, values)
@@ -123,26 +161,19 @@ class CandidateMonitor(Collector):
             "candidate_differences_total",
             "Compared images on which the versions differ.",
             (*_LABELS, "field"),
-            {
-                (*key, k): n
-                for key, tally in tallies.items()
-                for k, n in _differences(tally).items()
-            },
+            {(*key, k): n for key, tally in tallies.items() for k, n in tally.differences.items()},
         )
-        sides: dict[tuple[str, ...], Side] = {
-            (*key, role): getattr(tally, role)
-            for key, tally in tallies.items()
-            for role in ("serving", "candidate")
+        sides = {
+            (*key, role): getattr(tally, role) for key, tally in tallies.items() for role in _ROLES
         }
-        for kind, name, help, field in (
-            (counter, "flags_total", "Compared images that a version flagged.", "flags"),
-            (counter, "reviews_total", "Compared images that it sent to review.", "reviews"),
-            (counter, "confidence_total", "The sum of its confidences in them.", "confidence"),
-            (gauge, "correct_images", "Labelled ones that it got right.", "correct"),
-            (gauge, "squared_error", "The sum of its Brier scores on those.", "squared_error"),
+        for name, help in (
+            ("flags", "Compared images that a version flagged."),
+            ("reviews", "Compared images that it sent to review."),
+            ("confidence", "The sum of its confidences in them."),
         ):
-            values = {key: getattr(side, field) for key, side in sides.items()}
-            yield kind(f"candidate_{name}", help, (*_LABELS, "role"), values)
+            values = {key: getattr(side, name) for key, side in sides.items()}
+            yield counter(f"candidate_{name}_total", help, (*_LABELS, "role"), values)
+        yield from _of_labels(tallies)
 
     def _follow_models(self) -> dict[Compared, Tally]:
         earlier, self._tallies = self._tallies, {}
@@ -150,10 +181,22 @@ class CandidateMonitor(Collector):
             serving, on_trial = rollout.serving, rollout.candidate
             if serving and on_trial and (candidate := on_trial.predictor):
                 key = Compared(rollout.name, serving.version, candidate.version)
-                self._tallies[key] = earlier.get(key) or Tally(serving.classes == candidate.classes)
+                self._tallies[key] = earlier.get(key) or Tally(serving.manifest, candidate.manifest)
         return self._tallies
 
 
-def _differences(tally: Tally) -> dict[str, int]:
-    flags = tally.serving.flags_alone + tally.candidate.flags_alone
-    return {"labels": tally.other_labels, "flags": flags, "decisions": tally.other_decisions}
+def _of_labels(tallies: dict[Compared, Tally]) -> Iterator[Metric]:
+    images, correct, squares = (dict[tuple[str, ...], float]() for _ in range(3))
+    for key, tally in tallies.items():
+        old, new, labels = tally.labelled()
+        images[key] = len(labels)
+        for role, answers in zip(_ROLES, (old, new), strict=True):
+            is_right = answers.predicted == labels
+            correct[*key, role] = int(is_right.sum())
+            squares[*key, role] = float(np.square(answers.confidence - is_right).sum())
+    yield gauge("candidate_labelled_images", "Compared images with feedback.", _LABELS, images)
+    by_role = (*_LABELS, "role")
+    yield gauge("candidate_correct_images", "Labelled ones that it got right.", by_role, correct)
+    yield gauge(
+        "candidate_squared_error", "The sum of its Brier scores on those.", by_role, squares
+    )

@@ -1,12 +1,14 @@
 """What GET /v1/models/{name}/candidate answers."""
 
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import BaseModel, Field
 
-from .tally import Side, Tally
-
-Verdict = Literal["pass", "fail", "not_enough_traffic"]
+from ....models.base.arrays import Ints
+from ....models.comparison.paired import ece_terms
+from ....models.comparison.versions import Answers
+from .tally import Side
+from .verdict import Verdict
 
 
 class VersionFigures(BaseModel):
@@ -20,14 +22,24 @@ class VersionFigures(BaseModel):
     ece: float | None = None
 
     @classmethod
-    def of(cls, version: str | None, side: Side, tally: Tally, *, decides: bool) -> Self:
+    def of(
+        cls,
+        version: str | None,
+        side: Side,
+        images: int,
+        labelled: Answers,
+        labels: Ints,
+        *,
+        decides: bool,
+    ) -> Self:
+        correct = labelled.predicted == labels
         return cls(
             version=version,
-            ood_rate=share(side.flags, tally.images),
-            review_rate=share(side.reviews, tally.images) if decides else None,
-            mean_confidence=share(side.confidence, tally.images),
-            accuracy=share(side.correct, tally.labelled),
-            ece=share(sum(map(abs, side.overconfidence)), tally.labelled),
+            ood_rate=share(side.flags, images),
+            review_rate=share(side.reviews, images) if decides else None,
+            mean_confidence=share(side.confidence, images),
+            accuracy=share(int(correct.sum()), len(labels)),
+            ece=share(float(ece_terms(labelled.confidence, correct).sum()), len(labels)),
         )
 
 
@@ -47,7 +59,7 @@ class CandidateReport(BaseModel):
     share: float = Field(description="Of requests that the candidate answers; 0 for a shadow.")
     images: int = Field(description="That both versions have scored, on this replica.")
     dropped: int = Field(description="Images that were not compared, to spare the server.")
-    labelled: int = Field(description="Compared images with feedback.")
+    labelled: int = Field(description="Compared images with feedback, which did not teach it.")
     serving: VersionFigures
     candidate: VersionFigures
     differences: Differences

@@ -1,107 +1,225 @@
-"""The reasons not to promote a candidate. docs/serving.md#the-verdict explains each."""
+"""Whether to promote a candidate. docs/serving.md#the-verdict explains each rule.
+
+`models.comparison` says what is worse. This adds how much evidence each changed head needs.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
-from scipy.special import bdtrc
+import numpy as np
+from scipy.special import ndtri
 
-from ....models.bundle.manifest import Manifest
+from ....models.comparison.findings import is_too_many
+from ....models.comparison.trials import TrialResult, has_random_sample, judge_trial
+from ....models.comparison.versions import (
+    UNLABELLED,
+    Sample,
+    compare,
+    head_version,
+    losses,
+    nearly_worse,
+    worse,
+)
+from ....models.head.update import Trial
 from .tally import Tally
+
+Verdict = Literal["pass", "fail", "not_enough_traffic"]
 
 ENOUGH_IMAGES = 1000
 ENOUGH_LABELS = 100
+_IMAGES_OF_A_SOURCE = 100
+# A trial does not say which sources it was of, so one head for several must meet them live.
+_IMAGES_OF_A_SHARED_HEAD = 200
+_LABELS_OF_A_CLASS = 10
 _SIGNIFICANCE = 0.01
-_DEVIATIONS = 2.33  # the same, for a normal distribution
 _MOST_OTHER_LABELS = 0.05
 _MOST_CONFIDENCE_GAIN = 0.1
-_LEAST_SQUARED_ERROR = 0.005  # that counts as worse
+_MORE_REVIEWS = 0.1
+_MOST_REASONS = 10
 
 
-def faults(tally: Tally, serving: Manifest, candidate: Manifest) -> list[str]:
-    found = [*_of_flags(tally, serving, candidate), *_of_feedback(tally, candidate)]
-    if serving.settings.max_error is not None and candidate.settings.max_error is None:
-        found.append(
-            "It makes no decisions, and the serving version does. Fit it with --max-error."
-        )
-    if tally.named >= ENOUGH_LABELS:
-        return found
-    remedy = f"Send feedback for {ENOUGH_LABELS} of these images to show that it is right."
-    if (share := tally.other_labels / tally.images) > _MOST_OTHER_LABELS:
-        found.append(f"It gives another label to {share:.0%} of the images. {remedy}")
-    gain = (tally.candidate.confidence - tally.serving.confidence) / tally.images
-    if gain > _MOST_CONFIDENCE_GAIN and not has_random_sample(candidate):
-        found.append(f"Its confidence is higher by {gain:.2f} on average. {remedy}")
-    return found
+class Sources(NamedTuple):
+    """What the server knows of the serving version's sources."""
+
+    named: Collection[str] = ()
+    stopped: Collection[str] = ()  # by the guard
+    changed: Collection[str] = ()  # of those, the ones whose images have
+
+
+class Judgement(NamedTuple):
+    verdict: Verdict
+    reasons: list[str]
+    notes: list[str]
 
 
 def fails_often(tally: Tally) -> bool:
     return tally.failed >= max(10, tally.images / 100)
 
 
-def has_random_sample(candidate: Manifest) -> bool:
-    """Whether it was recalibrated on a labelled random sample of live images."""
-    return candidate.provenance.get("validation") == "random sample"
-
-
-def drops_flags(tally: Tally, serving: Manifest, candidate: Manifest) -> bool:
-    """More of them than the two versions' false flags can explain."""
-    old, new, images = tally.serving, tally.candidate, tally.images
-    most_old = serving.validation.false_flag_interval[1]
-    least_new = candidate.validation.false_flag_interval[0]
-    noise = _DEVIATIONS * math.sqrt(old.flags_alone + new.flags_alone)
-    return (
-        old.flags - new.flags > max(most_old - least_new, 0) * images + noise
-        or old.flags_alone > most_old * images + noise
-        # On ordinary traffic, a flag that has gone blind shows only in this ratio.
-        or new.flags + _DEVIATIONS * math.sqrt(new.flags + 1)
-        < old.flags * min(least_new / most_old, 1) / 2
-    )
-
-
-def _of_flags(tally: Tally, serving: Manifest, candidate: Manifest) -> Iterator[str]:
-    old, new, images = tally.serving, tally.candidate, tally.images
-    new_rate, old_rate = new.flags / images, old.flags / images
-    rates = f"It flags {new_rate:.1%} of the images, and the serving version {old_rate:.1%}."
-    if drops_flags(tally, serving, candidate) and not has_random_sample(candidate):
-        yield (
-            f"{rates} It takes for usual {old.flags_alone / old.flags:.0%} of what that one flags, "
-            "so a drift alert would end with nothing mended. Recalibrate it on a labelled random "
-            "sample of the traffic (serve --sample-rate)."
+def judge(tally: Tally, trials: Mapping[str, Trial | None], sources: Sources) -> Judgement:
+    """`trials` are those of the candidate's heads, by source."""
+    reasons, notes, vouched = [], [], dict[str, TrialResult]()
+    doubted = set[str]()
+    for key, (old, new) in tally.changed_heads.items():
+        reasons += [_sentence(each.phrase) for each in losses(key or None, old, new)]
+        if (trial := trials.get(key)) is None or new.previous_head != head_version(old):
+            continue
+        has_changed, is_stopped = (
+            key in map(tally.head_of, each) for each in (sources.changed, sources.stopped)
         )
-    room = max(
-        candidate.validation.false_flag_interval[1] - serving.validation.false_flag_interval[0], 0
-    )
-    if new.flags - old.flags > room * images + _DEVIATIONS * math.sqrt(
-        old.flags_alone + new.flags_alone
-    ):
-        yield f"{rates} Its validation images are less like this traffic. Recalibrate it."
+        result = judge_trial(trial, old, new, has_changed=has_changed, is_stopped=is_stopped)
+        labels = f"{len(trial.labels)} labels that made {_head(key)}"
+        if result.faults and has_random_sample(new):
+            reasons += [f"On the {labels}, {fault}." for fault in result.faults]
+        elif result.doubt:
+            doubted.add(key)
+            notes.append(f"The {labels} are no evidence, as {result.doubt}.")
+        else:
+            vouched[key] = result
+            figures = [
+                each.phrase for each in result.findings if each.figure == "accuracy" and each.gain
+            ]
+            figures += [each.phrase for each in [nearly_worse(result.findings)] if each]
+            told = "".join(f"; {each}" for each in dict.fromkeys(figures))
+            notes.append(f"On the {labels}, each held out, nothing is clearly worse{told}.")
+
+    is_shared = any(source and not tally.head_of(source) for source in sources.named)
+    samples = [
+        (key, each._replace(is_stopped=True))
+        if key in vouched and vouched[key].old_is_over_budget and (key or not is_shared)
+        else (key, each)
+        for key, each in tally.samples(sources.stopped)
+    ]
+    waiting = list(_missing_traffic(tally, samples, vouched, is_shared))
+    if waiting and not reasons:
+        return Judgement("not_enough_traffic", waiting[:_MOST_REASONS], notes)
+    if not waiting:
+        live = [each for _, each in samples]
+        findings = worse(compare(live, tally.classes))
+        reasons += [f"On {each.images} live images, {each.phrase}." for each in findings]
+        for key, sample in samples:
+            # A stale candidate would answer a repaired source with a head that never saw it.
+            is_own = key in trials and key not in doubted
+            is_calibrated = is_own and has_random_sample(sample.new_head)
+            if key in vouched and (key or not is_shared or sample.is_stopped):
+                continue
+            reasons += _unproven(sample, tally.classes, live, key in vouched, is_calibrated)
+    if len(reasons) > _MOST_REASONS:
+        reasons[_MOST_REASONS:] = [f"There are {len(reasons) - _MOST_REASONS} more."]
+    if reasons:
+        return Judgement("fail", reasons, notes)
+    return Judgement("pass", [], notes + list(_notes(tally, samples, vouched)))
 
 
-def _of_feedback(tally: Tally, candidate: Manifest) -> Iterator[str]:
-    old, new, count = tally.serving, tally.candidate, tally.labelled
-    if not count:
+def _missing_traffic(
+    tally: Tally, samples: Sequence[tuple[str, Sample]], vouched: Collection[str], is_shared: bool
+) -> Iterator[str]:
+    counts = dict.fromkeys(tally.changed_heads, 0)
+    for key, sample in samples:
+        counts[key] += len(sample.labels)
+    unproven = {key: count for key, count in counts.items() if key not in vouched}
+    if unproven and (images := sum(unproven.values())) < ENOUGH_IMAGES:
+        whose = "" if images == tally.images else " on the heads that need it"
+        yield f"{images} images have been compared{whose}, and it takes {ENOUGH_IMAGES}."
         return
-    # McNemar's exact test: only the images that one of them alone gets right say anything.
-    if _is_too_many(old.correct_alone, old.correct_alone + new.correct_alone, 0.5):
+    wanted = dict.fromkeys(unproven, _IMAGES_OF_A_SOURCE)
+    if is_shared and "" in vouched:
+        wanted[""] = _IMAGES_OF_A_SHARED_HEAD
+    for key, least in wanted.items():
+        if counts[key] < least:
+            yield f"{counts[key]} images have been compared on {_head(key)}, and it takes {least}."
+
+
+def _unproven(
+    sample: Sample,
+    classes: Sequence[str],
+    live: Sequence[Sample],
+    is_vouched: bool,
+    is_calibrated: bool,
+) -> Iterator[str]:
+    """Changes that may be right, which only labels could show."""
+    old, new, images = sample.old, sample.new, len(sample.labels)
+    these = f"the images of {sample.source!r}" if sample.source else "the images"
+    if not is_calibrated and _drops_flags(sample, len(live)):
         yield (
-            f"Its accuracy is {new.correct / count:.1%} on {count} labelled images, and the "
-            f"serving version's {old.correct / count:.1%}."
+            f"It flags {new.flagged.mean():.1%} of {these}, and the serving version "
+            f"{old.flagged.mean():.1%}. It takes for usual {np.mean(~new.flagged[old.flagged]):.0%}"
+            " of what that one flags, so a drift alert would end with nothing mended. Update or "
+            "recalibrate it on a labelled random sample of the traffic (serve --sample-rate)."
         )
-    gap = (new.squared_error - old.squared_error) / count
-    noise = math.sqrt(max(tally.squared_error_gaps / count - gap**2, 0) / count)
-    if count >= ENOUGH_LABELS and gap > max(_DEVIATIONS * noise, _LEAST_SQUARED_ERROR):
-        yield (
-            f"Its confidence fits {count} labelled images less well: the Brier score is "
-            f"{new.squared_error / count:.3f}, against {old.squared_error / count:.3f}."
-        )
-    if budget := candidate.settings.max_error:
-        allowed = max(budget, old.accepted_wrongly / max(old.accepted, 1))
-        if _is_too_many(new.accepted_wrongly, new.accepted, allowed):
+    # Each source needs its share of the labels, and at least a few.
+    share = images / sum(len(each.labels) for each in live)
+    wanted = max(math.ceil(ENOUGH_LABELS * share / 2), _LABELS_OF_A_CLASS)
+    named = sum(int((each.labels >= 0).sum()) for each in live)
+    relabelled = old.predicted != new.predicted
+    if named < ENOUGH_LABELS or (sample.labels >= 0).sum() < wanted:
+        wanted = ENOUGH_LABELS if named < ENOUGH_LABELS else wanted
+        remedy = f"Send feedback for {wanted} of these images to show that it is right."
+        # On a source that is as it was, a repair can mend no more than the old head gets wrong.
+        mended = (1 - sample.old_head.validation.after.accuracy) * is_vouched
+        allowed = min(_MOST_OTHER_LABELS + mended, 1)
+        if is_too_many(int(relabelled.sum()), images, allowed, _risk(live)):
+            yield f"It gives another label to {relabelled.mean():.0%} of {these}. {remedy}"
+            return
+        gain = float(np.mean(new.confidence - old.confidence))
+        if gain > _MOST_CONFIDENCE_GAIN and images >= _IMAGES_OF_A_SOURCE and not is_calibrated:
+            yield f"Its confidence in {these} is higher by {gain:.2f} on average. {remedy}"
+    said, moved, checked = (
+        np.bincount(old.predicted[rows], None, len(classes))
+        for rows in (slice(None), relabelled, relabelled & (sample.labels != UNLABELLED))
+    )
+    suspects = np.flatnonzero((2 * moved > said) & (checked < _LABELS_OF_A_CLASS)).tolist()
+    for at in suspects:
+        if is_too_many(
+            int(moved[at]), int(said[at]), 0.5, _SIGNIFICANCE / len(suspects) / len(live)
+        ):
             yield (
-                f"Of the {new.accepted} labelled images that it accepts, "
-                f"{new.accepted_wrongly / new.accepted:.1%} are wrong. Its budget is {budget:.1%}."
+                f"It gives another label to {moved[at] / said[at]:.0%} of {these} that are now "
+                f"{classes[at]!r}. Send feedback for {_LABELS_OF_A_CLASS} of those to show that it "
+                "is right."
             )
 
 
-def _is_too_many(count: int, trials: int, chance: float) -> bool:
-    return count > 0 and bdtrc(count - 1, trials, chance) < _SIGNIFICANCE
+def _risk(live: Sequence[Sample]) -> float:
+    """All of one stream must simply keep to a limit. Each of several gets room for chance."""
+    return 0.5 if len(live) == 1 else _SIGNIFICANCE / len(live)
+
+
+def _drops_flags(sample: Sample, sources: int) -> bool:
+    """More of them than the two heads' false flags can explain."""
+    old, new, images = sample.old.flagged, sample.new.flagged, len(sample.labels)
+    most_old = sample.old_head.validation.false_flag_interval[1]
+    least_new = sample.new_head.validation.false_flag_interval[0]
+    deviations = -ndtri(_SIGNIFICANCE / sources)
+    noise, flags = deviations * math.sqrt((old != new).sum()), new.sum()
+    return bool(
+        old.sum() - flags > max(most_old - least_new, 0) * images + noise
+        or (old & ~new).sum() > most_old * images + noise
+        # On ordinary traffic, a flag that has gone blind shows only in this ratio.
+        or flags + deviations * math.sqrt(flags + 1) < old.sum() * min(least_new / most_old, 1) / 2
+    )
+
+
+def _notes(
+    tally: Tally, samples: Sequence[tuple[str, Sample]], vouched: Collection[str]
+) -> Iterator[str]:
+    if any(_drops_flags(sample, len(samples)) for _, sample in samples):
+        yield (
+            "It takes for usual much of what the serving version flags, as the labelled random "
+            "sample that it was calibrated on allows. Drift alerts will end."
+        )
+    old, new = (each.reviews / max(tally.images, 1) for each in (tally.serving, tally.candidate))
+    if new - old > _MORE_REVIEWS:
+        yield f"It sends {new:.0%} of the images to review, against {old:.0%} now."
+    labelled = sum(int((each.labels != UNLABELLED).sum()) for _, each in samples)
+    if labelled < ENOUGH_LABELS and tally.changed_heads.keys() - set(vouched):
+        yield f"With {labelled} labels, little is known of its accuracy."
+
+
+def _head(key: str) -> str:
+    return f"the head of {key!r}" if key else "the bundle's own head"
+
+
+def _sentence(phrase: str) -> str:
+    return f"{phrase[0].upper()}{phrase[1:]}."

@@ -7,11 +7,12 @@ from collections.abc import Callable, Collection, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ....models.comparison.paired import ECE_BINS
 from ....models.prediction_ids import Predicted
 from ..flagged.records import Earlier
 from .messages import Status
 
-BINS = 15  # as in the offline figures
+BINS = ECE_BINS
 REMEMBERED_IDS = 100_000
 WINDOW = 1000
 _RETIRED_VERSIONS = 8

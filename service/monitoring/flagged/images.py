@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 # How long a request, or the shutdown, waits for what is queued.
 _PATIENCE_SECONDS = 3
+_LABELS_SECONDS = 10
 _LABEL_BYTES = 512
 
 T = TypeVar("T")
@@ -87,6 +88,17 @@ class FlaggedImages:
             return {id: record.result for id in ids if (record := self.store.record(id))}
 
         return await self._in_turn(read) or {}
+
+    async def stored_labels(self, ids: Container[str]) -> dict[str, TrueLabel | None]:
+        """Of those ids whose images are stored, whichever replica labelled them."""
+        if self._store is None:
+            return {}
+        # Not in the writer's turn: it reads a file for each, and new images would wait.
+        with suppress(TimeoutError, OSError):
+            read = asyncio.to_thread(self._store.labels_of, ids)
+            return await asyncio.wait_for(read, _LABELS_SECONDS)
+        logger.warning("The flagged store is slow or failing, so a verdict may lack its labels")
+        return {}
 
     async def label(self, labels: Sequence[tuple[str, TrueLabel]]) -> list[Earlier | None]:
         """For each id, None unless its image is known to be stored with this label."""

@@ -6,7 +6,7 @@ sample, and a release that knows only ROOT still finds flagged images alone.
 """
 
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from pathlib import Path
 
 from ....models.base.errors import SettingsError
@@ -66,6 +66,12 @@ class Store:
         """The oldest first. It reads a file for each image."""
         holders = self._holders(selection)
         return {entry: holders[entry].label(entry.id) for entry in sorted(holders)}
+
+    def labels_of(self, ids: Container[str]) -> dict[str, TrueLabel | None]:
+        """Of those that are here."""
+        folders = self._folders.values()
+        holders = {e.id: folder for folder in folders for e in folder.entries() if e.id in ids}
+        return {id: folder.label(id) for id, folder in holders.items() if folder.holds(id)}
 
     def kept_for(self, id: str) -> list[KeptFor]:
         return sorted(name for name, folder in self._folders.items() if folder.holds(id))

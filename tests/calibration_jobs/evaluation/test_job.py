@@ -133,7 +133,9 @@ def test_a_baseline_may_have_other_classes_and_preprocessing(tiny_bundle, data, 
     assert changes["flags"]["cleared"] == sum(a["ood"] and not b["ood"] for a, b in pairs) > 0
     assert changes["classes"] == {"added": ["slanted"], "removed": []}
     right = np.array([r["class_index"] for r in before]) == LABELS
-    assert changes["old"]["accuracy"] == pytest.approx(right[LABELS < 2].mean())
+    assert changes["old"]["accuracy"] == pytest.approx(right.mean())
+    [new_class] = [row for row in changes["verdicts"] if row["class"] == "slanted"]
+    assert (new_class["old"], new_class["verdict"]) == (0, "better")
     assert "preprocessing" in [row["name"] for row in changes["settings"]]
 
 

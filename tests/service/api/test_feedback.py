@@ -4,8 +4,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from laplace_serve.calibration_jobs.base.metrics import ECE_BINS, Outcomes, confidence_bins
+from laplace_serve.calibration_jobs.base.metrics import Outcomes
 from laplace_serve.models.bundle.bundle import read_bundle, write_bundle
+from laplace_serve.models.comparison.paired import ECE_BINS, confidence_bins
 from laplace_serve.models.prediction_ids import make_id, read_id
 from laplace_serve.service.base.errors import UnknownLabelError
 from laplace_serve.service.monitoring.feedback import counts as tally

@@ -3,10 +3,15 @@ import pytest
 from scipy.stats import binomtest
 
 from laplace_serve.calibration_jobs.base.metrics import Outcomes, auroc
-from laplace_serve.calibration_jobs.evaluation import paired
-from laplace_serve.calibration_jobs.evaluation.noise import noise
+from laplace_serve.models.comparison import paired
+from laplace_serve.models.comparison.findings import Change, judge
 
 COUNT = 400
+
+
+def noise(figure, change, refit, comparisons):
+    others = [Change("ece", change, refit)] * (comparisons - 1)
+    return judge([Change(figure, change, refit), *others])[0].noise + 1e-12
 
 
 @pytest.mark.parametrize(("lost", "gained"), [(5, 0), (6, 0), (9, 2), (10, 2), (60, 41), (62, 40)])
@@ -48,12 +53,14 @@ def _outcomes(rng):
 
 def _ece(rng):
     both = _outcomes(rng)
-    return paired.of_ece(*both), [each.ece() for each in both]
+    return paired.of_ece(*zip(*((each.confidence, each.correct) for each in both), strict=True)), [
+        each.ece() for each in both
+    ]
 
 
 def _nll(rng):
     both = _outcomes(rng)
-    return paired.of_nll(*both), [each.nll() for each in both]
+    return paired.of_nll(*(each.true_probability for each in both)), [each.nll() for each in both]
 
 
 @pytest.mark.parametrize("draw", [_auroc, _error_rates, _ece, _nll])

@@ -1,4 +1,4 @@
-"""The difference between two bundles on the same images, and its standard error.
+"""The difference between two versions on the same images, and its standard error.
 
 Each figure is written as a mean of one term an image, so that one paired test serves them all.
 """
@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.arrays import Bools, Floats, Ints
-from ..base.metrics import Outcomes, confidence_bins
+from ..base.arrays import Bools, Floats, Ints
+
+ECE_BINS = 15
 
 
 class Difference(NamedTuple):
     old: float
     new: float
-    error: float  # the standard error of new − old, were the bundles alike
+    error: float  # the standard error of new − old, were the versions alike
     one_image: float  # the most that a single image adds to new − old
     images: int
 
@@ -30,16 +31,23 @@ def of_means(old: Bools | Ints | Floats, new: Bools | Ints | Floats) -> Differen
     )
 
 
-def of_nll(old: Outcomes, new: Outcomes) -> Difference:
-    return of_means(*(-np.log(np.maximum(each.true_probability, 1e-300)) for each in (old, new)))
+def of_counts(old: int, new: int, differing: int, images: int) -> Difference:
+    """`of_means` for shares, from the hits of each and the images on which only one has a hit."""
+    one_image = bool(differing) / images
+    return Difference(old / images, new / images, math.sqrt(differing) / images, one_image, images)
 
 
-def of_ece(old: Outcomes, new: Outcomes) -> Difference:
-    return of_means(_ece_terms(old), _ece_terms(new))
+def of_nll(old: Floats, new: Floats) -> Difference:
+    """From the probabilities of the true classes."""
+    return of_means(*(-np.log(np.maximum(each, 1e-300)) for each in (old, new)))
+
+
+def of_ece(confidence: tuple[Floats, Floats], correct: tuple[Bools, Bools]) -> Difference:
+    return of_means(*map(ece_terms, confidence, correct))
 
 
 def of_error_rates(wrong: tuple[Bools, Bools], accepted: tuple[Bools, Bools]) -> Difference:
-    """Errors among accepted images, old and new. Each bundle accepts its own, and at least one."""
+    """Errors among accepted images, old and new. Each version accepts its own, and at least one."""
     pairs = list(zip(wrong, accepted, strict=True))
     old, new = (float(errors[kept].mean()) for errors, kept in pairs)
     terms = (kept * (errors - (old + new) / 2) / kept.mean() for errors, kept in pairs)
@@ -53,8 +61,13 @@ def of_auroc(usual: tuple[Floats, Floats], unusual: tuple[Floats, Floats]) -> Di
     return outside._replace(error=math.hypot(outside.error, inside.error))
 
 
-def _ece_terms(outcomes: Outcomes) -> Floats:
-    bins, gaps = confidence_bins(outcomes.confidence), outcomes.confidence - outcomes.correct
+def confidence_bins(confidence: Floats) -> Ints:
+    return np.clip(np.ceil(confidence * ECE_BINS).astype(np.int64) - 1, 0, ECE_BINS - 1)
+
+
+def ece_terms(confidence: Floats, correct: Bools) -> Floats:
+    """Their mean is the gap between confidence and accuracy, over equally wide bins."""
+    bins, gaps = confidence_bins(confidence), confidence - correct
     return gaps * np.sign(np.bincount(bins, gaps))[bins]
 
 
