@@ -52,6 +52,13 @@ class Outcomes(NamedTuple):
         )
 
 
+def share_interval(count: int, total: int) -> tuple[float, float]:
+    """Exact (Clopper–Pearson), at 95%."""
+    low = float(betaincinv(count, total - count + 1, 0.025)) if count else 0.0
+    high = float(betaincinv(count + 1, total - count, 0.975)) if count < total else 1.0
+    return low, high
+
+
 def auroc(usual: Floats, unusual: Floats) -> float:
     """The chance that an unusual image scores above a usual one. A tie counts half."""
     ordered = np.sort(usual)

@@ -4,11 +4,10 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.special import betaincinv
 
 from ...models.base.arrays import Bools, Floats
 from ...models.comparison.paired import confidence_bins
-from ..base.metrics import Outcomes
+from ..base.metrics import Outcomes, share_interval
 
 _RESAMPLES = 400
 _CURVE_POINTS = 100
@@ -18,9 +17,7 @@ _HISTOGRAM_BINS = 30
 def share(hits: Bools) -> dict[str, Any]:
     """How often something happened, with its exact (Clopper–Pearson) 95% interval."""
     count, total = int(hits.sum()), len(hits)
-    low = float(betaincinv(count, total - count + 1, 0.025)) if count else 0.0
-    high = float(betaincinv(count + 1, total - count, 0.975)) if count < total else 1.0
-    return {"value": count / total, "interval": [low, high], "count": count}
+    return {"value": count / total, "interval": list(share_interval(count, total)), "count": count}
 
 
 def calibration(outcomes: Outcomes) -> dict[str, float]:

@@ -7,7 +7,7 @@ all of them. It has more images than any that is judged, so the figures err on t
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +15,17 @@ from PIL import Image
 
 from ...models.base.arrays import Activations, Bools, Floats, Ints
 from ...models.base.errors import ImageError
-from ...models.bundle.manifest import FitSettings
+from ...models.bundle.bundle import Bundle
+from ...models.bundle.manifest import FitSettings, Manifest
+from ...models.comparison.paired import ece_terms
+from ...models.comparison.trials import TrialResult, judge_trial
 from ...models.head.decision import NEVER
+from ...models.head.guard import Stream
 from ...models.head.head import Head, Scores
 from ...models.head.ood.conformal import is_flagged
 from ...models.head.update import Trial
 from ...models.images.preprocessing import Preprocessing
-from ..base.metrics import Outcomes
+from ..base.metrics import Outcomes, share_interval
 from ..base.progress import log, progress
 from ..base.rows import LabelledRows, concatenate, select
 from ..data.dataset import Dataset, Item
@@ -49,6 +53,7 @@ class Figures:
     set_size: float
     accepted: float
     accepted_error: float | None  # None if no image is accepted
+    intervals: dict[str, tuple[float, float]] = field(repr=False)  # at 95%, by the fields' names
 
 
 class Answers(NamedTuple):
@@ -83,8 +88,21 @@ class Answers(NamedTuple):
     def figures(self) -> Figures:
         outcomes = Outcomes(self.correct, self.confidence, self.true_probability, self.brier)
         wrong = ~self.correct[self.accepted]
+        shares = {"accuracy": self.correct, "flagged": self.flagged, "coverage": self.covered}
+        shares |= {"accepted": self.accepted, "accepted_error": wrong}
+        # A head gives no probability at all to a class that it lacks.
+        possible = self.true_probability[self.true_probability > 0]
+        losses = np.abs(np.log(possible if len(possible) else [1e-300]))
+        means = {
+            "mean_confidence": self.confidence,
+            "ece": ece_terms(self.confidence, self.correct),
+            "nll": losses,
+            "set_size": self.set_size,
+        }
+        intervals = {name: share_interval(int(x.sum()), len(x)) for name, x in shares.items()}
         return Figures(
-            **outcomes.quality().model_dump(),
+            intervals=intervals | {name: _mean_interval(x) for name, x in means.items()},
+            **outcomes.quality().model_dump() | {"nll": float(losses.mean())},
             chance_ece=outcomes.chance_ece(),
             flagged=float(self.flagged.mean()),
             coverage=float(self.covered.mean()),
@@ -92,6 +110,11 @@ class Answers(NamedTuple):
             accepted=float(self.accepted.mean()),
             accepted_error=float(wrong.mean()) if len(wrong) else None,
         )
+
+
+def _mean_interval(terms: Floats | Ints) -> tuple[float, float]:
+    mean, reach = float(terms.mean()), 1.96 * float(terms.std()) / len(terms) ** 0.5
+    return max(mean - reach, 0), mean + reach
 
 
 def answers_of(head: Head, examples: LabelledRows, false_flag_rate: float) -> Answers:
@@ -117,6 +140,15 @@ def answers_of(head: Head, examples: LabelledRows, false_flag_rate: float) -> An
 def trial_of(before: Answers, after: Answers) -> Trial:
     fields = ("predicted", "confidence", "flagged", "accepted")
     return Trial(after.labels, *(np.array([getattr(before, f), getattr(after, f)]) for f in fields))
+
+
+def judged(trial: Trial, before: Answers, old: Bundle, new: Manifest) -> TrialResult:
+    """As a server would judge it whose guard had seen these images."""
+    stream = Stream()
+    for predicted, score in zip(before.predicted.tolist(), before.ood_score.tolist(), strict=True):
+        old.head.change_test.add(stream, predicted, score)
+    is_held = stream.has_changed
+    return judge_trial(trial, old.manifest, new, has_changed=is_held, is_stopped=is_held)
 
 
 def thumbnails(dataset: Dataset, positions: Ints, preprocessing: Preprocessing) -> Floats:

@@ -23,6 +23,7 @@ from ...models.base.errors import DataError, SettingsError
 from ...models.bundle.bundle import Bundle, check_destination, read_bundle, write_bundle
 from ...models.bundle.load_check import check_engine
 from ...models.bundle.manifest import FitSettings, Manifest, Updated
+from ...models.comparison.trials import TrialResult
 from ...models.engines import open_engine
 from ...models.head.update import Trial, same_pictures
 from ..base.notebook import shown_in_notebook
@@ -47,11 +48,13 @@ from .comparison import (
     cross_fit,
     draw_folds,
     find_copies,
+    judged,
     thumbnails,
     trial_of,
 )
 from .labels import Labelled, read_labels
 from .remembered import Remembered, recall, remember
+from .report import Table, as_html, describe
 from .teaching import NO_FOLD, Examples, Lesson, shows_gain, teach
 
 # The mean excess of the guard's ranks from which the images count as changed.
@@ -61,7 +64,7 @@ _OFFSETS_BY_CHANCE = 0.05
 _FIT_IMAGES_A_LABEL = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Recalibration:
     manifest: Manifest  # of the new version, for `source`; its `validation` has the warnings
     before: Figures
@@ -70,9 +73,25 @@ class Recalibration:
     trial: Trial  # the answers behind `before` and `after`
     # Numbers of further labels, and about the share that each would let it accept.
     forecast: list[tuple[int, float]]
+    verdict: TrialResult | None  # what is worse, if `after` is known
+
+    def describe(self) -> list[Table | str]:
+        """Before and after, as the command prints them."""
+        return list(describe(self.manifest, self.before, self.after, self.trial, self.verdict))
+
+    def __repr__(self) -> str:
+        after = f"{self.after.accuracy:.1%}" if self.after else "unknown"
+        source = f" for {self.source!r}" if self.source else ""
+        return (
+            f"<{type(self).__name__} {self.manifest.name} {self.manifest.version}{source}: "
+            f"accuracy {self.before.accuracy:.1%} before, {after} after>"
+        )
+
+    def _repr_html_(self) -> str:
+        return as_html([repr(self)[1:-1], *self.describe()])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Update(Recalibration):
     learnt: bool  # False if the labels showed no gain, and so only calibrated
 
@@ -191,7 +210,9 @@ def _run(whole: Bundle, labelled: Labelled, out: Path, device: str, *, teaches: 
         log.warning("%s", warning)
 
     trial, updated = trial_of(before, after), old.manifest.updated
-    head = replace(result.head, trial=trial, update=old.head.update, taught=old.head.taught)
+    head = replace(
+        result.head, trial=figures and trial, update=old.head.update, taught=old.head.taught
+    )
     if taught and lesson:
         head = replace(head, update=lesson.update, taught=taught.pixels)
         updated = Updated(
@@ -220,6 +241,7 @@ def _run(whole: Bundle, labelled: Labelled, out: Path, device: str, *, teaches: 
         after=figures,
         source=labelled.source or None,
         trial=trial,
+        verdict=figures and judged(trial, before, old, manifest.for_source(labelled.source)),
         forecast=advice.forecast(ranking, settings.max_error),
         learnt=bool(lesson),
     )

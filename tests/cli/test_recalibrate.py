@@ -21,7 +21,9 @@ def test_an_unzipped_export_gives_figures_and_the_next_command_without_torch(tin
     done = run(
         "recalibrate", tiny_bundle, "--val", export, "--out", out, "--device", "cpu", env=env
     )
-    before, after = re.search(r"flagged +([\d.]+)% +([\d.]+)% +5%", done.stdout).groups()
+    before, after = re.search(
+        r"flagged +([\d.]+)% \(\S+\) +([\d.]+)% \(\S+\) +better +5%", done.stdout
+    ).groups()
     assert float(before) > 50 > float(after)
     assert done.stdout.rstrip().endswith(f"laplace-serve release '{out}' MODEL_FOLDER --shadow")
     assert "Warning: Only 50 of the 99 images" in done.stderr
