@@ -133,6 +133,11 @@ def read_labels(
         is_drawn &= (sources == name) if name else ~np.isin(sources, list(manifest.heads))
         if "random_sample" in first and (count := int((is_drawn & is_labelled).sum())):
             doubt = _bias(SampleNote(model="", sampled=int(is_drawn.sum()), labelled=count), count)
+    if name == _MANY_SOURCES:
+        raise SettingsError(
+            f"The source {name!r} cannot have a head: in a server's metrics, that name stands for "
+            "all sources with no series of their own. Give this camera or client another name."
+        )
     if unused := int((labels < 0).sum() - is_of_no_class.sum()):
         log.warning("Left out %d image(s) with no label, or of another source", unused)
     _warn_of_another_model(sampling.model or first.get("model"), manifest, bundle)

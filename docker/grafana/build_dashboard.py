@@ -146,7 +146,8 @@ def drift_panels() -> list[Any]:
         graph(
             "Guard by source",
             "0 is trusted, 1 source_changed and 2 errors_over_budget, on the worst replica. Above "
-            "0, the source's decisions are review. The line with no name is for images with none.",
+            "0, the source's decisions are review. The line with no name is for images with none. "
+            "One in doubt ends after a day of silence.",
             "none",
             {"{{source}} {{version}}": f"scope:laplace_serve_guard:state{{{CHOSEN}}}"},
             span=12,
@@ -200,7 +201,6 @@ def estimated_accuracy() -> timeseries.Panel:
     correct, labels = (
         feedback(f"feedback_{name}", "version") for name in ("correct_total", "total")
     )
-    validation = f"max by (version) (laplace_serve_accuracy_estimator_accuracy{{{CHOSEN}}})"
     panel = graph(
         "Estimated accuracy",
         "From the confidence of the last five minutes' images, with no labels. It cannot see "
@@ -212,7 +212,7 @@ def estimated_accuracy() -> timeseries.Panel:
             "Low {{version}}": f"{ESTIMATE}:low5m{whole}",
             "High {{version}}": f"{ESTIMATE}:high5m{whole}",
             "From feedback {{version}}": f"{correct} / ({labels} > 0)",
-            "On validation images {{version}}": validation,
+            "On validation images {{version}}": f"{ESTIMATE}:usual5m{whole}",
         },
         span=12,
     )

@@ -48,6 +48,23 @@ groups:
         expr: scope:laplace_serve_ood_flags:count5m / scope:laplace_serve_predictions:count5m
 
       # The terms of flag_limit in service/monitoring/drift/formula.py, each with the labels of what is judged.
+      # A source has the bound of its head, and a model the mean over its images.
+      - record: source:laplace_serve_drift:head_bound
+        expr: |
+          max by (model, version, source) (
+            label_replace(laplace_serve_false_flag_rate_bound{head!=""}, "source", "$1", "head", "(.+)")
+          )
+          or 0 * source:laplace_serve_predictions:count5m
+            + on (model, version) group_left
+              max by (model, version) (laplace_serve_false_flag_rate_bound{head=""})
+      - record: scope:laplace_serve_drift:head_bound
+        expr: |
+          sum by (model, version) (source:laplace_serve_drift:head_bound * source:laplace_serve_predictions:count5m)
+          / (sum by (model, version) (source:laplace_serve_predictions:count5m) > 0)
+        labels: {scope: model}
+      - record: scope:laplace_serve_drift:head_bound
+        expr: source:laplace_serve_drift:head_bound{source!=""}
+        labels: {scope: source}
       - record: scope:laplace_serve_drift:bound
         expr: |
           clamp_max(
@@ -56,8 +73,7 @@ groups:
                 and scope:laplace_serve_predictions:count5m
               or 0 * scope:laplace_serve_predictions:count5m
             )
-            + on (model, version) group_left
-              max by (model, version) (laplace_serve_false_flag_rate_bound),
+            + scope:laplace_serve_drift:head_bound,
             1
           )
       - record: scope:laplace_serve_drift:burst
@@ -92,11 +108,12 @@ groups:
           )
 
       # The worst replica's guard. That of the images with no source has scope="model".
+      # A replica that has not heard from a source for a day has no say.
       - record: scope:laplace_serve_guard:state
-        expr: max by (model, version) (laplace_serve_guard_state{source=""})
+        expr: max by (model, version) (laplace_serve_guard_state{source=""} unless laplace_serve_guard_silent == 1)
         labels: {scope: model}
       - record: scope:laplace_serve_guard:state
-        expr: max by (model, version, source) (laplace_serve_guard_state{source!=""})
+        expr: max by (model, version, source) (laplace_serve_guard_state{source!=""} unless laplace_serve_guard_silent == 1)
         labels: {scope: source}
 
       # The verdict of /drift. The flags and the guard start the same alert, so that one change
@@ -165,7 +182,7 @@ groups:
       # The estimated accuracy. In this group, since it divides by the counts of the same instant.
       - record: source:laplace_serve_squared_confidence:sum5m
         expr: |
-          sum by (model, version, source) (
+          sum by (model, version, head, source) (
             (
               laplace_serve_squared_confidence_total
               and count_over_time(laplace_serve_squared_confidence_total[5m])
@@ -174,15 +191,16 @@ groups:
             or last_over_time(laplace_serve_squared_confidence_total[5m])
               - min_over_time(laplace_serve_squared_confidence_total[5m])
           )
-      - record: scope:laplace_serve_squared_confidence:sum5m
-        expr: sum by (model, version) (source:laplace_serve_squared_confidence:sum5m)
+      # Each head has an estimator of its own, so the head: series split each scope by head.
+      - record: head:laplace_serve_squared_confidence:sum5m
+        expr: sum by (model, version, head) (source:laplace_serve_squared_confidence:sum5m)
         labels: {scope: model}
-      - record: scope:laplace_serve_squared_confidence:sum5m
+      - record: head:laplace_serve_squared_confidence:sum5m
         expr: source:laplace_serve_squared_confidence:sum5m{source!=""}
         labels: {scope: source}
       - record: source:laplace_serve_estimator_predictions:count5m
         expr: |
-          sum by (model, version, source, class_index) (
+          sum by (model, version, head, source, class_index) (
             (
               laplace_serve_accuracy_estimator_predictions_total
               and count_over_time(laplace_serve_accuracy_estimator_predictions_total[5m])
@@ -191,64 +209,92 @@ groups:
             or last_over_time(laplace_serve_accuracy_estimator_predictions_total[5m])
               - min_over_time(laplace_serve_accuracy_estimator_predictions_total[5m])
           )
-      - record: scope:laplace_serve_estimator_predictions:count5m
-        expr: sum by (model, version, class_index) (source:laplace_serve_estimator_predictions:count5m)
+      - record: head:laplace_serve_estimator_predictions:count5m
+        expr: sum by (model, version, head, class_index) (source:laplace_serve_estimator_predictions:count5m)
         labels: {scope: model}
-      - record: scope:laplace_serve_estimator_predictions:count5m
+      - record: head:laplace_serve_estimator_predictions:count5m
         expr: source:laplace_serve_estimator_predictions:count5m{source!=""}
         labels: {scope: source}
-
-      # The terms of AccuracyEstimator.estimate in models/head/accuracy.py.
-      - record: scope:laplace_serve_estimated_accuracy:draws5m
-        expr: floor(scope:laplace_serve_predictions:count5m / scope:laplace_serve_drift:burst) >= 30
-      - record: scope:laplace_serve_estimated_accuracy:doubt5m
+      - record: source:laplace_serve_estimated_accuracy:images5m
         expr: |
-          max by (model, version) (laplace_serve_accuracy_estimator_squared_confidence)
-          - on (model, version) group_right
-            scope:laplace_serve_squared_confidence:sum5m / scope:laplace_serve_predictions:count5m
-          and scope:laplace_serve_estimated_accuracy:draws5m
+          0 * source:laplace_serve_squared_confidence:sum5m
+          + ignoring (head) group_left source:laplace_serve_predictions:count5m > 0
+      - record: head:laplace_serve_estimated_accuracy:images5m
+        expr: sum by (model, version, head) (source:laplace_serve_estimated_accuracy:images5m)
+        labels: {scope: model}
+      - record: head:laplace_serve_estimated_accuracy:images5m
+        expr: source:laplace_serve_estimated_accuracy:images5m{source!=""}
+        labels: {scope: source}
+
+      # The terms of AccuracyEstimator.terms in models/head/accuracy.py, for each head.
+      - record: head:laplace_serve_estimated_accuracy:doubt5m
+        expr: |
+          max by (model, version, head) (laplace_serve_accuracy_estimator_squared_confidence)
+          - on (model, version, head) group_right
+            head:laplace_serve_squared_confidence:sum5m / head:laplace_serve_estimated_accuracy:images5m
       # "a < b or b" is the lesser of the two.
-      - record: scope:laplace_serve_estimated_accuracy:crowding5m
+      - record: head:laplace_serve_estimated_accuracy:crowding5m
         expr: |
           (
             sum without (class_index) (clamp_min(
-              scope:laplace_serve_estimator_predictions:count5m
-              / ignoring (class_index) group_left scope:laplace_serve_predictions:count5m
-              - on (model, version, class_index) group_left
-                max by (model, version, class_index) (laplace_serve_accuracy_estimator_class_share),
+              head:laplace_serve_estimator_predictions:count5m
+              / ignoring (class_index) group_left head:laplace_serve_estimated_accuracy:images5m
+              - on (model, version, head, class_index) group_left
+                max by (model, version, head, class_index) (laplace_serve_accuracy_estimator_class_share),
               0
             ))
-            or 0 * scope:laplace_serve_estimated_accuracy:doubt5m
-          ) < 2 * clamp_min(scope:laplace_serve_estimated_accuracy:doubt5m, 0)
-          or 2 * clamp_min(scope:laplace_serve_estimated_accuracy:doubt5m, 0)
-      - record: scope:laplace_serve_estimated_accuracy:fall5m
+            and head:laplace_serve_estimated_accuracy:images5m / ignoring (head) group_left scope:laplace_serve_drift:burst >= 30
+            or 0 * head:laplace_serve_estimated_accuracy:doubt5m
+          ) < 2 * clamp_min(head:laplace_serve_estimated_accuracy:doubt5m, 0)
+          or 2 * clamp_min(head:laplace_serve_estimated_accuracy:doubt5m, 0)
+      - record: head:laplace_serve_estimated_accuracy:fall5m
         expr: |
-          max by (model, version) (laplace_serve_accuracy_estimator_slope)
-          * on (model, version) group_right () scope:laplace_serve_estimated_accuracy:doubt5m
+          max by (model, version, head) (laplace_serve_accuracy_estimator_slope)
+          * on (model, version, head) group_right () head:laplace_serve_estimated_accuracy:doubt5m
           + (
-            max by (model, version) (laplace_serve_accuracy_estimator_crowding_slope)
-            * on (model, version) group_right () scope:laplace_serve_estimated_accuracy:crowding5m
-            or 0 * scope:laplace_serve_estimated_accuracy:doubt5m
+            max by (model, version, head) (laplace_serve_accuracy_estimator_crowding_slope)
+            * on (model, version, head) group_right () head:laplace_serve_estimated_accuracy:crowding5m
+            or 0 * head:laplace_serve_estimated_accuracy:doubt5m
+          )
+
+      # Their means over each scope's images, and from those Terms.estimate.
+      - record: scope:laplace_serve_estimated_accuracy:draws5m
+        expr: floor(sum without (head) (head:laplace_serve_estimated_accuracy:images5m) / scope:laplace_serve_drift:burst) >= 30
+      - record: head:laplace_serve_estimated_accuracy:share5m
+        expr: |
+          head:laplace_serve_estimated_accuracy:images5m
+          / ignoring (head) group_left sum without (head) (head:laplace_serve_estimated_accuracy:images5m)
+          and ignoring (head) scope:laplace_serve_estimated_accuracy:draws5m
+      - record: scope:laplace_serve_estimated_accuracy:doubt5m
+        expr: sum without (head) (head:laplace_serve_estimated_accuracy:share5m * head:laplace_serve_estimated_accuracy:doubt5m)
+      - record: scope:laplace_serve_estimated_accuracy:fall5m
+        expr: sum without (head) (head:laplace_serve_estimated_accuracy:share5m * head:laplace_serve_estimated_accuracy:fall5m)
+      - record: scope:laplace_serve_estimated_accuracy:usual5m
+        expr: |
+          sum without (head) (
+            head:laplace_serve_estimated_accuracy:share5m * on (model, version, head) group_left
+              max by (model, version, head) (laplace_serve_accuracy_estimator_accuracy)
           )
       - record: scope:laplace_serve_estimated_accuracy:value5m
-        expr: |
-          clamp(
-            max by (model, version) (laplace_serve_accuracy_estimator_accuracy)
-            - on (model, version) group_right scope:laplace_serve_estimated_accuracy:fall5m,
-            0, 1
-          )
+        expr: clamp(scope:laplace_serve_estimated_accuracy:usual5m - scope:laplace_serve_estimated_accuracy:fall5m, 0, 1)
       - record: scope:laplace_serve_estimated_accuracy:miss5m
         expr: |
-          max by (model, version) (laplace_serve_accuracy_estimator_spread_slope)
-          * on (model, version) group_right () (
-            abs(scope:laplace_serve_estimated_accuracy:fall5m) > abs(scope:laplace_serve_estimated_accuracy:doubt5m)
-            or abs(scope:laplace_serve_estimated_accuracy:doubt5m)
+          sum without (head) (
+            head:laplace_serve_estimated_accuracy:share5m * (
+              abs(head:laplace_serve_estimated_accuracy:fall5m) > abs(head:laplace_serve_estimated_accuracy:doubt5m)
+              or abs(head:laplace_serve_estimated_accuracy:doubt5m)
+            )
+            * on (model, version, head) group_left
+              max by (model, version, head) (laplace_serve_accuracy_estimator_spread_slope)
           )
       - record: scope:laplace_serve_estimated_accuracy:margin5m
         expr: |
           sqrt(
-            max by (model, version) (laplace_serve_accuracy_estimator_base_spread)
-            + on (model, version) group_right scope:laplace_serve_estimated_accuracy:miss5m
+            sum without (head) (
+              head:laplace_serve_estimated_accuracy:share5m * on (model, version, head) group_left
+                max by (model, version, head) (laplace_serve_accuracy_estimator_base_spread)
+            )
+            + scope:laplace_serve_estimated_accuracy:miss5m
             + 4 * scope:laplace_serve_estimated_accuracy:value5m
               * (1 - scope:laplace_serve_estimated_accuracy:value5m)
               / scope:laplace_serve_estimated_accuracy:draws5m
@@ -277,9 +323,12 @@ groups:
           and scope:laplace_serve_estimated_accuracy:fall5m > 0.1
           and scope:laplace_serve_estimated_accuracy:doubt5m > sqrt(
             scope:laplace_serve_drift:z_squared / scope:laplace_serve_estimated_accuracy:draws5m
-            * on (model, version) group_left max by (model, version) (
-              laplace_serve_accuracy_estimator_squared_confidence
-              * (1 - laplace_serve_accuracy_estimator_squared_confidence)
+            * sum without (head) (
+              head:laplace_serve_estimated_accuracy:share5m
+              * on (model, version, head) group_left max by (model, version, head) (
+                laplace_serve_accuracy_estimator_squared_confidence
+                * (1 - laplace_serve_accuracy_estimator_squared_confidence)
+              )
             )
           )
       - alert: LaplaceServeAccuracyDrop
@@ -290,7 +339,8 @@ groups:
         annotations:
           summary: >-
             The accuracy of {{ $labels.model }} has fallen from
-            {{ printf "round(laplace_serve_accuracy_estimator_accuracy{version=%q}, 0.01)" $labels.version
+            {{ printf "round(scope:laplace_serve_estimated_accuracy:usual5m{model=%q, version=%q, source=%q}, 0.01)"
+            $labels.model $labels.version $labels.source
             | query | first | value | humanizePercentage }} to about {{ $value | humanizePercentage }}.
           runbook: docs/runbook.md#laplaceserveaccuracydrop
       - alert: LaplaceServeSourceAccuracyDrop
@@ -301,7 +351,8 @@ groups:
         annotations:
           summary: >-
             The accuracy of {{ $labels.model }} has fallen from
-            {{ printf "round(laplace_serve_accuracy_estimator_accuracy{version=%q}, 0.01)" $labels.version
+            {{ printf "round(scope:laplace_serve_estimated_accuracy:usual5m{model=%q, version=%q, source=%q}, 0.01)"
+            $labels.model $labels.version $labels.source
             | query | first | value | humanizePercentage }} to about {{ $value | humanizePercentage }}
             on {{ $labels.source }}.
           runbook: docs/runbook.md#laplaceservesourceaccuracydrop

@@ -135,6 +135,18 @@ tests:
       - {expr: 'count(ALERTS{alertstate="firing", model="m"})', eval_time: 22m, exp_samples: []}
       - {expr: 'count(ALERTS{alertstate="firing", model="m"})', eval_time: 30m, exp_samples: [{value: 1}]}
 
+  - name: promoting gate's repair ends gate's alert, and leaves no gap in dock's
+    interval: 1m
+    input_series:
+      - {series: 'laplace_serve_guard_state{model="m", version="v", source="gate"}', values: 1x9 stale}
+      - {series: 'laplace_serve_guard_state{model="m", version="v", source="dock"}', values: 1x9 stale}
+      - {series: 'laplace_serve_guard_state{model="m", version="w", source="gate"}', values: _x10 0x20}
+      - {series: 'laplace_serve_guard_state{model="m", version="w", source="dock"}', values: _x10 1x20}
+    promql_expr_test:
+      - expr: count_over_time((count by (source) (ALERTS{alertstate="firing", model="m"}))[19m30s:1m])
+        eval_time: 25m
+        exp_samples: [{labels: '{source="dock"}', value: 20}, {labels: '{source="gate"}', value: 9}]
+
   - name: the guard and the flags hold one alert between them, until errors over budget replace it
     interval: 1m
     input_series:
@@ -237,6 +249,29 @@ tests:
               runbook: docs/runbook.md#laplaceserveaccuracydrop
       - {alertname: LaplaceServeAccuracyDrop, eval_time: 52m}
       - {alertname: LaplaceServeSourceAccuracyDrop, eval_time: 52m}
+
+  - name: a source with a head of its own falls from that head's accuracy
+    interval: 1m
+    input_series:
+      - *burst
+      - *accuracy
+      - *squared_confidence
+      - *slope
+      - {series: 'laplace_serve_accuracy_estimator_accuracy{model="m", version="v", head="gate"}', values: 0.7x30}
+      - {series: 'laplace_serve_accuracy_estimator_squared_confidence{model="m", version="v", head="gate"}', values: 0.5x30}
+      - {series: 'laplace_serve_accuracy_estimator_slope{model="m", version="v", head="gate"}', values: 1x30}
+      - {series: 'laplace_serve_predictions_total{model="m", version="v", traffic="live", source="gate"}', values: 0+200x30}
+      - {series: 'laplace_serve_squared_confidence_total{model="m", version="v", head="gate", source="gate"}', values: 0+100x15 1540+40x14}
+    alert_rule_test:
+      - {alertname: LaplaceServeSourceAccuracyDrop, eval_time: 15m}
+      - {alertname: LaplaceServeAccuracyDrop, eval_time: 15m}
+      - alertname: LaplaceServeSourceAccuracyDrop
+        eval_time: 28m
+        exp_alerts:
+          - exp_labels: {model: m, version: v, scope: source, source: gate, severity: warning}
+            exp_annotations:
+              summary: The accuracy of m has fallen from 70% to about 40% on gate.
+              runbook: docs/runbook.md#laplaceservesourceaccuracydrop
 
   - name: no accuracy alert for a slight fall, one that chance explains, or too few images
     interval: 1m

@@ -6,6 +6,7 @@ docker/prometheus/rules.yml states `estimate` in PromQL, and a test holds the tw
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
@@ -51,12 +52,26 @@ class AccuracyEstimator(BaseModel):
         """`class_counts` are by predicted index, and only their proportions matter."""
         if images < FEWEST_IMAGES:
             return None
-        doubt = self.squared_confidence - squared_confidence_sum / images
+        return self.terms(squared_confidence_sum / images, class_counts).estimate(images)
+
+    def terms(self, squared_confidence: float, class_counts: Mapping[int, int]) -> "Terms":
+        doubt = self.squared_confidence - squared_confidence
         crowded = crowding(self.class_shares, class_counts, doubt)
         fall = self.slope * doubt + self.crowding_slope * crowded
-        value = min(max(self.accuracy - fall, 0.0), 1.0)
-        sampling = self.base_spread + 4 * value * (1 - value) / images
         miss = self.spread_slope * max(abs(fall), abs(doubt))
+        return Terms(self.accuracy - fall, self.base_spread, miss)
+
+
+class Terms(NamedTuple):
+    """Those of several heads' traffic together are the mean of each head's, by its images."""
+
+    accuracy: float
+    base_spread: float
+    miss: float
+
+    def estimate(self, images: int) -> Estimate:
+        value, miss = min(max(self.accuracy, 0.0), 1.0), self.miss
+        sampling = self.base_spread + 4 * value * (1 - value) / images
         below, above = math.sqrt(sampling + _REACH_BELOW**2 * miss), math.sqrt(sampling + miss)
         return {"value": value, "low": max(value - below, 0.0), "high": min(value + above, 1.0)}
 

@@ -11,12 +11,19 @@ from ..http.openapi import error_replies
 from ..registry.catalog import Models
 
 
+class HeadDescription(BaseModel):
+    head_version: str = Field(description="It stays while only other heads change.")
+    created: datetime
+    added_classes: list[str] = Field(description="Those it knows, of the ones the network lacks.")
+    validation: dict[str, Any] = Field(description="Figures on the images that calibrated it.")
+
+
 class ModelDescription(BaseModel):
     name: str
     version: str
     default: bool = Field(description="Whether /v1/predict uses this model.")
     created: datetime
-    classes: list[str] = Field(description="In the order of `class_index`.")
+    classes: list[str] = Field(description="Of all heads, in the order of `class_index`.")
     input_shape: list[int] = Field(description="Channels, height and width after preprocessing.")
     false_flag_rate: float
     max_error: float | None = Field(
@@ -25,6 +32,7 @@ class ModelDescription(BaseModel):
     engine: str
     device: str
     validation: dict[str, Any] = Field(description="Figures on the validation images of the fit.")
+    heads: dict[str, HeadDescription] = Field(description="By source, for those that have one.")
     versions: list[str] = Field(description="Those that a request may pin, the serving one first.")
     load_errors: list[str] = Field(description="Why a bundle that should serve does not.")
 
@@ -34,7 +42,7 @@ class ModelDescription(BaseModel):
             name=predictor.name,
             version=predictor.version,
             default=predictor.name == models.default_name,
-            classes=list(predictor.classes),
+            classes=list(predictor.manifest.with_all_classes().classes),
             input_shape=list(predictor.preprocessing.shape),
             false_flag_rate=predictor.false_flag_rate,
             max_error=predictor.manifest.settings.max_error,
@@ -42,7 +50,9 @@ class ModelDescription(BaseModel):
             device=str(predictor.engine.device),
             versions=models.versions(predictor.name),
             load_errors=models.errors(models.rollout(predictor.name)),
-            **predictor.manifest.model_dump(mode="json", include={"created", "validation"}),
+            **predictor.manifest.model_dump(
+                mode="json", include={"created", "validation", "heads"}
+            ),
         )
 
 

@@ -12,6 +12,7 @@ import fcntl
 import hashlib
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -58,6 +59,9 @@ _NEW_NAMES = "\nnew names"  # No source's name has a control character.
 _NEW_NAME_LEVEL = 1.0
 # After so long, a slot may be reused whatever its state: its version or its camera is gone.
 _ABANDONED_SECONDS = 90 * 24 * 3600
+_SILENT_SECONDS = 24 * 3600
+# So often, the time of a source's last image goes on its files, for a restart to read.
+_TOUCH_SECONDS = 3600
 
 
 class SourceKey(NamedTuple):
@@ -77,6 +81,7 @@ class SourceKey(NamedTuple):
 class Doubt(NamedTuple):
     state: GuardState
     since: float  # in seconds from the epoch
+    is_silent: bool = False  # for a day
 
 
 class _Changed(BaseModel):
@@ -107,13 +112,14 @@ class Guards:
         """Take up the doubts of the server's last run."""
         for file in self._folder.glob("*.json") if self._folder else ():
             try:
-                stored = _Changed.model_validate_json(file.read_bytes())
+                stored, used = _Changed.model_validate_json(file.read_bytes()), file.stat().st_mtime
             except (OSError, ValidationError):
                 logger.warning("The guard's file %s cannot be read, and is passed over", file)
                 continue
             with self._locked():
                 if (index := self._claim(stored.key)) is not None:
                     self._write(index, Stream(True, CEILING), stored.since, 0, is_stored=True)
+                    self._slots[index]["used"] = used
 
     def judge(
         self, predictor: Predictor, source: str, results: Sequence[Prediction], *, counts: bool
@@ -131,10 +137,12 @@ class Guards:
         for result, state in zip(results, states, strict=True):
             send_to_review(result, state)
 
-    def set_over_budget(self, key: SourceKey, since: float | None) -> None:
+    def set_over_budget(self, key: SourceKey, since: float | None, used: float = 0) -> None:
+        """`used` is the time of its last image, where it is restored from a file."""
         with self._locked():
             if (index := self._claim(key) if since else self._find(key)) is not None:
                 self._slots[index]["over_budget_since"] = since or 0
+                self._slots[index]["used"] = used or self._slots[index]["used"]
 
     def changed_since(self, key: SourceKey) -> float:
         """0 while its images are usual, whatever the audit says."""
@@ -159,14 +167,17 @@ class Guards:
         self, predictor: Predictor, key: SourceKey, results: Sequence[Prediction]
     ) -> list[GuardState]:
         if (index := self._find(key)) is None:
-            is_suspect = key.source != _NEW_NAMES and self._add(
+            is_new_name = key.source != _NEW_NAMES and key.source not in predictor.source_heads
+            is_suspect = is_new_name and self._add(
                 predictor, key._replace(source=_NEW_NAMES), results[:1]
             ) != ["trusted"]
             if (index := self._claim(key)) is None:
                 return ["source_changed"] * len(results)
             if is_suspect:
                 self._write(index, Stream(True, _NEW_NAME_LEVEL), time.time(), 0, False)
-        _, since, over_budget, level, repeats, last_class, was_stored = self._read(index)
+        used, since, over_budget, level, repeats, last_class, was_stored = self._read(index)
+        if (was_stored or over_budget) and used // _TOUCH_SECONDS != time.time() // _TOUCH_SECONDS:
+            self._touch(key)
         stream, test = (
             Stream(since > 0, level, last_class, repeats),
             predictor.change_test(key.source),
@@ -188,8 +199,9 @@ class Guards:
         return Doubt("trusted", 0) if index is None else self._doubt_at(index)
 
     def _doubt_at(self, index: int) -> Doubt:
-        _, changed, over_budget, *_ = self._read(index)
-        return Doubt(_state(changed, over_budget), over_budget or changed)
+        used, changed, over_budget, *_ = self._read(index)
+        is_silent = time.time() - used > _SILENT_SECONDS
+        return Doubt(_state(changed, over_budget), over_budget or changed, is_silent)
 
     def _find(self, key: SourceKey) -> int | None:
         number = _hash(*key)
@@ -230,6 +242,11 @@ class Guards:
         _STREAM.pack_into(
             self._memory, index * _SLOT.itemsize + _STREAM_OFFSET, time.time(), *values
         )
+
+    def _touch(self, key: SourceKey) -> None:
+        for kind in ("guard", "audit") if self.state_folder else ():
+            with suppress(OSError):  # It has one of the two files, or both.
+                os.utime(f"{self.state_folder}/{kind}/{key.file_name}")
 
     def _store(self, key: SourceKey, since: float) -> None:
         """Before any caller hears of it, so that not even a kill undoes it."""

@@ -7,7 +7,7 @@ import yaml
 from laplace_serve.models.head.accuracy import AccuracyEstimator
 from laplace_serve.service.inference.guards import Doubt
 from laplace_serve.service.monitoring.drift.class_mix import ClassMix
-from laplace_serve.service.monitoring.drift.report import GUARD_STATES, Findings, judge
+from laplace_serve.service.monitoring.drift.report import GUARD_STATES, Baseline, Findings, judge
 from laplace_serve.service.monitoring.drift.window import Counts
 from support.prometheus import SHIPPED, promtool, shipped
 
@@ -26,23 +26,29 @@ def test_every_alert_has_a_runbook_entry_and_a_test():
     assert set(re.findall(r"LaplaceServe\w+", str(shipped("rules_test.yml")))) == set(links)
 
 
+def of(head):
+    return f',head="{head}"' * bool(head)
+
+
 def traffic_at_the_limit():
     """Sources with the last count that is not drift, and with the first that is."""
     grid = itertools.product([1, 4, 9, 60, 1000, 250_000], [0.003, 0.0606, 0.7], [1, 7.5], [0, 1])
     for (images, bound, burst, extra), names in itertools.product(grid, [[""], ["", "a", "b"]]):
-        overall, sources = judge({name: Counts(images, 0) for name in names}, bound, burst)
+        heads = {"": Baseline(bound)} | ({"a": Baseline(bound / 2)} if burst == 1 else {})
+        overall, sources = judge({name: Counts(images, 0) for name in names}, heads, burst)
         limit = sources.get("a", overall).ood_rate_limit
         flags = min(int(limit * images) + extra, images)
-        yield {name: Counts(images, 0 if name == "b" else flags) for name in names}, bound, burst
+        yield {name: Counts(images, 0 if name == "b" else flags) for name in names}, heads, burst
 
 
 def test_the_rules_and_the_json_give_the_same_limits_and_verdicts(tmp_path):
     series, limits, drifting = {}, 0, []
-    for number, (by_source, bound, burst) in enumerate(traffic_at_the_limit()):
+    for number, (by_source, heads, burst) in enumerate(traffic_at_the_limit()):
         version = f'model="m",version="{number}"'
         for replica in (0, 1):
             own = f'{version},instance="{replica}"'
-            series[f"laplace_serve_false_flag_rate_bound{{{own}}}"] = f"{bound}+0x4"
+            for head, (bound, _) in heads.items():
+                series[f"laplace_serve_false_flag_rate_bound{{{own}{of(head)}}}"] = f"{bound}+0x4"
             series[f"laplace_serve_drift_burst_images{{{own}}}"] = f"{burst}+0x4"
             # A source with no traffic takes no share of the budget.
             for source, counts in (by_source | {"idle": Counts()}).items():
@@ -50,7 +56,7 @@ def test_the_rules_and_the_json_give_the_same_limits_and_verdicts(tmp_path):
                 for name, count in (("predictions", counts.images), ("ood_flags", counts.flags)):
                     half = (count + replica) // 2
                     series[f"laplace_serve_{name}_total{{{labels}}}"] = f"7 7 {7 + half}+0x2"
-        overall, sources = judge(by_source, bound, burst)
+        overall, sources = judge(by_source, heads, burst)
         judged = {f'scope="source",source="{name}"': each for name, each in sources.items()}
         for scope, verdict in (judged | {'scope="model"': overall}).items():
             series[f"json_limit{{{version},{scope}}}"] = f"{verdict.ood_rate_limit!r}+0x4"
@@ -70,8 +76,10 @@ def test_the_rules_and_the_json_give_the_same_limits_and_verdicts(tmp_path):
 
 def test_a_source_has_one_alert_exactly_when_its_verdict_is_drift(tmp_path):
     series, drifting = {}, []
-    grid = itertools.product(GUARD_STATES, [0, 50, 150, 600], [0, 0.12], ["", "a"])
-    for number, (state, flags, allowance, source) in enumerate(grid):
+    grid = itertools.product(GUARD_STATES, [0, 50, 150, 600], [0, 0.12], ["", "a"], [False, True])
+    for number, (state, flags, allowance, source, is_silent) in enumerate(grid):
+        if is_silent and (flags or state == "trusted"):
+            continue
         images, version = 1000 * bool(flags), f'model="m",version="{number}"'
         named = f',source="{source}"' * bool(source)
         scope = f'scope="{"source" if source else "model"}"{named}'
@@ -84,9 +92,14 @@ def test_a_source_has_one_alert_exactly_when_its_verdict_is_drift(tmp_path):
             f'ood_flags_total{{{version}{named},traffic="live"}}': f"0 0 {flags}x2",
         }.items():
             series[f"laplace_serve_{name}"] = values
+        series[f"laplace_serve_guard_silent{{{version}{named}}}"] = f"{is_silent:d}x4"
         mix = ClassMix(changed=True, moved=[], ood_rate_allowance=allowance)
-        found = {source or None: Findings(None if state == "trusted" else Doubt(state, 1), mix)}
-        overall, sources = judge({source: Counts(images, flags)}, 0.06, 1, None, found)
+        found = {
+            source or None: Findings(
+                None if state == "trusted" else Doubt(state, 1, is_silent), mix
+            )
+        }
+        overall, sources = judge({source: Counts(images, flags)}, {"": Baseline(0.06)}, 1, found)
         series[f"judged{{{version},{scope}}}"] = "1x4"
         if sources.get(source, overall).verdict == "drift":
             drifting.append({"labels": f"{{{version},{scope}}}", "value": 1})
@@ -120,29 +133,40 @@ def test_the_rules_and_the_json_give_the_same_estimates(tmp_path):
         by_source = {"": Counts(images, 0, 0.75 * images), "a": Counts(images, 0, mean * images)}
         by_source[""].classes = Counter({0: images // 2, 1: images - images // 2})
         by_source["a"].classes = Counter({0: images // 4, 2: images - images // 4})
-        constants = dict(estimator := next(estimators))
-        shares = dict(enumerate(constants.pop("class_shares")))
-        gauges = {f"accuracy_estimator_{name}": value for name, value in constants.items()}
+        heads = {
+            head: Baseline(0.06, next(estimators)) for head in ["", "a"][: 1 + number // 2 % 2]
+        }
+        if len(heads) == 2:
+            changes = {"accuracy": 0.8, "squared_confidence": 0.7, "spread_slope": 0.05}
+            heads["a"] = Baseline(0.06, heads["a"].estimator.model_copy(update=changes))
+            by_source["b"] = Counts(9, 0, 4.0, classes=Counter({1: 9}))
         for replica in (0, 1):
             own = f'{version},instance="{replica}"'
-            for name, value in (gauges | {"drift_burst_images": burst}).items():
-                series[f"laplace_serve_{name}{{{own}}}"] = f"{value}+0x4"
-            for index, share in shares.items():
-                name = f'accuracy_estimator_class_share{{{own},class_index="{index}"}}'
-                series[f"laplace_serve_{name}"] = f"{share}+0x4"
+            series[f"laplace_serve_drift_burst_images{{{own}}}"] = f"{burst}+0x4"
+            for head, (_, estimator) in heads.items():
+                constants, prefix = dict(estimator), "laplace_serve_accuracy_estimator"
+                for index, share in enumerate(constants.pop("class_shares")):
+                    labels = f'{own}{of(head)},class_index="{index}"'
+                    series[f"{prefix}_class_share{{{labels}}}"] = f"{share}+0x4"
+                for name, value in constants.items():
+                    series[f"{prefix}_{name}{{{own}{of(head)}}}"] = f"{value}+0x4"
             for source, counts in (by_source | {"idle": Counts()}).items():
                 labels = own + f',source="{source}"' * bool(source)
-                for index in shares:
-                    name = f'accuracy_estimator_predictions_total{{{labels},class_index="{index}"}}'
+                estimator = heads[head := source if source in heads else ""].estimator
+                for index in range(len(estimator.class_shares)):
+                    each = f'{labels}{of(head)},class_index="{index}"'
+                    name = f"accuracy_estimator_predictions_total{{{each}}}"
                     rise = (counts.classes[index] + replica) // 2
                     series[f"laplace_serve_{name}"] = f"7 7 {7 + rise}+0x2"
                 for name, rise in {
                     f'predictions_total{{{labels},traffic="live"}}': (counts.images + replica) // 2,
-                    f"squared_confidence_total{{{labels}}}": counts.squared_confidence / 2,
+                    f"squared_confidence_total{{{labels}{of(head)}}}": counts.squared_confidence
+                    / 2,
                 }.items():
                     series[f"laplace_serve_{name}"] = f"7 7 {7 + rise}+0x2"
-        overall, sources = judge(by_source, 0.06, burst, estimator)
+        overall, sources = judge(by_source, heads, burst)
         if burst == 1:
+            estimator = heads.get("a", heads[""]).estimator
             direct = estimator.estimate(images, mean * images, by_source["a"].classes)
             assert sources["a"].estimated_accuracy == direct
         for scope, each in (
@@ -154,7 +178,7 @@ def test_the_rules_and_the_json_give_the_same_estimates(tmp_path):
                 for name, value in estimate.items():
                     series[f"json_{name}{{{version},{scope}}}"] = f"{value!r}+0x4"
     assert {0, 1} < {each["value"] for each in estimates}
-    assert 30 < len(estimates) < 60
+    assert 30 < len(estimates) < 70
 
     expected = {}
     for name in ("value", "low", "high"):

@@ -33,7 +33,9 @@ _MESSAGES = {
         "platform": (3, "string"),
         "inputs": (4, "repeated TensorMetadata"),
         "outputs": (5, "repeated TensorMetadata"),
+        "properties": (6, "repeated PropertyEntry"),
     },
+    "PropertyEntry": {"key": (1, "string"), "value": (2, "string")},
     "InferParameter": {
         "bool_param": (1, "oneof bool"),
         "int64_param": (2, "oneof int64"),

@@ -66,6 +66,7 @@ def metadata_routes(settings: Settings, models: Models, drain: Drain) -> list[AP
         asked = await _read("ModelRequest", request, settings)
         metadata = describe_model(models, await models.find(asked.name, asked.version or None))
         fields = metadata.model_dump(exclude={"alternative_inputs"})
+        fields["properties"] = [{"key": k, "value": v} for k, v in metadata.properties.items()]
         return Response(encode("ModelMetadataResponse", **fields))
 
     return [

@@ -46,7 +46,7 @@ class RequestParameters(_Strict):
     binary_data_output: bool | None = Field(None, description="Send outputs as binary tensors.")
     top_k: Option = Field(None, description="How many classes `top` lists.")
     false_flag_rate: Option = Field(None, description="In place of the bundle's own.")
-    source: Option = Field(None, description="The camera or client, for the metrics.")
+    source: Option = Field(None, description="The camera or client. It picks the head.")
 
 
 class InferenceRequest(_Strict):
@@ -89,6 +89,9 @@ class ModelMetadata(BaseModel):
         description="Each may be sent in place of `inputs`. The protocol has no such field."
     )
     outputs: list[TensorMetadata]
+    properties: dict[str, str] = Field(
+        description="In JSON: `classes` by `class_index`, and `heads`: each one's version by source."
+    )
 
 
 class ModelReadiness(BaseModel):

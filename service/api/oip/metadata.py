@@ -1,5 +1,6 @@
 """What the server says of itself and of a model, over REST and over gRPC."""
 
+import json
 from importlib.metadata import version
 
 from ....models.predictor import Predictor
@@ -19,6 +20,10 @@ def describe_server() -> ServerMetadata:
 
 def describe_model(models: Models, predictor: Predictor) -> ModelMetadata:
     image, pixels = describe_inputs(predictor.preprocessing.shape)
+    properties = {
+        "classes": predictor.manifest.with_all_classes().classes,
+        "heads": {source: predictor.head_version(source) for source in predictor.source_heads},
+    }
     return ModelMetadata(
         name=predictor.name,
         versions=models.versions(predictor.name),
@@ -26,4 +31,5 @@ def describe_model(models: Models, predictor: Predictor) -> ModelMetadata:
         inputs=[image],
         alternative_inputs=[pixels],
         outputs=describe_outputs(),
+        properties={name: json.dumps(value) for name, value in properties.items()},
     )

@@ -8,6 +8,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from copy import copy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +52,21 @@ class UsualMix:
         self._rates = (flags + 2 * rate) / (self._counts + 2)
         cautious = (flags + 1) / (self._counts + 2)
         self._variances = cautious * (1 - cautious) / (self._counts + 3)
+
+    @staticmethod
+    def blend(parts: Sequence[tuple["UsualMix", int]]) -> "UsualMix":
+        """What is usual where each of several heads has answered so many images."""
+        mixes, images = zip(*parts, strict=True)
+        weights, sizes = np.divide(images, sum(images)), [mix._counts.sum() for mix in mixes]
+        counts, rates, variances = np.stack([[m._counts, m._rates, m._variances] for m in mixes], 1)
+        shares = counts * (weights / sizes)[:, None]
+        within_class = (shares + 1e-12) / (shares + 1e-12).sum(axis=0)
+        blend = copy(mixes[0])
+        # As many validation images as would give the shares the same variance.
+        blend._counts = shares.sum(axis=0) / (weights**2 / sizes).sum()
+        blend._rates = (within_class * rates).sum(axis=0)
+        blend._variances = (within_class**2 * variances).sum(axis=0)
+        return blend
 
     def compare(self, counts: Ints, flags: int, burst: float = 1) -> ClassMix:
         """A G-test of each class against the rest. The validation set is a sample too."""

@@ -1,10 +1,15 @@
-"""Each version's recent live traffic, and the gauges that Prometheus's drift rules read."""
+"""Each head's recent live traffic, and the gauges that Prometheus's drift rules read.
 
+The versions that share a head share its window, so a new head for one source restarts no other's.
+"""
+
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from prometheus_client.core import Metric
@@ -19,12 +24,21 @@ from ...inference.guards import Doubt, Guards, SourceKey
 from ...inference.observations import Scored
 from ...registry.catalog import Models
 from ..flagged.records import Entry
-from ..metrics.families import VERSION, gauge
+from ..metrics.families import HEAD, VERSION, gauge
 from ..source_labels import OTHER, SourceLabels
 from .class_mix import ClassMix, ClassWindow, UsualMix
 from .formula import WINDOW_SECONDS, rate_bound
 from .labelled import NEWEST_LABELS, Correction, correction, labelled_throughout
-from .report import GUARD_STATES, DriftReport, Findings, judge, rough_estimate, urgency, worst
+from .report import (
+    GUARD_STATES,
+    Baseline,
+    DriftReport,
+    Findings,
+    judge,
+    rough_estimate,
+    urgency,
+    worst,
+)
 from .window import Counts, Window
 
 _LISTED_DOUBTS = 1000
@@ -43,26 +57,70 @@ class _Period:
 
 
 @dataclass
-class _Watched:
-    bound: float
-    usual_mix: UsualMix | None
+class _Traffic:
+    """What one head has answered, by the label of the source."""
+
     classes: defaultdict[str, ClassWindow]
     window: Window = field(default_factory=Window)
     periods: dict[str, _Period] = field(default_factory=dict)
+
+
+class _Head(NamedTuple):
+    version: str
+    baseline: Baseline
+    usual_mix: UsualMix | None
+    live: _Traffic
+    pinned: _Traffic  # of one version, while another serves with this head
+
+
+@dataclass
+class _Watched:
+    """One version."""
+
+    heads: dict[str, _Head]  # by source. The bundle's own has no name.
+    class_count: int
+    # The heads that serve in another version, whose alerts its pinned images must not start.
+    serving_elsewhere: Collection[str] = ()
+    answered_at: float = -math.inf
+
+    def head(self, label: str) -> _Head:
+        return self.heads.get(label) or self.heads[UNNAMED]
+
+    def traffic(self, label: str) -> _Traffic:
+        head = self.head(label)
+        return head.pinned if head.version in self.serving_elsewhere else head.live
+
+    def by_source(self, seconds: int) -> dict[str, Counts]:
+        """Less what the bundle's own head answered for a source before that had one."""
+        return {
+            label: counts
+            for name, head in self.heads.items()
+            for label, counts in self.traffic(name).window.by_source(seconds).items()
+            if self.head(label) is head
+        }
 
     def class_mixes(
         self, seconds: int, names: Iterable[str | None], burst: float
     ) -> dict[str | None, ClassMix]:
         """None names all sources together."""
-        if (usual := self.usual_mix) is None:
-            return {}
-        seen: dict[str | None, tuple[Ints, int]] = {
-            source: (self.classes[source].counts(seconds), counts.flags)
-            for source, counts in self.window.by_source(seconds).items()
-        }
-        nothing = np.zeros(1, int)
-        seen[None] = sum((c for c, _ in seen.values()), nothing), sum(f for _, f in seen.values())
-        return {name: usual.compare(*seen.get(name, (nothing, 0)), burst) for name in names}
+        nothing, total, flags = np.zeros(1, int), np.zeros(self.class_count, int), 0
+        seen: dict[str | None, tuple[UsualMix | None, Ints, int]] = {}
+        images = Counter[UsualMix | None]()
+        for source, counts in self.by_source(seconds).items():
+            usual, found = self.head(source).usual_mix, self.traffic(source).classes[source]
+            own = found.counts(seconds)
+            seen[source] = usual, np.pad(own, (0, self.class_count - len(own))), counts.flags
+            total, flags = total + seen[source][1], flags + counts.flags
+            images[usual] += counts.images
+        if images:
+            parts = [(usual, count) for usual, count in images.items() if usual]
+            seen[None] = UsualMix.blend(parts) if len(parts) == len(images) else None, total, flags
+        mixes = {}
+        for name in names:
+            usual, *found = seen.get(name) or (self.head(name or UNNAMED).usual_mix, nothing, 0)
+            if usual:
+                mixes[name] = usual.compare(*found, burst)
+        return mixes
 
 
 class DriftMonitor(Collector):
@@ -86,61 +144,64 @@ class DriftMonitor(Collector):
 
     def observe(self, predictor: Predictor, batch: Sequence[Scored]) -> None:
         watched = self._watch(predictor)
-        # A pinned version has a window of its own. A candidate's is to become the serving one.
+        # A candidate's window is to become the serving one.
         counted = ("live",) if predictor in self._models.candidates() else ("live", "pinned")
         images = [(self._sources.label(i.source), i) for i in batch if i.traffic in counted]
         for label, image in images:
-            watched.window.add(
+            traffic = watched.traffic(label)
+            traffic.window.add(
                 label,
                 flagged=image.is_flagged,
                 confidence=image.confidence,
                 class_index=image.class_index,
                 reasons=image.reasons,
             )
-            watched.classes[label].add(image.class_index)
+            traffic.classes[label].add(image.class_index)
+        if images:
+            watched.answered_at = time.monotonic()
         if self._sample_rate:
             for source, count in Counter(label for label, _ in images if label != OTHER).items():
                 self._period(predictor, source).images += count
 
     def report(self, predictor: Predictor, seconds: int) -> DriftReport:
         watched, doubts = self._watch(predictor), self._guards.doubts(predictor)
-        by_source = watched.window.by_source(seconds)
+        by_source = watched.by_source(seconds)
         most_urgent = sorted(doubts.items(), key=lambda each: urgency(each[1]))
         listed: dict[str | None, Doubt | None] = {
             **dict.fromkeys(by_source),
             **dict(most_urgent[:_LISTED_DOUBTS]),
             **self._by_label(doubts),
-            None: worst(doubts.values()),
+            None: worst(doubts),
         }
         mixes = watched.class_mixes(seconds, listed, self._burst)
         findings = {name: Findings(doubt, mixes.get(name)) for name, doubt in listed.items()}
         for source, each in self._corrections(predictor, by_source):
             findings[source].corrections.append(each)
             findings[None].corrections.append(each)
-        estimator = predictor.manifest.accuracy_estimator
-        overall, sources = judge(by_source, watched.bound, self._burst, estimator, findings)
+        baselines = {source: head.baseline for source, head in watched.heads.items()}
+        overall, sources = judge(by_source, baselines, self._burst, findings)
         return DriftReport(
             **overall.model_dump(),
             model=predictor.name,
             version=predictor.version,
             window_seconds=seconds,
             false_flag_rate=predictor.false_flag_rate,
-            false_flag_rate_bound=watched.bound,
             sources_in_doubt=len(doubts),
             sources=sources,
         )
 
     def collect(self) -> Iterator[Metric]:
-        states, mixes = {}, {}
+        states, silent, mixes = {}, {}, {}
         for predictor in (*self._models, *self._models.candidates()):
             key = predictor.name, predictor.version
             is_serving = predictor in self._models
-            watched = self._watch(predictor) if is_serving else self._watched.get(key)
-            if not watched or not (is_serving or watched.window.by_source()):
+            watched = self._watch(predictor)
+            if not (is_serving or time.monotonic() - watched.answered_at < WINDOW_SECONDS):
                 continue  # A shadow answers nobody, and must not repeat the serving one's alerts.
             states |= {(*key, label): 0 for label in self._sources.labels}
             for label, doubt in self._by_label(self._guards.doubts(predictor)).items():
                 states[*key, label] = GUARD_STATES.index(doubt.state)
+                silent[*key, label] = doubt.is_silent
             names = None, *filter(None, self._sources.labels)
             for source, mix in watched.class_mixes(WINDOW_SECONDS, names, self._burst).items():
                 mixes[*key, "source" if source else "model", source or UNNAMED] = mix
@@ -149,6 +210,12 @@ class DriftMonitor(Collector):
             "0 for trusted, 1 for source_changed and 2 for errors_over_budget.",
             (*VERSION, "source"),
             states,
+        )
+        yield gauge(
+            "guard_silent",
+            "1 for a source in doubt that has sent nothing for a day. The alerts pass over it.",
+            (*VERSION, "source"),
+            dict.fromkeys(states, 0) | silent,
         )
         yield gauge(
             "class_mix_changed",
@@ -165,8 +232,12 @@ class DriftMonitor(Collector):
         yield gauge(
             "false_flag_rate_bound",
             "The highest false-flag rate that the calibration set explains, plus --drift-margin.",
-            VERSION,
-            {key: each.bound for key, each in self._watched.items()},
+            HEAD,
+            {
+                (*key, source): head.baseline.bound
+                for key, each in self._watched.items()
+                for source, head in each.heads.items()
+            },
         )
         yield gauge(
             "drift_burst_images",
@@ -185,7 +256,7 @@ class DriftMonitor(Collector):
 
     def _period(self, predictor: Predictor, source: str) -> _Period:
         since = self._guards.changed_since(SourceKey.of(predictor, source))
-        periods = self._watch(predictor).periods
+        periods = self._watch(predictor).traffic(source).periods
         if source not in periods:
             # Before this server started, a source that is trusted now may have been in doubt.
             periods[source] = _Period(since, since or self._started)
@@ -196,10 +267,11 @@ class DriftMonitor(Collector):
     def _corrections(
         self, predictor: Predictor, by_source: dict[str, Counts]
     ) -> Iterator[tuple[str, Correction]]:
-        periods, estimator = self._watch(predictor).periods, predictor.manifest.accuracy_estimator
+        watched = self._watch(predictor)
+        periods = {source: watched.traffic(source).periods.get(source) for source in by_source}
         samples = defaultdict[str, list[tuple[str, bool | None]]](list)
         for entry, is_right in self._sampled(predictor.name):
-            period = periods.get(entry.source) if entry.source in by_source else None
+            period = periods.get(entry.source)
             is_present = period and entry.time >= period.start
             if is_present and entry.head == predictor.head_version(entry.source):
                 samples[entry.source].append((entry.id, is_right))
@@ -207,14 +279,15 @@ class DriftMonitor(Collector):
         for source, sample in samples.items():
             covered = labelled_throughout(np.array([right is not None for _, right in sample]))
             used = [sample[at] for at in np.flatnonzero(covered)[-NEWEST_LABELS:]]
-            if not used:
+            if not (used and (period := periods[source])):
                 continue
             known = [read_id(id) for id, right in used if right is not None]
             labelled = Counts(len(known), 0, sum(each.confidence**2 for each in known if each))
             labelled.classes.update(each.class_index for each in known if each)
-            now = rough_estimate(by_source[source], self._burst, estimator)
-            then = rough_estimate(labelled, 1, estimator)["value"]
-            images = min(periods[source].images, by_source[source].images)
+            baseline = watched.head(source).baseline
+            now = rough_estimate([(by_source[source], baseline)], self._burst)
+            then = rough_estimate([(labelled, baseline)], 1)["value"]
+            images = min(period.images, by_source[source].images)
             yield source, correction(now, then, [right for _, right in used], images, bursts)
 
     def _watch(self, predictor: Predictor) -> _Watched:
@@ -222,10 +295,26 @@ class DriftMonitor(Collector):
         if labels not in self._watched:
             kept = {*self._versions(), *self._models.loaded()}
             self._watched = {key: each for key, each in self._watched.items() if key in kept}
-            reference, rate = predictor.head.flag.reference, predictor.false_flag_rate
-            bound = rate_bound(reference.group_sizes, rate) + self._margin
-            has_mix = reference.predicted is not None
-            usual_mix = UsualMix(reference, predictor.classes, rate) if has_mix else None
-            classes = defaultdict[str, ClassWindow](partial(ClassWindow, len(predictor.classes)))
-            self._watched[labels] = _Watched(min(bound, 1), usual_mix, classes)
-        return self._watched[labels]
+            self._sources.add_heads(predictor.source_heads)
+            classes = predictor.manifest.with_all_classes().classes
+            names = UNNAMED, *predictor.source_heads
+            heads = {name: self._head(predictor, name, classes) for name in names}
+            self._watched[labels] = _Watched(heads, len(classes))
+        watched = self._watched[labels]
+        live = (*self._models, *self._models.candidates())
+        others = () if predictor in live else [each for each in live if each.name == predictor.name]
+        watched.serving_elsewhere = {head for each in others for head in each.head_versions}
+        return watched
+
+    def _head(self, predictor: Predictor, source: str, all_classes: Sequence[str]) -> _Head:
+        view, version = predictor.for_source(source), predictor.head_version(source)
+        reference, rate = view.head.flag.reference, view.false_flag_rate
+        bound = min(rate_bound(reference.group_sizes, rate) + self._margin, 1)
+        usual_mix = None if reference.predicted is None else UsualMix(reference, all_classes, rate)
+        new_window = partial(ClassWindow, len(view.classes))
+        live, pinned = _Traffic(defaultdict(new_window)), _Traffic(defaultdict(new_window))
+        for (name, _), other in self._watched.items():
+            if name == predictor.name and other.head(source).version == version:
+                live = other.head(source).live
+        baseline = Baseline(bound, view.manifest.accuracy_estimator)
+        return _Head(version, baseline, usual_mix, live, pinned)

@@ -48,7 +48,7 @@ class Audit:
                 logger.warning("The audit's file %s cannot be read, and is passed over", file)
             else:
                 self._stopped[evidence.key] = evidence
-                guards.set_over_budget(evidence.key, evidence.since)
+                guards.set_over_budget(evidence.key, evidence.since, file.stat().st_mtime)
 
     def judge(self, sample: Iterable[Entry], wrong: Mapping[str, bool]) -> None:
         """`wrong` is by id. It has the sample's labels, and any that have just come or gone."""

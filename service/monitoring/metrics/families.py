@@ -25,6 +25,7 @@ Versions = Mapping[tuple[str, str], Series]
 
 _PREFIX = "laplace_serve_"
 VERSION = ("model", "version")
+HEAD = (*VERSION, "head")  # the source whose head it is, or empty for the bundle's own
 _HISTOGRAMS: tuple[tuple[str, str, Callable[[Series], Histogram]], ...] = (
     ("confidence", "Calibrated confidence of live images.", attrgetter("confidence")),
     ("ood_p_value", "OOD p-values of live images.", attrgetter("p_value")),
@@ -132,37 +133,46 @@ def of_verdicts(versions: Versions, sources: Collection[str]) -> Iterator[Metric
 
 def of_accuracy(versions: Versions, sources: Collection[str]) -> Iterator[Metric]:
     """What the recording rules estimate the accuracy from."""
-    able = [(key, each) for key, each in versions.items() if each.estimator]
+    estimators = {
+        (*key, head): estimator
+        for key, each in versions.items()
+        for head, estimator in each.estimators.items()
+        if estimator
+    }
+    able = [
+        (head, source, each)
+        for (key, each), source in product(versions.items(), sources)
+        if (head := (*key, each.head(source))) in estimators
+    ]
     yield counter(
         "squared_confidence_total",
         "The sum of live images' squared confidences.",
-        (*VERSION, "source"),
-        {(*key, name): each.squared_confidence[name] for key, each in able for name in sources},
+        (*HEAD, "source"),
+        {(*head, source): each.squared_confidence[source] for head, source, each in able},
     )
-    shares = [
-        (key, each, index, share)
-        for key, each in versions.items()
-        if each.estimator
-        for index, share in enumerate(each.estimator.class_shares)
-    ]
     yield counter(
         "accuracy_estimator_predictions_total",
         "Live images by predicted class, for an estimator that reads the classes.",
-        (*VERSION, "source", "class_index"),
+        (*HEAD, "source", "class_index"),
         {
-            (*key, name, str(index)): each.estimator_classes[name, index]
-            for (key, each, index, _), name in product(shares, sources)
+            (*head, source, str(index)): each.estimator_classes[source, index]
+            for head, source, each in able
+            for index in range(len(estimators[head].class_shares))
         },
     )
     yield gauge(
         "accuracy_estimator_class_share",
         "Each class's share of the predictions on the validation images.",
-        (*VERSION, "class_index"),
-        {(*key, str(index)): share for key, _, index, share in shares},
+        (*HEAD, "class_index"),
+        {
+            (*head, str(index)): share
+            for head, estimator in estimators.items()
+            for index, share in enumerate(estimator.class_shares)
+        },
     )
     for name, help in _ESTIMATOR_CONSTANTS.items():
-        values = {key: getattr(each.estimator, name) for key, each in able}
-        yield gauge(f"accuracy_estimator_{name}", help, VERSION, values)
+        values = {head: getattr(estimator, name) for head, estimator in estimators.items()}
+        yield gauge(f"accuracy_estimator_{name}", help, HEAD, values)
 
 
 def of_models(versions: Versions, models: Models) -> Iterator[Metric]:
@@ -175,8 +185,12 @@ def of_models(versions: Versions, models: Models) -> Iterator[Metric]:
     yield gauge(
         "calibration_images",
         "Held-out images that the OOD p-values are ranked among.",
-        VERSION,
-        {key: each.calibration_images for key, each in versions.items()},
+        HEAD,
+        {
+            (*key, head): count
+            for key, each in versions.items()
+            for head, count in each.calibration_images.items()
+        },
     )
     roles = dict.fromkeys(models.loaded(), "pinned")
     roles |= {(each.name, each.version): "candidate" for each in models.candidates()}

@@ -60,6 +60,7 @@ class ImageMetrics(Collector):
     def _open(self, predictor: Predictor) -> Series:
         key = (predictor.name, predictor.version)
         if key not in self._series:
+            self._sources.add_heads(predictor.source_heads)
             self._series[key] = Series(predictor, self._max_classes)
         self._series.move_to_end(key)
         return self._series[key]

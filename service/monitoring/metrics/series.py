@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ....models.base.errors import ImageError, ImageTooLargeError
 from ....models.base.source_names import UNNAMED
+from ....models.head.accuracy import MOST_CROWDING_CLASSES
 from ....models.predictor import Predictor
 from ...base.errors import ClientLeftError, DeadlineError, ServiceError, ShuttingDownError
 from ...inference.observations import Scored
@@ -34,9 +35,13 @@ class Series:
     def __init__(self, predictor: Predictor, max_classes: int) -> None:
         self.engine, self.device = predictor.engine.name, str(predictor.engine.device)
         self.false_flag_rate = predictor.false_flag_rate
-        self.calibration_images = len(predictor.head.flag.reference.scores)
+        # By the source of each head. The bundle's own has no name.
+        heads = {name: predictor.for_source(name) for name in (UNNAMED, *predictor.source_heads)}
+        self.calibration_images = {
+            name: len(each.head.flag.reference.scores) for name, each in heads.items()
+        }
+        self.estimators = {name: each.manifest.accuracy_estimator for name, each in heads.items()}
         self.decides = predictor.manifest.settings.max_error is not None
-        self.estimator = predictor.manifest.accuracy_estimator
 
         # By traffic and source. Not Counters, whose items take twice as long to set.
         self.images = defaultdict[tuple[str, str], int](int)
@@ -57,6 +62,9 @@ class Series:
         self._class_labels = class_labels(classes)[:max_classes]
         self._by_class = [0] * len(classes)
 
+    def head(self, label: str) -> str:
+        return label if label in self.estimators else UNNAMED
+
     def add_batch(self, batch: Sequence[Scored], label: Callable[[str], str]) -> None:
         self.batch_size.add(len(batch))
         for image in batch:
@@ -73,7 +81,7 @@ class Series:
             if image.review_reason:
                 self.reviews[source, image.review_reason] += 1
             self.squared_confidence[source] += image.confidence**2
-            if self.estimator and self.estimator.class_shares:
+            if image.class_index < MOST_CROWDING_CLASSES:
                 self.estimator_classes[source, image.class_index] += 1
             self._by_class[image.class_index] += 1
             self.confidence.add(image.confidence)
