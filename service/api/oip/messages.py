@@ -90,7 +90,7 @@ class ModelMetadata(BaseModel):
     )
     outputs: list[TensorMetadata]
     properties: dict[str, str] = Field(
-        description="In JSON: `classes` by `class_index`, and `heads`: each one's version by source."
+        description="In JSON: `classes` by `class_index`, and `heads`: their versions by source."
     )
 
 
