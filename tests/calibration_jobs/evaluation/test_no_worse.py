@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from laplace_serve.calibration_jobs import evaluate
+from laplace_serve.calibration_jobs import evaluate, recalibrate
 from laplace_serve.models import LaplaceServeError, Predictor
-from support.toy import CLASSES, fit_toy, toy_images
+from support.toy import CLASSES, fit_toy, png, toy_images
 
 IMAGES, LABELS = toy_images(600, seed=5)
 ODD = np.random.default_rng(0).normal(128, 26, (200, 16, 16, 3)).clip(0, 255).astype(np.uint8)
@@ -78,3 +78,32 @@ def test_a_changed_setting_is_no_luck_of_the_validation_set(tiny_bundle, compare
 def test_the_gate_needs_a_baseline(tmp_path):
     with pytest.raises(LaplaceServeError, match=r"--no-worse .* Add --baseline"):
         evaluate("no bundle is read yet", "nor any data", out=tmp_path, no_worse=True)
+
+
+def test_a_bundle_that_lost_a_class_or_its_decisions_fails(tmp_path):
+    old, new = fit_toy(tmp_path / "old", max_error=0.25), fit_toy(tmp_path, logit_count=2)
+    data = IMAGES[LABELS < 2][:60], LABELS[LABELS < 2][:60]
+    metrics = evaluate(new, data, baseline=old, no_worse=True, out=tmp_path / "out")
+    assert not metrics["passed"]
+    lead = "the class 'slanted' is gone; the decision to accept or review is gone"
+    assert lead in metrics["summary"][0]
+
+
+def test_each_source_of_an_export_is_answered_by_its_head_and_judged(tiny_bundle, tmp_path):
+    recalibrate(tiny_bundle, (IMAGES[:60] // 3, LABELS[:60]), out=tmp_path / "new", source="dock")
+    (export := tmp_path / "export").mkdir()
+    for at, image in enumerate(IMAGES[100:300]):
+        (export / f"{at}.png").write_bytes(png(image))
+    for table, column, cells in (
+        ("labels", "label", [CLASSES[label] for label in LABELS[100:300]]),
+        ("details", "source", ["dock", "gate", "gate", "gate", "belt"] * 40),
+    ):
+        rows = "".join(f"{at}.png,{cell}\n" for at, cell in enumerate(cells))
+        (export / f"{table}.csv").write_text(f"path,{column}\n{rows}")
+    options = {"baseline": tiny_bundle, "no_worse": True, "out": tmp_path / "out"}
+    metrics = evaluate(tmp_path / "new", export, **options)
+    assert verdicts(metrics)["false_flag_rate", "source dock"]["verdict"] == "worse"
+    assert {row["source"] for row in metrics["baseline"]["verdicts"]} == {None, "dock"}
+    assert not metrics["passed"]
+    summary = evaluate(tmp_path / "new", (IMAGES[:30], LABELS[:30]), **options)["summary"]
+    assert "The answers to 'dock' have changed and are not compared" in " ".join(summary)
