@@ -44,7 +44,8 @@ def release(
         _check_is_model(folder)
         candidate = releasing.release(bundle, folder, canary or 0)
     role = f"a canary for {canary * 100:g}% of requests" if canary else "a shadow"
-    print(f"Version {candidate.version} is now {role}. After 1,000 live images, run one of:\n")
+    print(f"Version {candidate.version} is now {role}.")
+    print("Its verdict takes 1,000 live images, unless its own labels vouch for it. Run one of:\n")
     print(f"  {command_line('promote', model_folder, '--server', 'http://localhost:8000')}")
     print(f"  {command_line('withdraw', model_folder)}")
 

@@ -20,7 +20,6 @@ from ...models.bundle.manifest import FitSettings, Manifest
 from ...models.comparison.paired import ece_terms
 from ...models.comparison.trials import TrialResult, judge_trial
 from ...models.head.decision import NEVER
-from ...models.head.guard import Stream
 from ...models.head.head import Head, Scores
 from ...models.head.ood.conformal import is_flagged
 from ...models.head.update import Trial
@@ -32,6 +31,8 @@ from ..data.dataset import Dataset, Item
 from ..fit.settings import greatest_need
 
 FOLDS = 5
+# The mean excess of the guard's ranks from which the images count as changed.
+_CHANGED = 0.1
 # Squared distances, against that between two images of a class. A frame that has moved by two
 # pixels in 128 is within the first, and one that differs by noise alone within the second.
 _NEAR, _SAME_SCENE = 0.1, 0.003
@@ -142,12 +143,15 @@ def trial_of(before: Answers, after: Answers) -> Trial:
     return Trial(after.labels, *(np.array([getattr(before, f), getattr(after, f)]) for f in fields))
 
 
+def have_changed(head: Head, seen: Answers) -> bool:
+    """Whether the head's guard would stop a stream of images like these."""
+    excess = map(head.change_test.excess, seen.predicted.tolist(), seen.ood_score.tolist())
+    return sum(excess) > _CHANGED * len(seen.labels)
+
+
 def judged(trial: Trial, before: Answers, old: Bundle, new: Manifest) -> TrialResult:
-    """As a server would judge it whose guard had seen these images."""
-    stream = Stream()
-    for predicted, score in zip(before.predicted.tolist(), before.ood_score.tolist(), strict=True):
-        old.head.change_test.add(stream, predicted, score)
-    is_held = stream.has_changed
+    """As a server would judge it whose traffic is like these images."""
+    is_held = have_changed(old.head, before)
     return judge_trial(trial, old.manifest, new, has_changed=is_held, is_stopped=is_held)
 
 

@@ -48,6 +48,7 @@ from .comparison import (
     cross_fit,
     draw_folds,
     find_copies,
+    have_changed,
     judged,
     thumbnails,
     trial_of,
@@ -57,8 +58,6 @@ from .remembered import Remembered, recall, remember
 from .report import Table, as_html, describe
 from .teaching import NO_FOLD, Examples, Lesson, shows_gain, teach
 
-# The mean excess of the guard's ranks from which the images count as changed.
-_CHANGED = 0.1
 _OFFSETS_BY_CHANCE = 0.05
 # In place of the fit set's size, so that the time of an update follows its labels.
 _FIT_IMAGES_A_LABEL = 5
@@ -313,9 +312,8 @@ def _teach(whole: Bundle, labelled: Labelled, images: _Images) -> _Taught:
     lesson = teach(old.head.fit, whole.manifest.network_temperature, examples, classes)
     if old.head.update is None and classes == len(old.manifest.classes):
         seen = answers_of(old.head, images.examples, old.manifest.settings.false_flag_rate)
-        excess = map(old.head.change_test.excess, seen.predicted.tolist(), seen.ood_score.tolist())
         logits = old.head.layer.logits(activations.features), lesson.held_out_logits[: len(labels)]
-        if not shows_gain(*logits, labels, images_changed=sum(excess) > _CHANGED * len(labels)):
+        if not shows_gain(*logits, labels, images_changed=have_changed(old.head, seen)):
             log.info("The labels show no gain over the network's own layer, so it stays as it is")
             return _Taught(None, own, every.pixels)
     return _Taught(lesson, own, every.pixels)

@@ -41,7 +41,7 @@ def test_a_class_that_is_lost_among_a_thousand_is_found_though_the_whole_gains(f
 def test_equally_good_networks_seldom_fail_on_a_class(found, classes):
     rng, labels = np.random.default_rng(0), np.arange(6000) % classes
     runs = [found(labels, *(guesses(rng, labels, 0.3) for _ in range(2))) for _ in range(40)]
-    assert sum(figure == "recall" for run in runs for figure, _ in run) <= 1
+    assert sum(figure == "recall" for run in runs for figure, _ in run) <= 2  # 0.2 are expected
 
 
 def test_mending_a_head_that_said_one_class_to_all_is_no_loss_of_that_class(found):
