@@ -41,7 +41,7 @@ def release(
             f"--canary is {canary:g}. Give a share between 0 and 1, such as 0.1 for 10%."
         )
     with opened(model_folder) as (folder, _):
-        _check_is_model(folder)
+        check_is_model(folder)
         candidate = releasing.release(bundle, folder, canary or 0)
     role = f"a canary for {canary * 100:g}% of requests" if canary else "a shadow"
     print(f"Version {candidate.version} is now {role}.")
@@ -70,9 +70,9 @@ def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) 
     from ..models.bundle.active_file import find_active
     from ..models.bundle.candidate import read_candidate
     from ..models.bundle.repository import read_model_folder
-    from .verdicts import fetch_verdict
+    from .server import fetch_verdict
 
-    _check_is_model(model_folder)
+    check_is_model(model_folder)
     if (candidate := read_candidate(model_folder)) is None:
         raise BundleError(
             f"{model_folder} has no candidate: it was promoted or withdrawn, or never released. "
@@ -105,7 +105,7 @@ def withdraw(model_folder: _Model) -> None:
     from ..models.bundle.candidate import CANDIDATE
 
     with opened(model_folder) as (folder, _):
-        _check_is_model(folder)
+        check_is_model(folder)
         if releasing.finish_promotion(folder):
             raise BundleError(
                 f"The candidate of {folder} already serves: its promotion was cut off at the end. "
@@ -118,7 +118,7 @@ def withdraw(model_folder: _Model) -> None:
         )
 
 
-def _check_is_model(folder: Path) -> None:
+def check_is_model(folder: Path) -> None:
     from ..models.bundle.bundle import read_manifest
     from ..models.bundle.repository import is_bundle, read_model_folder
 

@@ -1,17 +1,25 @@
 """laplace-serve update and recalibrate"""
 
+import logging
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..models.base.errors import BundleError, DataError, SettingsError
 from ..models.io.stores import shown
 from .comparison import print_comparison
+from .model_folder import opened
 from .options import BundleArgument, Device
 from .output import command_line
+from .release import check_is_model
 
 if TYPE_CHECKING:
-    from ..calibration_jobs import Recalibration
+    from ..calibration_jobs import Recalibration, Update
+    from ..calibration_jobs.data import Dataset
+
+log = logging.getLogger(__name__)
 
 _DATA = "a server's export, class folders, a CSV of path and label, or an .npz."
 _OUT = "The new bundle's folder, outside any served model's folder."
@@ -25,9 +33,21 @@ _Source = Annotated[
 
 
 def update(
-    bundle: BundleArgument,
-    labels: Annotated[Path, typer.Option(help=f"Labelled images of today's traffic: {_DATA}")],
-    out: Annotated[Path, typer.Option(help=_OUT)],
+    bundle: Annotated[
+        Path, typer.Argument(help="A bundle, or with --server a model's folder: ROOT/NAME.")
+    ],
+    labels: Annotated[
+        Path | None, typer.Option(help=f"Labelled images of today's traffic: {_DATA}")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help=_OUT)] = None,
+    server: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="In place of --labels and --out: take the labels from this server's store, and "
+            "release the result as a shadow.",
+        ),
+    ] = None,
     source: _Source = None,
     new_class: Annotated[
         list[str] | None,
@@ -35,16 +55,122 @@ def update(
     ] = None,
     device: Device = "auto",
 ) -> None:
-    """Teach a bundle's last layer from a few labels, and calibrate it on them."""
+    """Teach a bundle's last layer from a few labels, and calibrate it on them.
+
+    An API key is read from LAPLACE_SERVE_API_KEYS or LAPLACE_SERVE_API_KEY_FILE.
+    """
+    if server is not None:
+        if labels or out:
+            raise SettingsError(
+                "--server takes the labels from the server, and puts the result in the model's "
+                f"folder. Leave out {'--labels' if labels else '--out'}, or leave out --server."
+            )
+        return _update_served(bundle, server, source, new_class or [], device)
+    if not (labels and out):
+        lack = "--out NEW" if labels else "--labels DATA" if out else "--labels DATA and --out NEW"
+        raise SettingsError(
+            f"Give {lack}. For a model that a server keeps labels of, give --server URL alone."
+        )
     from ..calibration_jobs import update as update_bundle
 
     result = update_bundle(
         bundle, labels, out=out, source=source, new_classes=new_class or (), device=device
     )
-    _print_result(result)
-    if not result.learnt:
-        print("\nThe labels show no gain, so the last layer was left alone and only recalibrated.")
-    _print_next_step(result, out)
+    _print_update(result)
+    return _print_next_step(result, out)
+
+
+def _update_served(
+    model: Path, server: str, source: str | None, new_classes: list[str], device: str
+) -> None:
+    """Only the last step changes the model's folder, so the command can always be run again."""
+    from ..calibration_jobs.data.exports import DownloadedExport
+    from ..calibration_jobs.updating.labels import labelled_sources
+    from ..models.bundle import releasing
+    from ..models.bundle.bundle import read_manifest
+    from ..models.predictor import checked_source
+    from .server import fetch_labels
+
+    source = source and checked_source(source)
+    with tempfile.TemporaryDirectory(prefix="laplace-serve-") as scratch:
+        with opened(model) as (folder, fetch), tempfile.TemporaryFile() as file:
+            check_is_model(folder)
+            releasing.finish_promotion(folder)
+            old = read_manifest(bundle := _serving(folder))
+            address = fetch_labels(server, folder, old.version, source, file)
+            labels = DownloadedExport(file, f"the store of {address}")
+            sources = labelled_sources(labels, old, new_classes)
+            if not sources:
+                raise DataError(
+                    f'All the labels at {address} are "none of these", which teaches nothing. '
+                    "Label images with their classes, or name a new class."
+                )
+            if len(sources) > 1:
+                _leave_the_shared_head(sources)
+            releasing.replaceable_candidate(folder, old, sources)
+            fetch(bundle)
+            drafts = Path(scratch, folder.resolve().name)  # A bundle goes by its model's folder.
+            bundle, results = _update_each(bundle, labels, sources, drafts, device)
+        with opened(model) as (folder, _):  # Again, since somebody may have changed it meanwhile.
+            if read_manifest(_serving(folder)).version != old.version:
+                raise BundleError(f"Another version now serves in {folder}. Run the command again.")
+            earlier = releasing.replaceable_candidate(folder, old, sources)
+            candidate = releasing.release(bundle, folder, 0, replacing=earlier)
+    for result in results:
+        _print_update(result)
+    place = f", in place of {earlier}" if earlier else ""
+    print(f"\nVersion {candidate.version} is now a shadow{place}. To let it answer:\n")
+    print(f"  {command_line('promote', model, '--server', address)}")
+
+
+def _serving(model: Path) -> Path:
+    from ..models.bundle.repository import read_model_folder
+
+    return read_model_folder(model).choices()[0].folder
+
+
+def _leave_the_shared_head(sources: dict[str, list[str]]) -> None:
+    """It also answers the sources that nobody has labelled."""
+    log.info(
+        "The labels are from %d sources. Each is updated by its own labels, and no other source's "
+        "answers change",
+        len(sources),
+    )
+    if sources.pop("", None) is not None:
+        log.warning(
+            "The labels of images with no source are left out: they would change every source "
+            "that has no head of its own. To do that, give --source ''."
+        )
+
+
+def _update_each(
+    bundle: Path, labels: "Dataset", sources: dict[str, list[str]], scratch: Path, device: str
+) -> tuple[Path, list["Update"]]:
+    """One after the other, into one bundle."""
+    from ..calibration_jobs import update as update_bundle
+    from ..calibration_jobs.updating.labels import TooFewLabelsError
+
+    results = []
+    for source, new in sources.items():
+        out = scratch / str(len(results) % 2)
+        try:
+            results.append(
+                update_bundle(
+                    bundle, labels, out=out, source=source, new_classes=new, device=device
+                )
+            )
+        except TooFewLabelsError as error:
+            if len(sources) == 1:
+                raise
+            log.warning("The source %r is left as it is. %s", source, error)
+        else:
+            bundle = out
+    if not results:
+        raise DataError(
+            "No source has enough labels of its own. Label more, or teach all sources together: "
+            "give /v1/flagged.zip?kept_for=any&feedback=given as --labels."
+        )
+    return bundle, results
 
 
 def recalibrate(
@@ -69,6 +195,12 @@ def _print_next_step(result: "Recalibration", out: Path) -> None:
     print(f"\nWrote {shown(out)} (model {manifest.name}, version {manifest.version}).")
     print("Put straight into a served model's folder, it would take all traffic. Try it first:")
     print(f"\n  {command_line('release', out, 'MODEL_FOLDER', '--shadow')}")
+
+
+def _print_update(result: "Update") -> None:
+    _print_result(result)
+    if not result.learnt:
+        print("\nThe labels show no gain, so the last layer was left alone and only recalibrated.")
 
 
 def _print_result(result: "Recalibration") -> None:

@@ -102,13 +102,18 @@ class Client:
         *,
         class_index: int | None = None,
         none_of_these: bool = False,
+        new_class: bool = False,
     ) -> Receipt:
-        """Give the true class of the prediction `id`, or say that its image has none of them."""
+        """Give the true class of the prediction `id`, or say that its image has none of them.
+
+        With `new_class`, `label` may be a class that the model lacks, for `update` to teach it.
+        """
         index = None if class_index is None else int(class_index)  # JSON takes no NumPy number.
         fields = {
             "label": label,
             "class_index": index,
             "none_of_these": bool(none_of_these) or None,
+            "new_class": bool(new_class) or None,
         }
         given = {name: value for name, value in fields.items() if value is not None}
         return self._connection.call("POST", "/v1/feedback", json={"id": id} | given)

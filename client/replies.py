@@ -9,7 +9,7 @@ class Receipt(TypedDict):
     id: str
     status: Literal["counted", "repeated", "corrected"]
     label: str | None  # None for "none of these"
-    class_index: int | None
+    class_index: int | None  # None also for a class that the model lacks
     correct: bool
     model: str
     version: str

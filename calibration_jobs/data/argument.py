@@ -18,13 +18,15 @@ class Indexable(Protocol):
     def __getitem__(self, index: Any, /) -> Any: ...
 
 
-Data = PathLike | Indexable
+Data = PathLike | Indexable | Dataset
 
 
 def open_data(
     data: Data, argument: str, *, labels: bool = True, export: bool = False, ray: bool = False
 ) -> Dataset:
     """`labels` is whether the job uses any, and `export` whether those of an export too."""
+    if isinstance(data, Dataset):
+        return data
     if isinstance(data, str | os.PathLike):
         dataset = open_dataset(Path(data), stores=ray)
         return with_export_labels(dataset) if export else dataset

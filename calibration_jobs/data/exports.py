@@ -1,19 +1,42 @@
 """The server's export: a flat folder or archive of images, with tables and notes at its top."""
 
+import hashlib
 import posixpath
 from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
+from typing import IO
+from zipfile import ZipFile
 
 from ...models.io.writers import csv_cell
 from .archives import ArchiveDataset
-from .dataset import Dataset
+from .dataset import Dataset, Item
 from .image_tables import ImageTable, listed_dataset
 from .load import open_dataset
 from .numbered import NumberedDataset
 from .tables import parse_rows, read_text, text_of
 
 _LABELS, _DETAILS = "labels.csv", "details.csv"
+
+
+class DownloadedExport(ArchiveDataset):
+    """In an open file, which needs no name, so that not even a kill leaves the images behind."""
+
+    def __init__(self, file: IO[bytes], origin: str) -> None:
+        self._zip, self.path, self.top = ZipFile(file), origin, ""
+        self.names = sorted(set(self._zip.namelist()) - {_LABELS, _DETAILS})
+        with_export_labels(self)
+
+    @property
+    def fingerprint(self) -> str:
+        """The names are ids, and a stored image never changes."""
+        return hashlib.sha256(ascii(self.names).encode()).hexdigest()
+
+    def item(self, index: int) -> Item:
+        return self._zip.read(self.names[index])
+
+    def read_at_top(self, name: str) -> bytes | None:
+        return self._zip.read(name) if name in self._zip.namelist() else None
 
 
 def has_export_table(dataset: Dataset) -> bool:

@@ -19,7 +19,7 @@ import numpy as np
 
 from ...models.base.arguments import check_types
 from ...models.base.arrays import Activations, Bools, Floats, Ints
-from ...models.base.errors import DataError, SettingsError
+from ...models.base.errors import SettingsError
 from ...models.bundle.bundle import Bundle, check_destination, read_bundle, write_bundle
 from ...models.bundle.load_check import check_engine
 from ...models.bundle.manifest import FitSettings, Manifest, Updated
@@ -53,7 +53,7 @@ from .comparison import (
     thumbnails,
     trial_of,
 )
-from .labels import Labelled, read_labels
+from .labels import Labelled, TooFewLabelsError, read_labels
 from .remembered import Remembered, recall, remember
 from .report import Table, as_html, describe
 from .teaching import NO_FOLD, Examples, Lesson, shows_gain, teach
@@ -290,7 +290,7 @@ def _extract(
 
 def _teach(whole: Bundle, labelled: Labelled, images: _Images) -> _Taught:
     if (count := len(np.unique(images.firsts))) < FOLDS:
-        raise DataError(
+        raise TooFewLabelsError(
             f"{labelled.dataset.path} holds only {count} different picture(s) or group(s), so "
             "nothing could show what they teach. Label images from other moments or objects."
         )

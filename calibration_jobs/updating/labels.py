@@ -4,6 +4,8 @@ A server's export says both in its details.csv. Every label teaches, but only a 
 calibrate and certify.
 """
 
+import copy
+import shlex
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Annotated, NamedTuple
@@ -20,15 +22,21 @@ from ..data import ClassList, Dataset, class_indices
 from ..data.exports import export_details, text_at_top
 from ..data.folders import SAMPLE_NOTE
 from ..data.labels import ClassFinder
+from ..data.tables import whole_number
 from ..fit.classes import classes_of
 from ..fit.settings import greatest_need
 
 LEAST_LABELLED = 0.8
+_LISTED = 20
 
 _HARM = "The new version's confidence and rates hold only for images like these."
 _EXPORT = "Use the export of a server's random sample (serve --sample-rate)."
 # Before exports had the column `random_sample`, this stood for all sources past the twentieth.
 _MANY_SOURCES = "other"
+
+
+class TooFewLabelsError(DataError):
+    pass
 
 
 class SampleNote(BaseModel):
@@ -76,7 +84,7 @@ class Labelled(NamedTuple):
             setting = (
                 self._need[0].removeprefix("--").replace("-rate", " rate").replace(" 0", " of 0")
             )
-            raise DataError(
+            raise TooFewLabelsError(
                 f"The bundle's {setting} needs at least {self.fewest} labelled images, and "
                 f"{self.dataset.path} has {count} that {which}. Label more: some hundreds are best."
             )
@@ -93,31 +101,31 @@ def read_labels(
 ) -> Labelled:
     """Refuses all that it can before the long work. With no `source`, an export may name one."""
     widest = _with_new_classes(manifest.with_all_classes(), new_classes)
-    remedy = "teach a new class with " + (
-        "--new-class NAME" if teaches else "`laplace-serve update`"
-    )
-    labels, table = class_indices(dataset, classes_of(widest), remedy), export_details(dataset)
-    if (labels < 0).all():
+    table, name = export_details(dataset), checked_source(source)
+    rows = [table.get(PurePath(each).name, {}) for each in dataset.names]
+    sources = np.array([row.get("source", "") for row in rows])
+    # Another source's new class is no reason to refuse.
+    is_wanted = (sources == name) | (not (name and table))
+    labels = _class_indices(dataset, widest, is_wanted, is_export=bool(table), teaches=teaches)
+    has_class = (labels >= 0) | (~is_wanted & _has_label(dataset))
+    if not has_class.any():
         raise DataError(
             f"{dataset.path} has no labelled image. Give a server's export in which images are "
             "labelled, class folders, a CSV with a label column, or an .npz with `labels`."
         )
-    rows = [table.get(PurePath(name).name, {}) for name in dataset.names]
     first = next(iter(table.values()), {})
 
     def marks(column: str) -> Bools:
         return np.array([row.get(column, "").lower() == "true" for row in rows])
 
-    is_of_no_class = marks("none_of_these") & (labels < 0)
-    is_labelled = (labels >= 0) | is_of_no_class
+    is_of_no_class = marks("none_of_these") & ~has_class
+    is_labelled = has_class | is_of_no_class
     sampling = judge_sampling(dataset, int(is_labelled.sum()))
     # With no note, an export is of images that were kept for a reason.
     is_drawn = np.full(len(dataset), not (table and sampling == _NO_NOTE))
     doubt = None if sampling == _NO_NOTE and (teaches or table) else sampling.doubt
-    name = checked_source(source)
     if table:
-        sources = np.array([row.get("source", "") for row in rows])
-        present = sorted(set(sources[labels >= 0].tolist()))
+        present = sorted(set(sources[has_class].tolist()))
         is_unclear = present == [_MANY_SOURCES] and "random_sample" not in first
         if source is None and len(present) == 1 and present[0] and not is_unclear:
             name = checked_source(present[0])
@@ -133,6 +141,11 @@ def read_labels(
         is_drawn &= (sources == name) if name else ~np.isin(sources, list(manifest.heads))
         if "random_sample" in first and (count := int((is_drawn & is_labelled).sum())):
             doubt = _bias(SampleNote(model="", sampled=int(is_drawn.sum()), labelled=count), count)
+            if not name and (left := {*present} - {*sources[is_drawn].tolist(), *manifest.heads}):
+                doubt = (
+                    f"The random sample has no label of the source {min(left)!r}, whose answers "
+                    f"change too. {_HARM} Give --source, or label the sample of all sources."
+                )
     if name == _MANY_SOURCES:
         raise SettingsError(
             f"The source {name!r} cannot have a head: in a server's metrics, that name stands for "
@@ -142,12 +155,7 @@ def read_labels(
         log.warning("Left out %d image(s) with no label, or of another source", unused)
     _warn_of_another_model(sampling.model or first.get("model"), manifest, bundle)
 
-    for each in new_classes:
-        if not np.isin(ClassFinder(classes_of(widest)).find(each.strip()), labels).any():
-            raise DataError(
-                f"No image in {dataset.path} is labelled {each!r}, so --new-class cannot teach it. "
-                "Check its spelling, or label some images with it."
-            )
+    _check_all_are_labelled(new_classes, dataset, widest, labels)
     head = manifest.for_source(name)
     count = max(len(head.classes), int(labels.max()) + 1, len(manifest.classes) * teaches)
     if count > len(head.classes) and not teaches:
@@ -163,6 +171,67 @@ def read_labels(
     )
     labelled.check_size(int((labels >= 0).sum()), "can be used")
     return labelled
+
+
+def labelled_sources(
+    export: Dataset, manifest: Manifest, new_classes: Sequence[str]
+) -> dict[str, list[str]]:
+    """Each source that has labels, with those of `new_classes` that they name."""
+    widest = _with_new_classes(manifest.with_all_classes(), new_classes)
+    labels = _class_indices(export, widest, _has_label(export), is_export=True, teaches=True)
+    _check_all_are_labelled(new_classes, export, widest, labels)
+    table = export_details(export)
+    sources = np.array([table[name]["source"] for name in export.names])
+    return {
+        source: _those_labelled(new_classes, widest, labels[sources == source])
+        for source in sorted(set(sources[labels >= 0].tolist()))
+    }
+
+
+def _has_label(dataset: Dataset) -> Bools:
+    return np.array([each is not None for each in dataset.labels or [None] * len(dataset)], bool)
+
+
+def _class_indices(
+    dataset: Dataset, widest: Manifest, is_wanted: Bools, *, is_export: bool, teaches: bool
+) -> Ints:
+    classes = classes_of(widest)
+    finder, cells = ClassFinder(classes), list(dataset.labels or ())
+    if is_export and cells:
+        cells = [cell if wanted else None for cell, wanted in zip(cells, is_wanted, strict=True)]
+    unnamed = sorted(cell for cell in set(cells) if cell is not None and not finder.find(cell))
+    numbers = range(-1, len(classes.names))
+    unknown = [cell for cell in unnamed if whole_number(cell) not in numbers]
+    options = shlex.join(word for each in unknown[:_LISTED] for word in ("--new-class", each))
+    remedy = f"add {options or '--new-class NAME'}" if teaches else "use `laplace-serve update`"
+    if is_export and cells:
+        if unknown:  # The server has checked them, so each was named on purpose.
+            raise DataError(
+                f"{dataset.path} has labels of {', '.join(map(repr, unknown[:_LISTED]))}, which "
+                f"the model lacks. Correct those labels, or to teach them {remedy}"
+            )
+        if unnamed:  # An export that gives indices still names the classes that had none.
+            added = {cell: at for cell in set(cells) if cell for at in finder.find(cell)}
+            first_added = len(classes.names) - len(widest.added_classes)
+            cells = [str(added[c]) if c in added and added[c] >= first_added else c for c in cells]
+        dataset = copy.copy(dataset)
+        dataset.labels = cells
+    return class_indices(dataset, classes, f"to teach a new class {remedy}")
+
+
+def _those_labelled(names: Sequence[str], widest: Manifest, labels: Ints) -> list[str]:
+    finder = ClassFinder(classes_of(widest))
+    return [name for name in names if np.isin(finder.find(name.strip()), labels).any()]
+
+
+def _check_all_are_labelled(
+    names: Sequence[str], dataset: Dataset, widest: Manifest, labels: Ints
+) -> None:
+    if missing := set(names) - set(_those_labelled(names, widest, labels)):
+        raise DataError(
+            f"No image in {dataset.path} is labelled {min(missing)!r}, so --new-class cannot teach "
+            "it. Check its spelling, or label some images with it."
+        )
 
 
 def _with_new_classes(manifest: Manifest, names: Sequence[str]) -> Manifest:
@@ -195,6 +264,12 @@ def judge_sampling(dataset: Dataset, labelled: int) -> Sampling:
     except (DataError, ValidationError) as error:
         # The labels are still good, so this costs only the claim that they are a fair sample.
         return Sampling(None, _unreadable_note(error))
+    if note and note.none_of_these:
+        log.warning(
+            "This export leaves out %d sampled image(s) of no class, so the error budget does not "
+            "cover such images. The export with kept_for=any&feedback=given has them.",
+            note.none_of_these,
+        )
     return _NO_NOTE if note is None else Sampling(note.model, _bias(note, labelled))
 
 

@@ -5,6 +5,7 @@ For an object store these steps change a copy, which `Mirror.push` then uploads.
 """
 
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,13 +13,14 @@ from ..base.errors import BundleError
 from ..io.folders import write_file, write_folder
 from ..io.stores import shown
 from .active_file import find_active, write_active
-from .bundle import MANIFEST, file_reader, read_bundle
+from .bundle import MANIFEST, file_reader, read_bundle, read_manifest
 from .candidate import CANDIDATE, FOLDER_PREFIX, Candidate, read_candidate
+from .manifest import Manifest
 from .repository import read_model_folder
 
 
-def release(bundle: Path, model: Path, share: float) -> Candidate:
-    """Giving the same bundle again changes only its share."""
+def release(bundle: Path, model: Path, share: float, replacing: str | None = None) -> Candidate:
+    """Giving the same bundle again changes only its share. `replacing` is a candidate's version."""
     manifest = read_bundle(bundle).manifest
     candidate, found = Candidate(version=manifest.version, share=share), read_model_folder(model)
     if found.choices()[0].version == candidate.version:
@@ -26,7 +28,7 @@ def release(bundle: Path, model: Path, share: float) -> Candidate:
             f"Version {candidate.version} already serves in {model}. To try it first, go back with "
             "`laplace-serve activate --previous`, and release it then."
         )
-    if (earlier := read_candidate(model)) and earlier.version != candidate.version:
+    if (earlier := read_candidate(model)) and earlier.version not in (candidate.version, replacing):
         raise BundleError(
             f"{model} already has the candidate {earlier.version}. Promote it, or run "
             "`laplace-serve withdraw` on that folder."
@@ -37,7 +39,32 @@ def release(bundle: Path, model: Path, share: float) -> Candidate:
     if read_bundle(folder).manifest.version != candidate.version:
         raise BundleError(f"{shown(bundle)} changed while it was copied. Run the command again.")
     write_file(model / CANDIDATE, candidate.model_dump_json().encode() + b"\n", concurrent=True)
+    _remove_candidate_folders(model, but=folder)
     return candidate
+
+
+def replaceable_candidate(model: Path, serving: Manifest, sources: Collection[str]) -> str | None:
+    """The version of a shadow that is an earlier update of these sources. Any other is refused."""
+    found = read_model_folder(model)
+    if (candidate := read_candidate(model)) is None:
+        return None
+    if found.candidate_bundle and not candidate.share:
+        earlier = read_manifest(found.candidate_bundle.folder)
+        changed = [
+            name
+            for name in ("", *earlier.heads)
+            if _head_version(earlier, name) != _head_version(serving, name)
+        ]
+        if serving.heads.keys() <= earlier.heads.keys() and all(
+            name in sources
+            and earlier.for_source(name).previous_head == _head_version(serving, name)
+            for name in changed
+        ):
+            return candidate.version
+    raise BundleError(
+        f"{model} already has the candidate {candidate.version}, and the update would undo it. "
+        "First run `laplace-serve promote` or `laplace-serve withdraw` on that folder."
+    )
 
 
 def promote(model: Path, candidate: Candidate) -> Path:
@@ -68,7 +95,15 @@ def finish_promotion(model: Path) -> bool:
 
 def withdraw(model: Path) -> None:
     (model / CANDIDATE).unlink(missing_ok=True)
-    for folder in [*model.glob(f"{FOLDER_PREFIX}*"), *model.glob(f".{FOLDER_PREFIX}*")]:
+    _remove_candidate_folders(model)
+
+
+def _head_version(manifest: Manifest, source: str) -> str:
+    return manifest.for_source(source).head_version or manifest.version
+
+
+def _remove_candidate_folders(model: Path, but: Path | None = None) -> None:
+    for folder in {*model.glob(f"{FOLDER_PREFIX}*"), *model.glob(f".{FOLDER_PREFIX}*")} - {but}:
         shutil.rmtree(folder, ignore_errors=True)  # Those with two dots were being written.
 
 

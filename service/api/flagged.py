@@ -19,6 +19,7 @@ from ..monitoring.flagged.images import FlaggedImages
 from ..monitoring.flagged.preview import PREVIEW_TYPES, preview
 from ..monitoring.flagged.records import MEDIA_TYPES, NONE_OF_THESE, KeptFor, Record, Selection
 from ..monitoring.flagged.store import Store
+from ..registry.catalog import Models
 
 _ERRORS = {
     404: "There is no such image, or the server keeps none.",
@@ -45,7 +46,7 @@ class FlaggedImage(BaseModel):
     source: str | None
     kept_for: list[KeptFor] = Field(description="Why the store has it.")
     true_label: str | None = Field(description="From feedback, and null without it.")
-    true_class_index: int | None
+    true_class_index: int | None = Field(description="Null also for a class that the model lacked.")
     none_of_these: bool = Field(description="Whether feedback says that it is of no class.")
     result: Prediction = Field(description="As the caller got it.")
 
@@ -61,11 +62,15 @@ class FlaggedSummary(BaseModel):
     correct: int = Field(description="Those whose label is the network's guess.")
 
 
+class NewClasses(BaseModel):
+    classes: list[str] = Field(description="That labels name and their model lacks, in order.")
+
+
 class FlaggedDeletion(BaseModel):
     deleted: int
 
 
-def routes(settings: Settings, flagged: FlaggedImages, budget: Budget) -> APIRouter:
+def routes(settings: Settings, models: Models, flagged: FlaggedImages, budget: Budget) -> APIRouter:
     router = APIRouter(
         prefix="/v1/flagged",
         tags=["feedback"],
@@ -83,6 +88,10 @@ def routes(settings: Settings, flagged: FlaggedImages, budget: Budget) -> APIRou
             ) from None
 
     current = Depends(current_store)
+
+    def serving_classes(model: str) -> tuple[str, ...]:
+        serving = next((each for each in models if each.name == model), None)
+        return serving.manifest.with_all_classes().classes if serving else ()
 
     @router.get("", summary="List the flagged images")
     def list_flagged(page: Annotated[Page, Query()], store: Store = current) -> FlaggedList:
@@ -110,7 +119,8 @@ def routes(settings: Settings, flagged: FlaggedImages, budget: Budget) -> APIRou
     ) -> Response:
         name = {"Content-Disposition": f'attachment; filename="{export_name(selection)}"'}
         headers = _FILE_HEADERS | name
-        return StreamingResponse(export(store, selection), 200, headers, "application/zip")
+        pieces = export(store, selection, serving_classes)
+        return StreamingResponse(pieces, 200, headers, "application/zip")
 
     @router.get("/summary", summary="Count the images that match, and their labels")
     def summarise_flagged(
@@ -119,6 +129,15 @@ def routes(settings: Settings, flagged: FlaggedImages, budget: Budget) -> APIRou
         labels = store.labels(selection)
         outcomes = [label.confirms(entry.id) for entry, label in labels.items() if label]
         return FlaggedSummary(total=len(labels), labelled=len(outcomes), correct=sum(outcomes))
+
+    @router.get("/new-classes", summary="The classes that only labels have so far")
+    def list_new_classes(
+        selection: Annotated[Selection, Query()], store: Store = current
+    ) -> NewClasses:
+        labels = store.labels(selection).items()
+        named = {(e.model, each.code) for e, each in labels if each and each.is_new_class}
+        lacking = {name for model, name in named if name not in serving_classes(model)}
+        return NewClasses(classes=sorted(lacking))
 
     @router.get("/{id}", summary="A flagged image's result and true label")
     def get_flagged(id: str, store: Store = current) -> FlaggedImage:

@@ -58,7 +58,7 @@ def build_app(backend: Backend) -> FastAPI:
         candidates.routes(backend.models, monitor.candidates),
         jobs.routes(settings, backend.models, backend.jobs),
         feedback.routes(settings, backend.scorer.admission, monitor.feedback),
-        flagged.routes(settings, monitor.flagged, backend.budget),
+        flagged.routes(settings, backend.models, monitor.flagged, backend.budget),
         pages.routes(),
         health.routes(backend.models, backend.drain, monitor.prometheus),
     ):

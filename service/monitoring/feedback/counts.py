@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from ....models.comparison.paired import ECE_BINS
 from ....models.prediction_ids import Predicted
-from ..flagged.records import Earlier
+from ..flagged.records import Earlier, TrueLabel
 from .messages import Status
 
 BINS = ECE_BINS
@@ -60,7 +60,7 @@ class _Figures:
 class FeedbackCounts(Collector):
     def __init__(self, loaded: Callable[[], Collection[Key]]) -> None:
         self._loaded = loaded
-        self._labels = OrderedDict[str, int | None]()  # by id, the oldest first
+        self._labels = OrderedDict[str, int | str | None]()  # by id, the oldest first
         self._figures = OrderedDict[Key, _Figures]()  # the least recently used first
 
     def record(
@@ -68,24 +68,24 @@ class FeedbackCounts(Collector):
         key: Key,
         id: str,
         predicted: Predicted,
-        true_class: int | None,
+        label: TrueLabel,
         in_store: Earlier | None = None,
     ) -> Status:
-        """None is "none of these". The store knows of other replicas, and of earlier runs."""
+        """The store knows of other replicas, and of earlier runs."""
         is_new, earlier = id not in self._labels, self._labels.pop(id, None)
         if in_store and in_store.was_counted:
-            is_new, earlier = False, in_store.label.class_index if in_store.label else _TAKEN_BACK
-        self._labels[id] = true_class
+            is_new, earlier = False, in_store.label.identity if in_store.label else _TAKEN_BACK
+        self._labels[id] = label.identity
         if len(self._labels) > REMEMBERED_IDS:
             self._labels.popitem(last=False)
-        figures, correct = self._open(key), true_class == predicted.class_index
+        figures, correct = self._open(key), label.class_index == predicted.class_index
         if is_new:
             figures.add(id, predicted.confidence, correct)
             return "counted"
         # A counter cannot fall, and taking only the corrections that raise one would flatter.
         if id in figures.recent or earlier == _TAKEN_BACK:
             figures.show(id, predicted.confidence, correct)
-        return "repeated" if earlier == true_class else "corrected"
+        return "repeated" if earlier == label.identity else "corrected"
 
     def take_back(self, id: str) -> None:
         if id in self._labels:

@@ -34,13 +34,14 @@ class Feedback(BaseModel):
     label: str | None = Field(None, description="The name of the true class.")
     class_index: int | None = Field(None, ge=0, description="Its index, in place of `label`.")
     none_of_these: bool | None = Field(None, description="True for an image of no class.")
+    new_class: bool | None = Field(None, description="True if the model may lack `label`.")
 
 
 class Receipt(BaseModel):
     id: str
     status: Status = Field(description="`counted` unless the id is known to have had feedback.")
     label: str | None = Field(description='The true class, or null for "none of these".')
-    class_index: int | None
+    class_index: int | None = Field(description="Null also for a class that the model lacks.")
     correct: bool = Field(description="Whether the prediction had this class.")
     model: str
     version: str
@@ -86,6 +87,11 @@ def _entry(content: Any, place: str) -> Feedback:
     names_a_class = feedback.label is not None or feedback.class_index is not None
     if names_a_class and feedback.none_of_these:
         raise InvalidRequestError(f"{place} names a class, and also none_of_these. {_FORM}")
+    if feedback.new_class and (feedback.label is None or feedback.class_index is not None):
+        raise InvalidRequestError(
+            f"{place} has new_class, which takes a label and no class_index. "
+            'Send {"id": ID, "label": NAME, "new_class": true}.'
+        )
     if not (names_a_class or feedback.none_of_these):
         raise InvalidRequestError(f"{place} names no class. {_FORM}")
     return feedback

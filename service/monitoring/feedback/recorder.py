@@ -63,9 +63,24 @@ class FeedbackRecorder:
         try:
             id, predicted = _read(feedback.id)
             found = stand_in or await self.versions.find(predicted)
-            return _Checked(id, predicted, found, _true_label(feedback, found))
+            return _Checked(id, predicted, found, self._true_label(feedback, found))
         except ServiceError as error:
             return error.with_traceback(None)
+
+    def _true_label(self, feedback: Feedback, version: Version) -> TrueLabel:
+        if feedback.none_of_these:
+            return NONE_OF_THESE
+        name, version = feedback.label, self.versions.widened(version)
+        if name is not None and feedback.class_index is None:
+            later = self.versions.current(version.model)
+            for each in (version, *later) if feedback.new_class else ():
+                each.check_new_class(name)
+            if not version.named(name):
+                # A candidate may be withdrawn, so its classes have no index yet.
+                taught = [each.classes[at] for each in later for at in each.named(name)]
+                if taught or feedback.new_class:
+                    return TrueLabel.of_new_class(taught[0] if taught else name.strip())
+        return version.label(version.true_class(name, feedback.class_index))
 
     def _stand_in(self, feedback: Feedback, result: Prediction) -> Version | None:
         # A bare index may mean another class there.
@@ -78,7 +93,7 @@ class FeedbackRecorder:
         key = (found.model, predicted.version)
         return Receipt(
             id=id,
-            status=self.counts.record(key, id, predicted, label.class_index, in_store),
+            status=self.counts.record(key, id, predicted, label, in_store),
             label=label.name,
             class_index=label.class_index,
             correct=label.class_index == predicted.class_index,
@@ -86,14 +101,6 @@ class FeedbackRecorder:
             version=predicted.version,
             stored=in_store is not None,
         )
-
-
-def _true_label(feedback: Feedback, version: Version) -> TrueLabel:
-    if feedback.none_of_these:
-        return NONE_OF_THESE
-    index = version.true_class(feedback.label, feedback.class_index)
-    name, code = version.classes[index], version.ids[index] if version.ids else str(index)
-    return TrueLabel(name, index, name_is_unique=len(version.named(name)) == 1, code=code)
 
 
 def _read(given_id: str) -> tuple[str, Predicted]:

@@ -1,6 +1,7 @@
 """The classes of the version that made a prediction, found without loading a network."""
 
 import asyncio
+import re
 import unicodedata
 from collections import OrderedDict, defaultdict
 from contextlib import suppress
@@ -14,8 +15,10 @@ from ....models.predictor import Predictor
 from ....models.results import Prediction
 from ...base.errors import UnknownLabelError, UnknownModelError
 from ...registry.catalog import Models
+from ..flagged.records import TrueLabel, survives_a_table
 
 _REMEMBERED_VERSIONS = 256
+_LONGEST_NEW_NAME = 100
 
 
 class Version:
@@ -23,6 +26,29 @@ class Version:
         manifest = manifest.with_all_classes()
         self.model, self.classes = model, manifest.classes
         self.ids = manifest.class_ids or ()
+        self._added, self._aliases = manifest.added_classes, manifest.class_aliases or ()
+
+    def label(self, index: int) -> TrueLabel:
+        name, code = self.classes[index], self.ids[index] if self.ids else str(index)
+        return TrueLabel(name, index, name_is_unique=len(self.named(name)) == 1, code=code)
+
+    def check_new_class(self, name: str) -> None:
+        """Refuses what `update` would take for another class, or for no label."""
+        # Callers go on sending the same once the class is taught.
+        if name in self.classes or _plain(name) in map(_plain, self._added):
+            return
+        name = name.strip()
+        if len(name) > _LONGEST_NEW_NAME or name == "-1" or not survives_a_table(name):
+            raise UnknownLabelError(
+                f"{quoted(name)} cannot name a class: a table of labels would misread it. Give "
+                f"a name of up to {_LONGEST_NEW_NAME} characters that starts with a letter."
+            )
+        for spelling in map(_spelling, (name, name.partition(",")[0])):
+            if (index := self._spellings.get(spelling)) is not None:
+                raise UnknownLabelError(
+                    f"{quoted(name)} is no new class, but another way to write "
+                    f"{quoted(self.classes[index])}. Give that, or a name that differs more."
+                )
 
     def true_class(self, label: str | None, index: int | None) -> int:
         """The one class that fits all that is given."""
@@ -38,7 +64,8 @@ class Version:
             listed = ", ".join(map(quoted, self.classes[:10])) + ", …" * (len(self.classes) > 10)
             raise UnknownLabelError(
                 f"{self.model!r} has no class {quoted(label)}. Its classes are {listed}. "
-                "Give one of them, a class_index, or none_of_these for an image of no class."
+                "Give one of them, a class_index, or none_of_these for an image of no class. "
+                'If it is a class that the model should learn, add "new_class": true.'
             )
         if index is None and len(found) == 1:
             return found[0]
@@ -63,6 +90,15 @@ class Version:
             for index, name in enumerate(names):
                 lookups[-1][name].append(index)
         return lookups
+
+    @cached_property
+    def _spellings(self) -> dict[str, int]:
+        """All that may stand for a class in DATA. A name counts for more than an index."""
+        ways = [(str(at), at) for at in range(len(self.classes))]
+        ways += [(alias, at) for at, aliases in enumerate(self._aliases) for alias in aliases]
+        ways += [(part, at) for at, name in enumerate(self.classes) for part in name.split(",")]
+        ways += [(name, at) for names in (self.ids, self.classes) for at, name in enumerate(names)]
+        return {_spelling(text): at for text, at in ways}
 
 
 class Versions:
@@ -95,6 +131,19 @@ class Versions:
             "repository."
         )
 
+    def current(self, model: str) -> list[Version]:
+        """The serving one, and then any candidate."""
+        loaded = (*self._models, *self._models.candidates())
+        return [self._keep(model, each.manifest) for each in loaded if each.name == model]
+
+    def widened(self, version: Version) -> Version:
+        """The serving one in its place, if that has only added classes to it."""
+        for serving in self.current(version.model)[:1]:
+            count = len(version.classes)
+            if len(serving.classes) > count and serving.classes[:count] == version.classes:
+                return serving
+        return version
+
     def stand_in(self, result: Prediction) -> Version | None:
         """For a version that is gone: the serving one, if it numbers the result's classes alike."""
         serving = next((each for each in self._models if each.name == result["model"]), None)
@@ -125,3 +174,11 @@ class Versions:
 
 def _plain(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().strip()
+
+
+def _spelling(text: str) -> str:
+    """Without case, accents, what stands between words, and the format of a whole number."""
+    bare = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", _plain(text)))
+    if number := re.fullmatch(r"\+?0*(\d+)(\.0*)?", bare):
+        return number[1]
+    return re.sub(r"[\s_'\u2019]|(?<=\w)-(?=[^\W\d])", "", bare)

@@ -6,26 +6,29 @@ Class folders would make paths of class names, and could not hold images with no
 import csv
 import io
 import json
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
+import numpy as np
+
 from ....models.io.writers import csv_cell
+from ..drift.labelled import labelled_throughout
 from .errors import MixedExportError, UnknownImageError
-from .records import NONE_OF_THESE, Entry, Record, Selection, TrueLabel
+from .records import NONE_OF_THESE, Entry, Record, Selection, TrueLabel, survives_a_table
 from .store import Store
 
 # No title here is one that a reader of DATA takes for the labels.
 _DETAILS = ("path", "sent_as", "source", "time", "model", "version")
 _DETAILS += ("network_guess", "confidence", "ood_p_value", "decision", "ood_reasons")
-_DETAILS += ("review_reason",)
-# What a table of DATA reads as "no label".
-_NO_VALUE = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
+_DETAILS += ("review_reason", "random_sample", "none_of_these")
 
 
-def export(store: Store, selection: Selection) -> Iterator[bytes]:
+def export(
+    store: Store, selection: Selection, serving_classes: Callable[[str], Sequence[str]]
+) -> Iterator[bytes]:
     """Refuses at once. The zip then comes in pieces, with one image in memory at a time."""
     labels = store.labels(selection)
     entries = list(labels)
@@ -50,7 +53,9 @@ def export(store: Store, selection: Selection) -> Iterator[bytes]:
             note = {"model": models[0], "sampled": len(labels), "labelled": labelled}
             note["none_of_these"] = labelled - len(classes)
             notes["sample.json"] = json.dumps(note)
-    return _pieces(store, entries, _label_cells(classes), notes)
+    drawn = _labelled_in_a_row(store, selection)
+    marks = {entry.id: (entry.id in drawn, labels[entry] == NONE_OF_THESE) for entry in entries}
+    return _pieces(store, marks, _label_cells(classes, serving_classes(models[0])), notes)
 
 
 def export_name(selection: Selection) -> str:
@@ -59,13 +64,32 @@ def export_name(selection: Selection) -> str:
     return "images.zip" if selection.kept_for == "any" else f"{selection.kept_for}.zip"
 
 
-def _label_cells(labels: Mapping[Entry, TrueLabel]) -> dict[str, str]:
+def _labelled_in_a_row(store: Store, selection: Selection) -> set[str]:
+    """The ids of the sampled images that nobody picked: neither a labeller, nor this selection."""
+    if selection.kept_for not in ("sample", "any") or selection.feedback not in (None, "given"):
+        return set()
+    sample = store.labels(selection.model_copy(update={"kept_for": "sample", "feedback": None}))
+    # People go through one source, or through all together.
+    rows = defaultdict[tuple[str, str | None], list[Entry]](list)
+    for entry in sample:
+        rows[entry.model, entry.source].append(entry)
+        rows[entry.model, None].append(entry)
+    drawn = set()
+    for row in rows.values():
+        has_label = np.array([sample[entry] is not None for entry in row])
+        drawn |= {row[at].id for at in np.flatnonzero(labelled_throughout(has_label) & has_label)}
+    return drawn
+
+
+def _label_cells(labels: Mapping[Entry, TrueLabel], serving: Sequence[str]) -> dict[str, str]:
     """Names, which outlast a change of the classes' order. If one would be misread, codes."""
     names = {entry.id: label.name or "" for entry, label in labels.items()}
     is_unique = all(label.name_is_unique for label in labels.values())
-    if is_unique and all(map(_survives_a_table, names.values())):
+    if is_unique and all(map(survives_a_table, names.values())):
         return names
-    if len(versions := sorted({entry.version for entry in labels})) > 1:
+    numbered = {(each.class_index, each.name) for each in labels.values() if not each.is_new_class}
+    versions = sorted({entry.version for entry in labels})
+    if len(versions) > 1 and not numbered <= set(enumerate(serving)):
         raise MixedExportError(
             "Some class names cannot stand in a table, so the labels are indices, which may differ "
             f"between the versions {', '.join(versions[:20])}. "
@@ -74,27 +98,23 @@ def _label_cells(labels: Mapping[Entry, TrueLabel]) -> dict[str, str]:
     return {entry.id: csv_cell(label.code) for entry, label in labels.items()}
 
 
-def _survives_a_table(name: str) -> bool:
-    is_inert = csv_cell(name) == name or re.fullmatch(r"[+-]\d+", name) is not None
-    return is_inert and name.isprintable() and name == name.strip() and name not in _NO_VALUE
-
-
 def _pieces(
-    store: Store, entries: Sequence[Entry], cells: dict[str, str], notes: dict[str, str]
+    store: Store, marks: dict[str, tuple[bool, bool]], cells: dict[str, str], notes: dict[str, str]
 ) -> Iterator[bytes]:
+    """`marks` has the last cells of details.csv for each image, by id."""
     labels: list[Sequence[str]] = [("path", "label")]
     details: list[Sequence[str]] = [_DETAILS]
     sink, now = _Sink(), datetime.now(UTC)
     with ZipFile(sink, "w") as archive:
-        for entry in entries:
-            record = store.record(entry.id)
-            image = record and store.image(entry.id, record)
+        for id, last_cells in marks.items():
+            record = store.record(id)
+            image = record and store.image(id, record)
             if not (record and image):  # Deleted meanwhile.
                 continue
-            path = f"{entry.id}.{record.suffix}"
+            path = f"{id}.{record.suffix}"
             archive.writestr(_member(path, record.time), image, compresslevel=0)
-            labels.append((path, cells.get(entry.id, "")))
-            details.append(_details(path, record))
+            labels.append((path, cells.get(id, "")))
+            details.append([*_details(path, record), *map(csv_cell, last_cells)])
             yield sink.take()
         archive.writestr(_member("labels.csv", now), _table(labels))
         archive.writestr(_member("details.csv", now), _table(details))

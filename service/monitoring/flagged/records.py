@@ -1,11 +1,13 @@
 """What the store knows about one image."""
 
+import re
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
 
 from ....models.io.signatures import file_kind
+from ....models.io.writers import csv_cell
 from ....models.prediction_ids import read_id
 from ....models.results import Prediction
 from ...base.stored_results import with_missing_fields
@@ -28,10 +30,17 @@ _FORMATS = {
 }
 _OTHER_FORMAT = ("bin", "application/octet-stream")
 MEDIA_TYPES = dict([*_FORMATS.values(), _OTHER_FORMAT])  # by suffix
+# What a table of DATA reads as "no label".
+_NO_VALUE = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
 
 
 def suffix_of(image: bytes) -> str:
     return _FORMATS.get(file_kind(image), _OTHER_FORMAT)[0]
+
+
+def survives_a_table(name: str) -> bool:
+    is_inert = csv_cell(name) == name or re.fullmatch(r"[+-]\d+", name) is not None
+    return is_inert and name.isprintable() and name == name.strip() and name not in _NO_VALUE
 
 
 class Record(BaseModel):
@@ -50,9 +59,22 @@ class TrueLabel:
     """label.json. It only ever comes from feedback."""
 
     name: str | None  # None, as is the next, for "none of these"
-    class_index: int | None
+    class_index: int | None  # None also for a class that the model lacked
     name_is_unique: bool  # among the model's classes
     code: str  # how DATA names the class otherwise: by its id if classes have ids, else its index
+
+    @classmethod
+    def of_new_class(cls, name: str) -> Self:
+        return cls(name, None, name_is_unique=True, code=name)
+
+    @property
+    def is_new_class(self) -> bool:
+        return self.name is not None and self.class_index is None
+
+    @property
+    def identity(self) -> int | str | None:
+        """The same before and after the model has learnt the class."""
+        return self.name if self.name_is_unique else self.class_index
 
     def confirms(self, id: str) -> bool:
         """Whether the prediction with this id was right."""

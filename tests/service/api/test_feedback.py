@@ -11,6 +11,7 @@ from laplace_serve.models.prediction_ids import make_id, read_id
 from laplace_serve.service.base.errors import UnknownLabelError
 from laplace_serve.service.monitoring.feedback import counts as tally
 from laplace_serve.service.monitoring.feedback.versions import Version
+from laplace_serve.service.monitoring.flagged.records import TrueLabel
 from support import jobs
 from support.jobs import refusal
 from support.repository import write_version
@@ -39,7 +40,9 @@ def samples(collector):
 
 def record(collector, confidence, correct, id=None, version="00000000"):
     id = id or make_id("toy", version, 0, confidence)
-    return id, collector.record(("toy", version), id, read_id(id), 0 if correct else 1)
+    index = 0 if correct else 1
+    label = TrueLabel(CLASSES[index], index, name_is_unique=True, code=str(index))
+    return id, collector.record(("toy", version), id, read_id(id), label)
 
 
 def test_live_figures_equal_the_offline_ones_and_add_up_over_replicas(tiny_bundle, server):

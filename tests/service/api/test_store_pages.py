@@ -167,6 +167,32 @@ def test_a_reviewer_labels_by_keyboard_among_a_thousand_classes(sign_in, site):
         assert stored(site)[1:] == entries
 
 
+def test_a_new_class_takes_a_button_and_is_then_offered(sign_in, site):
+    predict(site, map(png, PICTURES[:3]))
+    with sign_in(site, "/review") as page:
+        add = page.get_by_role("button", name="as a new class")
+        expect_image(page, 0)
+        page.keyboard.type("do_wn")
+        add.click()
+        expect(page.get_by_role("alert")).to_contain_text("another way to write 'down'")
+        page.locator("#search").fill(MARKUP)
+        press(page, "Enter", 0)
+        assert stored(site)[0]["true_label"] is None
+        add.click()
+        expect_image(page, 1)
+        for shown in (1, 2):
+            page.keyboard.type("onerror")
+            expect(page.get_by_role("listbox")).to_have_text(f"{MARKUP} (new)")
+            page.keyboard.press("Enter")
+            expect(page.locator("#sample-accuracy")).to_have_text(f"0% (0 of {shown + 1})")
+            if shown == 1:
+                page.reload()
+                expect_image(page, 2)
+    assert {(each["true_label"], each["none_of_these"]) for each in stored(site)} == {
+        (MARKUP, False)
+    }
+
+
 def test_a_long_sitting_misses_no_image_and_passes_none_whose_label_is_lost(sign_in, site):
     predict(site, map(png, PICTURES))
     with sign_in(site, "/review") as page:

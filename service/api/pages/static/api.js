@@ -49,6 +49,8 @@ export async function predict(model, file, signal) {
 
 export const listImages = (filters) => call(`v1/flagged?${query(filters)}`);
 export const summarise = (filters) => call(`v1/flagged/summary?${query(filters)}`);
+export const listNewClasses = async (model) =>
+  (await call(`v1/flagged/new-classes?${query({ model, kept_for: "any" })}`)).classes;
 export const preview = (id) => call(`v1/flagged/${id}/preview`, { read: (reply) => reply.blob() });
 export const deleteImages = (filters) => call(`v1/flagged?${query(filters)}`, { method: "DELETE" });
 

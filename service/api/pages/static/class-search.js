@@ -13,18 +13,22 @@ export class ClassSearch {
   #active = 0;
 
   // `onChoice` gets {label, class_index, isShared}. The last says that two classes have the name.
+  // A class that the model lacks has no class_index.
   constructor(onChoice) {
     this.onChoice = onChoice;
     this.#field.oninput = () => this.#find();
     this.#field.onkeydown = (event) => this.#press(event);
+    // A button apart from the matches, so that Enter on a misspelling adds nothing.
+    byId("new-class").onclick = () => onChoice({ label: this.#field.value.trim() });
   }
 
-  offer(names) {
+  offer(names, newNames) {
     const uses = new Map();
     for (const name of names) uses.set(name, (uses.get(name) ?? 0) + 1);
     this.#classes = names.map((label, class_index) => {
       return { label, class_index, isShared: uses.get(label) > 1, text: plain(label) };
     });
+    this.#classes.push(...newNames.map((label) => ({ label, text: plain(label) })));
   }
 
   close() {
@@ -42,6 +46,8 @@ export class ClassSearch {
     byId("matches").replaceChildren(...this.#found.map((each, at) => this.#option(each, at)));
     const more = all.length > SHOWN ? `${all.length - SHOWN} more match. Keep typing.` : "";
     byId("search-note").textContent = wanted && !all.length ? "No class matches." : more;
+    byId("new-class").textContent = `Add “${this.#field.value.trim()}” as a new class`;
+    byId("new-class").hidden = this.#found[0]?.text === wanted;
     byId("search-results").hidden = !wanted;
     this.#field.setAttribute("aria-expanded", Boolean(wanted));
     this.#activate(0);
@@ -49,7 +55,8 @@ export class ClassSearch {
 
   #option(choice, at) {
     const { label, class_index, isShared } = choice;
-    const option = textElement("li", isShared ? `${label} (class ${class_index})` : label);
+    const remark = class_index === undefined ? " (new)" : isShared ? ` (class ${class_index})` : "";
+    const option = textElement("li", label + remark);
     option.id = `match-${at}`;
     option.setAttribute("role", "option");
     option.onclick = () => this.onChoice(choice);

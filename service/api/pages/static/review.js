@@ -1,6 +1,6 @@
 // The review page: shows one kept image at a time, and takes its true label.
 
-import { exportImages, listImages, listModels, preview } from "./api.js";
+import { exportImages, listImages, listModels, listNewClasses, preview } from "./api.js";
 import { ClassSearch } from "./class-search.js";
 import { byId, copyOf, saveFile, write } from "./elements.js";
 import { filtersInAddress, showFilters } from "./filters.js";
@@ -9,11 +9,12 @@ import { AHEAD, Sitting } from "./sitting.js";
 import * as words from "./words.js";
 
 const ALTERNATIVES = 4;
-const ENOUGH_LABELLED = 0.8; // Below it, `recalibrate` warns of a biased sample.
+const ENOUGH_LABELLED = 0.8; // Below it, the labelled images may have been picked.
 
 const search = new ClassSearch(chooseFound);
 let sitting;
 let model; // as it serves now, if it does
+let newClasses; // that labels named before this sitting, and the model lacks
 let pictures = new Map(); // by id, those of the current image and the next few
 let isBusy = false;
 
@@ -29,7 +30,7 @@ async function open() {
   filters.feedback ??= "missing";
   showFilters(filters);
   model = models.find(({ name }) => name === filters.model);
-  search.offer(model?.classes ?? []);
+  newClasses = await listNewClasses(filters.model);
   const until = (await newest())?.time ?? (filters.until || "1970-01-01T00:00:00Z");
   sitting = await Sitting.open({ ...filters, until });
   const kind = byId("filters").elements.kept_for.selectedOptions[0].text;
@@ -59,6 +60,7 @@ async function step(action) {
 const label = (choice) => step(() => sitting.label(choice));
 
 function chooseFound({ label: name, class_index, isShared }) {
+  if (class_index === undefined) return label({ label: name, new_class: true });
   // An earlier version may have had its classes in another order, so the name decides.
   const isSameVersion = sitting.current.result.version === model.version;
   label(isSameVersion || isShared ? { label: name, class_index } : { label: name });
@@ -66,6 +68,7 @@ function chooseFound({ label: name, class_index, isShared }) {
 
 async function show() {
   const entry = sitting.current;
+  offerClasses();
   if (entry) await showPicture();
   byId("task").hidden = !entry;
   byId("end").hidden = Boolean(entry);
@@ -79,6 +82,14 @@ async function show() {
   const last = sitting.passed.at(-1);
   const outcome = last?.wasSkipped ? "skipped" : last && words.labelInWords(last.after);
   byId("status").textContent = last ? `Last image: ${outcome}` : "";
+}
+
+// From the labels that stand, so that undoing a misspelt class takes it off the list.
+function offerClasses() {
+  const added = sitting.passed.map(({ after }) => after).filter((e) => e.true_class_index === null);
+  const known = model?.classes ?? [];
+  const names = new Set([...newClasses, ...added.map(({ true_label }) => true_label)]);
+  search.offer(known, [...names].filter((name) => name !== null && !known.includes(name)));
 }
 
 async function showPicture() {

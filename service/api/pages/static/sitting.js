@@ -5,8 +5,9 @@ import * as api from "./api.js";
 const FETCHED = 20;
 export const AHEAD = 3; // images that are at hand, the current one included
 
-const isLabelled = (entry) => entry.none_of_these || entry.true_class_index !== null;
-const classOf = (entry) => ({ label: entry.true_label, class_index: entry.true_class_index });
+const isLabelled = (entry) => entry.none_of_these || entry.true_label !== null;
+const classOf = ({ true_label: label, true_class_index: class_index }) =>
+  class_index === null ? { label, new_class: true } : { label, class_index };
 
 export class Sitting {
   upcoming = []; // the first is the current one
@@ -75,7 +76,7 @@ export class Sitting {
       );
     }
     const { label: true_label, class_index: true_class_index } = receipt;
-    return { ...entry, true_label, true_class_index, none_of_these: true_class_index === null };
+    return { ...entry, true_label, true_class_index, none_of_these: true_label === null };
   }
 
   // Before each step, so that a step is either done whole or fails with nothing changed.
