@@ -98,7 +98,8 @@ def _samples(old: Run, new: Run, source: str, of_old: Ints) -> Iterator[Sample]:
         before, after = in_common(before, after)
         return Sample(
             name,
-            *(each.predictor.manifest.for_source(name or source) for each in (old, new)),
+            old.predictor.manifest.for_source(name or source),
+            new.predictor.manifest.for_source(name or source),
             answers(before, of_old[before.predicted]),
             answers(after, after.predicted),
             np.where(after.label >= 0, after.label, UNLABELLED),

@@ -123,6 +123,12 @@ def nearly_worse(findings: Iterable[Finding]) -> Finding | None:
     return next((each for each in quiet if -each.gain > each.noise / 2), None)
 
 
+def pooled(samples: Sequence[Sample]) -> Sample:
+    """Of sources that the same two heads answer."""
+    old, new, labels, _ = _joined(samples)
+    return Sample(None, samples[0].old_head, samples[0].new_head, old, new, labels)
+
+
 def _joined(samples: Sequence[Sample]) -> tuple[Answers, Answers, Ints, float]:
     old = Answers(*map(np.concatenate, zip(*(each.old for each in samples), strict=True)))
     new = Answers(*map(np.concatenate, zip(*(each.new for each in samples), strict=True)))
@@ -152,7 +158,7 @@ def _of_answers(samples: Sequence[Sample], subject: Subject) -> Iterator[Change]
         yield Change("false_flag_rate", flags, refit, subject)
     if not (known := labels != UNLABELLED).any():
         return
-    old, new = (Answers(*(part[known] for part in each)) for each in (old, new))
+    old, new = (Answers._make(part[known] for part in each) for each in (old, new))
     right = old.predicted == labels[known], new.predicted == labels[known]
     yield Change("accuracy", paired.of_means(*right), refit, subject)
     yield Change("ece", paired.of_ece((old.confidence, new.confidence), right), refit, subject)

@@ -1,7 +1,7 @@
 """Both versions' answers to the latest images, with their labels, and sums over all images."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -119,7 +119,7 @@ class Tally:
         places = self._filled()
         return self._answers(places[self._rows["label"][places] != UNLABELLED])
 
-    def samples(self, stopped: Container[str]) -> Iterator[tuple[str, Sample]]:
+    def samples(self, stopped: Collection[str]) -> Iterator[tuple[str, Sample]]:
         """Each source's images, with the key of their heads in `changed_heads`."""
         places = self._filled()
         places = places[np.argsort(self._rows["source"][places], kind="stable")]

@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from ....models.comparison.versions import (
     head_version,
     losses,
     nearly_worse,
+    pooled,
     worse,
 )
 from ....models.head.update import Trial
@@ -98,13 +100,17 @@ def judge(tally: Tally, trials: Mapping[str, Trial | None], sources: Sources) ->
         live = [each for _, each in samples]
         findings = worse(compare(live, tally.classes))
         reasons += [f"On {each.images} live images, {each.phrase}." for each in findings]
-        for key, sample in samples:
+        for key, (_, new) in tally.changed_heads.items():
             # A stale candidate would answer a repaired source with a head that never saw it.
-            is_own = key in trials and key not in doubted
-            is_calibrated = is_own and has_random_sample(sample.new_head)
-            if key in vouched and (key or not is_shared or sample.is_stopped):
-                continue
-            reasons += _unproven(sample, tally.classes, live, key in vouched, is_calibrated)
+            is_calibrated = key in trials and key not in doubted and has_random_sample(new)
+            own = [each for head, each in samples if head == key]
+            if key in vouched:
+                own = [each for each in own if is_shared and not (key or each.is_stopped)]
+            rules = partial(_unproven, tally.classes, key in vouched, is_calibrated)
+            found = [reason for each in own for reason in rules(each, live)]
+            if len(own) > 1 and not found:  # Many small sources show together what none does alone.
+                found = rules(whole := pooled(own), [whole])
+            reasons += found
     if len(reasons) > _MOST_REASONS:
         reasons[_MOST_REASONS:] = [f"There are {len(reasons) - _MOST_REASONS} more."]
     if reasons:
@@ -132,11 +138,11 @@ def _missing_traffic(
 
 
 def _unproven(
-    sample: Sample,
     classes: Sequence[str],
-    live: Sequence[Sample],
     is_vouched: bool,
     is_calibrated: bool,
+    sample: Sample,
+    live: Sequence[Sample],
 ) -> Iterator[str]:
     """Changes that may be right, which only labels could show."""
     old, new, images = sample.old, sample.new, len(sample.labels)

@@ -123,6 +123,13 @@ def test_harm_to_one_source_is_not_offset_by_another(old):
     assert "share accepted for the source 'dock' fell" in said(tally)
 
 
+def test_small_sources_are_also_judged_together(old):
+    tally = Tally(old, successor(old))
+    for at in range(50):
+        fill(tally, answers(count=20), answers(wrong=0, count=20), source=f"camera {at}")
+    assert "another label to 10% of the images." in said(tally)
+
+
 SHIFTED, MENDED = {"flags": 0.5, "wrong": 0.45, "accepts": 0.3}, {"accepts": 0.6}
 
 
