@@ -7,7 +7,7 @@ from ..models.base.choices import Damping, Link, OodScore, Structure
 from ..models.io.stores import shown
 from . import options
 from .options import DATA_FORMS, HARDWARE, PREPROCESSING, in_panel
-from .output import command_line, hide_ray_output, print_budgets, print_validation
+from .output import command_line, hide_ray_output, print_report
 
 _DEPLOYED = "Matching a deployed model"
 _TUNING = "Tuning: flag, prediction sets and labels"
@@ -109,8 +109,6 @@ def fit(
 
     with hide_ray_output(ray):
         manifest = fit_bundle(**options.job_arguments(context))
-    print()
-    print_validation(manifest)
-    print_budgets(read_bundle(out))
+    print_report(read_bundle(out))
     print(f"\nWrote {shown(out)} (model {manifest.name}, version {manifest.version}). Next:")
     print(f"\n  {command_line('serve', out)}")

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .options import BundleArgument
-from .output import print_budgets, print_table, print_validation
+from .output import print_report, print_table
 
 if TYPE_CHECKING:
     from ..models.bundle.manifest import Manifest
@@ -51,9 +51,7 @@ def inspect(
     if manifest.updated:
         facts["Last layer"] += f", since taught by {manifest.updated.labels} labels"
     print_table(["", ""], facts.items())
-    print()
-    print_validation(manifest)
-    print_budgets(opened)
+    print_report(opened)
     for warning in manifest.validation.warnings:
         print(f"Warning from the fit: {warning}")
     if manifest.heads:

@@ -15,6 +15,7 @@ from rich.table import Table
 from ..models.io.stores import shown
 
 if TYPE_CHECKING:
+    from ..calibration_jobs.base.notebook import Block
     from ..models.bundle.bundle import Bundle
     from ..models.bundle.manifest import Manifest
 
@@ -63,49 +64,23 @@ def command_line(*words: object) -> str:
 
 
 def print_validation(manifest: "Manifest") -> None:
-    validation, settings = manifest.validation, manifest.settings
-    figures = {"before (softmax)": validation.before, "after": validation.after}
-    print_table(
-        [f"{validation.images} validation images", "accuracy", "confidence", "ECE", "NLL"],
-        [
-            [title, f"{q.accuracy:.1%}", f"{q.mean_confidence:.1%}", f"{q.ece:.3f}", f"{q.nll:.3f}"]
-            for title, q in figures.items()
-        ],
-    )
-    low, high = validation.false_flag_interval
-    print(
-        f"\nThe flag fires on {100 * settings.false_flag_rate:g}% of in-distribution images "
-        f"(95% interval {low:.2%} to {high:.2%})."
-    )
+    from ..calibration_jobs.fit.report import validation_report
+
+    _print_blocks(validation_report(manifest))
 
 
-def print_budgets(bundle: "Bundle") -> None:
-    from ..models.head.decision import NEVER
+def print_report(bundle: "Bundle") -> None:
+    from ..calibration_jobs.fit.report import report
 
-    budgets, chosen = bundle.head.budgets, bundle.manifest.settings.max_error
-    if budgets is None:
-        print("\nThis bundle is older than --max-error. Fit it again to see what it could accept.")
-        return
-    rows = [
-        [
-            f"{error:g}",
-            "none can be proven" if threshold == NEVER else f"{threshold:.4f}",
-            f"{share:.1%}",
-        ]
-        for error, threshold, share in zip(
-            budgets.errors, budgets.thresholds, budgets.shares, strict=True
-        )
-    ]
     print()
-    print_table(["--max-error", "confidence threshold", "accepted"], rows)
-    if chosen is None and not budgets.shares.any():
-        print("\nTo decide `accept` or `review`, add validation images, or allow more errors.")
-    elif chosen is None:
-        print("\nFit with one of these for each result to say `accept` or `review`.")
-    elif share := budgets.shares[budgets.errors == chosen].sum():
-        print(
-            f"\nThis bundle accepts {share:.1%} of images like the validation set. With 90% "
-            f"certainty, at most {100 * chosen:g}% of those are wrong."
-        )
-    else:
-        print(f"\nWith --max-error {chosen:g}, this bundle accepts no image.")
+    _print_blocks(report(bundle))
+
+
+def _print_blocks(blocks: Iterable["Block"]) -> None:
+    for number, block in enumerate(blocks):
+        if number:
+            print()
+        if isinstance(block, str):
+            print(block)
+        else:
+            print_table(*block)

@@ -3,12 +3,22 @@
 import html
 import importlib
 import logging
+import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 _SECONDS_BETWEEN_UPDATES = 0.2
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+Block = str | Table  # of a report
 
 
 def in_notebook() -> bool:
@@ -33,6 +43,27 @@ def shown_in_notebook() -> Iterator[None]:
         log.removeHandler(handler)
         log.setLevel(logging.NOTSET)
         log.propagate = propagates
+
+
+def show_report(blocks: Iterable[Block]) -> None:
+    """Only in a notebook that shows the log."""
+    if not (in_notebook() and logging.getLogger("laplace_serve").isEnabledFor(logging.INFO)):
+        return
+
+    def row(cells: Sequence[str], tag: str) -> str:
+        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    plain, rich = [], []
+    for block in blocks:
+        if isinstance(block, str):
+            plain.append(block)
+            rich.append("<p>" + re.sub("`(.+?)`", r"<code>\1</code>", html.escape(block)) + "</p>")
+        else:
+            plain += map("\t".join, (block.header, *block.rows))
+            head, body = row(block.header, "th"), "".join(row(each, "td") for each in block.rows)
+            rich.append(f"<table><thead>{head}</thead><tbody>{body}</tbody></table>")
+    content = {"text/plain": "\n".join(plain), "text/html": "\n".join(rich)}
+    importlib.import_module("IPython.display").display(content, raw=True)
 
 
 @contextmanager

@@ -16,9 +16,11 @@ from .tables import whole_number
 _LISTED_LABELS = 5
 # In a table, an unlabelled image, unless a class is called so.
 _MINUS_ONE = "-1"
+# The commands that read a bundle take the classes from it.
+_CLASSES_OPTION = "`fit --classes FILE` (or `train --classes FILE`)"
 _LIST_THEM = (
     "list the classes as the data names them, in the order of the model's outputs, with "
-    "--classes FILE"
+    f"{_CLASSES_OPTION}"
 )
 
 
@@ -171,7 +173,7 @@ def _by_name(
             raise DataError(
                 f"{_locate(dataset, label)}: the label {label!r} fits the classes "
                 f"{' and '.join(options)}. Label the images by index or id, or give these "
-                "classes different names with --classes FILE."
+                f"classes different names with {_CLASSES_OPTION}."
             )
     return {label: found[0] for label, found in matches.items()}
 
@@ -195,8 +197,8 @@ def _by_number(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> d
                 raise DataError(
                     f"{_locate(dataset, label)}: the label {label!r} is the name of class {index}, "
                     f"but also the index of the class named {classes.names[_number(label)]!r}. "
-                    "Settle it with --classes FILE: a CSV file with the columns index, id and "
-                    "name, where id is the label as the data writes it."
+                    f"Settle it with {_CLASSES_OPTION}: a CSV file with the columns index, id "
+                    "and name, where id is the label as the data writes it."
                 )
     return named
 
@@ -215,7 +217,7 @@ def _by_index(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> di
             raise DataError(
                 f"{_locate(dataset, label)}: the label {label} is not among the model's class "
                 f"indices, 0 to {count - 1}. {remedy}, or list the classes as the data names them "
-                "with --classes FILE."
+                f"with {_CLASSES_OPTION}."
             )
     return mapping
 

@@ -7,7 +7,7 @@
 4. Take sums over the fit set (`statistics`).
 5. Run it on spoiled copies of the validation set (`spoiled_copies`, `spoiling`). Tune and set
    thresholds (`calibration`; `shift` and `moderation` for the copies). Warn (`advice`, `leakage`).
-6. Write the bundle.
+6. Write the bundle, and show its `report` in a notebook.
 """
 
 import os
@@ -22,7 +22,7 @@ from ...models.bundle.bundle import Bundle, check_destination, read_manifest, wr
 from ...models.bundle.load_check import ReferenceInputs
 from ...models.bundle.manifest import FitSettings, Manifest, Validation
 from ...models.engines import open_engine
-from ..base.notebook import shown_in_notebook
+from ..base.notebook import show_report, shown_in_notebook
 from ..base.options import PathLike, optional_path, preprocessing_settings, without_none
 from ..base.progress import log
 from ..base.threads import within_cpu_quota
@@ -39,6 +39,7 @@ from .checks import check_expectations, check_guessed_output
 from .classes import Classes, class_list, known_class_count, least_class_count, resolve_classes
 from .features import FeatureExtractor, default_cache
 from .leakage import training_image_warnings
+from .report import report
 from .settings import check_name, check_settings, check_validation_size, fit_settings
 from .split import Split, check_groups_apart, extract_split
 from .spoiled_copies import CopyPlan, run_spoiled
@@ -176,9 +177,12 @@ def fit(
         validation=validation,
         accuracy_estimator=result.estimator,
     )
-    return write_bundle(
-        Bundle(manifest, network.backbone, result.head, reference_inputs), Path(out)
+    bundle = Bundle(manifest, network.backbone, result.head, reference_inputs)
+    manifest = write_bundle(bundle, Path(out))
+    show_report(
+        [*report(bundle), f"Wrote {out} (model {manifest.name}, version {manifest.version})."]
     )
+    return manifest
 
 
 def _validation_record(

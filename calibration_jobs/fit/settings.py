@@ -73,7 +73,7 @@ def check_validation_size(count: int, settings: FitSettings) -> None:
     if count < needed:
         raise DataError(
             f"{option} needs at least {needed} labelled validation images, and there are "
-            f"{count}. Add images to --val (more are better), or relax that option."
+            f"{count}. Add some (more are better), or fit with that option relaxed."
         )
 
 

@@ -112,8 +112,9 @@ class Tuner:
 
         if passes(_LOWEST_PRIOR):
             log.warning(
-                "--prior mmc: even the smallest prior precision, %g, lowers the mean confidence by "
-                "less than %g. If the bundle is still overconfident, use --prior nll.",
+                "fit --prior mmc: even the smallest prior precision, %g, lowers the mean "
+                "confidence by less than %g. If the bundle is still overconfident, use "
+                "`fit --prior nll`.",
                 *(_LOWEST_PRIOR, _CONFIDENCE_DROP),
             )
             return _LOWEST_PRIOR
@@ -127,8 +128,9 @@ class Tuner:
         prior, _ = minimise_positive(loss, low, high, tolerance=1e-5)
         if not 1.01 * low < prior < high / 1.01:
             log.warning(
-                "--prior marglik found no optimum, and stopped at a prior precision of %.3g. The "
-                "network may be all but certain of every image in --data. Use --prior nll.",
+                "fit --prior marglik found no optimum, and stopped at a prior precision of %.3g. "
+                "The network may be all but certain of every image in the fit set. "
+                "Use `fit --prior nll`.",
                 prior,
             )
         return prior

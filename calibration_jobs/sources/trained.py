@@ -33,7 +33,7 @@ def open_trained(folder: Path) -> TorchSource:
     description = read_description(folder)
     if description.architecture is None:
         raise ModelError(
-            f"{folder} does not hold the code of its network. Give the --arch that it was trained "
+            f"{folder} does not hold the code of its network. Give --model what it was trained "
             f"from, and --weights {folder / WEIGHTS_FILE}."
         )
     module = description.architecture.build()

@@ -27,7 +27,8 @@ from ..base.options import (
     preprocessing_settings,
 )
 from ..base.progress import log
-from ..data import ClassList, Dataset, class_indices, open_dataset
+from ..data import ClassList, Dataset, class_indices
+from ..data.argument import open_data
 from ..data.object_store import check_local
 from ..fit.classes import Classes, class_list
 from ..fit.split import check_groups_apart
@@ -74,7 +75,8 @@ def train(
     given = preprocessing_settings({"size": size, "mean": mean, "std": std}, preprocess, None)
     device = _choose_device(device)
     check_local(out, "--out")
-    folder, datasets = Path(out).expanduser(), [open_dataset(Path(path)) for path in (data, val)]
+    folder = Path(out).expanduser()
+    datasets = [open_data(data, "data", export=True), open_data(val, "val", export=True)]
     _check_not_overwritten(folder, arch, weights)
     model_classes, labels = _labels(datasets, class_list(classes))
 

@@ -63,7 +63,7 @@ def label_warnings(
     # A random sample that is all flagged means that all traffic changed, which is no bias.
     elif labelled.doubt and not labelled.is_export and before.flagged.mean() >= _NEARLY_ALL:
         yield (
-            "--val looks like a set of flagged images, not a random sample: the old version flags "
+            "This looks like a set of flagged images, not a random sample: the old version flags "
             f"{before.flagged.mean():.0%} of it. Unless all traffic is now like this, do not "
             "release the new version: its confidence and its flag would be wrong for ordinary "
             "images. Use the export of a server's random sample (serve --sample-rate)."

@@ -53,8 +53,8 @@ class Sampling(NamedTuple):
 
 _NO_NOTE = Sampling(
     None,
-    f"Nothing shows that --val is a random sample of the traffic. {_HARM} If they were picked in "
-    f"any way, it is biased. {_EXPORT}",
+    f"Nothing shows that these are a random sample of the traffic. {_HARM} If they were picked "
+    f"in any way, it is biased. {_EXPORT}",
 )
 
 

@@ -115,7 +115,7 @@ def _refusal(engine: Engine, error: float) -> str:
     if engine.precision != "float32":
         remedy = "Use --precision float32"
     elif engine.device != "cpu":
-        remedy = "Try the other --engine, or use --device cpu"
+        remedy = "Use --device cpu, or serve with the other --engine"
     elif engine.name == "torch":
         remedy = "Use --engine onnxruntime"
     else:

@@ -124,6 +124,10 @@ class Manifest(_Record):
     added_classes: tuple[str, ...] = ()
     heads: dict[str, SourceHead] = {}  # by source
 
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        """As the value of a notebook's cell, where all the fields would bury the fit's report."""
+        printer.text(f"<Manifest of {self.name}, version {self.version}>")
+
     @property
     def network_temperature(self) -> float:
         return self.updated.temperature if self.updated else self.fitted.baseline_temperature

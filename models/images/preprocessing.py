@@ -278,7 +278,8 @@ class Preprocessing(BaseModel):
         if self.reduced_jpeg and self.filter in ("nearest", "opencv-bilinear"):
             raise ValueError(
                 f"reduced JPEG decoding averages pixels, and the filter {self.filter} does not, so "
-                "the network would see smoother images than in training: give --no-reduced-jpeg"
+                "the network would see smoother images than in training: "
+                "fit with --no-reduced-jpeg"
             )
         return self
 

@@ -29,12 +29,12 @@ class Limits(NamedTuple):
         if entries > self.entries:
             raise ArchiveTooLargeError(
                 f"The archive has more than the limit of {self.entries} entries. "
-                "Split it, or raise --max-archive-entries."
+                "Split it, or for a job raise `serve --max-archive-entries`."
             )
         if unpacked_bytes > self.unpacked_bytes:
             raise ArchiveTooLargeError(
                 f"The archive unpacks to more than the limit of {self.unpacked_bytes} bytes. "
-                "Split it, or raise --max-unpacked-bytes."
+                "Split it, or for a job raise `serve --max-unpacked-bytes`."
             )
 
 

@@ -58,7 +58,7 @@ def read_image(entry: Entry, max_bytes: int) -> bytes | ImageError:
     if entry.size > max_bytes:
         return ImageTooLargeError(
             f"The file has {entry.size} bytes, over the limit of {max_bytes}. "
-            "Reduce the image, or raise --max-body-bytes."
+            "Reduce the image, or for a job raise `serve --max-body-bytes`."
         )
     try:
         return entry.read(entry.size)

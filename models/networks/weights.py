@@ -75,7 +75,8 @@ def _reshape_stem(network: nn.Module, name: str, stem: nn.Module, weights: Weigh
         notes.append(
             "The checkpoint's first convolution is 3×3, not 7×7. Weights do not record strides, so "
             "the usual change for small images is assumed: stride 1, padding 1 and no max-pool. "
-            f"Check it with --expect. If yours differs, {FACTORY_REMEDY}."
+            "`fit --expect` checks it. If yours differs, build the network in a function of your "
+            "own, and name that as file.py:factory."
         )
     stem.in_channels = channels
     stem.weight = nn.Parameter(torch.empty(outputs, channels, *stem.kernel_size))

@@ -73,10 +73,10 @@ def _read(path: Path) -> str:
             data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise SettingsError(
-            f"Cannot read the API keys in {path}: {error.strerror}. Check --api-key-file."
+            f"Cannot read the API keys in {path}: {error.strerror}. Check that path."
         ) from None
     if len(data) > _MAX_FILE_BYTES:
-        raise SettingsError(f"{path} is over 1 MiB, too large for API keys. Check --api-key-file.")
+        raise SettingsError(f"{path} is over 1 MiB, too large for API keys. Check that path.")
     return decode_text(data)
 
 

@@ -1,8 +1,8 @@
-"""`evaluate` and `fit` on a server's export."""
+"""`evaluate`, `fit` and `train` on a server's export."""
 
 import pytest
 
-from laplace_serve.calibration_jobs import evaluate, fit
+from laplace_serve.calibration_jobs import evaluate, fit, train
 from support.archives import zip_of
 from support.toy import CLASSES, png, toy_images, write_toy
 
@@ -28,6 +28,14 @@ def test_both_jobs_read_its_labels(tiny_bundle, tmp_path, zipped, caplog):
     assert evaluate(tiny_bundle, data, out=tmp_path / "report")["data"]["labelled"] == 39
     fit(**write_toy(tmp_path) | {"val": data}, out=tmp_path / "bundle", shift_aware=False)
     assert "Left out 1 validation image(s) with no label" in caplog.text
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_train_reads_its_labels(tmp_path, zipped, caplog):
+    data = export(tmp_path, zipped=zipped)
+    caplog.set_level("INFO", "laplace_serve")
+    train("mlp", data, data, out=tmp_path / "network", epochs=1, width=4, device="cpu")
+    assert "on 39 images of 3 classes" in caplog.text
 
 
 @pytest.mark.parametrize("rows", [ROWS[:9], [*ROWS[1:], "0.png,zebra"]], ids=["few", "unknown"])

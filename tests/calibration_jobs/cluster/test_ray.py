@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from laplace_serve.calibration_jobs import fit, score
+from laplace_serve.calibration_jobs import fit, recalibrate, score
 from laplace_serve.models import Predictor
 from laplace_serve.models.base.errors import LaplaceServeError
 from support.command import flags, run
@@ -148,11 +148,15 @@ def test_a_fit_from_s3_survives_the_loss_of_a_node(cluster, s3, photos, tmp_path
 def test_scores_keep_their_order_when_workers_are_killed(
     cluster, s3, photos, tiny_bundle, tmp_path
 ):
-    score(tiny_bundle, photos / "list.csv", out=tmp_path / "alone.jsonl")
+    # The workers must use the head of the source, which answers unlike the bundle's own.
+    (images, labels), bundle = toy_images(100, seed=3), tmp_path / "bundle"
+    recalibrate(tiny_bundle, (images // 2, labels), out=bundle, source="gate")
+    score(bundle, photos / "list.csv", out=tmp_path / "alone.jsonl", source="gate")
     alone = read(tmp_path / "alone.jsonl")
     url = s3.upload(photos, "scored")
     killed = kill_workers_at(f"scored/{alone[250]['input']}", s3, cluster)
-    done = on(cluster, "score", tiny_bundle, f"{url}/list.csv", "--out", tmp_path / "ray.jsonl")
+    options = "--source", "gate", "--out", tmp_path / "ray.jsonl"
+    done = on(cluster, "score", bundle, f"{url}/list.csv", *options)
     assert killed
     assert "A Ray worker failed" in done.stderr
     assert_same_results(read(tmp_path / "ray.jsonl"), alone)

@@ -129,7 +129,7 @@ def test_it_gives_what_a_fit_on_the_same_images_would(tmp_path):
         assert given.model_dump(include=set(numbers)) == pytest.approx(numbers, rel=0.01)
     assert given.class_shares == wanted.class_shares
     assert result.after.accepted > 0.5
-    assert warned(result, "Nothing shows that --val is a random sample")
+    assert warned(result, "Nothing shows that these are a random sample")
     assert not warned(result, "of those for usual")
 
 
