@@ -1,7 +1,7 @@
 """ResNet-20 before and after `recalibrate`, on CIFAR-10 images that neither version has seen.
 
 The samples are a random half of the test images, which the bundle was not tuned on, and all
-figures come from the other half. Both are darkened alike, by scaling their pixel values.
+figures come from the other half. Both are darkened or blurred alike.
 """
 
 import logging
@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from scipy.ndimage import gaussian_filter
 
 from laplace_serve.calibration_jobs import recalibrate
 from laplace_serve.calibration_jobs.base.metrics import Outcomes
@@ -18,7 +19,13 @@ from .markdown import table
 from .serving.arguments import parser_for
 from .serving.networks import prepare
 
-BRIGHTNESSES = (1, 0.25, 0.125)
+CHANGES = {
+    "None": lambda images: images,
+    "Brightness 0.25": lambda images: images * 0.25,
+    "Brightness 0.125": lambda images: images * 0.125,
+    "Blur of 0.7 pixels": lambda images: gaussian_filter(images * 1.0, (0, 0.7, 0.7, 0)),
+    "Blur of 1 pixel": lambda images: gaussian_filter(images * 1.0, (0, 1, 1, 0)),
+}
 SAMPLES, SAMPLE_SIZE = 3, 500
 # The title of each column of `measure`, and its format.
 COLUMNS = {"Accuracy": ".1%", "ECE": ".3f", "Flagged": ".1%", "Set coverage": ".1%"}
@@ -59,19 +66,17 @@ def main() -> None:
     labels, rows = test["labels"], []
     with tempfile.TemporaryDirectory() as scratch:
         val, new = Path(scratch, "val.npz"), Path(scratch, "new")
-        for brightness in BRIGHTNESSES:
-            print(f"Brightness {brightness:g}", flush=True)
-            images, far = (
-                np.uint8(np.rint(each * brightness)) for each in (test["images"], textures)
-            )
+        for name, change in CHANGES.items():
+            print(f"Change: {name}", flush=True)
+            images, far = (np.uint8(np.rint(change(each))) for each in (test["images"], textures))
             judged, runs = (images[unseen], labels[unseen], far), []
             for sample in samples:
                 np.savez(val, images=images[sample], labels=labels[sample])
                 recalibrate(bundle, val, out=new, device="cpu")
                 runs.append(measure(new, *judged))
-            rows.append([f"{brightness:g}", "old", *ranges([measure(bundle, *judged)])])
+            rows.append([name, "old", *ranges([measure(bundle, *judged)])])
             rows.append(["", "new", *ranges(runs)])
-    print(table(["Brightness", "Version", *COLUMNS], rows))
+    print(table(["Change", "Version", *COLUMNS], rows))
 
 
 if __name__ == "__main__":
