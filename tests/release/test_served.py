@@ -56,7 +56,9 @@ def test_a_shadow_or_canary_is_still_on_trial(servers, release, model):
 @pytest.mark.parametrize(("release", "name"), cases("jobs"))
 def test_a_stored_job_has_its_results(servers, release, name):
     server, job = servers[release], ANSWERS[release]["jobs"][name]
-    assert_holds(pinned.job_answers(server, job["job"]["id"]), job)
+    assert_holds(found := pinned.job_answers(server, job["job"]["id"]), job)
+    for result in (each for each in found["results"] if "error" not in each):
+        assert bool(result["review_reason"]) == (result["decision"] == "review")
     listed = {each["id"]: each for each in reply(server, "/v1/jobs").json()["jobs"]}
     assert_holds(listed, {job["job"]["id"]: job["job"]})
 

@@ -100,7 +100,7 @@ def _lacks_fields(file: IO[bytes]) -> bool:
     """Whether an older release began the job. If not, its lines are sent with no parsing."""
     first_scored = next((line for line in file if b'"ood":' in line), None)
     file.seek(0)
-    return first_scored is not None and b'"ood_reasons":' not in first_scored
+    return first_scored is not None and b'"review_reason":' not in first_scored
 
 
 def _lines(file: IO[bytes], size: int) -> Iterator[bytes]:
