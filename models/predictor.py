@@ -19,7 +19,7 @@ from .bundle.bundle import Bundle, read_bundle
 from .bundle.load_check import check_engine
 from .engines import Engine, open_engine, run_engine
 from .engines.pipeline import Batching, run_in_order
-from .head.guard import ChangeTest, Stream
+from .head.guard import NEW_NAME_LEVEL, NEW_NAMES, ChangeTest, Stream
 from .head.head import Head, Scores
 from .head.ood.conformal import is_flagged
 from .head.ood.reasons import reason_names
@@ -32,7 +32,7 @@ from .results import Failure, Prediction, failure, send_to_review
 TOP_K = 5
 # Up to about so many, sorting them all is quicker than picking out the leading ones first.
 _FEW_CLASSES = 100
-# Further sources share the stream of the images with none.
+# Further sources share the stream of the new names.
 _MOST_STREAMS = 10_000
 
 
@@ -176,11 +176,17 @@ class Predictor:
         self._guard(results, source)
         return results
 
-    def _guard(self, results: Iterable[Prediction | Failure], source: str) -> None:
+    def _guard(self, results: Sequence[Prediction | Failure], source: str) -> None:
+        test, streams = self.change_test(source), self._streams
+        if (first := next((each for each in results if "error" not in each), None)) is None:
+            return
         with self._stream_lock:
-            has_room = len(self._streams) < _MOST_STREAMS or source in self.source_heads
-            stream = self._streams[source if has_room or source in self._streams else UNNAMED]
-            guard_results(results, self.change_test(source), stream)
+            if source not in streams and source not in self.source_heads:
+                if len(streams) >= _MOST_STREAMS:
+                    source = NEW_NAMES
+                elif test.add(streams[NEW_NAMES], first["class_index"], first["ood_score"]):
+                    streams[source] = Stream(True, NEW_NAME_LEVEL)
+            guard_results(results, test, streams[source])
 
     def stream(
         self,

@@ -19,6 +19,11 @@ from .ood.conformal import Reference
 LIMIT = 5.0
 CEILING = 8.0
 
+# The first images of all new sources form one more stream, so that no number of names escapes.
+# While that is in doubt, a new source starts in doubt, at a level that a few usual images clear.
+NEW_NAMES = "\nnew names"  # No source's name has a control character.
+NEW_NAME_LEVEL = 1.0
+
 _FEWEST_OF_A_CLASS = 20
 _UNIFORM_VARIANCE = 1 / 12
 # How far one class's mean rank lies from a half: among its own images, and among those of all.

@@ -1,5 +1,6 @@
 """The folder where one server keeps what must outlive its process."""
 
+import asyncio
 import itertools
 import json
 import logging
@@ -59,6 +60,14 @@ def claimed_state_folder(settings: Settings) -> Iterator[Path]:
                 "Start the server with --state-dir set to a writable folder."
             ) from None
         yield folder
+
+
+async def keep_state_folder(settings: Settings) -> None:
+    """Keep other servers out of the default folder until cancelled, where no job store does."""
+    while True:
+        with suppress(StateError), claimed_state_folder(settings):
+            await asyncio.Future()
+        await asyncio.sleep(1)  # The last server is still stopping.
 
 
 def announce_release(folder: Path) -> None:

@@ -4,8 +4,7 @@ A source's slot is found by a hash of the model, the head's version and the sour
 that has changed also has a file in the state folder, from which a restart restores it.
 
 No number of names escapes. Only a trusted source gives up its slot, and one that finds no slot is
-in doubt. The first images of all new names form one more stream: while that is in doubt, so is each
-new name, until a few usual images clear it.
+in doubt. New names answer to the stream of `NEW_NAMES`.
 """
 
 import fcntl
@@ -15,6 +14,7 @@ import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -29,7 +29,7 @@ from pydantic import BaseModel, ValidationError
 from ...models.base.choices import GuardState
 from ...models.base.processes import MemoryHandle
 from ...models.base.source_names import MAX_SOURCE_LENGTH
-from ...models.head.guard import CEILING, LIMIT, Stream
+from ...models.head.guard import CEILING, LIMIT, NEW_NAME_LEVEL, NEW_NAMES, Stream
 from ...models.io.folders import write_file
 from ...models.predictor import Predictor
 from ...models.results import Prediction, send_to_review
@@ -55,8 +55,6 @@ _STREAM, _STREAM_OFFSET = Struct("=dddddii"), 16
 _NAME = np.dtype(f"U{MAX_SOURCE_LENGTH}")
 TABLE_BYTES = _BUCKETS * _WAYS * (_SLOT.itemsize + _NAME.itemsize)
 
-_NEW_NAMES = "\nnew names"  # No source's name has a control character.
-_NEW_NAME_LEVEL = 1.0
 # After so long, a slot may be reused whatever its state: its version or its camera is gone.
 _ABANDONED_SECONDS = 90 * 24 * 3600
 _SILENT_SECONDS = 24 * 3600
@@ -107,6 +105,8 @@ class Guards:
         self._thread_lock = threading.Lock()
         # The kernel frees this lock when its holder is killed.
         self._process_lock = shared and Path(shared.path).open("rb")  # noqa: SIM115
+        if self._process_lock:
+            weakref.finalize(self, self._process_lock.close)
 
     def restore(self) -> None:
         """Take up the doubts of the server's last run."""
@@ -157,9 +157,7 @@ class Guards:
             is_held & np.isin(slots["head"], np.array(heads, np.uint64))
         ).tolist():
             source = str(self._names[index])
-            if source != _NEW_NAMES and self._keys[index] == _hash(
-                *SourceKey.of(predictor, source)
-            ):
+            if source != NEW_NAMES and self._keys[index] == _hash(*SourceKey.of(predictor, source)):
                 found[source] = self._doubt_at(index)
         return dict(sorted(found.items(), key=lambda entry: entry[1].since))
 
@@ -167,14 +165,14 @@ class Guards:
         self, predictor: Predictor, key: SourceKey, results: Sequence[Prediction]
     ) -> list[GuardState]:
         if (index := self._find(key)) is None:
-            is_new_name = key.source != _NEW_NAMES and key.source not in predictor.source_heads
+            is_new_name = key.source != NEW_NAMES and key.source not in predictor.source_heads
             is_suspect = is_new_name and self._add(
-                predictor, key._replace(source=_NEW_NAMES), results[:1]
+                predictor, key._replace(source=NEW_NAMES), results[:1]
             ) != ["trusted"]
             if (index := self._claim(key)) is None:
                 return ["source_changed"] * len(results)
             if is_suspect:
-                self._write(index, Stream(True, _NEW_NAME_LEVEL), time.time(), 0, False)
+                self._write(index, Stream(True, NEW_NAME_LEVEL), time.time(), 0, False)
         used, since, over_budget, level, repeats, last_class, was_stored = self._read(index)
         if (was_stored or over_budget) and used // _TOUCH_SECONDS != time.time() // _TOUCH_SECONDS:
             self._touch(key)
@@ -220,7 +218,7 @@ class Guards:
             used, _, over_budget, level, *_, is_stored = self._read(index)
             if used < abandoned:
                 return -1, used
-            return math.inf if is_stored or over_budget else level > _NEW_NAME_LEVEL, used
+            return math.inf if is_stored or over_budget else level > NEW_NAME_LEVEL, used
 
         index = min(_bucket(_hash(*key)), key=worth)
         if worth(index)[0] == math.inf:
@@ -250,7 +248,7 @@ class Guards:
 
     def _store(self, key: SourceKey, since: float) -> None:
         """Before any caller hears of it, so that not even a kill undoes it."""
-        whose = "New sources" if key.source == _NEW_NAMES else f"Source {key.source!r}"
+        whose = "New sources" if key.source == NEW_NAMES else f"Source {key.source!r}"
         if since:
             logger.warning("%s of %s: the images have changed", whose, key.model)
         else:

@@ -1,5 +1,6 @@
 """The parts that exist once for a server, wired together. No part knows this class."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -8,7 +9,7 @@ from ...models.base.processes import MemoryHandle
 from ...models.images.memory import Budget
 from ..base.heap import trim_own_heap
 from ..base.settings import Settings
-from ..base.state import find_state_folder
+from ..base.state import announce_release, find_state_folder, keep_state_folder
 from ..http.access import possible_owners
 from ..http.drain import Drain
 from ..inference.admission import Admission
@@ -39,6 +40,10 @@ class Backend:
         admission = admission or Admission(settings)
         self.guards = Guards(find_state_folder(settings), settings.drift_burst, guard_table)
         self.guards.restore()
+        # With jobs on, their store holds the folder.
+        self._kept_folder = (
+            None if settings.max_jobs or settings.state_dir else self.guards.state_folder
+        )
         self.monitor = Monitor(
             settings, models, admission, self.guards, lambda: self.jobs.counts(), children
         )
@@ -56,16 +61,22 @@ class Backend:
     async def running(self) -> AsyncIterator[None]:
         if self._scores_here:
             self.scorer.scheduler.start()
+        keeper = self._kept_folder and asyncio.create_task(keep_state_folder(self.settings))
         try:
             async with self.models.watching(), self.jobs.running():
                 yield
         finally:
             await self.scorer.scheduler.stop()
             await self.monitor.flagged.catch_up()
+            if keeper:
+                keeper.cancel()
+                await asyncio.wait([keeper])
 
     def begin_drain(self) -> None:
         self.drain.has_begun = True
         self.jobs.begin_drain()
+        if self._kept_folder:
+            announce_release(self._kept_folder)
 
     def end_drain(self) -> None:
         self.scorer.scheduler.close()

@@ -3,14 +3,16 @@
 import json
 import pickle
 import shutil
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import httpx
 import numpy as np
 import pytest
+from fastapi.testclient import TestClient
 
 from laplace_serve.calibration_jobs import evaluate, score
 from laplace_serve.models import Predictor
+from laplace_serve.service import create_app
 from support import jobs
 from support.command import run
 from support.server import running_server, wait_until
@@ -65,6 +67,15 @@ def test_a_predictor_stops_and_trusts_again_one_image_at_a_time_too(deciding_bun
     predictor = Predictor.load(deciding_bundle, device="cpu")
     assert reasons([predictor.predict(image) for image in STORY[:100]]) == expected[:100]
     assert pickle.loads(pickle.dumps(predictor)).predict(USUAL[0])["review_reason"] == CHANGED
+
+
+def test_a_new_name_for_each_image_does_not_escape_a_predictor(deciding_bundle):
+    predictor = Predictor.load(deciding_bundle, device="cpu")
+    predictor.predict(USUAL[0], source="dock")
+    results = [predictor.predict(image, source=f"file {at}") for at, image in enumerate(DARK)]
+    assert set(reasons(results[20:])) == {CHANGED}
+    assert CHANGED not in reasons(predictor.predict_batch(USUAL[:20], source="dock"))
+    assert CHANGED not in reasons(predictor.predict_batch(USUAL[:60], source="new camera")[-20:])
 
 
 def test_score_and_evaluate_stop_at_the_same_image_and_say_why(deciding_bundle, expected, tmp_path):
@@ -145,6 +156,25 @@ def test_labels_outside_the_random_sample_never_count(server):
     label(server, picked, wrongly=True)
     assert len(picked) > 20
     assert OVER not in reasons(send(server, "picky", USUAL[:1]))
+
+
+def test_a_server_with_no_jobs_keeps_its_default_folder_from_others(
+    deciding_bundle, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+
+    def app(port, **options):
+        return TestClient(create_app(deciding_bundle, port=port, device="cpu", **options))
+
+    def reason(client, image):
+        return client.post("/v1/predict", content=image).json()["review_reason"]
+
+    with ExitStack() as neighbour:
+        with app(8000, max_jobs=0) as first:
+            assert [reason(first, image) for image in DARK][-1] == CHANGED
+            assert reason(neighbour.enter_context(app(8001)), USUAL[0]) != CHANGED
+        with app(8000, max_jobs=0) as restarted:
+            assert reason(restarted, USUAL[0]) == CHANGED
 
 
 def test_both_stops_outlast_a_kill_and_the_stored_images(deciding_bundle, tmp_path):

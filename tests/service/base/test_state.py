@@ -1,7 +1,7 @@
 import pytest
 
 from laplace_serve.service.base.settings import Settings
-from laplace_serve.service.base.state import claimed_state_folder
+from laplace_serve.service.base.state import claimed_state_folder, find_state_folder
 from support.jobs import ended, numbered, refusal, submit
 from support.server import running_server, wait_until
 
@@ -42,6 +42,16 @@ def test_a_restart_during_the_drain_waits_for_the_jobs(tiny_bundle, images):
             old.process.terminate()
             wait_until(lambda: new.client.get("/v1/jobs").is_success)
             assert new.client.get("/v1/jobs").json() == {"jobs": [job]}
+
+
+def test_a_server_with_no_jobs_hands_its_folder_on_too(tiny_bundle, tmp_path):
+    env = {"XDG_STATE_HOME": str(tmp_path / "state")}
+    with running_server(tiny_bundle, "--max-jobs", 0, "--shutdown-grace", 600, env=env) as old:
+        [folder] = tmp_path.glob("state/*/server-*")
+        old.process.terminate()
+        wait_until((folder / "stopping").exists)
+        assert find_state_folder(Settings(bundle=tiny_bundle)) == folder
+        old.process.terminate()
 
 
 def test_a_server_takes_over_a_folder_once_the_other_lets_go(tiny_bundle, tmp_path):
