@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from laplace_serve.service.base.settings import Settings
@@ -9,6 +11,10 @@ from support.server import running_server, wait_until
 @pytest.fixture(autouse=True)
 def state_home(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+def sharing_server(bundle, *options):
+    return running_server(bundle, *options, env={"XDG_STATE_HOME": os.environ["XDG_STATE_HOME"]})
 
 
 def claim(bundle, port):
@@ -26,7 +32,7 @@ def test_a_server_finds_its_folder_again_by_port_or_else_by_bundle():
 
 
 def test_two_servers_with_default_settings_keep_their_own_jobs(tiny_bundle, images):
-    with running_server(tiny_bundle) as first, running_server(tiny_bundle) as second:
+    with sharing_server(tiny_bundle) as first, sharing_server(tiny_bundle) as second:
         assert "its jobs are not visible here" in second.output()
         for server in (first, second):
             job = ended(server, submit(server, numbered(images)))
@@ -34,10 +40,10 @@ def test_two_servers_with_default_settings_keep_their_own_jobs(tiny_bundle, imag
 
 
 def test_a_restart_during_the_drain_waits_for_the_jobs(tiny_bundle, images):
-    with running_server(tiny_bundle, "--shutdown-grace", 600) as old:
+    with sharing_server(tiny_bundle, "--shutdown-grace", 600) as old:
         job = ended(old, submit(old, numbered(images)))
         old.process.terminate()
-        with running_server(tiny_bundle) as new:
+        with sharing_server(tiny_bundle) as new:
             assert refusal(new.client.get("/v1/jobs")) == (503, "jobs_unavailable")
             old.process.terminate()
             wait_until(lambda: new.client.get("/v1/jobs").is_success)
@@ -45,8 +51,7 @@ def test_a_restart_during_the_drain_waits_for_the_jobs(tiny_bundle, images):
 
 
 def test_a_server_with_no_jobs_hands_its_folder_on_too(tiny_bundle, tmp_path):
-    env = {"XDG_STATE_HOME": str(tmp_path / "state")}
-    with running_server(tiny_bundle, "--max-jobs", 0, "--shutdown-grace", 600, env=env) as old:
+    with sharing_server(tiny_bundle, "--max-jobs", 0, "--shutdown-grace", 600) as old:
         [folder] = tmp_path.glob("state/*/server-*")
         old.process.terminate()
         wait_until((folder / "stopping").exists)
