@@ -1,5 +1,6 @@
 """What the out-of-fold answers that `update` stores with a head show of it."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -63,9 +64,20 @@ def _doubt(sample: Sample, has_changed: bool) -> str | None:
     agrees = f"they may be mixed up: the old head agrees with {right:.0%} of them"
     if right < 0.75 * chance and is_too_many(errors, count, 1 - chance, _RISK):
         return f"{agrees}, which is less than chance"
+    renamed, kept = _renaming(sample.old.predicted[rows], sample.labels[rows])
+    if right - chance < _LEAST_KAPPA / 2 and renamed - right > 0.2 and kept < 0.15 * renamed:
+        return f"{agrees}, and would with {renamed:.0%} if its classes had other names"
     if not has_changed and is_too_many(errors, count, min(1 - usual + _MOST_UNSEEN_LOSS, 1), 0.5):
         return f"{agrees}, against {usual:.0%} on its validation images, which look the same"
     return None
+
+
+def _renaming(predicted: Ints, labels: Ints) -> tuple[float, float]:
+    """The share that is right if each answer means its commonest label, and with no new name."""
+    counts = Counter(zip(predicted.tolist(), labels.tolist(), strict=True))
+    best = {said: (true, count) for (said, true), count in reversed(counts.most_common())}
+    kept = sum(count for said, (true, count) in best.items() if said == true)
+    return sum(count for _, count in best.values()) / len(labels), kept / len(labels)
 
 
 def _agreement(predicted: Ints, labels: Ints) -> tuple[float, float]:

@@ -154,6 +154,17 @@ def test_only_a_good_trial_is_evidence(old, before, after, changes, expected):
     assert found.startswith("pass") == expected.startswith("pass")
 
 
+@pytest.mark.parametrize(("reads", "expected"), [(0.3, "had other names"), (0, "pass")])
+def test_labels_that_are_off_by_one_class_are_no_evidence_on_changed_images(old, reads, expected):
+    rng, truth = np.random.default_rng(0), np.arange(400) % 12
+    labels, guesses = (truth + 1) % 12, rng.integers(12, size=400)
+    predicted = np.array([np.where(rng.random(400) < reads, truth, guesses), labels])
+    stored = Trial(labels, predicted, np.ones((2, 400)), predicted < 0, predicted < 0)
+    old = old.model_copy(update={"classes": tuple("abcdefghijkl")})
+    tally = Tally(old, successor(old, "gate", provenance=RANDOM))
+    assert expected in said(tally, {"gate": stored}, changed=["gate"])
+
+
 def test_a_head_that_the_guard_holds_has_no_share_to_lose(old):
     tally = Tally(old, successor(old, "gate", provenance=RANDOM))
     trials = {"gate": trial({"accepts": 0.8}, {})}
