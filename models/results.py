@@ -56,8 +56,12 @@ class Failure(TypedDict):
 
 
 def send_to_review(result: Prediction, guard: GuardState) -> None:
-    """Unless its source is trusted, or the bundle makes no decisions."""
-    if guard != "trusted" and result["decision"]:
+    """Unless its source is trusted, or the bundle makes no decisions. The audit comes first."""
+    if (
+        guard != "trusted"
+        and result["decision"]
+        and result["review_reason"] != "errors_over_budget"
+    ):
         result["decision"], result["review_reason"] = "review", guard
 
 

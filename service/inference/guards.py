@@ -137,6 +137,13 @@ class Guards:
         for result, state in zip(results, states, strict=True):
             send_to_review(result, state)
 
+    def judge_job(self, predictor: Predictor, source: str, result: Prediction) -> None:
+        """A job is a stream of its own. But labels have judged the head, whatever the stream."""
+        with self._locked():
+            state = self._doubt(SourceKey.of(predictor, source)).state
+        if state == "errors_over_budget":
+            send_to_review(result, state)
+
     def set_over_budget(self, key: SourceKey, since: float | None, used: float = 0) -> None:
         """`used` is the time of its last image, where it is restored from a file."""
         with self._locked():

@@ -267,10 +267,14 @@ class Scheduler:
             item.finish(outcome)
 
     def _guard(self, pairs: list[tuple[Item, Outcome]]) -> None:
-        """A job is a stream of its own, and a try from a page is no part of any."""
+        """A try from a page is no part of any stream."""
         streams = defaultdict[tuple[str, bool], list[Prediction]](list)
         for item, outcome in pairs:
-            if item.traffic != "job" and not isinstance(outcome, LaplaceServeError):
+            if isinstance(outcome, LaplaceServeError):
+                continue
+            if item.traffic == "job":
+                self._guards.judge_job(item.predictor, item.options.source, outcome)
+            else:
                 counts = item.moves_guard and item.traffic != "trial"
                 streams[item.options.source, counts].append(outcome)
         for (source, counts), results in streams.items():

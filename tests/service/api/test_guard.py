@@ -144,6 +144,8 @@ def test_labels_stop_a_source_until_they_are_corrected(server):
     assert OVER not in reasons(send(server, "belt", USUAL[:1]))
     label(server, results[:15], wrongly=True)
     assert set(reasons(send(server, "belt", USUAL[:10] + DARK[:1]))) == {OVER}
+    jobs.ended(server, path := jobs.submit(server, jobs.numbered(DARK), source="belt"))
+    assert set(reasons(jobs.results(server, path))) == {OVER}
     assert OVER not in reasons(send(server, "belt 2", USUAL[:10]))
     label(server, results[:7], wrongly=False)
     for result in results[7:15]:
