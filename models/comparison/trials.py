@@ -65,7 +65,7 @@ def _doubt(sample: Sample, has_changed: bool) -> str | None:
     if right < 0.75 * chance and is_too_many(errors, count, 1 - chance, _RISK):
         return f"{agrees}, which is less than chance"
     renamed, kept = _renaming(sample.old.predicted[rows], sample.labels[rows])
-    if right - chance < _LEAST_KAPPA / 2 and renamed - right > 0.2 and kept < 0.15 * renamed:
+    if right - chance < _LEAST_KAPPA / 2 and renamed - right > 0.2 and kept < 0.2 * renamed:
         return f"{agrees}, and would with {renamed:.0%} if its classes had other names"
     if not has_changed and is_too_many(errors, count, min(1 - usual + _MOST_UNSEEN_LOSS, 1), 0.5):
         return f"{agrees}, against {usual:.0%} on its validation images, which look the same"
