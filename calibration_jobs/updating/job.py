@@ -222,7 +222,7 @@ def _run(whole: Bundle, labelled: Labelled, out: Path, device: str, *, teaches: 
     head = replace(head, before_update=head.update and old.head.fit)
     changes = {
         "created": datetime.now(UTC),
-        "provenance": _provenance(old.manifest, is_random and not labelled.doubt, bool(lesson)),
+        "provenance": _provenance(old.manifest, is_random and not labelled.doubt, taught),
         "settings": settings,
         "fitted": result.fitted,
         "validation": result.held_out.record(old.manifest.validation.fit_images, rate, warnings),
@@ -360,10 +360,13 @@ def _calibrate(
     return result, settings, crossed
 
 
-def _provenance(old: Manifest, is_random_sample: bool, has_learnt: bool) -> dict[str, str]:
+def _provenance(old: Manifest, is_random_sample: bool, taught: _Taught | None) -> dict[str, str]:
     """The server's verdict on a candidate reads `validation`, so it is never inherited."""
-    outdated = ("validation", "recalibrated_from", "updated_from")
+    has_learnt = bool(taught and taught.lesson)
+    outdated = ("validation", "update", "recalibrated_from", "updated_from")
     provenance = {key: value for key, value in old.provenance.items() if key not in outdated}
     provenance["laplace-serve"] = version("laplace-serve")
     provenance["updated_from" if has_learnt else "recalibrated_from"] = old.version
+    if taught and not has_learnt:
+        provenance["update"] = "no gain"
     return provenance | ({"validation": "random sample"} if is_random_sample else {})

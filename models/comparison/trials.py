@@ -29,6 +29,11 @@ def has_random_sample(head: Manifest) -> bool:
     return head.provenance.get("validation") == "random sample"
 
 
+def only_recalibrates(trial: Trial, head: Manifest) -> bool:
+    """Whether nothing tried to learn from the labels."""
+    return np.array_equal(*trial.predicted) and head.provenance.get("update") != "no gain"
+
+
 def judge_trial(
     trial: Trial, old: Manifest, new: Manifest, *, has_changed: bool, is_stopped: bool
 ) -> TrialResult:
@@ -40,13 +45,16 @@ def judge_trial(
     faults = [each.phrase for each in worse(findings)]
     rows = trial.labels >= 0
     right, chance = _agreement(after.predicted[rows], trial.labels[rows])
+    doubt = _doubt(sample, has_changed)
     # With few images of all but one class, no head could show more than chance.
     if (1 - chance) * rows.sum() >= 10 and right - chance < _LEAST_KAPPA * (1 - chance):
-        faults.append(
-            f"it agrees with {right:.0%} of the labels, where chance gives {chance:.0%}, so they "
-            "are wrong or the network cannot read these images"
-        )
-    return TrialResult(findings, faults, _doubt(sample, has_changed), sample.old_is_over_budget)
+        cause = "wrong or the network cannot read these images"
+        agrees = f"it agrees with {right:.0%} of the labels, where chance gives {chance:.0%}"
+        if only_recalibrates(trial, new):  # Then a low confidence is simply the truth.
+            doubt = f"they are {cause}: {agrees}"
+        else:
+            faults.append(f"{agrees}, so they are {cause}")
+    return TrialResult(findings, faults, doubt, sample.old_is_over_budget)
 
 
 def _doubt(sample: Sample, has_changed: bool) -> str | None:

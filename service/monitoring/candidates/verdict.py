@@ -12,7 +12,12 @@ import numpy as np
 from scipy.special import ndtri
 
 from ....models.comparison.findings import is_too_many
-from ....models.comparison.trials import TrialResult, has_random_sample, judge_trial
+from ....models.comparison.trials import (
+    TrialResult,
+    has_random_sample,
+    judge_trial,
+    only_recalibrates,
+)
 from ....models.comparison.versions import (
     UNLABELLED,
     Sample,
@@ -75,7 +80,8 @@ def judge(tally: Tally, trials: Mapping[str, Trial | None], sources: Sources) ->
         if result.faults and has_random_sample(new):
             reasons += [f"On the {labels}, {fault}." for fault in result.faults]
         elif result.doubt:
-            doubted.add(key)
+            if not only_recalibrates(trial, new):
+                doubted.add(key)
             notes.append(f"The {labels} are no evidence, as {result.doubt}.")
         else:
             vouched[key] = result

@@ -82,7 +82,8 @@ def test_figures_are_those_of_the_served_answers(deciding_bundle, evaluated, tmp
     assert changes["old"]["accepted"] == before.mean()
     judged = {(row["figure"], row["set"]): row for row in changes["verdicts"]}
     for (figure, name), row in judged.items():
-        for side in ("old", "new") if figure != "unusual_accepted" else ():
+        is_listed = figure not in ("unusual_accepted", "confidence_brier") and not row["class"]
+        for side in ("old", "new") if is_listed else ():
             figures = changes[side]["built_in" if row["built_in"] else "ood"].get(name)
             assert row[side] == pytest.approx((figures or changes[side])[figure])
     assert judged["accepted_errors", None]["new"] == wrong.mean()

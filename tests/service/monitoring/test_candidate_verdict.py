@@ -143,6 +143,8 @@ SHIFTED, MENDED = {"flags": 0.5, "wrong": 0.45, "accepts": 0.3}, {"accepts": 0.6
         ({}, {"wrong": 0.2}, {}, "fail On the 200 labels"),
         ({"accepts": 0.8}, {}, {}, "share accepted fell"),
         ({"wrong": 0.66}, {"wrong": 0.62, "confidence": 0.4}, {}, "where chance gives 33%"),
+        ({"wrong": 0.66}, {"wrong": 0.66}, {}, "not_enough_traffic"),
+        ({"wrong": 0.66}, {"wrong": 0.66}, {"provenance": RANDOM | {"update": "no gain"}}, "fail"),
         ({"wrong": 0.95, "flags": 0.5}, {}, {}, "less than chance"),
         ({"wrong": 0.5}, {}, {}, "which look the same"),
     ],
