@@ -1,21 +1,23 @@
 """What the commands ask a server about a model: the verdict on its candidate, and its labels."""
 
 import os
+import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import quote, urlencode
 
 from ..client.connection import Connection
 from ..client.errors import ServerError
-from ..models.base.errors import DataError, SettingsError
+from ..models.base.errors import DataError, LaplaceServeError, SettingsError
 from ..models.bundle.bundle import read_manifest
 from ..models.bundle.repository import is_bundle
 from ..service.base.keys import keys_in_file, keys_in_list
 from ..service.base.settings import variable
 
 _TIMEOUT_SECONDS = 15
+_LOAD_SECONDS = 20
 _EXPORT_SECONDS = 120  # It reads each image's label before it answers.
 
 
@@ -37,7 +39,15 @@ def fetch_verdict(server: str, model: Path, version: str) -> dict[str, Any]:
 def fetch_labels(server: str, model: Path, version: str, source: str | None, to: IO[bytes]) -> str:
     """Writes the export of all labelled images, if `version` serves. Gives the server's address."""
     with _connected(server, _EXPORT_SECONDS) as connection:
-        address, served = connection.address, _ask(connection, model, "")
+        address = connection.address
+        try:
+            served = _ask(connection, model, "")
+        except ServerError as error:
+            if error.status != 404:
+                raise
+            raise SettingsError(
+                f"{address} does not serve {model}. Check --server and the folder. It says: {error}"
+            ) from None
         if served.get("version") != version:
             raise SettingsError(
                 f"{address} serves version {served.get('version')}, and {model} says that "
@@ -65,6 +75,18 @@ def fetch_labels(server: str, model: Path, version: str, source: str | None, to:
     return address
 
 
+def loads_soon(server: str, model: Path, version: str) -> bool:
+    """Waits for the server to take a new candidate up, so that `promote` may follow at once."""
+    deadline = time.monotonic() + _LOAD_SECONDS
+    with _connected(server, _TIMEOUT_SECONDS) as connection:
+        while time.monotonic() < deadline:
+            with suppress(LaplaceServeError):
+                _ask(connection, model, "", version=version)
+                return True
+            time.sleep(0.2)
+    return False
+
+
 @contextmanager
 def _connected(server: str, timeout: float) -> Iterator[Connection]:
     with closing(Connection(server, _api_key(), timeout, retry_for=0)) as connection:
@@ -78,9 +100,9 @@ def _connected(server: str, timeout: float) -> Iterator[Connection]:
             ) from None
 
 
-def _ask(connection: Connection, model: Path, route: str) -> dict[str, Any]:
+def _ask(connection: Connection, model: Path, route: str, **query: str) -> dict[str, Any]:
     def about(name: str) -> dict[str, Any]:
-        return connection.call("GET", f"/v1/models/{quote(name, safe='')}{route}")
+        return connection.call("GET", f"/v1/models/{quote(name, safe='')}{route}", query)
 
     try:
         return about(Path(os.path.abspath(model)).name)  # noqa: PTH100

@@ -89,7 +89,7 @@ def _update_served(
     from ..models.bundle import releasing
     from ..models.bundle.bundle import read_manifest
     from ..models.predictor import checked_source
-    from .server import fetch_labels
+    from .server import fetch_labels, loads_soon
 
     source = source and checked_source(source)
     with tempfile.TemporaryDirectory(prefix="laplace-serve-") as scratch:
@@ -118,6 +118,10 @@ def _update_served(
             candidate = releasing.release(bundle, folder, 0, replacing=earlier)
     for result in results:
         _print_update(result)
+    if not loads_soon(server, model, candidate.version):
+        log.warning(
+            "%s has not loaded the new version yet. Check that it reads this folder.", address
+        )
     place = f", in place of {earlier}" if earlier else ""
     print(f"\nVersion {candidate.version} is now a shadow{place}. To let it answer:\n")
     print(f"  {command_line('promote', model, '--server', address)}")

@@ -170,13 +170,9 @@ def test_a_changed_source_is_stopped_labelled_and_repaired_and_the_other_never_n
             left = {each.name for each in state.iterdir() if each.is_dir()}
             assert (left, read_candidate(state)) == ({"first", new.folder(model).name}, new)
 
-    wait_until(lambda: server.client.get(f"/v1/models/toy?version={new.version}").is_success)
-    for seed in itertools.count(20):  # The shadow sees traffic, and nobody labels any more.
-        predict(server, dimmed(200, seed)[0], "gate")
-        check_dock()
-        verdict = server.client.get("/v1/models/toy/candidate").json()
-        if verdict["verdict"] != "not_enough_traffic" or seed > 40:
-            break
+    # The shadow sees traffic, and nobody labels any more.
+    assert {each["decision"] for each in predict(server, dimmed(100, 4)[0], "gate")} == {"review"}
+    check_dock()
     promote = "promote", model, "--server", server.url
     for state in as_kills_would_leave(model, tmp_path / "promote", *promote)[0]:
         assert serving(state) in (old, new.version)
@@ -239,7 +235,6 @@ def test_a_new_class_is_named_on_purpose_and_each_source_learns_from_its_own_lab
     before, after = (Predictor.load(each) for each in (model, candidate.folder(model)))
     assert after.head_version("few") == before.head_version("few")
     refuses("already has the candidate", *update[:4], "--source", "right")
-    wait_until(lambda: server.client.get(f"/v1/models/belt?version={candidate.version}").is_success)
     assert label(server, odd[:1], ["Chess board"])[0]["label"] == "chess board"
 
     assert command("promote", model, "--force").exit_code == 0
@@ -254,7 +249,9 @@ def test_a_new_class_is_named_on_purpose_and_each_source_learns_from_its_own_lab
 
 def test_only_labels_in_a_row_are_the_random_sample(served):
     server = served[0]
-    results = predict(server, np.tile(USUAL // 8, (5, 1, 1, 1)), "dark")
+    predict(server, np.tile(USUAL // 8, (5, 1, 1, 1)), "dark")
+    # In the store's order, as the review page shows them. Batches may overtake each other.
+    results = server.client.get("/v1/flagged?source=dark&limit=200").json()["images"][::-1]
     picked, in_a_row = results[5:140:7], results[-40:]
     label(server, picked + in_a_row, ["down"] * 60)
     server.client.post("/v1/feedback", json={"id": results[-9]["id"], "none_of_these": True})
@@ -282,10 +279,13 @@ def test_a_folder_in_an_object_store(served, tmp_path, monkeypatch):
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test")
         monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        monkeypatch.setattr("laplace_serve.cli.server._LOAD_SECONDS", 0.1)
         url = s3.upload(model, "models/toy")
         update = "update", url, "--server", server.url, "--source", "far"
         assert f"promote {url} --server" in command(*update).stdout
-        assert "in place of" in command(*update).stdout
+        again = command(*update)  # The server reads the folder that this one is a copy of.
+        assert "in place of" in again.stdout
+        assert "has not loaded the new version" in again.stderr
         version = command("promote", url, "--force").stdout.split()[1]
         assert "far" in read_manifest(Path(f"{url}/{version}")).heads
         refuses(f"serves version {serving(model)}, and {url} says that {version}", *update)
@@ -300,6 +300,7 @@ def test_mistakes_are_explained_and_change_nothing(served, bundle, tmp_path):
     refuses("Leave out --labels", *update, "--labels", "a.zip")
     refuses("Leave out --out", *update, "--out", "new")
     refuses("Set LAPLACE_SERVE_API_KEYS", *update, key="another-key-that-is-long")
+    refuses("does not serve .* Check --server", "update", model, "--server", f"{server.url}/x")
     refuses("not like http", "update", model, "--server", "ftp://")
     refuses("one version of a model", "update", model / "first", *update[2:])
     write_version(bundle, tmp_path / "refit", 1)
