@@ -141,4 +141,6 @@ def test_a_plain_bundle_has_no_estimate_and_no_decision(deciding_bundle, evaluat
     metrics = evaluated(plain, {"images": MIXED}, baseline=deciding_bundle)
     assert metrics["estimated_accuracy"] is metrics["decision"] is None
     assert metrics["built_in"]["noise"]["accepted"] is metrics["baseline"]["decisions"] is None
-    assert not re.search("estimat|accept", " ".join(metrics["summary"]), re.IGNORECASE)
+    lead, *rest = metrics["summary"]
+    assert "the decision to accept or review is gone" in lead
+    assert not re.search("estimat|accept", " ".join(rest), re.IGNORECASE)
