@@ -20,7 +20,7 @@ from .bundle.load_check import check_engine
 from .engines import Engine, open_engine, run_engine
 from .engines.pipeline import Batching, run_in_order
 from .head.guard import NEW_NAME_LEVEL, NEW_NAMES, ChangeTest, Stream
-from .head.head import Head, Scores
+from .head.head import Scores
 from .head.ood.conformal import is_flagged
 from .head.ood.reasons import reason_names
 from .images.batches import Source
@@ -234,16 +234,21 @@ class Predictor:
         statistics = self.preprocessing.pixel_statistics(pixels)
         with np.errstate(all="ignore"):
             loads = self.head.fit.posterior.pair_loads(activations.features)
+            projections = self.head.fit.signals.project(activations)
+        by_head = defaultdict[str, list[int]](list)
+        for row, source in enumerate(sources):
+            by_head[source if source in self.source_heads else UNNAMED].append(row)
         answers: dict[int, tuple[Scores, int]] = {}
-        for source in {each if each in self.source_heads else UNNAMED for each in sources}:
+        if rows := by_head.pop(UNNAMED, None):
             # The bundle's own head gets the whole batch, so that it rounds as it would alone.
-            rows = [row for row, each in enumerate(sources) if source in (each, UNNAMED)]
-            own = Activations(*(part[rows] for part in activations))
-            head: Head = self.source_heads.get(source, self.head)
-            scores = head.score(own, statistics[rows], loads[rows])
-            for at, row in enumerate(rows):
-                if source or sources[row] not in self.source_heads:
-                    answers[row] = scores, at
+            scores = self.head.score(activations, statistics, loads)
+            answers = {row: (scores, row) for row in rows}
+        for source, rows in by_head.items():
+            at = np.array(rows)
+            own = Activations(*(part[at] for part in activations))
+            head = self.source_heads[source]
+            scores = head.score(own, statistics[at], loads[at], projections.select(at))
+            answers |= {row: (scores, place) for place, row in enumerate(rows)}
         return [answers[row] for row in range(len(sources))]
 
     def result(

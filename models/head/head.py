@@ -14,7 +14,7 @@ from .links import Predictive, class_logits, softmax
 from .moderation import Moderation, unusualness
 from .ood.flag import Flag
 from .ood.reasons import REASONS, UsualPixels
-from .ood.signals import Evidence
+from .ood.signals import Evidence, Projections
 from .sets import members, widened
 from .update import Model, Trial, Update
 
@@ -82,10 +82,12 @@ class Head:
         activations: Activations,
         pixel_statistics: Floats | None = None,
         loads: Floats | None = None,
+        projections: Projections | None = None,
     ) -> Scores:
         """`pixel_statistics` are needed if the head has `usual_pixels`.
 
-        `loads` are the `pair_loads` of the fit's posterior, where they are known already.
+        `loads` are the `pair_loads` of the fit's posterior, and `projections` those of its signals,
+        where they are known already.
         """
         # An absurd input may overflow; that must spoil its own row only.
         with np.errstate(all="ignore"):
@@ -94,6 +96,8 @@ class Head:
                 assert pixel_statistics is not None
                 strengths = self.usual_pixels.strengths(pixel_statistics)
             evidence = gather_evidence(self.layer, self.predictive, activations, strengths, loads)
+            if projections:
+                evidence = evidence._replace(projections=projections)
             predicted = decide(evidence.logits, self.decision_threshold)
             ood = self.flag.judge(evidence, predicted)
             before = probabilities = evidence.probabilities

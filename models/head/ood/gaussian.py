@@ -1,6 +1,7 @@
 """Mahalanobis distances, at a cost that stays small beside the network's."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -23,9 +24,23 @@ class Gaussians:
     scales: Floats  # (d,)
     directions: Floats  # (d, r)
 
-    def distances(self, points: Floats, groups: Ints | int = 0) -> Floats:
+    def project(self, points: Floats) -> Floats:
+        """The one large product. It is the same whatever the `means`, so heads can share it."""
+        return (points * self.scales) @ self.directions
+
+    @cached_property
+    def _projected_means(self) -> Floats:
+        return self.project(self.means)
+
+    def distances(
+        self, points: Floats, groups: Ints | int = 0, projected: Floats | None = None
+    ) -> Floats:
         scaled = (points - self.means[groups]) * self.scales
-        along = np.square(scaled @ self.directions).sum(axis=1, dtype=np.float64)
+        if projected is None:
+            turned = scaled @ self.directions
+        else:
+            turned = projected - self._projected_means[groups]
+        along = np.square(turned).sum(axis=1, dtype=np.float64)
         return np.sqrt(np.maximum(np.square(scaled).sum(axis=1, dtype=np.float64) - along, 0))
 
     def expected_shapes(self, groups: int, width: int) -> dict[str, tuple[int, ...]]:

@@ -7,13 +7,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...base.arrays import Activations, Floats
+from ...base.arrays import Activations, Floats, Ints
 from ...base.backbone import LastLayer
 from ...base.choices import Signal
 from ..links import class_logits
 from .gaussian import Gaussians
 
 _TINY = 1e-20
+
+
+class Projections(NamedTuple):
+    """`Gaussians.project` of n images, for each of those of `Signals`."""
+
+    features: Floats | None = None
+    stages: Floats | None = None
+    background: Floats | None = None
+
+    def select(self, rows: Ints) -> "Projections":
+        return Projections(*(None if each is None else each[rows] for each in self))
 
 
 class Evidence(NamedTuple):
@@ -24,6 +35,7 @@ class Evidence(NamedTuple):
     variance: Floats
     probabilities: Floats  # before moderation, which reads the signals
     reason_strengths: Floats | None = None
+    projections: Projections = Projections()  # where they are known already
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,14 @@ class Signals:
         """(n, len(names)), in float64."""
         batch = _BatchSignals(self, evidence)
         return np.column_stack([getattr(batch, name)() for name in names]).astype(np.float64)
+
+    def project(self, activations: Activations) -> Projections:
+        points = unit_length(activations.features)
+        return Projections(
+            self.features and self.features.project(points),
+            self.stages and self.stages.project(activations.stages[:, :-1]),
+            self.background and self.background.project(points),
+        )
 
     @cached_property
     def inverse_weight_gaps(self) -> Floats:
@@ -55,9 +75,11 @@ class _BatchSignals:
     def __init__(self, fitted: Signals, evidence: Evidence) -> None:
         self._fitted, self._evidence = fitted, evidence
         self._features, self._stages = evidence.activations
-        self._logits = class_logits(evidence.logits)
+        self._logits, self._projected = class_logits(evidence.logits), evidence.projections
         # No cached_property: in Python 3.11 its lock would make all threads take turns.
         self._class_distances: Floats | None = None
+        self._unit_features = unit_length(self._features)
+        self._lead = self._logits.max(axis=1) - self._logits.mean(axis=1)
 
     def confidence(self) -> Floats:
         """The paper's score, as log-odds so that confidences near 1 do not tie."""
@@ -66,7 +88,7 @@ class _BatchSignals:
 
     def logit(self) -> Floats:
         """The top logit's lead over the mean of all."""
-        return self._logits.mean(axis=1) - self._logits.max(axis=1)
+        return -self._lead
 
     def snr(self) -> Floats:
         """That lead in posterior standard deviations, which no scaling of the input can raise."""
@@ -83,14 +105,18 @@ class _BatchSignals:
     def mahalanobis(self) -> Floats:
         assert self._fitted.features is not None
         if self._class_distances is None:
-            points, nearest = unit_length(self._features), self._logits.argmax(axis=1)
-            self._class_distances = self._fitted.features.distances(points, nearest)
+            points, nearest = self._unit_features, self._logits.argmax(axis=1)
+            self._class_distances = self._fitted.features.distances(
+                points, nearest, self._projected.features
+            )
         return self._class_distances
 
     def relative_mahalanobis(self) -> Floats:
         """That distance over the one to all features: what no class explains in particular."""
         assert self._fitted.background is not None
-        overall = self._fitted.background.distances(unit_length(self._features))
+        overall = self._fitted.background.distances(
+            self._unit_features, 0, self._projected.background
+        )
         return self.mahalanobis() / (overall + _TINY)
 
     def pixels(self) -> Floats:
@@ -100,7 +126,7 @@ class _BatchSignals:
 
     def stages(self) -> Floats:
         assert self._fitted.stages is not None
-        return self._fitted.stages.distances(self._stages[:, :-1])
+        return self._fitted.stages.distances(self._stages[:, :-1], 0, self._projected.stages)
 
     def peak(self) -> Floats:
         """A known object excites some spot of the last feature maps; other pictures do less."""

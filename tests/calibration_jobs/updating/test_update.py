@@ -97,6 +97,7 @@ def test_every_other_source_keeps_its_answers_and_its_head_version(old, gate, tm
     for at, (scores, row) in enumerate(both.score_sources(pixels, sources)):
         alone = both.for_source(sources[at]).score(pixels)
         np.testing.assert_allclose(scores.probabilities[row], alone.probabilities[at], atol=1e-4)
+        np.testing.assert_allclose(scores.ood_surprises[row], alone.ood_surprises[at], atol=1e-3)
 
 
 def test_score_and_evaluate_use_the_head_of_their_source(gate, tmp_path, caplog):

@@ -87,7 +87,7 @@ def test_metadata_describes_what_infer_takes_and_gives(server, model, predictor,
     described = {each["name"]: each["datatype"] for each in metadata["outputs"]}
     assert described == {each["name"]: each["datatype"] for each in reply["outputs"]}
     assert described.keys() ^ Prediction.__annotations__ == {"input", "model", "version", "error"}
-    assert list(described)[13:] == ["error", "decision", "ood_reasons"]
+    assert list(described)[13:] == ["error", "decision", "ood_reasons", "review_reason"]
 
 
 @pytest.mark.parametrize("binary_output", [False, True])
@@ -111,6 +111,7 @@ def test_every_form_of_input_gets_the_answer_of_v1(server, infer, images, pixels
         assert outputs.pop("error") == [""] * 3
         assert len(set(outputs.pop("id"))) == 3
         assert outputs.pop("decision") == [""] * 3  # This bundle has no --max-error.
+        assert outputs.pop("review_reason") == [""] * 3
         for name, values in outputs.items():
             values = list(map(json.loads, values)) if name in STRUCTURED else values
             assert values == close_to([result[name] for result in expected["results"]])

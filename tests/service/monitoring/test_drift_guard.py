@@ -93,7 +93,8 @@ def test_labels_correct_the_estimate_and_show_errors_over_budget(server):
     after = drift(server)
     alone, found = (each["sources"]["relabelled"] for each in (before, after))
     assert (alone["labels_used"], found["labels_used"], after["labels_used"]) == (0, 120, 120)
-    assert alone["estimated_accuracy"]["low"] > 0.7
+    assert alone["estimated_accuracy"]["value"] > 0.8
+    assert alone["estimated_accuracy"]["low"] > 2 / 3
     assert found["estimated_accuracy"]["value"] == pytest.approx(1 / 3, abs=0.02)
     fall = alone["estimated_accuracy"]["value"] - found["estimated_accuracy"]["value"]
     assert after["estimated_accuracy"]["value"] == pytest.approx(
