@@ -210,8 +210,6 @@ def _print_update(result: "Update") -> None:
 def _print_result(result: "Recalibration") -> None:
     print()
     print_comparison(result)
-    for more, share in result.forecast:
-        print(f"With {more} more labels of the random sample, it would accept about {share:.0%}.")
     if result.source:
         print(f"\nOnly the answers to the source {result.source!r} change.")
     if count := len(result.manifest.validation.warnings):

@@ -76,7 +76,12 @@ class Recalibration:
 
     def describe(self) -> list[Table | str]:
         """Before and after, as the command prints them."""
-        return list(describe(self.manifest, self.before, self.after, self.trial, self.verdict))
+        blocks = list(describe(self.manifest, self.before, self.after, self.trial, self.verdict))
+        forecast = "\n".join(
+            f"With {more} more labels of the random sample, it would accept about {share:.0%}."
+            for more, share in self.forecast
+        )
+        return [*blocks, forecast] if forecast else blocks
 
     def __repr__(self) -> str:
         after = f"{self.after.accuracy:.1%}" if self.after else "unknown"

@@ -51,7 +51,10 @@ def describe(
 
 def as_html(blocks: Iterable[Table | str]) -> str:
     def row(cells: list[str], tag: str) -> str:
-        texts = (f'<{tag} style="text-align: left">{escape(cell)}</{tag}>' for cell in cells)
+        texts = (
+            f'<{tag} style="text-align: left; padding-right: 1em">{escape(cell)}</{tag}>'
+            for cell in cells
+        )
         return f"<tr>{''.join(texts)}</tr>"
 
     def element(block: Table | str) -> str:
