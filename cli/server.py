@@ -61,8 +61,8 @@ def fetch_labels(server: str, model: Path, version: str, source: str | None, to:
         except ServerError as error:
             if error.code == "flagged_store_off":
                 raise SettingsError(
-                    f"{address} keeps no images, so it has no labels. Start it with --flagged-dir "
-                    "FOLDER --sample-rate 0.05, or give images of your own with --labels and --out."
+                    f"{address} keeps no images, so it has no labels. Run `serve --flagged-dir "
+                    "FOLDER --sample-rate 0.05`, or give your own images with --labels and --out."
                 ) from None
             if error.code == "flagged_not_found":
                 whose = f"the source {source!r}" if source else f"the model {served['name']!r}"

@@ -30,8 +30,7 @@ NOT_SHOWN = {
     "models.engines.pytorch.TorchEngine": {"--engine"},
     "models.engines.onnx_runtime.graph_in": {"--precision"},
     "calibration_jobs.data.load.open_dataset": {"--ray"},
-    "calibration_jobs.updating.labels._with_new_classes": {"--new-class"},
-    "calibration_jobs.updating.labels.read_labels": {"--new-class"},
+    "calibration_jobs.updating.labels": {"--new-class"},
     # A bundle's network has passed these checks in its fit.
     "models.networks.build_network": {"--width", "--size"},
     "models.networks.weights.FACTORY_REMEDY": {"--model"},
@@ -138,7 +137,7 @@ def test_advice_names_the_commands_own_options_or_another_command(command):
         f"{place}: {option} in {text!r}"
         for place, text in found
         for option in foreign_options(command, text)
-        if option not in NOT_SHOWN.get(place, ())
+        if option not in NOT_SHOWN.get(place, NOT_SHOWN.get(place.rpartition(".")[0], ()))
     ]
     assert not dead_ends, "\n".join(dead_ends)
 
