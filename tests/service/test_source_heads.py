@@ -20,6 +20,7 @@ from laplace_serve.cli.main import app
 from laplace_serve.client import Client
 from laplace_serve.models import LaplaceServeError, Predictor
 from laplace_serve.service.api.grpc.messages import decode, encode
+from laplace_serve.service.inference.shadows import shares_network
 from laplace_serve.service.monitoring.drift.formula import rate_bound
 from support.jobs import FAULTY_COMMAND, ended, numbered, results, submit, wait_for_progress
 from support.release import without
@@ -134,6 +135,7 @@ def test_promoting_gates_repair_leaves_the_others_as_they_were(site):
 
 
 def test_a_shadow_that_shares_a_head_does_not_count_its_images_twice(site):
+    assert shares_network(site.old, site.new)
     # Each call is the next image of one stream, as in the server.
     alone = [site.old.predict(image, source="lamp")["review_reason"] for image in DARK[:20]]
     assert alone.index("source_changed") > 8

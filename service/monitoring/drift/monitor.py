@@ -117,9 +117,13 @@ class _Watched:
             seen[None] = UsualMix.blend(parts) if len(parts) == len(images) else None, total, flags
         mixes = {}
         for name in names:
-            usual, *found = seen.get(name) or (self.head(name or UNNAMED).usual_mix, nothing, 0)
+            usual, classes, flags = seen.get(name) or (
+                self.head(name or UNNAMED).usual_mix,
+                nothing,
+                0,
+            )
             if usual:
-                mixes[name] = usual.compare(*found, burst)
+                mixes[name] = usual.compare(classes, flags, burst)
         return mixes
 
 
