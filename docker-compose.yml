@@ -16,6 +16,7 @@ x-server: &server
   <<: *confined
   environment:
     LAPLACE_SERVE_BUNDLE: /models/demo/bundle
+    LAPLACE_SERVE_ALLOWED_HOSTS: localhost # It has no key, so it answers to no public name.
   depends_on:
     demo:
       condition: service_completed_successfully

@@ -35,6 +35,16 @@ class UnauthorizedError(ServiceError):
     headers: ClassVar = {"WWW-Authenticate": "Bearer"}
 
 
+class CrossSiteError(ServiceError):
+    code = "cross_site_request"
+    status = 403
+
+
+class UnknownHostError(ServiceError):
+    code = "unknown_host"
+    status = 403
+
+
 class UnknownModelError(ServiceError):
     code = "model_not_found"
     status = 404

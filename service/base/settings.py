@@ -1,5 +1,6 @@
 """The server's settings. Each is an option of `serve`, and a variable named LAPLACE_SERVE_*."""
 
+import re
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -27,6 +28,22 @@ def _setting(panel: str | None, default: Any, help: str, shown: str = "", **limi
     extra: dict[str, Any] = {"panel": panel, "shown": shown}
     return Field(default, description=help, json_schema_extra=extra, **limits)
 
+
+def _list_of(pattern: str, example: str) -> BeforeValidator:
+    def read(value: Any) -> tuple[str, ...]:
+        parts = value.split(",") if isinstance(value, str) else value
+        entries = tuple(filter(None, (part.strip().lower().rstrip("/") for part in parts)))
+        if wrong := [entry for entry in entries if not re.fullmatch(pattern, entry, re.ASCII)]:
+            raise ValueError(f"{wrong[0]!r} must be written like {example}")
+        return entries
+
+    return BeforeValidator(read)
+
+
+_Hosts = Annotated[tuple[str, ...], _list_of(r"[\w.-]+", "vision.example.com, with no port")]
+_Origins = Annotated[
+    tuple[str, ...], _list_of(r"[\w-]+://[\w.:\[\]-]+", "https://app.example.com, with no path")
+]
 
 _common = partial(_setting, None)
 _models = partial(_setting, "Models")
@@ -66,6 +83,8 @@ class Settings(BaseModel):
 
     open_metrics: bool = _access(False, "/metrics needs no key.", "off")
     open_docs: bool = _access(False, "The pages and /docs load with no key.", "off")
+    allowed_hosts: _Hosts = _access((), "With no key: its only public names.", "none on loopback")
+    allowed_origins: _Origins = _access((), "With no key: other sites that may post.", "none")
     log_level: Literal["debug", "info", "warning", "error"] = _access(
         "info", "debug, info, warning or error."
     )

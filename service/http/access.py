@@ -1,18 +1,23 @@
-"""Who may call the server: once there are API keys, all but the health checks need one."""
+"""Who may call the server.
+
+Once there are API keys, all but the health checks need one. With none, any program may call, but
+no other site's page through a visitor's browser.
+"""
 
 import hashlib
 import hmac
 import ipaddress
 import logging
 from collections.abc import Callable, Collection, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..base.errors import UnauthorizedError
+from ...models.base.errors import quoted
+from ..base.errors import CrossSiteError, ServiceError, UnauthorizedError, UnknownHostError
 from ..base.settings import Settings, variable
 from .responses import error_response, route_path
 
@@ -26,6 +31,10 @@ HEALTH_PATHS = frozenset(
 _OWNER = "laplace_serve.key_owner"
 _COOKIE = "laplace_serve_pages"
 _SHORT_KEY = 16
+_READING = frozenset({"GET", "HEAD", "OPTIONS"})
+# For a proxy that rewrites Host. A browser lets no other site's page add a header.
+_OF_OUR_PAGES = frozenset({b"x-laplace-serve-page", b"x-laplace-serve-trial"})
+_FORWARDING = (b"x-forwarded-", b"forwarded", b"via", b"x-real-ip")
 
 
 class Site(NamedTuple):
@@ -120,6 +129,71 @@ class RequireKey:
             await send(message)
 
         return send_with_cookie
+
+
+class RefuseOtherSites:
+    """For a server with no key. With one, no site can make a browser send it."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._is_local = app, _is_loopback(settings.host)
+        self._hosts, self._origins = settings.allowed_hosts, settings.allowed_origins
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and (error := self._fault(scope)):
+            return await error_response(scope, error)(scope, receive, send)
+        return await self._app(scope, receive, send)
+
+    def _fault(self, scope: Scope) -> ServiceError | None:
+        headers = dict(scope["headers"])
+        name = _public_name(headers.get(b"host", b""))
+        if name and name not in self._hosts and self._may_be_rebound(scope, headers):
+            return UnknownHostError(
+                f"This server has no API key, and does not answer to the name {quoted(name)}, "
+                "which another site could point at it. Call it as localhost or by its address. "
+                "If the name is yours, add it to --allowed-hosts, or set an API key."
+            )
+        if scope["method"] in _READING or not _is_cross_site(headers):
+            return None
+        if (origin := headers.get(b"origin", b"null").decode("latin-1")) in self._origins:
+            return None
+        return CrossSiteError(
+            f"A page of another site, {quoted(origin)}, sent this request to a server with no API "
+            "key. If the site is yours, add it to --allowed-origins, or set an API key."
+        )
+
+    def _may_be_rebound(self, scope: Scope, headers: dict[bytes, bytes]) -> bool:
+        if route_path(scope) in HEALTH_PATHS:
+            return False
+        if self._hosts:
+            return True
+        # A mounted application listens wherever its host does, whatever the settings say.
+        address = (scope.get("server") or ("",))[0]
+        return self._is_local and _is_loopback(address) and not _is_proxied(scope, headers)
+
+
+@lru_cache(64)
+def _public_name(host: bytes) -> str | None:
+    """None for what nobody can register: an address, a name with no dot, or a reserved one."""
+    name = host.decode("latin-1").lower().partition(":")[0]
+    if "." not in name or name.rstrip(".").rpartition(".")[2] in ("localhost", "internal"):
+        return None
+    return None if name.replace(".", "").isdecimal() else name.rstrip(".")
+
+
+def _is_proxied(scope: Scope, headers: dict[bytes, bytes]) -> bool:
+    """A page can forge X-Forwarded-For, but not drop its browser's Connection, as a proxy does."""
+    if headers.get(b"connection", b"").lower() == b"keep-alive":
+        return False
+    return scope["http_version"] == "1.0" or any(name.startswith(_FORWARDING) for name in headers)
+
+
+def _is_cross_site(headers: dict[bytes, bytes]) -> bool:
+    if site := headers.get(b"sec-fetch-site"):  # Browsers send it only to HTTPS and loopback.
+        return site not in (b"same-origin", b"none")
+    if b"origin" not in headers or not _OF_OUR_PAGES.isdisjoint(headers):
+        return False
+    own = headers.get(b"host"), headers.get(b"x-forwarded-host")
+    return headers[b"origin"].partition(b"://")[2] not in own
 
 
 def _offered_keys(scope: Scope) -> list[bytes]:

@@ -9,7 +9,7 @@ from ..api import pages, predict
 from ..api.grpc.methods import IS_GRPC
 from ..api.oip import routes as oip
 from ..base.settings import Settings
-from ..http.access import RequireKey
+from ..http.access import RefuseOtherSites, RequireKey
 from ..http.drain import Drain, DrainMiddleware
 from ..http.request_counts import CountRequests
 from ..http.request_log import RequestLog
@@ -39,5 +39,7 @@ def with_middleware(
     app = DrainMiddleware(app, drain)
     if settings.accepted_keys:
         app = RequireKey(app, settings, pages.site())
+    else:
+        app = RefuseOtherSites(app, settings)
     app = RequestLog(CountRequests(app, count), settings)
     return TraceRequests(app, IS_GRPC) if is_tracing() else app

@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--no-first-run"]
+_NAMES = "--host-resolver-rules=MAP *.test 127.0.0.1"  # for pages that are not on loopback
 
 
 @contextmanager
@@ -18,7 +19,7 @@ def browser_page(**page_options):
         lack = pytest.fail if os.environ.get("CI") else pytest.skip
         lack("needs Chromium on PATH, such as Debian's `chromium`")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=found, args=_QUIET)
+        browser = playwright.chromium.launch(executable_path=found, args=[*_QUIET, _NAMES])
         try:
             yield browser.new_page(**page_options)
         finally:

@@ -80,10 +80,11 @@ export const takeLabelBack = (id) => call(`v1/feedback/${id}`, { method: "DELETE
 const query = (filters) => new URLSearchParams(Object.entries(filters).filter(([, set]) => set));
 const readJson = (reply) => (reply.status === 204 ? null : reply.json());
 
-async function call(address, { read = readJson, seconds = PATIENCE_SECONDS, ...options } = {}) {
+export async function call(address, { read = readJson, seconds = PATIENCE_SECONDS, ...options } = {}) {
   const key = storedKey();
   if (key && /[^!-~]/.test(key)) throw new Refusal(PLAIN_WORDS[401], 401);
   const headers = { ...options.headers, ...(key && { "X-API-Key": key }) };
+  headers["X-Laplace-Serve-Page"] = "1"; // No other site can send it.
   const deadline = AbortSignal.timeout(1000 * seconds);
   const signal = options.signal ? AbortSignal.any([options.signal, deadline]) : deadline;
   let response, explanation;
