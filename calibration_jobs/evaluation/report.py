@@ -8,6 +8,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from . import figures
 from .gates import as_typed
 from .sections import Section
+from .summary import promise_verdicts
 from .thumbnails import Thumbnail
 from .verdict_words import verdict_cells
 
@@ -20,10 +21,15 @@ def render_report(metrics: Section, galleries: list[tuple[str, list[Thumbnail]]]
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"shown": format, "setting": _setting}
+    environment.filters |= {"shown": format, "setting": _setting, "counted": _counted}
     environment.filters |= {"as_typed": as_typed, "cells": verdict_cells}
+    environment.globals["promised"] = promise_verdicts(metrics)
     page = environment.get_template("report.html")
     return page.render(metrics, galleries=galleries, figures=figures, titles=figures.TITLES)
+
+
+def _counted(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
 def _setting(value: Any) -> str:

@@ -18,18 +18,37 @@ def summarise(metrics: Section, validation_accuracy: float) -> list[str]:
     return lead + [sentence for part in parts if (sentence := part(metrics))]
 
 
+def promise_verdicts(metrics: Section) -> dict[str, str]:
+    """For each promise that the bundle makes: kept, within_noise, broken or not_checked."""
+    decision, flag, sets = metrics["decision"], metrics["flag"], metrics["sets"]
+    verdicts = {"errors": _verdict(decision["errors"], decision["promised"])} if decision else {}
+    return verdicts | {
+        # The promise is itself uncertain, as it rests on one validation set.
+        "flag": _verdict(flag["rate"], flag["promised_interval"][1]),
+        "sets": _verdict(sets["coverage"], sets["promised"], sign=-1),
+    }
+
+
+def _verdict(share: Section | None, limit: float, sign: int = 1) -> str:
+    """`limit` is the most that was promised, or with a `sign` of -1 the least."""
+    if not share:
+        return "not_checked"
+    if all(sign * (end - limit) > 0 for end in share["interval"]):
+        return "broken"
+    return "within_noise" if sign * (share["value"] - limit) > 0 else "kept"
+
+
 def data_warnings(metrics: Section) -> list[str]:
     """What this data shows to be wrong, or makes the figures less sure."""
     found = describe_stops(metrics["stops"], decides=bool(metrics["decision"]))
     found += filter(None, (_broken_decision(metrics), _missed_estimate(metrics)))
-    flag, sets = metrics["flag"], metrics["sets"]
-    # The promise is itself uncertain, as it rests on one validation set.
-    if flag["rate"]["interval"][0] > flag["promised_interval"][1]:
+    flag, verdicts = metrics["flag"], promise_verdicts(metrics)
+    if verdicts["flag"] == "broken":
         found.append(
             "The flag fires clearly more often than promised, so this data differs from the "
             "validation set. If it is normal traffic, fit again with validation images like it."
         )
-    if sets["coverage"] and sets["coverage"]["interval"][1] < sets["promised"]:
+    if verdicts["sets"] == "broken":
         found.append("Prediction sets hold the true class less often than promised.")
     rate = 3 * flag["promised"]
     overflagged = [
@@ -65,7 +84,7 @@ def _broken_decision(metrics: Section) -> str | None:
             "enough. If this is normal traffic, fit again with validation images like it, or "
             "with a larger --max-error."
         )
-    if decision["errors"] and decision["errors"]["interval"][0] > decision["promised"]:
+    if promise_verdicts(metrics)["errors"] == "broken":
         return (
             "Accepted images are wrong clearly more often than promised. The promise holds only "
             "for images like the validation set: check these labels, and if this is normal "

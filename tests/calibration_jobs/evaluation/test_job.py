@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -142,7 +143,7 @@ def test_a_baseline_may_have_other_classes_and_preprocessing(tiny_bundle, data, 
 def test_a_thousand_classes_are_folded(tiny_bundle, data, tmp_path):
     metrics = evaluate(tiny_bundle, data, out=tmp_path / "out")
     metrics["classes"] = metrics["classes"][:1] * 1000
-    assert "<summary>The other 985 classes" in render_report(metrics, [])
+    assert "<summary>985 more classes" in render_report(metrics, [])
 
 
 def test_the_report_stands_alone_and_shows_names_as_text(tiny_bundle, odd, tmp_path):
@@ -154,10 +155,22 @@ def test_the_report_stands_alone_and_shows_names_as_text(tiny_bundle, odd, tmp_p
     data = tmp_path / MARKUP
     bundle = fit_toy(tmp_path, data=data, val=data, classes=[MARKUP, *CLASSES[1:]])
     ood = {MARKUP + "long" * 30: odd}
-    metrics = evaluate(bundle, data, ood=ood, baseline=tiny_bundle, out=tmp_path / "out")
+    metrics = evaluate(bundle, data, ood=ood, baseline=tiny_bundle, max_ece=0, out=tmp_path / "out")
     assert (metrics["data"]["images"], len(metrics["data"]["skipped"])) == (30, 1)
     right = toy_logits(IMAGES[:30]).argmax(axis=1) == LABELS[:30]
     assert metrics["methods"]["bundle"]["accuracy"]["count"] == right.sum()
+
+    sets = metrics["sets"] | {"promised": 0.9}
+    for value, interval, answer, verdict in [
+        (0.92, [0.85, 0.95], "Yes.", "Kept"),
+        (0.88, [0.85, 0.95], "Yes, within noise.", "Missed, within noise"),
+        (0.8, [0.7, 0.89], "No.", "Broken"),
+        (None, None, "Not known.", "Not checked"),
+    ]:
+        sets["coverage"] = value and {"value": value, "interval": interval}
+        report = render_report(metrics | {"sets": sets}, [])
+        assert f">{answer}</b>" in report.partition("Are the promises kept?")[2]
+        assert re.search(f"Prediction set holds.*<td>{verdict}</td>", report)
 
     address, requests, complaints = (tmp_path / "out/report.html").as_uri(), [], []
     with browser_page() as page:
@@ -172,12 +185,15 @@ def test_the_report_stands_alone_and_shows_names_as_text(tiny_bundle, odd, tmp_p
         assert page.locator("svg").count() == 3 + 7
         assert page.evaluate("[...document.images].map(each => each.naturalWidth)") == [16] * 32
         page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
-        for width in (1280, 390):
+        for width in (1280, 390, 320):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             # Wide tables scroll by themselves, but a verdict must show without that.
-            table = page.locator(".verdicts").first.bounding_box()
-            assert table["x"] + table["width"] <= width
+            verdicts = page.locator(".judged td:last-child")
+            edges = verdicts.evaluate_all("all => all.map(td => td.getBoundingClientRect().right)")
+            assert 0 < min(edges) <= max(edges) <= width
+            missed_gate = page.locator(".missed .bad").first.bounding_box()
+            assert missed_gate["y"] < 400
         for scheme in ("light", "dark"):
             page.emulate_media(color_scheme=scheme)
             background, text, curves = page.evaluate(CONTRASTS)

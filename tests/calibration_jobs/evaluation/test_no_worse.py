@@ -49,7 +49,7 @@ def test_lost_accuracy_and_detection_lead_and_fail(tiny_bundle, compared, tmp_pa
     ]
     assert not metrics["passed"]
     report = (tmp_path / "out/report.html").read_text("utf-8")
-    assert report.index("accuracy fell from") < report.index("0 of 1 gates passed")
+    assert report.index("accuracy fell from") < report.index("0 of 1 gate passed")
 
     forth, back = verdicts(metrics), verdicts(compared(tiny_bundle, bad, labels=LABELS))
     worse = {key for key, row in forth.items() if row["verdict"] == "worse"}
