@@ -28,12 +28,11 @@ from ..inference.items import Item, Outcome
 from ..inference.options import Options, read_options
 from ..inference.scorer import Image, Scorer
 from ..registry.catalog import ModelFinder
-from ..registry.routing import Route
+from ..registry.routing import TRIAL_HEADER, Route
 from .predict_messages import BatchReply, documents_batch, documents_image
 
 # Up to here, parsing a body on the event loop is quicker than handing it to a thread.
 _INLINE_BODY_BYTES = 2**19
-_TRIAL_HEADER = "X-Laplace-Serve-Trial"  # from the try-it page
 
 
 def routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> APIRouter:
@@ -111,7 +110,7 @@ class _Endpoints:
         settings, query = self.settings, read_query(request.scope["query_string"])
         model = model_name(query, request.path_params.get("name"))
         offer = await self.models.offer(model, query.get("version"))
-        route = offer.route(is_trial=_TRIAL_HEADER in request.headers)
+        route = offer.route(is_trial=TRIAL_HEADER in request.headers)
         predictor = route.usual
         options = read_options(query, predictor)  # A bad query is refused before the upload.
 

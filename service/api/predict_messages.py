@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any
 
+from fastapi import Body
 from pydantic import BaseModel, Field
 
 from ...models.predictor import TOP_K
 from ...models.results import Failure, Prediction
-from ..http.openapi import FalseFlagRate, Input, Source, TopK
+from ..http.openapi import EXAMPLE_IMAGE, FalseFlagRate, Input, Source, TopK
 
 _Base64 = Annotated[str, Field(description="The image file in base64, or as a data: URL.")]
 
@@ -37,7 +38,11 @@ class BatchReply(BaseModel):
     results: list[Prediction | Failure] = Field(description="In the order of the request.")
 
 
-def documents_image(body: ImageRequest) -> None: ...
+def documents_image(
+    body: Annotated[ImageRequest, Body(examples=[{"image": EXAMPLE_IMAGE}])],
+) -> None: ...
 
 
-def documents_batch(body: BatchRequest) -> None: ...
+def documents_batch(
+    body: Annotated[BatchRequest, Body(examples=[{"images": [EXAMPLE_IMAGE]}])],
+) -> None: ...

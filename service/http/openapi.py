@@ -18,6 +18,11 @@ from .responses import has_plain_errors
 NDJSON = "application/x-ndjson"
 FILE = {"type": "string", "format": "binary"}
 RESULT_LINE = {"anyOf": [{"$ref": f"#/components/schemas/{n}"} for n in ("Prediction", "Failure")]}
+# A grey PNG, so that the examples of /docs work as they stand.
+EXAMPLE_IMAGE = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAAAAADhZOFXAAAA"
+    "EElEQVR42mNsYIAAJgaKGAAmCACQtTEKkQAAAABJRU5ErkJggg=="
+)
 
 TopK = Annotated[int, Field(ge=0, description="How many classes `top` lists.")]
 FalseFlagRate = Annotated[

@@ -7,7 +7,7 @@ from ...models.head.ood.conformal import is_flagged
 from ...models.predictor import Predictor
 
 # Only live traffic can start an alert. "pinned" names a version that is not the serving one, and
-# "trial" comes from the try-it page.
+TRIAL_HEADER = "X-Laplace-Serve-Trial"  # The try-it page and /docs send it, for "trial" traffic.
 Traffic = Literal["live", "pinned", "trial", "job", "shadow"]
 
 

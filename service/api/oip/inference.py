@@ -21,7 +21,7 @@ from ...inference.items import Outcome
 from ...inference.options import Options, read_options
 from ...inference.scorer import Image, Scorer
 from ...registry.catalog import ModelFinder
-from ...registry.routing import Route
+from ...registry.routing import TRIAL_HEADER, Route
 from .inputs import read_images
 from .messages import HEADER_LENGTH, InferenceRequest
 from .outputs import choose_outputs, inference_reply
@@ -61,7 +61,8 @@ async def infer(
     _refuse_query_options(request)
     with scorer.admission.ticket() as ticket:
         path = request.path_params
-        route = (await models.offer(path["name"], path.get("version"))).route()
+        offer = await models.offer(path["name"], path.get("version"))
+        route = offer.route(is_trial=TRIAL_HEADER in request.headers)
         inference = await _receive(request, settings, ticket, route.usual)
         return await answer(request, inference, route, ticket, scorer, inference_reply)
 

@@ -2,13 +2,14 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Header
+from fastapi import APIRouter, Body, Depends, Header
 from starlette.requests import Request
 from starlette.responses import Response
 
 from ...base.settings import Settings
 from ...http.drain import Drain
 from ...http.openapi import (
+    EXAMPLE_IMAGE,
     FILE,
     UPLOAD_ERRORS,
     PlainError,
@@ -31,13 +32,14 @@ from .metadata import describe_model, describe_server
 
 _TAG = "open inference protocol"
 _LENGTH = "The length of the JSON, if binary tensors follow it."
+_EXAMPLE = {"name": "image", "datatype": "BYTES", "shape": [1], "data": [EXAMPLE_IMAGE]}
 
 
 def _documents_version(name: str, version: str) -> None: ...
 
 
 def _documents_tensors(
-    body: InferenceRequest,
+    body: Annotated[InferenceRequest, Body(examples=[{"inputs": [_EXAMPLE]}])],
     length: Annotated[int | None, Header(alias=HEADER_LENGTH, ge=1, description=_LENGTH)] = None,
 ) -> None: ...
 

@@ -45,6 +45,10 @@ def enter_key(page, key):
     page.keyboard.press("Enter")
 
 
+def traffic(server, kind):
+    return server.metric("laplace_serve_predictions_total", traffic=kind)
+
+
 def shown_share(card, bar):
     return float(card.locator(f"{bar} .share").inner_text().strip("<>%")) / 100
 
@@ -76,11 +80,13 @@ def test_images_picked_by_keyboard_show_the_servers_answers(visit, server, image
 
 
 def test_images_can_be_dropped_and_pasted(visit, server, images, predictor):
-    with visit(server) as page:
+    with visit(server, viewport={"width": 360, "height": 500}) as page:
         for kind, image in zip(("drop", "paste"), images, strict=False):
+            page.evaluate("scrollTo(0, 10000)")
             page.evaluate(HAND_OVER, [kind, list(image)])
             label = page.get_by_role("article", name=f"{kind}.png").locator(".label")
             expect(label).to_have_text(predictor.predict(image)["label"])
+            expect(page.get_by_role("article", name=f"{kind}.png")).to_be_in_viewport()
 
 
 def test_errors_are_in_words_and_spare_the_other_images(visit, server, images):
@@ -141,16 +147,35 @@ def test_on_a_dark_phone_a_key_holder_picks_a_model_and_names_stay_text(visit, l
     assert KEY not in locked.output()
 
 
-@pytest.mark.parametrize("needs_key", [False, True])
-def test_the_docs_score_an_image(visit, server, locked, images, needs_key):
+@pytest.mark.parametrize(
+    ("needs_key", "route"), [(False, "v2_infer"), (True, "predict_with_model")]
+)
+def test_the_docs_score_an_image_as_a_trial(visit, server, locked, images, needs_key, route):
+    live, trial = traffic(server, "live"), traffic(server, "trial")
     with visit(locked if needs_key else server, "/docs") as page:
         if needs_key:
             enter_key(page, KEY)
-        operation = page.locator("#operations-predictions-predict_with_model")
+        operation = page.locator(f".opblock[id$=-{route}]")
         operation.locator(".opblock-summary-control").click()
         operation.get_by_role("button", name="Try it out").click()
         name = "first" if needs_key else server.client.get("/v1/models").json()["models"][0]["name"]
         operation.get_by_placeholder("name", exact=True).fill(name)
-        operation.locator("input[type=file]").set_input_files(upload("a.png", images[0]))
-        operation.get_by_role("button", name="Execute").click()
+        if route != "v2_infer":
+            operation.locator("input[type=file]").set_input_files(upload("a.png", images[0]))
+        with page.expect_request(lambda request: request.method == "POST") as sent:
+            operation.get_by_role("button", name="Execute").click()
+        assert "x-laplace-serve-trial" in sent.value.headers
         expect(operation.locator(".live-responses-table .response")).to_contain_text("ood_p_value")
+        expect(operation.locator(".curl")).not_to_contain_text("Trial")
+    if not needs_key:
+        assert (traffic(server, "live"), traffic(server, "trial")) == (live, trial + 1)
+
+
+def test_each_example_of_scoring_works_as_it_stands(server, predictor):
+    statuses = []
+    for path, methods in server.client.get("/openapi.json").json()["paths"].items():
+        if "predict" in path or "infer" in path:
+            body = methods["post"]["requestBody"]["content"]["application/json"]["schema"]
+            address = path.format(name=predictor.name, version=predictor.version)
+            statuses.append(server.client.post(address, json=body["examples"][0]).status_code)
+    assert statuses == [200] * 6

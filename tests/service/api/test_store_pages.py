@@ -248,6 +248,15 @@ def test_trying_an_image_follows_the_repository_and_is_no_traffic(
         wait_until(lambda: site.client.get("/v1/models/toy").json()["version"] == version)
         page.clock.fast_forward(5000)
         expect(page.locator("#about")).to_contain_text(version)
+        expect(page.locator(".answered-by")).to_have_text(f"toy, version {version}")
+
+        listed = site.client.get("/v1/models").json()
+        for model in listed["models"]:
+            model["default"] = not model["default"]
+        page.route("**/v1/models", lambda route: route.fulfill(json=listed))
+        page.clock.fast_forward(5000)
+        expect(page.get_by_label("Model")).to_have_value("many")
+        expect(page.locator(".answered-by")).to_contain_text("many")
 
 
 def test_the_docs_call_the_api_under_a_prefix(sign_in, site):

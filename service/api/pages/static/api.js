@@ -7,6 +7,8 @@ const STORED_KEY = `laplace-serve-key ${new URL(".", location)}`;
 const PATIENCE_SECONDS = 30;
 const PREDICTION_SECONDS = 130; // Over the server's own limits for an upload and its answer.
 
+export const TRIAL = { "X-Laplace-Serve-Trial": "1" }; // So it is no live traffic, and is not kept.
+
 export const storedKey = () => sessionStorage.getItem(STORED_KEY);
 export const storeKey = (key) => sessionStorage.setItem(STORED_KEY, key);
 
@@ -42,9 +44,8 @@ export async function predict(model, file, signal) {
   }
   const body = new FormData();
   body.append("file", file);
-  const headers = { "X-Laplace-Serve-Trial": "1" }; // So it is no live traffic, and is not kept.
   const address = `v1/models/${encodeURIComponent(model)}/predict`;
-  return call(address, { method: "POST", body, headers, signal, seconds: PREDICTION_SECONDS });
+  return call(address, { method: "POST", body, headers: TRIAL, signal, seconds: PREDICTION_SECONDS });
 }
 
 export const listImages = (filters) => call(`v1/flagged?${query(filters)}`);

@@ -1,7 +1,7 @@
 // One image and its answer.
 
 import { copyOf, textElement, write } from "./elements.js";
-import { DECISIONS, percent, reasonsInWords, reviewInWords } from "./words.js";
+import { DECISIONS, percent, reasonsInWords, reviewInWords, versionInWords } from "./words.js";
 
 const SET_SHOWN = 12;
 
@@ -26,6 +26,7 @@ export class Card {
   }
 
   showWaiting() {
+    this.answeredBy = null;
     this.outcome.replaceChildren(textElement("p", "Waiting for the answer…", "muted"));
   }
 
@@ -40,6 +41,8 @@ export class Card {
 
   showAnswer(result, model) {
     const view = copyOf("answer");
+    this.answeredBy = versionInWords(result.model, result.version);
+    write(view, ".answered-by", this.answeredBy);
     write(view, ".label", result.label);
     view.querySelector(".flag").classList.add(result.ood ? "warning" : "good");
     const [verdict, reason] = flagInWords(result, model);

@@ -4,6 +4,7 @@ import { listModels, predict } from "./api.js";
 import { Card } from "./card.js";
 import { byId } from "./elements.js";
 import { hideProblem, isAskingForKey, onNewKey, showProblem } from "./problem.js";
+import { counted, versionInWords } from "./words.js";
 
 const AT_ONCE = 4; // So one that hangs holds no other up. A browser opens six connections.
 const FOLLOW_SECONDS = 5;
@@ -23,8 +24,8 @@ async function loadModels() {
   // Only on a change, which would close an open menu.
   if (names.join("\n") !== [...menu.options].map(({ value }) => value).join("\n")) {
     menu.replaceChildren(...names.map((name) => new Option(name, name)));
-    menu.value = chosenModel()?.name;
   }
+  if (menu.value !== chosenModel()?.name) menu.value = chosenModel()?.name;
   byId("model-choice").hidden = models.length < 2;
   hideProblem();
   describeModel();
@@ -32,18 +33,25 @@ async function loadModels() {
 }
 
 async function followModels() {
-  if (!document.hidden && !isAskingForKey()) await loadModels().catch(showProblem);
+  if (!document.hidden && !isAskingForKey()) await loadModels().then(sendOutdated, showProblem);
   setTimeout(followModels, 1000 * FOLLOW_SECONDS);
+}
+
+function sendOutdated() {
+  const current = versionInWords(chosenModel().name, chosenModel().version);
+  const outdated = cards.filter(({ answeredBy }) => answeredBy && answeredBy !== current);
+  if (outdated.length) send(outdated);
 }
 
 function describeModel() {
   const model = chosenModel();
   byId("about").textContent = model
-    ? `${model.name}, version ${model.version}, ${model.classes.length} classes`
+    ? `${versionInWords(model.name, model.version)}, ${counted(model.classes.length, "class", "classes")}`
     : "";
 }
 
 function add(files) {
+  scrollTo({ top: 0 }); // where the new cards and the status are
   if (!files.length) {
     byId("status").textContent = "That held no image file. Save or copy the image itself.";
     return;

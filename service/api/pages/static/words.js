@@ -35,6 +35,11 @@ export const labelInWords = (entry) => (entry.none_of_these ? "none of these" : 
 
 export const SAMPLE_WARNING = "It is in the random sample, which each deletion makes less fair.";
 
+export const counted = (count, one, many = `${one}s`) =>
+  `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
+
+export const versionInWords = (model, version) => `${model}, version ${version}`;
+
 // Rounding must not claim certainty.
 export function percent(probability) {
   if (probability >= 0.9995) return ">99.9%";
