@@ -1,4 +1,4 @@
-"""A first run with nothing of the user's: train a small ResNet on digits, and fit it."""
+"""A first run with nothing of the user's: train a small ResNet on digits, fit it, and update it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +13,16 @@ from ..models.bundle.bundle import read_manifest
 from ..models.bundle.manifest import Manifest
 from .base.progress import log
 from .fit.job import fit
+from .updating.job import update
+
+CAMERA, LABELS = "gate", 300
 
 _TRAINING: dict[str, Any] = {"epochs": 4, "learning_rate": 0.01, "warmup": 1}
 _PARTS = {"train": slice(0, 3000), "val": slice(3000, 4500), "test": slice(4500, None)}
 _CLASSES = [str(digit) for digit in range(10)]
-_MAX_ERROR = 0.01
+_MAX_ERROR = 0.05
 _DIMMED = 0.4
-_TURNED_DEGREES = 45
+_TURNED_DEGREES = 30
 _BEFORE_THE_KNOCK = 100
 _MARKER = ".laplace-serve-demo"
 
@@ -31,23 +34,37 @@ class Demo:
     examples: list[Path]
     streams: dict[str, np.ndarray]  # the test images, as they are and after the light has failed
     labels: np.ndarray
-    # What one camera sees in turn, as the test images from the first on.
-    camera: dict[str, np.ndarray]
+    upright: np.ndarray  # what a camera sees at first: the test images from the first on
+    askew: np.ndarray  # and after a knock
+    repaired: Path  # `bundle`, updated for that camera from other images
 
 
 def prepare_demo(folder: Path, device: str) -> Demo:
     bundle = folder / "bundle"
-    if (folder / _MARKER).exists() and bundle.exists() and (folder / "test.npz").exists():
+    if all((folder / name).exists() for name in (_MARKER, "bundle", "val.npz", "test.npz")):
         log.info("Using the model that is in %s. Delete that folder to train again.", folder)
     else:
         _train_and_fit(folder, bundle, device)
     with np.load(folder / "test.npz") as test:
         images, labels = test["images"], test["labels"]
     streams = {"digits": images, "darkened digits": (images * _DIMMED).astype(np.uint8)}
-    turned = [Image.fromarray(x).rotate(_TURNED_DEGREES, Image.Resampling.BILINEAR) for x in images]
-    camera = {"upright": images[:_BEFORE_THE_KNOCK], "askew": np.array(turned), "set right": images}
+    camera = images[:_BEFORE_THE_KNOCK], _turned(images), _repair(folder, bundle, device)
     examples = _write_examples(folder, images[0])
-    return Demo(bundle, read_manifest(bundle), examples, streams, labels, camera)
+    return Demo(bundle, read_manifest(bundle), examples, streams, labels, *camera)
+
+
+def _turned(images: np.ndarray) -> np.ndarray:
+    pictures = map(Image.fromarray, images)
+    return np.array([each.rotate(_TURNED_DEGREES, Image.Resampling.BILINEAR) for each in pictures])
+
+
+def _repair(folder: Path, bundle: Path, device: str) -> Path:
+    labelled, repaired = folder / "labelled.npz", folder / "repaired"
+    with np.load(folder / "val.npz") as val:
+        images, labels = val["images"][:LABELS], val["labels"][:LABELS]
+    np.savez(labelled, images=_turned(images), labels=labels, classes=_CLASSES)
+    update(bundle, labelled, out=repaired, source=CAMERA, device=device)
+    return repaired
 
 
 def _train_and_fit(folder: Path, bundle: Path, device: str) -> None:

@@ -1,5 +1,6 @@
 import shlex
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +11,7 @@ from .output import command_line, print_table, print_validation
 
 if TYPE_CHECKING:
     from ..calibration_jobs.demo import Demo
+    from ..models import Failure, Prediction
     from ..models.predictor import Predictor
 
 
@@ -24,7 +26,7 @@ def demo(
         bool, typer.Option("--serve/--no-serve", help="Leave the server running at the end.")
     ] = True,
 ) -> None:
-    """Train a small ResNet on digits, fit it, show some answers and the guard, and serve it."""
+    """Train a small ResNet on digits, fit it, stop and repair a changed camera, and serve."""
     from ..calibration_jobs.demo import prepare_demo
     from ..models.predictor import Predictor
 
@@ -36,9 +38,8 @@ def demo(
     _print_examples(predictor, made)
     print("\nWhen the light fails, the estimate needs no labels to show it:\n")
     _print_streams(predictor, made)
-    print("\nA camera is knocked askew, and later set right:\n")
-    # A Predictor is one stream, and the first has seen the dark images.
-    _print_guard(Predictor.load(made.bundle, device=device), made)
+    print("\nA camera is knocked askew:\n")
+    _print_repair(made, device)
     if not keep_serving:
         print(f"\nNext:\n\n  {command_line('serve', made.bundle)}")
         return
@@ -76,27 +77,37 @@ def _print_streams(predictor: "Predictor", made: "Demo") -> None:
     )
 
 
-def _print_guard(predictor: "Predictor", made: "Demo") -> None:
-    rows, events, number, was_stopped = [], [], 0, False
-    for name, images in made.camera.items():
-        row = [name, f"{number + 1} to {number + len(images)}"]
-        guarded = predictor.predict_batch(images)
-        for results in (predictor.stream((None, image) for image in images), guarded):
-            is_wrong = [
-                each["class_index"] != label
-                for each, label in zip(results, made.labels, strict=False)
-                if "error" not in each and each["decision"] == "accept"
-            ]
-            row.append(f"{sum(is_wrong)} of {len(is_wrong)}")
-        rows.append(row)
-        for each in guarded:
-            number += 1
-            if (is_stopped := each.get("review_reason") == "source_changed") != was_stopped:
-                event = "stops accepting (source_changed)" if is_stopped else "trusts it again"
-                events.append(f"At image {number}, the guard {event}.")
-            was_stopped = is_stopped
-    print_table(["camera", "images", "wrong of accepted: no guard", "with the guard"], rows)
-    print("", *events, sep="\n")
+def _print_repair(made: "Demo", device: str) -> None:
+    from ..calibration_jobs.demo import CAMERA, LABELS
+    from ..models.predictor import Predictor
+
+    def wrong_of_accepted(results: list["Prediction"]) -> str:
+        pairs = zip(results, made.labels, strict=False)
+        wrong = [each["class_index"] != at for each, at in pairs if each["decision"] == "accept"]
+        return f"{sum(wrong)} of {len(wrong)}"
+
+    def answers(results: Iterable["Prediction | Failure"]) -> list["Prediction"]:
+        return [each for each in results if "error" not in each]
+
+    old, new = (Predictor.load(each, device=device) for each in (made.bundle, made.repaired))
+    stages = [("upright", old, made.upright), ("askew", old, made.askew)]
+    rows, stops = [], []
+    for name, predictor, images in [*stages, ("askew, updated", new, made.askew)]:
+        guarded = answers(predictor.predict_batch(images, source=CAMERA))
+        unguarded = answers(predictor.for_source(CAMERA).stream((None, x) for x in images))
+        right = [each["class_index"] for each in guarded] == made.labels[: len(guarded)]
+        counts = map(wrong_of_accepted, (unguarded, guarded))
+        rows.append([name, str(len(images)), f"{right.mean():.0%}", *counts])
+        if "source_changed" in (reasons := [each["review_reason"] for each in guarded]):
+            count = reasons.index("source_changed") + 1
+            stops.append(f"After {count} {name} images, the guard stops accepting from it.")
+    header = ["camera", "images", "accuracy", "wrong of accepted: no guard", "with the guard"]
+    print_table(header, rows)
+    print("", *stops, sep="\n")
+    print(f"`update` then learns from {LABELS} other images of it, and changes no other camera:")
+    labelled = made.repaired.with_name("labelled.npz")
+    options = ("--labels", labelled, "--source", CAMERA, "--out", made.repaired)
+    print(f"\n  {command_line('update', made.bundle, *options)}")
 
 
 def _serve(bundle: Path, example: Path, **options: object) -> None:

@@ -120,7 +120,7 @@ def update(
     whole, dataset = _open(Path(bundle), Path(out)), open_data(labels, "labels", export=True)
     names = [new_classes] if isinstance(new_classes, str) else list(map(str, new_classes))
     labelled = read_labels(dataset, whole.manifest, Path(bundle), source, names, teaches=True)
-    return _run(whole, labelled, Path(out), device, teaches=True)
+    return run(whole, labelled, open_extractor(whole, device), Path(out), teaches=True)
 
 
 @check_types
@@ -135,7 +135,7 @@ def recalibrate(
     """
     whole, dataset = _open(Path(bundle), Path(out)), open_data(val, "val", export=True)
     labelled = read_labels(dataset, whole.manifest, Path(bundle), source, [], teaches=False)
-    return _run(whole, labelled, Path(out), device, teaches=False)
+    return run(whole, labelled, open_extractor(whole, device), Path(out), teaches=False)
 
 
 class _Images(NamedTuple):
@@ -165,11 +165,12 @@ class _Taught(NamedTuple):
     pixels: Floats  # of all that taught, with those of the bundle's own head
 
 
-def _run(whole: Bundle, labelled: Labelled, out: Path, device: str, *, teaches: bool) -> Update:
+def run(
+    whole: Bundle, labelled: Labelled, extractor: FeatureExtractor, out: Path, *, teaches: bool
+) -> Update:
     # 2. Features.
     old = whole.for_source(labelled.source)
     check_own_transforms(old.manifest.preprocessing, [labelled.dataset])
-    extractor = _extractor(old, device)
     images, of_no_class = _extract(extractor, labelled, old)
 
     # 3. The layer.
@@ -262,7 +263,7 @@ def _open(bundle: Path, out: Path) -> Bundle:
     return opened
 
 
-def _extractor(bundle: Bundle, device: str) -> FeatureExtractor:
+def open_extractor(bundle: Bundle, device: str) -> FeatureExtractor:
     preprocessing = bundle.manifest.preprocessing
     engine = open_engine(bundle.backbone, device=device, threads=1)
     # The stored curvature is worth nothing beside features that come out differently here.

@@ -153,10 +153,14 @@ def solve(inputs: Floats, logits: Floats, labels: Ints) -> Floats:
 
     def objective(flat: Floats) -> tuple[float, Floats]:
         point = flat.reshape(shape)
-        logs = log_softmax(logits + along @ point, axis=1)
-        errors, pull = np.exp(logs), point * steps[:, None] ** 2
+        # One exponential serves the loss and its gradient.
+        shifted = logits + along @ point
+        shifted -= shifted.max(axis=1, keepdims=True)
+        errors, pull = np.exp(shifted), point * steps[:, None] ** 2
+        sums = errors.sum(axis=1, keepdims=True)
+        errors /= sums
         errors[rows, labels] -= 1
-        value = np.vdot(point, pull) / 2 - logs[rows, labels].sum()
+        value = np.vdot(point, pull) / 2 + np.log(sums).sum() - shifted[rows, labels].sum()
         return float(value), (along.T @ errors + pull).ravel()
 
     options = {"maxiter": 300, "maxcor": 5, "ftol": 1e-6}

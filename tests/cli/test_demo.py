@@ -40,13 +40,19 @@ def test_noise_gets_a_low_confidence_and_dark_digits_their_reason_and_estimate(f
     assert rows["letter.png"][6].startswith("unfamiliar_content")
 
 
-def test_the_guard_stops_the_askew_camera_and_trusts_it_again(first_run):
-    shown = first_run.stdout
-    (stop, what), (again, _) = re.findall(r"At image (\d+), the guard (\w+)", shown)
-    assert what == "stops"
-    assert 100 < int(stop) < 200 < 600 < int(again) < 1000
-    unguarded, guarded = re.search(r"askew +101 to 600 +(\d+) of \d+ +(\d+) of", shown).groups()
-    assert int(guarded) <= 2 < int(unguarded)
+def test_the_guard_stops_the_askew_camera_and_labels_repair_it(first_run):
+    def row(name):
+        pattern = rf"^{name} +\d+ +(\d+)% +(\d+) of \d+ +(\d+) of (\d+)"
+        return map(int, re.search(pattern, first_run.stdout, re.M).groups())
+
+    [(stop, when)] = re.findall(r"After (\d+) (.*) images, the guard stops", first_run.stdout)
+    assert (when, int(stop) < 100) == ("askew", True)
+    before, unguarded, guarded, _ = row("askew")
+    assert guarded <= 2 < unguarded
+    after, _, wrong, accepted = row("askew, updated")
+    assert after > before + 10
+    assert accepted > 200
+    assert wrong <= 0.05 * accepted
 
 
 def test_a_second_run_shows_the_same_without_training(first_run, folder):

@@ -2,6 +2,8 @@ import shlex
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from support.server import running_server, wait_until
 from support.toy import fit_toy, png, toy_images
 
@@ -9,12 +11,14 @@ from support.toy import fit_toy, png, toy_images
 DEMO = """
 import sys
 from pathlib import Path
+import numpy as np
 from laplace_serve.calibration_jobs import demo
 from laplace_serve.cli.main import main
 from laplace_serve.models.bundle.bundle import read_manifest
 
 bundle = Path(sys.argv[2])
-made = demo.Demo(bundle, read_manifest(bundle), [bundle.with_name("an example.png")], {}, [], {})
+example, (images, labels) = bundle.with_name("an example.png"), np.load(f"{bundle}.npz").values()
+made = demo.Demo(bundle, read_manifest(bundle), [example], {}, labels, images, images, bundle)
 demo.prepare_demo = lambda *_: made
 sys.argv[1:3] = ["demo"]
 main()
@@ -24,6 +28,7 @@ main()
 def test_the_demo_leaves_a_server_that_answers_its_curl_line(tmp_path):
     bundle = fit_toy(tmp_path)
     (tmp_path / "an example.png").write_bytes(png(toy_images(1)[0][0]))
+    np.savez(f"{bundle}.npz", *toy_images(5))
     with running_server(bundle, command=(sys.executable, "-c", DEMO)) as server:
         line = wait_until(lambda: server.output().partition("curl -F ")[2].partition("\n")[0])
         upload, url = shlex.split(line)
