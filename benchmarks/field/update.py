@@ -45,7 +45,7 @@ from .networks import NETWORKS, Task
 BUDGET, SOURCE = 0.1, "gate"
 SIZES = (30, 100, 200)
 NEW_CLASSES, _OF_A_NEW_CLASS, _OF_THE_OLD_CLASSES = ("textiles", "wood"), 40, 120
-_MORE_DRAWS = 3  # times as many at 200 labels, where the budget is judged
+_MORE_DRAWS = 3  # times as many on a shift, with the fewest and the most labels
 _STREAMS = 20
 
 # By network and stream, then by what was done, then by measure: a value for each draw.
@@ -181,7 +181,7 @@ def draws_of(images: Images, part: str, draws: int) -> Iterator[tuple[str, dict[
         # The validation images have taught no layer, so they can judge its accuracy too.
         rest = order[most:] if is_shift else np.append(order[most:], images.rows_of("val"))
         bundles = {}
-        for size in SIZES[-1:] if draw >= draws else SIZES if is_shift else SIZES[::2]:
+        for size in SIZES if is_shift and draw < draws else SIZES[::2]:
             rows = order[:size]
             bundles[size] = images.updated(rows, images.labels[rows])
             found = images.judged(bundles[size], rest)
@@ -301,7 +301,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder with field/")
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=NETWORKS[:3])
     parser.add_argument("--work", type=Path, default=Path("field-runs"), help="gets update.png")
-    parser.add_argument("--draws", type=int, default=4, help="of each set of labels")
+    parser.add_argument("--draws", type=int, default=3, help="of each set of labels")
     parser.add_argument("--epochs", type=int, default=4, help="of fine-tuning; 0 leaves it out")
     arguments = parser.parse_args()
     log.setLevel(logging.ERROR)  # The warnings about few labels are expected.

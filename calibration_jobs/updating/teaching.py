@@ -40,6 +40,9 @@ _GUESS_IMAGES = 5
 # Stand-ins for the fit set. Some keep what the network knew of the old images, where the curvature
 # alone lost up to 40 points. More keep a new class from taking over an old one that has no labels.
 _REHEARSED, _REHEARSED_FOR_MISSING = 100, 400
+# With only those, a new class cost the old ones 4 points. So many would slow the search, and the
+# strength hardly matters beside them, so they join after it.
+_REHEARSED_FOR_NEW = 1500
 _WORTH_FORGETTING = 0.8  # of the NLL with the stand-ins
 _FEWEST_OF_A_CLASS = 3
 _CLEAR = 2  # standard errors
@@ -91,6 +94,10 @@ def teach(fit: Model, temperature: float, examples: Examples, class_count: int) 
         # Labels that mean something else now must not have to outvote the stand-ins.
         choice = int(found[1].loss < _WORTH_FORGETTING * found[0].loss)
         (_, strength, logits), teacher = found[choice], teachers[choice]
+        if class_count > old:
+            kept = missing if choice else np.arange(old)
+            more = _stand_ins(fit, examples, kept, _REHEARSED_FOR_NEW * len(kept) // old)
+            teacher = replace(teacher, examples=concatenate([teacher.examples, more]))
         folds, count = teacher.examples.folds, examples.folds.max() + 1
         whole, *parts = (teacher.update(strength, folds != k) for k in (count, *range(count)))
         advance(1)
