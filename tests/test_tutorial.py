@@ -145,12 +145,13 @@ def test_the_tutorial_works_as_written(tmp_path, monkeypatch):
         assert "source_changed" in lines[-1]
         check_drift(json.loads(shell(drift, address)))
 
-    copy_bundle, serve, label, export, recalibrate, release, traffic, promote = loop
+    copy_bundle, serve, label, update, promote, repaired = loop
     shell(copy_bundle)
     with running_server(*shlex.split(serve)[2:], "--poll-interval", 0.05) as server:
         address = server.url.removeprefix("http://")
-        for command in (label, export, recalibrate, release.removesuffix(" && sleep 6")):
-            shell(command, address)
+        assert "source_changed" in shell(label, address).splitlines()[-1]
+        assert "is now a shadow" in shell(update, address)
         wait_until(lambda: "is a shadow" in server.output())
-        shell(traffic, address)
-        assert "Verdict: pass" in shell(promote, address)
+        assert "Verdict: pass" in shell(promote.removeprefix("sleep 6 && "), address)
+        wait_until(lambda: server.client.get("/v1/models/tutorial/candidate").status_code == 404)
+        assert shell(repaired, address).count("accept images/test/") > 50
