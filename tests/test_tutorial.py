@@ -31,8 +31,15 @@ def imagenet_toy():
     for name, value in {"scale": std / own_std, "shift": (mean - own_mean) / own_std}.items():
         model.graph.initializer.append(numpy_helper.from_array(value, name))
     model.graph.input[0].name = "image"
-    model.graph.node.insert(0, helper.make_node("Mul", ["image", "scale"], ["scaled"]))
-    model.graph.node.insert(1, helper.make_node("Add", ["scaled", "shift"], ["input"]))
+    steps = [
+        helper.make_node("Mul", ["image", "scale"], ["scaled"]),
+        helper.make_node("Add", ["scaled", "shift"], ["shifted"]),
+        # Else it reads dim images worse than chance, and their labels would look mixed up.
+        helper.make_node("GlobalAveragePool", ["shifted"], ["level"]),
+        helper.make_node("Sub", ["shifted", "level"], ["input"]),
+    ]
+    for at, node in enumerate(steps):
+        model.graph.node.insert(at, node)
     return model
 
 

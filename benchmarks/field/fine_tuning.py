@@ -62,4 +62,4 @@ def _arrays(dataset: Dataset, classes: list[str]) -> tuple[np.ndarray, np.ndarra
     plain = Preprocessing(size=(SIZE, SIZE), mean=MEAN, std=STD)
     images = [plain.unpadded(x) for x in dataset.items() if not isinstance(x, ImageError)]
     labels = [classes.index(str(label)) for label in dataset.labels or ()]
-    return np.array(images).transpose(0, 2, 3, 1), np.array(labels)
+    return np.rint(255 * np.array(images)).astype(np.uint8).transpose(0, 2, 3, 1), np.array(labels)
