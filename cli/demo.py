@@ -95,7 +95,7 @@ def _print_repair(made: "Demo", device: str) -> None:
     for name, predictor, images in [*stages, ("askew, updated", new, made.askew)]:
         guarded = answers(predictor.predict_batch(images, source=CAMERA))
         unguarded = answers(predictor.for_source(CAMERA).stream((None, x) for x in images))
-        right = [each["class_index"] for each in guarded] == made.labels[: len(guarded)]
+        right = made.labels[: len(guarded)] == [each["class_index"] for each in guarded]
         counts = map(wrong_of_accepted, (unguarded, guarded))
         rows.append([name, str(len(images)), f"{right.mean():.0%}", *counts])
         if "source_changed" in (reasons := [each["review_reason"] for each in guarded]):

@@ -149,15 +149,16 @@ class Images(NamedTuple):
         test, rng = head.change_test, np.random.default_rng(0)
         pairs = list(zip(answers.predicted.tolist(), answers.ood_score.tolist(), strict=True))
         streams = [(Stream(), rng.permutation(len(pairs))) for _ in range(_STREAMS)]
+        held = [test.add(one, *pairs[at]) for one, order in streams for at in order]
         return {
             "accuracy": figures.accuracy,
-            "gain": figures.accuracy - self.answers(self.bundle, rows).correct.mean(),
+            "gain": figures.accuracy - float(self.answers(self.bundle, rows).correct.mean()),
             "ece": figures.ece,
             "flagged": figures.flagged,
             "holds": float((~answers.correct[accepted]).sum() <= BUDGET * accepted.sum()),
-            "accepted": accepted.mean(),
+            "accepted": float(accepted.mean()),
             "none": float(not accepted.any()),
-            "held": np.mean([test.add(one, *pairs[at]) for one, order in streams for at in order]),
+            "held": float(np.mean(held)),
             "learnt": float(head.update is not None),
         }
 
@@ -212,7 +213,8 @@ def new_class_draws(images: Images, draws: int) -> Iterator[tuple[str, dict[str,
 
 
 def measure(task: Task, draws: int, epochs: int) -> Results:
-    images, results = Images.of(task), defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    images = Images.of(task)
+    results: Results = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for part in (*task.changes, "test"):
         print(task.name, part, flush=True)
         is_new = part == "new-classes"
@@ -226,8 +228,10 @@ def measure(task: Task, draws: int, epochs: int) -> Results:
             taught, rest = np.split(
                 np.random.default_rng(0).permutation(images.rows_of(part)), SIZES[-1:]
             )
-            sets = (images.listed(rows, images.labels[rows]) for rows in (taught, rest))
-            results[task.name, part]["200"]["train"] = [fine_tuned_accuracy(task, *sets, epochs)]
+            data, test = (images.listed(rows, images.labels[rows]) for rows in (taught, rest))
+            results[task.name, part]["200"]["train"] = [
+                fine_tuned_accuracy(task, data, test, epochs)
+            ]
     return results
 
 
