@@ -1,9 +1,9 @@
 """The routes under /v1/feedback."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Body
-from pydantic import Field
+from fastapi import APIRouter, Body, Depends, Query
+from pydantic import AwareDatetime, BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -12,6 +12,7 @@ from ..base.errors import BodyTooLargeError, ServiceError
 from ..base.settings import Settings
 from ..http.bodies import read_body
 from ..http.openapi import UPLOAD_ERRORS, add_upload_route, error_replies
+from ..http.query import each_parameter_once
 from ..http.responses import json_response
 from ..inference.admission import Admission
 from ..monitoring.feedback import messages
@@ -20,16 +21,25 @@ from ..monitoring.feedback.recorder import FeedbackRecorder
 
 _ERRORS = {
     404: "The version that made the prediction is not known here.",
+    409: "The stored label is not the one that `replaces` names.",
     413: "The body is over 1 MiB.",
     422: "The id is mistyped, the class is not the model's, or a field is wrong.",
+    503: "The flagged store did not confirm it.",
 }
 _UNDO_ERRORS = {
     404: "The path has no id.",
+    409: _ERRORS[409],
     422: "The id is mistyped.",
     503: "The flagged store did not confirm it.",
 }
 _Several = Annotated[list[Feedback], Field(max_length=messages.MAX_ENTRIES)]
 _BODY = Body(examples=[{"id": "the id of a result", "label": "cat"}])
+
+
+class _Undo(BaseModel, extra="forbid"):
+    replaces: AwareDatetime | Literal["", "null", "any"] = Field(
+        "any", description="The `labelled_at` that you saw. If it has changed, 409."
+    )
 
 
 def _documents_feedback(body: Annotated[Feedback | _Several, _BODY]) -> None: ...
@@ -50,11 +60,11 @@ def routes(settings: Settings, admission: Admission, recorder: FeedbackRecorder)
         given = messages.read_feedback(body)
         if isinstance(given, list):
             results = map(_result, given, await recorder.record(given))
-            return json_response(Receipts(results=list(results)).model_dump())
+            return json_response(Receipts(results=list(results)).model_dump(mode="json"))
         [outcome] = await recorder.record([given])
         if isinstance(outcome, ServiceError):
             raise outcome
-        return json_response(outcome.model_dump())
+        return json_response(outcome.model_dump(mode="json"))
 
     router = APIRouter(tags=["feedback"])
     add_upload_route(
@@ -74,11 +84,12 @@ def routes(settings: Settings, admission: Admission, recorder: FeedbackRecorder)
         operation_id="take_feedback_back",
         summary="Take a label back",
         status_code=204,
+        dependencies=[Depends(each_parameter_once)],
         responses=error_replies(500, own=_UNDO_ERRORS),
     )
-    async def take_feedback_back(id: str) -> None:
+    async def take_feedback_back(id: str, undo: Annotated[_Undo, Query()]) -> None:
         """It also succeeds for a prediction that has no label."""
-        await recorder.take_back(id)
+        await recorder.take_back(id, None if undo.replaces in ("", "null") else undo.replaces)
 
     return router
 

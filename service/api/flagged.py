@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query
 from pydantic import BaseModel, Field
+from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response, StreamingResponse
 
 from ...models.base.errors import quoted
@@ -13,12 +14,23 @@ from ...models.images.memory import Budget
 from ...models.results import Prediction
 from ..base.settings import Settings
 from ..http.openapi import FILE, error_replies
+from ..http.query import each_parameter_once
+from ..monitoring.feedback.messages import Labeller
+from ..monitoring.flagged import summaries
 from ..monitoring.flagged.errors import StoreUnavailableError, UnknownImageError
 from ..monitoring.flagged.export import export, export_name
 from ..monitoring.flagged.images import FlaggedImages
 from ..monitoring.flagged.preview import PREVIEW_TYPES, preview
-from ..monitoring.flagged.records import MEDIA_TYPES, NONE_OF_THESE, KeptFor, Record, Selection
+from ..monitoring.flagged.records import (
+    MEDIA_TYPES,
+    NONE_OF_THESE,
+    Entry,
+    KeptFor,
+    Record,
+    Selection,
+)
 from ..monitoring.flagged.store import Store
+from ..monitoring.flagged.summaries import FlaggedSummary, StoreState
 from ..registry.catalog import Models
 
 _ERRORS = {
@@ -40,6 +52,14 @@ class Page(Selection):
     offset: int = Field(0, ge=0)
 
 
+class Who(BaseModel, extra="forbid"):
+    labeller: Labeller = Field("", description="Each name gets other images.")
+
+
+class Turn(Selection, Who):
+    count: int = Field(1, ge=1, le=100)
+
+
 class FlaggedImage(BaseModel):
     id: str = Field(description="The prediction's.")
     time: datetime
@@ -48,6 +68,10 @@ class FlaggedImage(BaseModel):
     true_label: str | None = Field(description="From feedback, and null without it.")
     true_class_index: int | None = Field(description="Null also for a class that the model lacked.")
     none_of_these: bool = Field(description="Whether feedback says that it is of no class.")
+    labelled_at: datetime | None
+    labelled_by: str | None
+    skipped: bool = Field(description="Somebody passed over it, and it has no label.")
+    counts_as_sample: bool = Field(description="It has a label, and nobody picked it for that.")
     result: Prediction = Field(description="As the caller got it.")
 
 
@@ -56,10 +80,9 @@ class FlaggedList(BaseModel):
     images: list[FlaggedImage] = Field(description="The newest first.")
 
 
-class FlaggedSummary(BaseModel):
-    total: int = Field(description="How many images match.")
-    labelled: int = Field(description='Those of them with a label, "none of these" included.')
-    correct: int = Field(description="Those whose label is the network's guess.")
+class NextImages(BaseModel):
+    images: list[FlaggedImage] = Field(description="In the order in which to label them.")
+    remaining: int = Field(description="How many that match await a label, these included.")
 
 
 class NewClasses(BaseModel):
@@ -74,6 +97,7 @@ def routes(settings: Settings, models: Models, flagged: FlaggedImages, budget: B
     router = APIRouter(
         prefix="/v1/flagged",
         tags=["feedback"],
+        dependencies=[Depends(each_parameter_once)],
         responses=error_replies(422, 500, own=_ERRORS),
         generate_unique_id_function=lambda route: route.name,
     )
@@ -81,6 +105,7 @@ def routes(settings: Settings, models: Models, flagged: FlaggedImages, budget: B
     async def current_store() -> AsyncIterator[Store]:
         await flagged.catch_up()
         try:
+            await run_in_threadpool(flagged.store.catch_up)
             yield flagged.store
         except OSError as error:
             raise StoreUnavailableError(
@@ -95,10 +120,20 @@ def routes(settings: Settings, models: Models, flagged: FlaggedImages, budget: B
 
     @router.get("", summary="List the flagged images")
     def list_flagged(page: Annotated[Page, Query()], store: Store = current) -> FlaggedList:
-        entries = store.select(page)
-        ids = [entry.id for entry in entries[page.offset :][: page.limit]]
-        images = [_reply(store, id, record) for id in ids if (record := store.record(id))]
-        return FlaggedList(total=len(entries), images=images)
+        entries, total = store.select(page, page.offset, page.limit)
+        return FlaggedList(total=total, images=_replies(store, entries))
+
+    @router.post("/next", summary="Take the next images to label")
+    def take_next_flagged(turn: Annotated[Turn, Query()], store: Store = current) -> NextImages:
+        """They are held for this labeller for ten minutes. Asking again gives those first."""
+        entries, remaining = store.hand_out(turn, turn.labeller, turn.count)
+        return NextImages(images=_replies(store, entries), remaining=remaining)
+
+    @router.get("/state", summary="What the store holds, and whether it takes more")
+    async def get_flagged_state() -> StoreState:
+        """It also answers while the store's disk fails."""
+        await flagged.catch_up(flagged.store.catch_up)
+        return flagged.state()
 
     @router.delete("", summary="Delete all flagged images that match")
     def delete_all_flagged(
@@ -126,24 +161,32 @@ def routes(settings: Settings, models: Models, flagged: FlaggedImages, budget: B
     def summarise_flagged(
         selection: Annotated[Selection, Query()], store: Store = current
     ) -> FlaggedSummary:
-        labels = store.labels(selection)
-        outcomes = [label.confirms(entry.id) for entry, label in labels.items() if label]
-        return FlaggedSummary(total=len(labels), labelled=len(outcomes), correct=sum(outcomes))
+        return summaries.summary(store, selection)
 
     @router.get("/new-classes", summary="The classes that only labels have so far")
     def list_new_classes(
         selection: Annotated[Selection, Query()], store: Store = current
     ) -> NewClasses:
-        labels = store.labels(selection).items()
-        named = {(e.model, each.code) for e, each in labels if each and each.is_new_class}
+        named = summaries.new_classes(store, selection)
         lacking = {name for model, name in named if name not in serving_classes(model)}
         return NewClasses(classes=sorted(lacking))
 
     @router.get("/{id}", summary="A flagged image's result and true label")
     def get_flagged(id: str, store: Store = current) -> FlaggedImage:
-        if not (record := store.record(id)):
+        if not (replies := _replies(store, filter(None, [store.get(id)]))):
             raise _unknown(id)
-        return _reply(store, id, record)
+        return replies[0]
+
+    @router.post("/{id}/skip", summary="Pass over an image", status_code=204)
+    def skip_flagged(id: str, who: Annotated[Who, Query()], store: Store = current) -> None:
+        """In the random sample, it then widens the intervals."""
+        if not store.skip(id, who.labeller):
+            raise _unknown(id)
+
+    @router.delete("/{id}/skip", summary="Undo a skip", status_code=204)
+    def unskip_flagged(id: str, who: Annotated[Who, Query()], store: Store = current) -> None:
+        if not store.skip(id, who.labeller, is_skipped=False):
+            raise _unknown(id)
 
     file = _file_reply(MEDIA_TYPES.values())
 
@@ -177,21 +220,30 @@ def _file_reply(media_types: Iterable[str]) -> dict[int | str, dict[str, Any]]:
 
 
 def _stored_file(store: Store, id: str) -> tuple[Record, bytes]:
-    if not ((record := store.record(id)) and (image := store.image(id, record))):
+    entry = store.get(id)
+    if not (entry and (record := store.record(entry)) and (image := store.image(entry, record))):
         raise _unknown(id)
     return record, image
 
 
-def _reply(store: Store, id: str, record: Record) -> FlaggedImage:
-    label = store.label(id)
+def _replies(store: Store, entries: Iterable[Entry]) -> list[FlaggedImage]:
+    return [_reply(store, entry, record) for entry in entries if (record := store.record(entry))]
+
+
+def _reply(store: Store, entry: Entry, record: Record) -> FlaggedImage:
+    label = entry.label
     return FlaggedImage(
-        id=id,
+        id=entry.id,
         time=record.time,
         source=record.source or None,
-        kept_for=store.kept_for(id),
+        kept_for=list(entry.kept_for),
         true_label=label and label.name,
         true_class_index=label and label.class_index,
         none_of_these=label == NONE_OF_THESE,
+        labelled_at=label and label.time,
+        labelled_by=label and label.labeller,
+        skipped=entry.marks.is_skipped and not label,
+        counts_as_sample=store.counts_as_sample(entry.id),
         result=record.result,
     )
 

@@ -104,9 +104,11 @@ class Settings(BaseModel):
     sample_rate: float = _flagged(
         0, "Also keep this random share of live images, and those sent to review.", ge=0, le=1
     )
-    max_flagged_bytes: ByteSize = _flagged("1GiB", "Past this, the oldest go.", gt=0)
+    max_flagged_bytes: ByteSize = _flagged("1GiB", "Past this, the oldest with no label go.", gt=0)
     max_flagged_images: int = _flagged(10_000, "The same.", gt=0)
-    flagged_retention: float = _flagged(_WEEK, "Seconds that an image is kept.", "7 days", gt=0)
+    flagged_retention: float | None = _flagged(
+        None, "Seconds that an image is kept, even with a label.", "7 days; labelled for ever", gt=0
+    )
 
     state_dir: Path | None = _jobs(None, "Where jobs are kept.", "in ~/.local/state/laplace-serve")
     max_archive_bytes: ByteSize = _jobs("8GiB", "Of one upload.", gt=0)

@@ -49,6 +49,8 @@ _SLOT = np.dtype(
         ("repeats", "f8"),
         ("last_class", "i4"),
         ("is_stored", "i4"),  # It has passed the limit itself, and so has a file.
+        ("counted_since", "f8"),  # the start of the doubt whose images the next counts
+        ("images", "i8"),
     ]
 )
 _STREAM, _STREAM_OFFSET = Struct("=dddddii"), 16
@@ -133,14 +135,14 @@ class Guards:
             if counts:
                 states = self._add(predictor, key, results)
             else:
-                states: list[GuardState] = [self._doubt(key).state] * len(results)
+                states: list[GuardState] = [self.doubt(key).state] * len(results)
         for result, state in zip(results, states, strict=True):
             send_to_review(result, state)
 
     def judge_job(self, predictor: Predictor, source: str, result: Prediction) -> None:
         """A job is a stream of its own. But labels have judged the head, whatever the stream."""
         with self._locked():
-            state = self._doubt(SourceKey.of(predictor, source)).state
+            state = self.doubt(SourceKey.of(predictor, source)).state
         if state == "errors_over_budget":
             send_to_review(result, state)
 
@@ -154,6 +156,18 @@ class Guards:
     def changed_since(self, key: SourceKey) -> float:
         """0 while its images are usual, whatever the audit says."""
         return 0 if (index := self._find(key)) is None else self._read(index)[1]
+
+    def is_among_first(self, key: SourceKey, limit: int) -> bool:
+        """Counts an image. Whether its source is in doubt, and has had at most `limit` since."""
+        if not self.doubt(key).since:
+            return False
+        with self._locked():
+            if (index := self._find(key)) is None:
+                return False
+            slot, since = self._slots[index], self._doubt_at(index).since
+            slot["images"] = slot["images"] + 1 if slot["counted_since"] == since else 1
+            slot["counted_since"] = since
+            return bool(slot["images"] <= limit)
 
     def doubts(self, predictor: Predictor) -> dict[str, Doubt]:
         """Each source that this version does not trust, the longest in doubt first."""
@@ -199,7 +213,7 @@ class Guards:
         self._write(index, stream, since, over_budget, is_stored)
         return states
 
-    def _doubt(self, key: SourceKey) -> Doubt:
+    def doubt(self, key: SourceKey) -> Doubt:
         index = self._find(key)
         return Doubt("trusted", 0) if index is None else self._doubt_at(index)
 
@@ -233,7 +247,7 @@ class Guards:
         if self._slots[index]["is_stored"] and self._folder:
             with suppress(OSError):
                 (self._folder / f"{self._keys[index]:016x}.json").unlink()
-        self._slots[index] = (_hash(*key), _hash(*key[:2]), time.time(), 0, 0, 0, 0, -1, 0)
+        self._slots[index] = (_hash(*key), _hash(*key[:2]), time.time(), 0, 0, 0, 0, -1, 0, 0, 0)
         self._names[index] = key.source
         return index
 

@@ -45,7 +45,7 @@ class Item:
     activations: Activations | None = field(init=False, default=None)  # its row, for a twin
     # The uploaded file of a live item, if the server keeps flagged images.
     original: bytes | None = field(init=False, default=None)
-    is_sampled: bool = field(init=False, default=False)  # drawn at random, to be kept
+    sample_rate: float = field(init=False, default=0)  # its chance if it was sampled, else 0
     keeps_reviews: bool = field(init=False, default=False)
     # For monitoring: at the bundle's own false-flag rate, whatever rate the caller asked for.
     is_flagged: bool = field(init=False, default=False)

@@ -28,14 +28,14 @@ class Scored(NamedTuple):
     decision: Decision | None
     review_reason: ReviewReason | None
     seconds: tuple[float, float, float, float]  # in the queue, decoding, in the engine, and in all
-    is_sampled: bool  # drawn at random, by --sample-rate
+    sample_rate: float  # its chance if it was sampled, else 0
     original: tuple[bytes, Prediction] | None  # if the server keeps such images
 
     @classmethod
     def of(cls, item: Item, result: Prediction) -> Self:
         total = time.monotonic() - item.submitted_at
         is_doubtful = item.keeps_reviews and result["decision"] == "review"
-        is_kept = item.is_flagged or item.is_sampled or is_doubtful
+        is_kept = item.is_flagged or item.sample_rate or is_doubtful
         return cls(
             item.traffic,
             item.options.source,
@@ -48,7 +48,7 @@ class Scored(NamedTuple):
             result["decision"],
             result["review_reason"],
             (item.queue_seconds, item.decode_seconds, item.inference_seconds, total),
-            item.is_sampled,
+            item.sample_rate,
             (item.original, result) if item.original and is_kept else None,
         )
 

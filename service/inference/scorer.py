@@ -18,7 +18,7 @@ from ..registry.routing import Route
 from ..tracing.switch import current_trace
 from .admission import Admission
 from .capacity import Capacity
-from .guards import Guards
+from .guards import Guards, SourceKey
 from .item_spans import add_spans
 from .items import Item, Outcome
 from .observations import Recorder
@@ -28,6 +28,8 @@ from .shadows import Shadows
 
 # Most requests end sooner, and are spared the task that watches for a deadline or a disconnect.
 _UNWATCHED_SECONDS = 0.1
+# So many of a source's first images in doubt are all sampled: an update's 200, and some to spare.
+_IN_DOUBT = 300
 
 Disconnect = Callable[[], Awaitable[object]]  # returns once the caller has left
 
@@ -52,7 +54,7 @@ class Scorer:
         guards: Guards,
     ) -> None:
         self.admission = admission
-        self._settings, self._recorder = settings, recorder
+        self._settings, self._recorder, self._guards = settings, recorder, guards
         self.scheduler = Scheduler(
             capacity,
             max_pixels=settings.max_pixels,
@@ -132,7 +134,10 @@ class Scorer:
         ):
             item.original = item.image
             if settings.sample_rate and route.traffic == "live":
-                item.is_sampled, item.keeps_reviews = random.random() < settings.sample_rate, True
+                # The rate is set before the image is scored, so its own answer has no say in it.
+                key = SourceKey.of(route.predictor, options.source)
+                rate = 1 if self._guards.is_among_first(key, _IN_DOUBT) else settings.sample_rate
+                item.sample_rate, item.keeps_reviews = rate * (random.random() < rate), True
         return item
 
     async def _watch(self, items: Sequence[Item], deadline: float, disconnect: Disconnect) -> None:

@@ -16,7 +16,6 @@ from ..registry.catalog import Models
 from .candidates.monitor import CandidateMonitor
 from .drift.monitor import DriftMonitor
 from .feedback.recorder import FeedbackRecorder
-from .flagged.audit import Audit
 from .flagged.images import FlaggedImages
 from .metrics import families
 from .metrics.images import ImageMetrics
@@ -43,9 +42,9 @@ class Monitor(Collector):
         sources = SourceLabels(settings.sources, settings.max_sources)
         self.images = ImageMetrics(models, sources, settings.max_class_series)
         self.requests = RequestMetrics()
-        self.flagged = FlaggedImages(settings, self.prometheus, Audit(models, guards))
+        self.flagged = FlaggedImages(settings, self.prometheus, models, guards)
         self.drift = DriftMonitor(
-            settings, models, guards, sources, self.images.versions, self.flagged.sampled
+            settings, models, guards, sources, self.images.versions, self.flagged.fair_sample
         )
         self.candidates = CandidateMonitor(models, guards, sources, self.flagged)
         self.prometheus.register(self.candidates)

@@ -8,15 +8,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-from scipy.special import bdtr
-
-from ....models.base.arrays import Bools
 from ....models.head.accuracy import Estimate
 
 NEWEST_LABELS = 300
-_SHORTEST_STRETCH = 20  # of which one may lack a label
-_CHANCE = 0.01
 # The share of a difference between two estimates that may be their own error.
 _SLOPE_ERROR = 0.5
 
@@ -26,31 +20,6 @@ class Correction(NamedTuple):
     margin: float  # the half-width of the corrected interval
     images: int  # of the window, that it holds for
     labels: int
-
-
-def labelled_throughout(has_label: Bools) -> Bools:
-    """Marks the stretches in which at least 19 of 20 images have a label, the others included.
-
-    Labels that were picked, say for wrong answers only, form such stretches too by chance. So the
-    more often a label follows an image with none, the longer a stretch must be.
-    """
-    covered, at = np.zeros(len(has_label), bool), np.flatnonzero(has_label)
-    if len(at) < _SHORTEST_STRETCH:
-        return covered
-    span = slice(at[0], at[-1] + 1)
-    gaps = ~has_label[span]
-    if gaps.mean() <= 1 / _SHORTEST_STRETCH:
-        covered[span] = True
-        return covered
-    gap_rate, length = gaps[1:][gaps[:-1]].mean(), _SHORTEST_STRETCH
-    while length <= len(gaps):
-        allowed, stretch = length // _SHORTEST_STRETCH, np.ones(length, int)
-        if bdtr(allowed, length, gap_rate) * len(gaps) < _CHANCE:
-            starts = np.convolve(gaps, stretch, "valid") <= allowed
-            covered[span] = np.convolve(starts, stretch) > 0
-            break
-        length *= 2
-    return covered
 
 
 def correction(

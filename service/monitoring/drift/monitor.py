@@ -28,7 +28,7 @@ from ..metrics.families import HEAD, VERSION, gauge
 from ..source_labels import OTHER, SourceLabels
 from .class_mix import ClassMix, ClassWindow, UsualMix
 from .formula import WINDOW_SECONDS, rate_bound
-from .labelled import NEWEST_LABELS, Correction, correction, labelled_throughout
+from .labelled import NEWEST_LABELS, Correction, correction
 from .report import (
     GUARD_STATES,
     Baseline,
@@ -42,9 +42,6 @@ from .report import (
 from .window import Counts, Window
 
 _LISTED_DOUBTS = 1000
-
-# Images of the random sample, and whether each was right: None with no label.
-Sampled = Sequence[tuple[Entry, bool | None]]
 
 
 @dataclass(slots=True)
@@ -137,10 +134,10 @@ class DriftMonitor(Collector):
         guards: Guards,
         sources: SourceLabels,
         versions_with_metrics: Callable[[], Collection[tuple[str, str]]],
-        sampled: Callable[[str], Sampled],
+        fair_sample: Callable[[str], Sequence[Entry]],
     ) -> None:
         self._burst, self._margin = settings.drift_burst, settings.drift_margin
-        self._sample_rate, self._sampled = settings.sample_rate, sampled
+        self._sample_rate, self._fair_sample = settings.sample_rate, fair_sample
         self._models, self._guards = models, guards
         self._sources, self._versions = sources, versions_with_metrics
         self._watched: dict[tuple[str, str], _Watched] = {}
@@ -273,26 +270,26 @@ class DriftMonitor(Collector):
     ) -> Iterator[tuple[str, Correction]]:
         watched = self._watch(predictor)
         periods = {source: watched.traffic(source).periods.get(source) for source in by_source}
-        samples = defaultdict[str, list[tuple[str, bool | None]]](list)
-        for entry, is_right in self._sampled(predictor.name):
+        samples = defaultdict[str, list[Entry]](list)
+        for entry in self._fair_sample(predictor.name):
             period = periods.get(entry.source)
             is_present = period and entry.time >= period.start
             if is_present and entry.head == predictor.head_version(entry.source):
-                samples[entry.source].append((entry.id, is_right))
-        bursts = 1 + (self._burst - 1) * self._sample_rate, self._burst
+                samples[entry.source].append(entry)
         for source, sample in samples.items():
-            covered = labelled_throughout(np.array([right is not None for _, right in sample]))
-            used = [sample[at] for at in np.flatnonzero(covered)[-NEWEST_LABELS:]]
-            if not (used and (period := periods[source])):
+            used = sample[-NEWEST_LABELS:]
+            known = [read_id(entry.id) for entry in used if entry.label]
+            if not (known and (period := periods[source])):
                 continue
-            known = [read_id(id) for id, right in used if right is not None]
+            rate = sum(entry.sample_rate for entry in used) / len(used)
+            bursts = 1 + (self._burst - 1) * rate, self._burst
             labelled = Counts(len(known), 0, sum(each.confidence**2 for each in known if each))
             labelled.classes.update(each.class_index for each in known if each)
             baseline = watched.head(source).baseline
             now = rough_estimate([(by_source[source], baseline)], self._burst)
             then = rough_estimate([(labelled, baseline)], 1)["value"]
             images = min(period.images, by_source[source].images)
-            yield source, correction(now, then, [right for _, right in used], images, bursts)
+            yield source, correction(now, then, [entry.is_right for entry in used], images, bursts)
 
     def _watch(self, predictor: Predictor) -> _Watched:
         labels = (predictor.name, predictor.version)

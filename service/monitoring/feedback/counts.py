@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from ....models.comparison.paired import ECE_BINS
 from ....models.prediction_ids import Predicted
-from ..flagged.records import Earlier, TrueLabel
+from ..flagged.records import TrueLabel, Written
 from .messages import Status
 
 BINS = ECE_BINS
@@ -69,12 +69,15 @@ class FeedbackCounts(Collector):
         id: str,
         predicted: Predicted,
         label: TrueLabel,
-        in_store: Earlier | None = None,
+        in_store: Written | None = None,
     ) -> Status:
         """The store knows of other replicas, and of earlier runs."""
         is_new, earlier = id not in self._labels, self._labels.pop(id, None)
+        is_repeat = earlier == label.identity
         if in_store and in_store.was_counted:
-            is_new, earlier = False, in_store.label.identity if in_store.label else _TAKEN_BACK
+            is_new, is_repeat = False, in_store.is_repeat
+            if in_store.stored and not (is_repeat or in_store.replaced):
+                earlier = _TAKEN_BACK
         self._labels[id] = label.identity
         if len(self._labels) > REMEMBERED_IDS:
             self._labels.popitem(last=False)
@@ -85,7 +88,7 @@ class FeedbackCounts(Collector):
         # A counter cannot fall, and taking only the corrections that raise one would flatter.
         if id in figures.recent or earlier == _TAKEN_BACK:
             figures.show(id, predicted.confidence, correct)
-        return "repeated" if earlier == label.identity else "corrected"
+        return "repeated" if is_repeat else "corrected"
 
     def take_back(self, id: str) -> None:
         if id in self._labels:

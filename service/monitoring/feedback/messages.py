@@ -1,9 +1,10 @@
 """What POST /v1/feedback takes and answers."""
 
-from typing import Any, Literal
+from datetime import datetime
+from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
 from ....models.base.errors import quoted
 from ....models.results import Problem
@@ -13,6 +14,7 @@ MAX_ENTRIES = 1000
 MAX_BODY_BYTES = 2**20
 
 Status = Literal["counted", "repeated", "corrected"]
+Labeller = Annotated[str, Field(max_length=100, pattern=r"^[^\x00-\x1f]*$")]
 
 _FORM = (
     'Send {"id": ID, "label": NAME}, {"id": ID, "class_index": NUMBER} or '
@@ -35,6 +37,16 @@ class Feedback(BaseModel):
     class_index: int | None = Field(None, ge=0, description="Its index, in place of `label`.")
     none_of_these: bool | None = Field(None, description="True for an image of no class.")
     new_class: bool | None = Field(None, description="True if the model may lack `label`.")
+    labeller: Labeller | None = Field(None, description="Who gives the label.")
+    replaces: Annotated[AwareDatetime, Field(strict=False)] | None = Field(
+        None, description="The `labelled_at` that you saw, or null. If it has changed, 409."
+    )
+
+
+class ReplacedLabel(BaseModel):
+    label: str | None = Field(description='Null for "none of these".')
+    labeller: str | None
+    labelled_at: datetime | None
 
 
 class Receipt(BaseModel):
@@ -46,6 +58,8 @@ class Receipt(BaseModel):
     model: str
     version: str
     stored: bool = Field(description="Whether the flagged store has the image, and now its label.")
+    labelled_at: datetime | None = Field(description="Null unless it is stored.")
+    replaced: ReplacedLabel | None = Field(description="Another label that the store had.")
 
 
 class RefusedFeedback(BaseModel):

@@ -1,7 +1,10 @@
 """Takes true labels in: counts them, and stores them with their kept images."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import asyncio
+from collections.abc import Coroutine, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from ....models.base.errors import quoted
 from ....models.prediction_ids import ID_LENGTH, Predicted, read_id
@@ -9,11 +12,16 @@ from ....models.results import Prediction
 from ...base.errors import InvalidIdError, ServiceError, UnknownModelError
 from ...registry.catalog import Models
 from ..candidates.monitor import CandidateMonitor
+from ..flagged.errors import StoreUnavailableError
 from ..flagged.images import FlaggedImages
-from ..flagged.records import NONE_OF_THESE, Earlier, TrueLabel
+from ..flagged.records import NONE_OF_THESE, Change, TrueLabel, Written
 from .counts import FeedbackCounts
-from .messages import Feedback, Receipt
+from .messages import Feedback, Receipt, ReplacedLabel
 from .versions import Version, Versions
+
+_PATIENCE_SECONDS = 20
+
+T = TypeVar("T")
 
 
 class _Checked(NamedTuple):
@@ -21,6 +29,7 @@ class _Checked(NamedTuple):
     predicted: Predicted
     version: Version
     label: TrueLabel
+    replaces: datetime | Literal["any"] | None
 
 
 class FeedbackRecorder:
@@ -29,6 +38,7 @@ class FeedbackRecorder:
     ) -> None:
         self.versions, self.counts = Versions(models), FeedbackCounts(models.loaded)
         self._flagged, self._candidates = flagged, candidates
+        self._unfinished = set[asyncio.Task[Any]]()
 
     async def record(self, given: Sequence[Feedback]) -> list[Receipt | ServiceError]:
         self.versions.follow_models()
@@ -43,19 +53,40 @@ class FeedbackRecorder:
         for at, id in orphans.items():
             if id in results and (stand_in := self._stand_in(given[at], results[id])):
                 checked[at] = await self._check(given[at], stand_in)
+        return await self._patiently(self._store_and_count(checked))
+
+    async def take_back(self, given_id: str, replaces: datetime | Literal["any"] | None) -> None:
+        await self._patiently(self._take_back(_read(given_id)[0], replaces))
+
+    async def _store_and_count(
+        self, checked: Sequence[_Checked | ServiceError]
+    ) -> list[Receipt | ServiceError]:
         # Stored first, since only the store knows whether a label was counted before a restart.
-        labels = [(each.id, each.label) for each in checked if isinstance(each, _Checked)]
-        earlier = iter(await self._flagged.label(labels) if labels else ())
+        changes = [Change(e.id, e.label, e.replaces) for e in checked if isinstance(e, _Checked)]
+        written = iter(await self._flagged.set_labels(changes))
         return [
-            self._count(each, next(earlier)) if isinstance(each, _Checked) else each
+            self._count(each, next(written)) if isinstance(each, _Checked) else each
             for each in checked
         ]
 
-    async def take_back(self, given_id: str) -> None:
-        id, _ = _read(given_id)
-        await self._flagged.unlabel(id)
+    async def _take_back(self, id: str, replaces: datetime | Literal["any"] | None) -> None:
+        [outcome] = await self._flagged.set_labels([Change(id, None, replaces)])
+        if isinstance(outcome, ServiceError):
+            raise outcome
         self.counts.take_back(id)
         self._candidates.unlabel(id)
+
+    async def _patiently(self, work: Coroutine[Any, Any, T]) -> T:
+        """The work outlasts the request, so that what a slow disk stores is also counted."""
+        task = asyncio.create_task(work)
+        self._unfinished.add(task)
+        task.add_done_callback(self._unfinished.discard)
+        if not (await asyncio.wait([task], timeout=_PATIENCE_SECONDS))[0]:
+            raise StoreUnavailableError(
+                "The flagged store is slow, so the feedback may not be in it yet. Check the "
+                "store's volume, and send it again: it counts only once."
+            )
+        return task.result()
 
     async def _check(
         self, feedback: Feedback, stand_in: Version | None = None
@@ -63,7 +94,9 @@ class FeedbackRecorder:
         try:
             id, predicted = _read(feedback.id)
             found = stand_in or await self.versions.find(predicted)
-            return _Checked(id, predicted, found, self._true_label(feedback, found))
+            label = replace(self._true_label(feedback, found), labeller=feedback.labeller or None)
+            replaces = feedback.replaces if "replaces" in feedback.model_fields_set else "any"
+            return _Checked(id, predicted, found, label, replaces)
         except ServiceError as error:
             return error.with_traceback(None)
 
@@ -87,8 +120,11 @@ class FeedbackRecorder:
         is_named = feedback.label is not None or feedback.none_of_these
         return self.versions.stand_in(result) if is_named else None
 
-    def _count(self, checked: _Checked, in_store: Earlier | None) -> Receipt:
-        id, predicted, found, label = checked
+    def _count(self, checked: _Checked, in_store: Written | ServiceError) -> Receipt | ServiceError:
+        if isinstance(in_store, ServiceError):
+            return in_store
+        id, predicted, found, label, _ = checked
+        old = in_store.replaced
         self._candidates.label(id, label.class_index, label.name)
         key = (found.model, predicted.version)
         return Receipt(
@@ -99,7 +135,10 @@ class FeedbackRecorder:
             correct=label.class_index == predicted.class_index,
             model=found.model,
             version=predicted.version,
-            stored=in_store is not None,
+            stored=in_store.stored is not None,
+            labelled_at=in_store.stored and in_store.stored.time,
+            replaced=old
+            and ReplacedLabel(label=old.name, labeller=old.labeller, labelled_at=old.time),
         )
 
 

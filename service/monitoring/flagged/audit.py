@@ -51,16 +51,22 @@ class Audit:
                 guards.set_over_budget(evidence.key, evidence.since, file.stat().st_mtime)
 
     def judge(self, sample: Iterable[Entry], wrong: Mapping[str, bool]) -> None:
-        """`wrong` is by id. It has the sample's labels, and any that have just come or gone."""
+        """`sample` is its accepted images. `wrong` has their labels, and any just come or gone."""
         accepted = defaultdict[SourceKey, dict[str, tuple[float, bool]]](dict)
         for entry in sample:
-            if entry.is_accepted:
-                key = SourceKey(entry.model, entry.head, entry.source)
-                accepted[key][entry.id] = entry.time, wrong.get(entry.id, False)
+            key = SourceKey(entry.model, entry.head, entry.source)
+            accepted[key][entry.id] = entry.time, wrong.get(entry.id, False)
         for key in accepted.keys() | self._stopped.keys():
             if old := self._stopped.get(key):
                 kept = {id: (at, wrong.get(id, was)) for id, (at, was) in old.answers.items()}
-                new = old.model_copy(update={"answers": kept | accepted[key]})
+                # A deleted image comes again as a gap, with its time and another id.
+                times = {at for at, _ in kept.values()}
+                more = {
+                    id: new
+                    for id, new in accepted[key].items()
+                    if id in kept or new[0] not in times
+                }
+                new = old.model_copy(update={"answers": kept | more})
             elif any(is_wrong for _, is_wrong in accepted[key].values()) and (
                 budget := self._budget(key)
             ):

@@ -21,3 +21,8 @@ class MixedExportError(ServiceError):
 class StoreUnavailableError(ServiceError):
     code = "flagged_store_unavailable"
     status = 503
+
+
+class LabelConflictError(ServiceError):
+    code = "label_conflict"
+    status = 409

@@ -6,31 +6,28 @@ Class folders would make paths of class names, and could not hold images with no
 import csv
 import io
 import json
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
-import numpy as np
-
 from ....models.io.writers import csv_cell
-from ..drift.labelled import labelled_throughout
 from .errors import MixedExportError, UnknownImageError
 from .records import NONE_OF_THESE, Entry, Record, Selection, TrueLabel, survives_a_table
 from .store import Store
+from .summaries import certifying
 
 # No title here is one that a reader of DATA takes for the labels.
 _DETAILS = ("path", "sent_as", "source", "time", "model", "version")
 _DETAILS += ("network_guess", "confidence", "ood_p_value", "decision", "ood_reasons")
-_DETAILS += ("review_reason", "random_sample", "none_of_these")
+_DETAILS += ("review_reason", "random_sample", "none_of_these", "labelled_at", "labelled_by")
 
 
 def export(
     store: Store, selection: Selection, serving_classes: Callable[[str], Sequence[str]]
 ) -> Iterator[bytes]:
     """Refuses at once. The zip then comes in pieces, with one image in memory at a time."""
-    labels = store.labels(selection)
+    labels = {entry: entry.label for entry in reversed(store.select(selection)[0])}
     entries = list(labels)
     if not entries:
         raise UnknownImageError("No stored image matches. GET /v1/flagged lists what there is.")
@@ -48,13 +45,13 @@ def export(
                 "class. Label them on the page /review, or add feedback=missing to export them."
             )
         entries = list(classes)
-        if selection.feedback is None:  # Only then does the selection vouch for a fair sample.
+        if selection.feedback is None and not selection.picks:  # It vouches for a fair sample.
             labelled = sum(label is not None for label in labels.values())
             note = {"model": models[0], "sampled": len(labels), "labelled": labelled}
             note["none_of_these"] = labelled - len(classes)
             notes["sample.json"] = json.dumps(note)
-    drawn = _labelled_in_a_row(store, selection)
-    marks = {entry.id: (entry.id in drawn, labels[entry] == NONE_OF_THESE) for entry in entries}
+    drawn = certifying(store, selection)
+    marks = {entry.id: (entry.id in drawn, *_of_label(entry.label)) for entry in entries}
     return _pieces(store, marks, _label_cells(classes, serving_classes(models[0])), notes)
 
 
@@ -64,21 +61,9 @@ def export_name(selection: Selection) -> str:
     return "images.zip" if selection.kept_for == "any" else f"{selection.kept_for}.zip"
 
 
-def _labelled_in_a_row(store: Store, selection: Selection) -> set[str]:
-    """The ids of the sampled images that nobody picked: neither a labeller, nor this selection."""
-    if selection.kept_for not in ("sample", "any") or selection.feedback not in (None, "given"):
-        return set()
-    sample = store.labels(selection.model_copy(update={"kept_for": "sample", "feedback": None}))
-    # People go through one source, or through all together.
-    rows = defaultdict[tuple[str, str | None], list[Entry]](list)
-    for entry in sample:
-        rows[entry.model, entry.source].append(entry)
-        rows[entry.model, None].append(entry)
-    drawn = set()
-    for row in rows.values():
-        has_label = np.array([sample[entry] is not None for entry in row])
-        drawn |= {row[at].id for at in np.flatnonzero(labelled_throughout(has_label) & has_label)}
-    return drawn
+def _of_label(label: TrueLabel | None) -> tuple[bool, str, str]:
+    when = label.time.isoformat(timespec="seconds") if label and label.time else ""
+    return label == NONE_OF_THESE, when, (label and label.labeller) or ""
 
 
 def _label_cells(labels: Mapping[Entry, TrueLabel], serving: Sequence[str]) -> dict[str, str]:
@@ -99,7 +84,7 @@ def _label_cells(labels: Mapping[Entry, TrueLabel], serving: Sequence[str]) -> d
 
 
 def _pieces(
-    store: Store, marks: dict[str, tuple[bool, bool]], cells: dict[str, str], notes: dict[str, str]
+    store: Store, marks: Mapping[str, Sequence[Any]], cells: dict[str, str], notes: dict[str, str]
 ) -> Iterator[bytes]:
     """`marks` has the last cells of details.csv for each image, by id."""
     labels: list[Sequence[str]] = [("path", "label")]
@@ -107,8 +92,9 @@ def _pieces(
     sink, now = _Sink(), datetime.now(UTC)
     with ZipFile(sink, "w") as archive:
         for id, last_cells in marks.items():
-            record = store.record(id)
-            image = record and store.image(id, record)
+            entry = store.get(id)
+            record = entry and store.record(entry)
+            image = entry and record and store.image(entry, record)
             if not (record and image):  # Deleted meanwhile.
                 continue
             path = f"{id}.{record.suffix}"

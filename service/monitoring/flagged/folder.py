@@ -1,192 +1,298 @@
-"""One folder of images as plain files, which several replicas may share.
+"""The store's files, which several replicas may share.
 
-ROOT/<id>/ holds image.<suffix>, record.json and, after feedback, label.json and the empty file
-`counted`. A folder appears and goes by one rename, so no lock between processes is needed. Nothing
-else in ROOT is touched.
+    ROOT/images/<id>/    image.<suffix> and record.json; later marks.json, label.json and `counted`
+    ROOT/images/<key>/   gap.json and marks.json, in place of a deleted image of the sample
+    ROOT/set-aside/      folders that cannot be read
+    ROOT/changes         the lock, and a ring of the latest ids that any replica has changed
+    ROOT/counted         hashes of the latest ids with feedback, also of images that are not here
+
+A folder appears and goes by one rename. Nothing else in ROOT is touched.
 """
 
+import fcntl
+import hashlib
+import json
+import logging
 import os
 import re
 import secrets
 import shutil
+import struct
 import threading
-import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from ....models.prediction_ids import read_id
-from .records import Earlier, Entry, Record, TrueLabel
+from .records import Entry, Marks, Record, TrueLabel
 
-_RECORD, _LABEL, _COUNTED = "record.json", "label.json", "counted"
-_LABEL_JSON = TypeAdapter(TrueLabel)
-_TEMPORARY = re.compile(r"\.flagged-[0-9a-f]{16}")
-_ABANDONED_SECONDS = 600
+logger = logging.getLogger(__name__)
+
+RECORD, LABEL, COUNTED = "record.json", "label.json", "counted"
+_MARKS, _GAP = "marks.json", "gap.json"
+# What is wrong with one folder, and not with the volume.
+UNREADABLE = (ValueError, FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
+
+_NAME = re.compile(r"[0-9a-f]{64}")
+_LABEL_JSON, _GAP_JSON = TypeAdapter(TrueLabel), TypeAdapter(Entry)
+_GAP_FIELDS = Entry._fields.index("id")
+_LONGEST_TEXT = 4096
+
+_HEADER = struct.Struct(">8sQ")  # which ring this is, and how many changes it has had
+_RING, _ID_BYTES = 8192, 32
+_BUCKETS, _WAYS, _HASH_BYTES = 8192, 16, 8
 
 
-class ImageFolder:
-    def __init__(
-        self,
-        root: Path,
-        max_bytes: int,
-        max_images: int,
-        retention: float,
-        gives_way_to: Sequence["ImageFolder"] = (),
-    ) -> None:
-        """What the folders of `gives_way_to` hold counts against this one's limits."""
-        self._root, self._gives_way_to = root, gives_way_to
-        self._max_bytes, self._max_images, self._retention = max_bytes, max_images, retention
-        self._lock = threading.Lock()  # guards changes to the three below
-        self._entries: dict[str, Entry] = {}  # the oldest first
-        self.images = self.size = 0
+class Folder:
+    """All but `record` and `image` need the lock."""
 
-    def add(self, record: Record, image: bytes) -> bool:
-        """Makes room by removing the oldest. False for an image that even that would not fit."""
-        text = record.model_dump_json().encode()
-        entry = _entry(record.result["id"], record, len(image) + len(text))
-        if not self._fits(1, entry.size):
-            return False
-        partial = self._temporary_name()
-        with self._lock:
-            self._trim(images=1, size=entry.size)
-            try:
-                self._root.mkdir(mode=0o700, exist_ok=True)
-                partial.mkdir()
-                (partial / f"image.{record.suffix}").write_bytes(image)
-                (partial / _RECORD).write_bytes(text)
-                partial.rename(self._root / entry.id)
-            except OSError:
-                shutil.rmtree(partial, ignore_errors=True)
-                raise
-            self._entries[entry.id] = entry
-            self.images, self.size = self.images + 1, self.size + entry.size
-        return True
+    def __init__(self, root: Path) -> None:
+        self.root, self.images, self._aside = root, root / "images", root / "set-aside"
+        self._work = root / "images/.work"
+        self._thread_lock = threading.Lock()
+        self._ring, self._token, self._changes = -1, b"", 0
 
-    def refresh(self) -> None:
-        """Catch up with other replicas and with people, and apply the limits."""
-        with self._lock:
-            try:
-                names = os.listdir(self._root)  # noqa: PTH208 (thousands of Path objects are slow)
-            except FileNotFoundError:  # It comes with its first image.
-                names = []
-            found = (self._entries.get(name) or self._adopt(name) for name in names)
-            self._entries = {entry.id: entry for entry in sorted(filter(None, found))}
-            self.images = len(self._entries)
-            self.size = sum(entry.size for entry in self._entries.values())
-            self._trim()
+    @contextmanager
+    def locked(self) -> Iterator[set[str] | None]:
+        """Gives the ids that others have changed since the last time, or None if any may have."""
+        with self._thread_lock:
+            self.root.mkdir(mode=0o700, exist_ok=True)  # Deleting it is one way to empty it.
+            # Opened anew, as only then does a network file system show what others wrote.
+            with _open(self.root / "changes", os.O_RDWR) as self._ring:
+                fcntl.flock(self._ring, fcntl.LOCK_EX)
+                self.images.mkdir(mode=0o700, exist_ok=True)
+                yield self._news()
 
-    def trim(self) -> None:
-        with self._lock:
-            self._trim()
+    def forget(self) -> None:
+        """The next look is at everything."""
+        self._token = b""
 
-    def entries(self) -> list[Entry]:
-        """It never waits, not even for the lock, which a disk that hangs would hold."""
-        return list(self._entries.copy().values())
+    def announce(self, id: str) -> None:
+        """Before the change, so that a kill cannot hide one from the others."""
+        os.pwrite(self._ring, bytes.fromhex(id), _place(self._changes))
+        os.pwrite(self._ring, _HEADER.pack(self._token, self._changes + 1), 0)
+        self._changes += 1
 
-    def holds(self, id: str) -> bool:
-        return read_id(id) is not None and (self._root / id).is_dir()
+    def names(self) -> set[str]:
+        """It also clears what a kill left half written or half deleted."""
+        shutil.rmtree(self._work, ignore_errors=True)
+        return set(filter(_NAME.fullmatch, list_folder(self.images)))
 
-    def record(self, id: str) -> Record | None:
-        """None if there is no such image, or it has expired."""
+    def read(self, id: str) -> Entry | None:
+        """None if it is gone, or has just been set aside."""
+        folder = self.images / id
+        try:
+            files = os.listdir(folder)  # noqa: PTH208
+            marks = _read_marks(folder) if _MARKS in files else Marks()
+            if _GAP in files:
+                gap = _GAP_JSON.validate_json((folder / _GAP).read_bytes())
+                return gap._replace(id=id, marks=marks)
+            record, text, size = read_record(folder)
+            label = read_label(folder) if LABEL in files else None
+            return entry_of(record, text, size)._replace(id=id, label=label, marks=marks)
+        except UNREADABLE:
+            if folder.exists():
+                self.announce(id)
+                self.set_aside(folder)
+            return None
+
+    def record(self, entry: Entry) -> Record | None:
         with suppress(FileNotFoundError, ValueError):
-            record = Record.model_validate_json(self._file(id, _RECORD).read_bytes())
-            return None if self._has_expired(record.time.timestamp()) else record
+            text = entry.text or (self.images / entry.id / RECORD).read_bytes()
+            return Record.model_validate_json(text)
         return None
 
     def image(self, id: str, record: Record) -> bytes | None:
         with suppress(FileNotFoundError):
-            return self._file(id, f"image.{record.suffix}").read_bytes()
+            return (self.images / id / f"image.{record.suffix}").read_bytes()
         return None
 
-    def label(self, id: str) -> TrueLabel | None:
-        with suppress(FileNotFoundError, ValueError):
-            return _LABEL_JSON.validate_json(self._file(id, _LABEL).read_bytes())
-        return None
+    def add(self, id: str, record: Record, text: bytes, image: bytes) -> None:
+        self._create(id, {f"image.{record.suffix}": image, RECORD: text})
 
-    def set_label(self, id: str, label: TrueLabel) -> Earlier | None:
-        """None if the image is not here."""
-        earlier, partial = self.label(id), self._file(id, self._temporary_name().name)
+    def add_gap(self, entry: Entry) -> Entry:
+        """Nothing in it leads back to the image, its name or its label."""
+        text = json.dumps(dict(zip(Entry._fields[:_GAP_FIELDS], entry, strict=False))).encode()
+        gap = _GAP_JSON.validate_json(text)._replace(id=secrets.token_hex(32), marks=entry.marks)
+        self._create(gap.id, {_GAP: text, _MARKS: entry.marks.model_dump_json().encode()})
+        return gap
+
+    def write_marks(self, id: str, marks: Marks) -> None:
+        self.announce(id)
+        replace_file(self.images / id / _MARKS, marks.model_dump_json().encode())
+
+    def was_counted(self, id: str) -> bool:
+        return (self.images / id / COUNTED).exists()
+
+    def write_label(self, id: str, label: TrueLabel | None) -> None:
+        """With its image, it is on the disk itself on return. Announce it first."""
+        folder = self.images / id
+        if label:
+            for file in (*folder.glob("image.*"), folder / RECORD):
+                flush(file)
+            write_label(folder, label)
+        else:
+            (folder / COUNTED).touch(0o600)
+            (folder / LABEL).unlink(missing_ok=True)
+        flush(folder)
+
+    def note_feedback(self, id: str, label: TrueLabel | None) -> tuple[bool, bool]:
+        """Whether the id had feedback before, and whether that was the same."""
+        key, value = _hash(id), _hash(repr(label.identity) if label else "")
+        width = 2 * _HASH_BYTES
+        start = int.from_bytes(key) % _BUCKETS * _WAYS * width
+        with _open(self.root / COUNTED, os.O_RDWR) as file:
+            bucket = os.pread(file, _WAYS * width, start)
+            slots = [bucket[at : at + width] for at in range(0, len(bucket), width)]
+            others = [slot for slot in slots if not slot.startswith(key)]
+            is_known = len(others) < len(slots)
+            if label or is_known:
+                os.pwrite(file, b"".join([key + value, *others[: _WAYS - 1]]), start)
+        return is_known, key + value in slots
+
+    def remove(self, id: str) -> None:
+        self.announce(id)
+        self.discard(self.images / id)
+
+    def discard(self, folder: Path) -> None:
+        shutil.rmtree(self._work, ignore_errors=True)
+        with suppress(FileNotFoundError):
+            folder.rename(self._work)
+            shutil.rmtree(self._work)
+
+    def set_aside(self, folder: Path) -> None:
+        self._aside.mkdir(mode=0o700, exist_ok=True)
+        place = self._aside / f"{folder.name}-{secrets.token_hex(4)}"
+        folder.rename(place)
+        logger.error("A kept image cannot be read, and is set aside as %s", place)
+
+    def count_set_aside(self) -> int:
+        return len(list_folder(self._aside))
+
+    def remove_set_aside(self, ids: set[str]) -> None:
+        """The damaged copies of images that a person deletes."""
+        for name in list_folder(self._aside):
+            if name.partition("-")[0] in ids:
+                self.discard(self._aside / name)
+
+    def _create(self, id: str, files: dict[str, bytes]) -> None:
+        self.announce(id)
         try:
-            partial.write_bytes(_LABEL_JSON.dump_json(label))
-            partial.replace(self._file(id, _LABEL))
-            is_first = earlier is None and self._mark_as_counted(id)
-        except FileNotFoundError:
+            shutil.rmtree(self._work, ignore_errors=True)
+            self._work.mkdir(mode=0o700)
+            for name, content in files.items():
+                _write(self._work / name, content)
+            self._work.rename(self.images / id)
+        except OSError:
+            shutil.rmtree(self._work, ignore_errors=True)
+            raise
+
+    def _news(self) -> set[str] | None:
+        if os.fstat(self._ring).st_size < _place(_RING - 1) + _ID_BYTES:
+            # At its full size, so that a full disk can still be emptied.
+            os.pwrite(self._ring, secrets.token_bytes(8) + bytes(8 + _RING * _ID_BYTES), 0)
+        token, seen = self._token, self._changes
+        self._token, self._changes = _HEADER.unpack(os.pread(self._ring, _HEADER.size, 0))
+        if token != self._token or not 0 <= self._changes - seen <= _RING:
             return None
-        finally:
-            partial.unlink(missing_ok=True)
-        return Earlier(not is_first, earlier)
-
-    def remove_label(self, id: str) -> None:
-        if self.label(id):
-            with suppress(FileNotFoundError):
-                self._mark_as_counted(id)  # A label of release 0.1.0 has no mark.
-                self._file(id, _LABEL).unlink()
-
-    def delete(self, id: str) -> bool:
-        """Whether the image was here."""
-        with self._lock:
-            return read_id(id) is not None and self._remove(id)
-
-    def _mark_as_counted(self, id: str) -> bool:
-        """True for one caller only, of all replicas."""
-        try:
-            self._file(id, _COUNTED).touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        return True
-
-    def _file(self, id: str, name: str) -> Path:
-        if read_id(id) is None:  # So a caller's text never becomes a path.
-            raise FileNotFoundError(id)
-        return self._root / id / name
-
-    def _adopt(self, name: str) -> Entry | None:
-        folder, abandoned = self._root / name, time.time() - _ABANDONED_SECONDS
-        with suppress(FileNotFoundError, NotADirectoryError):
-            if _TEMPORARY.fullmatch(name) and folder.stat().st_mtime < abandoned:
-                shutil.rmtree(folder)
-            elif read_id(name):
-                with suppress(FileNotFoundError, ValueError):
-                    text = (folder / _RECORD).read_bytes()
-                    record = Record.model_validate_json(text)
-                    size = (folder / f"image.{record.suffix}").stat().st_size
-                    return _entry(name, record, size + len(text))
-                self._remove(name)  # Torn by a power cut. Left here, it would never expire.
-        return None
-
-    def _fits(self, images: int, size: int) -> bool:
-        images += sum(folder.images for folder in self._gives_way_to)
-        size += sum(folder.size for folder in self._gives_way_to)
-        return images <= self._max_images and size <= self._max_bytes
-
-    def _trim(self, *, images: int = 0, size: int = 0) -> None:
-        while oldest := next(iter(self._entries.values()), None):
-            fits = self._fits(self.images + images, self.size + size)
-            if fits and not self._has_expired(oldest.time):
-                return
-            self._remove(oldest.id)
-
-    def _remove(self, id: str) -> bool:
-        leaving, was_here = self._temporary_name(), False
-        with suppress(FileNotFoundError):  # Another replica may be first.
-            (self._root / id).rename(leaving)
-            was_here = True
-            shutil.rmtree(leaving)
-        if entry := self._entries.pop(id, None):
-            self.images, self.size = self.images - 1, self.size - entry.size
-        return was_here
-
-    def _has_expired(self, stored: float) -> bool:
-        return stored + self._retention <= time.time()
-
-    def _temporary_name(self) -> Path:
-        return self._root / f".flagged-{secrets.token_hex(8)}"
+        return {
+            os.pread(self._ring, _ID_BYTES, _place(at)).hex() for at in range(seen, self._changes)
+        }
 
 
-def _entry(id: str, record: Record, size: int) -> Entry:
-    model, version = record.result["model"], record.result["version"]
-    head, is_accepted = record.head or version, record.result["decision"] == "accept"
-    stored = record.time.timestamp()
-    return Entry(stored, id, size, model, version, record.source, head, is_accepted)
+def entry_of(record: Record, text: bytes, image_size: int) -> Entry:
+    result = record.result
+    return Entry(
+        time=record.time.timestamp(),
+        model=result["model"],
+        version=result["version"],
+        source=record.source,
+        head=record.head or result["version"],
+        decision=result["decision"],
+        sample_rate=record.sample_rate,
+        source_had_changed=record.source_had_changed,
+        lot=int(result["id"][:8], 16) / 16**8,
+        id=result["id"],
+        kept_for=tuple(sorted(record.kept_for)),
+        size=image_size + len(text),
+        input_hash=hash(result["input"]),
+        guess=result["label"],
+        text=text if len(text) <= _LONGEST_TEXT else None,
+    )
+
+
+def read_record(folder: Path) -> tuple[Record, bytes, int]:
+    """With its text, and the size of its image."""
+    text = (folder / RECORD).read_bytes()
+    record = Record.model_validate_json(text)
+    if not (size := (folder / f"image.{record.suffix}").stat().st_size):
+        raise ValueError("A power cut has emptied the image.")
+    return record, text, size
+
+
+def read_label(folder: Path) -> TrueLabel:
+    label = _LABEL_JSON.validate_json((folder / LABEL).read_bytes())
+    written = label.time or datetime.fromtimestamp((folder / LABEL).stat().st_mtime, UTC)
+    return replace(label, time=written)
+
+
+def write_label(folder: Path, label: TrueLabel) -> None:
+    replace_file(folder / LABEL, _LABEL_JSON.dump_json(label), durable=True)
+
+
+def replace_file(path: Path, content: bytes, *, durable: bool = False) -> None:
+    partial = path.with_name(".partial")
+    try:
+        _write(partial, content)
+        if durable:
+            flush(partial)
+        partial.replace(path)
+    except OSError:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def list_folder(path: Path) -> list[str]:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return os.listdir(path)  # noqa: PTH208 (thousands of Path objects are slow)
+    return []
+
+
+def _read_marks(folder: Path) -> Marks:
+    try:
+        return Marks.model_validate_json((folder / _MARKS).read_bytes())
+    except ValueError:  # Torn by a power cut. The label is whole, but may have been picked.
+        return Marks(has_outlived=True)
+
+
+def _write(path: Path, content: bytes) -> None:
+    with _open(path, os.O_WRONLY | os.O_TRUNC) as file, open(file, "wb", closefd=False) as stream:
+        stream.write(content)
+
+
+@contextmanager
+def _open(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags | os.O_CREAT, 0o600)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _place(change: int) -> int:
+    return _HEADER.size + change % _RING * _ID_BYTES
+
+
+def _hash(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=_HASH_BYTES).digest()

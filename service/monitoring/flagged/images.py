@@ -1,64 +1,66 @@
 """Hands kept images and their labels from the event loop to the store."""
 
 import asyncio
+import errno
 import logging
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, get_args
 
-from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client import CollectorRegistry
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
 
 from ....models.predictor import Predictor
 from ....models.results import Prediction
+from ...base.errors import ServiceError
 from ...base.settings import Settings
+from ...inference.guards import Guards, SourceKey
 from ...inference.observations import Scored
+from ...registry.catalog import Models
+from ..metrics.families import VERSION, counter, gauge
+from . import summaries
 from .audit import Audit
 from .errors import StoreOffError, StoreUnavailableError
-from .records import Earlier, Entry, KeptFor, Record, TrueLabel, suffix_of
-from .sample_accuracy import SampleAccuracy
-from .store import Store
+from .records import Change, Entry, KeptFor, Record, Standing, TrueLabel, Written, suffix_of
+from .sample import SourceSummary
+from .store import Cause, Limits, Store
+from .summaries import StoreState
 from .writer import Writer
 
 logger = logging.getLogger(__name__)
 
 # How long a request, or the shutdown, waits for what is queued.
 _PATIENCE_SECONDS = 3
-_LABELS_SECONDS = 10
 _LABEL_BYTES = 512
 
 T = TypeVar("T")
 
 
-class FlaggedImages:
+class FlaggedImages(Collector):
     """Does nothing without --flagged-dir."""
 
-    def __init__(self, settings: Settings, registry: CollectorRegistry, audit: Audit) -> None:
-        self._store, self._audit = None, audit
+    def __init__(
+        self, settings: Settings, registry: CollectorRegistry, models: Models, guards: Guards
+    ) -> None:
+        self._store, self._audit = None, Audit(models, guards)
+        self._models, self._guards, self._sample_rate = models, guards, settings.sample_rate
         if settings.flagged_dir is None:
             return
-        self._store = store = Store(
+        self._store = Store(
             settings.flagged_dir.expanduser().absolute(),
-            max_bytes=settings.max_flagged_bytes,
-            max_images=settings.max_flagged_images,
-            retention=settings.flagged_retention,
+            Limits(
+                settings.max_flagged_bytes, settings.max_flagged_images, settings.flagged_retention
+            ),
+            settings.sample_rate,
+            self._standing,
         )
-        self._accuracy = SampleAccuracy(store.sample)
-        registry.register(self._accuracy)
         self._latest = datetime.now(UTC)
+        self._failure: OSError | None = None  # of the last image that was to be written
         self._writer = Writer(self._refresh)
-        Gauge(
-            "laplace_serve_flagged_store_images", "Images in the flagged store.", registry=registry
-        ).set_function(lambda: store.images)
-        Gauge(
-            "laplace_serve_flagged_store_bytes", "Bytes in the flagged store.", registry=registry
-        ).set_function(lambda: store.size)
-        self._dropped = Counter(
-            "laplace_serve_flagged_store_dropped_total",
-            "Images that were not stored: the disk was slow or failed, or one was too big.",
-            registry=registry,
-        )
+        registry.register(self)
         self._writer.start()
         if not settings.accepted_keys:
             logger.warning(
@@ -74,18 +76,34 @@ class FlaggedImages:
             )
         return self._store
 
-    def sampled(self, model: str) -> list[tuple[Entry, bool | None]]:
-        return self._accuracy.of_model(model) if self._store else []
+    def state(self) -> StoreState:
+        if self._store is None:
+            return StoreState()
+        state, failure = summaries.contents(self._store), self._failure
+        state.dropped_by_cause = {cause: self._store.dropped[cause] for cause in get_args(Cause)}
+        state.dropped, state.sample_rate = sum(state.dropped_by_cause.values()), self._sample_rate
+        if failure:
+            state.write_error = failure.strerror or str(failure)
+            state.is_full |= failure.errno in (errno.ENOSPC, errno.EDQUOT)
+        return state
 
-    async def catch_up(self) -> None:
+    def source_summaries(self, model: str, since: float | datetime) -> dict[str, SourceSummary]:
+        return summaries.by_source(self._store, model, since) if self._store else {}
+
+    def fair_sample(self, model: str) -> list[Entry]:
+        return summaries.fair_sample(self._store, model) if self._store else []
+
+    async def catch_up(self, then: Callable[[], None] = lambda: None) -> None:
         """Wait, briefly, until the images of the answers so far are on disk."""
-        await self._in_turn(lambda: None)
+        await self._in_turn(then)
 
     async def results(self, ids: Sequence[str]) -> dict[str, Prediction]:
         """Of those ids whose images are known to be stored."""
 
         def read() -> dict[str, Prediction]:
-            return {id: record.result for id in ids if (record := self.store.record(id))}
+            self.store.catch_up()
+            records = (self.store.record(entry) for entry in map(self.store.get, ids) if entry)
+            return {record.result["id"]: record.result for record in records if record}
 
         return await self._in_turn(read) or {}
 
@@ -93,77 +111,124 @@ class FlaggedImages:
         """Of those ids whose images are stored, whichever replica labelled them."""
         if self._store is None:
             return {}
-        # Not in the writer's turn: it reads a file for each, and new images would wait.
-        with suppress(TimeoutError, OSError):
-            read = asyncio.to_thread(self._store.labels_of, ids)
-            return await asyncio.wait_for(read, _LABELS_SECONDS)
-        logger.warning("The flagged store is slow or failing, so a verdict may lack its labels")
-        return {}
+        await self._in_turn(self._store.catch_up)
+        with self._store.table.lock:
+            return {e.id: e.label for e in self._store.table.entries if e.id in ids}
 
-    async def label(self, labels: Sequence[tuple[str, TrueLabel]]) -> list[Earlier | None]:
-        """For each id, None unless its image is known to be stored with this label."""
+    async def set_labels(self, changes: Sequence[Change]) -> Sequence[Written | ServiceError]:
+        """It waits for as long as the disk takes."""
+        if self._store is None or not changes:
+            return [Written(was_counted=False, is_repeat=False)] * len(changes)
 
-        def write() -> list[Earlier | None]:
-            earlier = [self.store.set_label(id, label) for id, label in labels]
-            for id, _ in labels:
-                self._accuracy.read(id)
-            self._judge({id: not label.confirms(id) for id, label in labels})
-            return earlier
+        def write() -> list[Written | ServiceError]:
+            outcomes = self.store.set_labels(changes)
+            news = {
+                id: bool(label and not label.confirms(id))
+                for (id, label, _), outcome in zip(changes, outcomes, strict=True)
+                if isinstance(outcome, Written)
+            }
+            # A first label that confirms changes nothing: an image with none stood as right.
+            if any(news.values()) or any(
+                isinstance(each, Written) and (each.was_counted or not each.stored)
+                for each in outcomes
+            ):
+                self._judge(news)
+            return outcomes
 
-        return await self._in_turn(write, len(labels) * _LABEL_BYTES) or [None] * len(labels)
-
-    async def unlabel(self, id: str) -> None:
-        def write() -> bool:
-            self.store.remove_label(id)
-            self._accuracy.read(id)
-            self._judge({id: False})
-            return True
-
-        if self._store and not await self._in_turn(write):
-            raise StoreUnavailableError(
-                "The flagged store is slow or failing, so the label may still be in it. "
-                "Try again, and check its volume."
-            )
-
-    def _refresh(self) -> None:
-        self.store.refresh()
-        self._accuracy.follow_other_replicas()
-        self._judge({})
-
-    def _judge(self, news: dict[str, bool]) -> None:
-        self._audit.judge(self.store.sample.entries(), self._accuracy.errors() | news)
-
-    async def _in_turn(self, task: Callable[[], T], size: int = 0) -> T | None:
-        if self._store and (future := self._writer.submit(task, size)):
-            with suppress(TimeoutError):
-                return await asyncio.wait_for(asyncio.wrap_future(future), _PATIENCE_SECONDS)
-        return None
+        future = self._writer.submit(write, len(changes) * _LABEL_BYTES)
+        failure = StoreUnavailableError(
+            "The flagged store is failing, so the feedback is neither stored nor counted. "
+            "Check the store's volume, and send it again."
+        )
+        return (future and await asyncio.wrap_future(future)) or [failure] * len(changes)
 
     def observe(self, predictor: Predictor, batch: Sequence[Scored]) -> None:
         for scored in batch:
             if scored.original:
                 image, result = scored.original
-                source, head = scored.source, predictor.head_version(scored.source)
+                key = SourceKey.of(predictor, scored.source)
                 # No two alike, whatever the clock's steps: the pages turn by time.
                 self._latest = max(datetime.now(UTC), self._latest + timedelta(microseconds=1))
-                record = partial(Record, time=self._latest, source=source, head=head, result=result)
-                write = partial(self._add, image, record, _kept_for(scored))
+                record = partial(
+                    Record,
+                    time=self._latest,
+                    source=key.source,
+                    head=key.head,
+                    kept_for=_kept_for(scored),
+                    sample_rate=scored.sample_rate or 1,
+                    source_had_changed=self._guards.changed_since(key) > 0,
+                    result=result,
+                )
                 size = len(image) + len(result["input"] or "")
-                lane = "sample" if scored.is_sampled else "other images"
-                if not self._writer.submit(write, size, lane):
-                    self._dropped.inc()
+                lane = "sample" if scored.sample_rate else "other images"
+                if not self._writer.submit(partial(self._add, image, record), size, lane):
+                    self.store.dropped["slow_disk"] += 1
 
-    def _add(self, image: bytes, record: Callable[..., Record], kept_for: list[KeptFor]) -> None:
-        is_stored = False
+    def collect(self) -> Iterator[Metric]:
+        state, table = self.state(), self.store.table
+        with table.lock:
+            size = int(table["size"].sum())
+        for name, help, value in (
+            ("images", "Images in the flagged store.", state.images),
+            ("bytes", "Bytes in the flagged store.", size),
+            ("labelled_images", "Images in it that have a label.", state.labelled),
+            ("set_aside_images", "Images that cannot be read.", state.set_aside),
+            ("full", "1 while labelled images fill it, or its disk is full.", state.is_full),
+            ("failing", "1 if the last image could not be written.", bool(state.write_error)),
+        ):
+            yield gauge(f"flagged_store_{name}", help, (), {(): value})
+        yield counter(
+            "flagged_store_dropped_total",
+            "Images that were not stored, or that made room with no label.",
+            ("cause",),
+            {(cause,): count for cause, count in state.dropped_by_cause.items()},
+        )
+        versions = summaries.by_version(self.store)
+        for name, field, help in (
+            ("images", "images", "Images of the random sample in the store."),
+            ("labelled_images", "labelled", "Those of them with a label."),
+            ("fair_labels", "fair_labels", "Those labels that nobody picked."),
+            ("accuracy", "accuracy", "By the fair labels, weighted. With none, by all labels."),
+        ):
+            values = {key: getattr(each, field) for key, each in versions.items()}
+            known = {key: value for key, value in values.items() if value is not None}
+            yield gauge(f"sample_{name}", help, VERSION, known)
+
+    def _standing(self, model: str, source: str) -> Standing:
+        if serving := next((each for each in self._models if each.name == model), None):
+            key = SourceKey.of(serving, source)
+            return Standing(
+                key.head, self._guards.changed_since(key), self._guards.doubt(key).since
+            )
+        return Standing()
+
+    def _refresh(self) -> None:
+        self.store.refresh()
+        self._judge({})
+
+    def _judge(self, news: dict[str, bool]) -> None:
+        accepted, wrong = summaries.for_audit(self.store)
+        self._audit.judge(accepted, wrong | news)
+
+    async def _in_turn(self, task: Callable[[], T]) -> T | None:
+        if self._store and (future := self._writer.submit(task)):
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(asyncio.wrap_future(future), _PATIENCE_SECONDS)
+        return None
+
+    def _add(self, image: bytes, record: Callable[..., Record]) -> None:
         try:
-            is_stored = self.store.add(record(suffix=suffix_of(image)), image, kept_for)
-        finally:
-            if not is_stored:
-                self._dropped.inc()
+            self.store.add(record(suffix=suffix_of(image)), image)
+        except Exception as error:
+            self.store.dropped["write_failed"] += 1
+            if isinstance(error, OSError):
+                self._failure = OSError(*error.args)  # Its traceback would keep the image.
+            raise
+        self._failure = None
 
 
 def _kept_for(scored: Scored) -> list[KeptFor]:
-    reasons: list[KeptFor] = ["sample"] if scored.is_sampled else []
+    reasons: list[KeptFor] = ["sample"] if scored.sample_rate else []
     if scored.is_flagged:
         reasons.append("flagged")
     elif scored.decision == "review":

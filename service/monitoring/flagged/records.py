@@ -1,11 +1,13 @@
 """What the store knows about one image."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
 
+from ....models.base.choices import Decision
 from ....models.io.signatures import file_kind
 from ....models.io.writers import csv_cell
 from ....models.prediction_ids import read_id
@@ -50,7 +52,10 @@ class Record(BaseModel):
     source: str
     head: str | None = None  # the version of the head that answered; by default the result's
     suffix: str = Field(pattern=f"^({'|'.join(MEDIA_TYPES)})$")
-    # The store deletes a record that does not validate, so an older one must.
+    kept_for: list[KeptFor] = ["flagged"]
+    sample_rate: float = Field(1, gt=0, le=1)  # the chance that it had to be sampled
+    source_had_changed: bool = False
+    # The store sets aside a record that does not validate, so an older one must.
     result: Annotated[Prediction, BeforeValidator(with_missing_fields)]
 
 
@@ -62,6 +67,8 @@ class TrueLabel:
     class_index: int | None  # None also for a class that the model lacked
     name_is_unique: bool  # among the model's classes
     code: str  # how DATA names the class otherwise: by its id if classes have ids, else its index
+    time: datetime | None = field(default=None, compare=False)  # set by the store
+    labeller: str | None = field(default=None, compare=False)
 
     @classmethod
     def of_new_class(cls, name: str) -> Self:
@@ -85,24 +92,72 @@ class TrueLabel:
 NONE_OF_THESE = TrueLabel(None, None, name_is_unique=True, code="")
 
 
-class Earlier(NamedTuple):
-    """What feedback a stored image had before it took a label."""
+class Change(NamedTuple):
+    """A label to store, or None to take one back."""
 
-    was_counted: bool  # by any replica, also if the label was taken back since
+    id: str
     label: TrueLabel | None
+    # The time of the label that the sender saw, or None if they saw none.
+    replaces: datetime | Literal["any"] | None = "any"
+
+
+class Written(NamedTuple):
+    was_counted: bool  # by any replica, also if the label was taken back since
+    is_repeat: bool
+    stored: TrueLabel | None = None  # None if the image is not here
+    replaced: TrueLabel | None = None
+
+
+class Marks(BaseModel, frozen=True):
+    """marks.json: how an image came before people. sample.py says what follows from it."""
+
+    holder: str = ""
+    held_until: float = 0
+    is_skipped: bool = False
+    is_picked: bool = False  # handed out by a filter, and not drawn
+    place: float = 0  # in the order of the draws. 0 until it is drawn
+    drawn_for: str = ""
+    is_shown: bool = False  # A draw also passes images that need no label.
+    has_outlived: bool = False  # a later image of the sample
 
 
 class Entry(NamedTuple):
-    """The little that stays in memory. Entries sort from the oldest."""
+    """What stays in memory. Of a deleted image of the sample, gap.json keeps the first fields."""
 
     time: float
-    id: str
-    size: int
     model: str
     version: str
     source: str
     head: str
-    is_accepted: bool
+    decision: Decision | None
+    sample_rate: float
+    source_had_changed: bool
+    lot: float  # random, from 0 to 1
+
+    id: str = ""
+    kept_for: tuple[KeptFor, ...] = ("sample",)
+    size: int = 0
+    input_hash: int = 0
+    guess: str = ""
+    text: bytes | None = None  # of record.json, unless that is long
+    label: TrueLabel | None = None
+    marks: Marks = Marks()
+
+    @property
+    def is_deleted(self) -> bool:
+        return not self.size
+
+    @property
+    def is_right(self) -> bool | None:
+        return self.label and self.label.confirms(self.id)
+
+
+class Standing(NamedTuple):
+    """Of a source, now. The times are 0 for one that is trusted."""
+
+    head: str | None = None
+    changed_since: float = 0
+    doubted_since: float = 0
 
 
 class Selection(BaseModel):
@@ -115,23 +170,22 @@ class Selection(BaseModel):
     kept_for: Literal[KeptFor, "any"] = Field("flagged", description="Why the images were kept.")
     since: AwareDatetime | None = Field(None, description="Only those of this time or later.")
     until: AwareDatetime | None = Field(None, description="Only those of this time or earlier.")
-    feedback: Literal["missing", "given", "none_of_these"] | None = Field(
-        None, description='Only those with no label, with any, or with "none of these".'
+    feedback: Literal["missing", "given", "none_of_these", "skipped"] | None = Field(
+        None, description='Only those with no label, with any, with "none of these", or skipped.'
+    )
+    input: str | None = Field(None, description="Only those that their caller named so.")
+    decision: Decision | None = Field(None, description="Only those with this decision.")
+    labelled_since: AwareDatetime | None = Field(
+        None, description="Only those whose label is of this time or later."
     )
 
-    def takes(self, entry: Entry) -> bool:
-        """By the filters that need no file."""
-        return (
-            self.model in (None, entry.model)
-            and self.version in (None, entry.version)
-            and self.source in (None, entry.source)
-            and (self.since is None or entry.time >= self.since.timestamp())
-            and (self.until is None or entry.time <= self.until.timestamp())
-        )
+    @property
+    def picks(self) -> bool:
+        """Whether it takes some sampled images of a source and a time, and leaves others."""
+        narrow = (self.input, self.decision, self.labelled_since)
+        return self.kept_for not in ("sample", "any") or any(each is not None for each in narrow)
 
-    def takes_label(self, label: TrueLabel | None) -> bool:
-        if label is None:
-            return self.feedback in (None, "missing")
-        return self.feedback in (None, "given") or (
-            self.feedback == "none_of_these" and label == NONE_OF_THESE
-        )
+    def whole_sample(self) -> "Selection":
+        """Without the filters that pick."""
+        kept = self.model_dump(include={"model", "version", "source", "since", "until"})
+        return Selection.model_validate(kept | {"kept_for": "sample"})

@@ -1,22 +1,54 @@
-"""The kept images, in one folder for each reason to keep them. All methods block.
+"""The kept images, one record each: what comes in, what makes room, and who labels what.
 
-ROOT holds the flagged images, ROOT/sample the random sample and ROOT/review the doubtful ones. An
-image with two reasons is in two folders, so nothing that happens to the flagged ones can bias the
-sample, and a release that knows only ROOT still finds flagged images alone.
+Every change is made under the folder's lock, after the table has caught up with other replicas.
+Queries read the table alone. Methods block unless they say otherwise.
 """
 
+import math
 import tempfile
-from collections.abc import Collection, Container
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-from ....models.base.errors import SettingsError
-from ...base.errors import InvalidRequestError
-from .folder import ImageFolder
-from .records import Earlier, Entry, KeptFor, Record, Selection, TrueLabel
+import numpy as np
+
+from ....models.base.arrays import Bools
+from ....models.base.errors import SettingsError, quoted
+from ...base.errors import InvalidRequestError, ServiceError
+from . import sample
+from .errors import LabelConflictError, StoreUnavailableError
+from .folder import Folder, entry_of, flush
+from .migration import migrate
+from .records import Change, Entry, Record, Selection, Standing, TrueLabel, Written
+from .table import Table
+
+HOLD_SECONDS = 600
+_WEEK = 7 * 24 * 3600
+_FLUSHING_THREADS = 8
+
+Cause = Literal["evicted", "expired", "store_full", "too_large", "slow_disk", "write_failed"]
+
+
+class Limits(NamedTuple):
+    size: int
+    images: int
+    retention: float | None = None  # None: a week, and labelled images for ever
 
 
 class Store:
-    def __init__(self, root: Path, *, max_bytes: int, max_images: int, retention: float) -> None:
+    def __init__(
+        self,
+        root: Path,
+        limits: Limits,
+        sample_rate: float = 0,
+        standing: Callable[[str, str], Standing] = lambda model, source: Standing(),
+    ) -> None:
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=root).close()
@@ -25,102 +57,345 @@ class Store:
                 f"Flagged images cannot be written to {root}: {error.strerror}. "
                 "Give --flagged-dir a writable folder."
             ) from None
-        self._root = root
-        self.sample = ImageFolder(root / "sample", max_bytes // 2, (max_images + 1) // 2, retention)
-        review = ImageFolder(root / "review", max_bytes // 4, max_images // 4, retention)
-        self._flagged = ImageFolder(root, max_bytes, max_images, retention, (self.sample, review))
-        # The flagged come last, as they get the room that the others leave.
-        self._folders: dict[KeptFor, ImageFolder] = {
-            "sample": self.sample,
-            "review": review,
-            "flagged": self._flagged,
-        }
+        self.limits, self.standing, self._sample_rate = limits, standing, sample_rate
+        self.table, self._folder = Table(), Folder(root)
+        self.dropped, self.set_aside = Counter[Cause](), 0
 
-    @property
-    def images(self) -> int:
-        return sum(folder.images for folder in self._folders.values())
-
-    @property
-    def size(self) -> int:
-        return sum(folder.size for folder in self._folders.values())
-
-    def add(
-        self, record: Record, image: bytes, kept_for: Collection[KeptFor] = ("flagged",)
-    ) -> bool:
-        """False if some folder could not make room for it."""
-        added = [self._folders[name].add(record, image) for name in kept_for]
-        self._flagged.trim()
-        return all(added)
+    def catch_up(self) -> None:
+        """With what other replicas have changed."""
+        with self._locked():
+            pass
 
     def refresh(self) -> None:
-        """Catch up with other replicas and with people, and apply the limits."""
-        self._root.mkdir(mode=0o700, exist_ok=True)  # Deleting it is one way to empty it.
-        for folder in self._folders.values():
-            folder.refresh()
+        """Also with people and earlier releases, and apply the limits."""
+        with self._locked():
+            moved = migrate(self._folder, self._sample_rate)
+            self._load(moved | (self._folder.names() ^ self.table.ids()))
+            self._expire()
+            self._make_room(0, 0)
+            self.set_aside = self._folder.count_set_aside()
 
-    def select(self, selection: Selection) -> list[Entry]:
-        """The newest first."""
-        return sorted(self._holders(selection), reverse=True)
+    def add(self, record: Record, image: bytes) -> bool:
+        """False, and counted, if there is no room for it."""
+        text = record.model_dump_json().encode()
+        entry = entry_of(record, text, len(image))
+        with self._locked():
+            if not self._make_room(1, entry.size):
+                self.dropped["too_large" if entry.size > self.limits.size else "store_full"] += 1
+                return False
+            self._folder.add(entry.id, record, text, image)
+            self.table.put(entry)
+        return True
 
-    def labels(self, selection: Selection) -> dict[Entry, TrueLabel | None]:
-        """The oldest first. It reads a file for each image."""
-        holders = self._holders(selection)
-        return {entry: holders[entry].label(entry.id) for entry in sorted(holders)}
+    def is_full(self) -> bool:
+        """Of labelled images, so that one more of their mean size has no room. It never waits."""
+        with self.table.lock:
+            sizes = self.table["size"][self.table["labelled"]]
+        if not len(sizes):
+            return False
+        return bool(
+            len(sizes) >= self.limits.images or sizes.sum() + sizes.mean() > self.limits.size
+        )
 
-    def labels_of(self, ids: Container[str]) -> dict[str, TrueLabel | None]:
-        """Of those that are here."""
-        folders = self._folders.values()
-        holders = {e.id: folder for folder in folders for e in folder.entries() if e.id in ids}
-        return {id: folder.label(id) for id, folder in holders.items() if folder.holds(id)}
+    def get(self, id: str) -> Entry | None:
+        """It never waits."""
+        entry = self.table.get(id)
+        return entry if entry and not entry.is_deleted else None
 
-    def kept_for(self, id: str) -> list[KeptFor]:
-        return sorted(name for name, folder in self._folders.items() if folder.holds(id))
+    def select(
+        self, selection: Selection, offset: int = 0, limit: int | None = None
+    ) -> tuple[list[Entry], int]:
+        """The newest first, and how many match. It never waits."""
+        with self.table.lock:
+            rows = self.table.oldest_first(self.table.images(selection))[::-1]
+            return self.table.at(rows[offset:][:limit]), len(rows)
 
-    def record(self, id: str) -> Record | None:
-        """None if there is no such image, or it has expired."""
-        return next(filter(None, (folder.record(id) for folder in self._folders.values())), None)
+    def counts_as_sample(self, id: str) -> bool:
+        with self.table.lock:
+            row = self.table.row(id)
+            return row is not None and bool(
+                sample.fair(self.table)[row] & self.table["labelled"][row]
+            )
 
-    def image(self, id: str, record: Record) -> bytes | None:
-        copies = (folder.image(id, record) for folder in self._folders.values())
-        return next(filter(None, copies), None)
+    def record(self, entry: Entry) -> Record | None:
+        return self._folder.record(entry)
 
-    def label(self, id: str) -> TrueLabel | None:
-        return next(filter(None, (folder.label(id) for folder in self._folders.values())), None)
+    def image(self, entry: Entry, record: Record) -> bytes | None:
+        """None if it has been deleted meanwhile."""
+        return self._folder.image(entry.id, record)
 
-    def set_label(self, id: str, label: TrueLabel) -> Earlier | None:
-        """None if the image is not here."""
-        copies = [folder.set_label(id, label) for folder in self._folders.values()]
-        return next(filter(None, copies), None)
+    def set_labels(self, changes: Sequence[Change]) -> list[Written | ServiceError]:
+        """In order. A label that is said to be stored outlasts a power cut."""
+        with self._locked():
+            labels: dict[str, TrueLabel | None] = {}
+            outcomes = [self._decide(change, labels) for change in changes]
+            failures = self._write_labels(labels)
+            return [
+                failures.get(change.id) or self._note(change, outcome)
+                for change, outcome in zip(changes, outcomes, strict=True)
+            ]
 
-    def remove_label(self, id: str) -> None:
-        for folder in self._folders.values():
-            folder.remove_label(id)
+    def hand_out(self, selection: Selection, labeller: str, count: int) -> tuple[list[Entry], int]:
+        """The next images to label, held for that labeller, and how many lack a label in all."""
+        is_draw = selection.kept_for == "sample" and selection.feedback in (None, "missing")
+        is_draw &= not (selection.picks or selection.since or selection.until)
+        table, now = self.table, time.time()
+        with self._locked():
+            with table.lock:
+                waiting = table.images(selection) & ~table["labelled"]
+                if selection.feedback != "skipped":
+                    # To skip an image among picked ones does not skip it in the sample.
+                    waiting &= ~table["skipped"] | (is_draw & (table["place"] == 0))
+                is_held = table["held_until"] > now
+                is_own = is_held & (table["holder"] == hash(labeller))
+                free, remaining = waiting & (is_own | ~is_held), int(waiting.sum())
+                if is_draw:
+                    rows = np.flatnonzero(free & (table["place"] != 0))
+                    order = np.lexsort((table["place"][rows], ~is_own[rows]))
+                    handed = table.at(rows[order][:count])
+                    drawn = self._draw(selection, free, count - len(handed))
+                else:
+                    rows = table.oldest_first(free)[::-1]
+                    handed, drawn = (
+                        table.at(np.r_[rows[is_own[rows]], rows[~is_own[rows]]][:count]),
+                        [],
+                    )
+                last = max(now, table["place"].max(initial=0))
+            # Each that needs no label takes the place of the next that does, or else of the last.
+            steps, step = sum(is_shown for _, is_shown in drawn), 1
+            for entry, is_shown in drawn:
+                place = last + min(step, steps) / 1000 if steps or remaining else sample.SETTLED
+                entry = self._mark(entry, place=place, drawn_for=labeller)
+                handed, step = handed + [entry] * is_shown, step + is_shown
+            how = {"is_shown": True, "is_skipped": False} if is_draw else {"is_picked": True}
+            return [self._hold(entry, labeller, **how) for entry in handed], remaining
+
+    def skip(self, id: str, labeller: str, *, is_skipped: bool = True) -> bool:
+        """Whether the image is here."""
+        with self._locked():
+            if entry := self.get(id):
+                until = 0 if is_skipped else time.time() + HOLD_SECONDS
+                self._mark(entry, is_skipped=is_skipped, holder=labeller, held_until=until)
+            return entry is not None
 
     def delete(self, id: str) -> bool:
-        """From every folder. Whether the image was here."""
-        return sum(folder.delete(id) for folder in self._folders.values()) > 0
+        """Whether the image was here."""
+        with self._locked():
+            entry = self.get(id)
+            self._delete([entry] if entry else [], leaves_gaps=True)
+            return entry is not None
 
     def delete_all(self, selection: Selection) -> int:
-        """Only from the folders that the selection names."""
-        folders = self._named(selection)
-        if selection.feedback and self.sample in folders:
+        if selection.feedback and selection.kept_for in ("sample", "any"):
             raise InvalidRequestError(
                 "Deleting from the random sample by its labels would bias it. Leave `feedback` "
                 "out, or choose kept_for=flagged or kept_for=review."
             )
-        ids = [entry.id for entry in self._holders(selection)]
-        return len({id for id in ids for folder in folders if folder.delete(id)})
+        with self._locked():
+            with self.table.lock:
+                found = self.table.images if selection.picks else self.table.matching
+                entries = self.table.at(found(selection))
+            self._delete(entries, leaves_gaps=selection.picks)
+        return sum(not entry.is_deleted for entry in entries)
 
-    def _named(self, selection: Selection) -> list[ImageFolder]:
-        return [each for name, each in self._folders.items() if selection.kept_for in (name, "any")]
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._folder.locked() as changed:
+            try:
+                if changed is None:
+                    migrate(self._folder, self._sample_rate)
+                    changed = self._folder.names() | self.table.ids()
+                self._load(changed)
+            except BaseException:
+                self._folder.forget()
+                raise
+            yield
 
-    def _holders(self, selection: Selection) -> dict[Entry, ImageFolder]:
-        """Each image that matches, with the first folder that has it."""
-        self.refresh()
-        folders = reversed(self._named(selection))
-        found = {e: folder for folder in folders for e in folder.entries() if selection.takes(e)}
-        if selection.feedback is None:
-            return found
+    def _load(self, ids: set[str]) -> None:
+        for id in ids:
+            if entry := self._folder.read(id):
+                self.table.put(entry)
+            else:
+                self.table.drop(id)
+        if ids:
+            self.set_aside = self._folder.count_set_aside()
+
+    def _mark(self, entry: Entry, **marks: Any) -> Entry:
+        entry = self.table.get(entry.id) or entry
+        changed = entry._replace(marks=entry.marks.model_copy(update=marks))
+        if changed.marks != entry.marks:
+            self._folder.write_marks(entry.id, changed.marks)
+            self.table.put(changed)
+        return changed
+
+    def _hold(self, entry: Entry, labeller: str, **marks: Any) -> Entry:
+        now, until = time.time(), entry.marks.held_until
+        until = until if until > now + HOLD_SECONDS / 2 else now + HOLD_SECONDS
+        return self._mark(entry, holder=labeller, held_until=until, **marks)
+
+    def _draw(self, selection: Selection, free: Bools, count: int) -> list[tuple[Entry, bool]]:
+        """By lot, up to `count` that are free, with those between them and whether each is free.
+
+        Images that were picked and labelled are drawn like any other, or the rest would be easy.
+        """
+        table = self.table
+        pool = table.matching(selection.whole_sample()) & (table["place"] == 0) & ~table["outlived"]
+        rows = np.flatnonzero(pool)
+        if not (count and len(rows)):
+            return []
+        lots = table["lot"][rows]
+        if selection.source is not None:  # Only images since its change can repair a source.
+            model = table.entries[rows[0]].model
+            lots = lots + (
+                table["time"][rows] < self.standing(model, selection.source).changed_since
+            )
+        chosen = lots[free[rows]]
+        if len(chosen) > count:
+            is_reached = lots <= np.partition(chosen, count - 1)[count - 1]
+            rows, lots = rows[is_reached], lots[is_reached]
+        rows = rows[np.argsort(lots)]
+        return list(zip(table.at(rows), free[rows].tolist(), strict=True))
+
+    def _decide(
+        self, change: Change, labels: dict[str, TrueLabel | None]
+    ) -> Written | ServiceError:
+        """`labels` gathers what is to be written."""
+        id, label, replaces = change
+        if not (entry := self.get(id)):
+            return Written(was_counted=False, is_repeat=False)
+        old = labels.get(id, entry.label)
+        is_repeat = bool(old and label and old.identity == label.identity)
+        is_retry = (is_repeat and old.labeller == label.labeller) if old and label else old == label
+        if replaces not in ("any", old and old.time) and not is_retry:
+            return _conflict(old)
+        if old and label and is_repeat:
+            label = replace(label, time=old.time, labeller=old.labeller)
+        elif label:
+            label = replace(label, time=datetime.now(UTC))
+        was_counted = bool(old) or id in labels or self._folder.was_counted(id)
+        if old or label:
+            labels[id] = label
+        return Written(was_counted, is_repeat, label, None if is_repeat else old)
+
+    def _write_labels(self, labels: dict[str, TrueLabel | None]) -> dict[str, ServiceError]:
+        if not labels:
+            return {}
+        for id, label in labels.items():
+            if label is None and (entry := self.get(id)) and entry.label:
+                self._hold(entry, entry.label.labeller or "")  # Or it may expire at once.
+            self._folder.announce(id)
+        # A disk flushes several files in the time of one.
+        with ThreadPoolExecutor(_FLUSHING_THREADS) as pool:
+            writes = {id: pool.submit(self._folder.write_label, id, labels[id]) for id in labels}
+        self._load(set(labels))
+        flush(self._folder.images)
         return {
-            e: folder for e, folder in found.items() if selection.takes_label(folder.label(e.id))
+            id: StoreUnavailableError(
+                f"The label could not be stored ({getattr(error, 'strerror', error)}), and is not "
+                "counted. Check the store's volume, and send it again."
+            )
+            for id, write in writes.items()
+            if (error := write.exception())
         }
+
+    def _note(self, change: Change, outcome: Written | ServiceError) -> Written | ServiceError:
+        if isinstance(outcome, Written):
+            with suppress(OSError):  # On a full disk, this replica's memory has to do.
+                is_known, is_same = self._folder.note_feedback(change.id, change.label)
+                if is_known and not outcome.was_counted:
+                    return outcome._replace(was_counted=True, is_repeat=is_same)
+        return outcome
+
+    def _delete(self, entries: Sequence[Entry], *, leaves_gaps: bool) -> None:
+        if leaves_gaps and any("sample" in entry.kept_for for entry in entries):
+            self._settle_runs()
+        for entry in entries:
+            self._remove(entry, leaves_gap=leaves_gaps and "sample" in entry.kept_for)
+        self._folder.remove_set_aside({entry.id for entry in entries})
+        flush(self._folder.images)
+
+    def _remove(self, entry: Entry, *, leaves_gap: bool) -> None:
+        entry = self.table.get(entry.id) or entry
+        self._folder.remove(entry.id)  # First, so that a full disk has room for the gap.
+        self.table.drop(entry.id)
+        if leaves_gap:
+            self.table.put(self._folder.add_gap(entry))
+
+    def _settle_runs(self) -> None:
+        """A run is known by its images' neighbours, so note it before any of those go."""
+        with self.table.lock:
+            in_runs = self.table.at(sample.fair(self.table) & (self.table["place"] == 0))
+        for entry in in_runs:
+            self._mark(entry, place=sample.SETTLED)
+
+    def _evictable(self) -> Bools:
+        table = self.table
+        return ~(table["labelled"] | table["deleted"]) & (table["held_until"] <= time.time())
+
+    def _expire(self) -> None:
+        table, retention = self.table, self.limits.retention
+        with table.lock:
+            is_old = table["time"] <= time.time() - (retention or _WEEK)
+            if retention is None:
+                is_old &= self._evictable() | (table["deleted"] & ~sample.fair(table))
+            entries = table.at(table.oldest_first(is_old))
+        for entry in entries:
+            if retention is None:
+                self._evict(entry)
+            else:
+                self._remove(entry, leaves_gap=False)
+            self.dropped["expired"] += not entry.is_deleted
+
+    def _make_room(self, images: int, size: int) -> bool:
+        """False if the images that must stay leave too little. Then none goes for a new one."""
+        table = self.table
+        while True:
+            with table.lock:
+                loose = self._evictable()
+                staying = ~(loose | table["deleted"])
+                room = self.limits.images - np.count_nonzero(staying) - images
+                space = self.limits.size - int(table["size"] @ staying) - size
+                fits = room >= 0 and space >= 0
+                is_crowded = np.count_nonzero(loose) > room
+                amounts = np.ones(len(loose), int) if is_crowded else table["size"]
+                if (images and not fits) or not loose.any():
+                    return fits
+                if not is_crowded and amounts @ loose <= space:
+                    return True
+                # The kind that is furthest over its share gives way: the sample has half.
+                sampled = loose & table["sample"]
+                flagged = loose & ~sampled & table["flagged"]
+                kinds = [(loose & ~sampled & ~flagged, 2), (flagged, 2), (sampled, 1)]
+                kind = max(kinds, key=lambda each: (amounts @ each[0]) * each[1])[0]
+                entry = table.entries[np.where(kind, table["time"], math.inf).argmin()]
+            self._evict(entry)
+            self.dropped["evicted"] += 1
+
+    def _evict(self, entry: Entry) -> None:
+        """An unlabelled one. The sampled images before it then lack their neighbours."""
+        table = self.table
+        with table.lock:
+            if (row := table.row(entry.id)) is None:
+                return
+            counts = bool(table["sample"][row] and sample.fair(table)[row])
+            before = table["sample"][row] & table["sample"] & ~table["outlived"]
+            earlier = table.at(before & (table["time"] < entry.time))
+        if counts or earlier:
+            self._settle_runs()
+        for each in earlier:
+            if not self._mark(each, has_outlived=True).marks.place and each.is_deleted:
+                self._remove(each, leaves_gap=False)
+        if counts:
+            self._mark(entry, has_outlived=True)
+        self._remove(entry, leaves_gap=counts)
+
+
+def _conflict(stored: TrueLabel | None) -> LabelConflictError:
+    if stored is None:
+        return LabelConflictError("Somebody has taken this image's label back. Look at it again.")
+    who = quoted(stored.labeller) if stored.labeller else "Somebody"
+    what = "none of these" if stored.name is None else stored.name
+    return LabelConflictError(
+        f"{who} has labelled this image {quoted(what)} meanwhile, and that label stays. "
+        "Look at it again before you change it."
+    )

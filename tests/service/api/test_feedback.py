@@ -94,7 +94,7 @@ def test_a_repeat_is_not_counted_again(server, images):
     assert replies[0] == {
         **{name: result[name] for name in ("id", "model", "version")},
         **{"status": "counted", "label": "down", "class_index": 1, "stored": False},
-        "correct": result["label"] == "down",
+        **{"labelled_at": None, "replaced": None, "correct": result["label"] == "down"},
     }
     replies.append(send(server, {"id": f" {result['id'].upper()}\n", "label": "down"}).json())
     assert replies[1:] == [replies[0] | {"status": "repeated"}] * 4

@@ -91,7 +91,8 @@ def test_an_image_comes_back_as_a_picture_whatever_its_name(keeper, replicas, od
     assert reply.headers["x-content-type-options"] == "nosniff"
     assert "sandbox" in reply.headers["content-security-policy"]
     assert keeper.client.get(reply.url, headers={"X-API-Key": ""}).status_code == 401
-    assert {path.name for path in replicas[2].rglob("*")} == {id, "image.png", "record.json"}
+    modes = {path.name: path.stat().st_mode & 0o777 for path in replicas[2].glob("images/**/*")}
+    assert modes == {id: 0o700, "image.png": 0o600, "record.json": 0o600}
 
 
 def test_the_list_is_filtered_and_paged_and_so_is_deletion(keeper, replicas, odd_images):
@@ -110,7 +111,7 @@ def test_the_list_is_filtered_and_paged_and_so_is_deletion(keeper, replicas, odd
         assert refusal(reply) == (404, "flagged_not_found")
     assert keeper.client.delete("/v1/flagged?source=gate").json() == {"deleted": 2}
     assert keeper.client.delete("/v1/flagged").json() == {"deleted": 2}
-    assert list(replicas[2].iterdir()) == []
+    assert list(replicas[2].glob("images/*")) == []
     assert refusal(keeper.client.get("/v1/flagged.zip")) == (404, "flagged_not_found")
 
 
@@ -180,14 +181,18 @@ def test_predictions_and_feedback_outlast_a_broken_store(tiny_bundle, tmp_path, 
         assert listed(server) == []
         tmp_path.rename(tmp_path.with_suffix(".away"))  # as when a volume is lost
         id, *_ = [predict(server, image)["id"] for image in odd_images[:3]]
-        reply = server.client.post("/v1/feedback", json={"id": id, "label": "down"}).json()
-        assert (reply["status"], reply["stored"]) == ("counted", False)
+        reply = server.client.post("/v1/feedback", json={"id": id, "label": "down"})
+        assert refusal(reply) == (503, "flagged_store_unavailable")
+        assert server.metric("laplace_serve_feedback_total") == 0
+        assert server.metric("laplace_serve_flagged_store_failing") == 1
+        assert server.client.get("/v1/flagged/state").json()["write_error"]
         assert refusal(server.client.get("/v1/flagged")) == (503, "flagged_store_unavailable")
-        assert server.metric(DROPPED) == 3
+        assert server.metric(DROPPED, cause="write_failed") == 3
         assert server.output().count("The flagged store cannot be written") == 1
         tmp_path.with_suffix(".away").rename(tmp_path)
         id = predict(server, odd_images[0])["id"]
         assert listed(server) == [id]
+        assert server.metric("laplace_serve_flagged_store_failing") == 0
 
 
 def test_a_disk_that_hangs_delays_no_answer_and_no_shutdown(tiny_bundle, tmp_path, odd_images):
@@ -199,7 +204,7 @@ def test_a_disk_that_hangs_delays_no_answer_and_no_shutdown(tiny_bundle, tmp_pat
         for _ in range(5):
             results = server.client.post("/v1/predict/batch", files=files).json()["results"]
             assert all(result["ood"] for result in results)
-        assert server.metric(DROPPED) == 1200 - MAX_TASKS
+        assert server.metric(DROPPED, cause="slow_disk") == 1200 - MAX_TASKS
     assert server.process.returncode == 0
 
 

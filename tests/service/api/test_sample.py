@@ -25,7 +25,9 @@ COUNT = "laplace_serve_feedback_total"
 @pytest.fixture(scope="module")
 def sampler(deciding_bundle, tmp_path_factory):
     store = tmp_path_factory.mktemp("sample")
-    with running_server(deciding_bundle, "--flagged-dir", store, "--sample-rate", 0.5) as server:
+    # With such bursts the guard never trips, and so never raises the rate.
+    options = "--flagged-dir", store, "--sample-rate", 0.5, "--drift-burst", 10**6
+    with running_server(deciding_bundle, *options) as server:
         yield server
         assert "Traceback" not in server.output()
 
@@ -74,14 +76,14 @@ def test_each_image_is_marked_with_why_it_was_kept(sampler, results):
     assert len(download(sampler).namelist()) == len(flagged) + 2
 
 
-def test_deleting_the_flagged_images_leaves_the_sample_whole(sampler, results):
+def test_deleted_flagged_images_leave_the_sample_too(sampler, results):
     flagged, sample = ids(listed(sampler)), ids(listed(sampler, kept_for="sample"))
     one = min(flagged & sample)
     sampler.client.delete(f"/v1/flagged/{one}")
     assert sampler.client.delete("/v1/flagged").json() == {"deleted": len(flagged) - 1}
     reply = sampler.client.delete("/v1/flagged?kept_for=any&feedback=missing")
     assert refusal(reply) == (422, "invalid_request")
-    assert (listed(sampler), ids(listed(sampler, kept_for="sample"))) == ([], sample - {one})
+    assert (listed(sampler), ids(listed(sampler, kept_for="sample"))) == ([], sample - flagged)
 
 
 def test_the_sample_exports_as_data_and_none_of_these_as_outliers(
@@ -100,8 +102,9 @@ def test_the_sample_exports_as_data_and_none_of_these_as_outliers(
         assert (receipt["label"], receipt["correct"], receipt["stored"]) == (None, False, True)
 
     summary = sampler.client.get("/v1/flagged/summary?kept_for=sample").json()
+    assert summary.pop("sample")["accuracy"]["value"] == pytest.approx(15 / 25)
     assert summary == {"total": len(sample), "labelled": 25, "correct": 15}
-    assert sampler.metric("laplace_serve_sample_accuracy") == 15 / 25
+    assert sampler.metric("laplace_serve_sample_accuracy") == pytest.approx(15 / 25)
     assert sampler.metric("laplace_serve_feedback_accuracy") == 15 / 26
     assert ids(listed(sampler, kept_for="sample", feedback="missing")) == ids(sample[25:])
 

@@ -7,8 +7,8 @@ import pytest
 
 from laplace_serve.calibration_jobs import update
 from laplace_serve.models.bundle import releasing
-from laplace_serve.service.monitoring.flagged.records import TrueLabel
-from laplace_serve.service.monitoring.flagged.store import Store
+from laplace_serve.service.monitoring.flagged.records import Change, TrueLabel
+from laplace_serve.service.monitoring.flagged.store import Limits, Store
 from support.server import running_server, wait_until
 from support.toy import CLASSES, png, toy_images
 
@@ -64,11 +64,11 @@ def test_a_picture_that_taught_it_does_not_count_when_it_is_sent_again(served):
 def test_labels_that_another_replica_stores_or_takes_back_are_followed(served):
     server, folder, _ = served
     (images, labels), before = turned(5, 3), labelled(server)
-    other = Store(folder, max_bytes=2**30, max_images=10_000, retention=3600)
+    other = Store(folder, Limits(2**30, 10_000))
     ids = send(server, images)
-    wait_until(lambda: all(map(other.sample.holds, ids)))
+    wait_until(lambda: other.catch_up() or all(map(other.get, ids)))
     for id, label in zip(ids, labels.tolist(), strict=True):
-        other.set_label(id, TrueLabel(CLASSES[label], label, True, str(label)))
+        other.set_labels([Change(id, TrueLabel(CLASSES[label], label, True, str(label)))])
     wait_until(lambda: server.metric("laplace_serve_candidate_labelled_images") == before + 5)
-    other.remove_label(ids[0])
+    other.set_labels([Change(ids[0], None)])
     assert labelled(server) == before + 4

@@ -4,21 +4,21 @@ import pytest
 from laplace_serve.service.monitoring.drift.labelled import (
     corrected,
     correction,
-    labelled_throughout,
 )
+from laplace_serve.service.monitoring.flagged.sample import gapless
 
 
 @pytest.mark.parametrize("share", [0.05, 0.3, 0.6, 0.8, 0.9])
 def test_labels_that_were_picked_hardly_ever_count(share):
     rng = np.random.default_rng(0)
-    assert sum(labelled_throughout(rng.random(2000) < share).any() for _ in range(200)) <= 4
+    assert sum(gapless(rng.random(2000) < share).any() for _ in range(200)) <= 4
 
 
 def test_sittings_count_among_picked_labels_and_with_a_few_skips():
     has_label = np.random.default_rng(0).random(2000) < 0.1
     has_label[500:600] = has_label[1500:1560] = True
     has_label[[530, 570]] = False
-    covered = labelled_throughout(has_label)
+    covered = gapless(has_label)
     assert covered[500:600].all()
     assert covered[1500:1560].all()
     assert covered.sum() < 170

@@ -1,0 +1,171 @@
+"""Which labels are a fair sample, and the figures from them. Callers hold the table's lock.
+
+A sampled image counts if nobody chose it: the server drew it and its labeller has got that far, or
+it lies in a run that was labelled without gaps. One that counts and has no label is unknown.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, Field
+from scipy.special import bdtr
+
+from ....models.base.arrays import Bools, Ints
+from ....models.head.accuracy import Estimate
+from .records import Standing
+from .table import Table
+
+SETTLED = -1.0  # as a place: it counts, whatever becomes of the images around it
+_SHORTEST_RUN = 20  # of which one may lack a label
+_CHANCE = 0.01
+_FEWEST_DRAWS = 5  # for a stratum to have a weight of its own
+_Z = 1.96
+
+
+class SampleFigures(BaseModel):
+    drawn: int = Field(0, description="Sampled images that count: nobody picked them.")
+    labelled: int = Field(0, description="Those of them with a label.")
+    skipped: int = Field(0, description="The others: skipped, passed over or deleted.")
+    accuracy: Estimate | None = Field(None, description="Weighted, with its 95% interval.")
+    accepted_errors: Estimate | None = Field(None, description="The wrong share of the accepted.")
+
+
+class SourceSummary(NamedTuple):
+    """The last two are of the serving head's answers, since the source last changed."""
+
+    recent_ids: list[str]  # the newest first
+    unlabelled_sample: int
+    labels_for_update: int
+    sample: SampleFigures
+    confusion: dict[tuple[str | None, str], int]  # by true and predicted label. None: of no class
+
+
+def fair(table: Table) -> Bools:
+    if not table.is_judged:
+        table["fair"][:], table.is_judged = _judge(table), True
+    return table["fair"]
+
+
+def answered(table: Table) -> Bools:
+    return table["labelled"] | table["skipped"] | table["deleted"]
+
+
+def _judge(table: Table) -> Bools:
+    place, has_answer = table["place"], answered(table)
+    counts = place == SETTLED
+    for rows in table.grouped(np.flatnonzero(place > 0), "drawn_for"):
+        reached = place[rows][(has_answer[rows] & table["shown"][rows])].max(initial=0)
+        counts[rows] = place[rows] <= reached
+    # Where unlabelled images have left the store, what remains only looks like a run.
+    undrawn = table["sample"] & (place == 0) & ~table["outlived"]
+    if np.count_nonzero(undrawn & has_answer) < _SHORTEST_RUN:
+        return counts
+    for of_model in table.grouped(table.oldest_first(undrawn), "model"):
+        of_sources = [
+            each for each in table.grouped(of_model, "source") if len(each) >= _SHORTEST_RUN
+        ]
+        # Scripts go through one source, or through all together.
+        for rows in (of_model, *(each for each in of_sources if len(each) < len(of_model))):
+            counts[rows] |= gapless(has_answer[rows] & ~table["picked"][rows])
+            # Where all were labelled from the first on, it does not matter in which order.
+            complete = np.logical_and.accumulate(has_answer[rows])
+            counts[rows] |= complete & (np.count_nonzero(complete) >= _SHORTEST_RUN)
+    return counts
+
+
+def gapless(has_label: Bools) -> Bools:
+    """Marks the runs in which at least 19 of 20 images have a label, the others included.
+
+    Labels that were picked, say for wrong answers only, form such runs too by chance. So the more
+    often a label follows an image with none, the longer a run must be.
+    """
+    covered, at = np.zeros(len(has_label), bool), np.flatnonzero(has_label)
+    if len(at) < _SHORTEST_RUN:
+        return covered
+    span = slice(at[0], at[-1] + 1)
+    gaps = ~has_label[span]
+    if gaps.mean() <= 1 / _SHORTEST_RUN:
+        covered[span] = True
+        return covered
+    gap_rate, length = gaps[1:][gaps[:-1]].mean(), _SHORTEST_RUN
+    while length <= len(gaps):
+        allowed, run = length // _SHORTEST_RUN, np.ones(length)
+        if bdtr(allowed, length, gap_rate) * len(gaps) < _CHANCE:
+            starts = np.convolve(gaps, run, "valid") <= allowed
+            covered[span] = np.convolve(starts, run) > 0
+            break
+        length *= 2
+    return covered
+
+
+def figures(table: Table, rows: Ints) -> SampleFigures:
+    """Of these sampled images, labelled or not."""
+    counts = fair(table)[rows]
+    drawn = rows[counts]
+    if not len(drawn):
+        return SampleFigures()
+    weights, unseen = _weights(table, rows, counts)
+    known, right = table["labelled"][drawn], table["right"][drawn]
+    accepted = table["decision"][rows] == hash("accept")
+    among = accepted[counts]
+    return SampleFigures(
+        drawn=len(drawn),
+        labelled=int(known.sum()),
+        skipped=int((~known).sum()),
+        accuracy=_share(right, known, weights, unseen.sum()),
+        accepted_errors=_share(~right[among], known[among], weights[among], unseen[accepted].sum()),
+    )
+
+
+def for_update(table: Table, rows: Ints, standing: Standing) -> Ints:
+    """Of one source's sampled images, oldest first, the labelled ones that may certify an update.
+
+    It weighs all alike. So where the source was once sampled faster than of late, only a random
+    share of those images counts. And it knows no interval for skipped ones, so they must be few.
+    """
+    rows = rows[table["time"][rows] >= standing.changed_since]
+    rates = table["rate"][rows]
+    earlier = table["time"][rows] < (standing.changed_since or standing.doubted_since or math.inf)
+    counts = fair(table)[rows]
+    if earlier.any():
+        second_lot = table["lot"][rows] * 2**16 % 1  # The first has set the order of the draws.
+        counts &= ~earlier | (second_lot * rates < rates[earlier][-1])
+    rows = rows[counts]
+    known = rows[table["labelled"][rows]]
+    return known if (len(rows) - len(known)) * _SHORTEST_RUN <= len(rows) else known[:0]
+
+
+def _weights(table: Table, rows: Ints, counts: Bools) -> tuple[np.ndarray, np.ndarray]:
+    """How many live images each drawn one stands for, and each that no drawn one stands for.
+
+    People label one source more than another, so each source and rate gets its true share.
+    """
+    live = 1 / table["rate"][rows]
+    _, stratum, sizes = np.unique(table["stratum"][rows], return_inverse=True, return_counts=True)
+    draws = np.maximum(np.bincount(stratum, counts), sizes * counts.mean())
+    stratum = np.where(draws >= _FEWEST_DRAWS, np.arange(len(sizes)) + 1, 0)[stratum]
+    total, seen = np.bincount(stratum, live), np.bincount(stratum, live * counts)
+    weights = live[counts] * total[stratum[counts]] / seen[stratum[counts]]
+    return weights, live * (seen[stratum] == 0)
+
+
+def _share(is_hit: Bools, known: Bools, weights: np.ndarray, unseen: float) -> Estimate | None:
+    """Wilson's interval, from "no unknown image is a hit" to "all are"."""
+    if not known.any():
+        return None
+    seen, hits = weights.sum(), weights[known & is_hit].sum()
+    draws = seen**2 / np.square(weights).sum()
+
+    def bound(share: float, side: int) -> float:
+        spread = math.sqrt(max(share * (1 - share), 0) / draws + _Z**2 / (4 * draws**2))
+        return (share + _Z**2 / (2 * draws) + side * _Z * spread) / (1 + _Z**2 / draws)
+
+    value, covered = float(hits / weights[known].sum()), seen / (seen + unseen)
+    low = bound(hits / seen, -1) * covered
+    high = bound((hits + weights[~known].sum()) / seen, 1) * covered + 1 - covered
+    return {
+        "value": value,
+        "low": float(np.clip(low, 0, value)),
+        "high": float(np.clip(high, value, 1)),
+    }
