@@ -152,6 +152,8 @@ def _verdict(manifest: Manifest, judged: TrialResult) -> str:
     lines = ["Verdict: nothing is clearly worse."]
     if near := nearly_worse(judged.findings):
         lines.append(f"Watch this one: {near.phrase}.")
+    if judged.caution:
+        lines.append(f"Look at some of the labels, as {judged.caution}.")
     if judged.doubt:
         lines.append(
             f"`promote` will need live traffic, and not take these labels, as {judged.doubt}."

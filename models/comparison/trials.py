@@ -22,6 +22,7 @@ class TrialResult(NamedTuple):
     faults: list[str]  # why the new head should not serve
     doubt: str | None  # why the labels prove nothing, either way
     old_is_over_budget: bool
+    caution: str | None  # what to check all the same
 
 
 def has_random_sample(head: Manifest) -> bool:
@@ -45,7 +46,11 @@ def judge_trial(
     faults = [each.phrase for each in worse(findings)]
     rows = trial.labels >= 0
     right, chance = _agreement(after.predicted[rows], trial.labels[rows])
-    doubt = _doubt(sample, has_changed)
+    doubt, caution = _mixed_up(sample, has_changed), None
+    if is_stopped:  # Then the old head is known to have failed, and is no witness.
+        doubt, caution = None, doubt
+    if not has_random_sample(new):
+        doubt = "they are not known to be a random sample of the traffic"
     # With few images of all but one class, no head could show more than chance.
     if (1 - chance) * rows.sum() >= 10 and right - chance < _LEAST_KAPPA * (1 - chance):
         cause = "wrong or the network cannot read these images"
@@ -54,12 +59,10 @@ def judge_trial(
             doubt = f"they are {cause}: {agrees}"
         else:
             faults.append(f"{agrees}, so they are {cause}")
-    return TrialResult(findings, faults, doubt, sample.old_is_over_budget)
+    return TrialResult(findings, faults, doubt, sample.old_is_over_budget, caution)
 
 
-def _doubt(sample: Sample, has_changed: bool) -> str | None:
-    if not has_random_sample(sample.new_head):
-        return "they are not known to be a random sample of the traffic"
+def _mixed_up(sample: Sample, has_changed: bool) -> str | None:
     rows = (sample.labels >= 0) & (sample.labels < len(sample.old_head.classes))
     if not (count := int(rows.sum())):
         return None

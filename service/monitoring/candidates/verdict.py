@@ -91,6 +91,8 @@ def judge(tally: Tally, trials: Mapping[str, Trial | None], sources: Sources) ->
             figures += [each.phrase for each in [nearly_worse(result.findings)] if each]
             told = "".join(f"; {each}" for each in dict.fromkeys(figures))
             notes.append(f"On the {labels}, each held out, nothing is clearly worse{told}.")
+            if result.caution:
+                notes.append(f"Look at some of the {labels}, as {result.caution}.")
 
     is_shared = any(source and not tally.head_of(source) for source in sources.named)
     samples = [

@@ -156,6 +156,14 @@ def test_only_a_good_trial_is_evidence(old, before, after, changes, expected):
     assert found.startswith("pass") == expected.startswith("pass")
 
 
+def test_a_head_that_was_stopped_cannot_discredit_the_labels_that_repair_it(old):
+    new = successor(old, "gate", provenance=RANDOM)
+    trials = {"gate": trial({"wrong": 0.95, "flags": 0.5}, {})}
+    found = judge(Tally(old, new), trials, Sources(named=["gate"], stopped=["gate"]))
+    assert found.verdict == "pass"
+    assert "less than chance" in " ".join(found.notes)
+
+
 @pytest.mark.parametrize(("reads", "expected"), [(0.3, "had other names"), (0, "pass")])
 def test_labels_that_are_off_by_one_class_are_no_evidence_on_changed_images(old, reads, expected):
     rng, truth = np.random.default_rng(0), np.arange(400) % 12
