@@ -435,3 +435,21 @@ groups:
         annotations:
           summary: The bundle that should serve {{ $labels.model }} does not load.
           runbook: docs/runbook.md#laplaceserveloadfailing
+      - alert: LaplaceServeStoreFull
+        expr: max by (job) (laplace_serve_flagged_store_full) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The store of {{ $labels.job }} takes no more images. Labels fill it, or its disk is full.
+          runbook: docs/runbook.md#laplaceservestorefull
+      - alert: LaplaceServeStoreFailing
+        expr: |
+          sum by (job) (
+            increase(laplace_serve_flagged_store_dropped_total{cause=~"write_failed|slow_disk"}[10m])
+          ) > 0
+          unless max by (job) (laplace_serve_flagged_store_full) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The store of {{ $labels.job }} loses images, as its disk fails or is too slow.
+          runbook: docs/runbook.md#laplaceservestorefailing

@@ -387,3 +387,29 @@ tests:
             exp_annotations:
               summary: Prometheus knows of no laplace-serve target.
               runbook: docs/runbook.md#laplaceservemissing
+
+  - name: a full store and a failing one have an alert each, and making room has none
+    interval: 1m
+    input_series:
+      - {series: 'laplace_serve_flagged_store_full{job="full", instance="a"}', values: 1+0x20}
+      - {series: 'laplace_serve_flagged_store_full{job="full", instance="b"}', values: 1+0x20}
+      - {series: 'laplace_serve_flagged_store_full{job="broken"}', values: 0+0x20}
+      - {series: 'laplace_serve_flagged_store_dropped_total{job="full", cause="write_failed"}', values: 0+9x20}
+      - {series: 'laplace_serve_flagged_store_dropped_total{job="broken", cause="write_failed"}', values: 0+9x20}
+      - {series: 'laplace_serve_flagged_store_dropped_total{job="busy", cause="evicted"}', values: 0+900x20}
+      - {series: 'laplace_serve_flagged_store_dropped_total{job="busy", cause="slow_disk"}', values: 0+0x3 50+0x16}
+    alert_rule_test:
+      - alertname: LaplaceServeStoreFull
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: full}
+            exp_annotations:
+              summary: The store of full takes no more images. Labels fill it, or its disk is full.
+              runbook: docs/runbook.md#laplaceservestorefull
+      - alertname: LaplaceServeStoreFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: broken}
+            exp_annotations:
+              summary: The store of broken loses images, as its disk fails or is too slow.
+              runbook: docs/runbook.md#laplaceservestorefailing

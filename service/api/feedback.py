@@ -20,7 +20,7 @@ from ..monitoring.feedback.messages import Feedback, Receipt, Receipts, RefusedF
 from ..monitoring.feedback.recorder import FeedbackRecorder
 
 _ERRORS = {
-    404: "The version that made the prediction is not known here.",
+    404: "The version that made the prediction is not known here, or the image is gone.",
     409: "The stored label is not the one that `replaces` names.",
     413: "The body is over 1 MiB.",
     422: "The id is mistyped, the class is not the model's, or a field is wrong.",

@@ -185,6 +185,12 @@ class Selection(BaseModel):
         narrow = (self.input, self.decision, self.labelled_since)
         return self.kept_for not in ("sample", "any") or any(each is not None for each in narrow)
 
+    @property
+    def is_draw(self) -> bool:
+        """Whether it leaves the choice of the next images to the server."""
+        is_open = self.feedback in (None, "missing") and not (self.since or self.until)
+        return self.kept_for == "sample" and is_open and not self.picks
+
     def whole_sample(self) -> "Selection":
         """Without the filters that pick."""
         kept = self.model_dump(include={"model", "version", "source", "since", "until"})

@@ -67,10 +67,11 @@ def _judge(table: Table) -> Bools:
         ]
         # Scripts go through one source, or through all together.
         for rows in (of_model, *(each for each in of_sources if len(each) < len(of_model))):
-            counts[rows] |= gapless(has_answer[rows] & ~table["picked"][rows])
-            # Where all were labelled from the first on, it does not matter in which order.
+            unpicked = has_answer[rows] & ~table["picked"][rows]
+            counts[rows] |= gapless(unpicked)
+            # A script that labels all from the first on need not label picked ones again.
             complete = np.logical_and.accumulate(has_answer[rows])
-            counts[rows] |= complete & (np.count_nonzero(complete) >= _SHORTEST_RUN)
+            counts[rows] |= complete & (np.count_nonzero(complete & unpicked) >= _SHORTEST_RUN)
     return counts
 
 

@@ -22,7 +22,7 @@ from ....models.base.arrays import Bools
 from ....models.base.errors import SettingsError, quoted
 from ...base.errors import InvalidRequestError, ServiceError
 from . import sample
-from .errors import LabelConflictError, StoreUnavailableError
+from .errors import LabelConflictError, StoreUnavailableError, UnknownImageError
 from .folder import Folder, entry_of, flush
 from .migration import migrate
 from .records import Change, Entry, Record, Selection, Standing, TrueLabel, Written
@@ -137,38 +137,29 @@ class Store:
 
     def hand_out(self, selection: Selection, labeller: str, count: int) -> tuple[list[Entry], int]:
         """The next images to label, held for that labeller, and how many lack a label in all."""
-        is_draw = selection.kept_for == "sample" and selection.feedback in (None, "missing")
-        is_draw &= not (selection.picks or selection.since or selection.until)
-        table, now = self.table, time.time()
+        table = self.table
         with self._locked():
+            if selection.is_draw:
+                self._settle_runs()
             with table.lock:
                 waiting = table.images(selection) & ~table["labelled"]
                 if selection.feedback != "skipped":
                     # To skip an image among picked ones does not skip it in the sample.
-                    waiting &= ~table["skipped"] | (is_draw & (table["place"] == 0))
-                is_held = table["held_until"] > now
+                    waiting &= ~table["skipped"] | (selection.is_draw & (table["place"] == 0))
+                is_held = table["held_until"] > time.time()
                 is_own = is_held & (table["holder"] == hash(labeller))
-                free, remaining = waiting & (is_own | ~is_held), int(waiting.sum())
-                if is_draw:
-                    rows = np.flatnonzero(free & (table["place"] != 0))
-                    order = np.lexsort((table["place"][rows], ~is_own[rows]))
-                    handed = table.at(rows[order][:count])
-                    drawn = self._draw(selection, free, count - len(handed))
-                else:
-                    rows = table.oldest_first(free)[::-1]
-                    handed, drawn = (
-                        table.at(np.r_[rows[is_own[rows]], rows[~is_own[rows]]][:count]),
-                        [],
-                    )
-                last = max(now, table["place"].max(initial=0))
-            # Each that needs no label takes the place of the next that does, or else of the last.
-            steps, step = sum(is_shown for _, is_shown in drawn), 1
-            for entry, is_shown in drawn:
-                place = last + min(step, steps) / 1000 if steps or remaining else sample.SETTLED
-                entry = self._mark(entry, place=place, drawn_for=labeller)
-                handed, step = handed + [entry] * is_shown, step + is_shown
-            how = {"is_shown": True, "is_skipped": False} if is_draw else {"is_picked": True}
-            return [self._hold(entry, labeller, **how) for entry in handed], remaining
+                free = waiting & (is_own | ~is_held)
+                rows = np.flatnonzero(free & (table["place"] != 0) if selection.is_draw else free)
+                order = table["place"][rows] if selection.is_draw else -table["time"][rows]
+                handed = table.at(rows[np.lexsort((order, ~is_own[rows]))][:count])
+                drawn = self._draw(selection, free, count - len(handed))
+            handed += self._place(drawn, labeller, is_finished=not waiting.any())
+            how = (
+                {"is_shown": True, "is_skipped": False}
+                if selection.is_draw
+                else {"is_picked": True}
+            )
+            return [self._hold(entry, labeller, **how) for entry in handed], int(waiting.sum())
 
     def skip(self, id: str, labeller: str, *, is_skipped: bool = True) -> bool:
         """Whether the image is here."""
@@ -239,9 +230,11 @@ class Store:
         Images that were picked and labelled are drawn like any other, or the rest would be easy.
         """
         table = self.table
+        if not (selection.is_draw and count):
+            return []
         pool = table.matching(selection.whole_sample()) & (table["place"] == 0) & ~table["outlived"]
         rows = np.flatnonzero(pool)
-        if not (count and len(rows)):
+        if not len(rows):
             return []
         lots = table["lot"][rows]
         if selection.source is not None:  # Only images since its change can repair a source.
@@ -256,12 +249,28 @@ class Store:
         rows = rows[np.argsort(lots)]
         return list(zip(table.at(rows), free[rows].tolist(), strict=True))
 
+    def _place(
+        self, drawn: Sequence[tuple[Entry, bool]], labeller: str, *, is_finished: bool
+    ) -> list[Entry]:
+        """Gives the free ones. Any other counts with the next free one, or else with the last."""
+        with self.table.lock:
+            last = float(self.table["place"].max(initial=0))
+        free, count = [], sum(is_free for _, is_free in drawn)
+        for entry, is_free in drawn if count or is_finished else ():
+            place = last + min(len(free) + 1, count) if count else sample.SETTLED
+            free += [self._mark(entry, place=place, drawn_for=labeller)] * is_free
+        return free
+
     def _decide(
         self, change: Change, labels: dict[str, TrueLabel | None]
     ) -> Written | ServiceError:
         """`labels` gathers what is to be written."""
         id, label, replaces = change
         if not (entry := self.get(id)):
+            if label and replaces != "any":  # Its sender saw it here, and means to store a label.
+                return UnknownImageError(
+                    "The image has been deleted or has expired, so its label is not kept."
+                )
             return Written(was_counted=False, is_repeat=False)
         old = labels.get(id, entry.label)
         is_repeat = bool(old and label and old.identity == label.identity)
@@ -322,7 +331,7 @@ class Store:
             self.table.put(self._folder.add_gap(entry))
 
     def _settle_runs(self) -> None:
-        """A run is known by its images' neighbours, so note it before any of those go."""
+        """A run is known by its images' neighbours, so note it before any of those go or are drawn."""
         with self.table.lock:
             in_runs = self.table.at(sample.fair(self.table) & (self.table["place"] == 0))
         for entry in in_runs:

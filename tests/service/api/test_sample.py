@@ -186,3 +186,57 @@ def test_a_preview_is_small_and_visible(sampler, kind, pixels, size, brightest):
     shown = Image.open(io.BytesIO(reply.content), formats=["PNG", "JPEG"])
     assert (shown.size, np.asarray(shown).max()) == (size, brightest)
     assert reply.headers["content-type"] == Image.MIME[shown.format]
+
+
+def test_two_labellers_work_off_the_reviews_and_the_answers_come_back(sampler, results):
+    post, get = sampler.client.post, sampler.client.get
+    query = {"kept_for": "any", "decision": "review", "count": 2}
+    anns, bobs = (post("/v1/flagged/next", params=query | {"labeller": n}).json() for n in "ab")
+    assert len(ids(anns["images"]) | ids(bobs["images"])) == 4
+    assert anns["remaining"] == sum(each["decision"] == "review" for each in results)
+    first, second = anns["images"]
+    earlier = send(sampler, second, label="down")
+    receipt = send(sampler, first, label="down", labeller="a", replaces=None)
+    assert send(sampler, first, label="across", replaces=None)["error"]["code"] == "label_conflict"
+    undo = sampler.client.delete(
+        f"/v1/feedback/{first['id']}", params={"replaces": earlier["labelled_at"]}
+    )
+    assert refusal(undo) == (409, "label_conflict")
+    [back] = listed(sampler, kept_for="any", labelled_since=receipt["labelled_at"])
+    assert (back["labelled_by"], back["labelled_at"]) == ("a", receipt["labelled_at"])
+    corrected = send(sampler, first, label="across", replaces=back["labelled_at"])
+    assert corrected["replaced"] == {
+        "label": "down",
+        "labeller": "a",
+        "labelled_at": back["labelled_at"],
+    }
+
+    assert post(skip := f"/v1/flagged/{bobs['images'][0]['id']}/skip").status_code == 204
+    assert [each["skipped"] for each in listed(sampler, kept_for="any", feedback="skipped")] == [1]
+    assert sampler.client.delete(skip).status_code == 204
+    assert listed(sampler, kept_for="any", feedback="skipped") == []
+
+    named = post("/v1/predict?input=order 7&source=gate", content=FILES[-1]).json()
+    assert ids(listed(sampler, input="order 7")) == {named["id"]}
+    state = get("/v1/flagged/state").json()
+    assert (state["models"], state["labelled"], state["label_retention"]) == (
+        {"toy": ["", "gate"]},
+        2,
+        None,
+    )
+    for reply in (
+        sampler.client.delete("/v1/flagged?source=gate&source="),
+        post("/v1/predict?source=gate&source=dock", content=FILES[0]),
+    ):
+        assert refusal(reply) == (422, "invalid_request")
+
+
+def test_a_source_in_doubt_is_sampled_whole_for_a_while(deciding_bundle, tmp_path):
+    with running_server(
+        deciding_bundle, "--flagged-dir", tmp_path, "--sample-rate", 1e-9
+    ) as server:
+        assert predict(server, FILES[-20:] * 2)[-1]["review_reason"] == "source_changed"
+        for _ in range(2):
+            predict(server, FILES[-20:] * 8)
+        wait_until(lambda: server.metric("laplace_serve_flagged_store_images") == 360)
+        assert len(listed(server, kept_for="sample")) == 300

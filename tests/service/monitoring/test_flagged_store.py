@@ -1,130 +1,336 @@
 import csv
+import errno
 import io
+import itertools
+import json
 import os
+import random
+import shutil
+import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from laplace_serve.calibration_jobs.data import ClassList, class_indices, image_tables, open_dataset
+from laplace_serve.models import prediction_ids
+from laplace_serve.models.head.guard import is_over_budget
 from laplace_serve.models.prediction_ids import make_id
-from laplace_serve.service.monitoring.flagged import writer
-from laplace_serve.service.monitoring.flagged.errors import MixedExportError
+from laplace_serve.service.monitoring.flagged import folder, summaries, writer
+from laplace_serve.service.monitoring.flagged.errors import (
+    LabelConflictError,
+    MixedExportError,
+    StoreUnavailableError,
+    UnknownImageError,
+)
 from laplace_serve.service.monitoring.flagged.export import export
-from laplace_serve.service.monitoring.flagged.records import Record, Selection, TrueLabel
-from laplace_serve.service.monitoring.flagged.sample_accuracy import SampleAccuracy
-from laplace_serve.service.monitoring.flagged.store import Store
-from support.server import wait_until
+from laplace_serve.service.monitoring.flagged.records import (
+    Change,
+    Record,
+    Selection,
+    Standing,
+    TrueLabel,
+)
+from laplace_serve.service.monitoring.flagged.store import Limits, Store
+from support import release
+
+RIGHT, WRONG = TrueLabel("across", 0, True, "0"), TrueLabel("down", 1, True, "1")
+SAMPLE, WEEK = Selection(kept_for="sample"), 7 * 24 * 3600
 
 
-def open_store(folder, max_bytes=2**30, max_images=1000):
-    return Store(folder, max_bytes=max_bytes, max_images=max_images, retention=3600)
+def open_store(root, size=2**30, images=1000, retention=None, **more):
+    store = Store(root, Limits(size, images, retention), **more)
+    store.refresh()
+    return store
 
 
 def held(store, **filters):
-    return [entry.id for entry in store.select(Selection(**filters))][::-1]
+    store.catch_up()
+    return [entry.id for entry in store.select(Selection(**{"kept_for": "any"} | filters))[0]][::-1]
+
+
+def label(store, ids, label=RIGHT):
+    return store.set_labels([Change(id, label) for id in ids])
+
+
+def take(store, count, selection=SAMPLE, labeller="ann"):
+    return [entry.id for entry in store.hand_out(selection, labeller, count)[0]]
+
+
+def figures(store):
+    return summaries.summary(store, SAMPLE).sample
+
+
+@pytest.fixture(autouse=True)
+def flushed(monkeypatch):
+    """The files that were to be flushed. Doing so would take most of these tests' time."""
+    inodes = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: inodes.add(os.fstat(descriptor).st_ino))
+    return inodes
 
 
 @pytest.fixture
-def add(predictor, images):
-    result = predictor.predict(images[0])
+def add(predictor, images, monkeypatch):
+    result = predictor.predict(images[0]) | {"decision": "accept"}
+    monkeypatch.setattr(prediction_ids, "_random", random.Random(0))
 
-    def add(store, size=0, age=0, version="00000000", kept_for=("flagged",)):
+    def add(store, size=0, age=0, version="00000000", kept_for=("flagged",), **more):
         id, time = make_id("toy", version, 0, 0.5), datetime.now(UTC) - timedelta(seconds=age)
-        changed = result | {"id": id, "version": version}
-        record = Record(time=time, source="", suffix="png", result=changed)
-        return store.add(record, images[0].ljust(size), kept_for) and id
+        fields = {"source": "", "result": result | {"id": id, "version": version}} | more
+        record = Record(time=time, suffix="png", kept_for=kept_for, **fields)
+        return store.add(record, images[0].ljust(size)) and id
 
     return add
 
 
-@pytest.mark.parametrize("limit", [{"max_bytes": 35_000}, {"max_images": 3}])
-def test_the_oldest_make_room_before_a_limit_is_passed(tmp_path, add, limit):
-    store, ids = open_store(tmp_path, **limit), []
-    for _ in range(6):
-        ids.append(add(store, 10_000))
-        assert {path.name for path in tmp_path.iterdir()} == set(ids[-3:])
-    assert store.size == sum(file.stat().st_size for file in tmp_path.glob("*/*"))
-    assert held(open_store(tmp_path, max_images=2)) == ids[-2:]
+@pytest.fixture
+def sampled(add):
+    return lambda store, count, **more: [
+        add(store, kept_for=["sample"], **more) for _ in range(count)
+    ]
 
 
-@pytest.mark.parametrize("limit", [{"max_bytes": 92_000}, {"max_images": 8}])
-def test_no_flood_pushes_out_the_images_kept_for_another_reason(tmp_path, add, limit):
+@pytest.mark.parametrize("limit", [{"size": 35_000}, {"images": 3}])
+def test_the_oldest_unlabelled_make_room_until_labels_fill_the_store(tmp_path, add, limit):
     store = open_store(tmp_path, **limit)
-
-    def flood(*kept_for, count=10):
-        return [add(store, 10_000, kept_for=kept_for) for _ in range(count)]
-
-    early, sample = flood("flagged"), flood("sample", "flagged", count=2)
-    assert held(store) == early[-4:] + sample
-    doubtful, flagged = flood("review"), flood("flagged")
-    assert len(list(tmp_path.rglob("image.png"))) == store.images == 8
-    assert held(store, kept_for="any") == sample + doubtful[-2:] + flagged[-4:]
-    sample = flood("sample")
-    expected = doubtful[-2:] + flagged[-2:] + sample[-4:]
-    assert held(open_store(tmp_path, **limit), kept_for="any") == expected
+    label(store, [first := add(store, 10_000)])
+    ids = [add(store, 10_000) for _ in range(5)]
+    assert {path.name for path in tmp_path.glob("images/*")} == {first, *ids[-2:]}
+    assert not store.is_full()
+    label(store, ids[-2:])
+    assert (store.is_full(), add(store, 10_000)) == (True, False)
+    assert store.dropped == {"evicted": 3, "store_full": 1}
+    assert held(open_store(tmp_path, images=1, size=1)) == [first, *ids[-2:]]
 
 
-def test_the_sample_expires_and_its_accuracy_follows_other_replicas(tmp_path, add):
-    store, other = open_store(tmp_path), open_store(tmp_path)
-    accuracy = SampleAccuracy(store.sample)
-
-    def figures():
-        store.refresh()
-        accuracy.follow_other_replicas()
-        return [each.value for family in accuracy.collect() for each in family.samples]
-
-    right, wrong, _, _ = (add(other, age=age, kept_for=["sample"]) for age in (0, 0, 0, 3601))
-    assert figures() == [3, 0]
-    other.set_label(right, TrueLabel("across", 0, True, "0"))
-    other.set_label(wrong, TrueLabel("down", 1, True, "1"))
-    assert figures() == [3, 2, 0.5]
-    other.remove_label(wrong)
-    assert figures() == [3, 1, 1]
+@pytest.mark.parametrize("limit", [{"size": 92_000}, {"images": 8}])
+def test_no_flood_takes_the_share_of_another_kind(tmp_path, add, limit):
+    store = open_store(tmp_path, **limit)
+    kinds = ("review", "sample", "flagged")
+    doubtful, sample, flagged = (
+        [add(store, 10_000, kept_for=[k]) for _ in range(12)] for k in kinds
+    )
+    assert {doubtful[-1], *sample[-4:], flagged[-1]} < set(held(store))
+    assert len(held(store)) == 8
 
 
 def test_an_image_over_the_whole_limit_removes_nothing(tmp_path, add):
-    store = open_store(tmp_path, max_bytes=5000)
+    store = open_store(tmp_path, size=5000)
     id = add(store)
     assert not add(store, 5000)
-    assert held(store) == [id]
+    assert (held(store), store.dropped) == ([id], {"too_large": 1})
 
 
-def test_an_expired_image_is_not_shown_and_leaves_the_disk_unasked(tmp_path, add):
+def test_only_a_retention_that_was_set_expires_a_label(tmp_path, add):
     store = open_store(tmp_path)
-    fresh, expired = add(store, age=3000), add(store, age=3601)
-    assert store.record(fresh)
-    assert store.record(expired) is None
-    writer.Writer(store.refresh).start()
-    wait_until(lambda: [path.name for path in tmp_path.iterdir()] == [fresh])
+    labelled, _, fresh = (add(store, age=age) for age in (WEEK + 2, WEEK + 1, 60))
+    label(store, [labelled])
+    store.refresh()
+    assert (held(store), store.dropped) == ([labelled, fresh], {"expired": 1})
+    assert held(open_store(tmp_path, retention=WEEK)) == [fresh]
 
 
-def test_what_a_crash_left_is_cleared_and_other_files_are_not(tmp_path, add):
+def test_a_label_is_flushed_with_its_image_or_else_refused(tmp_path, add, flushed, monkeypatch):
     store = open_store(tmp_path)
-    torn, _ = add(store), add(store)
-    (tmp_path / torn / "record.json").write_text("")
-    others = {"holiday", "0" * len(torn), ".flagged-notes", f".flagged-{'1' * 16}"}
-    for name in (*others, f".flagged-{'0' * 16}"):
+    first, second = add(store), add(store)
+    label(store, [first])
+    place = tmp_path / "images" / first
+    assert {path.stat().st_ino for path in (place.parent, place, *place.iterdir())} <= flushed
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "_write", full)
+        assert {type(e) for e in label(store, [first, second], WRONG)} == {StoreUnavailableError}
+    assert store.get(first).label == RIGHT
+    assert not label(store, [second])[0].was_counted
+
+
+def test_feedback_counts_once_over_replicas_also_with_no_image(tmp_path, add):
+    store, other = open_store(tmp_path), open_store(tmp_path)
+    ids = add(store), add(store), make_id("toy", "00000000", 0, 0.5)
+    assert [each[:2] for each in label(store, ids)] == [(False, False)] * 3
+    store.delete(ids[1])
+    assert isinstance(store.set_labels([Change(ids[1], RIGHT, None)])[0], UnknownImageError)
+    assert [each[:2] for each in label(other, ids)] == [(True, True)] * 3
+    assert [each[:2] for each in label(store, ids, WRONG)] == [(True, False)] * 3
+
+
+@pytest.mark.parametrize("damaged", ["record.json", "label.json", "image.png"])
+def test_what_cannot_be_read_is_set_aside_and_other_files_are_left(tmp_path, add, damaged):
+    store = open_store(tmp_path)
+    label(store, ids := [add(store), add(store)])
+    (tmp_path / "images" / ids[0] / damaged).write_text("")
+    for name in ("holiday", "0" * 64, "images/.work"):
         (tmp_path / name).mkdir()
-        if "1" not in name:  # That one is another replica's write in progress.
-            os.utime(tmp_path / name, (0, 0))
     store = open_store(tmp_path)
-    assert [store.delete(id) for id in (*held(store), "holiday")] == [True, False]
-    assert {path.name for path in tmp_path.iterdir()} == others
+    assert (held(store), store.set_aside) == (ids[1:], 1)
+    assert len(list(tmp_path.glob(f"set-aside/{ids[0]}*/*"))) == 3
+    assert [(tmp_path / name).exists() for name in ("holiday", "0" * 64, "images/.work")] == [
+        1,
+        1,
+        0,
+    ]
 
 
-def test_replicas_that_write_at_once_settle_on_one_limit(tmp_path, add):
+def test_replicas_at_once_share_a_limit_and_never_an_image(tmp_path, add, sampled, monkeypatch):
+    monkeypatch.setattr(folder, "_RING", 16)  # So they also fall behind by more than it holds.
+
     def work(store):
-        for _ in range(60):
-            store.set_label(add(store), TrueLabel("down", 1, True, "1"))
-            store.refresh()
+        sampled(store, 15)
+        return take(store, 5, labeller=str(id(store)))
 
-    stores = [open_store(tmp_path, max_images=5) for _ in range(3)]
+    stores = [open_store(tmp_path, images=20) for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(work, stores))
-    assert 0 < len(held(stores[0])) <= 5
-    assert held(stores[1]) == held(stores[2])
+        taken = {id for ids in pool.map(work, stores) for id in ids}
+    assert len(taken) == 15
+    assert taken < set(held(stores[0]))
+    assert held(stores[0]) == held(stores[1]) == held(stores[2])
+    assert len(held(stores[0])) == 20
+
+
+def test_a_label_that_was_not_seen_is_neither_replaced_nor_undone(tmp_path, add):
+    store, other = open_store(tmp_path), open_store(tmp_path)
+    id, anns = add(store), replace(RIGHT, labeller="ann")
+    [first] = store.set_labels([Change(id, anns, None)])
+    for refusal in other.set_labels([Change(id, WRONG, None), Change(id, None, None)]):
+        assert isinstance(refusal, LabelConflictError)
+        assert "'ann' has labelled this image 'across'" in str(refusal)
+    assert other.set_labels([Change(id, anns, None)])[0].stored.time == first.stored.time
+    assert other.set_labels([Change(id, WRONG, first.stored.time)])[0].replaced.labeller == "ann"
+
+
+def test_picked_labels_count_only_once_a_draw_reaches_them(tmp_path, add, sampled):
+    store = open_store(tmp_path)
+    hard = [add(store, kept_for=["sample", "flagged"]) for _ in range(30)]
+    sampled(store, 90)
+    label(store, take(store, 30, Selection()), WRONG)
+    assert figures(store).drawn == 0
+    drawn = take(store, 45)
+    assert (take(store, 45), figures(store).drawn) == (drawn, 0)
+    label(store, drawn)
+    assert 0 < sum(map(store.counts_as_sample, hard)) < 30
+    assert figures(store).accuracy["low"] < 0.75 < figures(store).accuracy["high"] < 0.9
+    label(store, take(store, 100))
+    assert (figures(store).labelled, figures(store).accuracy["value"]) == (120, 0.75)
+
+
+def test_a_script_s_run_goes_on_counting_when_people_join_in(tmp_path, sampled):
+    store = open_store(tmp_path)
+    label(store, sampled(store, 60)[20:45])
+    assert figures(store).labelled == 25
+    drawn = take(store, 20)
+    assert figures(store).drawn == 25
+    label(store, drawn)
+    assert figures(store).labelled == figures(store).drawn == 45
+
+
+@pytest.mark.parametrize("way", ["skip", "delete", "pass over"])
+def test_leaving_out_the_hard_images_widens_the_interval(tmp_path, sampled, way):
+    store = open_store(tmp_path)
+    sampled(store, 60)
+    drawn = take(store, 50)
+    label(store, drawn[10:])
+    for id in drawn[:10] if way != "pass over" else ():
+        assert store.skip(id, "ann") if way == "skip" else store.delete(id)
+    found = figures(open_store(tmp_path))
+    assert (found.drawn, found.labelled, found.skipped) == (50, 40, 10)
+    assert found.accuracy["low"] < 0.8 < found.accuracy["value"]
+    assert found.accepted_errors["high"] > 0.2
+    assert summaries.certifying(store, SAMPLE) == set()
+    assert len(list(tmp_path.rglob("image.png"))) == (50 if way == "delete" else 60)
+
+
+def test_figures_are_weighted_by_rate_and_by_how_much_of_a_source_was_drawn(tmp_path, sampled):
+    store = open_store(tmp_path)
+    sampled(store, 40, source="dock", sample_rate=0.1)
+    sampled(store, 100, source="gate", sample_rate=1)
+    label(store, take(store, 50, Selection(kept_for="sample", source="gate")), WRONG)
+    assert figures(store).accuracy["high"] > 0.8, "Nothing is known of most traffic."
+    label(store, take(store, 10, Selection(kept_for="sample", source="dock")))
+    assert figures(store).accuracy["value"] == pytest.approx(400 / 500)
+
+
+def test_an_update_certifies_on_the_present_at_one_rate(tmp_path, sampled):
+    standing = Standing(changed_since=time.time() - 50)
+    store = open_store(tmp_path, standing=lambda *_: standing)
+    before, since = sampled(store, 30, age=100, sample_rate=0.1), sampled(store, 60)
+    assert set(take(store, 60, Selection(kept_for="sample", source=""))) == set(since)
+    label(store, since + before)
+    assert summaries.certifying(store, SAMPLE) == set(since)
+    assert summaries.by_source(store, "toy", 0)[""].labels_for_update == 60
+    standing = Standing()
+    label(store, after := sampled(store, 30, sample_rate=0.1))
+    certifying = summaries.certifying(store, SAMPLE)
+    assert {*before, *after} < certifying
+    assert len(certifying & set(since)) < 15
+
+
+def test_eviction_makes_no_sample_and_no_stop_of_picked_labels(tmp_path, sampled):
+    store = open_store(tmp_path, images=160)
+    ids = sampled(store, 160)
+    label(store, ids[:125:5], WRONG)
+    label(store, ids[130:])
+    sampled(store, 120)
+    store = open_store(tmp_path)
+    counting = {id for id in ids if store.counts_as_sample(id)}
+    assert set(ids[130:]) == counting
+    accepted, wrong = summaries.for_audit(store)
+    assert is_over_budget(np.ones(25, bool), 0.25)
+    assert not any(wrong.get(entry.id) for entry in accepted)
+
+
+@pytest.mark.parametrize("name", release.RELEASES)
+def test_a_release_s_store_moves_in_whole_after_any_kill_and_by_two_at_once(
+    tmp_path, name, monkeypatch
+):
+    old = release.unpack(tmp_path, name) / "flagged"
+    kinds, labels = {}, {}
+    for file in old.rglob("record.json"):
+        place = file.parent
+        kinds.setdefault(place.name, set()).add(
+            "flagged" if place.parent == old else place.parent.name
+        )
+        if (place / "label.json").exists():
+            labels[place.name] = json.loads((place / "label.json").read_text())["name"]
+
+    def assert_whole(root):
+        store = open_store(root, retention=release.CENTURY)
+        entries = store.select(Selection(kept_for="any"))[0]
+        assert {entry.id: set(entry.kept_for) for entry in entries} == kinds
+        assert {entry.id: entry.label.name for entry in entries if entry.label} == labels
+        assert len(list(root.rglob("image.*"))) == len(kinds)
+        assert not any(path.stat().st_mode & 0o077 for path in root.glob("images/**/*"))
+
+    class Killed(BaseException): ...
+
+    steps = itertools.count()
+
+    def mortal(step):
+        def dies_after_every_third(*arguments):
+            step(*arguments)
+            if next(steps) % 3 == 0:
+                raise Killed
+
+        return dies_after_every_third
+
+    killed = shutil.copytree(old, tmp_path / "killed")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", mortal(Path.rename))
+        patch.setattr(Path, "replace", mortal(Path.replace))
+        for _ in range(4 * len(kinds)):
+            with suppress(Killed):
+                open_store(killed, retention=release.CENTURY)
+                break
+    assert next(steps) > len(kinds)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(assert_whole, [old, old, killed]))
 
 
 def test_the_queue_is_bounded_in_bytes_for_each_lane():
@@ -152,9 +358,11 @@ def test_any_class_comes_back_from_the_export_and_is_no_formula(tmp_path, add, n
     store = open_store(tmp_path / "store")
     for index, name in enumerate(names):
         code = ids[index] if ids else str(index)
-        store.set_label(add(store), TrueLabel(name, index, names.count(name) == 1, code))
+        label(store, [add(store)], TrueLabel(name, index, names.count(name) == 1, code))
     add(store)
-    zipfile.ZipFile(io.BytesIO(b"".join(export(store, Selection())))).extractall(tmp_path / "out")
+    zipfile.ZipFile(io.BytesIO(b"".join(export(store, Selection(), lambda _: ())))).extractall(
+        tmp_path / "out"
+    )
     table = tmp_path / "out/labels.csv"
     assert class_indices(open_dataset(table), ClassList(names, ids)).tolist() == [0, 1, 2, -1]
     cells = [row[1] for row in csv.reader(table.read_text("utf-8-sig").splitlines())]
@@ -164,16 +372,16 @@ def test_any_class_comes_back_from_the_export_and_is_no_formula(tmp_path, add, n
 def test_indices_of_different_versions_are_not_mixed(tmp_path, add):
     store = open_store(tmp_path)
     for version in ("00000001", "00000002"):
-        store.set_label(add(store, version=version), TrueLabel("crane", 1, False, "1"))
+        label(store, [add(store, version=version)], TrueLabel("crane", 1, False, "1"))
     with pytest.raises(MixedExportError, match=r"\?version=00000001"):
-        export(store, Selection())
-    assert b"labels.csv" in b"".join(export(store, Selection(version="00000001")))
+        export(store, Selection(), lambda _: ())
+    assert b"labels.csv" in b"".join(export(store, Selection(version="00000001"), lambda _: ()))
 
 
 def test_an_image_deleted_during_an_export_is_left_out_of_its_tables(tmp_path, add):
     store = open_store(tmp_path)
     kept, deleted = add(store), add(store)
-    pieces = export(store, Selection())
+    pieces = export(store, Selection(), lambda _: ())
     store.delete(deleted)
     archive = zipfile.ZipFile(io.BytesIO(b"".join(pieces)))
     assert archive.namelist() == [f"{kept}.png", "labels.csv", "details.csv"]
