@@ -1,4 +1,6 @@
 import shlex
+import shutil
+import threading
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..models.base.errors import LaplaceServeError
 from .options import Device
 from .output import command_line, print_table, print_validation
 
@@ -13,6 +16,8 @@ if TYPE_CHECKING:
     from ..calibration_jobs.demo import Demo
     from ..models import Failure, Prediction
     from ..models.predictor import Predictor
+
+_GIVEN_LABELS, _AT_ONCE = 180, 20  # for each camera
 
 
 def demo(
@@ -43,7 +48,7 @@ def demo(
     if not keep_serving:
         print(f"\nNext:\n\n  {command_line('serve', made.bundle)}")
         return
-    _serve(made.bundle, made.examples[-1], host=host, port=port, device=device)
+    _serve(made, out, host=host, port=port, device=device)
 
 
 def _print_examples(predictor: "Predictor", made: "Demo") -> None:
@@ -110,13 +115,44 @@ def _print_repair(made: "Demo", device: str) -> None:
     print(f"\n  {command_line('update', made.bundle, *options)}")
 
 
-def _serve(bundle: Path, example: Path, **options: object) -> None:
+def _serve(made: "Demo", out: Path, **options: object) -> None:
     from ..service.server.run import run
     from ..service.server.settings import load_settings
 
-    def announce(url: str, *_: object) -> None:
-        print(f"\nReady at {url} (Ctrl-C stops it). Try it from another terminal:")
-        upload = shlex.quote(f"file=@{example.absolute()}")
-        print(f"\n  curl -F {upload} {url}/v1/predict\n", flush=True)
+    # A copy, so that `promote` leaves the fitted bundle where it is.
+    if not (model := out / "models" / made.manifest.name).exists():
+        shutil.copytree(made.bundle, draft := out / "copying", dirs_exist_ok=True)
+        model.parent.mkdir(exist_ok=True)
+        draft.rename(model)
+    kept = {"flagged_dir": out / "store", "state_dir": out / "state", "sample_rate": 1}
+    settings = load_settings(bundle=model.parent, access_log=False, **kept, **options)
 
-    run(load_settings(bundle=bundle, **options), announce)
+    def begin(url: str) -> None:
+        try:
+            _send_cameras(made, url, next(iter(settings.accepted_keys), None))
+        except LaplaceServeError as error:
+            print(f"\nThe cameras' images could not be sent. {error}")
+        print(f"\nReady at {url} (Ctrl-C stops it). See what two cameras need:\n\n  {url}/overview")
+        upload = shlex.quote(f"file=@{made.examples[-1].absolute()}")
+        print(f"\nOr from another terminal:\n\n  curl -F {upload} {url}/v1/predict\n", flush=True)
+
+    run(settings, lambda url, *_: threading.Thread(target=begin, args=[url], daemon=True).start())
+
+
+def _send_cameras(made: "Demo", url: str, api_key: str | None) -> None:
+    """A usual camera and the askew one, with so many true labels that few are left to give."""
+    from ..calibration_jobs.demo import CAMERA
+    from ..client import Client
+
+    print("\nSending the images of two cameras, and some of their labels.", flush=True)
+    for source, images in {"dock": made.streams["digits"], CAMERA: made.askew}.items():
+        with Client(url, api_key, source=source) as client:
+            is_first_run = not client.stored_images(limit=1)
+            results = client.predict_batch(images)
+            if not is_first_run:
+                continue
+            pairs = zip(results, made.labels, strict=True)
+            truth = {each["id"]: label for each, label in pairs if "error" not in each}
+            for _ in range(_GIVEN_LABELS // _AT_ONCE):
+                for image in client.next_images("demo", _AT_ONCE, kept_for="sample"):
+                    client.feedback(image["id"], class_index=truth[image["id"]], labeller="demo")

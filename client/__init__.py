@@ -2,6 +2,15 @@
 
 from .client import Client
 from .errors import ServerError, UnreachableError
-from .replies import Job, Receipt
+from .replies import Candidate, Drift, Job, Receipt, StoredImage
 
-__all__ = ["Client", "Job", "Receipt", "ServerError", "UnreachableError"]
+__all__ = [
+    "Candidate",
+    "Client",
+    "Drift",
+    "Job",
+    "Receipt",
+    "ServerError",
+    "StoredImage",
+    "UnreachableError",
+]

@@ -1,5 +1,6 @@
 """The calls of the client."""
 
+import io
 import itertools
 import json
 import os
@@ -7,8 +8,9 @@ import tempfile
 import time
 import weakref
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 from urllib.parse import quote
 
 from ..models.base.arguments import check_types
@@ -16,21 +18,22 @@ from ..models.base.errors import DataError, ImageError, SettingsError
 from ..models.results import Failure, Prediction
 from .batches import Batcher, Result
 from .connection import Connection
-from .replies import Job, Receipt
+from .replies import Candidate, Drift, Filters, Job, Receipt, StoredImage
 from .uploads import Upload, read_upload, sendable
 
 if TYPE_CHECKING:
     from ..models.images.inputs import AnyImage
 
-_JOBS_A_PAGE = 1000
+_JOBS_A_PAGE = _IMAGES_A_PAGE = 1000
 _SLOWEST_POLL_SECONDS = 2
 
 
 class Client:
     """A server at `url`, which may end in a path prefix. Safe to share between threads.
 
-    `model`, `version` and `source` go with every image. A server may be silent for `timeout`
-    seconds, and a request that it refuses with Retry-After is repeated for `retry_for` seconds.
+    `model`, `version` and `source` go with every image, and are the store's default filters.
+    A server may be silent for `timeout` seconds, and a request that it refuses with Retry-After is
+    repeated for `retry_for` seconds.
     Calls raise ServerError for an error reply, and UnreachableError for none.
     """
 
@@ -103,10 +106,13 @@ class Client:
         class_index: int | None = None,
         none_of_these: bool = False,
         new_class: bool = False,
+        labeller: str | None = None,
+        overwrite: bool = True,
     ) -> Receipt:
         """Give the true class of the prediction `id`, or say that its image has none of them.
 
         With `new_class`, `label` may be a class that the model lacks, for `update` to teach it.
+        Without `overwrite`, a label that the stored image already has raises `label_conflict`.
         """
         index = None if class_index is None else int(class_index)  # JSON takes no NumPy number.
         fields = {
@@ -114,9 +120,78 @@ class Client:
             "class_index": index,
             "none_of_these": bool(none_of_these) or None,
             "new_class": bool(new_class) or None,
+            "labeller": labeller,
         }
         given = {name: value for name, value in fields.items() if value is not None}
-        return self._connection.call("POST", "/v1/feedback", json={"id": id} | given)
+        unseen = {} if overwrite else {"replaces": None}
+        return self._connection.call("POST", "/v1/feedback", json={"id": id} | given | unseen)
+
+    def stored_images(
+        self, *, limit: int | None = None, **filters: Unpack[Filters]
+    ) -> list[StoredImage]:
+        """All that match, or the newest `limit`. `input=NAME` looks one up by your own name."""
+        query, found = self._filters(filters), dict[str, StoredImage]()
+        while (wanted := _IMAGES_A_PAGE if limit is None else limit - len(found)) > 0:
+            query["limit"] = min(wanted, _IMAGES_A_PAGE)
+            page = self._connection.call("GET", "/v1/flagged", query)["images"]
+            found |= {image["id"]: image for image in page}
+            if len(page) < query["limit"]:
+                break
+            # From a time, since each new or deleted image would shift an offset.
+            query["until"] = until = page[-1]["time"]
+            query["offset"] = sum(image["time"] == until for image in found.values())
+        return list(found.values())
+
+    def next_images(
+        self, labeller: str, count: int = 1, **filters: Unpack[Filters]
+    ) -> list[StoredImage]:
+        """Unlabelled images, which no other labeller gets for some minutes. Empty at the end."""
+        query = self._filters(filters) | {"labeller": labeller, "count": count}
+        return self._connection.call("POST", "/v1/flagged/next", query)["images"]
+
+    @check_types
+    def skip_image(self, id: str, *, labeller: str | None = None) -> None:
+        """Nobody is given it again. In the random sample, it counts as unknown."""
+        self._connection.call("POST", f"{_image_path(id)}/skip", {"labeller": labeller})
+
+    def image_file(self, id: str) -> bytes:
+        """As it was uploaded."""
+        file = io.BytesIO()
+        kinds = "image/", "application/octet-stream"
+        self._connection.download(f"{_image_path(id)}/image", {}, kinds, file)
+        return file.getvalue()
+
+    def export_images(self, path: str | os.PathLike[str], **filters: Unpack[Filters]) -> Path:
+        """Write a zip that `update`, `evaluate` and `train` read. It is whole, or absent."""
+        path, query = Path(path), self._filters(filters)
+        try:
+            with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
+                with (draft := Path(folder, path.name)).open("wb") as file:
+                    self._connection.download("/v1/flagged.zip", query, "application/zip", file)
+                draft.replace(path)
+        except OSError as error:
+            raise DataError(f"Cannot write {path}: {error.strerror}. Give another file.") from None
+        return path
+
+    def delete_image(self, id: str) -> None:
+        """For good, with its label."""
+        self._connection.call("DELETE", _image_path(id))
+
+    def delete_images(self, **filters: Unpack[Filters]) -> int:
+        """Delete all that match for good, with their labels. Gives how many."""
+        if not filters:
+            raise SettingsError('Give a filter. To delete every image, give kept_for="any".')
+        return self._connection.call("DELETE", "/v1/flagged", self._filters(filters))["deleted"]
+
+    @check_types
+    def drift(self, window: str | int | None = None) -> Drift:
+        """The verdict on live traffic, by source too. `window` is seconds, or like "1h" or "7d"."""
+        query = {"window": window, "version": self._query["version"]}
+        return self._connection.call("GET", f"{self._model_path()}/drift", query)
+
+    def candidate(self) -> Candidate:
+        """The verdict on the model's shadow or canary. With none, it raises `no_candidate`."""
+        return self._connection.call("GET", f"{self._model_path()}/candidate")
 
     @check_types
     def submit_job(
@@ -179,8 +254,32 @@ class Client:
     def _options(self, top_k: int | None, false_flag_rate: float | None) -> dict[str, Any]:
         return self._query | {"top_k": top_k, "false_flag_rate": false_flag_rate}
 
+    def _filters(self, filters: Filters) -> dict[str, Any]:
+        query: dict[str, Any] = self._query | {"kept_for": "any"}
+        for name, value in filters.items():
+            if not isinstance(value, str | datetime):  # A None must not widen a deletion.
+                raise SettingsError(f"The filter {name} is {value!r}. Give text, or leave it out.")
+            query[name] = value.isoformat() if isinstance(value, datetime) else value
+        query["input"] = sendable(query.get("input"))  # as `predict` sent it
+        return query
+
+    def _model_path(self) -> str:
+        if (name := self._query["model"]) is None:
+            models = self._connection.call("GET", "/v1/models")["models"]
+            if not (name := next((each["name"] for each in models if each["default"]), None)):
+                raise SettingsError("There is no default model. Give Client(url, model=NAME).")
+        return f"/v1/models/{quote(name, safe='')}"
+
 
 def _job_path(id: str) -> str:
+    return _path("/v1/jobs", id, 'That is no id of a job. Give job["id"].')
+
+
+def _image_path(id: str) -> str:
+    return _path("/v1/flagged", id, 'That is no id of an image. Give result["id"].')
+
+
+def _path(route: str, id: str, complaint: str) -> str:
     if not (isinstance(id, str) and id.strip(".")):  # It would name another route.
-        raise SettingsError('That is no id of a job. Give job["id"].')
-    return f"/v1/jobs/{quote(id, safe='')}"
+        raise SettingsError(complaint)
+    return f"{route}/{quote(id, safe='')}"

@@ -49,7 +49,9 @@ class Connection:
                     return content
             raise self._unexpected(reply)
 
-    def download(self, path: str, query: Mapping[str, Any], media_type: str, to: IO[bytes]) -> None:
+    def download(
+        self, path: str, query: Mapping[str, Any], media_type: str | tuple[str, ...], to: IO[bytes]
+    ) -> None:
         with self._reply("GET", path, query, {}) as reply:
             if not reply.headers.get("content-type", "").startswith(media_type):
                 raise self._unexpected(reply)

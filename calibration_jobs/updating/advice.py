@@ -1,6 +1,5 @@
 """What to know about a new head before it is released, and what more labels would bring."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,6 +8,7 @@ from scipy.special import bdtrc
 from ...models.base.arrays import Bools, Ints
 from ...models.bundle.manifest import FitSettings, Manifest
 from ...models.head.decision import NEVER
+from ...models.head.update import labels_wanted
 from ..base.metrics import false_flag_interval
 from ..fit.advice import near_chance
 from ..fit.calibration import FittedHead
@@ -16,8 +16,6 @@ from ..fit.decision import Ranking
 from .comparison import Answers, Figures
 from .labels import Labelled
 
-_FEWEST_IMAGES = 200
-_FEWEST_FLAGS = 5  # among the validation images, for a threshold to rest on
 _NEARLY_ALL = 0.9
 _BY_CHANCE = 0.01
 _GOOD_ECE = 0.05
@@ -46,7 +44,7 @@ def label_warnings(
 ) -> Iterator[str]:
     """`labels` are those that calibrated."""
     rate, classes = labelled.manifest.settings.false_flag_rate, labelled.manifest.classes
-    if len(labels) < (wanted := max(_FEWEST_IMAGES, math.ceil(_FEWEST_FLAGS / rate))):
+    if len(labels) < (wanted := labels_wanted(rate)):
         low, high = false_flag_interval(len(labels), rate)
         yield (
             f"{len(labels)} labelled images are too few to calibrate on well: the real false-flag "

@@ -4,6 +4,7 @@ It reads the earlier stages' channel means beside the features, since those stil
 network that was trained on other images has learnt to ignore.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,6 +18,13 @@ from .posteriors import Posterior
 
 # Decoding the same picture again moves its pixel statistics by less.
 _SAME_PICTURE = 1e-4
+_FEWEST_LABELS = 200
+_FEWEST_FLAGS = 5  # among the validation images, for a threshold to rest on
+
+
+def labels_wanted(false_flag_rate: float) -> int:
+    """Of a random sample, to calibrate a new head well."""
+    return max(_FEWEST_LABELS, math.ceil(_FEWEST_FLAGS / false_flag_rate))
 
 
 class Model(NamedTuple):

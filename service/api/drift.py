@@ -11,7 +11,7 @@ from ..monitoring.drift.report import DriftReport
 from ..monitoring.drift.window import window_seconds
 from ..registry.catalog import Models
 
-_WINDOW = Query(description="Seconds, or a time such as 15m or 1h, up to 1d. By default 5m.")
+_WINDOW = Query(description="Seconds, or a time such as 15m or 1h, up to 7d. By default 5m.")
 
 
 def routes(models: Models, drift: DriftMonitor) -> APIRouter:

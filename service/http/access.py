@@ -56,6 +56,14 @@ def key_owner(scope: Scope) -> str | None:
     return scope.get(_OWNER)
 
 
+def is_insider(scope: Scope, settings: Settings) -> bool:
+    """Whether the caller has a key or is on this machine, and so may learn the server's paths."""
+    if settings.accepted_keys:
+        return key_owner(scope) is not None
+    address = (scope.get("client") or ("",))[0]
+    return _is_loopback(address) and not _is_proxied(scope, dict(scope["headers"]))
+
+
 def possible_owners(settings: Settings) -> Iterator[str | None]:
     """All that `key_owner` can give on this server."""
     yield from (_Key(key).owner for key in settings.accepted_keys)

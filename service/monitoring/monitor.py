@@ -21,6 +21,7 @@ from .metrics import families
 from .metrics.images import ImageMetrics
 from .metrics.processes import ProcessMetrics
 from .metrics.requests import RequestMetrics
+from .overview import Overseer
 from .source_labels import SourceLabels
 
 
@@ -49,6 +50,9 @@ class Monitor(Collector):
         self.candidates = CandidateMonitor(models, guards, sources, self.flagged)
         self.prometheus.register(self.candidates)
         self.feedback = FeedbackRecorder(models, self.flagged, self.candidates)
+        self.overseer = Overseer(
+            settings, models, guards, self.drift, self.flagged, self.candidates
+        )
         for collector in (self.images, self, self.requests, self.drift, self.feedback.counts):
             self.prometheus.register(collector)
         self.observers: Sequence[Observer] = (

@@ -165,6 +165,9 @@ class Models:
             )
         raise UnknownModelError(f"There is no model {quoted(name)}. {known}")
 
+    def folder(self, name: str) -> str:
+        return self._watcher.folder(name)
+
     def public(self, message: str) -> str:
         """For clients: with paths that start at the served folder, and as valid Unicode."""
         root = self._settings.bundle

@@ -48,6 +48,11 @@ class Watcher:
         for name, error in errors:
             logger.error("Model %s: %s", name, self.source.named(error))
 
+    def folder(self, name: str) -> str:
+        """A model's, as a command takes it."""
+        root = self._root.absolute()
+        return self.source.named(str(root if self._only_name else root / name))
+
     def poll(self) -> None:
         try:
             self._follow()

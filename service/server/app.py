@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from ..api import candidates, drift, feedback, flagged, health, models, pages
+from ..api import candidates, drift, feedback, flagged, health, models, overview, pages
 from ..api.jobs import routes as jobs
 from ..api.oip import routes as oip
 from ..http.access import open_paths, warn_of_exposure
@@ -56,6 +56,7 @@ def build_app(backend: Backend) -> FastAPI:
         models.routes(backend.models),
         drift.routes(backend.models, monitor.drift),
         candidates.routes(backend.models, monitor.candidates),
+        overview.routes(settings, monitor.overseer),
         jobs.routes(settings, backend.models, backend.jobs),
         feedback.routes(settings, backend.scorer.admission, monitor.feedback),
         flagged.routes(settings, backend.models, monitor.flagged, backend.budget),

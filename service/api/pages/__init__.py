@@ -17,11 +17,13 @@ from ...http.access import Site
 # The addresses that a person opens, and their files.
 _PAGES = {
     "/": "try-it.html",
+    "/overview": "overview.html",
     "/review": "review.html",
     "/flagged": "flagged.html",
     "/docs": "docs.html",
 }
 _OWN_ASSETS = (
+    *("overview.css", "overview.js", "charts.js"),
     *("style.css", "navigation.css", "review.css"),
     *("api.js", "elements.js", "filters.js", "problem.js", "words.js"),
     *("try-it.js", "card.js", "review.js", "sitting.js", "class-search.js"),

@@ -19,7 +19,7 @@ from ....models.base.arrays import Ints
 from ....models.head.ood.conformal import Reference, is_flagged
 
 # For windows of up to so many seconds, the step that their start is rounded down to.
-_STEPS = {300: 10, 3600: 300, 86400: 3600}
+_STEPS = {300: 10, 3600: 300, 86400: 3600, 7 * 86400: 86400}
 _LISTED = 10
 # It bounds the chance that one look at usual traffic finds any class moved.
 _FALSE_ALARM = 0.001

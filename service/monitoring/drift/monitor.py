@@ -28,6 +28,7 @@ from ..metrics.families import HEAD, VERSION, gauge
 from ..source_labels import OTHER, SourceLabels
 from .class_mix import ClassMix, ClassWindow, UsualMix
 from .formula import WINDOW_SECONDS, rate_bound
+from .history import Histories, Recent
 from .labelled import NEWEST_LABELS, Correction, correction
 from .report import (
     GUARD_STATES,
@@ -142,6 +143,7 @@ class DriftMonitor(Collector):
         self._sources, self._versions = sources, versions_with_metrics
         self._watched: dict[tuple[str, str], _Watched] = {}
         self._started = time.time()
+        self.histories = defaultdict[str, Histories](Histories)  # by model
 
     def observe(self, predictor: Predictor, batch: Sequence[Scored]) -> None:
         watched = self._watch(predictor)
@@ -160,6 +162,8 @@ class DriftMonitor(Collector):
             traffic.classes[label].add(image.class_index)
         if images:
             watched.answered_at = time.monotonic()
+            if predictor in self._models:
+                self._remember(predictor, [image for _, image in images])
         if self._sample_rate:
             for source, count in Counter(label for label, _ in images if label != OTHER).items():
                 self._period(predictor, source).images += count
@@ -190,6 +194,14 @@ class DriftMonitor(Collector):
             sources_in_doubt=len(doubts),
             sources=sources,
         )
+
+    def recent(self, predictor: Predictor, source: str) -> Recent | None:
+        """Since its images or its head last changed, and for a week at most."""
+        history = self.histories[predictor.name].get(source)
+        return history and history.recent(self._state(predictor, source))
+
+    def baseline(self, predictor: Predictor, source: str) -> Baseline:
+        return self._watch(predictor).head(source).baseline
 
     def collect(self) -> Iterator[Metric]:
         states, silent, mixes = {}, {}, {}
@@ -247,6 +259,17 @@ class DriftMonitor(Collector):
             dict.fromkeys(self._watched, self._burst),
         )
 
+    def _remember(self, predictor: Predictor, images: Sequence[Scored]) -> None:
+        by_source = defaultdict[str, list[Scored]](list)
+        for image in images:
+            by_source[image.source].append(image)
+        for source, own in by_source.items():
+            self.histories[predictor.name].add(source, own, self._state(predictor, source))
+
+    def _state(self, predictor: Predictor, source: str) -> tuple[str, float]:
+        key = SourceKey.of(predictor, source)
+        return key.head, self._guards.changed_since(key)
+
     def _by_label(self, doubts: dict[str, Doubt]) -> dict[str, Doubt]:
         """`other` has the worst of those past the cap."""
         found: dict[str, Doubt] = {}
@@ -296,6 +319,8 @@ class DriftMonitor(Collector):
         if labels not in self._watched:
             kept = {*self._versions(), *self._models.loaded()}
             self._watched = {key: each for key, each in self._watched.items() if key in kept}
+            for gone in self.histories.keys() - {name for name, _ in kept}:
+                del self.histories[gone]
             self._sources.add_heads(predictor.source_heads)
             classes = predictor.manifest.with_all_classes().classes
             names = UNNAMED, *predictor.source_heads

@@ -1,4 +1,4 @@
-"""Counts of recent live images, over any window of up to a day."""
+"""Counts of recent live images, over any window of up to a week."""
 
 import re
 import time
@@ -18,9 +18,10 @@ from ...base.errors import InvalidRequestError
 from .formula import WINDOW_SECONDS
 
 _DAY = 86400
+WEEK = 7 * _DAY
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": _DAY}
 # For windows of up to so many seconds, the step that their start is rounded down to.
-_STEPS = {WINDOW_SECONDS: 1, 3600: 10, _DAY: 300}
+_STEPS = {WINDOW_SECONDS: 1, 3600: 10, _DAY: 300, WEEK: 6 * 3600}
 
 _IMAGES, _FLAGS = range(2)
 _REASONS: dict[Reason, int] = {name: at for at, name in enumerate(REASONS, 2)}
@@ -30,10 +31,10 @@ _CLASSES = 2 + len(_REASONS)  # the first of their columns
 def window_seconds(text: str) -> int:
     written = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd]?)", text)
     seconds = float(written[1]) * _UNITS[written[2]] if written else 0
-    if not 1 <= seconds <= _DAY:
+    if not 1 <= seconds <= WEEK:
         raise InvalidRequestError(
-            f"window is {quoted(text)}, but must be a time from one second to one day, "
-            "such as 300 (seconds), 15m, 1h or 1d."
+            f"window is {quoted(text)}, but must be a time from one second to one week, "
+            "such as 300 (seconds), 15m, 1h or 7d."
         )
     return round(seconds)
 

@@ -35,6 +35,7 @@ class SourceSummary(NamedTuple):
     """The last two are of the serving head's answers, since the source last changed."""
 
     recent_ids: list[str]  # the newest first
+    new_classes: set[str]  # that labels name, and the model then lacked
     unlabelled_sample: int
     labels_for_update: int
     sample: SampleFigures

@@ -91,7 +91,9 @@ def by_source(store: Store, model: str, since: float | datetime) -> dict[str, So
             labelled = present[sample.fair(table)[present] & table["labelled"][present]]
             _, first, counts = np.unique(table["answer"][labelled], True, return_counts=True)
             pairs = [(e.label and e.label.name, e.guess) for e in table.at(labelled[first])]
+            named = table.at(rows[table["new_class"][rows] & ~table["deleted"][rows]])
             found[source] = SourceSummary(
+                new_classes={entry.label.code for entry in named if entry.label},
                 recent_ids=[e.id for e in table.at(rows[~table["deleted"][rows]][::-1][:_RECENT])],
                 unlabelled_sample=int(np.count_nonzero(waiting[sampled])),
                 labels_for_update=len(sample.for_update(table, sampled, standing)),

@@ -79,7 +79,8 @@ def test_the_window_forgets_after_five_minutes():
 
 
 @pytest.mark.parametrize(
-    ("seconds", "step"), [(1, 1), (300, 1), (301, 10), (3600, 10), (3601, 300), (86400, 300)]
+    ("seconds", "step"),
+    [(1, 1), (300, 1), (301, 10), (3600, 10), (3601, 300), (86400, 300), (100_000, 21600)],
 )
 def test_a_window_holds_its_images_and_less_than_a_step_more(seconds, step):
     rng, now, sent = np.random.default_rng(0), 0, []

@@ -100,19 +100,20 @@ def test_the_window_is_chosen_in_seconds_or_with_a_unit(fogged):
         "15m": 900,
         "1.5h": 5400,
         "1d": 86400,
+        "7d": 604800,
     }.items():
         assert drift(server, window=window) == usual | {"window_seconds": seconds}
 
 
 @pytest.mark.parametrize(
     "window",
-    ["0", "-5", "86401", "25h", "2d", "1w", "h", "nan", "9" * 5000],
+    ["0", "-5", "604801", "169h", "8d", "1w", "h", "nan", "9" * 5000],
     ids=lambda text: text[:5],
 )
 def test_a_bad_window_is_refused_with_what_is_allowed(fogged, window):
     error = drift(fogged[0], window=window)["error"]
     assert error["code"] == "invalid_request"
-    assert "one day" in error["message"]
+    assert "one week" in error["message"]
 
 
 def test_the_margins_reach_the_verdict_and_the_gauges(tiny_bundle):

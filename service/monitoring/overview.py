@@ -1,0 +1,306 @@
+"""For each model and source: how it is doing, and the one thing to do next."""
+
+import shlex
+import time
+from collections import Counter
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Literal, NamedTuple, get_args
+from urllib.parse import urlencode
+
+from pydantic import BaseModel, Field
+
+from ...models.base.choices import GuardState, Reason
+from ...models.head.accuracy import FEWEST_IMAGES, Estimate
+from ...models.head.update import labels_wanted
+from ...models.predictor import Predictor
+from ..base.settings import Settings
+from ..inference.guards import Doubt, Guards
+from ..registry.catalog import Models
+from ..registry.rollout import Rollout
+from .candidates.monitor import CandidateMonitor
+from .candidates.report import CandidateReport
+from .drift.formula import flag_limit
+from .drift.monitor import DriftMonitor
+from .drift.report import estimate
+from .drift.window import WEEK, Counts
+from .flagged.images import FlaggedImages
+from .flagged.sample import SampleFigures, SourceSummary
+from .flagged.summaries import StoreState
+from .source_labels import OTHER
+
+# From the worst. The first two are the guard's, and only they stop anything.
+Concern = Literal["errors_over_budget", "source_changed", "low_accuracy", "new_class", "many_flags"]
+_ORDER = (*get_args(Concern), None)
+
+# A week's images show even a harmless change beyond doubt, so a concern needs a large one.
+_ACCURACY_LOST = 0.05
+_FLAGS_MULTIPLIED = 2
+_CONFUSIONS = 100
+_NOTHING_STORED = SourceSummary([], set(), 0, 0, SampleFigures(), {})
+
+
+class Step(BaseModel):
+    kind: Literal["nothing", "turn_on", "wait", "label", "update", "promote", "withdraw"]
+    text: str
+    details: list[str] = []
+    link: str | None = Field(None, description="For `text`, relative to the server's address.")
+    command: str | None = Field(None, description="Quoted for a POSIX shell.")
+
+
+class Confusion(BaseModel):
+    label: str | None = Field(description='The true one. Null is "none of these".')
+    predicted: str
+    images: int
+
+
+class PlotStep(BaseModel):
+    time: datetime = Field(description="Its start.")
+    images: int
+    accepted: int
+    flags: int
+
+
+class SourceOverview(BaseModel):
+    source: str = Field(description="Empty for the images with none.")
+    guard: GuardState
+    guard_since: datetime | None
+    is_silent: bool = Field(description="In doubt, with no image for a day.")
+    concern: Concern | None
+    since: datetime | None = Field(description="From when the counts are. Null with no images.")
+    images: int
+    flags: int
+    accepted: int | None = Field(description="Null for a model that makes no decisions.")
+    ood_reasons: dict[Reason, int]
+    false_flag_rate: float
+    accuracy: Estimate | None
+    accuracy_from: Literal["labels", "estimate"]
+    baseline_accuracy: float = Field(description="On the validation images of its head.")
+    labels: int = Field(description="Of the random sample.")
+    accepted_errors: Estimate | None = Field(description="By those labels.")
+    max_error: float | None
+    new_classes: list[str]
+    confusion: list[Confusion] = Field(description=f"The {_CONFUSIONS} commonest pairs.")
+    recent_ids: list[str] = Field(description="Of stored images.")
+    plot_step_seconds: int | None
+    plot: list[PlotStep] = Field(description="The steps with traffic, for up to a week.")
+    next_step: Step
+
+
+class ModelOverview(BaseModel):
+    model: str
+    version: str | None
+    load_errors: list[str]
+    max_error: float | None
+    candidate: Step | None = Field(description="Where no row of `sources` has the candidate's.")
+    total_sources: int = Field(description="Also those past `limit`.")
+    sources: list[SourceOverview] = Field(description="The worst first.")
+
+
+class Overview(BaseModel):
+    time: datetime
+    store: StoreState | None = Field(description="Null with no --flagged-dir.")
+    models: list[ModelOverview] = Field(description="The worst first.")
+
+
+class Place(NamedTuple):
+    """What a command must name."""
+
+    folder: str
+    server: str
+
+
+class _Source(NamedTuple):
+    """What is cheap to know of every source, to find the worst."""
+
+    name: str
+    doubt: Doubt | None
+    concern: Concern | None
+    since: float | None
+    counts: Counts
+    accepted: int
+    stored: SourceSummary
+    new_classes: list[str]
+
+    def rank(self) -> tuple[bool, int, float, str]:
+        is_silent = bool(self.doubt and self.doubt.is_silent)
+        flagged = self.counts.flags / (self.counts.images + FEWEST_IMAGES)
+        # Rows with no concern keep their places while the page refreshes.
+        return is_silent, _ORDER.index(self.concern), -flagged if self.concern else 0, self.name
+
+
+class Overseer:
+    """Used from the event loop only. It reads no file."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        models: Models,
+        guards: Guards,
+        drift: DriftMonitor,
+        flagged: FlaggedImages,
+        candidates: CandidateMonitor,
+    ) -> None:
+        self._settings, self._models, self._guards = settings, models, guards
+        self._drift, self._flagged, self._candidates = drift, flagged, candidates
+
+    def overview(self, server: str, limit: int, *, tells_folders: bool) -> Overview:
+        store = self._flagged.state() if self._settings.flagged_dir else None
+        models = []
+        for rollout in self._models.rollouts():
+            folder = self._models.folder(rollout.name) if tells_folders else "MODEL_FOLDER"
+            models.append(self._model(rollout, Place(folder, server), store, limit))
+        return Overview(time=datetime.now(UTC), store=store, models=sorted(models, key=_rank))
+
+    def _model(
+        self, rollout: Rollout, place: Place, store: StoreState | None, limit: int
+    ) -> ModelOverview:
+        serving, on_trial = rollout.serving, rollout.candidate
+        sources = sorted(self._sources(serving), key=_Source.rank) if serving else []
+        trial = serving and on_trial and _candidate_step(self._candidates.report(rollout), place)
+        candidate, rows = on_trial and on_trial.predictor, []
+        for source in sources[:limit]:
+            assert serving
+            is_changed = candidate and (
+                candidate.head_version(source.name) != serving.head_version(source.name)
+            )
+            step = trial if trial and is_changed else self._step(serving, source, place, store)
+            if trial and step.kind == "update":  # That command would be refused.
+                first = "It has enough labels, but another candidate must first be settled."
+                step = trial.model_copy(update={"text": f"{first} {trial.text}"})
+            rows.append(self._row(serving, source, step))
+        is_shown = trial and any(row.next_step.command == trial.command for row in rows)
+        return ModelOverview(
+            model=rollout.name,
+            version=serving and serving.version,
+            load_errors=self._models.errors(rollout),
+            max_error=serving and serving.manifest.settings.max_error,
+            candidate=None if is_shown else trial,
+            total_sources=len(sources),
+            sources=rows,
+        )
+
+    def _sources(self, predictor: Predictor) -> Iterable[_Source]:
+        doubts = self._guards.doubts(predictor)
+        summaries = self._flagged.source_summaries(predictor.name, time.time() - WEEK)
+        for name in {*self._drift.histories[predictor.name], *doubts, *summaries}:
+            doubt, stored = doubts.get(name), summaries.get(name) or _NOTHING_STORED
+            since, counts, accepted = self._drift.recent(predictor, name) or (None, Counts(), 0)
+            manifest = predictor.for_source(name).manifest
+            new_classes = sorted(stored.new_classes - set(manifest.classes))
+            accuracy, concern = stored.sample.accuracy, None
+            bound = min(_FLAGS_MULTIPLIED * self._drift.baseline(predictor, name).bound, 1)
+            if doubt and doubt.state != "trusted":
+                concern = doubt.state
+            elif (
+                accuracy and accuracy["high"] < manifest.validation.after.accuracy - _ACCURACY_LOST
+            ):
+                concern = "low_accuracy"
+            elif new_classes:
+                concern = "new_class"
+            elif counts.flags > flag_limit(counts.images, bound, burst=self._settings.drift_burst):
+                concern = "many_flags"
+            yield _Source(name, doubt, concern, since, counts, accepted, stored, new_classes)
+
+    def _row(self, predictor: Predictor, source: _Source, step: Step) -> SourceOverview:
+        view, counts, doubt = predictor.for_source(source.name), source.counts, source.doubt
+        sample, budget = source.stored.sample, view.manifest.settings.max_error
+        baseline = self._drift.baseline(predictor, source.name)
+        guess = estimate([(counts, baseline)], self._settings.drift_burst)
+        has_labels = bool(sample.accuracy and (sample.labelled >= FEWEST_IMAGES or not guess))
+        history = self._drift.histories[predictor.name].get(source.name)
+        seconds, points = history.plot() if history else (None, [])
+        return SourceOverview(
+            source=source.name,
+            guard=doubt.state if doubt else "trusted",
+            guard_since=_time(doubt.since) if doubt else None,
+            is_silent=bool(doubt and doubt.is_silent),
+            concern=source.concern,
+            since=_time(source.since) if source.since else None,
+            images=counts.images,
+            flags=counts.flags,
+            accepted=source.accepted if budget else None,
+            ood_reasons=dict(counts.reasons.most_common()),
+            false_flag_rate=view.false_flag_rate,
+            accuracy=sample.accuracy if has_labels else guess,
+            accuracy_from="labels" if has_labels else "estimate",
+            baseline_accuracy=view.manifest.validation.after.accuracy,
+            labels=sample.labelled,
+            accepted_errors=sample.accepted_errors,
+            max_error=budget,
+            new_classes=source.new_classes,
+            confusion=[
+                Confusion(label=label, predicted=predicted, images=count)
+                for (label, predicted), count in Counter(source.stored.confusion).most_common(
+                    _CONFUSIONS
+                )
+            ],
+            recent_ids=list(source.stored.recent_ids),
+            plot_step_seconds=seconds,
+            plot=[PlotStep(**each._asdict() | {"time": _time(each.time)}) for each in points],
+            next_step=step,
+        )
+
+    def _step(
+        self, predictor: Predictor, source: _Source, place: Place, store: StoreState | None
+    ) -> Step:
+        if not source.concern:
+            return Step(kind="nothing", text="Nothing is needed.")
+        if source.name == OTHER:
+            text = f"Give this source another name: {OTHER!r} is reserved, and cannot be repaired."
+            return Step(kind="turn_on", text=text)
+        wanted = labels_wanted(predictor.for_source(source.name).false_flag_rate)
+        lacking, waiting = wanted - source.stored.labels_for_update, source.stored.unlabelled_sample
+        if lacking <= 0:
+            classes = [word for name in source.new_classes for word in ("--new-class", name)]
+            return Step(
+                kind="update",
+                text="It has enough labels. Teach the model, which changes no answer yet:",
+                command=_command("update", place, "--source", source.name, *classes),
+            )
+        more = f"{lacking} more" if source.stored.labels_for_update else f"{lacking} images"
+        goal = f"If the change is here to stay, {wanted} labels let the model learn it."
+        if not (waiting or self._settings.sample_rate):
+            options = "--sample-rate 0.05" if store else "--flagged-dir FOLDER --sample-rate 0.05"
+            text = f"Keep images to label: start the server with {options}."
+            return Step(kind="turn_on", text=text, details=[goal])
+        if store and store.is_full and not waiting:
+            text = "Make room for images to label: raise the store's limits, or export and delete."
+            return Step(kind="turn_on", text=text, details=[goal])
+        if not waiting:
+            text = f"Wait for its next images, and then label {more}."
+            return Step(kind="wait", text=text, details=[goal])
+        query = urlencode({"model": predictor.name, "source": source.name, "kept_for": "sample"})
+        notes = [f"The store has {waiting} so far."] if waiting < lacking else []
+        if (skipped := source.stored.sample.skipped) and not source.stored.labels_for_update:
+            notes.append(f"Its labels count only if under 1 in 20 is skipped. Skipped: {skipped}.")
+        return Step(
+            kind="label", text=f"Label {more}", details=[goal, *notes], link=f"review?{query}"
+        )
+
+
+def _candidate_step(report: CandidateReport, place: Place) -> Step:
+    name = f"The candidate {report.candidate.version or ''}".strip()
+    details, promote = [*report.reasons, *report.notes], _command("promote", place)
+    if report.verdict == "pass":
+        text = f"{name} passes. Let it answer:"
+        return Step(kind="promote", text=text, details=details, command=promote)
+    if report.verdict == "fail":
+        command = shlex.join(["laplace-serve", "withdraw", place.folder])
+        text = f"{name} fails. Take it back:"
+        return Step(kind="withdraw", text=text, details=details, command=command)
+    text = f"{name} has no verdict yet. Once it passes, run:"
+    return Step(kind="wait", text=text, details=details, command=promote)
+
+
+def _command(verb: str, place: Place, *options: str) -> str:
+    return shlex.join(["laplace-serve", verb, place.folder, "--server", place.server, *options])
+
+
+def _rank(model: ModelOverview) -> tuple[bool, int, str]:
+    heard = (_ORDER.index(row.concern) for row in model.sources if not row.is_silent)
+    return not model.load_errors, min(heard, default=len(_ORDER)), model.model
+
+
+def _time(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
