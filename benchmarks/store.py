@@ -1,10 +1,11 @@
 """How the store's routes slow down as it fills: 10,000 images against 100, turn by turn.
 
 python benchmarks/store.py BUNDLE
+
+The client is in the server's process, so the times include it, and leave out waits for the disk.
 """
 
 import io
-import logging
 import statistics
 import sys
 import tempfile
@@ -50,9 +51,9 @@ def fill(root: Path, predictor: Predictor, count: int) -> None:
 
 
 def timed(seconds: list[float], request: Callable[[], Any]) -> Any:
-    start = time.perf_counter()
+    start = time.process_time()
     reply = request().raise_for_status()
-    seconds.append(time.perf_counter() - start)
+    seconds.append(time.process_time() - start)
     return reply
 
 
@@ -71,7 +72,6 @@ def one_round(client: TestClient, seconds: defaultdict[str, list[float]]) -> Non
 
 
 def main(bundle: Path) -> None:
-    logging.disable(logging.WARNING)
     predictor = Predictor.load(bundle, device="cpu")
     seconds = {size: defaultdict[str, list[float]](list) for size in SIZES}
     with ExitStack() as stack:
@@ -79,13 +79,15 @@ def main(bundle: Path) -> None:
         for size in SIZES:
             root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             fill(root / "store", predictor, size)
-            app = create_app(bundle, device="cpu", flagged_dir=root / "store", state_dir=root)
+            app = create_app(
+                bundle, device="cpu", flagged_dir=root / "store", state_dir=root, log_level="error"
+            )
             clients[size] = stack.enter_context(TestClient(app, base_url="http://localhost"))
             clients[size].get("/v1/flagged?limit=1")  # It waits until the store has been read.
         for _ in range(ROUNDS):
             for size, client in clients.items():
                 one_round(client, seconds[size])
-    print("| Median | 100 images | 10,000 | Ratio |\n|---|--:|--:|--:|")
+    print("| Median processor time | 100 images | 10,000 | Ratio |\n|---|--:|--:|--:|")
     for name in seconds[SIZES[0]]:
         few, many = (1000 * statistics.median(seconds[size][name]) for size in SIZES)
         print(f"| {name} | {few:.1f} ms | {many:.1f} ms | {many / few:.1f} |")

@@ -274,12 +274,12 @@ def calibration_panels() -> list[Any]:
     correct, confidence = "feedback_correct_total", "feedback_confidence_total"
     gaps = f"sum(abs({feedback(correct, 'bin')} - {feedback(confidence, 'bin')}))"
     # A weighted mean, so that it holds whether or not the replicas share a store.
-    sampled = f"laplace_serve_sample_labelled_images{{{CHOSEN}}}"
+    sampled = f"laplace_serve_sample_fair_labels{{{CHOSEN}}}"
     right = f"sum by (version) (laplace_serve_sample_accuracy{{{CHOSEN}}} * {sampled})"
     return [
         graph(
             "Accuracy on the random sample",
-            "Of its labelled images in the store. Other feedback may be biased.",
+            "By the labels that nobody picked. Other feedback may be biased.",
             "percentunit",
             {"{{version}}": f"{right} / sum by (version) ({sampled})"},
             span=6,

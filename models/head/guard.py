@@ -89,16 +89,17 @@ class ChangeTest:
         return stream.has_changed
 
 
-def is_over_budget(wrong: Bools, budget: float) -> bool:
+def is_over_budget(wrong: Bools, budget: float, *, one_bet: bool = False) -> bool:
     """Whether these accepted answers, in their order, show at any point more errors than allowed.
 
     A new bet starts at each answer, so that a good year cannot hide a bad day (Shiryaev-Roberts).
     Each error only ever adds evidence. So an answer with no label may stand as a right one, and
     the test stays valid whichever answers are labelled, and however often it is made.
+    `one_bet`, from the first answer, is for an order into which later answers are inserted.
     """
     rates = _ODDS * budget / (1 - budget + _ODDS * budget)
     gains = np.log(np.where(wrong[:, None], rates / budget, (1 - rates) / (1 - budget)))
     totals = gains.cumsum(axis=0)
-    wealth = totals + np.logaddexp.accumulate(gains - totals, axis=0)
+    wealth = totals if one_bet else totals + np.logaddexp.accumulate(gains - totals, axis=0)
     mixed = np.logaddexp.reduce(wealth, axis=1) - math.log(len(_ODDS))
     return bool((mixed >= math.log(_STOPPING_WEALTH)).any())

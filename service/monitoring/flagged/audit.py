@@ -30,8 +30,12 @@ class _Evidence(BaseModel):
     answers: dict[str, tuple[float, bool]]
 
     def shows_too_many_errors(self) -> bool:
-        in_order = sorted(self.answers.values(), key=lambda answer: answer[0])
-        return is_over_budget(np.array([wrong for _, wrong in in_order], bool), self.budget)
+        """In the order of time, as scripts label, or of the ids, by which the server draws."""
+        by_time = np.array([wrong for _, wrong in sorted(self.answers.values())], bool)
+        by_lot = np.array([self.answers[id][1] for id in sorted(self.answers)], bool)
+        return is_over_budget(by_time, self.budget) or is_over_budget(
+            by_lot, self.budget, one_bet=True
+        )
 
 
 class Audit:
@@ -59,14 +63,12 @@ class Audit:
         for key in accepted.keys() | self._stopped.keys():
             if old := self._stopped.get(key):
                 kept = {id: (at, wrong.get(id, was)) for id, (at, was) in old.answers.items()}
-                # A deleted image comes again as a gap, with its time and another id.
-                times = {at for at, _ in kept.values()}
-                more = {
-                    id: new
-                    for id, new in accepted[key].items()
-                    if id in kept or new[0] not in times
-                }
-                new = old.model_copy(update={"answers": kept | more})
+                new = old.model_copy(update={"answers": kept})
+                if not new.shows_too_many_errors():  # Later labels may.
+                    # A deleted image comes again as a gap, with its time and another id.
+                    times = {at for at, _ in kept.values()}
+                    more = {id: each for id, each in accepted[key].items() if each[0] not in times}
+                    new = old.model_copy(update={"answers": kept | more})
             elif any(is_wrong for _, is_wrong in accepted[key].values()) and (
                 budget := self._budget(key)
             ):

@@ -114,9 +114,10 @@ class Folder:
         self._create(id, {f"image.{record.suffix}": image, RECORD: text})
 
     def add_gap(self, entry: Entry) -> Entry:
-        """Nothing in it leads back to the image, its name or its label."""
+        """It has nothing of the image, its name or its label. Its id sorts as the image's did."""
         text = json.dumps(dict(zip(Entry._fields[:_GAP_FIELDS], entry, strict=False))).encode()
-        gap = _GAP_JSON.validate_json(text)._replace(id=secrets.token_hex(32), marks=entry.marks)
+        id = entry.id[:8] + secrets.token_hex(_ID_BYTES - 4)
+        gap = _GAP_JSON.validate_json(text)._replace(id=id, marks=entry.marks)
         self._create(gap.id, {_GAP: text, _MARKS: entry.marks.model_dump_json().encode()})
         return gap
 

@@ -331,7 +331,7 @@ class Store:
             self.table.put(self._folder.add_gap(entry))
 
     def _settle_runs(self) -> None:
-        """A run is known by its images' neighbours, so note it before any of those go or are drawn."""
+        """A run is known by its images' neighbours, so note it before any goes or is drawn."""
         with self.table.lock:
             in_runs = self.table.at(sample.fair(self.table) & (self.table["place"] == 0))
         for entry in in_runs:

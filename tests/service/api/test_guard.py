@@ -153,6 +153,14 @@ def test_labels_stop_a_source_until_they_are_corrected(server):
     assert OVER not in reasons(send(server, "belt", USUAL[:1]))
 
 
+def test_a_small_drawn_share_of_the_sample_shows_errors_over_budget(server):
+    send(server, "chute", USUAL[:200])
+    send(server, "chute", USUAL[200:])
+    drawn = server.client.post("/v1/flagged/next?kept_for=sample&source=chute&count=40").json()
+    label(server, [each["result"] for each in drawn["images"]], wrongly=True)
+    assert reasons(send(server, "chute", USUAL[:1])) == [OVER]
+
+
 def test_labels_outside_the_random_sample_never_count(server):
     picked = accepted(send(server, "picky", USUAL[:60], **{"X-Laplace-Serve-Trial": "1"}))
     label(server, picked, wrongly=True)
