@@ -25,7 +25,7 @@ _PAGES = {
 _OWN_ASSETS = (
     *("overview.css", "overview.js", "charts.js"),
     *("style.css", "navigation.css", "review.css"),
-    *("api.js", "elements.js", "filters.js", "problem.js", "words.js"),
+    *("api.js", "elements.js", "filters.js", "store.js", "problem.js", "words.js"),
     *("try-it.js", "card.js", "review.js", "sitting.js", "class-search.js"),
     *("flagged.js", "docs.js"),
 )

@@ -137,8 +137,8 @@ def test_the_gallery_asks_for_the_key_and_shows_names_as_text(keeper, odd_images
         expect(page.locator("#status")).to_have_text("1 to 20 of 22")
         page.click("#older")
         expect(page.locator("figure")).to_have_count(2)
-        page.fill("#source", "gate")
-        page.keyboard.press("Enter")
+        page.select_option("#source", "gate")
+        page.get_by_role("button", name="Show").click()
         expect(page.locator("figure strong")).to_have_text(["<b>bold</b>.png"])
         expect(page.locator("figure img")).to_have_js_property("naturalWidth", SIZE)
 

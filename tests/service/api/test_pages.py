@@ -61,7 +61,7 @@ def test_images_picked_by_keyboard_show_the_servers_answers(visit, server, image
         expect(page.locator("#about")).to_contain_text(predictor.version)
         expect(page.get_by_label("Model")).to_be_hidden()
         with page.expect_file_chooser() as chooser:
-            for key in (*["Tab"] * 5, "Enter"):
+            for key in (*["Tab"] * 6, "Enter"):
                 page.keyboard.press(key)
         chooser.value.set_files([upload(*file) for file in files.items()])
         for name, result in expected.items():

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 import zipfile
 from contextlib import contextmanager
@@ -23,8 +24,16 @@ from support.toy import CLASSES, SIZE, png, toy_images, write_toy
 
 KEY = "a-key-for-the-reviewer"
 MARKUP = "<img src=x onerror=alert(1)>"
-MANY = [*CLASSES, *(f"kind {n}" for n in range(994)), "Crème brûlée", MARKUP, MARKUP + "long" * 30]
+MANY = [*CLASSES, "1", "0", "dog", "frog", *(f"kind {n}" for n in range(990))]
+MANY += ["Crème brûlée", MARKUP, MARKUP + "long" * 30]
 PICTURES = toy_images(23)[0]
+PHONE = {"viewport": {"width": 360, "height": 640}}
+# The review page's pause on each new picture lasts no time, or for as long as a test holds it.
+GLANCE = """{
+  const later = setTimeout;
+  window.setTimeout = (action, ms) =>
+    ms !== 250 ? later(action, ms) : window.held ? held.push(action) : later(action);
+}"""
 CONFIRM_ALL = """() => {
   const press = new KeyboardEvent("keydown", { key: "Enter", bubbles: true });
   setInterval(() => document.body.dispatchEvent(press), 5);
@@ -76,9 +85,10 @@ def site(origin):
 @pytest.fixture
 def sign_in(visit):
     @contextmanager
-    def open_page(site, path, **options):
+    def open_page(site, path, on_dialog=lambda dialog: dialog.accept(), **options):
         with visit(site, path, **options) as page:
-            page.on("dialog", lambda dialog: dialog.accept())
+            page.context.add_init_script(GLANCE)
+            page.on("dialog", on_dialog)
             page.get_by_label("API key").fill(KEY)
             with page.expect_navigation():
                 page.keyboard.press("Enter")
@@ -100,14 +110,36 @@ def stored(site):
     return site.client.get("/v1/flagged?kept_for=any").json()["images"]
 
 
-def press(page, key, then_shows):
-    page.keyboard.press(key)
-    expect_image(page, then_shows)
+def on_screen(page, site, other_than=None):
+    """The stored image that the review page shows, once it takes keys."""
+    if other_than:
+        expect(page.locator("#caption")).not_to_contain_text(starts_with(other_than))
+    expect(page.locator("#selected[aria-busy=false] #caption")).to_be_visible()
+    name = page.locator("#caption").text_content().split(" · ")[0]
+    [entry] = [each for each in stored(site) if each["result"]["input"] == name]
+    return entry
 
 
-def expect_image(page, number):
-    expect(page.locator("#caption")).to_contain_text(re.compile(rf"^{number}\.<img"))
-    expect(page.locator("#sitting")).to_have_attribute("aria-busy", "false")
+def starts_with(entry):
+    return re.compile("^" + re.escape(entry["result"]["input"]))
+
+
+def now(site, entry):
+    return site.client.get(f"/v1/flagged/{entry['id']}").json()
+
+
+def labels(site):
+    return [each["true_label"] for each in stored(site) if each["labelled_at"]]
+
+
+def give(site, entry, label):
+    feedback = {"id": entry["id"], "label": label, "labeller": "Bo"}
+    site.client.post("/v1/feedback", json=feedback).raise_for_status()
+
+
+def held_up(page, routes):
+    wait_until(lambda: page.title() and routes)  # Playwright hands routes over only during a call.
+    return routes.pop()
 
 
 def downloaded(page, button):
@@ -117,116 +149,254 @@ def downloaded(page, button):
 
 
 def test_a_reviewer_labels_by_keyboard_among_a_thousand_classes(sign_in, site):
-    predict(site, map(png, PICTURES[:7]), "many")
-    results = [entry["result"] for entry in stored(site)]
-    with sign_in(site, "/review?model=many", viewport={"width": 390, "height": 800}) as page:
-        expect_image(page, 0)
-        expect(page.locator("#picture")).to_have_js_property("naturalWidth", SIZE)
-        predict(site, [png(PICTURES[7])], "many")  # Later traffic is no part of this sitting.
-        press(page, "Enter", 1)
-        press(page, "2", 2)
-        page.keyboard.type("kind 99")
+    predict(site, map(png, PICTURES[:8]), "many")
+    with sign_in(site, "/review", **PHONE) as page:
+        entry = on_screen(page, site)
+        page.get_by_label("Your name").fill(MARKUP)
+        page.keyboard.press("Enter")
+        for typed, label in [
+            ("", entry["result"]["label"]),
+            ("1", "1"),
+            ("0", "0"),
+            ("brulee", "Crème brûlée"),
+            ("longlong", MANY[-1]),
+        ]:
+            page.keyboard.type(f"{typed}\n")
+            last, entry = entry, on_screen(page, site, other_than=entry)
+            assert (now(site, last)["true_label"], now(site, last)["labelled_by"]) == (
+                label,
+                MARKUP,
+            )
+        expect(page.locator("#status")).to_contain_text(MARKUP)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        page.keyboard.press("ArrowLeft")
+        assert on_screen(page, site, other_than=entry) == last
+        page.keyboard.type("kind 98")
         expect(page.get_by_role("listbox").get_by_role("option")).to_have_count(8)
         page.keyboard.press("ArrowDown")
-        press(page, "Enter", 3)
-        page.keyboard.type("brulee")
-        press(page, "Enter", 4)
-        press(page, "ArrowLeft", 3)
-        assert stored(site)[4]["true_label"] is None
-        page.keyboard.type("longlong")
-        press(page, "Enter", 4)
-        expect(page.locator("#status")).to_contain_text(MARKUP)
-        assert page.evaluate("document.documentElement.scrollWidth") == 390
-        page.get_by_role("button", name="None of these").first.click()
-        expect_image(page, 5)
-        press(page, "ArrowRight", 6)
-        page.keyboard.press("Delete")
-        expect(page.locator("#end")).to_contain_text("You skipped 1")
-        expect(page.locator("#progress-text")).to_have_text("5 of 6 labelled")
-        expect(page.locator("#sample-accuracy")).to_have_text("20% (1 of 5)")
-        expect(page.locator("img")).to_have_count(1)
+        page.keyboard.press("Enter")
+        entry = on_screen(page, site, other_than=last)
+        assert now(site, last)["true_label"] == "kind 980"
 
-        entries = stored(site)[1:]
-        expected = [results[0]["label"], results[1]["top"][2]["label"], "kind 990", MANY[-1]]
-        assert [entry["true_label"] for entry in entries] == [*expected, None, None]
-        assert [entry["none_of_these"] for entry in entries[4:]] == [True, False]
+        page.keyboard.press("?")
+        outlier, entry = entry, on_screen(page, site, other_than=entry)
+        page.evaluate("scrollTo(0, 10000)")
+        page.get_by_role("button", name="Skip").first.click()
+        on_screen(page, site, other_than=entry)
+        expect(page.locator("#picture")).to_be_in_viewport(ratio=0.99)
+        expect(page.locator("#picture")).to_have_js_property("naturalWidth", SIZE)
+        assert now(site, entry)["skipped"]
+        page.keyboard.press("Delete")
+        expect(page.locator("#end")).to_contain_text("1 skipped image")
+        expect(page.locator("#progress-text")).to_have_text("6 of 7 labelled")
+        sample = site.client.get("/v1/flagged/summary?kept_for=sample").json()["sample"]
+        low, high = (100 * sample["accuracy"][end] for end in ("low", "high"))
+        figure = f"17% ({math.floor(low)}% to {math.ceil(high)}%)"
+        expect(page.locator("#sample-accuracy")).to_have_text(figure)
+        expect(page.locator("img")).to_have_count(1)
         note = json.loads(downloaded(page, "Export the labelled sample").read("sample.json"))
-        assert note == {"model": "many", "sampled": 6, "labelled": 5, "none_of_these": 1}
-        assert downloaded(page, "Export “none").namelist()[:-2] == [f"{entries[4]['id']}.png"]
+        assert (note["model"], note["labelled"], note["none_of_these"]) == ("many", 6, 1)
+        assert downloaded(page, "Export all “none").namelist()[:-2] == [f"{outlier['id']}.png"]
+        with page.expect_navigation():
+            page.get_by_role("link", name="skipped image").click()
+        assert on_screen(page, site)["id"] == entry["id"]
 
         # Undo brings an earlier label back.
         page.get_by_text("Filters:").click()
         page.select_option("[name=feedback]", "none_of_these")
-        page.get_by_role("button", name="Show").click()
-        page.wait_for_url("**feedback=none_of_these**")
-        expect_image(page, 4)
+        with page.expect_navigation():
+            page.get_by_role("button", name="Show").click()
+        assert on_screen(page, site)["id"] == outlier["id"]
         page.keyboard.press("Enter")
-        expect(page.locator("#sample-accuracy")).to_have_text("40% (2 of 5)")
-        press(page, "ArrowLeft", 4)
-        expect(page.locator("#sample-accuracy")).to_have_text("20% (1 of 5)")
-        assert stored(site)[1:] == entries
+        expect(page.locator("#sample-accuracy")).to_contain_text("33%")
+        page.keyboard.press("ArrowLeft")
+        expect(page.locator("#sample-accuracy")).to_contain_text("17%")
+        assert now(site, outlier)["none_of_these"]
+
+
+def test_hurried_keys_and_clicks_label_only_what_was_seen(sign_in, site):
+    predict(site, map(png, PICTURES[:6]), "many")
+    with sign_in(site, "/review?model=many") as page:
+        first, slow = on_screen(page, site), []
+        page.route("**/v1/feedback", lambda route: slow.append(route), times=1)
+        page.keyboard.type("dog\n\nfr")
+        held_up(page, slow).continue_()
+        second = on_screen(page, site, other_than=first)
+        page.keyboard.type("og\n")
+        entry = on_screen(page, site, other_than=second)
+        assert [now(site, each)["true_label"] for each in (first, second)] == ["dog", "frog"]
+
+        # The second click comes after the next picture, and a key in the moment that it appears.
+        page.locator("#none").click()
+        entry = on_screen(page, site, other_than=entry)
+        page.mouse.down(click_count=2)
+        page.mouse.up(click_count=2)
+        page.evaluate("window.held = []")
+        page.locator("#none").press("Enter")
+        page.wait_for_function("() => held.length")
+        page.keyboard.press("Enter")
+        page.evaluate("held.pop()(); window.held = null")
+        entry = on_screen(page, site, other_than=entry)
+        assert len(labels(site)) == 4
+
+        # Enter is the guess's again, and an undo waits for its save.
+        page.route("**/v1/feedback", lambda route: slow.append(route), times=1)
+        with page.expect_request("**/v1/feedback") as sent:
+            page.keyboard.press("Enter")
+        assert sent.value.post_data_json["label"] == entry["result"]["label"]
+        page.keyboard.press("ArrowLeft")
+        with page.expect_response(lambda reply: reply.request.method == "DELETE"):
+            held_up(page, slow).continue_()
+        assert on_screen(page, site) == entry
+
+
+def test_two_labellers_get_different_images_and_see_each_conflict(sign_in, site):
+    predict(site, map(png, PICTURES[:7]))
+    with sign_in(site, "/review") as page:
+        entry = on_screen(page, site)
+        theirs = site.client.post("/v1/flagged/next?kept_for=sample&labeller=Bo&count=2").json()
+        assert entry["id"] not in [each["id"] for each in theirs["images"]]
+        for button, has_mine in [("Keep", False), ("instead", True)]:
+            guess, other = (each["label"] for each in entry["result"]["top"][:2])
+            give(site, entry, other)
+            page.keyboard.press("Enter")
+            expect(page.locator("[aria-busy=false] #conflict")).to_contain_text(f"“{other}” by Bo")
+            page.keyboard.press("Enter")
+            page.get_by_role("button", name=button).click()
+            last, entry = entry, on_screen(page, site, other_than=entry)
+            assert now(site, last)["true_label"] == (guess if has_mine else other)
+
+        page.keyboard.press("1")
+        last, entry = entry, on_screen(page, site, other_than=entry)
+        assert now(site, last)["true_label"] == last["result"]["top"][1]["label"]
+        give(site, last, last["result"]["label"])
+        page.keyboard.press("ArrowLeft")
+        expect(page.locator("#remark")).to_contain_text("Not undone, since Bo labelled it")
+        assert now(site, last)["labelled_by"] == "Bo"
 
 
 def test_a_new_class_takes_a_button_and_is_then_offered(sign_in, site):
     predict(site, map(png, PICTURES[:3]))
     with sign_in(site, "/review") as page:
         add = page.get_by_role("button", name="as a new class")
-        expect_image(page, 0)
+        entry = on_screen(page, site)
         page.keyboard.type("do_wn")
         add.click()
         expect(page.get_by_role("alert")).to_contain_text("another way to write 'down'")
         page.locator("#search").fill(MARKUP)
-        press(page, "Enter", 0)
-        assert stored(site)[0]["true_label"] is None
+        page.keyboard.press("Enter")
+        assert on_screen(page, site) == entry
         add.click()
-        expect_image(page, 1)
-        for shown in (1, 2):
+        for labelled in (2, 3):
+            entry = on_screen(page, site, other_than=entry)
             page.keyboard.type("onerror")
             expect(page.get_by_role("listbox")).to_have_text(f"{MARKUP} (new)")
             page.keyboard.press("Enter")
-            expect(page.locator("#sample-accuracy")).to_have_text(f"0% (0 of {shown + 1})")
-            if shown == 1:
+            expect(page.locator("#progress-text")).to_have_text(f"{labelled} of 3 labelled")
+            if labelled == 2:
                 page.reload()
-                expect_image(page, 2)
-    assert {(each["true_label"], each["none_of_these"]) for each in stored(site)} == {
-        (MARKUP, False)
-    }
+    assert labels(site) == [MARKUP] * 3
 
 
-def test_a_long_sitting_misses_no_image_and_passes_none_whose_label_is_lost(sign_in, site):
-    predict(site, map(png, PICTURES))
+def test_a_sitting_with_failures_misses_no_image_and_loses_no_label(sign_in, site):
+    def lose_the_reply(route):
+        route.fetch()
+        route.abort()
+
+    predict(site, map(png, PICTURES[:8]))
     with sign_in(site, "/review") as page:
-        expect_image(page, 0)
-        page.route("**/v1/feedback", lambda route: route.fulfill(json={"stored": False}), times=1)
+        entry = on_screen(page, site)
+        page.keyboard.type(entry["result"]["label"])
+        for fail, words in [
+            (lambda route: route.fulfill(json={"stored": False}), "not saved. The server's disk"),
+            (lambda route: route.fulfill(status=502, body="<html>"), "no usable answer"),
+            (lose_the_reply, "cannot be reached"),
+        ]:
+            page.route("**/v1/feedback", fail, times=1)
+            page.keyboard.press("Enter")
+            expect(page.get_by_role("alert")).to_contain_text(words)
+            expect(page.locator("#search")).to_have_value(entry["result"]["label"])
+        page.route("**/next?*", lambda route: route.fulfill(status=503), times=1)
         page.keyboard.press("Enter")
-        expect(page.get_by_role("alert")).to_contain_text("not stored")
-        expect_image(page, 0)
+        expect(page.locator("#end")).to_contain_text("did not arrive")
+
+        page.route("**/preview", lambda route: route.abort())
+        page.get_by_role("button", name="Look again").click()
+        entry = on_screen(page, site, other_than=entry)  # Its picture was fetched ahead.
+        page.keyboard.press("Enter")
+        on_screen(page, site, other_than=entry)
+        expect(page.locator("#no-picture")).to_be_visible()
+        page.keyboard.press("Enter")
+        on_screen(page, site)
+        assert len(labels(site)) == 2
+        page.unroute("**/preview")
+        page.get_by_role("button", name="Try again").click()
         page.evaluate(CONFIRM_ALL)
-        expect(page.locator("#progress-text")).to_have_text("23 of 23 labelled")
-    summary = site.client.get("/v1/flagged/summary?kept_for=sample").json()
-    assert summary == {"total": 23, "labelled": 23, "correct": 23}
+        expect(page.locator("#progress-text")).to_have_text("8 of 8 labelled")
+    assert all(each["counts_as_sample"] for each in stored(site))
 
 
-def test_the_gallery_keeps_its_filters_shows_a_tiff_and_skips_nothing(sign_in, site):
+def test_no_filter_is_dropped_and_the_store_announces_its_limits(sign_in, site):
+    with sign_in(site, "/review?kept_for=sampel") as page:
+        expect(page.get_by_role("alert")).to_contain_text("“sampel”")
+        for query, words in [("sorce=gate", "unknown filter"), ("source=a&source=b", "twice")]:
+            page.goto(f"{site.url}/flagged?{query}")
+            expect(page.get_by_role("alert")).to_contain_text(words)
+            expect(page.get_by_role("button", name="Delete all")).to_be_disabled()
+
+        state = site.client.get("/v1/flagged/state").json()
+        state |= {"is_full": True, "label_retention": 86400.0}
+        page.route("**/state", lambda route: route.fulfill(json=state))
+        page.clock.install()
+        for path in ("flagged", "review?source=gate"):
+            page.goto(f"{site.url}/{path}")
+            expect(page.locator("#store p")).to_contain_text(["is full", "after 1 day, with"])
+        expect(page.locator("#selection")).to_have_text("Random sample · Model: toy · Source: gate")
+        expect(page.locator("[aria-busy=false] #end")).to_be_visible()
+        predict(site, [png(PICTURES[0])], source="gate")
+        page.clock.fast_forward(10_000)
+        expect(page.locator("#progress-text")).to_have_text("0 of 1 labelled")
+        expect(page.locator("#picture")).to_be_visible()
+
+
+def test_the_gallery_exports_and_deletes_what_it_shows(sign_in, site):
+    def answer(dialog):
+        questions.append(dialog.message)
+        if len(questions) == 2:
+            give(site, gate[5], "down")
+        dialog.accept()
+
     Image.fromarray(PICTURES[0] // 8).save(tiff := io.BytesIO(), "TIFF")
     predict(site, [tiff.getvalue()] * 23, source="gate")
-    predict(site, [tiff.getvalue()], source="dock")
-    with sign_in(site, "/flagged") as page:
-        page.get_by_label("Source").fill("gate")
-        page.keyboard.press("Enter")
-        page.wait_for_url("**source=gate**")
-        page.reload()
+    gate, questions = stored(site), []
+    predict(site, [tiff.getvalue()], "many")
+    with sign_in(site, "/flagged", on_dialog=answer) as page:
+        expect(page.locator("#label-these a")).to_contain_text(["of many", "of toy"])
+        for source, status in [("gate", "1 to 20 of 23"), ("No source", "1 to 1 of 1")]:
+            page.locator("#source").select_option(label=source)
+            expect(page.locator("#selected")).to_have_js_property("inert", True)
+            page.get_by_role("button", name="Show").click()
+            expect(page.locator("#status")).to_have_text(status)
+        link = "review?kept_for=flagged&feedback=missing&source=&model=many"
+        expect(page.get_by_role("link", name="Label these")).to_have_attribute("href", link)
+        page.go_back()
         expect(page.locator("#status")).to_have_text("1 to 20 of 23")
+        expect(page.locator("#source")).to_have_value("gate")
         expect(page.locator("figure img").first).to_have_js_property("naturalWidth", SIZE)
-        site.client.delete(f"/v1/flagged/{stored(site)[1]['id']}")
+
+        predict(site, [tiff.getvalue()], source="gate")  # Unseen, so it stays out of all below.
+        site.client.delete(f"/v1/flagged/{gate[0]['id']}")
         page.get_by_role("button", name="Older").click()
         expect(page.locator("figure strong")).to_have_text([f"{n}.{MARKUP}" for n in (20, 21, 22)])
         page.locator("figure button").first.click()
         expect(page.locator("#status")).to_have_text("20 to 21 of 21")
-        assert len(downloaded(page, "Export").namelist()) == 21 + 2
+        assert len(downloaded(page, "Export 21 images").namelist()) == 21 + 2
+        page.get_by_role("button", name="Delete all").click()
+        expect(page.get_by_role("alert")).to_contain_text("Nothing was deleted")
         page.get_by_role("button", name="Delete all").click()
         expect(page.locator("#status")).to_have_text("No stored image matches.")
-    assert [each["source"] for each in site.client.get("/v1/flagged").json()["images"]] == ["dock"]
+    assert questions[2].startswith("Delete all 21 images for good? This removes 1 labelled image.")
+    assert [each["source"] for each in stored(site)] == ["gate", None]
 
 
 def test_trying_an_image_follows_the_repository_and_is_no_traffic(

@@ -13,9 +13,9 @@ export const storedKey = () => sessionStorage.getItem(STORED_KEY);
 export const storeKey = (key) => sessionStorage.setItem(STORED_KEY, key);
 
 export class Refusal extends Error {
-  constructor(message, status = 0) {
+  constructor(message, status = 0, code = "") {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code });
   }
 
   // Whether the same request could succeed later.
@@ -24,10 +24,15 @@ export class Refusal extends Error {
   }
 }
 
-// The server's own words for these are meant for programs.
+// The server's own words for these codes and statuses are meant for programs.
 const PLAIN_WORDS = {
+  flagged_store_off: "This server keeps no images. Whoever runs it can start it with --flagged-dir.",
+  flagged_store_unavailable: "The server cannot use the folder of its images. Tell whoever runs it.",
+  flagged_not_found: "The server has no such image. It may have been deleted.",
+  model_not_found: "The server no longer has the model, or the version, that this needs.",
   401: "The server needs a valid API key. Enter one at the top of the page.",
   429: "The server is busy. Try again in a moment.",
+  500: "The server failed. Try again, and tell whoever runs it if this goes on.",
   503: "The server is not available just now. Try again in a moment.",
   504: "The server took too long to answer. Try again in a moment.",
 };
@@ -49,26 +54,41 @@ export async function predict(model, file, signal) {
 }
 
 export const listImages = (filters) => call(`v1/flagged?${query(filters)}`);
+export const nextImages = (filters) => call(`v1/flagged/next?${query(filters)}`, { method: "POST" });
+export const storeState = () => call("v1/flagged/state");
 export const summarise = (filters) => call(`v1/flagged/summary?${query(filters)}`);
 export const listNewClasses = async (model) =>
   (await call(`v1/flagged/new-classes?${query({ model, kept_for: "any" })}`)).classes;
 export const preview = (id) => call(`v1/flagged/${id}/preview`, { read: (reply) => reply.blob() });
-export const deleteImages = (filters) => call(`v1/flagged?${query(filters)}`, { method: "DELETE" });
 
-export async function deleteImage(id) {
-  try {
-    await call(`v1/flagged/${id}`, { method: "DELETE" });
-  } catch (refusal) {
-    if (refusal.status !== 404) throw refusal;
-  }
+export function deleteImages(filters) {
+  const invalid_request =
+    "Nothing was deleted: deleting by label would make the random sample unfair. Set Label to " +
+    "“Given or not”, and narrow by source or time.";
+  return call(`v1/flagged?${query(filters)}`, { method: "DELETE", words: { invalid_request } });
 }
+
+// These give null for an image that is gone.
+const ofImage = (path, method) =>
+  call(`v1/flagged/${path}`, { method }).catch((refusal) => {
+    if (refusal.code === "flagged_not_found") return null;
+    throw refusal;
+  });
+export const getImage = (id) => ofImage(id, "GET");
+export const deleteImage = (id) => ofImage(id, "DELETE");
+export const skipImage = (id, labeller) => ofImage(`${id}/skip?${query({ labeller })}`, "POST");
+export const unskipImage = (id, labeller) => ofImage(`${id}/skip?${query({ labeller })}`, "DELETE");
 
 export function exportImages(filters) {
   const read = async (reply) => ({
     name: reply.headers.get("Content-Disposition").match(/"(.*)"/)[1],
     content: await reply.blob(),
   });
-  return call(`v1/flagged.zip?${query(filters)}`, { read, seconds: 3600 });
+  const words = {
+    flagged_not_found: "There is nothing of that kind to export yet.",
+    mixed_export: "An export cannot mix the classes of several models or versions. Choose one in the filters.",
+  };
+  return call(`v1/flagged.zip?${query(filters)}`, { read, words, seconds: 3600 });
 }
 
 export function giveLabel(feedback) {
@@ -76,23 +96,26 @@ export function giveLabel(feedback) {
   return call("v1/feedback", { method: "POST", headers, body: JSON.stringify(feedback) });
 }
 
-export const takeLabelBack = (id) => call(`v1/feedback/${id}`, { method: "DELETE" });
+export const takeLabelBack = (id, replaces) =>
+  call(`v1/feedback/${id}?${query({ replaces })}`, { method: "DELETE" });
 
-const query = (filters) => new URLSearchParams(Object.entries(filters).filter(([, set]) => set));
+// An empty source is a filter: that of the images with none.
+const isSet = ([name, value]) => value || (name === "source" && value === "");
+const query = (filters) => new URLSearchParams(Object.entries(filters).filter(isSet));
 const readJson = (reply) => (reply.status === 204 ? null : reply.json());
 
-export async function call(address, { read = readJson, seconds = PATIENCE_SECONDS, ...options } = {}) {
+export async function call(address, { read = readJson, words = {}, seconds = PATIENCE_SECONDS, ...options } = {}) {
   const key = storedKey();
   if (key && /[^!-~]/.test(key)) throw new Refusal(PLAIN_WORDS[401], 401);
   const headers = { ...options.headers, ...(key && { "X-API-Key": key }) };
   headers["X-Laplace-Serve-Page"] = "1"; // No other site can send it.
   const deadline = AbortSignal.timeout(1000 * seconds);
   const signal = options.signal ? AbortSignal.any([options.signal, deadline]) : deadline;
-  let response, explanation;
+  let response, error;
   try {
     response = await fetch(address, { ...options, headers, signal });
     if (response.ok) return await read(response);
-    explanation = (await response.json()).error.message;
+    error = (await response.json()).error;
   } catch {
     if (deadline.aborted) throw new Refusal(PLAIN_WORDS[504], 504);
     if (!response) {
@@ -101,5 +124,6 @@ export async function call(address, { read = readJson, seconds = PATIENCE_SECOND
   }
   const { status } = response;
   const unexplained = `The server, or a proxy before it, gave no usable answer (status ${status}).`;
-  throw new Refusal(PLAIN_WORDS[status] ?? explanation ?? unexplained, status);
+  const plain = words[error?.code] ?? PLAIN_WORDS[error?.code] ?? PLAIN_WORDS[status];
+  throw new Refusal(plain ?? error?.message ?? unexplained, status, error?.code);
 }

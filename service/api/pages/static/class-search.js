@@ -1,6 +1,7 @@
 // A text field that finds a class among thousands, as an ARIA combobox.
 
 import { byId, textElement } from "./elements.js";
+import { counted } from "./words.js";
 
 const SHOWN = 8;
 
@@ -31,10 +32,22 @@ export class ClassSearch {
     this.#classes.push(...newNames.map((label) => ({ label, text: plain(label) })));
   }
 
+  // Gives what was typed, and which match was active.
   close() {
+    const state = { typed: this.#field.value, active: this.#active };
     this.#field.value = "";
     this.#field.blur();
     this.#find();
+    return state;
+  }
+
+  // With what `close` gave, unless more was typed since: half a name may match another class.
+  reopen({ typed, active }) {
+    if (!typed || this.#field.value) return;
+    this.#field.value = typed;
+    this.#field.focus({ preventScroll: true });
+    this.#find();
+    this.#activate(active);
   }
 
   #find() {
@@ -44,7 +57,7 @@ export class ClassSearch {
     const all = this.#classes.filter(({ text }) => wanted && words.every((w) => text.includes(w)));
     this.#found = all.sort((a, b) => rank(a) - rank(b)).slice(0, SHOWN);
     byId("matches").replaceChildren(...this.#found.map((each, at) => this.#option(each, at)));
-    const more = all.length > SHOWN ? `${all.length - SHOWN} more match. Keep typing.` : "";
+    const more = all.length > SHOWN ? `${counted(all.length - SHOWN, "more match", "more matches")}. Keep typing.` : "";
     byId("search-note").textContent = wanted && !all.length ? "No class matches." : more;
     byId("new-class").textContent = `Add “${this.#field.value.trim()}” as a new class`;
     byId("new-class").hidden = this.#found[0]?.text === wanted;
@@ -75,7 +88,7 @@ export class ClassSearch {
     const [count, step] = [this.#found.length, { ArrowDown: 1, ArrowUp: -1 }[event.key]];
     if (event.isComposing) return;
     if (event.key === "Escape") this.close();
-    else if (count && event.key === "Enter") this.onChoice(this.#found[this.#active]);
+    else if (count && event.key === "Enter" && !event.repeat) this.onChoice(this.#found[this.#active]);
     else if (count && step) this.#activate((this.#active + step + count) % count);
     else return;
     event.preventDefault();

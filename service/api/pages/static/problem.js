@@ -5,9 +5,10 @@ import { byId } from "./elements.js";
 
 export const isAskingForKey = () => !byId("key-form").hidden;
 
-export function showProblem(error) {
-  const isNew = byId("problem").hidden;
-  byId("problem").textContent = error.message;
+// `outcome` says what became of the reader's action.
+export function showProblem(error, outcome = "") {
+  const isNew = byId("problem").hidden || outcome;
+  byId("problem").textContent = `${outcome} ${error.message}`.trim();
   byId("problem").hidden = false;
   if (error.status === 401) {
     byId("key-form").hidden = false;

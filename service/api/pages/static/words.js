@@ -33,7 +33,22 @@ export const keptInWords = ({ kept_for }) => kept_for.map((why) => KEPT_FOR[why]
 // Null for an image with no label.
 export const labelInWords = (entry) => (entry.none_of_these ? "none of these" : entry.true_label);
 
-export const SAMPLE_WARNING = "It is in the random sample, which each deletion makes less fair.";
+export const labellerInWords = ({ labelled_by }) => labelled_by || "someone";
+
+export function rangeInWords(figure) {
+  if (!figure) return "not known yet";
+  const [value, low, high] = [figure.value, figure.low, figure.high].map((share) => 100 * share);
+  return `${Math.round(value)}% (${Math.floor(low)}% to ${Math.ceil(high)}%)`;
+}
+
+const UNITS = Object.entries({ day: 86400, hour: 3600, minute: 60, second: 1 });
+
+// Rounded down, so that a deadline is never later than it is said to be.
+export function durationInWords(seconds) {
+  const fits = ([, length]) => seconds % length === 0 || seconds >= 3 * length;
+  const [unit, length] = UNITS.find(fits) ?? UNITS.at(-1);
+  return counted(Math.floor(seconds / length), unit);
+}
 
 export const counted = (count, one, many = `${one}s`) =>
   `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
