@@ -24,11 +24,13 @@ _Z = 1.96
 
 
 class SampleFigures(BaseModel):
-    drawn: int = Field(0, description="Sampled images that count: nobody picked them.")
-    labelled: int = Field(0, description="Those of them with a label.")
-    skipped: int = Field(0, description="The others: skipped, passed over or deleted.")
-    accuracy: Estimate | None = Field(None, description="Weighted, with its 95% interval.")
-    accepted_errors: Estimate | None = Field(None, description="The wrong share of the accepted.")
+    drawn: int = Field(default=0, description="Sampled images that count: nobody picked them.")
+    labelled: int = Field(default=0, description="Those of them with a label.")
+    skipped: int = Field(default=0, description="The others: skipped, passed over or deleted.")
+    accuracy: Estimate | None = Field(default=None, description="Weighted, with its 95% interval.")
+    accepted_errors: Estimate | None = Field(
+        default=None, description="The wrong share of the accepted."
+    )
 
 
 class SourceSummary(NamedTuple):

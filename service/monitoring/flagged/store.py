@@ -364,7 +364,7 @@ class Store:
                 staying = ~(loose | table["deleted"])
                 room = self.limits.images - np.count_nonzero(staying) - images
                 space = self.limits.size - int(table["size"] @ staying) - size
-                fits = room >= 0 and space >= 0
+                fits = bool(room >= 0 and space >= 0)
                 is_crowded = np.count_nonzero(loose) > room
                 amounts = np.ones(len(loose), int) if is_crowded else table["size"]
                 if (images and not fits) or not loose.any():

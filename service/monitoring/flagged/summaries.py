@@ -23,15 +23,25 @@ class FlaggedSummary(BaseModel):
 
 
 class StoreState(BaseModel):
-    models: dict[str, list[str]] = Field({}, description="Their sources. Empty: images with none.")
+    models: dict[str, list[str]] = Field(
+        default={}, description="Their sources. Empty: images with none."
+    )
     images: int = 0
     labelled: int = 0
-    is_full: bool = Field(False, description="Labelled images fill it, or its disk is full.")
-    write_error: str | None = Field(None, description="Why the last write failed, if it did.")
-    label_retention: float | None = Field(None, description="Seconds. Null: labels stay for ever.")
-    dropped: int = Field(0, description="Images that this replica did not keep, since its start.")
+    is_full: bool = Field(
+        default=False, description="Labelled images fill it, or its disk is full."
+    )
+    write_error: str | None = Field(
+        default=None, description="Why the last write failed, if it did."
+    )
+    label_retention: float | None = Field(
+        default=None, description="Seconds. Null: labels stay for ever."
+    )
+    dropped: int = Field(
+        default=0, description="Images that this replica did not keep, since its start."
+    )
     dropped_by_cause: dict[str, int] = {}
-    set_aside: int = Field(0, description="Images that cannot be read.")
+    set_aside: int = Field(default=0, description="Images that cannot be read.")
     sample_rate: float = 0
 
 
