@@ -60,12 +60,14 @@ def data_warnings(metrics: Section) -> list[str]:
         found.append(f"Flagged at over three times the promised rate: {names}{more}.")
     for source in (metrics["data"], *metrics["ood"].values()):
         if skipped := source["skipped"]:
+            images = "image" if len(skipped) == 1 else "images"
             found.append(
-                f"Skipped {len(skipped):,} unreadable image(s) of {source['path']}, "
+                f"Skipped {len(skipped):,} unreadable {images} of {source['path']}, "
                 f"such as {skipped[0]['input']}."
             )
     if 0 < (labelled := metrics["data"]["labelled"]) < 200:
-        found.append(f"Only {labelled} images have labels. Read the intervals, not the values.")
+        few = "1 image has a label" if labelled == 1 else f"{labelled} images have labels"
+        found.append(f"Only {few}. Read the intervals, not the values.")
     return found
 
 
