@@ -7,6 +7,7 @@ import argparse
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -100,17 +101,28 @@ def clean_rows(predictor: Predictor, validation: Answers, clean: Answers) -> Ite
 
 
 def audit_rows() -> Iterator[list[str]]:
-    rng, most = np.random.default_rng(0), 10_000
+    """Labels come in the order of time, as from a script, or of the server's draw."""
+    rng, most, runs = np.random.default_rng(0), 10_000, 1000
+    stops = partial(is_over_budget, budget=MAX_ERROR)
 
-    def labels_until_stop(wrong: Bools) -> int:
-        if not is_over_budget(wrong, MAX_ERROR):
-            return most + 1
-        return bisect_left(range(most), True, key=lambda n: is_over_budget(wrong[:n], MAX_ERROR))
+    def is_ever_stopped(wrong: Bools) -> bool:
+        """With all labelled, and a look at the drawn order after every hundred images."""
+        lots = rng.permutation(most)
+        orders = (wrong[lots[lots < count][:1000]] for count in range(100, most + 1, 100))
+        return stops(wrong) or any(stops(each, one_bet=True) for each in orders)
+
+    def labels_until_stop(wrong: Bools, one_bet: bool) -> int:
+        return bisect_left(range(most), True, key=lambda n: stops(wrong[:n], one_bet=one_bet))
 
     for rate in (MAX_ERROR, 0.1, 0.2, 0.5):
-        counts = np.array([labels_until_stop(rng.random(most) < rate) for _ in range(1000)])
-        median = f"{np.median(counts):.0f}" if np.median(counts) <= most else "–"
-        yield [f"{rate:.0%}", f"{np.mean(counts <= most):.1%}", median]
+        draws = rng.random((runs, most)) < rate
+        medians = (
+            np.median([labels_until_stop(wrong, one_bet) for wrong in draws[: runs // 2]])
+            for one_bet in (False, True)
+            if rate > MAX_ERROR
+        )
+        labels = [f"{median:.0f}" for median in medians] or ["", ""]
+        yield [f"{rate:.0%}", f"{np.mean(list(map(is_ever_stopped, draws))):.1%}", *labels]
 
 
 def main() -> None:
@@ -133,7 +145,8 @@ def main() -> None:
     print(f"The median of {_DRAWS} orders, and in brackets the 95th percentile.", end="\n\n")
     print(table(["Network", "Change", *columns], changes), end="\n\n")
     print(table(["Clean images held", "Validation images", *_ORDERS], quiet), end="\n\n")
-    print(table(["Errors", "Stopped within 10,000 labels", "Median labels"], audit_rows()))
+    columns = ["Stopped within 10,000 labels", "Median labels, in time", "As drawn"]
+    print(table(["Errors", *columns], audit_rows()))
 
 
 if __name__ == "__main__":

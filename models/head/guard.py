@@ -33,6 +33,7 @@ _REPEAT_MEMORY = 30  # images
 
 # While the budget holds, a stop within n accepted images has a chance of at most n / this.
 _STOPPING_WEALTH = 100_000
+_ONE_BET_WEALTH = 10_000  # The chance is at most 1 / this for each order that it is tried on.
 # Each bet is the best one against errors with so many times the budget's odds.
 _ODDS = np.array([2.5, 5.0, 12.0])
 
@@ -102,4 +103,4 @@ def is_over_budget(wrong: Bools, budget: float, *, one_bet: bool = False) -> boo
     totals = gains.cumsum(axis=0)
     wealth = totals if one_bet else totals + np.logaddexp.accumulate(gains - totals, axis=0)
     mixed = np.logaddexp.reduce(wealth, axis=1) - math.log(len(_ODDS))
-    return bool((mixed >= math.log(_STOPPING_WEALTH)).any())
+    return bool((mixed >= math.log(_ONE_BET_WEALTH if one_bet else _STOPPING_WEALTH)).any())
