@@ -36,7 +36,7 @@ _ORDER = (*get_args(Concern), None)
 # A week's images show even a harmless change beyond doubt, so a concern needs a large one.
 _ACCURACY_LOST = 0.05
 _FLAGS_MULTIPLIED = 2
-_CONFUSIONS = 100
+_CONFUSIONS = 160  # all of the page's largest matrix
 _NOTHING_STORED = SourceSummary([], set(), 0, 0, SampleFigures(), {})
 
 
@@ -259,7 +259,9 @@ class Overseer:
                 command=_command("update", place, "--source", source.name, *classes),
             )
         more = f"{lacking} more" if source.stored.labels_for_update else f"{lacking} images"
-        goal = f"If the change is here to stay, {wanted} labels let the model learn it."
+        goal = f"With {wanted} labels of its random sample, the model can learn."
+        if source.concern in ("source_changed", "many_flags"):
+            goal = f"If nothing can be mended at the source, {wanted} labels teach the model."
         if not (waiting or self._settings.sample_rate):
             options = "--sample-rate 0.05" if store else "--flagged-dir FOLDER --sample-rate 0.05"
             text = f"Keep images to label: start the server with {options}."
@@ -287,7 +289,7 @@ def _candidate_step(report: CandidateReport, place: Place) -> Step:
         return Step(kind="promote", text=text, details=details, command=promote)
     if report.verdict == "fail":
         command = shlex.join(["laplace-serve", "withdraw", place.folder])
-        text = f"{name} fails. Take it back:"
+        text = f"{name} fails, and needs more labels or a new fit. Take it back:"
         return Step(kind="withdraw", text=text, details=details, command=command)
     text = f"{name} has no verdict yet. Once it passes, run:"
     return Step(kind="wait", text=text, details=details, command=promote)

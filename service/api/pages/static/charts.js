@@ -4,6 +4,7 @@ import { textElement } from "./elements.js";
 
 const MOST_IN_A_MATRIX = 12;
 const FEWEST_STEPS = 12;
+const TOO_WIDE = 0.5; // an interval whose middle would mislead
 
 // Rounding must not claim all or none.
 export function rounded(share) {
@@ -45,13 +46,15 @@ export function figure({ title, estimate, goal, scale, lines }) {
     if (low === undefined) drawing.append(box("point", 0, at(value), 0.3, 0.4));
     else {
       drawing.append(box("range", at(low), at(high - low), 0.3, 0.4));
-      drawing.append(shape("circle", { class: "point", cx: `${100 * at(value)}%`, cy: "50%", r: 4 }));
+      const cx = `${100 * at(value)}%`;
+      drawing.append(shape("circle", { class: "point", cx, cy: "50%", r: 4 }));
     }
     if (goal) drawing.append(box("goal", at(goal) - 0.005, 0.01));
   }
+  const isVague = estimate && estimate.high - estimate.low > TOO_WIDE;
   return [
     textElement("span", title, "muted"),
-    textElement("span", estimate ? rounded(estimate.value) : "–", "value"),
+    textElement("span", isVague ? "Unsure" : estimate ? rounded(estimate.value) : "–", "value"),
     drawing,
     ...lines.map((line) => textElement("span", line, "muted")),
   ];
@@ -101,7 +104,8 @@ export function confusionTable(pairs) {
   }
   classes.sort((a, b) => (a ?? "\uffff").localeCompare(b ?? "\uffff", [], { numeric: true }));
   const columns = classes.filter((name) => name !== null);
-  addRow(head("True ↓ predicted →"), ...columns.map(head));
+  table.createCaption().textContent = "Rows: true. Columns: predicted.";
+  addRow(head(""), ...columns.map(head));
   for (const label of classes.filter((name) => pairs.some((pair) => pair.label === name))) {
     const cells = columns.map((predicted) => {
       const found = pairs.find((pair) => pair.label === label && pair.predicted === predicted);

@@ -8,6 +8,7 @@ import { reasonsInWords } from "./words.js";
 
 const REFRESH_SECONDS = 10;
 const MOST_SOURCES = 1000;
+const ALMOST_A_WEEK = 6.5 * 86_400_000; // as far as the counts reach back
 // Only the browser knows under which address a proxy serves the server.
 const server = new URL(".", location.origin + location.pathname).href.slice(0, -1);
 
@@ -111,7 +112,7 @@ function rowView(model, row, now) {
   view.querySelector("article").dataset.tone = tone;
   view.querySelector(".state").classList.add(tone);
   write(view, "h3", row.source || "Images with no source");
-  write(view, ".state", stateInWords(row));
+  write(view, ".state", stateInWords(row, now));
   write(view, ".why", why(row));
   view.querySelector(".pictures").append(...row.recent_ids.map((id) => pictures.get(id)));
   fillFigures(view, row);
@@ -128,9 +129,10 @@ function rowView(model, row, now) {
   return view;
 }
 
-function stateInWords({ guard, guard_since, since, max_error }) {
-  if (guard === "trusted") return since ? `Trusted since ${when(since)}` : "Trusted";
-  return `${max_error ? "Stopped" : "Not trusted"} since ${when(guard_since)}`;
+function stateInWords({ guard_since, since, max_error }, now) {
+  if (guard_since) return `${max_error ? "Stopped" : "Not trusted"} since ${when(guard_since)}`;
+  if (!since) return "Trusted";
+  return `Trusted ${now - Date.parse(since) > ALMOST_A_WEEK ? "all week" : `since ${when(since)}`}`;
 }
 
 function why(row) {
@@ -146,7 +148,7 @@ function why(row) {
     low_accuracy: ["Labels show that it is right less often than on the validation images."],
     new_class: [],
     many_flags: how,
-  }[row.concern] ?? [row.images ? "Its images look as usual." : "No recent image is counted yet."];
+  }[row.concern] ?? [row.images ? "Nothing unusual has shown." : "No recent image is counted yet."];
   const further = [
     classes && `Labels name what the model lacks: ${classes}.`,
     row.is_silent && "It has sent nothing for a day.",
@@ -162,7 +164,7 @@ function fillFigures(view, row) {
   fill(".share-accepted", {
     title: budget ? "Accepted" : "Flagged",
     estimate: images ? { value: (accepted ?? flags) / images } : null,
-    lines: [images ? `of ${count(images, "image")} since ${when(row.since)}` : "No images yet"],
+    lines: images ? [`of ${count(images, "image")}`, `since ${when(row.since)}`] : ["No images yet"],
   });
   fill(".accuracy", {
     title: isMeasured ? "Accuracy" : "Estimated accuracy",
