@@ -31,6 +31,6 @@ def routes(settings: Settings, overseer: Overseer) -> APIRouter:
         """How each source of each model is doing on this replica, and what to do next."""
         own = f"{request.url.scheme}://{request.url.netloc}{public_prefix(request.scope)}"
         tells_folders = is_insider(request.scope, settings)
-        return overseer.overview(server or own, limit, tells_folders=tells_folders)
+        return await overseer.overview(server or own, limit, tells_folders=tells_folders)
 
     return router

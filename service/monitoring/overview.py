@@ -1,5 +1,6 @@
 """For each model and source: how it is doing, and the one thing to do next."""
 
+import asyncio
 import shlex
 import time
 from collections import Counter
@@ -144,19 +145,22 @@ class Overseer:
         self._settings, self._models, self._guards = settings, models, guards
         self._drift, self._flagged, self._candidates = drift, flagged, candidates
 
-    def overview(self, server: str, limit: int, *, tells_folders: bool) -> Overview:
+    async def overview(self, server: str, limit: int, *, tells_folders: bool) -> Overview:
         store = self._flagged.state() if self._settings.flagged_dir else None
         models = []
         for rollout in self._models.rollouts():
             folder = self._models.folder(rollout.name) if tells_folders else "MODEL_FOLDER"
-            models.append(self._model(rollout, Place(folder, server), store, limit))
+            models.append(await self._model(rollout, Place(folder, server), store, limit))
         return Overview(time=datetime.now(UTC), store=store, models=sorted(models, key=_rank))
 
-    def _model(
+    async def _model(
         self, rollout: Rollout, place: Place, store: StoreState | None, limit: int
     ) -> ModelOverview:
+        # On a thread, since with many sources it would hold up predictions.
+        since = time.time() - WEEK
+        stored = await asyncio.to_thread(self._flagged.source_summaries, rollout.name, since)
         serving, on_trial = rollout.serving, rollout.candidate
-        sources = sorted(self._sources(serving), key=_Source.rank) if serving else []
+        sources = sorted(self._sources(serving, stored), key=_Source.rank) if serving else []
         trial = serving and on_trial and _candidate_step(self._candidates.report(rollout), place)
         candidate, rows = on_trial and on_trial.predictor, []
         for source in sources[:limit]:
@@ -180,9 +184,10 @@ class Overseer:
             sources=rows,
         )
 
-    def _sources(self, predictor: Predictor) -> Iterable[_Source]:
+    def _sources(
+        self, predictor: Predictor, summaries: dict[str, SourceSummary]
+    ) -> Iterable[_Source]:
         doubts = self._guards.doubts(predictor)
-        summaries = self._flagged.source_summaries(predictor.name, time.time() - WEEK)
         for name in {*self._drift.histories[predictor.name], *doubts, *summaries}:
             doubt, stored = doubts.get(name), summaries.get(name) or _NOTHING_STORED
             since, counts, accepted = self._drift.recent(predictor, name) or (None, Counts(), 0)
