@@ -38,15 +38,15 @@ _ORDER = (*get_args(Concern), None)
 _ACCURACY_LOST = 0.05
 _FLAGS_MULTIPLIED = 2
 _CONFUSIONS = 160  # all of the page's largest matrix
-_NOTHING_STORED = SourceSummary([], set(), 0, 0, SampleFigures(), {})
+_NOTHING_STORED = SourceSummary([], set(), 0, 0, SampleFigures.model_validate({}), {})
 
 
 class Step(BaseModel):
     kind: Literal["nothing", "turn_on", "wait", "label", "update", "promote", "withdraw"]
     text: str
     details: list[str] = []
-    link: str | None = Field(None, description="For `text`, relative to the server's address.")
-    command: str | None = Field(None, description="Quoted for a POSIX shell.")
+    link: str | None = Field(default=None, description="Relative to the server's address.")
+    command: str | None = Field(default=None, description="Quoted for a POSIX shell.")
 
 
 class Confusion(BaseModel):
@@ -242,7 +242,7 @@ class Overseer:
             ],
             recent_ids=list(source.stored.recent_ids),
             plot_step_seconds=seconds,
-            plot=[PlotStep(**each._asdict() | {"time": _time(each.time)}) for each in points],
+            plot=[PlotStep.model_validate(each._asdict()) for each in points],
             next_step=step,
         )
 
