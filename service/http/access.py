@@ -190,7 +190,9 @@ def _public_name(host: bytes) -> str | None:
 
 def _is_proxied(scope: Scope, headers: dict[bytes, bytes]) -> bool:
     """A page can forge X-Forwarded-For, but not drop its browser's Connection, as a proxy does."""
-    if headers.get(b"connection", b"").lower() == b"keep-alive":
+    # Nor can it add these two, of which a browser sends the second to a public name only by HTTPS.
+    is_vouched_for = b"via" in headers or b"sec-fetch-site" in headers
+    if headers.get(b"connection", b"").lower() == b"keep-alive" and not is_vouched_for:
         return False
     return scope["http_version"] == "1.0" or any(name.startswith(_FORWARDING) for name in headers)
 

@@ -31,12 +31,20 @@ from .flagged.summaries import StoreState
 from .source_labels import OTHER
 
 # From the worst. The first two are the guard's, and only they stop anything.
-Concern = Literal["errors_over_budget", "source_changed", "low_accuracy", "new_class", "many_flags"]
+Concern = Literal[
+    "errors_over_budget",
+    "source_changed",
+    "low_accuracy",
+    "new_class",
+    "accepts_nothing",
+    "many_flags",
+]
 _ORDER = (*get_args(Concern), None)
 
 # A week's images show even a harmless change beyond doubt, so a concern needs a large one.
 _ACCURACY_LOST = 0.05
 _FLAGS_MULTIPLIED = 2
+_MANY_IMAGES = 100
 _CONFUSIONS = 160  # all of the page's largest matrix
 _NOTHING_STORED = SourceSummary([], set(), 0, 0, SampleFigures.model_validate({}), {})
 
@@ -203,6 +211,8 @@ class Overseer:
                 concern = "low_accuracy"
             elif new_classes:
                 concern = "new_class"
+            elif manifest.settings.max_error and counts.images >= _MANY_IMAGES and not accepted:
+                concern = "accepts_nothing"
             elif counts.flags > flag_limit(counts.images, bound, burst=self._settings.drift_burst):
                 concern = "many_flags"
             yield _Source(name, doubt, concern, since, counts, accepted, stored, new_classes)
@@ -254,7 +264,10 @@ class Overseer:
         if source.name == OTHER:
             text = f"Give this source another name: {OTHER!r} is reserved, and cannot be repaired."
             return Step(kind="turn_on", text=text)
-        wanted = labels_wanted(predictor.for_source(source.name).false_flag_rate)
+        view = predictor.for_source(source.name)
+        wanted = labels_wanted(view.false_flag_rate)
+        if source.concern == "accepts_nothing" and view.manifest.previous_head:
+            wanted += view.manifest.validation.images  # Those that made this head were too few.
         lacking, waiting = wanted - source.stored.labels_for_update, source.stored.unlabelled_sample
         if lacking <= 0:
             classes = [word for name in source.new_classes for word in ("--new-class", name)]

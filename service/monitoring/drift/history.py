@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
+from ....models.base.choices import Reason
 from ....models.head.accuracy import MOST_CROWDING_CLASSES
 from ....models.head.ood.reasons import REASONS
 from ...inference.observations import Scored
@@ -17,7 +18,7 @@ MOST_SOURCES = 1000  # of a model. Past it, the one that has been silent longest
 # For a plot of up to so many seconds, its step.
 _STEPS = {300: 5, 3600: 60, 86400: 1800, WEEK: 3600}
 _TIME, _IMAGES, _ACCEPTED, _FLAGS, _SQUARES = range(5)
-_REASONS = {name: at for at, name in enumerate(REASONS, _SQUARES + 1)}
+_REASONS: dict[Reason, int] = {name: at for at, name in enumerate(REASONS, _SQUARES + 1)}
 _CLASSES = _SQUARES + 1 + len(REASONS)  # the first of their columns
 
 

@@ -32,6 +32,7 @@ CROSS_SITE, UNKNOWN_HOST = "cross_site_request", "unknown_host"
         ({"Host": "localhost.example.:80"}, UNKNOWN_HOST),
         ({"Host": "127.0.0.1.example"}, UNKNOWN_HOST),
         (PUBLIC | {"X-Forwarded-For": "10.0.0.7"}, None),
+        (PUBLIC | {"Via": "1.1 proxy", "Connection": "keep-alive"}, None),
         *(({"Host": host}, None) for host in ("LOCALHOST:1", "[::1]:1", "laplace-serve:8000")),
         *(({"Host": host}, None) for host in ("host.docker.internal:1", "a.localhost")),
     ],
@@ -120,6 +121,7 @@ def test_in_a_browser(server, visit, other_site, images):
 
             assert page.goto(f"{renamed}/v1/models").status == 403
             page.goto(f"{renamed}/healthz")  # Now the page has the origin of a rebound one.
-            as_proxy = "{'X-Forwarded-For': '10.0.0.7', Via: '1.1 a', Connection: 'close'}"
+            as_proxy = {"X-Forwarded-For": "10.0.0.7", "Via": "1.1 a", "Connection": "close"}
+            as_proxy["Sec-Fetch-Site"] = "same-origin"
             forged = f"fetch('/v1/models', {{headers: {as_proxy}}}).then((reply) => reply.status)"
             assert page.evaluate(forged) == 403

@@ -15,10 +15,11 @@ from laplace_serve.client import Candidate, Client, Drift, ServerError, StoredIm
 from laplace_serve.client import client as client_module
 from laplace_serve.client.replies import Receipt, SourceDrift
 from laplace_serve.models.base.errors import SettingsError
+from laplace_serve.models.bundle import releasing
 from laplace_serve.service import create_app
 from support.proxied import PROXIED, under_prefixes
 from support.server import COMMAND, running_server, wait_until
-from support.toy import CLASSES, png, toy_images
+from support.toy import CLASSES, fit_toy, png, toy_images
 
 KEY = "key-of-the-overview-0123"
 GATE = "<b>gate</b> 'a' & $(b)"
@@ -141,8 +142,6 @@ def test_with_no_store_and_no_budget_behind_a_proxy(tiny_bundle, tmp_path, visit
 
 
 def test_a_stranger_is_not_told_the_folder(deciding_bundle, tiny_bundle, tmp_path):
-    from laplace_serve.models.bundle import releasing
-
     shutil.copytree(deciding_bundle, tmp_path / "models/toy/1")
     releasing.release(tiny_bundle, tmp_path / "models/toy", 0)
     app = create_app(tmp_path / "models", device="cpu", max_jobs=0)
@@ -150,6 +149,16 @@ def test_a_stranger_is_not_told_the_folder(deciding_bundle, tiny_bundle, tmp_pat
         reply = TestClient(app, client=(address, 1)).get("/v1/overview").json()
         step = reply["models"][0]["candidate"]
         assert shlex.split(step["command"])[1:] == ["withdraw", str(folder)]
+
+
+def test_a_trusted_source_that_accepts_nothing_is_a_concern(tmp_path):
+    bundle = fit_toy(tmp_path, max_error=0.015)  # which its noisy labels cannot meet
+    with TestClient(create_app(bundle, device="cpu", max_jobs=0)) as client:
+        files = [("files", png(image)) for image in toy_images(100)[0]]
+        client.post("/v1/predict/batch", files=files)
+        row = rows(client)[""]
+    assert (row["guard"], row["concern"], row["accepted"]) == ("trusted", "accepts_nothing", 0)
+    assert row["next_step"]["kind"] == "turn_on"
 
 
 def test_the_client_works_off_a_queue(served, tmp_path, monkeypatch):

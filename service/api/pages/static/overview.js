@@ -147,6 +147,7 @@ function why(row) {
     source_changed: [`Its images have changed${stop}`, ...how],
     low_accuracy: ["Labels show that it is right less often than on the validation images."],
     new_class: [],
+    accepts_nothing: ["No answer is sure enough for the error budget, so all go to review."],
     many_flags: how,
   }[row.concern] ?? [row.images ? "Nothing unusual has shown." : "No recent image is counted yet."];
   const further = [
