@@ -54,9 +54,10 @@ def label_warnings(
     if not is_random:
         yield (
             f"Under {labelled.fewest} of the labels are of the random sample. The others were kept "
-            "for a reason, so they can teach but prove nothing: the new head accepts no image, and "
-            "its confidence and flag suit only images like these. Label the random sample on the "
-            "server's review page, without skipping (serve --sample-rate)."
+            "for a reason, or over 1 in 20 were skipped, so they can teach but prove nothing: the "
+            "new head accepts no image, and its confidence and flag suit only images like these. "
+            "Label the random sample on the server's review page, and its skipped images too "
+            "(serve --sample-rate)."
         )
     # A random sample that is all flagged means that all traffic changed, which is no bias.
     elif labelled.doubt and not labelled.is_export and before.flagged.mean() >= _NEARLY_ALL:

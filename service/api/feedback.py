@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Body, Depends, Query
-from pydantic import AwareDatetime, BaseModel, Field
+from pydantic import BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -18,6 +18,7 @@ from ..inference.admission import Admission
 from ..monitoring.feedback import messages
 from ..monitoring.feedback.messages import Feedback, Receipt, Receipts, RefusedFeedback
 from ..monitoring.feedback.recorder import FeedbackRecorder
+from ..monitoring.flagged.records import GivenTime
 
 _ERRORS = {
     404: "The version that made the prediction is not known here, or the image is gone.",
@@ -37,7 +38,7 @@ _BODY = Body(examples=[{"id": "the id of a result", "label": "cat"}])
 
 
 class _Undo(BaseModel, extra="forbid"):
-    replaces: AwareDatetime | Literal["", "null", "any"] = Field(
+    replaces: GivenTime | Literal["", "null", "any"] = Field(
         "any", description="The `labelled_at` that you saw. If it has changed, 409."
     )
 

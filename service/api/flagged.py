@@ -38,6 +38,7 @@ _ERRORS = {
     503: "The store's folder cannot be read or changed.",
 }
 _MIXED = {409: "The images come from several models, or their labels from several versions."}
+_UNSEEN = {409: "More labels would go than `max_labels`."}
 # The files come from whoever may call the server: a browser must only ever show them as pictures.
 _FILE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
@@ -54,6 +55,16 @@ class Page(Selection):
 
 class Who(BaseModel, extra="forbid"):
     labeller: Labeller = Field("", description="Each name gets other images.")
+
+
+class LabelsSeen(BaseModel, extra="forbid"):
+    max_labels: int | None = Field(
+        None, ge=0, description="How many labels you saw. If more would go, 409, and nothing does."
+    )
+
+
+class Deletion(Selection, LabelsSeen):
+    pass
 
 
 class Turn(Selection, Who):
@@ -135,11 +146,13 @@ def routes(settings: Settings, models: Models, flagged: FlaggedImages, budget: B
         await flagged.catch_up(flagged.store.catch_up)
         return flagged.state()
 
-    @router.delete("", summary="Delete all flagged images that match")
+    unseen = error_replies(own=_UNSEEN)
+
+    @router.delete("", summary="Delete all flagged images that match", responses=unseen)
     def delete_all_flagged(
-        selection: Annotated[Selection, Query()], store: Store = current
+        deletion: Annotated[Deletion, Query()], store: Store = current
     ) -> FlaggedDeletion:
-        return FlaggedDeletion(deleted=store.delete_all(selection))
+        return FlaggedDeletion(deleted=store.delete_all(deletion, deletion.max_labels))
 
     archive = _file_reply(["application/zip"]) | error_replies(own=_MIXED)
 
@@ -206,9 +219,11 @@ def routes(settings: Settings, models: Models, flagged: FlaggedImages, budget: B
         content, media_type = preview(_stored_file(store, id)[1], settings.max_pixels, budget)
         return Response(content, 200, _FILE_HEADERS, media_type)
 
-    @router.delete("/{id}", summary="Delete one flagged image", status_code=204)
-    def delete_flagged(id: str, store: Store = current) -> None:
-        if not store.delete(id):
+    @router.delete("/{id}", summary="Delete one flagged image", status_code=204, responses=unseen)
+    def delete_flagged(
+        id: str, seen: Annotated[LabelsSeen, Query()], store: Store = current
+    ) -> None:
+        if not store.delete(id, seen.max_labels):
             raise _unknown(id)
 
     return router

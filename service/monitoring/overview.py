@@ -26,7 +26,7 @@ from .drift.monitor import DriftMonitor
 from .drift.report import estimate
 from .drift.window import WEEK, Counts
 from .flagged.images import FlaggedImages
-from .flagged.sample import SampleFigures, SourceSummary
+from .flagged.sample import ForUpdate, SampleFigures, SourceSummary
 from .flagged.summaries import StoreState
 from .source_labels import OTHER
 
@@ -46,7 +46,7 @@ _ACCURACY_LOST = 0.05
 _FLAGS_MULTIPLIED = 2
 _MANY_IMAGES = 100
 _CONFUSIONS = 160  # all of the page's largest matrix
-_NOTHING_STORED = SourceSummary([], set(), 0, 0, SampleFigures.model_validate({}), {})
+_NOTHING_STORED = SourceSummary([], set(), 0, ForUpdate(), SampleFigures.model_validate({}), {})
 
 
 class Step(BaseModel):
@@ -80,6 +80,7 @@ class SourceOverview(BaseModel):
     images: int
     flags: int
     accepted: int | None = Field(description="Null for a model that makes no decisions.")
+    baseline_accepted: float | None = Field(description="The share of its validation images.")
     ood_reasons: dict[Reason, int]
     false_flag_rate: float
     accuracy: Estimate | None
@@ -235,6 +236,7 @@ class Overseer:
             images=counts.images,
             flags=counts.flags,
             accepted=source.accepted if budget else None,
+            baseline_accepted=_usually_accepted(view),
             ood_reasons=dict(counts.reasons.most_common()),
             false_flag_rate=view.false_flag_rate,
             accuracy=sample.accuracy if has_labels else guess,
@@ -268,7 +270,8 @@ class Overseer:
         wanted = labels_wanted(view.false_flag_rate)
         if source.concern == "accepts_nothing" and view.manifest.previous_head:
             wanted += view.manifest.validation.images  # Those that made this head were too few.
-        lacking, waiting = wanted - source.stored.labels_for_update, source.stored.unlabelled_sample
+        tally, waiting = source.stored.for_update, source.stored.unlabelled_sample
+        lacking = tally.lacking(wanted)
         if lacking <= 0:
             classes = [word for name in source.new_classes for word in ("--new-class", name)]
             return Step(
@@ -276,10 +279,19 @@ class Overseer:
                 text="It has enough labels. Teach the model, which changes no answer yet:",
                 command=_command("update", place, "--source", source.name, *classes),
             )
-        more = f"{lacking} more" if source.stored.labels_for_update else f"{lacking} images"
+        more = f"{lacking} more" if tally.labels else f"{lacking} images"
         goal = f"With {wanted} labels of its random sample, the model can learn."
         if source.concern in ("source_changed", "many_flags"):
             goal = f"If nothing can be mended at the source, {wanted} labels teach the model."
+        if tally.labels + lacking > wanted:
+            goal = (
+                "Its labels count once at most 1 in 20 of the drawn images has none. "
+                f"Skipped or deleted: {tally.unknown} of {tally.labels + tally.unknown}."
+            )
+        query = urlencode({"model": predictor.name, "source": source.name, "kept_for": "sample"})
+        if revisit := tally.to_revisit(wanted):
+            text, link = f"Label {revisit} of the skipped", f"review?{query}&feedback=skipped"
+            return Step(kind="label", text=text, details=[goal], link=link)
         if not (waiting or self._settings.sample_rate):
             options = "--sample-rate 0.05" if store else "--flagged-dir FOLDER --sample-rate 0.05"
             text = f"Keep images to label: start the server with {options}."
@@ -290,13 +302,16 @@ class Overseer:
         if not waiting:
             text = f"Wait for its next images, and then label {more}."
             return Step(kind="wait", text=text, details=[goal])
-        query = urlencode({"model": predictor.name, "source": source.name, "kept_for": "sample"})
         notes = [f"The store has {waiting} so far."] if waiting < lacking else []
-        if (skipped := source.stored.sample.skipped) and not source.stored.labels_for_update:
-            notes.append(f"Its labels count only if under 1 in 20 is skipped. Skipped: {skipped}.")
         return Step(
             kind="label", text=f"Label {more}", details=[goal, *notes], link=f"review?{query}"
         )
+
+
+def _usually_accepted(view: Predictor) -> float | None:
+    budgets, budget = view.head.budgets, view.manifest.settings.max_error
+    shares = budgets.shares[budgets.errors == budget].tolist() if budgets and budget else []
+    return shares[0] if shares else None
 
 
 def _candidate_step(report: CandidateReport, place: Place) -> Step:

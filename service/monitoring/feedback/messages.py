@@ -4,11 +4,12 @@ from datetime import datetime
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ....models.base.errors import quoted
 from ....models.results import Problem
 from ...base.errors import InvalidRequestError, MalformedBodyError
+from ..flagged.records import GivenTime
 
 MAX_ENTRIES = 1000
 MAX_BODY_BYTES = 2**20
@@ -38,7 +39,7 @@ class Feedback(BaseModel):
     none_of_these: bool | None = Field(None, description="True for an image of no class.")
     new_class: bool | None = Field(None, description="True if the model may lack `label`.")
     labeller: Labeller | None = Field(None, description="Who gives the label.")
-    replaces: Annotated[AwareDatetime, Field(strict=False)] | None = Field(
+    replaces: GivenTime | None = Field(
         None, description="The `labelled_at` that you saw, or null. If it has changed, 409."
     )
 

@@ -45,6 +45,16 @@ def survives_a_table(name: str) -> bool:
     return is_inert and name.isprintable() and name == name.strip() and name not in _NO_VALUE
 
 
+def _no_number(time: object) -> object:
+    """Pydantic would read 20260301 as seconds since 1970, and a deletion would take everything."""
+    if not (isinstance(time, datetime) or re.match(r"\d{4}-", str(time))):
+        raise ValueError("give a time with its zone, as in 2026-03-01T08:00:00Z")
+    return time
+
+
+GivenTime = Annotated[AwareDatetime, Field(strict=False), BeforeValidator(_no_number)]
+
+
 class Record(BaseModel):
     """record.json, which never changes."""
 
@@ -168,14 +178,14 @@ class Selection(BaseModel):
     version: str | None = Field(None, description="Only this version's.")
     source: str | None = Field(None, description="Only this source's. Empty: those with none.")
     kept_for: Literal[KeptFor, "any"] = Field("flagged", description="Why the images were kept.")
-    since: AwareDatetime | None = Field(None, description="Only those of this time or later.")
-    until: AwareDatetime | None = Field(None, description="Only those of this time or earlier.")
+    since: GivenTime | None = Field(None, description="Only those of this time or later.")
+    until: GivenTime | None = Field(None, description="Only those of this time or earlier.")
     feedback: Literal["missing", "given", "none_of_these", "skipped"] | None = Field(
         None, description='Only those with no label, with any, with "none of these", or skipped.'
     )
     input: str | None = Field(None, description="Only those that their caller named so.")
     decision: Decision | None = Field(None, description="Only those with this decision.")
-    labelled_since: AwareDatetime | None = Field(
+    labelled_since: GivenTime | None = Field(
         None, description="Only those whose label is of this time or later."
     )
 

@@ -33,13 +33,30 @@ class SampleFigures(BaseModel):
     )
 
 
+class ForUpdate(NamedTuple):
+    """Of the images that may certify an update."""
+
+    labels: int = 0
+    unknown: int = 0
+    skipped: int = 0  # those of the unknown that people can go back to
+
+    def lacking(self, wanted: int) -> int:
+        """Labels of further images, until there are enough and the unknown ones are few."""
+        return max(wanted, (_SHORTEST_RUN - 1) * self.unknown) - self.labels
+
+    def to_revisit(self, wanted: int) -> int:
+        """How many skipped images need a label, so that the unknown ones cost no further labels."""
+        allowed = max(wanted // (_SHORTEST_RUN - 1), (self.labels + self.unknown) // _SHORTEST_RUN)
+        return min(max(self.unknown - allowed, 0), self.skipped)
+
+
 class SourceSummary(NamedTuple):
     """The last two are of the serving head's answers, since the source last changed."""
 
     recent_ids: list[str]  # the newest first
     new_classes: set[str]  # that labels name, and the model then lacked
     unlabelled_sample: int
-    labels_for_update: int
+    for_update: ForUpdate
     sample: SampleFigures
     confusion: dict[tuple[str | None, str], int]  # by true and predicted label. None: of no class
 
@@ -122,7 +139,7 @@ def figures(table: Table, rows: Ints) -> SampleFigures:
     )
 
 
-def for_update(table: Table, rows: Ints, standing: Standing) -> Ints:
+def for_update(table: Table, rows: Ints, standing: Standing) -> tuple[Ints, ForUpdate]:
     """Of one source's sampled images, oldest first, the labelled ones that may certify an update.
 
     It weighs all alike. So where the source was once sampled faster than of late, only a random
@@ -137,7 +154,9 @@ def for_update(table: Table, rows: Ints, standing: Standing) -> Ints:
         counts &= ~earlier | (second_lot * rates < rates[earlier][-1])
     rows = rows[counts]
     known = rows[table["labelled"][rows]]
-    return known if (len(rows) - len(known)) * _SHORTEST_RUN <= len(rows) else known[:0]
+    skipped = np.count_nonzero(table["skipped"][rows] & ~table["deleted"][rows])
+    tally = ForUpdate(len(known), len(rows) - len(known), int(skipped))
+    return known[:0] if tally.lacking(0) > 0 else known, tally
 
 
 def _weights(table: Table, rows: Ints, counts: Bools) -> tuple[np.ndarray, np.ndarray]:

@@ -169,14 +169,14 @@ class Store:
                 self._mark(entry, is_skipped=is_skipped, holder=labeller, held_until=until)
             return entry is not None
 
-    def delete(self, id: str) -> bool:
+    def delete(self, id: str, most_labels: int | None = None) -> bool:
         """Whether the image was here."""
         with self._locked():
             entry = self.get(id)
-            self._delete([entry] if entry else [], leaves_gaps=True)
+            self._delete([entry] if entry else [], most_labels, leaves_gaps=True)
             return entry is not None
 
-    def delete_all(self, selection: Selection) -> int:
+    def delete_all(self, selection: Selection, most_labels: int | None = None) -> int:
         if selection.feedback and selection.kept_for in ("sample", "any"):
             raise InvalidRequestError(
                 "Deleting from the random sample by its labels would bias it. Leave `feedback` "
@@ -186,7 +186,7 @@ class Store:
             with self.table.lock:
                 found = self.table.images if selection.picks else self.table.matching
                 entries = self.table.at(found(selection))
-            self._delete(entries, leaves_gaps=selection.picks)
+            self._delete(entries, most_labels, leaves_gaps=selection.picks)
         return sum(not entry.is_deleted for entry in entries)
 
     @contextmanager
@@ -315,7 +315,15 @@ class Store:
                     return outcome._replace(was_counted=True, is_repeat=is_same)
         return outcome
 
-    def _delete(self, entries: Sequence[Entry], *, leaves_gaps: bool) -> None:
+    def _delete(
+        self, entries: Sequence[Entry], most_labels: int | None, *, leaves_gaps: bool
+    ) -> None:
+        labels = sum(entry.label is not None for entry in entries)
+        if most_labels is not None and labels > most_labels:
+            raise LabelConflictError(
+                f"Nothing was deleted: the labels that would go are now {labels}, and max_labels "
+                f"is {most_labels}. Look at the images again."
+            )
         if leaves_gaps and any("sample" in entry.kept_for for entry in entries):
             self._settle_runs()
         for entry in entries:

@@ -106,7 +106,7 @@ def by_source(store: Store, model: str, since: float | datetime) -> dict[str, So
                 new_classes={entry.label.code for entry in named if entry.label},
                 recent_ids=[e.id for e in table.at(rows[~table["deleted"][rows]][::-1][:_RECENT])],
                 unlabelled_sample=int(np.count_nonzero(waiting[sampled])),
-                labels_for_update=len(sample.for_update(table, sampled, standing)),
+                for_update=sample.for_update(table, sampled, standing)[1],
                 sample=sample.figures(table, present),
                 confusion=dict(zip(pairs, counts.tolist(), strict=True)),
             )
@@ -147,7 +147,7 @@ def certifying(store: Store, selection: Selection) -> set[str]:
         for of_model in table.grouped(sampled, "model"):
             for rows in table.grouped(of_model, "source"):
                 first = table.entries[rows[0]]
-                rows = sample.for_update(table, rows, store.standing(first.model, first.source))
+                rows, _ = sample.for_update(table, rows, store.standing(first.model, first.source))
                 ids |= {entry.id for entry in table.at(rows)}
     return ids
 

@@ -105,7 +105,12 @@ def test_the_list_is_filtered_and_paged_and_so_is_deletion(keeper, replicas, odd
     assert refusal(keeper.client.get("/v1/flagged.zip")) == (409, "mixed_export")
 
     assert refusal(keeper.client.delete("/v1/flagged?sorce=gate")) == (422, "invalid_request")
-    assert keeper.client.delete(f"/v1/flagged/{ids[0]}").status_code == 204
+    assert refusal(keeper.client.delete("/v1/flagged?since=29990301")) == (422, "invalid_request")
+    keeper.client.post("/v1/feedback", json={"id": ids[0], "label": "down"})
+    for path in ("", f"/{ids[0]}"):
+        reply = keeper.client.delete(f"/v1/flagged{path}?max_labels=0")
+        assert refusal(reply) == (409, "label_conflict")
+    assert keeper.client.delete(f"/v1/flagged/{ids[0]}?max_labels=1").status_code == 204
     for method, path in [("DELETE", ids[0]), ("GET", f"{ids[0]}/image"), ("DELETE", "%2e%2e")]:
         reply = keeper.client.request(method, f"/v1/flagged/{path}")
         assert refusal(reply) == (404, "flagged_not_found")

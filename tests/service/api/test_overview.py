@@ -16,6 +16,7 @@ from laplace_serve.client import client as client_module
 from laplace_serve.client.replies import Receipt, SourceDrift
 from laplace_serve.models.base.errors import SettingsError
 from laplace_serve.models.bundle import releasing
+from laplace_serve.models.bundle.bundle import read_bundle
 from laplace_serve.service import create_app
 from support.proxied import PROXIED, under_prefixes
 from support.server import COMMAND, running_server, wait_until
@@ -87,12 +88,22 @@ def test_each_step_leads_to_the_next(served, visit, monkeypatch):
         expect(gate).to_contain_text("by 60 labels")
         expect(gate.locator("img[src]")).to_have_count(8)
         expect(dock).to_contain_text("of 60 images")
+        budgets = read_bundle(served.folder / "1").head.budgets
+        [usual] = budgets.shares[budgets.errors == rows(served.client)["dock"]["max_error"]]
+        expect(dock.locator(".share-accepted")).to_contain_text(f"Baseline: {int(100 * usual + 0.5)}%")
         expect(dock.locator(".step")).to_have_text("Nothing is needed.")
         assert sum(int(cell or 0) for cell in gate.locator("td").all_text_contents()) == 60
 
         gate.get_by_role("link", name="Label 140 more").click()
         assert page.evaluate("new URLSearchParams(location.search).get('source')") == GATE
-        label(client, truth, 140)
+        for image in client.next_images("ana", 20, kept_for="sample"):
+            client.skip_image(image["id"], labeller="ana")
+        label(client, truth, 120)
+        page.goto(f"{served.url}/overview")
+        gate.get_by_role("link", name="Label 10 of the skipped").click()
+        expect(page.locator("#selected[aria-busy=false] #caption")).to_be_visible()
+        for image in client.stored_images(kept_for="sample", feedback="skipped", limit=20):
+            client.feedback(image["id"], truth[image["id"]])
         page.goto(f"{served.url}/overview")
         page.set_viewport_size({"width": 360, "height": 700})
         update = gate.locator("code").text_content()

@@ -366,6 +366,10 @@ def test_the_gallery_exports_and_deletes_what_it_shows(sign_in, site):
             give(site, gate[5], "down")
         dialog.accept()
 
+    def label_on_the_way(route):
+        give(site, gate[6], "down")
+        route.continue_()
+
     Image.fromarray(PICTURES[0] // 8).save(tiff := io.BytesIO(), "TIFF")
     predict(site, [tiff.getvalue()] * 23, source="gate")
     gate, questions = stored(site), []
@@ -393,6 +397,9 @@ def test_the_gallery_exports_and_deletes_what_it_shows(sign_in, site):
         assert len(downloaded(page, "Export 21 images").namelist()) == 21 + 2
         page.get_by_role("button", name="Delete all").click()
         expect(page.get_by_role("alert")).to_contain_text("Nothing was deleted")
+        page.route(re.compile("max_labels=1"), label_on_the_way)
+        page.get_by_role("button", name="Delete all").click()
+        expect(page.get_by_role("alert")).to_contain_text("somebody has just given a label")
         page.get_by_role("button", name="Delete all").click()
         expect(page.locator("#status")).to_have_text("No stored image matches.")
     assert questions[2].startswith("Delete all 21 images for good? This removes 1 labelled image.")

@@ -244,6 +244,9 @@ def test_leaving_out_the_hard_images_widens_the_interval(tmp_path, sampled, way)
     assert found.accuracy["low"] < 0.8 < found.accuracy["value"]
     assert found.accepted_errors["high"] > 0.2
     assert summaries.certifying(store, SAMPLE) == set()
+    tally = summaries.by_source(store, "toy", 0)[""].for_update
+    assert (tally.lacking(40), tally.lacking(200), tally.to_revisit(200)) == (150, 160, 0)
+    assert tally.to_revisit(40) == (8 if way == "skip" else 0)
     assert len(list(tmp_path.rglob("image.png"))) == (50 if way == "delete" else 60)
 
 
@@ -264,7 +267,7 @@ def test_an_update_certifies_on_the_present_at_one_rate(tmp_path, sampled):
     assert set(take(store, 60, Selection(kept_for="sample", source=""))) == set(since)
     label(store, since + before)
     assert summaries.certifying(store, SAMPLE) == set(since)
-    assert summaries.by_source(store, "toy", 0)[""].labels_for_update == 60
+    assert summaries.by_source(store, "toy", 0)[""].for_update.labels == 60
     standing = Standing()
     label(store, after := sampled(store, 30, sample_rate=0.1))
     certifying = summaries.certifying(store, SAMPLE)

@@ -61,21 +61,24 @@ export const listNewClasses = async (model) =>
   (await call(`v1/flagged/new-classes?${query({ model, kept_for: "any" })}`)).classes;
 export const preview = (id) => call(`v1/flagged/${id}/preview`, { read: (reply) => reply.blob() });
 
-export function deleteImages(filters) {
+const JUST_LABELLED = { label_conflict: "Nothing was deleted: somebody has just given a label. Look again first." };
+
+export function deleteImages(filters, labelsSeen) {
   const invalid_request =
     "Nothing was deleted: deleting by label would make the random sample unfair. Set Label to " +
     "“Given or not”, and narrow by source or time.";
-  return call(`v1/flagged?${query(filters)}`, { method: "DELETE", words: { invalid_request } });
+  const address = `v1/flagged?${query(filters)}&max_labels=${labelsSeen}`;
+  return call(address, { method: "DELETE", words: { invalid_request, ...JUST_LABELLED } });
 }
 
 // These give null for an image that is gone.
-const ofImage = (path, method) =>
-  call(`v1/flagged/${path}`, { method }).catch((refusal) => {
+const ofImage = (path, method, words) =>
+  call(`v1/flagged/${path}`, { method, words }).catch((refusal) => {
     if (refusal.code === "flagged_not_found") return null;
     throw refusal;
   });
 export const getImage = (id) => ofImage(id, "GET");
-export const deleteImage = (id) => ofImage(id, "DELETE");
+export const deleteImage = (id, labelsSeen) => ofImage(`${id}?max_labels=${labelsSeen}`, "DELETE", JUST_LABELLED);
 export const skipImage = (id, labeller) => ofImage(`${id}/skip?${query({ labeller })}`, "POST");
 export const unskipImage = (id, labeller) => ofImage(`${id}/skip?${query({ labeller })}`, "DELETE");
 

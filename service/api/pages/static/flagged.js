@@ -116,8 +116,11 @@ async function deleteAll() {
     : "No label is lost.";
   if (!confirm(`Delete ${images} for good? ${labels}\n\n${filtersInWords(filters)}`)) return;
   await checkNothingChanged("Nothing was deleted");
-  await deleteImages(selection);
-  await Promise.all([show([selection.until]), showStore()]);
+  try {
+    await deleteImages(selection, labelled);
+  } finally {
+    await Promise.all([show([selection.until]), showStore()]);
+  }
 }
 
 function tile(entry) {

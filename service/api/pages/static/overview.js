@@ -162,10 +162,15 @@ function fillFigures(view, row) {
   const fill = (selector, parts) => view.querySelector(selector).append(...figure(parts));
   const range = ({ low, high }) => `${rounded(low)} to ${rounded(high)}`;
   const isMeasured = row.accuracy_from === "labels";
+  const usual = budget ? row.baseline_accepted : row.false_flag_rate;
   fill(".share-accepted", {
     title: budget ? "Accepted" : "Flagged",
     estimate: images ? { value: (accepted ?? flags) / images } : null,
-    lines: images ? [`of ${count(images, "image")}`, `since ${when(row.since)}`] : ["No images yet"],
+    goal: usual,
+    lines: [
+      images ? `of ${count(images, "image")} since ${when(row.since)}` : "No images yet",
+      ...(usual === null ? [] : [`Baseline: ${rounded(usual)}`]),
+    ],
   });
   fill(".accuracy", {
     title: isMeasured ? "Accuracy" : "Estimated accuracy",

@@ -51,6 +51,6 @@ export async function deleteAfterAsking(id) {
     if (now?.labelled_at === entry.labelled_at) break;
     entry = now;
   }
-  await deleteImage(id);
+  await deleteImage(id, entry?.labelled_at ? 1 : 0);
   return true;
 }
