@@ -42,19 +42,23 @@ class Batcher:
             results = send(files) if files else []
         except ServerError as error:
             if error.code == "invalid_image" or (error.status == 413 and len(files) == 1):
-                return iter([failure(each.input, error) for each in files])
+                yield from (failure(each.input, error) for each in files)
+                return
             if error.code == "too_many_images":
                 self._max_images = len(files) // 2
             elif error.status == 413:  # the server's limit on bytes, or a proxy's
                 self._max_bytes = sum(map(_size, files)) // 2
             else:
                 raise
-            return self.score(files, send)
+            yield from self.score(files, send)
+            return
         missed = [each for each, result in zip(files, results, strict=True) if _is_missed(result)]
         if len(missed) == len(files):  # Only progress bounds the rounds.
-            return iter(results)
-        again = self._request(missed, send)
-        return (next(again) if _is_missed(result) else result for result in results)
+            yield from results
+            return
+        again = self._request(missed, send)  # Lazy, so that its failure costs no earlier result.
+        for result in results:
+            yield next(again) if _is_missed(result) else result
 
 
 def _size(upload: Upload) -> int:

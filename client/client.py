@@ -6,7 +6,6 @@ import json
 import os
 import tempfile
 import time
-import weakref
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
@@ -18,6 +17,7 @@ from ..models.base.errors import DataError, ImageError, SettingsError
 from ..models.results import Failure, Prediction
 from .batches import Batcher, Result
 from .connection import Connection
+from .errors import CallError, ServerError
 from .replies import Candidate, Drift, Filters, Job, Receipt, StoredImage
 from .uploads import Upload, read_upload, sendable
 
@@ -26,10 +26,12 @@ if TYPE_CHECKING:
 
 _JOBS_A_PAGE = _IMAGES_A_PAGE = 1000
 _SLOWEST_POLL_SECONDS = 2
+# What a server that restarts, or a proxy before it, answers meanwhile.
+_PASSING_STATUSES = (429, 502, 503, 504)
 
 
 class Client:
-    """A server at `url`, which may end in a path prefix. Safe to share between threads.
+    """A server at `url`, which may end in a path prefix. Threads and processes may share one.
 
     `model`, `version` and `source` go with every image, and are the store's default filters.
     A server may be silent for `timeout` seconds, and a request that it refuses with Retry-After is
@@ -52,7 +54,6 @@ class Client:
         self._connection = Connection(url, api_key, timeout, retry_for)
         self._query = {"model": model, "version": version, "source": source}
         self._batcher = Batcher()
-        weakref.finalize(self, self._connection.close)
 
     def close(self) -> None:
         self._connection.close()
@@ -84,7 +85,8 @@ class Client:
     ) -> list[Prediction | Failure]:
         """Results in order, with `{"input", "error"}` in place of a bad image.
 
-        Images are read and sent a batch at a time, so there may be any number.
+        Images are read and sent a batch at a time, so there may be any number. If the server
+        fails part-way, the error's `results` are those of the first images.
         """
         from ..models.images.inputs import check_many  # Late, since it imports NumPy.
 
@@ -95,7 +97,16 @@ class Client:
             files = [("files", (sendable(name), content)) for name, content in uploads]
             return self._connection.call("POST", "/v1/predict/batch", query, files=files)["results"]
 
-        return list(self._batcher.score(map(read_upload, images), send))
+        results: list[Result] = []
+        try:
+            for result in self._batcher.score(map(read_upload, images), send):
+                results.append(result)
+        except CallError as error:
+            if results:
+                error.results = results
+                error.add_note(f"This error's .results has those of the first {len(results)}.")
+            raise
+        return results
 
     @check_types
     def feedback(
@@ -226,14 +237,29 @@ class Client:
 
     @check_types
     def wait_for_job(self, id: str, *, timeout: float | None = None) -> Job:
-        """The job once it has ended, in whichever state. Raises TimeoutError after `timeout`."""
+        """The job once it has ended, in whichever state. Raises TimeoutError after `timeout`.
+
+        A job outlasts a restart, so the server may be away for `retry_for` seconds at a time.
+        """
         deadline, pause = time.monotonic() + (float("inf") if timeout is None else timeout), 0.05
-        while (job := self.job(id))["state"] in ("queued", "running"):
+        away_since = None
+        while True:
+            try:
+                job, away_since = self.job(id), None
+            except CallError as error:
+                away_since = away_since or time.monotonic()
+                is_final = isinstance(error, ServerError) and error.status not in _PASSING_STATUSES
+                if is_final or time.monotonic() - away_since >= self._connection.retry_for:
+                    raise
+                state, cause = "out of reach", error
+            else:
+                if job["state"] not in ("queued", "running"):
+                    return job
+                state, cause = job["state"], None
             if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(f"Job {id} is still {job['state']} after {timeout:g} s.")
+                raise TimeoutError(f"Job {id} is still {state} after {timeout:g} s.") from cause
             time.sleep(min(pause, left))
             pause = min(1.5 * pause, _SLOWEST_POLL_SECONDS)
-        return job
 
     def job_results(self, id: str, *, partial: bool = False) -> Iterator[Prediction | Failure]:
         """In the archive's order. `partial` gives those of a job that has not succeeded."""

@@ -1,8 +1,10 @@
 """Requests to one server: its key, time limits, retries and error replies."""
 
 import json
+import os
 import random
 import time
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from email.utils import parsedate_to_datetime
@@ -18,7 +20,7 @@ _SHORTEST_WAIT = 0.1
 
 
 class Connection:
-    """Safe to share between threads. It follows no redirect, which would hand the key on."""
+    """For any thread or process. It follows no redirect, which would hand the key on."""
 
     def __init__(self, url: str, api_key: str | None, timeout: float, retry_for: float) -> None:
         if not (0 < timeout < 1e9 and retry_for >= 0):
@@ -27,15 +29,29 @@ class Connection:
             )
         base = _base_url(url)
         self.address = str(base.copy_with(userinfo=b"")).rstrip("/")  # for messages
-        self._timeout, self._retry_for = timeout, retry_for
-        self._http = httpx.Client(
-            base_url=base,
-            headers=_key_header(api_key),
-            timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+        self._timeout, self.retry_for = timeout, retry_for
+        self._base, self._api_key = base, api_key
+        self._pools = {os.getpid(): self._new_pool()}
+        weakref.finalize(self, _close_own, self._pools)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Connection, (str(self._base), self._api_key, self._timeout, self.retry_for)
+
+    def _new_pool(self) -> httpx.Client:
+        return httpx.Client(
+            base_url=self._base,
+            headers=_key_header(self._api_key),
+            timeout=httpx.Timeout(self._timeout, connect=min(self._timeout, _CONNECT_SECONDS)),
         )
 
+    @property
+    def _http(self) -> httpx.Client:
+        """One for each process: on a socket from before a fork, any of them may get the reply."""
+        process = os.getpid()
+        return self._pools.get(process) or self._pools.setdefault(process, self._new_pool())
+
     def close(self) -> None:
-        self._http.close()
+        _close_own(self._pools)
 
     def call(
         self, method: str, path: str, query: Mapping[str, Any] | None = None, **body: Any
@@ -86,7 +102,7 @@ class Connection:
                 with closing(reply):
                     refusal, wait = self._refusal(reply), _retry_after(reply)
             now = time.monotonic()
-            deadline = deadline or now + self._retry_for
+            deadline = deadline or now + self.retry_for
             if wait is None or now + wait > deadline:
                 raise refusal
             # Spread, so that clients which were refused together do not return together.
@@ -115,6 +131,12 @@ class Connection:
             return f"{self.address} was silent for {self._timeout:g} s. Check the server."
         cause = str(error).rstrip(".") or "it was closed"
         return f"The connection to {self.address} broke: {cause}. Check the server, and try again."
+
+
+def _close_own(pools: dict[int, httpx.Client]) -> None:
+    """An inherited pool is never touched: a thread of the parent may have held its lock."""
+    if pool := pools.get(os.getpid()):
+        pool.close()
 
 
 def _base_url(url: str) -> httpx.URL:

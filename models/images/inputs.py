@@ -7,8 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+from PIL import ExifTags, Image
+
+from ..base.choices import MAX_PIXELS
 from ..base.errors import ImageError, SettingsError
-from .decoding import ImageInput, not_pixels
+from .conversion import exif_orientation
+from .decoding import ImageInput, not_pixels, read_picture
 
 
 class OpenFile(Protocol):
@@ -37,14 +42,41 @@ def image_name(image: object) -> str | None:
 
 
 def image_content(image: Any) -> ImageInput | ImageError:
-    """What is no image at all is passed on, for decoding to refuse."""
+    """The image as it is now: an iterator may put the next one into the same object.
+
+    What is no image at all is passed on, for decoding to refuse.
+    """
     if isinstance(image, str | os.PathLike):
         return _read_path(os.fspath(image))
     if isinstance(image, bytearray | memoryview):
         return bytes(image)
     if is_tensor(image):
         return _from_tensor(image)
+    if isinstance(image, np.ndarray):
+        return _copy_array(image)
+    if isinstance(image, Image.Image):
+        return _copy_pillow(image)
     return _read_open_file(image) if hasattr(image, "read") else image
+
+
+def _copy_array(pixels: np.ndarray) -> np.ndarray:
+    # Decoding refuses a larger one by its shape alone.
+    return pixels.copy() if pixels.size <= 4 * MAX_PIXELS else pixels
+
+
+def _copy_pillow(image: Image.Image) -> Image.Image | ImageError:
+    try:
+        read_picture(image)  # Loads it within the limits, or says why it cannot.
+    except ImageError as error:
+        return error
+    copied = image.copy()
+    # Decoding also reads these, which copy() leaves behind.
+    if tags := getattr(image, "tag_v2", None):
+        levels = ExifTags.Base.BitsPerSample, ExifTags.Base.PhotometricInterpretation
+        vars(copied)["tag_v2"] = {tag: tags.get(tag) for tag in levels}
+    if (orientation := exif_orientation(image)) != exif_orientation(copied):
+        copied.getexif()[ExifTags.Base.Orientation] = orientation
+    return copied
 
 
 def _read_path(path: str) -> bytes | ImageError:
@@ -79,7 +111,7 @@ def _from_tensor(tensor: Any) -> ImageInput | ImageError:
         )
     pixels = tensor.detach().cpu().numpy()
     # Channels come first in torch, unless only the last axis can be theirs.
-    return pixels.transpose(1, 2, 0) if len(shape) == 3 and shape[0] <= 4 else pixels
+    return _copy_array(pixels.transpose(1, 2, 0) if len(shape) == 3 and shape[0] <= 4 else pixels)
 
 
 def check_many(images: object) -> None:

@@ -17,6 +17,7 @@ from torchvision.datasets import ImageFolder
 from laplace_serve.calibration_jobs import Evaluation, evaluate, fit, recalibrate, score
 from laplace_serve.calibration_jobs.data import ClassList, class_indices
 from laplace_serve.calibration_jobs.data.argument import open_data
+from laplace_serve.calibration_jobs.data.in_memory.load import open_in_memory
 from laplace_serve.models import LaplaceServeError, Predictor
 from laplace_serve.models.images.decoding import decode_image
 from support.toy import CLASSES, png, toy_images, toy_logits, write_toy
@@ -172,3 +173,20 @@ def test_data_that_cannot_be_used_is_explained(data, message, tmp_path):
 def test_ray_is_refused_for_data_in_memory():
     with pytest.raises(LaplaceServeError, match="leave ray= out"):
         open_data((IMAGES, LABELS), "data", ray=True)
+
+
+def test_a_data_set_may_reuse_one_object_for_its_images_and_labels():
+    class Refilled(torch.utils.data.Dataset):
+        image, label = np.empty_like(IMAGES[0]), torch.tensor(0)
+
+        def __len__(self):
+            return len(IMAGES)
+
+        def __getitem__(self, index):
+            self.image[:] = IMAGES[index]
+            return self.image, self.label.fill_(LABELS[index])
+
+    data = open_in_memory(Refilled(), "data")
+    data.read_labels()
+    assert np.array_equal(list(data.items()), IMAGES)
+    assert class_indices(data, ClassList(CLASSES)).tolist() == LABELS.tolist()

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import multiprocessing
 import pickle
 import socket
 import subprocess
@@ -14,7 +15,7 @@ from email.utils import formatdate
 import numpy as np
 import pytest
 import uvicorn
-from PIL import Image
+from PIL import Image, ImageSequence
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, PlainTextResponse
 
@@ -34,7 +35,7 @@ class Proxy:
     """Stands before the server. It notes each status, and first gives the replies in `planned`."""
 
     def __init__(self, app):
-        self.app, self.planned, self.statuses = app, [], []
+        self.app, self.planned, self.statuses, self.peer = app, [], [], None
 
     async def __call__(self, scope, receive, send):
         async def note(message):
@@ -42,6 +43,7 @@ class Proxy:
                 self.statuses.append(message["status"])
             await send(message)
 
+        self.peer = scope["client"]
         await (self.planned.pop(0) if self.planned else self.app)(scope, receive, note)
 
 
@@ -124,6 +126,66 @@ def test_images_that_a_drain_cut_off_are_sent_again(client, served, expected):
     cut = {"input": None, "error": {"code": "shutting_down", "message": ""}}
     served.planned.append(JSONResponse({"results": [cut, expected[1], cut]}))
     assert [each["ood_score"] for each in client.predict_batch(FILES[:3])] == scores(expected[:3])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_process_has_its_own_connection_and_spares_the_parents(client, served, expected):
+    def in_child():
+        with client:
+            pipe.put(client.predict(FILES[1])["ood_score"])
+
+    client.predict(FILES[0])
+    parents, forking = served.peer, multiprocessing.get_context("fork")
+    pipe, child = forking.SimpleQueue(), forking.Process(target=in_child, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert [pipe.get()] == scores(expected[1:2])
+    assert served.peer != parents
+    assert [client.predict(FILES[2])["ood_score"]] == scores(expected[2:3])
+
+
+def test_a_used_client_pickles_with_its_key_and_options(client, served, expected):
+    client.predict(FILES[0])
+    assert [pickle.loads(pickle.dumps(client)).predict(FILES[1])["ood_score"]] == scores(
+        expected[1:2]
+    )
+    with refused("model_not_found", 404):
+        pickle.loads(pickle.dumps(Client(served.url, KEY, model="other"))).predict(FILES[0])
+
+
+def test_each_page_of_one_file_gets_its_own_answer(client, expected):
+    file, (first, *others) = io.BytesIO(), map(Image.fromarray, PIXELS[:4])
+    first.save(file, "TIFF", save_all=True, append_images=others)
+    results = client.predict_batch(ImageSequence.Iterator(Image.open(file)))
+    assert [each["ood_score"] for each in results] == scores(expected[:4])
+
+
+def test_a_batch_that_fails_part_way_keeps_what_was_finished(client, served, expected):
+    cut = {"input": None, "error": {"code": "shutting_down", "message": ""}}
+    first_reply = JSONResponse({"results": [*expected[:2], cut]})
+    served.planned += [first_reply, PlainTextResponse("", 502)]
+    with pytest.raises(ServerError) as caught:
+        client.predict_batch(FILES[:3])
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert [each["ood_score"] for each in error.results] == scores(expected[:2])
+
+
+def test_the_wait_for_a_job_outlasts_an_outage_within_bounds(client, served):
+    async def break_off(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+
+    away = PlainTextResponse("", 502)
+    served.planned += [away, break_off, JSONResponse({"state": "succeeded"})]
+    assert client.wait_for_job("a") == {"state": "succeeded"}
+    with refused("job_not_found", 404):
+        client.wait_for_job("a")
+    assert served.statuses == [502, 200, 200, 404]
+    served.planned += [away] * 20
+    with pytest.raises(TimeoutError, match="out of reach"):
+        client.wait_for_job("a", timeout=0)
+    with refused("unexpected_reply", 502):
+        Client(served.url, retry_for=0.1).wait_for_job("a")
 
 
 def test_retry_after_is_honoured_within_a_bound(client, served):

@@ -6,8 +6,10 @@ import pickle
 import shutil
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import pytest
 import torch
+from PIL import ExifTags, Image, ImageSequence
 
 from laplace_serve.models import LaplaceServeError, Predictor
 from support.toy import fit_toy, png, toy_images
@@ -23,6 +25,50 @@ def predictor(tiny_bundle):
 
 def confidences(results):
     return pytest.approx([result["confidence"] for result in results], abs=1e-5)
+
+
+def pages(frames, **options):
+    file, (first, *others) = io.BytesIO(), map(Image.fromarray, frames)
+    first.save(file, "TIFF", save_all=True, append_images=others, **options)
+    return ImageSequence.Iterator(Image.open(file))
+
+
+def refilled(wrap):
+    buffer = np.empty_like(IMAGES[0])
+    for buffer[:] in IMAGES:
+        yield wrap(buffer)
+
+
+def closed_after_use():
+    for pixels in IMAGES:
+        with Image.open(io.BytesIO(png(pixels))) as image:
+            yield image
+
+
+@pytest.mark.parametrize(
+    "images",
+    [
+        lambda: pages(IMAGES),
+        lambda: refilled(np.asarray),
+        lambda: refilled(torch.from_numpy),
+        closed_after_use,
+    ],
+    ids=["pages", "array", "tensor", "closed"],
+)
+def test_an_iterator_may_reuse_one_object(predictor, images):
+    own = [predictor.predict(image)["ood_score"] for image in IMAGES]
+    given = [result["ood_score"] for result in predictor.predict_batch(images())]
+    assert given == pytest.approx(own, abs=1e-3)
+
+
+def test_the_copy_of_a_pillow_image_keeps_its_orientation_and_levels(predictor):
+    turned = Image.fromarray(IMAGES[0][::-1, ::-1])
+    turned.getexif()[ExifTags.Base.Orientation] = 3
+    deep = IMAGES[1, ..., 0].astype(np.uint16) * 257
+    inverted = pages([65535 - deep])[0]
+    inverted.tag_v2[ExifTags.Base.PhotometricInterpretation] = 0
+    given, own = map(predictor.predict_batch, ([turned, inverted], [IMAGES[0], deep]))
+    assert [each["ood_score"] for each in given] == [each["ood_score"] for each in own]
 
 
 def test_open_files_and_tensors_get_the_answer_of_the_array(predictor, tmp_path):

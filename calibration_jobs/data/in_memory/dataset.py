@@ -1,5 +1,6 @@
 """Examples in memory, as a data set."""
 
+import copy
 import hashlib
 import pickle
 from functools import cached_property
@@ -51,7 +52,7 @@ class MemoryDataset(NumberedDataset):
             return
         gap = "" if isinstance(known, str | bytes) else UNLABELLED
         try:
-            rows = [_label(gap if label is None else label) for label in labels]
+            rows = [np.ravel(gap if label is None else label) for label in labels]
             self._take_labels(np.array(rows))
         except (ValueError, TypeError):
             raise DataError(
@@ -68,7 +69,8 @@ class MemoryDataset(NumberedDataset):
                 image, label = self._read(index)
                 # A pickle has the shape, type, palette and orientation too. It is never loaded.
                 digest.update(pickle.dumps(image))
-                labels.append(label)
+                # The next example may be written into the same object.
+                labels.append(label.tolist() if hasattr(label, "tolist") else copy.copy(label))
                 advance(1)
         return digest.hexdigest(), labels
 
@@ -110,8 +112,3 @@ def _are_equal(first: Item, second: Item) -> bool:
     if isinstance(first, bytes):
         return isinstance(second, bytes) and first == second
     return np.array_equal(np.asarray(first), np.asarray(second))
-
-
-def _label(value: Any) -> np.ndarray:
-    # tolist() also serves tensors on a GPU.
-    return np.ravel(value.tolist() if hasattr(value, "tolist") else value)

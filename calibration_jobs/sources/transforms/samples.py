@@ -33,7 +33,7 @@ def own_samples(own: Transformed, title: str) -> list[Sample]:
     samples, failure = [], None
     for index in sample_positions(own.count):
         try:
-            samples.append(Sample(own.before(index), own.after(index)))
+            samples.append(Sample(_copied(own.before(index)), _copied(own.after(index))))
         except Exception as error:  # A damaged file is reported later, with the others.
             failure = error
     if failure and not samples:
@@ -78,6 +78,13 @@ def disagreement(preprocessing: Preprocessing, samples: list[Sample]) -> str | N
         if not (gaps.mean() <= _MEAN_GAP and np.quantile(gaps, 0.95) <= _COMMON_GAP):
             return f"an image's pixels differ by {gaps.mean():.1f} of 255 levels on average"
     return None
+
+
+def _copied(image: Any) -> Any:
+    """A data set may put its next image into the same object."""
+    if isinstance(image, torch.Tensor):
+        return image.clone()
+    return image.copy() if isinstance(image, np.ndarray | Image.Image) else image
 
 
 def _applied(transform: Any, image: Any) -> Any:
