@@ -268,9 +268,10 @@ class Overseer:
             return Step(kind="turn_on", text=text)
         view = predictor.for_source(source.name)
         wanted = labels_wanted(view.false_flag_rate)
-        if source.concern == "accepts_nothing" and view.manifest.previous_head:
-            wanted += view.manifest.validation.images  # Those that made this head were too few.
         tally, waiting = source.stored.for_update, source.stored.unlabelled_sample
+        if view.manifest.previous_head:  # The labels that made this head would only make it again.
+            used = view.manifest.validation.images
+            wanted += used if source.concern == "accepts_nothing" else min(used, tally.earlier)
         lacking = tally.lacking(wanted)
         if lacking <= 0:
             classes = [word for name in source.new_classes for word in ("--new-class", name)]

@@ -198,7 +198,10 @@ class FlaggedImages(Collector):
         if serving := next((each for each in self._models if each.name == model), None):
             key = SourceKey.of(serving, source)
             return Standing(
-                key.head, self._guards.changed_since(key), self._guards.doubt(key).since
+                key.head,
+                self._guards.changed_since(key),
+                self._guards.doubt(key).since,
+                serving.for_source(source).manifest.previous_head is not None,
             )
         return Standing()
 

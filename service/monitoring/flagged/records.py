@@ -168,6 +168,7 @@ class Standing(NamedTuple):
     head: str | None = None
     changed_since: float = 0
     doubted_since: float = 0
+    is_updated: bool = False  # Its head was made from another, by labels.
 
 
 class Selection(BaseModel):

@@ -39,6 +39,7 @@ class ForUpdate(NamedTuple):
     labels: int = 0
     unknown: int = 0
     skipped: int = 0  # those of the unknown that people can go back to
+    earlier: int = 0  # those of the labels that are on an earlier head's answers
 
     def lacking(self, wanted: int) -> int:
         """Labels of further images, until there are enough and the unknown ones are few."""
@@ -139,15 +140,32 @@ def figures(table: Table, rows: Ints) -> SampleFigures:
     )
 
 
+def last_change(table: Table, rows: Ints, standing: Standing) -> float:
+    """From when one source's sampled images, oldest first, are like today's. 0 if all are.
+
+    A repair ends the guard's doubt, but not the change: the labels that made it still count.
+    """
+    if standing.changed_since or not standing.is_updated:
+        return standing.changed_since
+    rows = rows[~table["outlived"][rows]]  # Evicted ones may have shown that the change ended.
+    changed = rows[table["had_changed"][rows]]
+    if not len(changed) or (head := table["head"][changed[-1]]) == hash(standing.head):
+        return 0
+    rows = rows[table["head"][rows] == head]
+    to_the_end = rows[np.logical_and.accumulate(table["had_changed"][rows][::-1])[::-1]]
+    return float(table["time"][to_the_end[0]]) if len(to_the_end) else 0
+
+
 def for_update(table: Table, rows: Ints, standing: Standing) -> tuple[Ints, ForUpdate]:
     """Of one source's sampled images, oldest first, the labelled ones that may certify an update.
 
     It weighs all alike. So where the source was once sampled faster than of late, only a random
     share of those images counts. And it knows no interval for skipped ones, so they must be few.
     """
-    rows = rows[table["time"][rows] >= standing.changed_since]
+    since = last_change(table, rows, standing)
+    rows = rows[table["time"][rows] >= since]
     rates = table["rate"][rows]
-    earlier = table["time"][rows] < (standing.changed_since or standing.doubted_since or math.inf)
+    earlier = table["time"][rows] < (since or standing.doubted_since or math.inf)
     counts = fair(table)[rows]
     if earlier.any():
         second_lot = table["lot"][rows] * 2**16 % 1  # The first has set the order of the draws.
@@ -155,7 +173,8 @@ def for_update(table: Table, rows: Ints, standing: Standing) -> tuple[Ints, ForU
     rows = rows[counts]
     known = rows[table["labelled"][rows]]
     skipped = np.count_nonzero(table["skipped"][rows] & ~table["deleted"][rows])
-    tally = ForUpdate(len(known), len(rows) - len(known), int(skipped))
+    before = np.count_nonzero(table["head"][known] != hash(standing.head))
+    tally = ForUpdate(len(known), len(rows) - len(known), int(skipped), int(before))
     return known[:0] if tally.lacking(0) > 0 else known, tally
 
 

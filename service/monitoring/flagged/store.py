@@ -232,16 +232,15 @@ class Store:
         table = self.table
         if not (selection.is_draw and count):
             return []
-        pool = table.matching(selection.whole_sample()) & (table["place"] == 0) & ~table["outlived"]
-        rows = np.flatnonzero(pool)
+        sampled = table.matching(selection.whole_sample())
+        rows = np.flatnonzero(sampled & (table["place"] == 0) & ~table["outlived"])
         if not len(rows):
             return []
         lots = table["lot"][rows]
         if selection.source is not None:  # Only images since its change can repair a source.
-            model = table.entries[rows[0]].model
-            lots = lots + (
-                table["time"][rows] < self.standing(model, selection.source).changed_since
-            )
+            standing = self.standing(table.entries[rows[0]].model, selection.source)
+            since = sample.last_change(table, table.oldest_first(sampled), standing)
+            lots = lots + (table["time"][rows] < since)
         chosen = lots[free[rows]]
         if len(chosen) > count:
             is_reached = lots <= np.partition(chosen, count - 1)[count - 1]

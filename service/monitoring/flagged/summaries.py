@@ -94,7 +94,10 @@ def by_source(store: Store, model: str, since: float | datetime) -> dict[str, So
         for rows in table.grouped(table.oldest_first(table["model"] == hash(model)), "source"):
             source = table.entries[rows[0]].source
             standing = store.standing(model, source)
-            sampled = rows[table["sample"][rows] & (table["time"][rows] >= standing.changed_since)]
+            sampled = rows[table["sample"][rows]]
+            sampled = sampled[
+                table["time"][sampled] >= sample.last_change(table, sampled, standing)
+            ]
             present = sampled[table["time"][sampled] >= start]
             if standing.head:
                 present = present[table["head"][present] == hash(standing.head)]

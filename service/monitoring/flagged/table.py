@@ -25,6 +25,7 @@ _COLUMNS: dict[str, tuple[type, Callable[[Entry], Any]]] = {
     "sample": (bool, lambda e: "sample" in e.kept_for),
     "review": (bool, lambda e: "review" in e.kept_for),
     "rate": (float, lambda e: e.sample_rate),
+    "had_changed": (bool, lambda e: e.source_had_changed),
     "stratum": (
         int,
         lambda e: hash((e.model, e.head, e.source, e.sample_rate, e.source_had_changed)),

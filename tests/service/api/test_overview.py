@@ -90,7 +90,9 @@ def test_each_step_leads_to_the_next(served, visit, monkeypatch):
         expect(dock).to_contain_text("of 60 images")
         budgets = read_bundle(served.folder / "1").head.budgets
         [usual] = budgets.shares[budgets.errors == rows(served.client)["dock"]["max_error"]]
-        expect(dock.locator(".share-accepted")).to_contain_text(f"Baseline: {int(100 * usual + 0.5)}%")
+        expect(dock.locator(".share-accepted")).to_contain_text(
+            f"Baseline: {int(100 * usual + 0.5)}%"
+        )
         expect(dock.locator(".step")).to_have_text("Nothing is needed.")
         assert sum(int(cell or 0) for cell in gate.locator("td").all_text_contents()) == 60
 
@@ -130,6 +132,8 @@ def test_each_step_leads_to_the_next(served, visit, monkeypatch):
         wait_until(lambda: rows(served.client)[GATE]["images"] == 40)
         page.reload()
         expect(page.locator("#headline")).to_have_text("No source needs attention.")
+        client.feedback(odd, NEW_CLASS, new_class=True)
+        assert rows(served.client)[GATE]["next_step"]["kind"] == "label", "The 200 are used."
 
         page.route("**/v1/overview?*", lambda route: route.abort())
         page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")

@@ -275,6 +275,20 @@ def test_an_update_certifies_on_the_present_at_one_rate(tmp_path, sampled):
     assert len(certifying & set(since)) < 15
 
 
+def test_the_labels_of_a_repair_count_for_the_next_update_unless_the_change_ended(
+    tmp_path, sampled
+):
+    store = open_store(tmp_path, standing=lambda *_: Standing("new", is_updated=True))
+    sampled(store, 30, age=300, sample_rate=0.05, head="old")
+    changed = sampled(store, 60, age=200, head="old", source_had_changed=True)
+    repaired = sampled(store, 5, sample_rate=0.05, head="new")
+    label(store, drawn := take(store, 65, Selection(kept_for="sample", source="")))
+    assert summaries.certifying(store, SAMPLE) == set(drawn) == {*changed, *repaired}
+    assert summaries.by_source(store, "toy", 0)[""].for_update.labels == 65
+    sampled(store, 1, age=100, sample_rate=0.05, head="old")
+    assert len(summaries.certifying(store, SAMPLE) & set(changed)) < 15
+
+
 def test_eviction_makes_no_sample_and_no_stop_of_picked_labels(tmp_path, sampled):
     store = open_store(tmp_path, images=160)
     ids = sampled(store, 160)
