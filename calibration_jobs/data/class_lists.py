@@ -13,7 +13,7 @@ import yaml
 from ...models.base.errors import DataError
 from .class_tables import classes_from_table
 from .classes import WORDNET_ID, ClassList, are_indices, in_index_order
-from .tables import check_readable, parse_rows, read_text, whole_number
+from .tables import parse_rows, read_text, whole_number
 
 _NAMES_FIRST, _INDICES_FIRST = ("label2id", "class_to_idx"), ("id2label", "idx_to_class")
 _LIST_KEYS = (*_INDICES_FIRST, *_NAMES_FIRST, "classes", "labels", "names", "class_names")
@@ -34,7 +34,6 @@ _MARK = r"(?P<mark> *(?:[-=]>|[:=→]) *| +[-–—] +{}| +)"
 _INDEX_FIRST = re.compile(rf"\[?(?P<index>\d+){_MARK.format('| *[].)] +')}(?P<name>.+)")
 _INDEX_LAST = re.compile(rf"(?!\d+:\d+$)(?P<name>.*?\S){_MARK.format('')}(?P<index>\d+),?")
 _WORDNET_LINE = re.compile(r"(n\d{8})[ :]+(?:- )?([^\t]+)", re.IGNORECASE)
-_IRREGULAR_PLURALS = ("men", "feet", "teeth", "geese", "mice", "lice", "dice")
 _BULLET = re.compile(r"[-*•]\s+")
 _QUOTED = re.compile(r"""(?:'([^']+)'|"([^"]+)"|[“‘](.+)[”’]),?""")
 
@@ -51,8 +50,6 @@ def read_class_list(path: str | Path) -> ClassList:
         classes = _from_text(path, text)
     if not classes.names:
         raise DataError(f"{path} lists no classes. Write one name a line, in the model's order.")
-    for name in (*classes.names, *(classes.ids or ())):
-        check_readable(name, path)
     return classes
 
 
@@ -68,7 +65,8 @@ def _from_text(path: Path, text: str) -> ClassList:
     if len(filled) == 1:  # "cat,dog,bird"
         lines = filled[0]
     elif all(len(cells) == 1 for cells in filled):
-        lines = [cells[0] for cells in filled]  # Without a spreadsheet's quotes and empty cells.
+        if path.suffix.lower() in (".csv", ".tsv") or all(x[-1] in ",;" for x in lines[:-1]):
+            lines = [cells[0] for cells in filled]  # Without a spreadsheet's quotes and gaps.
     elif any("\t" in line for line in lines):
         raise DataError(
             f"{path} has several columns, and it is unclear which holds the class names. "
@@ -159,40 +157,43 @@ def _from_lines(path: Path, lines: list[str]) -> ClassList:
         lines = [_BULLET.sub("", line, count=1) for line in lines]
     for pattern in (_INDEX_FIRST, _INDEX_LAST):
         matches = [match for line in lines if (match := pattern.fullmatch(line))]
-        if len(matches) > len(lines) / 2 and _are_indexed(path, matches, len(lines)):
+        if len(matches) > len(lines) / 2 and _looks_numbered(matches, len(lines)):
             if odd := next((line for line in lines if not pattern.fullmatch(line)), None):
                 raise _unclear(path, f"{odd!r} has no index, though other lines have one")
-            names = [_unquoted(match["name"]) for match in matches]
+            if not _is_certainly_numbered(matches):
+                cause = f"the number in {lines[-1]!r} may be an index or part of the name"
+                raise _unclear(path, cause)
+            names = _unquoted([match["name"] for match in matches])
             return in_index_order(path, [match["index"] for match in matches], names)
-    return ClassList(tuple(map(_unquoted, lines)))
+    return ClassList(_unquoted(lines))
 
 
-def _are_indexed(path: Path, matches: list[re.Match[str]], count: int) -> bool:
-    """Whether the numbers are meant as indices, right or wrong, and not as part of the names."""
+def _looks_numbered(matches: list[re.Match[str]], count: int) -> bool:
+    """Whether the numbers could be meant as indices, right or wrong."""
     numbers, names = [match["index"] for match in matches], [match["name"] for match in matches]
-    repeats = len(names) - len(set(names))
-    leads = matches[0].re is _INDEX_FIRST
-    if repeats >= len(names) / 2 and not (leads and matches[0]["mark"] == ": "):
-        return False  # "1 euro", "2 euro" and "grade 0", "grade 1"
+    if all(match.re is _INDEX_FIRST and match["mark"] == ": " for match in matches):
+        return True
     is_spaced = all(match["mark"].isspace() for match in matches)
-    named = dict(zip(numbers, map(str.casefold, names), strict=True))
-    one, two = named.get("1", ""), named.get("2", "")
-    if is_spaced and two in (f"{one}s", f"{one}es"):
+    if len(set(names)) <= len(names) / 2:
+        return False  # Only the numbers tell "grade 0" from "grade 1".
+    if is_spaced and all(name.startswith(min(names)) for name in names):
         return False  # "1 star", "2 stars"
-    if not are_indices(numbers):
-        # "0 cat", "2 dog" lacks a class, while "20 km/h", "5 t" and "4:3", "1:1" are names.
-        are_small = sum(len(n) < 9 and int(n) <= count for n in numbers) > len(numbers) / 2
-        return are_small and not repeats and not any(name[0].isdigit() for name in names)
-    # Other plurals: "0 people", "1 person", "2 people", and "1 leaf", "2 leaves".
-    are_alike = one[:2] == two[:2] or two in _IRREGULAR_PLURALS
-    rest_is_plural = all(two in name for number, name in named.items() if number != "1")
-    may_count = two not in ("", one) and (named.get("0") == two or (are_alike and rest_is_plural))
-    often_repeats = repeats > len(names) / 10 and not (leads and "0" in numbers)
-    if is_spaced and (often_repeats or (leads and may_count)):
-        raise _unclear(
-            path, f"the number in {matches[-1][0]!r} may be an index or part of the name"
-        )
-    return True
+    # "0 cat", "2 dog" lacks a class, while "20 km/h", "5 t" and "4:3", "1:1" are names.
+    are_small = sum(len(n) < 9 and int(n) <= count for n in numbers) > len(numbers) / 2
+    return are_indices(numbers) or (are_small and not any(name[0].isdigit() for name in names))
+
+
+def _is_certainly_numbered(matches: list[re.Match[str]]) -> bool:
+    marks, names = {match["mark"] for match in matches}, [match["name"] for match in matches]
+    if matches[0].re is _INDEX_LAST:  # Not "Apollo 2" or "Apollo - 2".
+        return all(mark.strip(" -–—") for mark in marks)
+    if marks != {": "} and all(name[0].isdigit() for name in names):
+        return False  # "1:1", "2:3" and "1 - 5", "2 - 9"
+    if not any(map(str.isspace, marks)):
+        return True
+    # With only a space, each number must be its line's own index, so that no class moves.
+    is_in_place = all(match["index"] == str(at) for at, match in enumerate(matches))
+    return is_in_place and names[0] not in names[1:]  # Not "0 people", "1 person", "2 people".
 
 
 def _unclear(path: Path, cause: str) -> DataError:
@@ -201,6 +202,9 @@ def _unclear(path: Path, cause: str) -> DataError:
     )
 
 
-def _unquoted(name: str) -> str:
-    quoted = _QUOTED.fullmatch(name)
-    return "".join(quoted.groups("")) if quoted else name
+def _unquoted(names: list[str]) -> tuple[str, ...]:
+    """Quotation marks that only some names have belong to those names."""
+    quoted = [match for name in names if (match := _QUOTED.fullmatch(name))]
+    if len(quoted) < len(names):
+        return tuple(names)
+    return tuple("".join(match.groups("")) for match in quoted)

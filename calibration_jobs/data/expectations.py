@@ -13,7 +13,7 @@ from ...models.base.errors import DataError
 from .classes import ClassList
 from .dataset import Dataset
 from .image_tables import LABEL_TITLES, ImageTable, holds_numbers
-from .labels import ClassFinder, class_indices
+from .labels import ClassFinder, class_indices, gap_labels
 from .tables import Row, header_key, whole_number
 
 # Beside a prediction, a column headed "label" is the truth, which the model need not reproduce.
@@ -52,6 +52,8 @@ def read_expectations(path: str | Path, classes: ClassList) -> Expectations:
         )
     rows = list(table.rows())
     dataset = table.dataset(rows, label_column)
+    if set(dataset.labels or ()) <= {None, *gap_labels(dataset, classes)}:
+        dataset.labels = None
     if dataset.labels is None and not logit_columns:
         raise DataError(
             f"{path} gives neither labels nor logits. Add a column headed 'label', "

@@ -91,6 +91,8 @@ def _label_archive(archive: ArchiveDataset, text: str) -> None:
 
     archive.labels, archive.label_fault = listed.labels and in_archive_order(listed.labels), None
     archive.groups = listed.groups and [group or "" for group in in_archive_order(listed.groups)]
+    lines = dict(zip(listed.files, listed.lines or (), strict=True))
+    archive.lines = [lines.get(name, 0) for name in archive.names]
     tables = {archive.top + _LABELS, archive.top + _DETAILS}
     archive.ignored = [name for name in archive.ignored if name not in tables]
 

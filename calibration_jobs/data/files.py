@@ -11,7 +11,6 @@ from pathlib import Path
 
 from ...models.base.errors import ImageError, ImageTooLargeError
 from ...models.images.batches import Source, Unread
-from ...models.io.signatures import IMAGE_SUFFIXES
 from .dataset import Dataset, Item
 
 # Smaller files go to the decoder whatever they hold, since it explains a refusal best.
@@ -66,10 +65,6 @@ def file_status(file: str) -> os.stat_result | None:
     except (OSError, ValueError):
         return None
     return status if stat.S_ISREG(status.st_mode) else None
-
-
-def has_image_suffix(name: str) -> bool:
-    return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
 
 
 def starts_like_image(file: str) -> bool:

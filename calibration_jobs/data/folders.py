@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...models.base.errors import DataError
-from .files import FileDataset, has_image_suffix, printable, starts_like_image
+from ...models.io.signatures import has_image_suffix, is_clutter
+from .files import FileDataset, printable, starts_like_image
 from .lazy_strings import LazyStrings, PackedStrings
 
 # What a server's export of its random sample says about itself.
 SAMPLE_NOTE = "sample.json"
-_SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", SAMPLE_NOTE}
-_SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 
@@ -56,11 +55,9 @@ def _walk(folder: Path, prefix: str, above: frozenset[tuple[int, int]]) -> Itera
             return
         with os.scandir(folder) as entries:
             for entry in entries:
-                if not _is_folder(entry):
-                    if not _is_system_name(entry.name):
-                        names.append(entry.name)
-                elif not _is_system_folder(entry.name):
-                    names.append(entry.name + "/")
+                name = entry.name + "/" if _is_folder(entry) else entry.name
+                if not is_system_file(name):
+                    names.append(name)
     except OSError as error:
         raise DataError(
             f"Cannot list {printable(str(folder))}: {error.strerror}. "
@@ -86,18 +83,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def is_system_file(relative_path: str) -> bool:
-    *folders, name = relative_path.split("/")
-    return _is_system_name(name) or any(map(_is_system_folder, folders))
-
-
-def _is_system_folder(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
-
-
-def _is_system_name(name: str) -> bool:
-    if name.startswith("."):
-        return name.startswith("._") or not has_image_suffix(name)
-    return name.lower() in _SYSTEM_FILES
+    return is_clutter(relative_path) or relative_path.rpartition("/")[2].lower() == SAMPLE_NOTE
 
 
 def _label_fault(

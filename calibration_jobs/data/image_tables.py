@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Self
 
 from ...models.base.errors import DataError
-from .files import FileDataset, has_image_suffix
+from ...models.io.signatures import has_image_suffix
+from .files import FileDataset
 from .path_resolver import LocalPathResolver, PathResolver
 from .tables import (
+    GAP_WORDS,
     Row,
-    check_readable,
     find_column,
     header_key,
     is_numbered_header,
@@ -32,8 +33,7 @@ LABEL_TITLES = (
     *("synset", "classindex", "classidx", "classid", "labelindex", "labelidx", "labelid"),
     *("categoryid", "y", "species", "breed", "diagnosis"),
 )
-# What R, pandas, databases and spreadsheets write for no value. "None" is often a class.
-_NO_VALUE = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
+_NO_VALUE = {"", *GAP_WORDS}
 _SAMPLE_ROWS = 100
 logger = logging.getLogger(__name__)
 
@@ -108,13 +108,11 @@ class ImageTable:
         self, rows: Iterable[Row], label_column: int | None, group_column: int | None = None
     ) -> FileDataset:
         names, files, lines, labels, groups = [], [], [], [], []
-        known_labels: dict[str, str | None] = dict.fromkeys(_NO_VALUE)
+        known_labels: dict[str, str | None] = {"": None}  # Only the classes tell what NA is.
         any_found = False
         for row in rows:
             written = row.cell(self.path_column)
             file = self._resolver.find(written)
-            if file is None:
-                self._check_readable(row, self.path_column)
             any_found = any_found or file is not None
             names.append(written.replace("\\", "/"))
             files.append(file or self._resolver.literal(written))
@@ -122,12 +120,10 @@ class ImageTable:
             if label_column is not None:
                 label = row.cell(label_column)
                 if label not in known_labels:
-                    self._check_readable(row, label_column)
                     known_labels[label] = _without_decimals(label)
                 labels.append(known_labels[label])
             if group_column is not None:
                 group = row.cell(group_column)
-                self._check_readable(row, group_column)
                 # Images of no known group have nothing in common, so each is its own.
                 groups.append(names[-1] if group in _NO_VALUE else _without_decimals(group))
         if not any_found:
@@ -155,9 +151,6 @@ class ImageTable:
         if first and len(rows[first - 1].cells) >= max(len(rows[first].cells), 2):
             return rows[first - 1].cells, rows[first:]
         return None, rows[first:]
-
-    def _check_readable(self, row: Row, column: int) -> None:
-        check_readable(row.cell(column), f"{self.path}, line {row.line}")
 
     def _count_files(self, rows: list[Row]) -> int:
         return sum(any(map(self._is_file, row.cells)) for row in rows)

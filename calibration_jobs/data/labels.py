@@ -11,7 +11,7 @@ from ...models.base.errors import DataError
 from .classes import WORDNET_ID, ClassList
 from .dataset import Dataset
 from .numbered import MINUS_ONE_FAULT, UNLABELLED, NumberedDataset
-from .tables import whole_number
+from .tables import GAP_WORDS, whole_number
 
 _LISTED_LABELS = 5
 # In a table, an unlabelled image, unless a class is called so.
@@ -69,8 +69,8 @@ def class_indices(dataset: Dataset, classes: ClassList, remedy: str = _LIST_THEM
         raise DataError(dataset.label_fault)
     if dataset.labels is None:
         return np.full(len(dataset), UNLABELLED, np.int64)
-    distinct = [label for label in dict.fromkeys(dataset.labels) if label is not None]
-    gaps: dict[str | None, int] = {None: UNLABELLED}
+    gaps = dict.fromkeys([None, *gap_labels(dataset, classes)], UNLABELLED)
+    distinct = [x for x in dict.fromkeys(dataset.labels) if x is not None and x not in gaps]
     if dataset.lines and _MINUS_ONE in distinct and not ClassFinder(classes).find(_MINUS_ONE):
         distinct.remove(_MINUS_ONE)
         gaps[_MINUS_ONE] = UNLABELLED
@@ -89,6 +89,35 @@ def class_indices(dataset: Dataset, classes: ClassList, remedy: str = _LIST_THEM
         mapping = _by_id(distinct, classes) or _by_number(dataset, distinct, classes)
     indices = (mapping[label] if label in mapping else gaps[label] for label in dataset.labels)
     return np.fromiter(indices, np.int64, len(dataset))
+
+
+def gap_words(dataset: Dataset) -> set[str]:
+    """The labels of a table, such as NA, that may stand for no label."""
+    return set(GAP_WORDS.intersection(dataset.labels or ())) if dataset.lines else set()
+
+
+def gap_labels(dataset: Dataset, classes: ClassList) -> set[str]:
+    """Those that do, since no class is called so."""
+    gaps = gap_words(dataset) - {*classes.names, *(classes.ids or ())}
+    for word in sorted(gaps):
+        if alike := [name for name in classes.names if name.casefold() == word.casefold()]:
+            raise DataError(
+                f"{_locate(dataset, word)}: it is unclear whether {word!r} is the class "
+                f"{alike[0]!r} or stands for no label. Write {alike[0]!r}, or leave the cell empty."
+            )
+    return gaps
+
+
+def refuse_gap_words(datasets: Sequence[Dataset]) -> None:
+    """For where no classes are known. Among indices, such a word is no class."""
+    if None not in map(whole_number, class_labels(datasets) or [""]):
+        return
+    for dataset in datasets:
+        if word := min(gap_words(dataset), default=None):
+            raise DataError(
+                f"{_locate(dataset, word)}: it is unclear whether {word!r} is a class or stands "
+                f"for no label. List the classes with --classes FILE, with {word} if it is one."
+            )
 
 
 def classes_from_data(
@@ -118,6 +147,8 @@ def classes_from_data(
                 " If it was trained with ImageFolder, which puts 10 before 2, give --classes."
             )
         return ClassList(_numbered(class_count)), assumed
+    if len(labels) < class_count:
+        refuse_gap_words(datasets)
     if len(labels) != class_count:
         return None
     listed = ", ".join(f"{at} = {label}" for at, label in enumerate(labels[:_LISTED_LABELS]))
@@ -132,7 +163,7 @@ def classes_from_data(
 
 def class_labels(datasets: Sequence[Dataset]) -> list[str]:
     """In sorted order. -1 is among them on a scale with signs, such as -1, 1 or -2 to 2."""
-    labels = {label for dataset in datasets for label in dataset.labels or () if label}
+    labels = {x for each in datasets for x in set(each.labels or ()) - gap_words(each) if x}
     has_signs = labels == {_MINUS_ONE, "1"} or min(map(_number, labels), default=0) < -1
     is_gap = _table_with_minus_one(datasets) is not None and not has_signs
     return sorted(labels - {_MINUS_ONE} if is_gap else labels)

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from ...models.base.errors import DataError
+from ...models.io.signatures import has_image_suffix
 from .archives import ArchiveDataset
 from .dataset import Dataset
-from .files import FileDataset, has_image_suffix, printable, starts_like_image
+from .files import FileDataset, printable, starts_like_image
 from .folders import open_folder
 from .image_tables import ImageTable, listed_dataset
 from .npz import NpzDataset

@@ -12,8 +12,9 @@ from typing import Any
 
 from ...models.base.errors import DataError, ImageError, SettingsError
 from ...models.base.extras import require
+from ...models.io.signatures import has_image_suffix
 from .dataset import Item
-from .files import MAX_FILE_BYTES, FileDataset, has_image_suffix, missing_image, oversized_image
+from .files import MAX_FILE_BYTES, FileDataset, missing_image, oversized_image
 from .folders import folder_dataset, is_system_file
 from .image_tables import ImageTable, listed_dataset
 from .tables import text_of

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...models.base.errors import DataError
-from ...models.io.text import UNREADABLE, decode_text
+from ...models.io.text import decode_text
 
+# What R, pandas, databases and spreadsheets write for no value. "None" is often a class.
+GAP_WORDS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"})
 # In order of preference: commas also occur inside names and numbers.
 _DELIMITERS = "\t;,|"
 _SAMPLE_LINES = 100
@@ -43,7 +45,9 @@ def read_text(path: Path) -> str:
     try:
         with path.open("rb") as stream:
             head = stream.read(_HEAD_BYTES)
-            _check_is_text(head, path)  # What is no text is refused unread.
+            _check_is_no_workbook(head, path)
+            if b"\0" in head:  # What is no text is refused unread.
+                decode_text(head, path, DataError)
             if path.stat().st_size > _LARGEST_TEXT_BYTES:
                 raise DataError(f"{path} is larger than 1 GB. Split it into several files.")
             content = head + stream.read()
@@ -53,16 +57,8 @@ def read_text(path: Path) -> str:
 
 
 def text_of(content: bytes, path: Path | str) -> str:
-    _check_is_text(content[:_HEAD_BYTES], path)
-    return _CODE_FENCE.sub("", decode_text(content, warn_of=path))
-
-
-def check_readable(value: str, where: Path | str) -> None:
-    if UNREADABLE in value or "\0" in value:
-        raise DataError(
-            f"{where}: {value!r:.60} is not in UTF-8, UTF-16 or Windows-1252. Save the file as "
-            "UTF-8; in Excel, that is 'CSV UTF-8'."
-        )
+    _check_is_no_workbook(content, path)
+    return _CODE_FENCE.sub("", decode_text(content, path, DataError))
 
 
 def parse_rows(text: str, path: Path | str, delimiter: str | None = None) -> Iterator[Row]:
@@ -116,14 +112,12 @@ def whole_number(text: str) -> int | None:
     return int(number) if number == int(number) else None
 
 
-def _check_is_text(head: bytes, path: Path | str) -> None:
+def _check_is_no_workbook(head: bytes, path: Path | str) -> None:
     if head.startswith(_WORKBOOK_SIGNATURES):
         raise DataError(
             f"{path} is a workbook or an archive, not text. "
             "Save the sheet as CSV, or unpack the archive, and give that."
         )
-    if "\0" in decode_text(head):
-        raise DataError(f"{path} is not a text file. Give a table saved as CSV, in UTF-8.")
 
 
 def _lines(text: str) -> Iterator[str]:

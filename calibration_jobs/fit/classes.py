@@ -9,6 +9,7 @@ from ...models.bundle.manifest import Manifest
 from ..base.options import PathLike
 from ..base.progress import log
 from ..data import ClassList, Dataset, classes_from_data, classes_from_value, read_class_list
+from ..data.labels import gap_words
 from ..sources.class_order import check_same_order, matched_by_id
 
 Classes = PathLike | Sequence[str] | Mapping[str, int] | Mapping[int, str]
@@ -73,7 +74,8 @@ def known_class_count(given: ClassList | None, like: Manifest | None) -> int | N
 
 def least_class_count(datasets: Sequence[Dataset]) -> int | None:
     """Only a lower bound, since data may hold only some of the classes."""
-    return max(len(set(dataset.labels or ()) - {None, "-1"}) for dataset in datasets) or None
+    named = (set(each.labels or ()) - {None, "-1"} - gap_words(each) for each in datasets)
+    return max(map(len, named)) or None
 
 
 def _in_place_of(

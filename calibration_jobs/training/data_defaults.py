@@ -9,7 +9,7 @@ from ...models.base.errors import DataError, ImageError
 from ...models.images.decoding import decode_image
 from ..data import ClassList, Dataset, classes_from_data
 from ..data.dataset import Item
-from ..data.labels import class_labels
+from ..data.labels import class_labels, refuse_gap_words
 from ..data.npz import NpzDataset
 
 _SAMPLED_FILES = 32
@@ -18,6 +18,7 @@ _SIDES = (16, 64)
 
 
 def infer_classes(dataset: Dataset) -> ClassList:
+    refuse_gap_words([dataset])
     count = len(class_labels([dataset]))
     if isinstance(dataset, NpzDataset) and dataset.class_names:
         count = len(dataset.class_names)

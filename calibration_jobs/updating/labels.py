@@ -21,7 +21,7 @@ from ..base.progress import log
 from ..data import ClassList, Dataset, class_indices
 from ..data.exports import export_details, text_at_top
 from ..data.folders import SAMPLE_NOTE
-from ..data.labels import ClassFinder
+from ..data.labels import ClassFinder, gap_labels
 from ..data.tables import whole_number
 from ..fit.classes import classes_of
 from ..fit.settings import greatest_need
@@ -107,7 +107,7 @@ def read_labels(
     # Another source's new class is no reason to refuse.
     is_wanted = (sources == name) | (not (name and table))
     labels = _class_indices(dataset, widest, is_wanted, is_export=bool(table), teaches=teaches)
-    has_class = (labels >= 0) | (~is_wanted & _has_label(dataset))
+    has_class = (labels >= 0) | (~is_wanted & _has_label(dataset, widest))
     if not has_class.any():
         raise DataError(
             f"{dataset.path} has no labelled image. Give a server's export in which images are "
@@ -178,7 +178,8 @@ def labelled_sources(
 ) -> dict[str, list[str]]:
     """Each source that has labels, with those of `new_classes` that they name."""
     widest = _with_new_classes(manifest.with_all_classes(), new_classes)
-    labels = _class_indices(export, widest, _has_label(export), is_export=True, teaches=True)
+    has_label = _has_label(export, widest)
+    labels = _class_indices(export, widest, has_label, is_export=True, teaches=True)
     _check_all_are_labelled(new_classes, export, widest, labels)
     table = export_details(export)
     sources = np.array([table[name]["source"] for name in export.names])
@@ -188,8 +189,9 @@ def labelled_sources(
     }
 
 
-def _has_label(dataset: Dataset) -> Bools:
-    return np.array([each is not None for each in dataset.labels or [None] * len(dataset)], bool)
+def _has_label(dataset: Dataset, widest: Manifest) -> Bools:
+    gaps = {None, *gap_labels(dataset, classes_of(widest))}
+    return np.array([each not in gaps for each in dataset.labels or [None] * len(dataset)], bool)
 
 
 def _class_indices(
@@ -198,8 +200,10 @@ def _class_indices(
     classes = classes_of(widest)
     finder, cells = ClassFinder(classes), list(dataset.labels or ())
     if is_export and cells:
+        is_wanted = is_wanted & _has_label(dataset, widest)
         cells = [cell if wanted else None for cell, wanted in zip(cells, is_wanted, strict=True)]
-    unnamed = sorted(cell for cell in set(cells) if cell is not None and not finder.find(cell))
+    named = set(cells) - gap_labels(dataset, classes)
+    unnamed = sorted(cell for cell in named if cell is not None and not finder.find(cell))
     numbers = range(-1, len(classes.names))
     unknown = [cell for cell in unnamed if whole_number(cell) not in numbers]
     options = shlex.join(word for each in unknown[:_LISTED] for word in ("--new-class", each))

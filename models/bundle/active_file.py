@@ -26,7 +26,7 @@ def read_active(file: Path) -> str:
             return file.name
         if not file.is_file() or file.stat().st_size > _MAX_BYTES:
             raise BundleError(f"{file} is not a short text file. {remedy}")
-        text = decode_text(file.read_bytes())
+        text = decode_text(file.read_bytes(), file, BundleError)
     except OSError as error:
         raise BundleError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from None
     lines = [line.strip(" \ufeff\u200b\x1a") for line in text.splitlines()]

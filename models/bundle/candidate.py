@@ -30,12 +30,13 @@ def read_candidate(model: Path) -> Candidate | None:
     file = model / CANDIDATE
     try:
         with file.open("rb") as stream:
-            return Candidate.model_validate_json(decode_text(stream.read(_MAX_BYTES)))
+            text = decode_text(stream.read(_MAX_BYTES), file, BundleError)
+        return Candidate.model_validate_json(text)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise BundleError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from None
-    except ValidationError:
+    except (BundleError, ValidationError):
         raise BundleError(
             f"{file} is damaged, or from a newer release. Run `laplace-serve withdraw` on its "
             "folder, and release the bundle again."

@@ -1,7 +1,6 @@
 """The images in a zip or tar archive, in its own order. Nothing is unpacked to disk."""
 
 import io
-import re
 import struct
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -9,14 +8,12 @@ from typing import IO, BinaryIO
 
 from ..base.errors import ImageError, ImageTooLargeError
 from .archive_entries import UNPACKED, ArchiveError, Entry, Limits, Place, damaged
-from .signatures import IMAGE_SUFFIXES, REFUSALS, file_kind
+from .signatures import REFUSALS, file_kind, has_image_suffix, is_clutter
 from .tars import tar_entries
 from .zips import zip_content, zip_entries
 
 _HEAD_BYTES = 1024
 _ZIP_END_BYTES = 22
-# Hidden files and folders, and what macOS, Synology and Windows leave beside pictures.
-_CLUTTER = re.compile(r"(^|/)(\.(?!\.?/)|(__MACOSX|@eaDir|\$RECYCLE\.BIN)/)")
 _UNREAD_FORMATS = {
     b"7z\xbc\xaf\x27\x1c": "a 7z archive",
     b"Rar!\x1a\x07": "a RAR archive",
@@ -39,9 +36,9 @@ def read_entries(path: Path, limits: Limits) -> Generator[Entry, None, None]:
 
 def is_image(entry: Entry) -> bool:
     """By its name, so that a broken image is reported, or else by its first bytes."""
-    if entry.is_folder or _CLUTTER.search(entry.name):
+    if entry.is_folder or is_clutter(entry.name):
         return False
-    if entry.name[entry.name.rfind(".") :].lower() in IMAGE_SUFFIXES:
+    if has_image_suffix(entry.name):
         return True
     try:
         return not entry.is_link and file_kind(entry.read(_HEAD_BYTES)) not in REFUSALS

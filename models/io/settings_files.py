@@ -33,7 +33,7 @@ def read_settings_file(path: str | Path, *, keys: list[str]) -> dict[str, Any]:
     """The file's settings, under the spelling that `keys` gives their names."""
     path = Path(path).expanduser()
     try:
-        text = decode_text(path.read_bytes())
+        text = decode_text(path.read_bytes(), path, SettingsError)
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     text = text.replace("\N{NO-BREAK SPACE}", " ").expandtabs(4)

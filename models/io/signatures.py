@@ -1,4 +1,4 @@
-"""What a file is, told from its first bytes, and what to say when it is no readable image."""
+"""What a file is, told from its name or first bytes, and what to say when it is no image."""
 
 import re
 
@@ -7,6 +7,8 @@ IMAGE_SUFFIXES = frozenset(
     | {".tif", ".tiff", ".avif", ".heic", ".heif", ".hif", ".jp2", ".j2k"}
     | {".pbm", ".pgm", ".ppm", ".pnm", ".dcm", ".dicom", ".jxl"}
 )
+_SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
+_SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
 _SIGNATURES = {
     # First, because the 128 free bytes before the mark may hold a TIFF header.
     "DICOM": rb".{128}DICM",
@@ -75,3 +77,21 @@ def file_kind(data: bytes) -> str:
         return "empty"
     head = data[:1024]
     return next((kind for kind, pattern in _PATTERNS.items() if pattern.match(head)), "unknown")
+
+
+def has_image_suffix(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
+
+
+def is_clutter(relative_path: str) -> bool:
+    """What systems leave among pictures, in a folder, an archive or an object store alike.
+
+    The path of a folder ends with a slash.
+    """
+    *folders, name = relative_path.split("/")
+    for folder in folders:
+        if (folder.startswith(".") and folder.strip(".")) or folder.lower() in _SYSTEM_FOLDERS:
+            return True
+    if name.startswith("."):
+        return name.startswith("._") or not has_image_suffix(name)
+    return name.lower() in _SYSTEM_FILES

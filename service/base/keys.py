@@ -77,7 +77,7 @@ def _read(path: Path) -> str:
         ) from None
     if len(data) > _MAX_FILE_BYTES:
         raise SettingsError(f"{path} is over 1 MiB, too large for API keys. Check that path.")
-    return decode_text(data)
+    return decode_text(data, path, SettingsError)
 
 
 def _checked(key: str, where: str, remedy: str, *, is_meant: bool = False) -> str:

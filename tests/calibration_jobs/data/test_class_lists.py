@@ -61,7 +61,7 @@ def test_names_read_alike_in_every_form(read, suffix, text):
 )
 def test_wordnet_ids_are_kept(read, suffix, head, row, between, tail):
     rows = (row.format(index=at, id=IDS[at], name=NAMES[at]) for at in range(3))
-    assert read(head + between.join(rows) + tail, suffix, "utf-16") == ClassList(NAMES, IDS)
+    assert read(head + between.join(rows) + tail, suffix, "utf-8-sig") == ClassList(NAMES, IDS)
 
 
 @pytest.mark.parametrize(
@@ -74,14 +74,13 @@ def test_wordnet_ids_are_kept(read, suffix, head, row, between, tail):
         "Classes:\n* ant\n* no\n* sea lion\n",
         "0 - ant\n1 – no\n2 - sea lion\n",
         "1. ant\n2. no\n3. sea lion\n",
-        "1 ant\n2 no\n3 sea lion\n",
+        "0 ant\n1 no\n2 sea lion\n",
         "[0] ant\n[1] no\n[2] sea lion\n",
         "2 -> sea lion\n0 -> ant\n1 -> no\n",
         "0: 'ant',\n1: 'no',\n2: 'sea lion'\n",
         "0: ant, 1: no, 2: sea lion",
         "sea lion: 2\nno: 1\nant: 0\n",
         "no=1\nant=0\nsea lion=2\n",
-        "no 1\nant 0\nsea lion 2\n",
         "'ant',\n'no',\n'sea lion',\n",
         "'ant', 'no', 'sea lion'",
         "# the last run\n#checked\n{0: 'ant',\n 1: 'no',\n 2: 'sea lion'}\n",
@@ -113,16 +112,12 @@ def test_an_index_with_a_colon_keeps_any_name_whole(read):
 
 
 @pytest.mark.parametrize(
-    "names", [("Äpfel", "Soße", "été"), ("é", "5 €", "kääpiö"), ("maçã", "µm")]
-)
-def test_windows_1252_is_read_with_a_warning(read, names, caplog):
-    assert read("\n".join(names), ".txt", "cp1252").names == names
-    assert f"If {names[0]!r} is misspelt" in caplog.text
-
-
-@pytest.mark.parametrize(
     ("text", "encoding"),
     [
+        ("Äpfel\nSoße", "cp1252"),
+        ("cat\ndog", "utf-16"),
+        ("cat\ndog", "utf-16-le"),
+        ("cat\ndog", "utf-32"),
         ("красный\nсиний", "cp1251"),
         ("да\nнет", "koi8-r"),
         ("γάτα\nσκύλος", "cp1253"),
@@ -131,10 +126,10 @@ def test_windows_1252_is_read_with_a_warning(read, names, caplog):
         ("고양이\n개", "cp949"),
     ],
 )
-def test_another_alphabets_code_page_is_refused_except_in_a_comment(read, text, encoding):
+def test_what_is_not_utf_8_is_refused_with_the_remedy(read, text, encoding):
     with pytest.raises(DataError, match="Save the file as UTF-8"):
         read(text, ".txt", encoding)
-    assert read(f"# {text.split()}\ncat\ndog", ".txt", encoding).names == ("cat", "dog")
+    assert read(text, ".txt").names == tuple(text.split())
 
 
 def test_class_to_idx_is_ordered_by_its_values_even_when_the_names_are_numbers(read):
@@ -157,6 +152,10 @@ def test_an_id_column_beside_the_index_is_kept(read):
         ("1 star", "2 stars"),
         ("1 star", "2 stars", "3 stars"),
         ("0 stars", "1 star", "2 stars"),
+        ("1 Stern", "2 Sterne", "3 Sterne"),
+        ("1 child", "2 children"),
+        ("Apollo 11", "Gemini 4", "Mercury 7"),
+        ('"Weird Al" Yankovic', "'Heroes'", "etc.,", "NA", "null"),
         ("none", "1 box", "2 boxes"),
         ("grade 0", "grade 1", "grade 2"),
         ("Boeing 737", "Airbus 320"),
@@ -191,9 +190,13 @@ def test_no_is_a_class_and_not_the_title_of_a_column_of_numbers(read, text):
         (".txt", "0 - cat\n2 - dog\n", "'dog' has the index '2'"),
         (".txt", "cat: 0\ndog: 0\n", "'dog' has the index '0'"),
         (".txt", "0 cat\n1 dog\nfish\n", "'fish' has no index"),
-        (".txt", "1 Stern\n2 Sterne\n3 Sterne\n", "an index or part of the name"),
+        (".txt", "Apollo 2\nGemini 1\nMercury 3\n", "an index or part of the name"),
+        (".txt", "Apollo - 2\nGemini - 1\n", "an index or part of the name"),
+        (".txt", "no 1\nant 0\nsea lion 2\n", "an index or part of the name"),
+        (".txt", "2 Fast\n1 Direction\n3 Doors\n", "an index or part of the name"),
+        (".txt", "1 cat\n2 cow\n", "an index or part of the name"),
+        (".txt", "1:1\n2:3\n3:2\n", "an index or part of the name"),
         (".txt", "0 people\n1 person\n2 people\n", "an index or part of the name"),
-        (".txt", "1 child\n2 children\n", "an index or part of the name"),
         (".txt", "1 leaf\n2 leaves\n3 or more leaves\n", "an index or part of the name"),
         (".txt", "1 mouse\n2 mice\n", "an index or part of the name"),
         (".txt", "healthy 0\nstage 1\nstage 2\n", "an index or part of the name"),
@@ -215,8 +218,7 @@ def test_a_list_that_cannot_be_trusted_is_refused_with_the_cause(read, suffix, t
 @pytest.mark.parametrize(
     ("text", "names"),
     [
-        ("1 cat\n2 cow", ("cat", "cow")),
-        ("1 bear\n2 beaver\n3 bed", ("bear", "beaver", "bed")),
+        ("0: Apollo 2\n1: Gemini 1\n2: Mercury 3", ("Apollo 2", "Gemini 1", "Mercury 3")),
         ("0 female\n1 child\n2 male", ("female", "child", "male")),
         ("- C#\n- gate #2", ("C#", "gate #2")),
     ],

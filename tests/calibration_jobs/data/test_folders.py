@@ -9,6 +9,7 @@ from laplace_serve.calibration_jobs.data import (
     open_dataset,
 )
 from laplace_serve.models.base.errors import DataError, ImageError
+from support.archives import zip_of
 
 PNG = b"\x89PNG\r\n\x1a\n"
 
@@ -44,6 +45,15 @@ def test_clutter_vanishes_and_other_files_are_reported(tmp_path):
     data = open_dataset(tmp_path)
     assert list(data.names) == ["cat/a.png", "cat/no_suffix", "cat/wrong.txt"]
     assert list(data.ignored) == ["README.md", "cat/bmi.txt"]
+
+
+def test_a_folder_and_its_zip_hold_the_same_images(tmp_path):
+    images = ["cat/.b.png", "cat/a.png", "dog/c.png"]
+    clutter = ["lost+found/d.png", "cat/._a.png", "cat/.e", "cat/.old/f.png", "dog/Thumbs.db"]
+    names = [*images, *clutter, "$Recycle.Bin/g.png", "dog/__pycache__/h.png"]
+    (tmp_path / "all.zip").write_bytes(zip_of([(name, PNG) for name in names]))
+    for data in map(open_dataset, (make(tmp_path / "all", *names), tmp_path / "all.zip")):
+        assert (list(data.names), list(data.ignored)) == (images, [])
 
 
 def test_links_are_followed_but_never_back_up(tmp_path):

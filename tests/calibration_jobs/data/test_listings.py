@@ -11,6 +11,7 @@ from laplace_serve.calibration_jobs.data import (
     classes_from_data,
     open_dataset,
 )
+from laplace_serve.calibration_jobs.training.data_defaults import infer_classes
 from laplace_serve.models.base.errors import DataError, ImageError
 
 CLEAN = "path,label,group\ncats/a.jpg,café,p1\ndogs/b é.jpg,3,p2\n"
@@ -41,9 +42,6 @@ SAVED_FORMS = {
     "tabs": CLEAN.replace(",", "\t"),
     "declared delimiter": "sep=;\n" + CLEAN.replace(",", ";"),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
-    "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
-    "cp1252": CLEAN.encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "no last line feed": CLEAN.strip(),
@@ -77,7 +75,7 @@ def test_a_table_reads_alike_however_it_was_saved(listing, form):
 @given(
     st.lists(st.text("ab ,;|\t\"'é", max_size=8).map("x{}x".format), min_size=1, max_size=6),
     st.sampled_from(",;\t"),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
 )
 def test_labels_survive_any_delimiter_and_encoding(listing, labels, delimiter, encoding):
     text = io.StringIO()
@@ -138,16 +136,29 @@ def test_minus_one_is_a_class_only_on_a_scale_with_signs(listing):
         class_indices(listing("a.jpg,-1\na.jpg,1\n"), ClassList(("no", "yes")))
 
 
-def test_an_unknown_code_page_matters_only_in_the_columns_that_are_used(listing):
-    assert listing("path,label,note\na.jpg,cat,кошка\n".encode("cp1251")).labels == ["cat"]
-    for row in ("кот.jpg,cat,p", "a.jpg,кот,p", "a.jpg,cat,Иван"):
-        with pytest.raises(DataError, match=r"line 3.*Save the file as UTF-8"):
-            listing(f"path,label,group\na.jpg,cat,p\n{row}\n".encode("cp1251"))
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1), ("utf-16-be", 1)])
+def test_what_is_not_utf_8_is_refused_with_its_line(listing, encoding, line):
+    with pytest.raises(DataError, match=rf"line {line}: .*Save the file as UTF-8"):
+        listing(CLEAN.encode(encoding))
 
 
-def test_a_file_that_is_partly_utf_8_is_not_read_as_windows_1252(listing):
-    with pytest.raises(DataError, match=r"line 2.*Save the file as UTF-8"):
-        listing("a.jpg,café\n".encode() + "a.jpg,café\n".encode("cp1252"))
+@pytest.mark.parametrize("word", ["NA", "null", "nan", "N/A"])
+def test_a_word_for_no_value_is_a_label_if_it_names_a_class(listing, word):
+    data = listing(f"a.jpg,EU\na.jpg,{word}\na.jpg,\na.jpg,SA\na.jpg,#N/A\n")
+    assert class_indices(data, ClassList(("EU", word, "SA"))).tolist() == [0, 1, -1, 2, -1]
+    assert class_indices(data, ClassList(("EU", "SA"))).tolist() == [0, -1, -1, 1, -1]
+    assert classes_from_data([data], 2)[0].names == ("EU", "SA")
+    with pytest.raises(DataError, match=r"unclear whether .* is a class"):
+        classes_from_data([data], 3)
+    with pytest.raises(DataError, match=r"unclear whether .* is a class"):
+        infer_classes(data)
+
+
+def test_a_word_for_no_value_is_no_class_among_indices_or_in_another_case(listing):
+    data = listing("a.jpg,0\na.jpg,NA\na.jpg,1\n")
+    assert class_indices(data, infer_classes(data)).tolist() == [0, -1, 1]
+    with pytest.raises(DataError, match="line 2: it is unclear whether 'NA' is the class 'Na'"):
+        class_indices(listing("a.jpg,K\na.jpg,NA\n"), ClassList(("K", "Na")))
 
 
 def test_absolute_paths_work(listing, folder):
@@ -167,7 +178,7 @@ def test_a_missing_windows_path_does_not_borrow_a_file_of_the_same_name(listing)
 
 def test_gaps_are_unlabelled_and_share_no_group(listing):
     data = listing("path,label,group\na.jpg,,\ncats/a.jpg,NA,\ndogs/b é.jpg,None,p\n")
-    assert list(data.labels) == [None, None, "None"]
+    assert class_indices(data, ClassList(("Some", "None"))).tolist() == [-1, -1, 1]
     assert len(set(data.groups)) == 3
 
 

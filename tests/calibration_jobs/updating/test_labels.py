@@ -21,7 +21,8 @@ def note(labelled, sampled=100, **more):
         (note(90), 70, "20 of its labelled images were taken out"),
         (note(100), 98, None),
         (note(0), 85, None),  # Labelled in a spreadsheet.
-        (note(80).decode().encode("utf-16"), 80, None),
+        (note(80).decode().encode("utf-8-sig"), 80, None),
+        (note(80).decode().encode("utf-16"), 80, "cannot be used (it is no readable text"),
         (note(79), 79, "Only 79 of the 100"),
         (note(100), 101, "no longer a random sample"),
         (None, 100, "Nothing shows"),

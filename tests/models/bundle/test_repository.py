@@ -39,7 +39,6 @@ def test_clutter_is_no_bundle(model, tiny_bundle):
     [
         ("active", b"v9", "v9"),
         ("active", b"\xef\xbb\xbf v9 \r\n\r\n", "v9"),
-        ("active", "v9\r\n".encode("utf-16"), "v9"),
         ("active", b'"v9" \r\n', "v9"),
         ("active", b"# v10 is too slow\n./v9/  # for now\n", "v9"),
         ("active", b"models\\cats\\v9\\", "v9"),
@@ -65,6 +64,7 @@ def test_active_may_be_a_version_or_a_link(model):
     ("content", "cause"),
     [
         ("\n", "0 lines"),
+        ("v\x009\x00", "Save the file as UTF-8"),
         ("v9\nv10\n", "2 lines"),
         ("v8", "no bundle 'v8'. Its bundles: v10, v9"),
         ("../dogs/v9", "no bundle '../dogs/v9'"),

@@ -12,7 +12,7 @@ TEXTS = {
 
 
 @pytest.mark.parametrize("syntax", TEXTS)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_files_read_alike_however_they_were_saved(tmp_path, syntax, encoding):
     for name, newline in ((f"rule.{syntax}", "\n"), (f"rule.{syntax}.txt", "\r\n")):
         (tmp_path / name).write_text(TEXTS[syntax], encoding, newline=newline)
@@ -84,9 +84,10 @@ def test_what_is_no_size_is_not_read_as_another_number(tmp_path, text):
         build_preprocessing(read_preprocessing_file(tmp_path / "rule.yaml"))
 
 
-def test_a_comment_may_be_in_any_code_page(tmp_path):
+def test_what_is_not_utf_8_is_refused(tmp_path):
     (tmp_path / "rule.yaml").write_text("size: 32 # размер", "cp1251")
-    assert read_preprocessing_file(tmp_path / "rule.yaml") == {"size": 32}
+    with pytest.raises(SettingsError, match=r"line 1: .*Save the file as UTF-8"):
+        read_preprocessing_file(tmp_path / "rule.yaml")
 
 
 def test_normalisation_is_never_guessed():

@@ -11,7 +11,7 @@ def keys_of(tmp_path, content):
     return load_settings(bundle="b", api_key_file=tmp_path / "keys").accepted_keys
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_key_file_is_read_as_people_save_it(tmp_path, encoding, newline):
     lines = [f"{FIRST}\t# café", "", "  # retired-secret", f' "{SECOND}" ', FIRST]
@@ -80,8 +80,11 @@ def test_short_and_padded_keys_work(tmp_path, keys):
     assert keys_of(tmp_path, "\n".join(keys).encode()) == keys
 
 
-def test_a_comment_may_be_in_any_code_page(tmp_path):
-    assert keys_of(tmp_path, f"# ключи\fold\n{FIRST}".encode("cp1251")) == (FIRST,)
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-16", "utf-16-le"])
+def test_what_is_not_utf_8_is_refused_and_not_quoted(tmp_path, encoding):
+    with pytest.raises(SettingsError, match="Save the file as UTF-8") as caught:
+        keys_of(tmp_path, f"{FIRST} # ключи".encode(encoding))
+    assert FIRST not in str(caught.value)
 
 
 def test_a_missing_or_huge_file_is_an_error(tmp_path):

@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from laplace_serve.calibration_jobs import update
 from laplace_serve.calibration_jobs.data import ClassList, class_indices, image_tables, open_dataset
 from laplace_serve.models import prediction_ids
 from laplace_serve.models.head.guard import is_over_budget
@@ -38,6 +39,8 @@ from laplace_serve.service.monitoring.flagged.records import (
 )
 from laplace_serve.service.monitoring.flagged.store import Limits, Store
 from support import release
+from support.archives import zip_of
+from support.toy import fit_toy, png, toy_images
 
 RIGHT, WRONG = TrueLabel("across", 0, True, "0"), TrueLabel("down", 1, True, "1")
 SAMPLE, WEEK = Selection(kept_for="sample"), 7 * 24 * 3600
@@ -384,6 +387,34 @@ def test_any_class_comes_back_from_the_export_and_is_no_formula(tmp_path, add, n
     assert class_indices(open_dataset(table), ClassList(names, ids)).tolist() == [0, 1, 2, -1]
     cells = [row[1] for row in csv.reader(table.read_text("utf-8-sig").splitlines())]
     assert [cell for cell in cells if cell.startswith(("=", "@", "-")) and cell != "-1"] == []
+
+
+def test_classes_named_like_no_value_are_taught_from_an_export(tmp_path, predictor):
+    names, (pixels, truth) = ("NA", "null", "EU"), toy_images(150, 7)
+    for name in ("train", "val"):
+        images, labels = toy_images(200, len(name))
+        np.savez(tmp_path / f"{name}.npz", images=images, labels=labels, classes=names)
+    bundle = fit_toy(tmp_path, data=tmp_path / "train.npz", val=tmp_path / "val.npz")
+    store, result = open_store(tmp_path / "store"), predictor.predict(pixels[0])
+    for image, index in zip(pixels, truth.tolist(), strict=True):
+        own = result | {"id": make_id("toy", result["version"], 0, 0.5)}
+        record = Record(
+            time=datetime.now(UTC), suffix="png", kept_for=["flagged"], source="", result=own
+        )
+        store.add(record, png(image))
+        label(store, [own["id"]], TrueLabel(names[index], index, True, str(index)))
+    (tmp_path / "export.zip").write_bytes(b"".join(export(store, Selection(), lambda _: names)))
+    done = update(bundle, tmp_path / "export.zip", out=tmp_path / "new")
+    assert (done.manifest.classes, done.manifest.updated.labels) == (names, 150)
+
+    # A labeller writes the names, and R's word for no label.
+    with zipfile.ZipFile(tmp_path / "export.zip") as archive:
+        files = {name: archive.read(name) for name in archive.namelist()}
+    for index, name in enumerate(("NA", "null", "<NA>")):
+        files["labels.csv"] = files["labels.csv"].replace(b",%d\r" % index, f",{name}\r".encode())
+    (tmp_path / "named.zip").write_bytes(zip_of(files.items()))
+    done = update(bundle, tmp_path / "named.zip", out=tmp_path / "newer")
+    assert done.manifest.updated.labels == (truth < 2).sum()
 
 
 def test_indices_of_different_versions_are_not_mixed(tmp_path, add):
