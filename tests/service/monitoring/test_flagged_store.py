@@ -401,7 +401,7 @@ def test_classes_named_like_no_value_are_taught_from_an_export(tmp_path, predict
         record = Record(
             time=datetime.now(UTC), suffix="png", kept_for=["flagged"], source="", result=own
         )
-        store.add(record, png(image))
+        store.add(record, png(image.swapaxes(0, 1)))  # turned, so that there is something to learn
         label(store, [own["id"]], TrueLabel(names[index], index, True, str(index)))
     (tmp_path / "export.zip").write_bytes(b"".join(export(store, Selection(), lambda _: names)))
     done = update(bundle, tmp_path / "export.zip", out=tmp_path / "new")
