@@ -7,8 +7,9 @@ from hypothesis import settings
 
 # Some tests start ONNX Runtime before they import our code.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-# Test processes share the cores, and torch's idle threads would spin on them.
+# Test processes share the cores, and the idle threads of torch and BLAS would spin on them.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 # They start first, so that no core idles at the end while another runs one of them.

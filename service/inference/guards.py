@@ -102,7 +102,7 @@ class Guards:
         self._folder = state_folder and state_folder / "guard"
         self._memory = shared.open() if shared else mmap(-1, TABLE_BYTES)
         self._slots = np.frombuffer(self._memory, _SLOT, _BUCKETS * _WAYS)
-        self._names = np.frombuffer(self._memory, _NAME, offset=self._slots.nbytes)
+        self._names = np.frombuffer(self._memory, _NAME, len(self._slots), self._slots.nbytes)
         self._keys = memoryview(self._memory).cast("Q")[:: _SLOT.itemsize // 8]
         self._thread_lock = threading.Lock()
         # The kernel frees this lock when its holder is killed.

@@ -26,7 +26,7 @@ def test_the_server_counts_the_images_flags_and_feedback_that_were_sent(server, 
     images, labels = toy_images(200)
     np.savez(tmp_path / "test.npz", images=images, labels=labels, classes=CLASSES)
     shown = send(tmp_path / "test.npz", server.url).stdout.splitlines()
-    reported = sum(int(line.split()[1]) for line in shown if line.endswith("images flagged"))
+    reported = sum(int(line.split()[1]) for line in shown if "images flagged" in line)
     assert server.metric("laplace_serve_ood_flags_total") == reported
     assert server.metric("laplace_serve_predictions_total") == 300
     assert 70 < server.metric("laplace_serve_predictions_total", source="camera-3") < 130

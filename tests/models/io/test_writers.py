@@ -35,6 +35,7 @@ RESULT = {
     "version": "3f9c1a7e",
     "decision": "review",
     "ood_reasons": ["darker"],
+    "review_reason": "low_confidence",
 }
 
 
