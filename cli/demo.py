@@ -96,7 +96,7 @@ def _print_repair(made: "Demo", device: str) -> None:
 
     old, new = (Predictor.load(each, device=device) for each in (made.bundle, made.repaired))
     stages = [("upright", old, made.upright), ("askew", old, made.askew)]
-    rows, stops = [], []
+    rows, stops, reasons = [], [], []
     for name, predictor, images in [*stages, ("askew, updated", new, made.askew)]:
         guarded = answers(predictor.predict_batch(images, source=CAMERA))
         unguarded = answers(predictor.for_source(CAMERA).stream((None, x) for x in images))
@@ -113,6 +113,8 @@ def _print_repair(made: "Demo", device: str) -> None:
     labelled = made.repaired.with_name("labelled.npz")
     options = ("--labels", labelled, "--source", CAMERA, "--out", made.repaired)
     print(f"\n  {command_line('update', made.bundle, *options)}")
+    if "source_changed" not in reasons:
+        print("\nWith that head, the camera is trusted again.")
 
 
 def _serve(made: "Demo", out: Path, **options: object) -> None:

@@ -49,6 +49,7 @@ def test_the_guard_stops_the_askew_camera_and_labels_repair_it(first_run):
     assert (when, int(stop) < 100) == ("askew", True)
     before, unguarded, guarded, _ = row("askew")
     assert guarded <= 2 < unguarded
+    assert "the camera is trusted again" in first_run.stdout
     after, _, wrong, accepted = row("askew, updated")
     assert after > before + 10
     assert accepted > 200
