@@ -86,9 +86,9 @@ def _update_served(
     """Only the last step changes the model's folder, so the command can always be run again."""
     from ..calibration_jobs.data.exports import DownloadedExport
     from ..calibration_jobs.updating.labels import labelled_sources
+    from ..models.base.source_names import checked_source
     from ..models.bundle import releasing
     from ..models.bundle.bundle import read_manifest
-    from ..models.predictor import checked_source
     from .server import fetch_labels, loads_soon
 
     source = source and checked_source(source)

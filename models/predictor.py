@@ -14,7 +14,7 @@ import numpy as np
 from .base.arguments import check_types
 from .base.arrays import Activations, Floats
 from .base.errors import BundleError, ImageError, SettingsError
-from .base.source_names import UNNAMED, source_name
+from .base.source_names import UNNAMED, checked_source
 from .bundle.bundle import Bundle, read_bundle
 from .bundle.load_check import check_engine
 from .engines import Engine, open_engine, run_engine
@@ -75,7 +75,7 @@ class Predictor:
 
     def head_version(self, source: str) -> str:
         """Names the head that answers this source. Its guard lasts as long as this does."""
-        return self._manifests.get(source, self.manifest).head_version or self.version
+        return self.manifest.version_of_head(source)
 
     def change_test(self, source: str) -> ChangeTest:
         return self.source_heads.get(source, self.head).change_test
@@ -338,13 +338,6 @@ class Predictor:
         if self.head.usual_pixels is None:
             return None
         return self.preprocessing.pixel_statistics(pixels)
-
-
-def checked_source(source: str | None) -> str:
-    try:
-        return UNNAMED if source is None else source_name(source)
-    except ValueError as error:
-        raise SettingsError(f"The {error}.") from None
 
 
 def guard_results(

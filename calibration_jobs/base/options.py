@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from ...models.base.errors import SettingsError
+from ...models.base.source_names import checked_source
 from ...models.bundle.manifest import Manifest
 from ...models.images.preprocessing import read_preprocessing_file
-from ...models.predictor import checked_source
 from .progress import log
 
 PathLike = str | os.PathLike[str]

@@ -10,8 +10,9 @@ from typing import cast
 from ...models.base.arguments import check_types
 from ...models.base.arrays import Ints
 from ...models.base.errors import SettingsError
+from ...models.base.source_names import checked_source
 from ...models.engines import available_cpus
-from ...models.predictor import Predictor, checked_source
+from ...models.predictor import Predictor
 from ..base.metrics import estimate_accuracy
 from ..base.notebook import shown_in_notebook
 from ..base.options import PathLike, head_name

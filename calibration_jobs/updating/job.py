@@ -234,7 +234,7 @@ def run(
         "validation": result.held_out.record(old.manifest.validation.fit_images, rate, warnings),
         "accuracy_estimator": result.estimator,
         "updated": updated,
-        "previous_head": old.manifest.head_version or old.manifest.version,
+        "previous_head": old.manifest.version_of_head(),
     }
     new = whole.with_head(labelled.source, labelled.manifest.model_copy(update=changes), head)
     if taught:

@@ -15,8 +15,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from ...models.base.arrays import Bools, Ints
 from ...models.base.errors import DataError, SettingsError
+from ...models.base.source_names import checked_source
 from ...models.bundle.manifest import Manifest
-from ...models.predictor import checked_source
 from ..base.progress import log
 from ..data import ClassList, Dataset, class_indices
 from ..data.exports import export_details, text_at_top

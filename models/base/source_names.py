@@ -2,7 +2,7 @@
 
 import re
 
-from .errors import quoted
+from .errors import SettingsError, quoted
 
 MAX_SOURCE_LENGTH = 64
 UNNAMED = ""
@@ -19,6 +19,14 @@ def source_name(value: object) -> str:
             "characters, with no control characters"
         )
     return name
+
+
+def checked_source(source: str | None) -> str:
+    """For a Python argument or a command's option. Raises SettingsError."""
+    try:
+        return UNNAMED if source is None else source_name(source)
+    except ValueError as error:
+        raise SettingsError(f"The {error}.") from None
 
 
 def source_names(value: object) -> object:

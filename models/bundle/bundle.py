@@ -57,7 +57,7 @@ class Bundle:
         record["head_version"] = hashlib.sha256(content).hexdigest()[:8]
         changes = {
             "created": manifest.created,
-            "head_version": self.manifest.head_version or self.manifest.version,
+            "head_version": self.manifest.version_of_head(),
             "heads": self.manifest.heads | {source: SourceHead(**record)},
         }
         return replace(

@@ -140,6 +140,10 @@ class Manifest(_Record):
             update=vars(head) | {"heads": {}}
         )
 
+    def version_of_head(self, source: str = "") -> str:
+        """Of the one that answers this source."""
+        return self.heads.get(source, self).head_version or self.version
+
     def with_all_classes(self) -> Self:
         """With the classes of all heads, each at the index that results give it."""
         lists = (each.added_classes for each in (self, *self.heads.values()))

@@ -53,11 +53,11 @@ def replaceable_candidate(model: Path, serving: Manifest, sources: Collection[st
         changed = [
             name
             for name in ("", *earlier.heads)
-            if _head_version(earlier, name) != _head_version(serving, name)
+            if earlier.version_of_head(name) != serving.version_of_head(name)
         ]
         if serving.heads.keys() <= earlier.heads.keys() and all(
             name in sources
-            and earlier.for_source(name).previous_head == _head_version(serving, name)
+            and earlier.for_source(name).previous_head == serving.version_of_head(name)
             for name in changed
         ):
             return candidate.version
@@ -96,10 +96,6 @@ def finish_promotion(model: Path) -> bool:
 def withdraw(model: Path) -> None:
     (model / CANDIDATE).unlink(missing_ok=True)
     _remove_candidate_folders(model)
-
-
-def _head_version(manifest: Manifest, source: str) -> str:
-    return manifest.for_source(source).head_version or manifest.version
 
 
 def _remove_candidate_folders(model: Path, but: Path | None = None) -> None:

@@ -77,11 +77,11 @@ def changed_heads(old: Manifest, new: Manifest) -> dict[str, tuple[Manifest, Man
     """By source. "" stands for all those that have a head in neither version."""
     sources = dict.fromkeys(["", *old.heads, *new.heads])
     heads = {source: (old.for_source(source), new.for_source(source)) for source in sources}
-    return {source: pair for source, pair in heads.items() if len({*map(head_version, pair)}) > 1}
-
-
-def head_version(head: Manifest) -> str:
-    return head.head_version or head.version
+    return {
+        source: (was, now)
+        for source, (was, now) in heads.items()
+        if was.version_of_head() != now.version_of_head()
+    }
 
 
 def losses(source: str | None, old: Manifest, new: Manifest) -> list[Finding]:

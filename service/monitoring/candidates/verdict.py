@@ -22,7 +22,6 @@ from ....models.comparison.versions import (
     UNLABELLED,
     Sample,
     compare,
-    head_version,
     losses,
     nearly_worse,
     pooled,
@@ -70,7 +69,7 @@ def judge(tally: Tally, trials: Mapping[str, Trial | None], sources: Sources) ->
     doubted = set[str]()
     for key, (old, new) in tally.changed_heads.items():
         reasons += [_sentence(each.phrase) for each in losses(key or None, old, new)]
-        if (trial := trials.get(key)) is None or new.previous_head != head_version(old):
+        if (trial := trials.get(key)) is None or new.previous_head != old.version_of_head():
             continue
         has_changed, is_stopped = (
             key in map(tally.head_of, each) for each in (sources.changed, sources.stopped)

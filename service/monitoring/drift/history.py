@@ -52,10 +52,6 @@ class SourceHistory:
             for longest, step in _STEPS.items()
         }
 
-    @property
-    def last_seen(self) -> float:
-        return self._totals[_TIME]
-
     def add(self, images: Iterable[Scored], state: Hashable) -> None:
         totals = self._totals
         totals[_TIME] = now = self._clock()
