@@ -10,7 +10,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -38,22 +37,28 @@ class Child:
         self, role: str, function: Callable[..., object], *arguments: Any, files: Sequence[int] = ()
     ) -> None:
         """`role` shows in the list of processes. The child inherits `files` under their numbers."""
+        theirs, ours = os.pipe()
         # Blocked until the child ignores them, since it inherits the mask.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
         try:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _CHILD, f"laplace-serve {role}"],
                 stdin=subprocess.PIPE,
-                pass_fds=files,
+                pass_fds=[*files, theirs],
                 env=os.environ | _ONE_CORE,
             )
+            _kill_when_closed(theirs, self.process.pid)
+        except BaseException:
+            os.close(ours)
+            raise
         finally:
+            os.close(theirs)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self.kill = weakref.finalize(self, _kill, self.process)
+        self.kill = weakref.finalize(self, _kill, self.process, ours)
         assert self.process.stdin is not None
-        with suppress(BrokenPipeError):  # Its owner learns of a death from `files`.
-            self.process.stdin.write(pickle.dumps(sys.path) + pickle.dumps((function, arguments)))
-            self.process.stdin.flush()
+        # Its owner learns of a death from `files`.
+        with suppress(BrokenPipeError), self.process.stdin as stdin:
+            stdin.write(pickle.dumps(sys.path) + pickle.dumps((function, arguments)))
 
 
 def keep_freed_memory() -> None:
@@ -65,24 +70,29 @@ def keep_freed_memory() -> None:
 
 
 def run_as_child() -> None:
-    def end_with_parent() -> None:
-        os.read(0, 1)  # Returns once the parent's end of the pipe is closed.
-        os._exit(0)
-
     function, arguments = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=end_with_parent, name="parent", daemon=True).start()
     keep_freed_memory()
     function(*arguments)
     os._exit(0)  # Threads that wait for work must not hold the process.
 
 
-def _kill(process: "subprocess.Popen[bytes]") -> None:
+def _kill_when_closed(read_end: int, pid: int) -> None:
+    """Have the kernel kill `pid`, even if it is stopped or stuck, once the pipe has no writer.
+
+    Not PR_SET_PDEATHSIG, which fires as soon as the thread that started the child ends.
+    """
+    import fcntl
+
+    fcntl.fcntl(read_end, fcntl.F_SETOWN, pid)
+    fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _kill(process: "subprocess.Popen[bytes]", write_end: int) -> None:
     process.kill()
+    os.close(write_end)
     with suppress(subprocess.TimeoutExpired):  # It is stuck in a driver.
         process.wait(5)
-    if process.stdin:
-        with suppress(OSError):
-            process.stdin.close()
 
 
 class MemoryHandle(NamedTuple):

@@ -104,7 +104,7 @@ def test_processes_wait_for_this_process_s_budget(monkeypatch):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_a_busy_decoder_ends_with_its_parent(tmp_path, ending):
+def test_a_stopped_decoder_ends_with_its_parent(tmp_path, ending):
     def has_ended(process):
         try:
             return process.status() == psutil.STATUS_ZOMBIE
@@ -116,6 +116,7 @@ def test_a_busy_decoder_ends_with_its_parent(tmp_path, ending):
         try:
             wait_until((tmp_path / "busy").exists)
             (decoder,) = psutil.Process(parent.pid).children()
+            decoder.suspend()
             parent.send_signal(ending)
             parent.wait(PATIENCE)
         finally:

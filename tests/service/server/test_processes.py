@@ -209,6 +209,8 @@ def test_kill_9_of_the_parent_leaves_nothing(several):
     family, names = children(several), set(Path("/dev/shm").iterdir())
     assert len(family) == 4
     assert not any("/dev/shm" in area.path for each in family for area in each.memory_maps())
+    for each in family[1:]:
+        each.suspend()
     several.process.kill()
 
     def is_gone(process):
