@@ -28,8 +28,8 @@ class ImageMetrics(Collector):
         return list(self._series)
 
     def follow_models(self) -> None:
-        """Start the series of each serving version at 0, and drop those of long-retired ones."""
-        for predictor in self._models:
+        """Start the series of what serves or is on trial at 0, and drop long-retired ones."""
+        for predictor in (*self._models, *self._models.candidates()):
             self._open(predictor)
         loaded = self._models.loaded()
         retired = [key for key in self._series if key not in loaded]

@@ -79,6 +79,7 @@ def test_a_shadow_with_another_network_changes_no_reply_and_is_no_live_traffic(
     write_version(tiny_bundle, tmp_path / "new", 4, backbone=graph.SerializeToString())
     before = send(server, images)
     version = bring_in(served, tmp_path / "new", "--shadow")
+    assert server.metric("laplace_serve_model_info", version=version, role="candidate") == 1
 
     during = send(server, images)
     assert [each["version"] for each in during] == [each["version"] for each in before]
@@ -95,7 +96,6 @@ def test_a_shadow_with_another_network_changes_no_reply_and_is_no_live_traffic(
     assert server.metric("laplace_serve_predictions_total", version=version, traffic="live") == 0
     assert server.metric("laplace_serve_predictions_total", traffic="pinned") == len(images)
     assert server.metric("laplace_serve_predictions_total", traffic="trial") == 1
-    assert server.metric("laplace_serve_model_info", version=version, role="candidate") == 1
     take_out(served)
 
 
