@@ -9,6 +9,7 @@ of its own and takes none of the engine's places.
 """
 
 import asyncio
+import logging
 import math
 import threading
 import time
@@ -24,13 +25,15 @@ from ...models.base.errors import LaplaceServeError
 from ...models.images.memory import Budget, default_budget
 from ...models.predictor import Predictor
 from ...models.results import Prediction
-from ..base.errors import ShuttingDownError
+from ..base.errors import ShuttingDownError, internal_error
 from ..registry.health import Health
 from .capacity import Capacity
 from .guards import Guards
 from .items import Item, Outcome, prepare, score, score_twins
 from .memory_claim import NotHereError, ServerClaim
 from .observations import Observer, Scored, notify
+
+logger = logging.getLogger(__name__)
 
 # How long a decoded image may wait while others that are already queued are decoded for its batch.
 _FILL_SECONDS = 0.01
@@ -225,9 +228,11 @@ class Scheduler:
                         self._wake(lane)
 
     def _score_and_free_engine(self, batch: list[_Decoded]) -> None:
-        self._score(batch)
-        with self._changed:
-            self._free_engines += 1
+        try:
+            self._score(batch)
+        finally:
+            with self._changed:
+                self._free_engines += 1
 
     def _score(self, batch: list[_Decoded]) -> None:
         if wanted := [entry for entry in batch if not entry.item.outcome.done()]:
@@ -235,8 +240,12 @@ class Scheduler:
             began = time.monotonic()
             for item in items:
                 item.engine_began, item.batch_size = began, len(items)
-            with self._health.engine_call():
-                outcomes = score(items, [entry.pixels for entry in wanted], self._health)
+            try:
+                with self._health.engine_call(items[0].predictor, len(items)):
+                    outcomes = score(items, [entry.pixels for entry in wanted], self._health)
+            except Exception:  # The test of a failing engine can fail too.
+                logger.exception("Scoring a batch of %d failed", len(items))
+                outcomes: list[Outcome] = [internal_error()] * len(items)
             seconds = time.monotonic() - began
             for item in items:
                 item.queue_seconds = began - item.submitted_at - item.decode_seconds
@@ -283,7 +292,10 @@ class Scheduler:
 
 def _work(wait_for_step: Callable[[], Callable[[], None] | None]) -> None:
     while step := wait_for_step():
-        step()
+        try:
+            step()
+        except Exception:  # Nothing would replace this thread.
+            logger.exception("A worker's step failed")
         del step  # An idle thread must not keep pixels, or a retired model, alive.
 
 

@@ -212,6 +212,7 @@ class Models:
     async def _keep_repairing(self) -> None:
         while True:
             await asyncio.sleep(_REPAIR_SECONDS)
+            self.health.is_hung()  # Its clock must run while no probe asks.
             if self.health.due():
                 repair = self._thread.submit(self.health.repair, list(self), self._open)
                 await asyncio.wrap_future(repair)

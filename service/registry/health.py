@@ -18,6 +18,10 @@ logger = logging.getLogger(__name__)
 
 # An engine call or a reload that takes this long will never end.
 HUNG_SECONDS = 300
+# Nor will a call that takes so many times as long as recent ones, and at least so long.
+_HUNG_FACTOR, _LEAST_HUNG_SECONDS = 20, 30
+_FADING = 0.95  # of a slow batch's time, with each later batch
+_LONGEST_TICK = 2
 _LONGEST_PAUSE = 30
 
 
@@ -34,7 +38,10 @@ class Health:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._outages = weakref.WeakKeyDictionary[Predictor, _Outage]()
-        self._calls: dict[int, float] = {}  # when each thread that is in an engine went in
+        # When each thread that is in an engine went in, and how long it may stay.
+        self._calls: dict[int, tuple[float, float]] = {}
+        self._seconds_an_image = weakref.WeakKeyDictionary[Predictor, float]()
+        self._awake, self._looked_at, self._was_hung = 0.0, time.monotonic(), False
 
     def is_down(self, predictor: Predictor) -> bool:
         return predictor in self._outages
@@ -47,16 +54,38 @@ class Health:
         )
 
     def is_hung(self) -> bool:
-        return any(time.monotonic() - began > HUNG_SECONDS for began in self._calls.copy().values())
+        """Ask at least once a second, since a longer gap is taken for a pause of the machine."""
+        with self._lock:
+            now, calls = self._now(), self._calls.values()
+            waited = max((now - began for began, _ in calls), default=0)
+            # A call may wait behind any other.
+            is_hung = waited > min(max((limit for _, limit in calls), default=0), HUNG_SECONDS)
+            is_news, self._was_hung = is_hung and not self._was_hung, is_hung
+        if is_news:
+            logger.error("An engine hangs: a call has not returned for %.0f s.", waited)
+        return is_hung
 
     @contextmanager
-    def engine_call(self) -> Iterator[None]:
-        thread = threading.get_ident()
-        self._calls[thread] = time.monotonic()
+    def engine_call(self, predictor: Predictor, images: int) -> Iterator[None]:
+        thread, paces = threading.get_ident(), self._seconds_an_image
+        with self._lock:
+            # By the slowest model, since they share the device. A first call may be a slow one.
+            usual = images * max(paces.values()) if predictor in paces else HUNG_SECONDS
+            self._calls[thread] = self._now(), max(_HUNG_FACTOR * usual, _LEAST_HUNG_SECONDS)
         try:
             yield
         finally:
-            del self._calls[thread]
+            with self._lock:
+                began, limit = self._calls.pop(thread)
+                # One that was taken for hung counts too, in case the machine has become slower.
+                if (took := self._now() - began) > limit or not self.is_down(predictor):
+                    paces[predictor] = max(took / images, _FADING * paces.get(predictor, 0))
+
+    def _now(self) -> float:
+        """A clock that all but stands still while the process does."""
+        before, self._looked_at = self._looked_at, time.monotonic()
+        self._awake += min(self._looked_at - before, _LONGEST_TICK)
+        return self._awake
 
     def examine(self, predictor: Predictor) -> bool:
         """Test an engine that has given cause for doubt. Gives whether it works."""

@@ -5,6 +5,7 @@ import copy
 import threading
 
 import numpy as np
+import pytest
 
 from laplace_serve.models.base.errors import ImageError
 from laplace_serve.service.base.errors import ServiceError
@@ -132,3 +133,10 @@ def test_an_observer_that_fails_costs_no_answer_and_no_other_observer(predictor,
     assert outcome["input"] == "live 0"
     assert calls == [["live"]]
     assert "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize("step", ["score", "Scheduler._score_twins"])
+def test_an_error_costs_neither_the_engine_nor_its_thread(predictor, images, monkeypatch, step):
+    monkeypatch.setattr(f"laplace_serve.service.inference.scheduler.{step}", lambda *_: 1 / 0)
+    outcomes, _ = run([(predictor, images[0])] * 9)  # three batches or more
+    assert [isinstance(each, ServiceError) for each in outcomes] == [step == "score"] * 9

@@ -1,12 +1,14 @@
 """A server with two models, whose engines and state folder fail under it."""
 
 import base64
+import copy
 import shutil
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from laplace_serve.service.registry import health
 from support.jobs import FAULTY_COMMAND, ended, numbered, refusal, results, submit
 from support.server import running_server, wait_until
 
@@ -124,6 +126,43 @@ def test_an_engine_that_hangs_fails_every_probe(server, folders, images):
     wait_until(lambda: probes(server) == LOST)
     mend(server, folders)
     assert ended(server, job)["state"] == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("earlier", "size", "pause", "noticed"),
+    [
+        ([], 1, 0, 300),  # A first call may have to warm up.
+        ([0.01], 8, 0, 30),
+        ([0.01], 8, 3600, 28),
+        ([2], 1, 0, 40),
+        ([2], 4, 0, 160),
+        ([2], 64, 0, 300),
+        ([10, 0.01], 1, 0, 190),
+        ([10] + [0.01] * 100, 1, 0, 30),
+    ],
+)
+def test_a_hang_is_told_by_the_earlier_batches(
+    predictor, monkeypatch, caplog, earlier, size, pause, noticed
+):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(health, "time", clock)
+    judge, model = health.Health(), copy.copy(predictor)
+
+    def hangs_within(seconds):
+        for step in np.diff([*np.arange(0, seconds, 0.25), seconds]):
+            clock.now += step
+            is_hung = judge.is_hung()
+        return is_hung
+
+    for seconds in earlier:
+        with judge.engine_call(model, 1):
+            assert not hangs_within(seconds)
+    with judge.engine_call(model, size):
+        clock.now += pause
+        assert not hangs_within(noticed - 1)
+        assert hangs_within(2)
+    assert not judge.is_hung()
+    assert caplog.text.count("An engine hangs") == 1
 
 
 def test_a_model_that_does_not_load_fails_only_the_protocol_s_readiness(server, folders):
