@@ -42,11 +42,11 @@ class GrpcPort:
 
 
 async def start_grpc(
-    app: ASGIApp, settings: Settings, address: str, *, shares_port: bool
+    app: ASGIApp, settings: Settings, address: str, *, shared_by: int | None
 ) -> "GrpcServer":
     from ..api.grpc.transport import GrpcServer
 
-    server = GrpcServer(app, settings, shares_port=shares_port)
+    server = GrpcServer(app, settings, shared_by=shared_by)
     await server.start(address)
     return server
 

@@ -40,7 +40,7 @@ class Server(uvicorn.Server):
         if port := self._grpc_port:
             port.close()
             settings = self._backend.settings
-            self._grpc = await start_grpc(self._app, settings, port.address, shares_port=False)
+            self._grpc = await start_grpc(self._app, settings, port.address, shared_by=None)
 
     async def close_port(self) -> None:
         """Returns once its requests are answered."""

@@ -14,5 +14,6 @@ METHODS = {
     ),
     HEALTH_SERVICE: ("Check", "Watch"),
 }
+INFER = f"/{SERVICE}/ModelInfer"
 WATCH = f"/{HEALTH_SERVICE}/Watch"  # the one that replies with a stream
 IS_GRPC = "laplace_serve.is_grpc"  # in the ASGI scope

@@ -21,7 +21,7 @@ from ..health import all_can_score, any_can_score
 from ..oip.metadata import describe_model, describe_server
 from .inference import MAX_FIELD_BYTES, infer
 from .messages import decode, encode
-from .methods import HEALTH_SERVICE, IS_GRPC, SERVICE, WATCH
+from .methods import HEALTH_SERVICE, INFER, IS_GRPC, SERVICE, WATCH
 
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 _WATCH_SECONDS = 0.2
@@ -41,7 +41,7 @@ def inference_route(settings: Settings, models: ModelFinder, scorer: Scorer) -> 
     async def model_infer(request: Request) -> Response:
         return await infer(request, settings, models, scorer)
 
-    return _Method(f"/{SERVICE}/ModelInfer", model_infer)
+    return _Method(INFER, model_infer)
 
 
 def metadata_routes(settings: Settings, models: Models, drain: Drain) -> list[APIRoute]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,9 +14,9 @@ from grpc import StatusCode
 from starlette.types import ASGIApp, Message, Scope
 
 from ....models.base.errors import SettingsError
-from ...base.errors import ShuttingDownError, internal_error
+from ...base.errors import OverloadedError, ShuttingDownError, internal_error
 from ...base.settings import Settings
-from .methods import IS_GRPC, METHODS, WATCH
+from .methods import INFER, IS_GRPC, METHODS, WATCH
 
 logger = logging.getLogger(__name__)
 
@@ -33,15 +34,23 @@ _CODES = {
 }
 _REPLY_HEADERS = (b"x-request-id", b"retry-after")
 _LARGEST_OPTION = 2**31 - 1
+_UNREAD_BYTES = 2**16  # what a client may send of a message that is not being read
+_MOST_WAITING = 1024
+_LOOKS = 4
 
 
 class GrpcServer:
-    def __init__(self, app: ASGIApp, settings: Settings, *, shares_port: bool) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, *, shared_by: int | None) -> None:
         """Call it on the event loop. Processes that share a port get its connections by chance."""
+        places = settings.max_queue_bytes // settings.body_limit // (shared_by or 1)
+        self._images = _Readers(max(places, 2), patience=2)
+        self._others = _Readers(2, patience=0.2)  # So a probe never waits behind an upload.
         self._app = app
         self._calls: dict[asyncio.Task[None], _Call] = {}
         options = {
-            "grpc.so_reuseport": int(shares_port),
+            "grpc.so_reuseport": int(shared_by is not None),
+            "grpc.http2.lookahead_bytes": _UNREAD_BYTES,
+            "grpc.http2.bdp_probe": 0,  # It would raise that to megabytes.
             "grpc.max_receive_message_length": int(settings.body_limit),
             "grpc.max_connection_idle_ms": max(int(settings.idle_timeout * 1000), 1),
         }
@@ -77,7 +86,7 @@ class GrpcServer:
         return grpc.method_handlers_generic_handler(service, handlers)
 
     async def _answer(self, path: str, _requests: object, context: Any) -> bytes | None:
-        call = _Call(path, context)
+        call = _Call(path, context, self._images if path == INFER else self._others)
         task = asyncio.create_task(call.run(self._app))
         self._calls[task] = call
         task.add_done_callback(self._calls.pop)
@@ -89,13 +98,67 @@ class GrpcServer:
         return call.finish()
 
 
+class _Readers:
+    """Bounds the memory of unfinished messages, by reading only so many at once.
+
+    grpcio shows a message only when it is whole, so each that is being read counts as the largest.
+    """
+
+    def __init__(self, places: int, patience: float) -> None:
+        self._places, self._patience = places, patience
+        self._reading: list[asyncio.Future[None]] = []  # Both have the oldest first.
+        self._waiting: list[asyncio.Future[None]] = []
+
+    async def read(self, context: Any) -> object:
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting.append(turn)
+        try:
+            self._give_turns()
+            await asyncio.shield(turn)
+            return await self._unless_in_the_way(context.read(), turn)
+        finally:
+            for turns in (self._reading, self._waiting):
+                if turn in turns:
+                    turns.remove(turn)
+            self._give_turns()
+
+    def _give_turns(self) -> None:
+        # The newest first, or it would wait for each stalled call to be found out.
+        while self._waiting and len(self._reading) < self._places:
+            self._reading.append(self._waiting.pop())
+            self._reading[-1].set_result(None)
+        if len(self._waiting) > _MOST_WAITING:
+            self._waiting.pop(0).set_exception(self._refusal())
+
+    async def _unless_in_the_way(
+        self, message: Awaitable[object], turn: "asyncio.Future[None]"
+    ) -> object:
+        """The older half may take their time, so that a slow network still gets some through."""
+        read = asyncio.ensure_future(message)
+        looks = 0  # not seconds, which pass also while the loop is busy
+        try:
+            while not (await asyncio.wait([read], timeout=self._patience / _LOOKS))[0]:
+                looks += 1
+                if looks >= _LOOKS and self._waiting and turn in self._reading[self._places // 2 :]:
+                    raise self._refusal()
+            return read.result()
+        finally:
+            read.cancel()
+
+    def _refusal(self) -> OverloadedError:
+        return OverloadedError(
+            f"The server reads {self._places} messages at once, and more are slow to arrive. "
+            "Retry in a moment, or send fewer at a time."
+        )
+
+
 class _Call:
     """One call, as an ASGI request."""
 
-    def __init__(self, path: str, context: Any) -> None:
+    def __init__(self, path: str, context: Any, readers: _Readers) -> None:
         self.is_stream, self.has_left = path == WATCH, asyncio.Event()
         self._scope, self._context = _scope(path, context), context
-        self._is_read = False
+        self._readers, self._is_read = readers, False
         self._status, self._body = 500, b""
         self._metadata: list[tuple[str, str]] = []
 
@@ -128,7 +191,7 @@ class _Call:
         if not self._is_read:
             self._is_read = True
             with suppress(grpc.aio.BaseError):
-                if isinstance(message := await self._context.read(), bytes):
+                if isinstance(message := await self._readers.read(self._context), bytes):
                     return {"type": "http.request", "body": message}
             self.has_left.set()
         await self.has_left.wait()

@@ -137,8 +137,8 @@ class FrontEnd(uvicorn.Server):
         self._handed.setblocking(False)
         asyncio.get_running_loop().add_reader(self._handed, self._take_connections)
         if address := self._assignment.grpc_address:
-            settings = self._assignment.settings
-            self._grpc = await start_grpc(self._answer, settings, address, shares_port=True)
+            settings, rows = self._assignment.settings, self._assignment.rows
+            self._grpc = await start_grpc(self._answer, settings, address, shared_by=rows)
         gc.collect()
         gc.freeze()  # Full collections need not walk all that was imported.
 

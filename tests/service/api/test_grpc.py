@@ -3,7 +3,7 @@
 import json
 import socket
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import grpc
@@ -17,6 +17,7 @@ from laplace_serve.models.base.errors import MissingExtraError, SettingsError
 from laplace_serve.service.api.grpc.messages import decode, encode
 from laplace_serve.service.server.grpc_port import GrpcPort
 from support.server import PATIENCE, wait_until
+from support.unfinished_calls import UnfinishedCalls
 
 KEY = "0123456789abcdef-grpc"
 WITH_KEY = (("x-api-key", KEY),)
@@ -155,6 +156,31 @@ def test_a_message_that_never_comes_is_given_up(site):
     call = site.channel.stream_unary(INFER).future(nothing(), PATIENCE, WITH_KEY)
     assert call.code() == StatusCode.DEADLINE_EXCEEDED
     assert "did not arrive" in call.details()
+
+
+def test_unfinished_messages_are_bounded_and_keep_nobody_out(start, message, images):
+    size, check = 4 * 2**20, "/grpc.health.v1.Health/Check"
+    with (
+        start("--max-body-bytes", size, "--max-queue-bytes", 2 * size) as site,
+        closing(UnfinishedCalls(site.server.grpc_address)) as first,
+        closing(UnfinishedCalls(site.server.grpc_address)) as second,
+    ):
+        for calls in (first, second) * 5:
+            for path, key in [(INFER, WITH_KEY), (INFER, ()), (check, ()), ("/no/Such", ())]:
+                calls.begin(path, size, key)
+        held = []
+
+        def push_until(condition):
+            wait_until(lambda: held.append(first.push() + second.push()) or condition())
+
+        push_until(lambda: held[-1] > 2 * size)
+        large = site.send(message([images[0] + bytes(size // 2)]))
+        probe = site.send(b"", check, ())
+        push_until(lambda: large.done() and probe.done() and len(held) > 20)
+        assert max(held) <= 4 * size + 40 * 2**16
+        assert confidences(large)
+        assert probe.code() == StatusCode.OK
+        assert counted(site, 429) > 0
 
 
 def test_the_queue_is_bounded_and_is_freed_by_those_who_leave(site, message, images):
