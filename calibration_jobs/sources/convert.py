@@ -50,7 +50,8 @@ def convert(
         raise ModelError(
             f"The ONNX export of {source.title} does not give the network's own outputs. Its "
             "forward() may branch on the image's values or the batch size, or be random in "
-            "evaluation mode. Make it compute one fixed function of each image."
+            "evaluation mode. Make it compute one fixed function of each image, with torch.where "
+            "for an `if` on a tensor."
         )
 
     weights = serialise_weights(source.module)

@@ -1,7 +1,10 @@
 """From a torch module to an ONNX model in memory."""
 
 import io
-from collections.abc import Mapping
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from typing import Any
 from unittest import mock
 
@@ -9,23 +12,82 @@ import numpy as np
 import onnx
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from ...models.base.errors import ModelError
+from ...models.base.extras import require
 from .torch_source import located, summary, suppress_warnings
 
 OPSET = 18
+_OTHER_FLOATS = (torch.float16, torch.bfloat16, torch.float64)
+_CASTS = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.double)
+_ADAPTIVE_POOL = re.compile(r"adaptive_(avg|max)_pool(\d)d")
 
 
 class ScoresOnly(nn.Module):
-    """A network in evaluation mode whose output is one tensor, whatever it was wrapped in."""
+    """A network in evaluation mode and float32 whose output is one tensor."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
         self.cpu().float().eval()
+        for layer in self.modules():
+            if isinstance(layer, nn.DataParallel):
+                layer.device_ids = []  # It then only calls its module.
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        return scores_in(self.network(pixels))
+        return scores_in(self.outputs(pixels))
+
+    def outputs(self, pixels: torch.Tensor) -> Any:
+        with _PlainOperations():
+            return self.network(pixels)
+
+
+class _PlainOperations(TorchFunctionMode):
+    """Float32 whatever forward() asks for, and in an export only pools that ONNX has.
+
+    Under any such mode, torch's attention layers also leave their fused path, which ONNX lacks.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_autocast_enabled("cpu"):
+            with torch.autocast("cpu", enabled=False):
+                return self.__torch_function__(func, types, args, kwargs)
+        args = [_as_float32(each) for each in args]
+        kwargs = {key: _as_float32(each) for key, each in (kwargs or {}).items()}
+        pool = _ADAPTIVE_POOL.fullmatch(getattr(func, "__name__", ""))
+        if pool and (torch.jit.is_tracing() or torch.compiler.is_exporting()):
+            maps, sizes, *_ = *args, *kwargs.values()
+            sizes = sizes if isinstance(sizes, tuple | list) else [sizes] * int(pool[2])
+            if any(size != 1 for size in sizes):
+                return _adaptive_pool(pool[1], maps, sizes)
+        return (torch.Tensor.float if func in _CASTS else func)(*args, **kwargs)
+
+
+def _as_float32(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.dtype in _OTHER_FLOATS:
+        return value.float()
+    return torch.float32 if isinstance(value, torch.dtype) and value in _OTHER_FLOATS else value
+
+
+def _adaptive_pool(kind: str, maps: torch.Tensor, sizes: Any) -> torch.Tensor:
+    """Neither exporter takes a max pool whose windows differ in length."""
+    first = maps.ndim - len(sizes)
+    lengths = [int(length) for length in maps.shape[first:]]
+    sizes = [int(size or length) for size, length in zip(sizes, lengths, strict=True)]
+    kernel, rest = np.divmod(lengths, sizes)
+    if not rest.any():
+        return getattr(nn.functional, f"{kind}_pool{len(sizes)}d")(maps, *[kernel.tolist()] * 2)
+    for axis, (length, size) in enumerate(zip(lengths, sizes, strict=True), first):
+        window = np.arange(size)[:, None]
+        start, end = window * length // size, -(-(window + 1) * length // size)
+        places = start + np.arange((end - start).max())
+        # A short window repeats its last value, which a mean gives no weight.
+        windows = maps[(*[slice(None)] * axis, torch.tensor(np.minimum(places, end - 1)))]
+        shares = ((places < end) / (end - start)).astype(np.float32)
+        weights = torch.tensor(shares.reshape(size, -1, *[1] * (maps.ndim - axis - 1)))
+        maps = windows.amax(axis + 1) if kind == "max" else (windows * weights).sum(axis + 1)
+    return maps
 
 
 def scores_in(output: Any, width: int | None = None) -> torch.Tensor:
@@ -58,9 +120,18 @@ def _tensors(output: Any) -> list[torch.Tensor]:
     return []
 
 
+@contextmanager
+def _uncompiled() -> Iterator[None]:
+    # Setting the stance imports the compiler, which takes over a second.
+    has_compiler = "torch._dynamo" in sys.modules
+    eager = torch.compiler.set_stance("force_eager") if has_compiler else nullcontext()
+    with eager, suppress_warnings():
+        yield
+
+
 def call_module(network: nn.Module, pixels: np.ndarray) -> Any:
     try:
-        with suppress_warnings(), torch.no_grad():
+        with _uncompiled(), torch.no_grad():
             return network(torch.tensor(pixels))
     except ModelError:
         raise
@@ -85,31 +156,57 @@ def run_module(network: ScoresOnly, pixels: np.ndarray) -> np.ndarray:
     return scores.reshape(len(pixels), -1).numpy()
 
 
-def export_onnx(network: ScoresOnly, shape: tuple[int, int, int]) -> onnx.ModelProto:
-    # A TorchScript program cannot be traced from inside a wrapper, but exports by itself.
-    is_script = isinstance(network.network, torch.jit.ScriptModule)
-    return export_outputs(network.network if is_script else network, shape, ["scores"])
+def export_onnx(
+    network: ScoresOnly, shape: tuple[int, ...], names: Sequence[str] = ("scores",)
+) -> onnx.ModelProto:
+    example = torch.zeros(2, *shape)  # traced with one image, the batch axis may stay 1
+    options = {"input_names": ["images"], "output_names": list(names), "opset_version": OPSET}
+    is_scripted = any(isinstance(layer, torch.jit.ScriptModule) for layer in network.modules())
+    with _uncompiled():
+        # The older exporter goes first. It takes TorchScript, and in CPU time it needs 0.02 s for
+        # a tiny network and 0.9 s for ResNet-18, where the current one needs 1.2 s and 3.1 s.
+        try:
+            return _by_tracing(network, example, is_scripted, options)
+        except Exception as error:  # tracing runs the user's code
+            if is_scripted:
+                raise ModelError(
+                    f"The network cannot be exported to ONNX ({summary(error)}). Give it as it "
+                    "was before torch.jit.script or torch.jit.trace, in all its parts."
+                ) from error
+        require("onnxscript", extra="torch", purpose="Exporting this network")
+        try:
+            return _by_torch_export(network, example, options)
+        except Exception as error:
+            raise ModelError(
+                f"The network cannot be exported to ONNX ({_first_cause(error)}). Write that step "
+                "with other torch operations, and with torch.where for an `if` on a tensor."
+            ) from error
 
 
-def export_outputs(network: nn.Module, shape: tuple[int, ...], names: list[str]) -> onnx.ModelProto:
+def _by_tracing(
+    network: Any, example: torch.Tensor, is_scripted: bool, options: dict[str, Any]
+) -> onnx.ModelProto:
+    if is_scripted:  # The exporter's own tracer cannot enter a TorchScript part.
+        network = torch.jit.trace(network, example, check_trace=False)
     content: Any = io.BytesIO()
+    axes = {name: {0: "batch"} for name in ("images", *options["output_names"])}
     # On a failure the exporter prints the whole graph from C++, whatever `verbose` says.
-    no_graph_dump = mock.patch("torch._C._jit_onnx_log", create=True)
-    try:
-        with suppress_warnings(), no_graph_dump:
-            torch.onnx.export(
-                network,
-                (torch.zeros(2, *shape),),  # traced with one image, the batch axis may stay 1
-                content,
-                input_names=["images"],
-                output_names=names,
-                dynamic_axes={name: {0: "batch"} for name in ("images", *names)},
-                opset_version=OPSET,
-                dynamo=False,  # many times quicker, and needs no further package
-            )
-    except Exception as error:  # tracing runs the user's code
-        raise ModelError(
-            f"The network cannot be exported to ONNX ({summary(error)}). "
-            "Export it yourself, with dynamo=True for instance, and fit the .onnx file."
-        ) from error
+    with mock.patch("torch._C._jit_onnx_log", create=True):
+        torch.onnx.export(network, (example,), content, dynamic_axes=axes, dynamo=False, **options)
     return onnx.load_from_string(content.getvalue())
+
+
+def _by_torch_export(
+    network: nn.Module, example: torch.Tensor, options: dict[str, Any]
+) -> onnx.ModelProto:
+    shapes = ({0: torch.export.Dim.AUTO},)
+    with redirect_stderr(io.StringIO()):  # where a failure prints the graph so far
+        program: Any = torch.onnx.export(
+            network, (example,), dynamic_shapes=shapes, dynamo=True, verbose=False, **options
+        )
+    return program.model_proto
+
+
+def _first_cause(error: BaseException) -> str:
+    """The exporter's own errors say only which of its steps failed."""
+    return _first_cause(error.__cause__) if error.__cause__ else located(error)

@@ -1,6 +1,7 @@
 """A torch module that the caller holds. All work is done on a copy."""
 
 import copy
+import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,17 +33,30 @@ def open_module(module: nn.Module) -> Iterator[TorchSource]:
 def _copy_on_cpu(title: str, module: nn.Module) -> nn.Module:
     try:
         # Made here, so that a GPU needs no room for a second network.
-        parameters = {
+        memo = {
             id(each): nn.Parameter(each.detach().to("cpu", copy=True), requires_grad=False)
             for each in module.parameters()
         }
-        with _DetachedCopies():
-            return copy.deepcopy(module, parameters)
+        with _DetachedCopies(), torch.no_grad():
+            copied = copy.deepcopy(module, memo)
+            # After `net.forward = torch.compile(net.forward)`, a copy would run the original.
+            for layer in copied.modules():
+                for name, value in list(vars(layer).items()):
+                    if _is_torch_wrapper(value):
+                        bare = inspect.unwrap(value, stop=lambda f: not _is_torch_wrapper(f))
+                        vars(layer)[name] = copy.deepcopy(bare, memo)
+        return copied
     except Exception as error:  # It may hold any object.
         raise ModelError(
             f"{title} cannot be copied ({summary(error)}), and your own is never changed. Give "
             f"the bare network, with its weights loaded, {_BY_FACTORY}."
         ) from error
+
+
+def _is_torch_wrapper(value: Any) -> bool:
+    """A function from torch.compile or autocast, neither of which an export keeps."""
+    is_wrapper = inspect.isfunction(value) and hasattr(value, "__wrapped__")
+    return is_wrapper and value.__globals__["__name__"].startswith(("torch._dynamo.", "torch.amp."))
 
 
 class _DetachedCopies(TorchFunctionMode):

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from ...models.base.errors import ModelError
-from .export import ScoresOnly, call_module, export_outputs, tensors_in
+from .export import ScoresOnly, call_module, export_onnx, tensors_in
 from .graph.split import classifier_outputs
-from .torch_source import TorchSource, suppress_warnings
+from .torch_source import TorchSource
 
 
 def with_one_output(
@@ -28,7 +28,7 @@ def with_one_output(
     }
     (position, *others), evidence = _candidates(source, pixels, widths, class_count, at_least)
     if isinstance(source.module, torch.jit.ScriptModule):  # which takes no hooks
-        module = _traced(_Outputs(source.module, [position]), pixels)
+        module = _Outputs(source.module, [position])
     else:
         # A hook, since a wrapper would rename the weights that `train` saves.
         module = source.module
@@ -77,11 +77,9 @@ def _from_linear_layers(
 ) -> tuple[list[int], list[int]]:
     """The outputs that a linear layer makes, and those of them that feed no further layer."""
     names = {f"output_{position}": position for position in positions}
-    module: nn.Module = _Outputs(network, positions)
     try:
-        if isinstance(network, torch.jit.ScriptModule):
-            module = _traced(module, pixels)
-        linear, last = classifier_outputs(export_outputs(module, pixels.shape[1:], list(names)))
+        graph = export_onnx(_Outputs(network, positions), pixels.shape[1:], list(names))
+        linear, last = classifier_outputs(graph)
     except ModelError:  # The fault may lie in an output that is not needed.
         return [], []
     return [names[name] for name in linear], [names[name] for name in last]
@@ -93,13 +91,8 @@ class _Outputs(ScoresOnly):
         self._positions = positions
 
     def forward(self, pixels: torch.Tensor) -> Any:
-        tensors = tensors_in(self.network(pixels))
+        tensors = tensors_in(self.outputs(pixels))
         return tuple(tensors[at] for at in self._positions or range(len(tensors)))
-
-
-def _traced(module: nn.Module, pixels: np.ndarray) -> Any:
-    with suppress_warnings():
-        return torch.jit.trace(module, torch.tensor(pixels), check_trace=False)
 
 
 def _pick(output: Any, position: int, count: int) -> Any:

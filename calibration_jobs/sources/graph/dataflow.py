@@ -24,11 +24,20 @@ class Dataflow:
         # Tensors that change with the pixels, and those that change at least with their shape.
         self.varying = {value.name for value in model.graph.input}
         self._not_constant = set(self.varying)
+        # A constant that is repeated for each image, as a temperature may be, counts as given once.
+        self._once = NodeBuilder("once")
         for node in self.nodes:
             if self.varying_inputs(node) and node.op_type not in ("Shape", "Size"):
                 self.varying.update(filter(None, node.output))
-            if self._not_constant.intersection(inputs_of(node)):
+            if self._not_constant.intersection(inputs_of(node)) and not self._add_once(node):
                 self._not_constant.update(node.output)
+
+    def _add_once(self, node: onnx.NodeProto) -> str | None:
+        if node.op_type in ("Expand", "Tile") and self.is_constant(node.input[0]):
+            return self._once.add("Identity", node.input[0], output=node.output[0])
+        if node.op_type == "ConstantOfShape" and (value := attribute(node, "value")):
+            return self._once.add("Constant", output=node.output[0], value=value)
+        return None
 
     def varying_inputs(self, node: onnx.NodeProto) -> list[str]:
         return [name for name in inputs_of(node) if name in self.varying]
@@ -51,7 +60,7 @@ class Dataflow:
         node = self.producer.get(name)
         if node and node.op_type == "Constant" and node.attribute[0].name == "value":
             return numpy_helper.to_array(node.attribute[0].t)
-        graph = self.extract([], [onnx.ValueInfoProto(name=name)])
+        graph = self.extract([], [onnx.ValueInfoProto(name=name)], self._once.nodes)
         return np.asarray(open_session(graph, device="cpu", threads=1).run(None, {})[0])
 
     def extract(

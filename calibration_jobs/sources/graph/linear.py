@@ -98,8 +98,8 @@ def _per_logit(values: np.ndarray, count: int) -> np.ndarray:
     # An export with a fixed batch may repeat the constant for each image.
     if values.size % count == 0:
         return values.reshape(-1, count)[0]
-    if values.size == 1:
-        return np.full(count, values.item())
+    if len(np.unique(values)) == 1:
+        return np.full(count, values.flat[0])
     raise ModelError(
         f"The model combines its {count} logits with a constant of shape {values.shape}, so it is "
         "not a plain classifier. Export it so that it ends at its logits."

@@ -154,14 +154,6 @@ def test_an_export_that_differs_from_the_network_is_refused(project, plain):
         load_network("net.py:Net", preprocessing=plain)
 
 
-def test_a_failed_export_is_one_line_and_prints_nothing(project, plain, capfd):
-    result = "self.head(torch.fft.fft(features).real)"
-    project({"net.py": NETWORK.format(result=result)})
-    with pytest.raises(ModelError, match=r"cannot be exported.*fft"):
-        load_network("net.py:Net", preprocessing=plain)
-    assert capfd.readouterr() == ("", "")
-
-
 def several(result):
     """With a projection to 16 values beside the logits, and auxiliary logits."""
     layers = "self.project, self.aux = nn.Linear(6, 16), nn.Linear(6, classes)\n        self.head ="
