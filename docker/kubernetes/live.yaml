@@ -8,7 +8,8 @@ metadata:
     app.kubernetes.io/component: live
 spec:
   strategy:
-    rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
+    # An old pod must be free to go first: in a full cluster, the new one needs its GPU.
+    rollingUpdate: { maxSurge: 1, maxUnavailable: 1 }
   selector:
     matchLabels:
       app.kubernetes.io/name: laplace-serve

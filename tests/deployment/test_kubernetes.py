@@ -86,6 +86,13 @@ def test_the_jobs_are_on_a_volume_and_only_the_live_servers_scale():
     assert pods_selected(spec("PodDisruptionBudget")["selector"]["matchLabels"]) == [LIVE]
 
 
+def test_a_rollout_needs_no_spare_gpu_and_keeps_to_the_disruption_budget():
+    down = spec("Deployment")["strategy"]["rollingUpdate"]["maxUnavailable"]
+    assert 1 <= down <= spec("PodDisruptionBudget")["maxUnavailable"]
+    assert down < spec("HorizontalPodAutoscaler")["minReplicas"]
+    assert spec("Deployment", JOBS)["strategy"]["type"] == "Recreate"
+
+
 def test_the_fit_job_writes_a_version_into_the_servers_repository():
     job = container("fit")
     (repository,) = (each["value"] for each in job["env"] if each["name"] == "REPOSITORY")
