@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ..models.base.errors import BundleError, SettingsError
+from ..models.io.stores import shown
 from .activate import check_is_no_repository
 from .model_folder import Fetch, opened
 from .output import command_line, print_table
@@ -74,6 +75,9 @@ def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) 
 
     check_is_model(model_folder)
     if (candidate := read_candidate(model_folder)) is None:
+        if releasing.finish_promotion(model_folder):
+            print("The candidate already serves. What its promotion had left behind is removed.")
+            return
         raise BundleError(
             f"{model_folder} has no candidate: it was promoted or withdrawn, or never released. "
             "`laplace-serve activate` on that folder shows what serves."
@@ -89,9 +93,7 @@ def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) 
         if report["verdict"] != "pass":
             print("\nNothing was changed. --force promotes it all the same.")
             raise typer.Exit(_REFUSED)
-    if stored := read_model_folder(model_folder).candidate_bundle:
-        fetch(stored.folder)
-    folder = releasing.promote(model_folder, candidate)
+    folder = releasing.promote(model_folder, candidate, fetch)
     print(f"Version {candidate.version} now serves, from {folder}.")
     if earlier and not serves_already:
         print(f"To go back:\n\n  {command_line('activate', model_folder, earlier)}")
@@ -106,16 +108,16 @@ def withdraw(model_folder: _Model) -> None:
 
     with opened(model_folder) as (folder, _):
         check_is_model(folder)
-        if releasing.finish_promotion(folder):
-            raise BundleError(
-                f"The candidate of {folder} already serves: its promotion was cut off at the end. "
-                f"Choose another version from the list of `{command_line('activate', folder)}`."
-            )
+        serves = releasing.finish_promotion(folder)
         had_one = (folder / CANDIDATE).exists()
         releasing.withdraw(folder)
-        print(
-            f"The candidate of {folder} is withdrawn." if had_one else f"{folder} has no candidate."
+    place = shown(model_folder)
+    if serves:  # Only now, since an error would keep the changes from a store.
+        raise BundleError(
+            f"The candidate of {place} already serves: its promotion was cut off at the end. "
+            f"Choose another version from the list of `{command_line('activate', model_folder)}`."
         )
+    print(f"The candidate of {place} is withdrawn." if had_one else f"{place} has no candidate.")
 
 
 def check_is_model(folder: Path) -> None:

@@ -92,6 +92,10 @@ class Mirror:
             if file.is_file() and self._placed.get(key) != _identity(file):
                 self._store.write(key, file.read_bytes())
         gone = self._placed.keys() - here
+        for key in self._listed:  # Half a copy of a candidate, from a killed `promote`.
+            above, version = posixpath.split(folder := posixpath.dirname(key))
+            if posixpath.join(above, FOLDER_PREFIX + version) in gone and folder not in here:
+                self._store.delete(key)
         # With a folder go its large files, which may never have been here.
         keys = [key for key in self._listed if key in gone or posixpath.dirname(key) in gone]
         for key in sorted(keys, key=_writing_order, reverse=True):

@@ -5,7 +5,7 @@ For an object store these steps change a copy, which `Mirror.push` then uploads.
 """
 
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -67,13 +67,20 @@ def replaceable_candidate(model: Path, serving: Manifest, sources: Collection[st
     )
 
 
-def promote(model: Path, candidate: Candidate) -> Path:
-    """Gives the folder that then serves."""
+def promote(model: Path, candidate: Candidate, fetch: Callable[[Path], None]) -> Path:
+    """Gives the folder that then serves. `fetch` brings a folder's large files from a store."""
     if (stored := read_model_folder(model).candidate_bundle) is None:
         raise BundleError(
             f"The bundle of {candidate.version} is gone from {model}. Release it again."
         )
-    read_bundle(folder := stored.folder)
+    folder, copy = stored.folder, model / candidate.version
+    if (copy / MANIFEST).exists():  # In a store, a run that was cut off may have made it.
+        fetch(copy)
+        with suppress(BundleError):
+            if read_bundle(copy).manifest.version == candidate.version:
+                folder = copy
+    fetch(folder)
+    read_bundle(folder)
     if folder == candidate.folder(model):
         folder = folder.rename(_unused_name(model, candidate.version))
     # With no `active` file, bundles that are dropped in later go on serving by themselves.
@@ -87,7 +94,10 @@ def finish_promotion(model: Path) -> bool:
     """Whether the candidate serves already. It must then not come back after a rollback."""
     found = read_model_folder(model)
     with suppress(BundleError):
-        if found.candidate and found.choices()[0].version == found.candidate.version:
+        serving = found.choices()[0].version
+        # In a store, the candidate's folder outlasts the file that names it.
+        left = (model / f"{FOLDER_PREFIX}{serving}").exists()
+        if found.candidate.version == serving if found.candidate else left:
             withdraw(model)
             return True
     return False

@@ -207,7 +207,7 @@ def test_a_whole_version_serves_after_a_kill_at_every_step(
             assert serving(state) == old
             assert command("release", tmp_path / "new", state / "toy", "--shadow").exit_code == 0
     candidate = releasing.release(tmp_path / "new", root / "toy", 0)
-    for state in snapshots(lambda model: releasing.promote(model, candidate)):
+    for state in snapshots(lambda model: releasing.promote(model, candidate, lambda _: None)):
         assert serving(state) in (old, new)
         if read_candidate(state / "toy"):
             assert command("promote", state / "toy", "--force").exit_code == 0

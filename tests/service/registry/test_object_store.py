@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import pickle
 import socket
 import sys
@@ -220,6 +221,33 @@ def test_every_write_leaves_a_whole_version_and_a_whole_candidate(
     withdraw(model)
     activate(model, newest=True)
     assert store.keys("kills/cats") == {f"{f}/{n}" for f in ("v0", "v1", second) for n in FILES}
+
+
+def test_the_next_command_clears_what_a_killed_promotion_left(store, bundles):
+    old, new, _ = bundles
+    before = {f"v0/{name}" for name in FILES}
+    after = before | {f"{new}/{name}" for name in FILES}
+
+    def killed(place, copied, named):
+        """The states that the test above passes through."""
+        store.upload(bundles[old], f"{place}/v0")
+        store.upload(bundles[new], f"{place}/.candidate-{new}")
+        for name in copied:
+            store.put(f"{place}/{new}/{name}", (bundles[new] / name).read_bytes())
+        if named:
+            store.put(f"{place}/candidate.json", json.dumps({"version": new, "share": 0}).encode())
+        return Path("s3://bucket", place)
+
+    withdraw(killed("half/cats", FILES[:1], named=True))
+    assert store.keys("half/cats") == before
+    for at, state in enumerate([(FILES[:1], True), (FILES, True), (FILES, False)]):
+        promote(killed(f"again{at}/cats", *state), force=True)
+        assert store.keys(f"again{at}/cats") == after
+    with pytest.raises(LaplaceServeError, match="s3://bucket/late/cats already serves"):
+        withdraw(killed("late/cats", FILES, named=True))
+    assert store.keys("late/cats") == after
+    activate(killed("back/cats", FILES, named=False), previous=True)
+    assert store.keys("back/cats") == after | {"active"}
 
 
 def test_fit_and_recalibrate_write_there(store, tmp_path, images):
