@@ -14,9 +14,9 @@ from ray.exceptions import RayError
 from ...models.base.errors import DataError, ImageError, LaplaceServeError
 from ...models.engines import Engine
 from ...models.engines.pipeline import Batching
+from ...models.io.stores import PLACE_VARIABLES
 from ..base.progress import log
 from ..data.dataset import Dataset, Item
-from ..data.object_store import PLACE_VARIABLES
 from .nodes import Cluster
 from .shards import SHARE_THE_DATA, Shard, ShardReader
 

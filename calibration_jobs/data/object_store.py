@@ -1,43 +1,39 @@
-"""A folder of images or a CSV file in S3 or Google Cloud Storage, read through pyarrow."""
+"""A folder of images or a CSV file in S3 or Google Cloud Storage."""
 
 import os
 import posixpath
 import re
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
 from ...models.base.errors import DataError, ImageError, SettingsError
-from ...models.base.extras import require
 from ...models.io.signatures import has_image_suffix
+from ...models.io.stores import READS_AT_ONCE, Store, StoreError
 from .dataset import Item
 from .files import MAX_FILE_BYTES, FileDataset, missing_image, oversized_image
 from .folders import folder_dataset, is_system_file
 from .image_tables import ImageTable, listed_dataset
 from .tables import text_of
 
-# A request takes far longer than an image does in the network.
-_READS_AT_ONCE = 16
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-# Passed on to Ray workers, which use their own credentials.
-PLACE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION")
 # pathlib turns s3:// into s3:/.
 _SCHEME = re.compile(r"(s3|gs):/+")
-_ATTEMPTS = 5
+_OPENING = threading.Lock()  # or each thread would make a client
 
 
 class ObjectStoreDataset(FileDataset):
     """Its `files` are URLs."""
 
     def items_at(self, indices: Sequence[int]) -> Iterator[Item]:
-        with ThreadPoolExecutor(_READS_AT_ONCE, "fetch") as pool:
+        with ThreadPoolExecutor(READS_AT_ONCE, "fetch") as pool:
             ahead: deque[Future[Item]] = deque()
             for index in indices:
                 ahead.append(pool.submit(self.item, index))
-                if len(ahead) > _READS_AT_ONCE:
+                if len(ahead) > READS_AT_ONCE:
                     yield ahead.popleft().result()
             yield from (read.result() for read in ahead)
 
@@ -49,8 +45,9 @@ class ObjectStoreDataset(FileDataset):
 
 
 def open_object_store(url: str) -> ObjectStoreDataset:
+    _store.cache_clear()  # A notebook's user may have mended the credentials.
     with _opened(url) as (store, key):
-        is_file = store.get_file_info(key).is_file
+        is_file = key and store.size(key) is not None
     if not is_file:
         found = _open_folder(url)
     elif has_image_suffix(url):
@@ -66,7 +63,7 @@ def open_object_store(url: str) -> ObjectStoreDataset:
 
 
 def _open_folder(url: str) -> FileDataset:
-    listed = sorted(_list_files(url, recursive=True))
+    listed = sorted(_list_files(url))
     if not listed:
         raise DataError(f"There is nothing at {url}. Check the bucket and the folder's name.")
     kept = [name for name in listed if not is_system_file(name)]
@@ -88,7 +85,7 @@ class _StorePathResolver:
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._listing = cache(lambda url: frozenset(_list_files(url, recursive=False)))
+        self._listing = cache(lambda url: frozenset(_list_files(url, depth=1)))
 
     def literal(self, written: str) -> str:
         if is_in_store(written):
@@ -127,53 +124,31 @@ def check_local(path: str | os.PathLike[str], option: str) -> None:
         )
 
 
-def _list_files(url: str, *, recursive: bool) -> list[str]:
+def _list_files(url: str, depth: int | None = None) -> list[str]:
     """The names of the files below the folder `url`; empty if there is no such folder."""
     with _opened(url) as (store, key):
-        wanted = _file_systems().FileSelector(key, allow_not_found=True, recursive=recursive)
-        return [info.path[len(key) + 1 :] for info in store.get_file_info(wanted) if info.is_file]
+        return list(store.objects(key, depth))
 
 
 def _read(url: str) -> bytes | ImageError:
     with _opened(url) as (store, key):
-        try:
-            with store.open_input_file(key) as file:
-                return oversized_image(file.size()) if file.size() > MAX_FILE_BYTES else file.read()
-        except (FileNotFoundError, IsADirectoryError):
+        if (size := store.size(key)) is None:
             return missing_image(url)
+        return oversized_image(size) if size > MAX_FILE_BYTES else b"".join(store.parts(key, size))
 
 
 @contextmanager
-def _opened(url: str) -> Iterator[tuple[Any, str]]:
+def _opened(url: str) -> Iterator[tuple[Store, str]]:
     """A store that fails ends the job: skipping its images would hide an outage."""
-    scheme, _, place, *rest = url.split("/", 3)
+    scheme, _, bucket, *key = url.split("/", 3)
     try:
-        yield _store(scheme, place), "/".join([place.removeprefix("anonymous@"), *rest])
-    except (OSError, ValueError) as error:
-        raise DataError(
-            f"Cannot read {url}: {error}. Check the bucket, the endpoint, and the credentials on "
-            "this machine and on every worker."
-        ) from None
+        with _OPENING:
+            store = _store(f"{scheme}//{bucket}")
+        yield store, "".join(key)
+    except StoreError as error:
+        raise DataError(f"{error} Every Ray node needs credentials of its own.") from None
 
 
 @cache
-def _store(scheme: str, place: str) -> Any:
-    systems = _file_systems()
-    anonymous = place.startswith("anonymous@")
-    if scheme == "gs:":
-        return systems.GcsFileSystem(anonymous=anonymous)
-    endpoint, *regions = map(os.environ.get, PLACE_VARIABLES)
-    if endpoint:
-        region = regions[0] or regions[1] or "us-east-1"
-    else:
-        region = systems.resolve_s3_region(place.removeprefix("anonymous@"))
-    return systems.S3FileSystem(
-        anonymous=anonymous,
-        endpoint_override=endpoint or None,
-        region=region,
-        retry_strategy=systems.AwsStandardS3RetryStrategy(_ATTEMPTS),
-    )
-
-
-def _file_systems() -> Any:
-    return require("pyarrow.fs", extra="ray", purpose="Reading from an object store")
+def _store(bucket: str) -> Store:
+    return Store(bucket, patient=True)

@@ -1,9 +1,9 @@
-"""A folder in an object store, reached through fsspec. Every request has a deadline."""
+"""A folder of bundles or of data in an object store, reached through fsspec."""
 
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -15,8 +15,12 @@ _PART_BYTES = 2**22  # Read in parts, so that a slow line is not taken for an ou
 _SLOWEST_UPLOAD = 250_000  # bytes a second
 # pathlib turns s3:// into s3:/.
 _URL = re.compile(r"(s3|gs|az):/+(.*)", re.DOTALL)
-# botocore's own retries would outlast the deadline, and so hide the cause.
-_S3_OPTIONS = {"config_kwargs": {"retries": {"total_max_attempts": 2}}}
+# s3fs sends twice this, all that S3 allows, in one request. Of a killed upload in parts, S3 would
+# keep the parts unseen, and charge for them.
+_S3_UPLOAD = {"chunksize": 5 * 2**29}
+READS_AT_ONCE = 16  # A request takes far longer than an image does in the network.
+# Where S3 is, apart from who asks.
+PLACE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
 
 
 class StoreError(BundleError):
@@ -53,41 +57,54 @@ def shown(path: str | os.PathLike[str]) -> str:
 class Store:
     """The objects below one URL, by their keys from there. Failures raise StoreError."""
 
-    def __init__(self, url: str) -> None:
-        self.url = url
-        scheme, self._prefix = url.split("://", 1)
+    def __init__(self, url: str, *, patient: bool = False) -> None:
+        """A `patient` one, for long jobs, retries more. Any other gives each request a deadline."""
+        self.url, self._patient = url, patient
+        self._scheme, place = url.split("://", 1)
+        self._prefix = place.removeprefix("anonymous@")
         with self._explained("open"):
-            self._files = _file_system(scheme)
+            self._files = _file_system(self._scheme, self._prefix != place, patient)
 
-    def objects(self) -> dict[str, StoredObject]:
+    def objects(self, folder: str = "", depth: int | None = None) -> dict[str, StoredObject]:
+        """By their keys from `folder`."""
+        start = f"{self._prefix}/{folder}".rstrip("/") + "/"
         with self._explained("list"):
-            found = self._files.find(self._prefix, detail=True, timeout=TIMEOUT_SECONDS)
-        start = f"{self._prefix}/"
+            found = self._files.find(start[:-1], depth, detail=True, timeout=self._deadline)
         return {
             name.removeprefix(start): StoredObject(info["size"], _tag(info))
             for name, info in found.items()
             if name.startswith(start) and not name.endswith("/") and info["type"] == "file"
         }
 
+    def size(self, key: str) -> int | None:
+        """None if there is no such object."""
+        with self._explained(f"read {key} in"), suppress(FileNotFoundError):
+            info = self._files.info(f"{self._prefix}/{key}", timeout=self._deadline)
+            return info["size"] if info["type"] == "file" else None
+        return None
+
     def parts(self, key: str, size: int) -> Iterator[bytes]:
         for start in range(0, size, _PART_BYTES):
             # A small one is read to its end, even if it has grown since it was listed.
             span = {"start": start, "end": start + _PART_BYTES} if size > _PART_BYTES else {}
             with self._explained(f"read {key} in"):
-                part = self._files.cat_file(
-                    f"{self._prefix}/{key}", timeout=TIMEOUT_SECONDS, **span
-                )
+                part = self._files.cat_file(f"{self._prefix}/{key}", timeout=self._deadline, **span)
             yield part
 
     def write(self, key: str, data: bytes) -> None:
         """An object appears whole or not at all."""
         seconds = TIMEOUT_SECONDS + len(data) // _SLOWEST_UPLOAD
+        options = _S3_UPLOAD if self._scheme == "s3" else {}
         with self._explained(f"write {key} to", seconds):
-            self._files.pipe_file(f"{self._prefix}/{key}", data, timeout=seconds)
+            self._files.pipe_file(f"{self._prefix}/{key}", data, timeout=seconds, **options)
 
     def delete(self, key: str) -> None:
         with self._explained(f"delete {key} in"):
-            self._files.rm_file(f"{self._prefix}/{key}", timeout=TIMEOUT_SECONDS)
+            self._files.rm_file(f"{self._prefix}/{key}", timeout=self._deadline)
+
+    @property
+    def _deadline(self) -> float | None:
+        return None if self._patient else TIMEOUT_SECONDS
 
     @contextmanager
     def _explained(self, action: str, seconds: float | None = None) -> Iterator[None]:
@@ -105,12 +122,23 @@ class Store:
             ) from None
 
 
-def _file_system(scheme: str) -> Any:
-    purpose = f"A bundle at {scheme}://"
+def _file_system(scheme: str, anonymous: bool, patient: bool) -> Any:
+    purpose = f"A path at {scheme}://"
+    options: dict[str, Any] = {"token": "anon"} if anonymous else {}
     if scheme == "s3":
         require("s3fs", extra="s3", purpose=purpose)
+        options = {
+            "anon": anonymous,
+            "max_concurrency": 1,  # With more, each read first asks for the size.
+            # Unlike Amazon's other clients, botocore reads only AWS_DEFAULT_REGION.
+            "client_kwargs": {"region_name": os.environ.get("AWS_REGION") or None},
+            "config_kwargs": {
+                # More attempts would outlast a deadline, and so hide the cause.
+                "retries": {"total_max_attempts": 5 if patient else 2},
+                "max_pool_connections": READS_AT_ONCE,
+            },
+        }
     fsspec = require("fsspec", extra="s3", purpose=purpose)
-    options = _S3_OPTIONS if scheme == "s3" else {}
     try:
         # A shared instance would keep the credentials that a notebook's user has since mended.
         return fsspec.filesystem(

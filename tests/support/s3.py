@@ -2,17 +2,20 @@
 
 import logging
 import threading
-from collections import Counter
+from collections import Counter, namedtuple
 from contextlib import contextmanager
 
 from moto.s3.models import s3_backends
 from moto.server import create_backend_app
 from werkzeug.serving import make_server
 
+Request = namedtuple("Request", "method signature")
+
 
 class S3:
     def __init__(self):
         self.downloads = Counter()
+        self.requests = []
         self.before_download = {}  # by key; each is called once
         self._app = create_backend_app("s3")
         self._backend = s3_backends["123456789012"]["aws"]
@@ -30,6 +33,8 @@ class S3:
         self._backend.put_object("bucket", key, data)
 
     def __call__(self, environ, respond):
+        signature = environ.get("HTTP_AUTHORIZATION", "")
+        self.requests.append(Request(environ["REQUEST_METHOD"], signature))
         key = environ["PATH_INFO"].removeprefix("/bucket").lstrip("/")
         if key and environ["REQUEST_METHOD"] == "GET":
             self.downloads[key] += 1
