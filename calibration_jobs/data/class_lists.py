@@ -189,11 +189,7 @@ def _is_certainly_numbered(matches: list[re.Match[str]]) -> bool:
         return all(mark.strip(" -–—") for mark in marks)
     if marks != {": "} and all(name[0].isdigit() for name in names):
         return False  # "1:1", "2:3" and "1 - 5", "2 - 9"
-    if not any(map(str.isspace, marks)):
-        return True
-    # With only a space, each number must be its line's own index, so that no class moves.
-    is_in_place = all(match["index"] == str(at) for at, match in enumerate(matches))
-    return is_in_place and names[0] not in names[1:]  # Not "0 people", "1 person", "2 people".
+    return not any(map(str.isspace, marks))  # Nothing tells "0 cat" from "0 days".
 
 
 def _unclear(path: Path, cause: str) -> DataError:

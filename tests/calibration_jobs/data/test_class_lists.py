@@ -23,7 +23,7 @@ def read(tmp_path):
     ("suffix", "text"),
     [
         (".txt", "tench, Tinca tinca\r\n\r\n crane \r\ncrane"),
-        (".txt", "# my classes\n0 tench, Tinca tinca\n1 crane\n2 crane\n"),
+        (".txt", "# my classes\n0: tench, Tinca tinca\n1: crane\n2: crane\n"),
         (".txt", "2: crane\n0: tench, Tinca tinca\n1: crane\n"),
         (".txt", "{0: 'tench, Tinca tinca',\n 1: 'crane',\n 2: 'crane'}"),
         (".csv", '"tench, Tinca tinca",,\ncrane,,\ncrane,,\n'),
@@ -74,7 +74,6 @@ def test_wordnet_ids_are_kept(read, suffix, head, row, between, tail):
         "Classes:\n* ant\n* no\n* sea lion\n",
         "0 - ant\n1 – no\n2 - sea lion\n",
         "1. ant\n2. no\n3. sea lion\n",
-        "0 ant\n1 no\n2 sea lion\n",
         "[0] ant\n[1] no\n[2] sea lion\n",
         "2 -> sea lion\n0 -> ant\n1 -> no\n",
         "0: 'ant',\n1: 'no',\n2: 'sea lion'\n",
@@ -198,6 +197,8 @@ def test_no_is_a_class_and_not_the_title_of_a_column_of_numbers(read, text):
         (".txt", "1:1\n2:3\n3:2\n", "an index or part of the name"),
         (".txt", "0 people\n1 person\n2 people\n", "an index or part of the name"),
         (".txt", "1 leaf\n2 leaves\n3 or more leaves\n", "an index or part of the name"),
+        (".txt", "0 days\n1 week\n", "an index or part of the name.*'0: 1 star'"),
+        (".txt", "0 ant\n1 no\n2 sea lion\n", "an index or part of the name"),
         (".txt", "1 mouse\n2 mice\n", "an index or part of the name"),
         (".txt", "healthy 0\nstage 1\nstage 2\n", "an index or part of the name"),
         (".txt", "dict_keys(['cat', 'dog'])", "looks like code"),
@@ -219,7 +220,7 @@ def test_a_list_that_cannot_be_trusted_is_refused_with_the_cause(read, suffix, t
     ("text", "names"),
     [
         ("0: Apollo 2\n1: Gemini 1\n2: Mercury 3", ("Apollo 2", "Gemini 1", "Mercury 3")),
-        ("0 female\n1 child\n2 male", ("female", "child", "male")),
+        ("0: 0 days\n1: 1 week", ("0 days", "1 week")),
         ("- C#\n- gate #2", ("C#", "gate #2")),
     ],
 )
