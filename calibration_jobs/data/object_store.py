@@ -132,6 +132,8 @@ def _list_files(url: str, depth: int | None = None) -> list[str]:
 
 def _read(url: str) -> bytes | ImageError:
     with _opened(url) as (store, key):
+        if (data := store.read_small(key)) is not None:
+            return data
         if (size := store.size(key)) is None:
             return missing_image(url)
         return oversized_image(size) if size > MAX_FILE_BYTES else b"".join(store.parts(key, size))

@@ -83,6 +83,14 @@ class Store:
             return info["size"] if info["type"] == "file" else None
         return None
 
+    def read_small(self, key: str) -> bytes | None:
+        """In one request. None for a large, empty or missing object, which `size` tells apart."""
+        with self._explained(f"read {key} in"), suppress(OSError):  # S3 has no range of nothing.
+            path = f"{self._prefix}/{key}"
+            data = self._files.cat_file(path, start=0, end=_PART_BYTES, timeout=self._deadline)
+            return data if len(data) < _PART_BYTES else None
+        return None
+
     def parts(self, key: str, size: int) -> Iterator[bytes]:
         for start in range(0, size, _PART_BYTES):
             # A small one is read to its end, even if it has grown since it was listed.

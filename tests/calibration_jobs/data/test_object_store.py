@@ -6,6 +6,7 @@ import pytest
 
 from laplace_serve.calibration_jobs.data import object_store, open_dataset
 from laplace_serve.models.base.errors import DataError, ImageTooLargeError
+from laplace_serve.models.io import stores
 from laplace_serve.models.io.stores import Store
 from support.s3 import s3_server
 
@@ -61,7 +62,18 @@ def test_a_missing_image_of_a_table_is_an_error_in_its_place(url):
     assert f"There is no file at {url}/cat/gone.png" in str(missing)
 
 
+@pytest.mark.parametrize("size", [0, 3, 4, 5, 9])
+def test_a_file_of_any_size_is_read_whole_and_a_small_one_in_one_request(s3, size, monkeypatch):
+    monkeypatch.setattr(stores, "_PART_BYTES", 4)
+    s3.put("sizes/a.png", data := bytes(range(size)))
+    dataset = open_dataset("s3://bucket/sizes", stores=True)
+    s3.requests.clear()
+    assert dataset.item(0) == data
+    assert size != 3 or len(s3.requests) == 1
+
+
 def test_large_files_are_refused(url, monkeypatch):
+    monkeypatch.setattr(stores, "_PART_BYTES", 4)
     monkeypatch.setattr(object_store, "MAX_FILE_BYTES", 5)
     assert isinstance(open_dataset(f"{url}/dog/2.png", stores=True).item(0), ImageTooLargeError)
     with pytest.raises(DataError, match="Split it into several files"):
