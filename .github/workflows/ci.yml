@@ -29,8 +29,13 @@ jobs:
             3.11
       # .ci/run gets some servers from conda-forge.
       - uses: mamba-org/setup-micromamba@v2
+      - name: Make room
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
         env:
+          # A runner is sure of 14 GB. With CUDA's libraries, the installs alone take 11.
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+          PIP_NO_CACHE_DIR: "1"
           # That data is not in the repository: see docs/development.md.
           PYTEST_OPTIONS: -m "not real_data"
 
