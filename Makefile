@@ -19,8 +19,12 @@ FAST_TESTS := tests/test_docs.py tests/test_layout.py tests/cli/test_activate.py
 	$(addprefix tests/service/,base/test_keys.py registry/test_watcher.py \
 		inference/test_scheduler.py monitoring/test_drift_route.py jobs/test_jobs.py \
 		http/test_limits.py api/test_predict.py api/test_oip.py server/test_app.py)
+# Those of them that need no torch, Ray or browser. Archives lean on the standard library alone.
+LOWEST_TESTS := $(filter-out %/test_posteriors.py %/test_onnx_source.py %/test_parts.py \
+	%/evaluation/test_job.py %/test_arguments.py,$(FAST_TESTS)) --ignore tests/models/io/test_archives.py
+TEST_TOOLS := --editable ".[parquet]" hypothesis psutil pytest-xdist "scikit-learn<1.10"
 
-.PHONY: demo test test-fast test-image test-newest lint format install image-base
+.PHONY: demo test test-fast test-image test-newest test-lowest lint format install image-base
 
 demo: $(VENV)/.demo
 	$(BIN)/laplace-serve demo $(DEMO_OPTIONS)
@@ -37,6 +41,11 @@ test-image: $(VENV)/.dev image-base
 
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/pytest -n auto --maxprocesses 4 --dist loadfile $(NEWEST_TESTS) $(PYTEST_OPTIONS)
+
+# uv compiles nothing, so each server would start slowly unless Python may keep its bytecode.
+test-lowest: .venv-lowest/.ready
+	PYTHONDONTWRITEBYTECODE= .venv-lowest/bin/pytest -n auto --maxprocesses 4 --dist loadfile \
+		$(LOWEST_TESTS) $(PYTEST_OPTIONS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -61,7 +70,13 @@ $(BIN)/python:
 
 .venv-newest/.ready: pyproject.toml
 	$(NEWEST_PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --editable ".[parquet]" httpx hypothesis psutil pytest-xdist "scikit-learn<1.10"
+	$(@D)/bin/pip install $(TEST_TOOLS)
+	touch $@
+
+.venv-lowest/.ready: pyproject.toml | $(VENV)/.dev
+	$(BIN)/uv venv --quiet --clear --python 3.11 $(@D)
+	$(BIN)/uv pip compile --quiet --python $(@D) --resolution lowest-direct $< >$(@D)/lowest.txt
+	$(BIN)/uv pip install --quiet --python $(@D) --constraint $(@D)/lowest.txt $(TEST_TOOLS)
 	touch $@
 
 # Stands in for Python's image and for the package index, so that a build needs no registry.
