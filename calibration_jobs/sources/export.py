@@ -21,6 +21,7 @@ from .torch_source import located, summary, suppress_warnings
 OPSET = 18
 _OTHER_FLOATS = (torch.float16, torch.bfloat16, torch.float64)
 _CASTS = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.double)
+_GPU = re.compile(r"(cuda|mps|xpu)(:\d+)?")
 _ADAPTIVE_POOL = re.compile(r"adaptive_(avg|max)_pool(\d)d")
 
 
@@ -44,7 +45,7 @@ class ScoresOnly(nn.Module):
 
 
 class _PlainOperations(TorchFunctionMode):
-    """Float32 whatever forward() asks for, and in an export only pools that ONNX has.
+    """Float32 on the CPU, whatever forward() asks for; in an export, only pools that ONNX has.
 
     Under any such mode, torch's attention layers also leave their fused path, which ONNX lacks.
     """
@@ -53,10 +54,13 @@ class _PlainOperations(TorchFunctionMode):
         if torch.is_autocast_enabled("cpu"):
             with torch.autocast("cpu", enabled=False):
                 return self.__torch_function__(func, types, args, kwargs)
-        args = [_as_float32(each) for each in args]
-        kwargs = {key: _as_float32(each) for key, each in (kwargs or {}).items()}
+        if func is torch.Tensor.cuda:
+            return args[0]
+        args = [_plain(each) for each in args]
+        kwargs = {key: _plain(each) for key, each in (kwargs or {}).items()}
         pool = _ADAPTIVE_POOL.fullmatch(getattr(func, "__name__", ""))
-        if pool and (torch.jit.is_tracing() or torch.compiler.is_exporting()):
+        is_traced = torch.jit.is_tracing()  # pyright: ignore[reportPrivateImportUsage]
+        if pool and (is_traced or torch.compiler.is_exporting()):
             maps, sizes, *_ = *args, *kwargs.values()
             sizes = sizes if isinstance(sizes, tuple | list) else [sizes] * int(pool[2])
             if any(size != 1 for size in sizes):
@@ -64,10 +68,13 @@ class _PlainOperations(TorchFunctionMode):
         return (torch.Tensor.float if func in _CASTS else func)(*args, **kwargs)
 
 
-def _as_float32(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and value.dtype in _OTHER_FLOATS:
-        return value.float()
-    return torch.float32 if isinstance(value, torch.dtype) and value in _OTHER_FLOATS else value
+def _plain(argument: Any) -> Any:
+    if isinstance(argument, torch.Tensor):
+        return argument.float() if argument.dtype in _OTHER_FLOATS else argument
+    if isinstance(argument, torch.dtype) and argument in _OTHER_FLOATS:
+        return torch.float32
+    is_gpu = isinstance(argument, torch.device | str) and _GPU.fullmatch(str(argument))
+    return torch.device("cpu") if is_gpu else argument
 
 
 def _adaptive_pool(kind: str, maps: torch.Tensor, sizes: Any) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Modules as people have them: each gives the logits of its plain float32 twin."""
 
 import copy
+import runpy
 
 import onnx
 import pytest
@@ -108,10 +109,12 @@ def under_autocast(part, pixels):
         (torch.float16, lambda part, x: part(x.half())),
         (torch.bfloat16, lambda part, x: part(x.to(torch.bfloat16))),
         (torch.bfloat16, lambda part, x: part(x.to(device="cpu", dtype=torch.bfloat16))),
+        (torch.float16, lambda part, x: part(x.cuda().half())),
+        (torch.float32, lambda part, x: part(x.to("cuda:1") + torch.zeros(1, device="cuda"))),
         (torch.float64, lambda part, x: part(x.double())),
     ],
 )
-def test_any_precision_is_served_in_float32(dtype, run, check):
+def test_any_precision_or_device_becomes_float32_on_the_cpu(dtype, run, check):
     net = Net().to(dtype)
     check(Step(run, net), twin=copy.deepcopy(net).float())
     assert net.head.weight.dtype == dtype
@@ -150,6 +153,37 @@ def test_compiled_parallel_and_scripted_parts(kind, check):
     before = [dict(vars(layer)) for layer in module.modules()]
     check(module, twin)
     assert [vars(layer) for layer in module.modules()] == before
+
+
+FACTORY = """
+import threading, torch
+from torch import nn
+
+def build():
+    net = nn.Sequential(nn.Conv2d(3, 8, 10), nn.ReLU(), nn.Flatten(), nn.Linear(8, 3))
+    {change}
+    return net
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "refusal"),
+    [
+        ("net.lock = threading.Lock()", "cannot be copied"),
+        ("net.forward = lambda x: net[3](net[0](x).flatten(1))", "still calls the original"),
+        ("net[0] = torch.compile(net[0], backend='eager'); net.compile(backend='eager')", None),
+    ],
+)
+def test_a_factory_takes_what_cannot_be_copied(change, refusal, tmp_path, saved, assert_reproduces):
+    (file := tmp_path / "net.py").write_text(FACTORY.format(change=change))
+    module = runpy.run_path(str(file))["build"]()
+    if refusal:
+        with pytest.raises(ModelError, match=f"{refusal}.*file.py:factory"):
+            load_network(module, preprocessing=SETTINGS)
+    weights = saved(module.state_dict())
+    network = load_network(f"{file}:build", weights=weights, preprocessing=SETTINGS)
+    with torch.compiler.set_stance("force_eager"):
+        assert_reproduces(network, module)
 
 
 class Scaled(Net):
@@ -229,3 +263,15 @@ def test_a_refusal_is_one_line_whose_remedy_works(remedy, check, capfd):
     assert "\n" not in str(caught.value)
     assert capfd.readouterr() == ("", "")
     check(mended())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_remedy_for_an_exported_program_works(tmp_path, monkeypatch, assert_reproduces):
+    monkeypatch.chdir(tmp_path)
+    net = Net().eval()
+    torch.export.save(torch.export.export(net, (torch.zeros(1, 3, 10, 10),)), "model.pt2")
+    with pytest.raises(ModelError) as caught:
+        load_network("model.pt2", preprocessing=SETTINGS)
+    command = str(caught.value).rpartition(", then ")[2].removesuffix(".")
+    exec(command, {"torch": torch, "FILE": "model.pt2"})
+    assert_reproduces(load_network("model.onnx", preprocessing=SETTINGS), net)
