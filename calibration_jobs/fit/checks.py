@@ -1,20 +1,37 @@
 """Stop a fit whose network does not answer as production does, or as the labels say."""
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
+from scipy.stats import rankdata
 
-from ...models.base.arrays import Floats
+from ...models.base.arrays import Floats, Ints
 from ...models.base.backbone import LastLayer
-from ...models.base.errors import ModelError
+from ...models.base.errors import ImageError, ModelError
+from ...models.bundle.manifest import FitSettings
+from ...models.engines import Engine
 from ...models.head.head import decide
 from ...models.head.links import class_logits, softmax
 from ..base.metrics import chance_margin
 from ..base.progress import log
-from ..base.rows import LabelledRows
-from ..data import ClassList, Expectations
+from ..base.rows import LabelledRows, sample_mask
+from ..data import ClassList, Dataset, Expectations
+from ..sources import Network
 from .features import DatasetFeatures
+from .split import Split
 
 # Engines differ by about 1e-5 of the largest logit, and TF32 on a GPU by about 1e-3.
 _RELATIVE_TOLERANCE = 5e-3
+_TRIED_IMAGES = 128
+_USUAL_NORMALISATIONS = (
+    ((0,), (1,)),
+    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    ((0.5,), (0.5,)),
+    ((0,), (0.00392156863,)),
+)
+_ONLY_LOGITS = (
+    'Return only the logits, or a dict with them under "logits"; if the tensors differ in width, '
+    "--classes tells them apart."
+)
 _REMEDY = (
     "Check the weights, the class order (--classes), any --decision-threshold, and the "
     "preprocessing: --size, --mean and --std, and with --preprocess the resize rule and filter."
@@ -66,26 +83,126 @@ def _check_logits(expected: Expectations, wanted: Floats, ours: Floats) -> None:
         )
 
 
-def check_guessed_output(layer: LastLayer, validation: LabelledRows, is_named: bool) -> None:
-    """Of several outputs, the one taken as the logits must agree with the labels."""
-    rows, truth, _, _ = validation
-    logits = (class_logits(layer.logits(batch.features)) for batch in rows.batches())
-    answers = np.concatenate([each.argmax(axis=1) for each in logits])
-    accuracy = np.mean(answers == truth)
-    # What the same answers would score in any order, however unequal the classes are.
-    shares = np.bincount(truth, minlength=layer.class_count)[answers] / len(truth)
-    chance = shares.mean()
-    if not is_named and np.mean(shares == 0) > 0.5:  # An embedding may hit one class by luck.
-        symptom = "mostly answers with classes that no validation image has"
-    elif accuracy - chance < chance_margin(chance):
-        symptom = (
-            f"is right for {accuracy:.1%} of the images, near chance ({chance:.1%}) or below it"
+def check_guessed_output(layer: LastLayer, validation: LabelledRows) -> None:
+    """With no class names, an embedding may pass for the logits, and hit one class by luck."""
+    if np.isin(_answers(layer, validation), validation.labels).mean() < 0.5:
+        raise ModelError(
+            "The network returns several tensors, and the one taken as its logits mostly answers "
+            f"with classes that no validation image has. {_ONLY_LOGITS}"
         )
-    else:
-        return
-    raise ModelError(
-        f"The network returns several tensors, and the one taken as its logits {symptom}. "
-        'Return only the logits, or a dict with them under "logits"; if the tensors differ in '
-        "width, --classes tells them apart. If it is the right one, check --size, --mean, --std "
-        "and the order of the classes."
+
+
+def check_accuracy(
+    network: Network,
+    engine: Engine,
+    dataset: Dataset,
+    split: Split,
+    classes: ClassList,
+    settings: FitSettings,
+) -> None:
+    """Stop where the answers have nothing to do with the labels, and look for the cause."""
+    layer, truth = network.last_layer, split.validation.labels
+    answers = _answers(layer, split.validation)
+    accuracy, count = float(np.mean(answers == truth)), len(truth)
+    shares = np.bincount(truth, minlength=layer.class_count) / count
+    # What the same answers would score in any order. One class alone shows nothing of that.
+    chance = float(shares[answers].mean()) if shares.max() < 1 else 1 / layer.class_count
+    # A weak network is real if it beats chance surely, and a small set cannot show that it does.
+    margin = min(chance_margin(chance), 2.33 * (chance * (1 - chance) / count) ** 0.5)
+    cause = _renumbering(answers, truth, classes.names) if accuracy < 0.6 else None
+    if cause is None:
+        if accuracy > chance + margin:
+            return
+        cause = _other_preprocessing(network, engine, dataset, split, answers)
+        # A real network may seldom answer with a rare class, and still rank its images first.
+        even = 1 / np.count_nonzero(shares)
+        is_skewed = shares.max() > even + chance_margin(even) or settings.decision_threshold
+        if cause is None and is_skewed and even < 1 and _ranking(layer, split.validation) > 0.6:
+            return
+    guessed = f" The network returns several tensors. {_ONLY_LOGITS}" * network.output_is_guessed
+    cause = cause or (
+        "Renumbered labels, swapped channels, another normalisation or size, or untrained weights "
+        f"would explain it. {_REMEDY}"
     )
+    level = "near chance" if accuracy < chance + chance_margin(chance) else "not far above chance"
+    raise ModelError(
+        f"The network is right for {accuracy:.1%} of the {count} validation images, {level} "
+        f"({chance:.1%}){' or below it' * (accuracy < chance)}, so no bundle is written. "
+        f"{cause}{guessed}"
+    )
+
+
+def _answers(layer: LastLayer, validation: LabelledRows) -> Ints:
+    batches = validation.rows.batches()
+    return np.concatenate([decide(layer.logits(each.features), None) for each in batches])
+
+
+def _is_clear_gain(before: float, after: float, count: int) -> bool:
+    return after - before > max(0.15, 1.5 / count**0.5)
+
+
+def _renumbering(answers: Ints, truth: Ints, names: tuple[str, ...]) -> str | None:
+    """Learnt on half of the images and judged on the rest, since some order always fits a few."""
+    learnt = sample_mask(len(truth), min(len(truth) // 2, 5000))
+    labels, rows = np.unique(truth[learnt], return_inverse=True)
+    outputs, columns = np.unique(answers[learnt], return_inverse=True)
+    table = np.zeros((len(labels), len(outputs)), np.int32)
+    np.add.at(table, (rows, columns), 1)
+    rows, columns = linear_sum_assignment(table, maximize=True)
+    order = np.arange(len(names))
+    order[labels[rows]] = outputs[columns]
+    before, after = (np.mean((answers == each)[~learnt]) for each in (truth, order[truth]))
+    if before > 0.6 * after or not _is_clear_gain(before, after, int((~learnt).sum())):
+        return None
+    moved = np.flatnonzero(order != np.arange(len(names)))
+    shown = ", ".join(f"{names[at]!r} is output {order[at]}" for at in moved[:5])
+    return (
+        f"It is right for {after:.0%} if the labels are renumbered: {shown}"
+        f"{', …' * (len(moved) > 5)}. Give --classes in the order of the outputs, or renumber "
+        "labels that are bare numbers. If the classes differ in colour, swapped channels look the "
+        "same: set `channels` in a --preprocess file."
+    )
+
+
+def _other_preprocessing(
+    network: Network, engine: Engine, dataset: Dataset, split: Split, answers: Ints
+) -> str | None:
+    own = network.preprocessing
+    changes: dict[str, dict[str, object]] = {
+        f"--mean {','.join(map(str, mean))} --std {','.join(map(str, std))}": {
+            "mean": mean,
+            "std": std,
+        }
+        for mean, std in _USUAL_NORMALISATIONS
+        if len(mean) <= own.shape[0]
+    }
+    if other := {"rgb": "bgr", "bgr": "rgb"}.get(own.channels):
+        changes[f"swapped channels: `channels: {other}` in a --preprocess file"] = {
+            "channels": other
+        }
+    trials = {remedy: own.model_copy(update=change) for remedy, change in changes.items()}
+    tried = sample_mask(len(answers), _TRIED_IMAGES)
+    truth, right = split.validation.labels[tried], dict.fromkeys(trials, 0)
+    log.info("Accuracy is near chance. Trying other preprocessing on %d images", len(truth))
+    for item, label in zip(dataset.items_at(split.positions[tried].tolist()), truth, strict=True):
+        if not isinstance(item, ImageError):
+            features = engine.run(np.stack([x.prepare(item) for x in trials.values()])).features
+            guesses = decide(network.last_layer.logits(features), None)
+            for remedy, answer in zip(trials, guesses, strict=True):
+                right[remedy] += int(answer == label)
+    best = max(right, key=right.__getitem__)
+    before, after = np.mean(answers[tried] == truth), right[best] / len(truth)
+    is_better = _is_clear_gain(before, after, len(truth))
+    return f"It is right for {after:.0%} with {best}." if is_better else None
+
+
+def _ranking(layer: LastLayer, validation: LabelledRows) -> float:
+    """The mean over the classes of the chance that one of its images outranks another image."""
+    kept = sample_mask(len(validation.labels), 5000)
+    truth = validation.labels[kept]
+    ranks = rankdata(softmax(layer.logits(validation.rows.select(kept).load().features)), axis=0)
+    areas = [
+        (ranks[truth == at, at].mean() - (count + 1) / 2) / max(len(truth) - count, 1)
+        for at, count in zip(*np.unique(truth, return_counts=True), strict=True)
+    ]
+    return float(np.mean(areas))

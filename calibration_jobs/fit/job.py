@@ -3,7 +3,7 @@
 1. Check the options (`settings`), and list the images.
 2. Load the network, and name its outputs (`classes`).
 3. Run it on the images (`features`), as a fit set and a validation set (`split`), and
-   hold its answers to what the user expects (`checks`).
+   hold its answers to the user's own code, to what they expect and to the labels (`checks`).
 4. Take sums over the fit set (`statistics`).
 5. Run it on spoiled copies of the validation set (`spoiled_copies`, `spoiling`). Tune and set
    thresholds (`calibration`; `shift` and `moderation` for the copies). Warn (`advice`, `leakage`).
@@ -32,10 +32,10 @@ from ..data.argument import Data, open_data
 from ..data.files import printable
 from ..sources import load_network
 from ..sources.load import as_source
-from ..sources.transforms.preprocessing import Transforms, read_transforms
+from ..sources.transforms.preprocessing import read_transforms
 from . import advice
 from .calibration import FittedHead, calibrate
-from .checks import check_expectations, check_guessed_output
+from .checks import check_accuracy, check_expectations, check_guessed_output
 from .classes import Classes, class_list, known_class_count, least_class_count, resolve_classes
 from .features import FeatureExtractor, default_cache
 from .leakage import training_image_warnings
@@ -80,8 +80,8 @@ def fit(
     `false_flag_rate` and their like among `settings`. Raises LaplaceServeError on bad input.
 
     `model` may be a torch module, which is left as it is. `data` and `val` may be torch or Hugging
-    Face data sets, or `(images, labels)`. `preprocess` may be a torchvision or timm transform, and
-    is by default that of the data sets.
+    Face data sets, or `(images, labels)`. `preprocess` may be a torchvision, timm or albumentations
+    transform, and is by default that of the data sets.
     """
     # 1. Options and image lists, before any long work.
     previous = None if like is None else read_manifest(Path(like))
@@ -101,9 +101,11 @@ def fit(
         datasets.append(open_data(val, "val", export=True, ray=ray is not None))
         check_groups_apart(*datasets)
         check_validation_size(len(datasets[1]), chosen)
-    transforms = Transforms() if file else read_transforms(preprocess, datasets)
-    if transforms.settings:
+    transforms = read_transforms(preprocess, datasets, without_none(given))
+    if "size" in transforms.settings:
         preprocessing = transforms.settings | without_none(given)
+    else:
+        preprocessing |= transforms.settings
 
     # 2. The network and its classes.
     log.info("Loading %s", source if isinstance(source, str) else type(source).__name__)
@@ -136,6 +138,8 @@ def fit(
         reference_inputs = ReferenceInputs.record(
             local_engine, network.preprocessing.shape, network.preprocessing.normalise
         )
+        if not isinstance(source, str):
+            transforms.check_module(source, network, local_engine, datasets[-1])
         extractor = local_extractor = FeatureExtractor.for_network(network, local_engine, cache)
         if cluster is not None:
             from .cluster_features import ClusterExtractor
@@ -145,9 +149,9 @@ def fit(
             answers = extractor.extract(expected.dataset)
             check_expectations(expected, answers, layer, model_classes, chosen.decision_threshold)
         split = extract_split(extractor.extract, datasets, labels, chosen)
-        if network.output_is_guessed:
-            is_named = bool(given_classes or previous or network.classes)
-            check_guessed_output(layer, split.validation, is_named)
+        if network.output_is_guessed and not (given_classes or previous or network.classes):
+            check_guessed_output(layer, split.validation)
+        check_accuracy(network, local_engine, datasets[-1], split, model_classes, chosen)
 
         # 4. From the fit set.
         statistics = fit_statistics(layer, split.fit, chosen)

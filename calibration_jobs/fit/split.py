@@ -43,7 +43,8 @@ def extract_split(
     if not (labels[-1] >= 0).any():
         raise DataError(
             f"{datasets[-1].path} has no labels, and calibration needs some. Give --val as class "
-            "folders, a CSV with a label column, or an .npz with `labels`."
+            "folders, a CSV with a label column, an .npz with `labels` or, in Python, items "
+            'that are (image, label) or have the key "label".'
         )
     # Validation first: it is the smaller set, so its problems show early.
     last = extract(datasets[-1])

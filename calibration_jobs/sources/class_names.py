@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ...models.base.errors import DataError
+from ...models.base.errors import DataError, ModelError
 from ...models.base.extras import require
 from ..data import ClassList, classes_from_value
 
@@ -37,6 +37,19 @@ def checkpoint_classes(record: Any) -> ClassList | None:
         if len(set(names)) > 0.99 * len(names) and not are_placeholders(names):
             return ClassList(names)
     return None
+
+
+def configured_classes(module: Any, title: str) -> ClassList | None:
+    """The `id2label` of a Hugging Face model, also inside a wrapper."""
+    configs = (getattr(part, "config", None) for part in module.modules())
+    config: Any = next((each for each in configs if getattr(each, "id2label", None)), None)
+    if config is None:
+        return None
+    labels = [str(label) for _, label in sorted(config.id2label.items())]
+    if getattr(config, "problem_type", None) == "multi_label_classification" and len(labels) > 1:
+        raise ModelError(f"{title} is multi-label. Only models that choose one class work.")
+    placeholders = [f"LABEL_{index}" for index in range(len(labels))]
+    return None if labels == placeholders else classes_from_labels(labels)
 
 
 def are_placeholders(names: Sequence[str]) -> bool:

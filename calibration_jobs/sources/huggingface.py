@@ -13,9 +13,8 @@ from PIL import Image
 from ...models.base.errors import ModelError, SettingsError
 from ...models.base.extras import require
 from ...models.images.preprocessing import build_preprocessing
-from ..data import ClassList
 from .checkpoint import with_checkpoint
-from .class_names import classes_from_labels
+from .class_names import configured_classes
 from .torch_source import TorchSource, summary, suppress_warnings
 
 
@@ -32,10 +31,11 @@ def open_huggingface(place: str, weights: Path | None) -> TorchSource:
     with suppress_warnings(), _no_progress_bars(transformers):
         module = _load_model(transformers, place, pretrained=weights is None)
         source = TorchSource(module, title=title, name=name, libraries=("transformers",))
+        classes = configured_classes(module, title)
         if weights is not None:
             return with_checkpoint(source, weights)
         preprocessing = _preprocessing(transformers, place)
-        return replace(source, preprocessing=preprocessing, classes=_classes(module))
+        return replace(source, preprocessing=preprocessing, classes=classes)
 
 
 @contextmanager
@@ -71,15 +71,7 @@ def _load_model(transformers: ModuleType, place: str, *, pretrained: bool) -> An
             f"hf:{place} has no weights for {', '.join(missing[:3])}. It may be a backbone that "
             "was never trained to classify: pass a fine-tuned model."
         )
-    if module.config.problem_type == "multi_label_classification" and module.config.num_labels > 1:
-        raise ModelError(f"hf:{place} is multi-label. Only models that choose one class work.")
     return module
-
-
-def _classes(module: Any) -> ClassList | None:
-    labels = [str(label) for _, label in sorted(module.config.id2label.items())]
-    placeholders = [f"LABEL_{index}" for index in range(len(labels))]
-    return None if labels == placeholders else classes_from_labels(labels)
 
 
 def _preprocessing(transformers: ModuleType, place: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ...models.base.errors import ModelError, SettingsError
 from ...models.base.extras import require
 from ...models.networks import ARCHITECTURES, CHECKPOINT_FILE, DESCRIPTION_FILE
+from .class_names import configured_classes
 from .network import Network
 from .suggestions import exported_program, similar_sources
 
@@ -50,7 +51,8 @@ def load_network(
         if weights is not None:
             raise SettingsError("A module holds its own weights. Leave out weights=.")
         with open_module(source) as opened:
-            return convert(opened, settings, class_count, at_least)
+            named = replace(opened, classes=configured_classes(opened.module, opened.title))
+            return convert(named, settings, class_count, at_least)
     kind, name = _classify(source)
     weights = _checked_weights(source, kind, weights)
     if kind == "onnx":

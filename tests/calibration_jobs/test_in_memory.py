@@ -90,6 +90,12 @@ def test_a_module_and_an_image_folder_give_a_bundle_with_the_modules_answers(tmp
     module = nn.Sequential(
         nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(400, 3)
     )
+    pixels = torch.stack([folder[at][0] for at in range(1, 61)])
+    optimiser = torch.optim.Adam(module.parameters(), 0.02)
+    for _ in range(20):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(module(pixels), torch.tensor(folder.targets[1:])).backward()
+        optimiser.step()
     parts = Subset(folder, range(0, 61, 2)), Subset(folder, range(1, 61, 2))
     manifest = fit(module, *parts, out=tmp_path / "bundle", shift_aware=False)
 
@@ -98,7 +104,7 @@ def test_a_module_and_an_image_folder_give_a_bundle_with_the_modules_answers(tmp
     assert folder.transform is transform
     assert module.training
     with torch.no_grad():
-        wanted = module.eval()(torch.stack([folder[at][0] for at in range(1, 61)])).softmax(1)
+        wanted = module.eval()(pixels).softmax(1)
     paths = [path for path, _ in folder.samples[1:]]
     results = Predictor.load(tmp_path / "bundle").predict_batch(paths)
     assert [result["class_index"] for result in results] == wanted.argmax(1).tolist()
@@ -159,7 +165,6 @@ class Noisy(Stripes):
         (lambda: datasets.DatasetDict(train=hugging_face()), "splits train"),
         (lambda: hugging_face().to_iterable_dataset(), "is a stream"),
         (lambda: hugging_face().remove_columns("img"), "one column of images"),
-        (lambda: hugging_face().with_transform(transformed), "function transformed.*preprocess="),
         (lambda: Stripes(labels=[]), "IndexError"),
         (Noisy, "another image each time"),
         (lambda: None, "Give a path, a torch Dataset"),

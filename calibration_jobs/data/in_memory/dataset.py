@@ -16,14 +16,7 @@ from ...base.progress import progress
 from ..dataset import Item
 from ..lazy_strings import LazyStrings
 from ..numbered import UNLABELLED, NumberedDataset
-from .examples import Examples
-
-_SAMPLES = 16
-
-
-def sample_positions(count: int) -> list[int]:
-    """A few, spread from the first to the last."""
-    return np.linspace(0, count - 1, min(count, _SAMPLES)).astype(int).tolist()
+from .examples import Examples, plain_label, sample_positions
 
 
 class MemoryDataset(NumberedDataset):
@@ -32,7 +25,7 @@ class MemoryDataset(NumberedDataset):
     def __init__(self, title: str, examples: Examples) -> None:
         self.path, self._examples = title, examples
         self.names = LazyStrings(examples.count, examples.name)
-        self.class_names, self.transformed = examples.classes, examples.transformed
+        self.class_names, self.own_code = examples.classes, examples.own_code
         if not examples.count:
             raise DataError(f"{title} is empty. Give it with images.")
         self._check_samples()
@@ -66,20 +59,21 @@ class MemoryDataset(NumberedDataset):
         digest, labels = hashlib.sha256(), []
         with progress(f"Reading {self.path}", len(self)) as advance:
             for index in range(len(self)):
-                image, label = self._read(index)
+                image, label = self._read(index, labelled=True)
                 # A pickle has the shape, type, palette and orientation too. It is never loaded.
                 digest.update(pickle.dumps(image))
                 # The next example may be written into the same object.
-                labels.append(label.tolist() if hasattr(label, "tolist") else copy.copy(label))
+                labels.append(copy.copy(label))
                 advance(1)
         return digest.hexdigest(), labels
 
-    def _read(self, index: int) -> tuple[Item, Any]:
+    def _read(self, index: int, labelled: bool = False) -> tuple[Item, Any]:
         try:
             image, label = self._examples.read(index)
             if isinstance(image, Image.Image):
                 image.load()
             content = image_content(image)
+            label = plain_label(label) if labelled else None
         except Exception as error:  # the user's code may raise anything
             return ImageError(f"Reading it failed with {type(error).__name__}: {error}"), None
         if not isinstance(content, bytes | np.ndarray | Image.Image | ImageError):

@@ -1,10 +1,11 @@
 """A data set of Hugging Face's `datasets`, read as the files that it stores."""
 
 import importlib
+from functools import partial
 from typing import Any
 
 from ....models.base.errors import DataError
-from .examples import Examples, Transformed
+from .examples import Examples, OwnCode, only_label, pair, renumbered
 
 _LABEL_COLUMNS = ("label", "labels")
 
@@ -22,6 +23,9 @@ def huggingface_examples(title: str, dataset: Any) -> Examples:
     labelled = [name for name in _LABEL_COLUMNS if name in features] or [
         name for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)
     ]
+    labelled = labelled or only_label(
+        name for name, kind in features.items() if "int" in str(getattr(kind, "dtype", ""))
+    )
     if len(labelled) > 1:
         raise DataError(
             f"{title} has labels in {' and '.join(labelled)}. Choose one with "
@@ -36,12 +40,26 @@ def huggingface_examples(title: str, dataset: Any) -> Examples:
         file = row[picture]
         return file and (file["bytes"] or file["path"]), row.get(label)
 
+    names = tuple(getattr(features.get(label), "names", ())) or None
+    if not (transform := dataset.format["format_kwargs"].get("transform")):
+        return Examples(len(dataset), read, names)
+
+    def image(index: int) -> Any:
+        return read(index)[0]
+
     def after(index: int) -> Any:
         row = dataset[index]
-        return row["pixel_values" if "pixel_values" in row else picture]
+        return pair(row, "pixel_values" if "pixel_values" in row else picture)[0]
 
-    transformed = ()
-    if transform := dataset.format["format_kwargs"].get("transform"):
-        transformed = (Transformed(transform, len(dataset), lambda at: read(at)[0], after),)
-    names = getattr(features.get(label), "names", None)
-    return Examples(len(dataset), read, names and tuple(names), transformed=transformed)
+    def own_label(index: int) -> Any:
+        """The transform may renumber the labels too."""
+        row = dataset[index]
+        own = row[label] if label in row else pair({**row, "image": ""})[1]
+        return read(index)[1] if own is None else own
+
+    return Examples(
+        len(dataset),
+        lambda index: (image(index), partial(own_label, index)),
+        names and renumbered(names, stored[label], own_label),
+        own_code=(OwnCode([transform], len(dataset), image, image, after),),
+    )

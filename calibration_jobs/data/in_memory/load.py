@@ -42,7 +42,7 @@ def _examples(title: str, data: Any) -> Examples:
         raise DataError(f"{title} cannot be read as images. Give {_FORMS}.")
     if hasattr(data, "dtype"):
         return array_examples(title, data, None)
-    return torch_examples(title, data)
+    return torch_examples(title, data, lambda part: _examples(title, part))
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:

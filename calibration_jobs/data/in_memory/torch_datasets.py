@@ -1,46 +1,74 @@
-"""A torch Dataset, or any other sequence of examples, read without its transform."""
+"""A torch Dataset, or any other sequence of examples: its stored images, with its own labels."""
 
 import copy
+import os
 import sys
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ....models.base.errors import DataError
+from ....models.images.decoding import decode_image
+from ....models.images.inputs import image_content
 from ..files import printable
-from .examples import Examples, Transformed
+from .examples import Examples, OwnCode, pair, plain_label, renumbered, sample_positions
 
 _TRANSFORM_NAMES = ("transform", "transforms")
-_TRANSFORM_MODULES = ("torchvision.transforms", "timm.data")
-_IMAGE_KEYS = ("image", "img", "pixel_values")
-_LABEL_KEYS = ("label", "labels", "target")
+_TRANSFORM_MODULES = ("torchvision.transforms", "timm.data", "albumentations.")
+
+Opener = Callable[[Any], Examples]  # for data of any kind
 
 
-def torch_examples(title: str, dataset: Any) -> Examples:
+def torch_examples(title: str, dataset: Any, open_part: Opener) -> Examples:
     if _reads_like(dataset, "torch.utils.data", "Subset"):
-        return _subset(torch_examples(title, dataset.dataset), list(map(int, dataset.indices)))
+        return _subset(open_part(dataset.dataset), list(map(int, dataset.indices)))
     if _reads_like(dataset, "torch.utils.data", "ConcatDataset"):
-        return _joined(title, [torch_examples(title, part) for part in dataset.datasets])
+        return _joined(title, list(map(open_part, dataset.datasets)))
 
     attributes = getattr(dataset, "__dict__", {})
     transforms = {name: value for name, value in attributes.items() if _is_transform(name, value)}
-    plain, transformed = dataset, ()
+    plain = dataset
     if transforms:
         plain = copy.copy(dataset)  # The user's own keeps its transform.
         vars(plain).update(dict.fromkeys(transforms, _unchanged))
-        own = Transformed(
-            list(transforms.values()),
-            len(dataset),
-            before=lambda index: _pair(plain[index])[0],
-            after=lambda index: _pair(dataset[index])[0],
-        )
-        transformed = (own,)
-    examples = Examples(
-        len(dataset), lambda index: _pair(plain[index]), _classes(dataset), transformed=transformed
+
+    is_folder = _reads_like(dataset, "torchvision.datasets.folder", "DatasetFolder")
+
+    def before(index: int) -> Any:
+        return pair(plain[index])[0]
+
+    def own_label(index: int) -> Any:
+        if is_folder:  # with no decoding
+            return (dataset.target_transform or _unchanged)(dataset.samples[index][1])
+        return pair(dataset[index])[1]
+
+    store = _store(dataset, before, open_part)
+
+    def read(index: int) -> tuple[Any, Any]:
+        if store is None:
+            return pair(plain[index])
+        return store.read(index)[0], partial(own_label, index)
+
+    def name(index: int) -> str:
+        return printable(str(dataset.samples[index][0] if is_folder else index))
+
+    inner = store.own_code[0].transforms if store and store.own_code else []
+    own = OwnCode(
+        [*inner, *transforms.values()],
+        len(dataset),
+        stored=lambda index: read(index)[0],
+        before=before,
+        after=lambda index: pair(dataset[index], "pixel_values")[0],
     )
-    return _as_files(dataset, examples) if _is_image_folder(dataset) else examples
+    classes = _classes(dataset, store, own_label)
+    return Examples(len(dataset), read, classes, name, (own,) if store or transforms else ())
 
 
 def _reads_like(dataset: Any, module: str, name: str) -> bool:
@@ -62,43 +90,66 @@ def _unchanged(*values: Any, **named: Any) -> Any:
     return named or (values[0] if len(values) == 1 else values)
 
 
-def _pair(example: Any) -> tuple[Any, Any]:
-    if isinstance(example, Mapping):
-        image, label = (
-            next((example[key] for key in keys if key in example), None)
-            for keys in (_IMAGE_KEYS, _LABEL_KEYS)
-        )
-        if image is None:
-            raise KeyError(f"it has none of {', '.join(_IMAGE_KEYS)}")
-        return image, label
-    if isinstance(example, tuple | list):
-        return example[0], example[1] if len(example) > 1 else None
-    return example, None
+def _store(dataset: Any, before: Callable[[int], Any], open_part: Opener) -> Examples | None:
+    """The files or raw images that the items are made from. A server gets those, and no loader."""
+    stores = []
+    for store in _columns(dataset, open_part):
+        for index in sample_positions(len(dataset)):
+            if (pixels := _pixels(lambda at, store=store: store.read(at)[0], index)) is not None:
+                if np.array_equal(pixels, _pixels(before, index)):  # pyright: ignore
+                    return store
+                stores.append(store)
+                break
+    return stores[0] if stores else None
 
 
-def _classes(dataset: Any) -> tuple[str, ...] | None:
-    names = getattr(dataset, "classes", None)
-    if getattr(dataset, "target_transform", None) or not isinstance(names, list | tuple):
+def _columns(dataset: Any, open_part: Opener) -> Iterator[Examples]:
+    """Whatever it holds with one entry an item. Names are also tried inside its folders."""
+    held = list(getattr(dataset, "__dict__", {}).values())
+    folders = [each for each in held if isinstance(each, str | os.PathLike) and Path(each).is_dir()]
+    for table in [each for each in held if hasattr(each, "iloc") and each.ndim == 2]:
+        held += [column.tolist() for _, column in table.items()]
+    for value in held:
+        with suppress(Exception):  # It may hold any object.
+            if value is dataset or isinstance(value, str | Mapping) or not isinstance(value, Sized):
+                continue
+            if len(value) == len(dataset):
+                yield (column := open_part((value, None) if hasattr(value, "dtype") else value))
+                for folder in folders:
+                    yield Examples(column.count, partial(_inside, folder, column))
+
+
+def _inside(folder: Any, names: Examples, index: int) -> tuple[Any, Any]:
+    return Path(folder, names.read(index)[0]), None
+
+
+def _pixels(read: Callable[[int], Any], index: int) -> np.ndarray | None:
+    with suppress(Exception):  # the user's code may raise anything
+        content: Any = image_content(read(index))
+        return np.asarray(decode_image(content).convert("RGB"))
+
+
+def _classes(
+    dataset: Any, store: Examples | None, own_label: Callable[[int], Any]
+) -> tuple[str, ...] | None:
+    """The name of each number that the items give."""
+    names, numbers = getattr(dataset, "classes", None), getattr(dataset, "class_to_idx", None)
+    if isinstance(numbers, Mapping) and set(numbers.values()) == set(range(len(numbers))):
+        names = sorted(numbers, key=numbers.__getitem__)
+    if not isinstance(names, list | tuple):
+        if store is None or store.classes is None:
+            return None
+        return renumbered(store.classes, map(partial(_label, store), range(store.count)), own_label)
+    if not names or not all(isinstance(x, str) for x in names) or len(set(names)) < len(names):
         return None
-    are_names = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
-    return tuple(names) if names and are_names else None
+    if hasattr(dataset, "targets"):  # In torchvision, these are what `classes` names.
+        return renumbered(tuple(names), map(plain_label, dataset.targets), own_label)
+    return None if getattr(dataset, "target_transform", None) else tuple(names)
 
 
-def _is_image_folder(dataset: Any) -> bool:
-    folder = "torchvision.datasets.folder"
-    if not _reads_like(dataset, folder, "DatasetFolder"):
-        return False
-    return dataset.loader in (sys.modules[folder].default_loader, sys.modules[folder].pil_loader)
-
-
-def _as_files(folder: Any, examples: Examples) -> Examples:
-    """So that they are decoded as the server will decode them, and many at a time."""
-
-    def read(index: int) -> tuple[Any, Any]:
-        path, label = folder.samples[index]
-        return path, (folder.target_transform or _unchanged)(label)
-
-    return replace(examples, read=read, name=lambda at: printable(str(folder.samples[at][0])))
+def _label(examples: Examples, index: int) -> Any:
+    with suppress(Exception):  # A damaged file is reported later, with the others.
+        return plain_label(examples.read(index)[1])
 
 
 def _subset(whole: Examples, indices: list[int]) -> Examples:
@@ -111,18 +162,25 @@ def _subset(whole: Examples, indices: list[int]) -> Examples:
 
 
 def _joined(title: str, parts: list[Examples]) -> Examples:
-    classes = {part.classes for part in parts} - {None}
-    if len(classes) > 1:
+    classes = max((part.classes or () for part in parts), key=len)
+    if not all(set(part.classes or ()) <= set(classes) for part in parts):
         raise DataError(
-            f"The parts of {title} have different classes, so one number means several. Join "
-            "data sets whose `classes` are the same."
+            f"The parts of {title} have different classes, and none has them all. Join data sets "
+            "whose `classes` are the same."
         )
     starts = [0, *accumulate(part.count for part in parts)]
 
+    def by_name(label: Any, names: tuple[str, ...]) -> Any:
+        label = plain_label(label)
+        number = int(np.argmax(label)) if np.size(label) > 1 else label
+        return classes.index(names[int(number)]) if number in range(len(names)) else label
+
     def read(index: int) -> tuple[Any, Any]:
         index = range(starts[-1])[index]  # A Subset may count from the end.
-        at = bisect_right(starts, index) - 1
-        return parts[at].read(index - starts[at])
+        part = parts[at := bisect_right(starts, index) - 1]
+        image, label = part.read(index - starts[at])
+        is_other = part.classes and part.classes != classes
+        return image, partial(by_name, label, part.classes or ()) if is_other else label
 
-    transformed = tuple(each for part in parts for each in part.transformed)
-    return Examples(starts[-1], read, next(iter(classes), None), transformed=transformed)
+    own_code = tuple(each for part in parts for each in part.own_code)
+    return Examples(starts[-1], read, classes or None, own_code=own_code)

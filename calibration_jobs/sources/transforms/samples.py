@@ -1,44 +1,50 @@
-"""A few real images, each with what the user's transform makes of it."""
+"""A few real images, each with what the user's own code makes of it."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 
 from ....models.base.errors import DataError, ImageError, SettingsError
-from ....models.images.decoding import decode_image
-from ....models.images.inputs import image_content
+from ....models.images.decoding import decode_image, read_picture
+from ....models.images.inputs import image_content, is_tensor
 from ....models.images.preprocessing import Preprocessing
 from ...data import Dataset
-from ...data.in_memory.dataset import sample_positions
-from ...data.in_memory.examples import Transformed
-from ..torch_source import summary
-from .reading import as_planes
-from .steps import steps_of
+from ...data.in_memory.examples import OwnCode, sample_positions
+from .reading import as_planes, is_float
+from .steps import applied, steps_of
 
 # In levels of 0–255. Torch resizes tensors with other rounding and clipping than Pillow.
 _MEAN_GAP, _COMMON_GAP = 1.0, 4.0
 
 
 class Sample(NamedTuple):
-    image: Any  # as the transform gets it
+    stored: Any  # as a server would get it
+    image: Any  # as the transform gets it, or None
     output: Any
 
 
-def own_samples(own: Transformed, title: str) -> list[Sample]:
-    """What a data set itself gives, with all that its code does around the transform."""
+def own_samples(own: OwnCode, title: str, *, transformed: bool = True) -> list[Sample] | None:
+    """What a data set itself gives, or hands to its transform. None if that is random."""
     samples, failure = [], None
+    give = own.after if transformed else own.before
     for index in sample_positions(own.count):
         try:
-            samples.append(Sample(_copied(own.before(index)), _copied(own.after(index))))
+            stored: Any = image_content(own.stored(index))
+            read_picture(stored)
+            image, output = None, _copied(give(index))
+            if not np.array_equal(*map(_values, (output, give(index)))):
+                return None
+            with suppress(Exception):  # Its code may need what the transform makes.
+                image = _copied(own.before(index))
+            samples.append(Sample(stored, image, output))
         except Exception as error:  # A damaged file is reported later, with the others.
             failure = error
-    if failure and not samples:
-        raise DataError(f"{title} fails with {summary(failure)}. Check that its items can be read.")
-    return samples
+    if failure and transformed and not samples:
+        raise DataError(f"{title} fails with {failure!r:.300}. Check that its items can be read.")
+    return samples if transformed else [each for each in samples if not is_float(each.output)]
 
 
 def samples_through(transform: Any, dataset: Dataset) -> list[Sample]:
@@ -54,51 +60,98 @@ def samples_through(transform: Any, dataset: Dataset) -> list[Sample]:
     failures = []
     for mode in modes:
         for form in forms:
-            images = [form(picture.convert(mode)) for picture in pictures]
             try:
-                return [Sample(image, _applied(transform, image)) for image in images]
+                images = [form(picture.convert(mode)) for picture in pictures]
+                outputs = [_through(transform, image) for image in images]
+                return list(map(Sample, pictures, images, outputs))
             except Exception as error:
                 failures.append(error)
     raise SettingsError(
-        f"preprocess= fails on the images of {dataset.path} with {summary(failures[0])}. Give a "
+        f"preprocess= fails on the images of {dataset.path} with {failures[0]!r:.300}. Give a "
         "transform that takes a Pillow image or a uint8 tensor."
     )
 
 
+def own_input(preprocessing: Preprocessing, sample: Sample) -> np.ndarray:
+    """What the user's code gives the network, in 0–1. Serving finishes what is still a picture."""
+    if is_float(sample.output):
+        planes = as_planes(sample.output)
+        if planes.shape != preprocessing.shape:
+            return planes
+        mean, std = (np.reshape(x, (-1, 1, 1)) for x in (preprocessing.mean, preprocessing.std))
+        return planes * std + mean
+    picture: Any = image_content(sample.output)
+    readings = [preprocessing.scaled(picture)]
+    if preprocessing.channels == "bgr":  # It may be in the network's order already.
+        readings.append(readings[0][::-1])
+    if not isinstance(picture, bytes) and as_planes(picture).shape == preprocessing.shape:
+        readings.append(as_planes(picture) / 255)  # or resized already
+    served = preprocessing.scaled(sample.stored)
+    return min(readings, key=lambda each: np.abs(each - served).mean())
+
+
 def disagreement(preprocessing: Preprocessing, samples: list[Sample]) -> str | None:
-    """How serving's input to the network differs from the transform's, if it does."""
-    mean, std = (np.reshape(each, (-1, 1, 1)) for each in (preprocessing.mean, preprocessing.std))
-    for image, output in samples:
-        theirs = as_planes(output)
-        if theirs.shape != preprocessing.shape:
-            return f"it gives an image of shape {theirs.shape}, and serving {preprocessing.shape}"
-        is_normalised = isinstance(output, torch.Tensor) and output.is_floating_point()
-        levels = 255 * (theirs * std + mean) if is_normalised else theirs
-        gaps = np.abs(levels - 255 * preprocessing.scaled(_pixels(image)))
-        if not (gaps.mean() <= _MEAN_GAP and np.quantile(gaps, 0.95) <= _COMMON_GAP):
-            return f"an image's pixels differ by {gaps.mean():.1f} of 255 levels on average"
+    """How serving's input to the network differs from that of the user's code, if it does."""
+    for sample in samples:
+        try:
+            theirs, served = own_input(preprocessing, sample), preprocessing.scaled(sample.stored)
+        except (ImageError, TypeError, ValueError):
+            return f"it gives a {type(sample.output).__name__} that is not one image"
+        if theirs.shape != served.shape:
+            return f"it gives an image of shape {theirs.shape}, and serving {served.shape}"
+        if not _is_close(theirs, served):
+            gap = 255 * np.abs(theirs - served).mean()
+            cause = _cause(sample, theirs, served)
+            return f"an image's pixels differ by {gap:.1f} of 255 levels on average{cause}"
     return None
+
+
+def swaps_channels(preprocessing: Preprocessing, samples: list[Sample]) -> bool:
+    """Whether only the other order of the channels gives what the user's code gives."""
+    swapped = preprocessing.model_copy(update={"channels": "bgr"})
+    is_wrong = preprocessing.channels == "rgb" and disagreement(preprocessing, samples)
+    return bool(is_wrong) and not disagreement(swapped, samples)
+
+
+def _is_close(theirs: np.ndarray, served: np.ndarray) -> bool:
+    gaps = 255 * np.abs(theirs - served)
+    return bool(gaps.mean() <= _MEAN_GAP and np.quantile(gaps, 0.95) <= _COMMON_GAP)
+
+
+def _cause(sample: Sample, theirs: np.ndarray, served: np.ndarray) -> str:
+    if _is_close(theirs[::-1], served):
+        return ", since red and blue are swapped (`channels` in a settings file sets their order)"
+    with suppress(Exception):
+        loaded: Any = image_content(sample.image)
+        loaded = np.asarray(loaded) if isinstance(loaded, Image.Image) else loaded
+        pictures = (decode_image(each).convert("RGB") for each in (loaded, sample.stored))
+        if not _is_close(*(as_planes(each) / 255 for each in pictures)):
+            return (
+                ", and already before the transform: the data set changes the stored image, or "
+                "passes over its EXIF orientation or transparency, which serving shows upright and "
+                "on white"
+            )
+    return ""
+
+
+def _values(image: Any) -> np.ndarray:
+    return as_planes(image) if is_tensor(image) else np.asarray(image)
 
 
 def _copied(image: Any) -> Any:
     """A data set may put its next image into the same object."""
-    if isinstance(image, torch.Tensor):
+    if is_tensor(image):
         return image.clone()
     return image.copy() if isinstance(image, np.ndarray | Image.Image) else image
 
 
-def _applied(transform: Any, image: Any) -> Any:
+def _through(transform: Any, image: Any) -> Any:
     for step in steps_of(transform):
-        image = step(image)
+        image = applied(step, image)
     return image
 
 
-def _as_tensor(picture: Image.Image) -> torch.Tensor:
+def _as_tensor(picture: Image.Image) -> Any:
+    import torch
+
     return torch.tensor(np.atleast_3d(np.asarray(picture))).permute(2, 0, 1)
-
-
-def _pixels(image: Any) -> Any:
-    """Without the file's orientation, which serving follows and a transform never sees."""
-    if isinstance(image, Image.Image) and image.mode in ("L", "RGB"):
-        return np.asarray(image)
-    return image_content(image)

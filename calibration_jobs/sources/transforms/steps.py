@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from ....models.base.errors import SettingsError
+import numpy as np
 
 _CONVERSIONS = (
     *("ToTensor", "MaybeToTensor", "PILToTensor", "MaybePILToTensor", "ToImage", "ToPureTensor"),
-    *("ToPILImage", "ToDtype", "ConvertImageDtype", "RGB", "Identity"),
+    *("ToPILImage", "ToDtype", "ConvertImageDtype", "RGB", "Identity", "ToTensorV2", "ToFloat"),
 )
 _REPEATABLE = (
-    *("Resize", "CenterCrop", "Grayscale", "Normalize"),
+    *("Resize", "CenterCrop", "Grayscale", "Normalize", "SmallestMaxSize"),
     "ImageClassification",  # what torchvision's weights.transforms() gives
     *_CONVERSIONS,
 )
 _RANDOM_WORDS = ("Rand", "Augment", "AugMix", "Jitter", "Noise", "Elastic")
-_LIBRARIES = ("torchvision.transforms.", "timm.data.", "torch.nn.")
+_LIBRARIES = ("torchvision.transforms.", "timm.data.", "torch.nn.", "albumentations.")
 
 
 def steps_of(transform: Any) -> list[Any]:
@@ -39,18 +39,18 @@ def unknown_steps(transform: Any) -> list[str]:
     return [name_of(step) for step in steps_of(transform) if kind_of(step) not in _REPEATABLE]
 
 
-def refuse_random(transform: Any, title: str, remedy: str) -> None:
-    names = [type(step).__name__ for step in steps_of(transform)]
-    if random := [name for name in names if any(word in name for word in _RANDOM_WORDS)]:
-        raise SettingsError(
-            f"{title} has the random step {' and '.join(random)}, and serving must give an image "
-            f"the same answer each time. {remedy}"
-        )
+def random_steps(transform: Any) -> list[str]:
+    return [
+        name
+        for step in steps_of(transform)
+        for name in [type(step).__name__]
+        if any(word in name for word in _RANDOM_WORDS) or (is_albumentation(step) and step.p < 1)
+    ]
 
 
-def refuse_unknown(transform: Any, title: str, remedy: str) -> None:
-    if unknown := unknown_steps(transform):
-        raise SettingsError(
-            f"{title} uses {' and '.join(unknown)}, which serving cannot repeat. It can repeat "
-            f"Resize, CenterCrop, Grayscale, conversion to a tensor and Normalize. {remedy}"
-        )
+def is_albumentation(step: Any) -> bool:
+    return type(step).__module__.startswith("albumentations.")
+
+
+def applied(step: Any, image: Any) -> Any:
+    return step(image=np.asarray(image))["image"] if is_albumentation(step) else step(image)

@@ -98,9 +98,9 @@ def test_unreadable_files_are_skipped_and_listed_without_shifting_labels(
     assert "across/00 cut.png" in caplog.text
 
 
-def test_a_wrong_class_order_is_called_near_chance(arguments):
-    warnings = fit(**arguments, classes=CLASSES[1:] + CLASSES[:1]).validation.warnings
-    assert any("near chance" in warning for warning in warnings)
+def test_a_wrong_class_order_stops_the_fit(arguments):
+    with pytest.raises(LaplaceServeError, match=r"near chance.*renumbered: 'down' is output 1"):
+        fit(**arguments, classes=CLASSES[1:] + CLASSES[:1])
 
 
 def test_images_of_a_tight_class_are_not_called_copies():

@@ -36,9 +36,12 @@ def test_fit_takes_a_checkpoints_names_and_holds_other_lists_to_them(tmp_path, s
     (tmp_path / "net.py").write_text(FACTORY)
     own = {}
     exec(FACTORY, own)
-    weights = {"state_dict": own["Net"]().state_dict()}
+    weights = {"state_dict": (net := own["Net"]()).state_dict()}
+    net.head.load_state_dict({"weight": torch.eye(3), "bias": torch.zeros(3)})
+    images = np.random.default_rng(0).integers(256, size=(200, 16, 16, 3), dtype=np.uint8)
+    np.savez(tmp_path / "data.npz", images=images, labels=images.mean((1, 2)).argmax(1))
     arguments = write_toy(tmp_path) | {"model": f"{tmp_path}/net.py:Net", "shift_aware": False}
-    arguments["out"] = tmp_path / "bundle"
+    arguments |= {"out": tmp_path / "bundle", "data": tmp_path / "data.npz", "val": None}
 
     order = {name: at for at, name in enumerate(CLASSES[::-1])}
     arguments["weights"] = saved(weights | {"class_to_idx": order})
