@@ -7,6 +7,7 @@ import pytest
 from laplace_serve.calibration_jobs.sources import load_network
 from laplace_serve.models.engines import open_engine
 from support.release import FIXTURES, assert_holds, cases, network_answers, recorded, train
+from support.self_labelled import self_labelled
 from support.toy import CLASSES
 
 LOGITS = json.loads((FIXTURES / "trained-1" / "logits.json").read_text())
@@ -23,7 +24,8 @@ def test_a_stored_folder_gives_its_logits(name):
 
 @pytest.mark.parametrize(("release", "name"), cases("networks"))
 def test_fit_finds_the_same_network_in_a_folder_of_a_release(stored, release, name, tmp_path):
-    answers = network_answers(stored[release], name, tmp_path / "bundle")
+    val, *_ = self_labelled(stored[release] / "trained" / name, stored[release] / "val.npz")
+    answers = network_answers(stored[release], name, tmp_path / "bundle", val)
     assert_holds(answers, recorded("answers", release)["networks"][name])
 
 

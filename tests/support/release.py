@@ -176,10 +176,10 @@ def train(stored, name, out):
     return {"history": history, "weights": weights}
 
 
-def network_answers(stored, name, out):
+def network_answers(stored, name, out, val="val.npz"):
     """What a trained folder's network says by itself, whatever a later `fit` adds to it."""
     with chdir(stored):
-        calibration_jobs.fit(f"trained/{name}", "train.npz", "val.npz", out=out, device="cpu")
+        calibration_jobs.fit(f"trained/{name}", "train.npz", val, out=out, device="cpu")
     return [[result["label"], result["map_confidence"]] for result in predictions(stored, out)]
 
 
