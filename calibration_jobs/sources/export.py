@@ -3,7 +3,7 @@
 import io
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from typing import Any
 from unittest import mock
@@ -136,7 +136,7 @@ def _uncompiled() -> Iterator[None]:
         yield
 
 
-def call_module(network: nn.Module, pixels: np.ndarray) -> Any:
+def call_module(network: Callable[[torch.Tensor], Any], pixels: np.ndarray) -> Any:
     try:
         with _uncompiled(), torch.no_grad():
             return network(torch.tensor(pixels))

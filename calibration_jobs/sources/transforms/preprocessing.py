@@ -66,7 +66,7 @@ class Transforms:
         ours = network.last_layer.logits(engine.run(served).features)
         own = preprocessing.normalise(np.stack([own_input(preprocessing, x) for x in samples]))
         with open_module(module) as opened:
-            outputs = tensors_in(call_module(ScoresOnly(opened.module).network, own))
+            outputs = tensors_in(call_module(ScoresOnly(opened.module).outputs, own))
         gaps = [
             _gap(each.float().numpy().reshape(ours.shape), ours)
             for each in outputs
