@@ -4,7 +4,6 @@ import json
 
 import datasets
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -75,10 +74,9 @@ class Wrapper(torch.utils.data.Dataset):
 class Listed(Colours):
     def __init__(self, root):
         self.root, self.transform = root, TO_TENSOR
-        self.table = pd.DataFrame({"file": [f"{name}/{at}.png" for at, name in enumerate(TRUTH)]})
 
     def __getitem__(self, at):
-        return self.transform(bgr(self.root / self.table.file[at])), LABELS[at]
+        return self.transform(bgr(f"{self.root}/{TRUTH[at]}/{at}.png")), LABELS[at]
 
 
 class Ordered(ImageFolder):
@@ -119,7 +117,7 @@ AUGMENTED = tv.Compose([tv.RandomInvert(), TO_TENSOR])
 RIGHT = {
     "class_to_idx": lambda root: (network(), Ordered(root, TO_TENSOR)),
     "BGR loader": lambda root: (network(), ImageFolder(root, TO_TENSOR, loader=bgr)),
-    "BGR files of a table": lambda root: (network((2, 1, 0)), Listed(root)),
+    "BGR files by a rule": lambda root: (network((2, 1, 0)), Listed(root)),
     "target_transform": lambda root: (network(), ImageFolder(root, TO_TENSOR, lambda y: 2 - y)),
     "wrapper": lambda root: (network(), Wrapper(Subset(ImageFolder(root), range(60)), (2).__sub__)),
     "another key": lambda _: (network(), Colours(item=lambda x, y: {"img": x, "kind": y, "id": 7})),

@@ -1,27 +1,30 @@
 """A torch Dataset, or any other sequence of examples: its stored images, with its own labels."""
 
 import copy
-import os
 import sys
+import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sized
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from ....models.base.errors import DataError
 from ....models.images.decoding import decode_image
-from ....models.images.inputs import image_content
+from ....models.images.inputs import image_content, image_name
 from ..files import printable
 from .examples import Examples, OwnCode, pair, plain_label, renumbered, sample_positions
 
 _TRANSFORM_NAMES = ("transform", "transforms")
 _TRANSFORM_MODULES = ("torchvision.transforms", "timm.data", "albumentations.")
+
+_FILE_READERS = {"PIL.Image": "open", "cv2": "imread", "torchvision.io": "read_image"}
+_WATCHING = threading.RLock()
 
 Opener = Callable[[Any], Examples]  # for data of any kind
 
@@ -93,7 +96,7 @@ def _unchanged(*values: Any, **named: Any) -> Any:
 def _store(dataset: Any, before: Callable[[int], Any], open_part: Opener) -> Examples | None:
     """The files or raw images that the items are made from. A server gets those, and no loader."""
     stores = []
-    for store in _columns(dataset, open_part):
+    for store in _columns(dataset, before, open_part):
         for index in sample_positions(len(dataset)):
             if (pixels := _pixels(lambda at, store=store: store.read(at)[0], index)) is not None:
                 if np.array_equal(pixels, _pixels(before, index)):  # pyright: ignore
@@ -103,24 +106,32 @@ def _store(dataset: Any, before: Callable[[int], Any], open_part: Opener) -> Exa
     return stores[0] if stores else None
 
 
-def _columns(dataset: Any, open_part: Opener) -> Iterator[Examples]:
-    """Whatever it holds with one entry an item. Names are also tried inside its folders."""
-    held = list(getattr(dataset, "__dict__", {}).values())
-    folders = [each for each in held if isinstance(each, str | os.PathLike) and Path(each).is_dir()]
-    for table in [each for each in held if hasattr(each, "iloc") and each.ndim == 2]:
-        held += [column.tolist() for _, column in table.items()]
-    for value in held:
+def _columns(dataset: Any, before: Callable[[int], Any], open_part: Opener) -> Iterator[Examples]:
+    """Whatever it holds with one entry an item, and then the files that its code opens."""
+    for value in getattr(dataset, "__dict__", {}).values():
         with suppress(Exception):  # It may hold any object.
-            if value is dataset or isinstance(value, str | Mapping) or not isinstance(value, Sized):
-                continue
-            if len(value) == len(dataset):
-                yield (column := open_part((value, None) if hasattr(value, "dtype") else value))
-                for folder in folders:
-                    yield Examples(column.count, partial(_inside, folder, column))
+            if value is not dataset and len(value) == len(dataset):
+                yield open_part((value, None) if hasattr(value, "dtype") else value)
+    with suppress(Exception):
+        if _opened_file(before, len(dataset) - 1):
+            yield Examples(len(dataset), lambda at: (_opened_file(before, at) or before(at), None))
 
 
-def _inside(folder: Any, names: Examples, index: int) -> tuple[Any, Any]:
-    return Path(folder, names.read(index)[0]), None
+def _opened_file(read: Callable[[int], Any], index: int) -> str | None:
+    """The first image file that `read` opens. Its path may be put together in any way."""
+    names, thread = [], threading.get_ident()
+
+    def watched(reader: Callable[..., Any], *values: Any, **named: Any) -> Any:
+        if values and threading.get_ident() == thread:
+            names.append(image_name(values[0]))
+        return reader(*values, **named)
+
+    with _WATCHING, ExitStack() as stack:
+        for module, name in _FILE_READERS.items():
+            if reader := getattr(sys.modules.get(module), name, None):
+                stack.enter_context(mock.patch(f"{module}.{name}", partial(watched, reader)))
+        read(index)
+    return next(filter(None, names), None)
 
 
 def _pixels(read: Callable[[int], Any], index: int) -> np.ndarray | None:

@@ -35,7 +35,7 @@ def own_samples(own: OwnCode, title: str, *, transformed: bool = True) -> list[S
             stored: Any = image_content(own.stored(index))
             read_picture(stored)
             image, output = None, _copied(give(index))
-            if not np.array_equal(*map(_values, (output, give(index)))):
+            if not np.array_equal(_values(output), _values(give(index))):
                 return None
             with suppress(Exception):  # Its code may need what the transform makes.
                 image = _copied(own.before(index))
@@ -81,7 +81,7 @@ def own_input(preprocessing: Preprocessing, sample: Sample) -> np.ndarray:
         mean, std = (np.reshape(x, (-1, 1, 1)) for x in (preprocessing.mean, preprocessing.std))
         return planes * std + mean
     picture: Any = image_content(sample.output)
-    readings = [preprocessing.scaled(picture)]
+    readings: list[np.ndarray] = [preprocessing.scaled(picture)]
     if preprocessing.channels == "bgr":  # It may be in the network's order already.
         readings.append(readings[0][::-1])
     if not isinstance(picture, bytes) and as_planes(picture).shape == preprocessing.shape:
