@@ -5,7 +5,7 @@ import pytest
 
 from laplace_serve.calibration_jobs import evaluate, recalibrate
 from laplace_serve.models import LaplaceServeError, Predictor
-from support.toy import CLASSES, fit_toy, png, toy_images
+from support.toy import CLASSES, fit_toy, png, toy_images, toy_logits
 
 IMAGES, LABELS = toy_images(600, seed=5)
 ODD = np.random.default_rng(0).normal(128, 26, (200, 16, 16, 3)).clip(0, 255).astype(np.uint8)
@@ -32,9 +32,10 @@ def verdicts(metrics):
 
 
 def test_lost_accuracy_and_detection_lead_and_fail(tiny_bundle, compared, tmp_path):
-    images, labels = toy_images(200, seed=8)
     # Outliers among the validation images, and a normalisation that the network never had.
-    bad = refit(tmp_path, np.concatenate([images[:120], ODD[120:]]), labels, std=0.6)
+    images = np.concatenate([toy_images(200, seed=8)[0][:120], ODD[120:]])
+    labels = toy_logits(127.5 + (images - 127.5) * 0.25 / 0.6).argmax(axis=1)  # or `fit` stops
+    bad = refit(tmp_path, images, labels, std=0.6)
     metrics = compared(bad, tiny_bundle, labels=LABELS)
     old, new = (Predictor.load(each) for each in (tiny_bundle, bad))
     right = [
