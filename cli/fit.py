@@ -37,6 +37,10 @@ def fit(
             "is wrong, such as 0.02."
         ),
     ] = None,
+    int8: Annotated[
+        bool | None,
+        typer.Option(help="Serve faster on a CPU: run in int8, and close answers again in float."),
+    ] = None,
     size: options.Size = None,
     mean: options.PerChannel = None,
     std: options.PerChannel = None,

@@ -45,7 +45,9 @@ def inspect(
         "Shift-aware": "yes" if settings.shift_aware else "no",
         "Flag": f"{' + '.join(fitted.signals)}, rate {settings.false_flag_rate:g} {scope}",
         "Sets": f"coverage {settings.coverage:g} {scope}",
-        "Engines": "onnxruntime" + (", torch" if manifest.torch_recipe else ""),
+        "Engines": "onnxruntime"
+        + " (int8 on a CPU)" * bool(opened.backbone.int8)
+        + (", torch" if manifest.torch_recipe else ""),
         "Files": f"{', '.join(manifest.files)}: all match their hashes",
     }
     if manifest.updated:

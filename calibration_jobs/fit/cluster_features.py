@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ...models.base.arrays import Activations, Floats
-from ...models.bundle.load_check import ReferenceInputs, run_load_check
+from ...models.bundle.load_check import ReferenceInputs, check_engine
 from ...models.engines import Engine, open_engine
 from ...models.engines.pipeline import Batching, run_in_order
 from ...models.images.preprocessing import Preprocessing
@@ -72,7 +72,7 @@ def _prepare_worker(
     engine: Engine,
     batching: Batching,
 ) -> ProcessShard:
-    run_load_check(engine, reference_inputs, preprocessing.shape, preprocessing.normalise)
+    check_engine(engine, reference_inputs, preprocessing.shape, preprocessing.normalisation)
     measure = partial(ImageFeatures.of, engine, preprocessing)
 
     def process(shard: Shard, items: Iterator[Item]) -> tuple[_Note, Activations | None]:

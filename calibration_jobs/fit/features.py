@@ -105,6 +105,8 @@ class FeatureExtractor:
         cls, backbone: Backbone, preprocessing: Preprocessing, engine: Engine, cache: Path
     ) -> Self:
         digest = hashlib.sha256(backbone.onnx).hexdigest()
+        if backbone.int8:
+            digest += hashlib.sha256(backbone.int8).hexdigest()
         return cls(engine, digest, preprocessing, cache, Batching.for_one_thread(engine))
 
     def extract(self, dataset: Dataset) -> DatasetFeatures:

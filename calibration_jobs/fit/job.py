@@ -4,6 +4,7 @@
 2. Load the network, and name its outputs (`classes`).
 3. Run it on the images (`features`), as a fit set and a validation set (`split`), and
    hold its answers to the user's own code, to what they expect and to the labels (`checks`).
+   With --int8, quantise it first (`int8`).
 4. Take sums over the fit set (`statistics`).
 5. Run it on spoiled copies of the validation set (`spoiled_copies`, `spoiling`). Tune and set
    thresholds (`calibration`; `shift` and `moderation` for the copies). Warn (`advice`, `leakage`).
@@ -20,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 from ...models.base.arguments import check_types
 from ...models.bundle.bundle import Bundle, check_destination, read_manifest, write_bundle
 from ...models.bundle.load_check import ReferenceInputs
-from ...models.bundle.manifest import FitSettings, Manifest, Validation
+from ...models.bundle.manifest import INT8_FILE, FitSettings, Manifest, Validation
 from ...models.engines import open_engine
 from ..base.notebook import show_report, shown_in_notebook
 from ..base.options import PathLike, optional_path, preprocessing_settings, without_none
@@ -38,6 +39,7 @@ from .calibration import FittedHead, calibrate
 from .checks import check_accuracy, check_expectations, check_guessed_output
 from .classes import Classes, class_list, known_class_count, least_class_count, resolve_classes
 from .features import FeatureExtractor, default_cache
+from .int8 import device_for_int8, with_int8
 from .leakage import training_image_warnings
 from .report import report
 from .settings import check_name, check_settings, check_validation_size, fit_settings
@@ -68,6 +70,7 @@ def fit(
     name: str | None = None,
     expect: PathLike | None = None,
     like: PathLike | None = None,
+    int8: bool | None = None,
     device: str = "auto",
     engine: str = "auto",
     cache: PathLike | None = None,
@@ -86,6 +89,10 @@ def fit(
     # 1. Options and image lists, before any long work.
     previous = None if like is None else read_manifest(Path(like))
     chosen = fit_settings(settings, previous)
+    if int8 is None:
+        int8 = previous is not None and INT8_FILE in previous.files
+    if int8:
+        device = device_for_int8(device, engine)
     given = {"size": size, "mean": mean, "std": std, "reduced_jpeg": reduced_jpeg}
     source = as_source(model)
     file = preprocess if isinstance(preprocess, str | os.PathLike) else None
@@ -140,14 +147,21 @@ def fit(
         )
         if not isinstance(source, str):
             transforms.check_module(source, network, local_engine, datasets[-1])
-        extractor = local_extractor = FeatureExtractor.for_network(network, local_engine, cache)
+        local_extractor = FeatureExtractor.for_network(network, local_engine, cache)
+        if expected is not None:
+            answers = local_extractor.extract(expected.dataset)
+            check_expectations(expected, answers, layer, model_classes, chosen.decision_threshold)
+        if int8:  # From here on, all is computed as it will be served.
+            network = with_int8(network, datasets[0], datasets[-1], chosen.decision_threshold)
+            local_engine = open_engine(
+                network.backbone, engine="onnxruntime", device="cpu", threads=1
+            )
+            local_extractor = FeatureExtractor.for_network(network, local_engine, cache)
+        extractor = local_extractor
         if cluster is not None:
             from .cluster_features import ClusterExtractor
 
             extractor = ClusterExtractor(cluster, network, engine, reference_inputs, cache)
-        if expected is not None:
-            answers = extractor.extract(expected.dataset)
-            check_expectations(expected, answers, layer, model_classes, chosen.decision_threshold)
         split = extract_split(extractor.extract, datasets, labels, chosen)
         if network.output_is_guessed and not (given_classes or previous or network.classes):
             check_guessed_output(layer, split.validation)

@@ -36,8 +36,12 @@ class CopyPlan(NamedTuple):
 
     @classmethod
     def draw(cls, validation_images: int, fit_images: int) -> Self:
-        """Originals, kinds and strengths are each used evenly."""
         count = int(np.clip(_SHARE * (validation_images + fit_images), _FEWEST, _MOST))
+        return cls.of_size(count, validation_images)
+
+    @classmethod
+    def of_size(cls, count: int, validation_images: int) -> Self:
+        """Originals, kinds and strengths are each used evenly."""
         rng = np.random.default_rng(0)
         originals = np.sort(np.resize(rng.permutation(validation_images), count))
         steps = rng.permutation(count)
@@ -72,12 +76,15 @@ def run_spoiled(
 
 def for_scaled_images(extractor: FeatureExtractor) -> FeatureExtractor:
     """For images that have the network's scale and channel order already."""
-    given = extractor.preprocessing
+    return replace(extractor, preprocessing=preprocessing_of_copies(extractor.preprocessing))
+
+
+def preprocessing_of_copies(given: Preprocessing) -> Preprocessing:
     channels = "gray" if given.channels == "gray" else "rgb"
     plain = Preprocessing(size=given.size, channels=channels, mean=given.mean, std=given.std)
     if given.resize == "letterbox":
         plain = plain.model_copy(update={"resize": "letterbox", "pad": given.pad})
-    return replace(extractor, preprocessing=plain)
+    return plain
 
 
 class SpoiledCopies(Dataset):

@@ -20,6 +20,8 @@ class Backbone:
     torch_recipe: dict[str, Any] | None = None
     # The state dict for that network, as the content of a safetensors file.
     torch_weights: bytes | None = field(default=None, repr=False)
+    # What a CPU runs first, as the content of a safetensors file: see engines/int8.py.
+    int8: bytes | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,14 @@ from ..io.folders import check_replaceable, write_folder
 from ..io.stores import Store, StoreError, shown, url_of
 from .head_arrays import from_arrays, to_arrays
 from .load_check import ReferenceInputs
-from .manifest import FORMAT_VERSION, Manifest, SourceHead
+from .manifest import FORMAT_VERSION, INT8_FILE, Manifest, SourceHead
 
 MANIFEST = "manifest.json"
 _BACKBONE = "backbone.onnx"
 _HEAD = "head.safetensors"
 _TORCH_WEIGHTS = "torch.safetensors"
 _EXAMPLES = "examples.safetensors"
-FILES = {MANIFEST, _BACKBONE, _HEAD, _TORCH_WEIGHTS, _EXAMPLES}
+FILES = {MANIFEST, _BACKBONE, _HEAD, _TORCH_WEIGHTS, INT8_FILE, _EXAMPLES}
 _REMEDY = "Copy the bundle again from its source, or fit it again."
 
 _Reader = Callable[[str], bytes]
@@ -89,6 +89,8 @@ def write_bundle(bundle: Bundle, path: Path) -> Manifest:
     files = {_BACKBONE: bundle.backbone.onnx, _HEAD: safetensors.numpy.save(arrays)}
     if bundle.backbone.torch_weights is not None:
         files[_TORCH_WEIGHTS] = bundle.backbone.torch_weights
+    if bundle.backbone.int8 is not None:
+        files[INT8_FILE] = bundle.backbone.int8
     if bundle.examples is not None:
         files[_EXAMPLES] = bundle.examples
     record = bundle.manifest.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
@@ -117,7 +119,9 @@ def read_bundle(path: Path) -> Bundle:
         raise
     except BundleError as error:
         raise _damaged(path, str(error)) from None
-    backbone = Backbone(files[_BACKBONE], manifest.torch_recipe, files.get(_TORCH_WEIGHTS))
+    backbone = Backbone(
+        files[_BACKBONE], manifest.torch_recipe, files.get(_TORCH_WEIGHTS), files.get(INT8_FILE)
+    )
     return Bundle(manifest, backbone, head, references, source_heads, files.get(_EXAMPLES))
 
 

@@ -10,6 +10,7 @@ from ..head.accuracy import AccuracyEstimator
 from ..images.preprocessing import Preprocessing
 
 FORMAT_VERSION = 3
+INT8_FILE = "int8.safetensors"
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
 
 Share = Annotated[float, Field(gt=0, lt=1)]

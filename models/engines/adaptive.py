@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from ..base.arrays import Activations, Floats
 from .base import Engine
+from .int8 import Int8Engine
 from .one_by_one import OneByOneEngine
 
 
@@ -51,4 +52,8 @@ def inner_engines(engine: Engine) -> list[Engine]:
     """Each engine that may answer for this one."""
     if isinstance(engine, OneByOneEngine):
         engine = engine.batched  # The reference inputs were recorded in whole batches.
-    return [engine.one_core, engine.all_cores] if isinstance(engine, AdaptiveEngine) else [engine]
+    engines = (
+        [engine.one_core, engine.all_cores] if isinstance(engine, AdaptiveEngine) else [engine]
+    )
+    # An int8 graph has a check of its own, when it is opened.
+    return [each.exact if isinstance(each, Int8Engine) else each for each in engines]

@@ -16,6 +16,7 @@ from ..base.extras import require
 from .adaptive import AdaptiveEngine
 from .base import Engine
 from .devices import available_cpus, has_nvidia_device, parse_device
+from .int8 import Int8Network, with_int8
 from .one_by_one import OneByOneEngine, quantises_dynamically
 from .padded import PaddedEngine
 
@@ -61,6 +62,12 @@ def open_engine(
     opened = _open_on_best_device(request) if device == "auto" else _open_on(device, request)
     if "auto" in (engine, device):
         logger.info("Running on %s with %s", opened.device, opened.name)
+    if backbone.int8 and (opened.name, opened.device, precision) != (
+        "onnxruntime",
+        "cpu",
+        "float32",
+    ):
+        logger.info("Running the bundle's float graph: int8 is for ONNX Runtime on a CPU.")
     if opened.device == "cpu" and precision == "float16":
         logger.warning("float16 is meant for a GPU. On most CPUs, --precision float32 is faster.")
     return OneByOneEngine(opened) if quantises_dynamically(backbone.onnx) else opened
@@ -116,9 +123,13 @@ def _open_onnx(device: str, request: _EngineRequest) -> Engine:
         return open_for_gpu(request.backbone, engine="onnxruntime", **request.options(device))
     from .onnx_runtime import OnnxRuntimeEngine
 
-    on_cpu = partial(
-        OnnxRuntimeEngine, request.backbone, device=device, precision=request.precision
-    )
+    int8 = request.backbone.int8 if request.precision == "float32" else None
+
+    def on_cpu(threads: int) -> Engine:
+        open_graph = partial(OnnxRuntimeEngine, device=device, threads=threads)
+        exact = open_graph(request.backbone, precision=request.precision)
+        return with_int8(Int8Network.from_bytes(int8), exact, open_graph) if int8 else exact
+
     if request.threads or available_cpus() == 1:
         return on_cpu(threads=request.threads or 1)
     return AdaptiveEngine(on_cpu(threads=1), on_cpu(threads=available_cpus()))

@@ -5,6 +5,7 @@ from functools import partial
 from typing import cast
 
 from ...models.base.errors import ImageError, LaplaceServeError
+from ...models.bundle.manifest import INT8_FILE
 from ...models.predictor import Predictor
 from ...models.results import Prediction
 from ..base.errors import ClientLeftError, ServiceError
@@ -90,8 +91,10 @@ def _error_code(item: Item) -> str | None:
 
 
 def shares_network(first: Predictor, second: Predictor) -> bool:
-    graphs = [each.manifest.files["backbone.onnx"] for each in (first, second)]
-    return graphs[0] == graphs[1] and first.preprocessing == second.preprocessing
+    return first.preprocessing == second.preprocessing and all(
+        first.manifest.files.get(name) == second.manifest.files.get(name)
+        for name in ("backbone.onnx", INT8_FILE)
+    )
 
 
 def _answer(item: Item) -> Answer | None:
