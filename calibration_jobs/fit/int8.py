@@ -8,51 +8,53 @@ on validation images and on spoiled copies, whose margins are smaller.
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ...models.base.arrays import Floats, Ints
-from ...models.base.backbone import Backbone
+from ...models.base.backbone import Backbone, LastLayer
 from ...models.base.errors import DataError, ImageError, SettingsError
 from ...models.engines import Engine, open_engine
-from ...models.engines.int8 import Int8Network, margins, probe
+from ...models.engines.int8 import Int8Network, margins, norms, probe
 from ...models.head.links import class_logits
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
+from ..base.rows import concatenate
 from ..data import Dataset
 from ..sources import Network
 from ..sources.graph.quantise import Quantiser
 from .spoiled_copies import CopyPlan, SpoiledCopies, preprocessing_of_copies
 
-_OBSERVED_IMAGES = 128
-_COMPARED_IMAGES = 600
-_COPIES = 300
+_OBSERVED_IMAGES, _OBSERVED_COPIES = 96, 60
+_COMPARED_IMAGES, _COMPARED_COPIES = 600, 300
 _CHANGED_SHARE = 1 / 5000  # a fifth of the 1 in 1,000 that is promised, since it is an estimate
 _LEAST_GAIN = 1.15
+
+_Images = Iterator[tuple[int, Floats]]  # positions in a data set, and preprocessed pixels
 
 
 class _Comparison(NamedTuple):
     """What int8 does to some images, beside float."""
 
     positions: Ints
-    margins: Floats  # in int8
-    errors: Floats  # above the margin where the label has changed
+    margins: Floats
+    true_margins: Floats  # of the same label in float, and so below 0 where int8 has changed it
     noise: Floats  # the distance between the two feature vectors, over the float one's length
     float_seconds: float
     int8_seconds: float
 
+    def run_twice(self, cut: float) -> float:
+        return float(np.mean(self.margins < cut))
+
     def speed(self, cut: float) -> float:
         """Against float alone, with the second runs."""
-        return 1 / (self.int8_seconds / self.float_seconds + np.mean(self.margins < cut))
+        return 1 / (self.int8_seconds / self.float_seconds + self.run_twice(cut))
 
-    def describe(self, cut: float) -> str:
-        changed = self.errors > self.margins
-        return (
-            f"{self.speed(cut):.2f} times as fast as float; {np.mean(self.margins < cut):.0%} run "
-            f"twice; {np.sum(changed & (self.margins >= cut))} of {len(changed)} labels differ "
-            f"({changed.sum()} with int8 alone)"
-        )
+    def margins_and_errors(self) -> tuple[Floats, Floats]:
+        errors = self.margins - self.true_margins
+        return self.margins[np.isfinite(errors)], errors[np.isfinite(errors)]
 
 
 def device_for_int8(device: str, engine: str) -> str:
@@ -68,56 +70,71 @@ def with_int8(network: Network, data: Dataset, val: Dataset, threshold: float | 
     """Quantise on images of `data`, choose the cut on `val`, and log what that gains."""
     preprocessing = network.preprocessing
     quantiser = Quantiser(network.backbone.onnx)
-    observed = _drawn(data, 0, _OBSERVED_IMAGES)
-    for _, image in _images("Measuring ranges for int8", data, observed, preprocessing):
-        quantiser.observe(image)
-    with progress("Rounding weights to int8", len(quantiser)) as advance:
+    images = _images(data, _drawn(data, 0, _OBSERVED_IMAGES), preprocessing)
+    observed = {position: quantiser.observe(image) for position, image in images}
+    # Noise drives activations past the range of clean images, where int8 would clip them.
+    copies = _copies(data, np.array([*observed]), _OBSERVED_COPIES, preprocessing)
+    seen = [*observed.values(), *(quantiser.observe(image) for _, image in copies)]
+    largest_norms = norms(concatenate(seen)).max(axis=0)
+    with progress("int8: rounding the weights", len(quantiser)) as advance:
         graph = quantiser.graph(advance)
     del quantiser
 
-    exact, quantised = (
+    engines = [
         open_engine(backbone, engine="onnxruntime", device="cpu", threads=1)
         for backbone in (network.backbone, Backbone(graph))
-    )
-    layer = network.last_layer
-    weight = np.ascontiguousarray(class_logits(layer.weight.T).T, np.float32)
-    bias = class_logits(layer.logits(np.zeros(weight.shape[1]))).astype(np.float32)
-    if threshold is not None:
-        bias[1] -= np.log(threshold / (1 - threshold))
-
-    def compare(dataset: Dataset, positions: Ints, rule: Preprocessing) -> _Comparison:
-        images = _images(f"Comparing int8 with float on {dataset.path}", dataset, positions, rule)
-        return _compare(images, exact, quantised, weight, bias)
-
+    ]
+    weight, bias = _deciding_layer(network.last_layer, threshold)
+    compare = partial(_compare, engines, LastLayer(weight, bias), largest_norms)
     skipped = min(_OBSERVED_IMAGES, len(val) // 2) if val is data else 0
-    clean = compare(val, _drawn(val, skipped, _COMPARED_IMAGES), preprocessing)
-    plan = CopyPlan.of_size(_COPIES, len(clean.positions))
-    plan = plan._replace(originals=clean.positions[plan.originals])
-    copies = SpoiledCopies(val, preprocessing, plan)
-    spoiled = compare(copies, np.arange(_COPIES), preprocessing_of_copies(preprocessing))
-    cut = choose_cut([(each.margins, each.errors) for each in (clean, spoiled)])
+    clean = compare(_images(val, _drawn(val, skipped, _COMPARED_IMAGES), preprocessing))
+    spoiled = compare(_copies(val, clean.positions, _COMPARED_COPIES, preprocessing))
+    cut = choose_cut([clean.margins_and_errors(), spoiled.margins_and_errors()])
+    # Clipping can turn even a sure answer, which the errors of close ones do not foretell.
+    cut = max(cut, 1.001 * spoiled.margins[spoiled.true_margins < 0].max(initial=0))
 
-    log.info("int8 on validation images: %s.", clean.describe(cut))
-    log.info("int8 on spoiled copies of them: %s.", spoiled.describe(cut))
+    changed = clean.true_margins < 0
+    log.info(
+        "int8 runs the network %.2f times as fast as float, with %.0f%% of images run twice "
+        "(on spoiled copies, %.2f times with %.0f%%). %d of %d validation labels differ from the "
+        "float network's; with no second run, %d would.",
+        clean.speed(cut),
+        100 * clean.run_twice(cut),
+        spoiled.speed(cut),
+        100 * spoiled.run_twice(cut),
+        np.sum(changed & (clean.margins >= cut)),
+        len(changed),
+        changed.sum(),
+    )
     if clean.speed(cut) < _LEAST_GAIN:
         log.warning(
             "int8 does not pay with this network on this CPU: it runs %.2f times as fast as float. "
             "Fit without --int8.",
             clean.speed(cut),
         )
-    features = quantised.run(probe(*preprocessing.shape)).features
+    features = engines[1].run(probe(*preprocessing.shape)).features
     # One last bit that differs is enough to round all later layers anew.
-    tolerance = 1.5 * np.median(clean.noise) * np.linalg.norm(features)
+    tolerance = 1.5 * np.nanmedian(clean.noise) * np.linalg.norm(features)
     stored = Int8Network(
         graph=np.frombuffer(graph, np.uint8),
         weight=weight,
         bias=bias,
         cut=np.array([cut], np.float32),
+        largest_norms=largest_norms,
         input_shape=np.array(preprocessing.shape),
         probe_features=features,
         probe_tolerance=np.array([tolerance], np.float32),
     )
     return replace(network, backbone=replace(network.backbone, int8=stored.to_bytes()))
+
+
+def _deciding_layer(layer: LastLayer, threshold: float | None) -> tuple[Floats, Floats]:
+    """A weight and a bias with a row for each class, whose highest logit is the label."""
+    weight = np.ascontiguousarray(class_logits(layer.weight.T).T, np.float32)
+    bias = class_logits(layer.logits(np.zeros(weight.shape[1]))).astype(np.float32)
+    if threshold is not None:
+        bias[1] -= np.log(threshold / (1 - threshold))
+    return weight, bias
 
 
 def choose_cut(samples: list[tuple[Floats, Floats]]) -> float:
@@ -126,8 +143,10 @@ def choose_cut(samples: list[tuple[Floats, Floats]]) -> float:
     Too few labels change to count them. So each margin meets every error, with either sign.
     """
     # Errors grow with the logits, and those of the surest answers change no label.
-    near = np.concatenate([errors[lead <= np.median(lead)] for lead, errors in samples])
-    sizes = np.sort(np.abs(near))
+    near = [errors[np.argsort(lead)[: len(lead) // 2]] for lead, errors in samples]
+    sizes = np.sort(np.abs(np.concatenate(near)))
+    if not len(sizes):
+        return np.inf
     # A sample may hold no close answer at all, and traffic still will.
     cuts = [np.quantile(sizes, 0.98)]
     for lead, _ in samples:
@@ -142,12 +161,18 @@ def _drawn(dataset: Dataset, start: int, count: int) -> Ints:
     return np.sort(np.random.default_rng(0).permutation(len(dataset))[start : start + count])
 
 
-def _images(
-    title: str, dataset: Dataset, positions: Ints, preprocessing: Preprocessing
-) -> Iterator[tuple[int, Floats]]:
+def _copies(dataset: Dataset, positions: Ints, count: int, preprocessing: Preprocessing) -> _Images:
+    plan = CopyPlan.of_size(count, len(positions))
+    copies = SpoiledCopies(
+        dataset, preprocessing, plan._replace(originals=positions[plan.originals])
+    )
+    return _images(copies, np.arange(count), preprocessing_of_copies(preprocessing))
+
+
+def _images(dataset: Dataset, positions: Ints, preprocessing: Preprocessing) -> _Images:
     """The readable ones. The fit reports the others later."""
     failures: list[ImageError] = []
-    with progress(title, len(positions)) as advance:
+    with progress(f"int8: {dataset.path}", len(positions)) as advance:
         for position, item in zip(positions, dataset.items_at(positions.tolist()), strict=True):
             advance(1)
             try:
@@ -161,27 +186,23 @@ def _images(
 
 
 def _compare(
-    images: Iterator[tuple[int, Floats]],
-    exact: Engine,
-    quantised: Engine,
-    weight: Floats,
-    bias: Floats,
+    engines: list[Engine], layer: LastLayer, largest_norms: Floats, images: _Images
 ) -> _Comparison:
-    positions, features, seconds = [], ([], []), [0.0, 0.0]
+    """`engines` are the float one and the quantised one."""
+    positions, answers, seconds = [], ([], []), [0.0, 0.0]
     for position, image in images:
         positions.append(position)
-        for which, engine in enumerate((exact, quantised)):
+        for which, engine in enumerate(engines):
             began = time.thread_time()  # Each has one thread, and other work must not count.
-            features[which].append(engine.run(image[None]).features[0])
+            answers[which].append(engine.run(image[None]))
             seconds[which] += time.thread_time() - began
-    finite = np.isfinite(features).all(axis=(0, 2))
-    if not finite.any():
-        raise DataError("The network gives NaN or infinite values. Check --mean and --std.")
-    wanted, found = np.array(features)[:, finite]
-    true_logits, logits = wanted @ weight.T + bias, found @ weight.T + bias
+    wanted, found = map(concatenate, answers)
+    true_logits, logits = layer.logits(wanted.features), layer.logits(found.features)
     labels = np.arange(len(logits)), logits.argmax(axis=1)
-    true_leads = true_logits[labels]
+    of_label = true_logits[labels]
     true_logits[labels] = -np.inf
-    errors = margins(logits) - (true_leads - true_logits.max(axis=1))
-    noise = np.linalg.norm(found - wanted, axis=1) / (np.linalg.norm(wanted, axis=1) + 1e-30)
-    return _Comparison(np.array(positions)[finite], margins(logits), errors, noise, *seconds)
+    true_margins = of_label - true_logits.max(axis=1)
+    distances = np.linalg.norm(found.features - wanted.features, axis=1)
+    noise = distances / (norms(wanted)[:, 0] + 1e-30)
+    found_margins = margins(logits, found, largest_norms)
+    return _Comparison(np.array(positions), found_margins, true_margins, noise, *seconds)

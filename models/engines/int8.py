@@ -31,6 +31,8 @@ class Int8Network:
     weight: Floats
     bias: Floats
     cut: Floats  # an image with a smaller margin runs again
+    # So does one beyond all that set the graph's ranges, since int8 may have clipped it.
+    largest_norms: Floats
     input_shape: np.ndarray
     # What the graph gave for `probe` at the fit, and the distance that rounding can explain.
     probe_features: Floats
@@ -49,13 +51,15 @@ class Int8Engine:
         self.name, self.device, self.precision = exact.name, exact.device, exact.precision
         self.quantised, self.exact = quantised, exact
         self._weight, self._bias, self._cut = network.weight, network.bias, network.cut
+        self._largest_norms = network.largest_norms
 
     def run(self, pixels: Floats) -> Activations:
         activations = self.quantised.run(pixels)
         # A row at a time, so that no other image changes how a margin is rounded.
         logits = np.stack([self._weight @ row for row in activations.features]) + self._bias
-        # int8 would also hide an overflow, which must be an error as in float.
-        is_clear = (margins(logits) >= self._cut) & np.isfinite(pixels.sum(axis=(1, 2, 3)))
+        is_clear = margins(logits, activations, self._largest_norms) >= self._cut
+        # A tensor from a client may hold anything, and int8 would hide an overflow.
+        is_clear &= np.isfinite(np.einsum("nchw,nchw->n", pixels, pixels))
         if not is_clear.all():
             for part, exact in zip(activations, self.exact.run(pixels[~is_clear]), strict=True):
                 part[~is_clear] = exact
@@ -82,10 +86,15 @@ def with_int8(
     return exact
 
 
-def margins(logits: Floats) -> Floats:
-    """By how much each row's highest logit leads the next."""
+def margins(logits: Floats, activations: Activations, largest_norms: Floats) -> Floats:
+    """By how much each row's highest logit leads the next; -inf where int8 may have clipped."""
     second, first = np.partition(logits, -2, axis=1)[:, -2:].T
-    return first - second
+    return np.where((norms(activations) <= largest_norms).all(axis=1), first - second, -np.inf)
+
+
+def norms(activations: Activations) -> Floats:
+    """(n, 2): the lengths of each image's features and of its stages."""
+    return np.stack([np.linalg.norm(part, axis=1) for part in activations], axis=1)
 
 
 def probe(channels: int, height: int, width: int) -> Floats:

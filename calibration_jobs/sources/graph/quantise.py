@@ -20,8 +20,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from onnx import TensorProto, helper, numpy_helper
 from scipy.linalg import solve_triangular
 
-from ....models.base.arrays import Floats
-from ....models.base.backbone import INPUT
+from ....models.base.arrays import Activations, Floats
+from ....models.base.backbone import FEATURES, INPUT, STAGES
 from ....models.base.errors import ModelError
 from ....models.engines import available_cpus
 from ....models.engines.onnx_runtime import CPU_PROVIDER, open_session, read_signature
@@ -58,21 +58,21 @@ class Quantiser:
         self._ranges = dict.fromkeys(self._tensors_to_quantise(), (0.0, 0.0))
         tapped = onnx.ModelProto()
         tapped.CopyFrom(self._model)
-        self._taps = [name for name in self._ranges if name != INPUT]
-        tapped.graph.output.extend(map(helper.make_empty_tensor_value_info, self._taps))
+        taps = sorted(self._ranges.keys() - {INPUT})
+        tapped.graph.output.extend(map(helper.make_empty_tensor_value_info, taps))
         self._session = open_session(
             tapped.SerializeToString(), device="cpu", threads=available_cpus()
         )
         self._batch = read_signature(self._session)[1] or 1
         self._random = np.random.default_rng(0)
 
-    def observe(self, image: Floats) -> None:
-        """Take in one preprocessed image of (channels, height, width)."""
+    def observe(self, image: Floats) -> Activations:
+        """Take in one preprocessed image of (channels, height, width), and give its activations."""
         feed = {INPUT: np.stack([image] * self._batch)}
-        outputs = map(np.asarray, self._session.run(self._taps, feed))
-        maps = feed | dict(zip(self._taps, outputs, strict=True))
+        names = [output.name for output in self._session.get_outputs()]
+        maps = feed | dict(zip(names, map(np.asarray, self._session.run(names, feed)), strict=True))
         if not all(np.isfinite(values).all() for values in maps.values()):
-            return
+            raise ModelError("The network gives NaN or infinite values. Check --mean and --std.")
         for name, (low, high) in self._ranges.items():
             values = maps[name]
             if (other := self._summand_before_relu(name)) in maps:
@@ -80,6 +80,8 @@ class Quantiser:
             self._ranges[name] = min(low, values.min()), max(high, maps[name].max())
         for convolution in self._convolutions.values():
             convolution.observe(maps[convolution.node.input[0]][0], self._random)
+        features = maps[FEATURES][:1]
+        return Activations(features, maps.get(STAGES, features[:, :0])[:1])
 
     def graph(self, advance: Callable[[int], None] = lambda _: None) -> bytes:
         """Calls `advance` for each of `len(self)` convolutions."""
@@ -176,7 +178,7 @@ class _Convolution:
         # The bias must fit 32 bits, also in a channel whose weights have died.
         steps = np.maximum(steps, np.abs(self._bias) / input_step / 2**30).clip(1e-20)
         exact = (weight / steps[:, None]).reshape(self._groups, -1, weight.shape[1])
-        whole, means = np.empty_like(exact), self._sum / max(self._count, 1)
+        whole, means = np.empty_like(exact), self._sum / self._count
         for block, products in zip(self._blocks, self._products, strict=True):
             for group, mean in enumerate(means[:, block]):
                 covariance = products[group] / self._count - np.outer(mean, mean)
