@@ -57,6 +57,7 @@ CMD ["serve"]
 FROM server AS cuda
 # Both packages own the same folder, and side by side they lose CUDA.
 # The extras bring the CUDA and cuDNN libraries that this release was built for.
+# docs/deployment.md lists the GPUs that it has kernels for.
 RUN --mount=type=cache,target=/root/.cache/pip \
     pip uninstall --yes onnxruntime \
     && pip install "onnxruntime-gpu[cuda,cudnn]==1.32.0" \

@@ -92,7 +92,7 @@ def run_load_check(
     shape: tuple[int, int, int],
     normalise: Normalise,
 ) -> Activations:
-    """Run each of the engine's batch sizes, as each has kernels of its own. Gives the last rows.
+    """Run each of the engine's batch sizes, as each has kernels of its own. Gives the most rows.
 
     Raises DeviceError unless all reproduce `references`. With none, it only warms the engine.
     """
@@ -104,11 +104,12 @@ def run_load_check(
     patterns = new_patterns(shape[0])[:1] if references is None else references.patterns
     pixels = normalise(expand(patterns, *shape[1:]))
     sizes = warmed_sizes(engine, *shape[1:]) or [1]
-    counts = [*sizes[:-1], max(sizes[-1], len(pixels))]
+    # The largest first, so that the others fit into the memory that it has freed.
+    counts = [max(sizes[-1], len(pixels)), *reversed(sizes[:-1])]
     runs = [engine.run(pixels[np.arange(count) % len(pixels)]) for count in counts]
     if references is not None and (error := max(map(references.error, runs))) > TOLERANCE:
         raise DeviceError(_refusal(engine, error))
-    return runs[-1]
+    return runs[0]
 
 
 def _refusal(engine: Engine, error: float) -> str:

@@ -31,6 +31,7 @@ class CudaGraphs:
         self._device = device
         self._graphs: dict[torch.Size, _CapturedGraph | None] = {}
         self._pool = torch.cuda.graph_pool_handle()  # shared, since no two run at once
+        self._stream = torch.cuda.Stream(device)  # A freed block is reused only on its own stream.
 
     def run(self, forward: Forward, batch: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with torch.cuda.device(self._device):
@@ -46,7 +47,7 @@ class CudaGraphs:
 
     def _capture(self, forward: Forward, batch: torch.Tensor) -> _CapturedGraph | None:
         forward(batch)  # cuDNN chooses its kernels now, which it cannot do during a capture.
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        graph, stream = torch.cuda.CUDAGraph(), self._stream
         # "thread_local" lets other models serve meanwhile.
         capture = torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local")
         try:

@@ -10,6 +10,12 @@ from ..base.errors import SettingsError
 
 # Native Linux, WSL 2 and Jetson.
 _GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/nvgpu")
+# CUDA's words for the errors after which every call in the process fails. Both engines quote them.
+_FATAL = re.compile(
+    "illegal memory access|illegal instruction|misaligned address|unspecified launch failure"
+    "|launch timed out|device-side assert triggered|hardware stack error|invalid program counter"
+    "|not supported on global/shared address space|uncorrectable (ECC|NVLink) error"
+)
 
 
 def parse_device(text: str) -> str:
@@ -35,6 +41,23 @@ def gpu_count() -> int:
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         return len(visible.split(","))
     return len(list(Path("/dev").glob("nvidia[0-9]*")))
+
+
+def show_only(device: str) -> None:
+    """Make this GPU the cuda:0 of every thread, and hide the others. Before CUDA is loaded."""
+    number, visible = gpu_number(device), os.environ.get("CUDA_VISIBLE_DEVICES")
+    chosen = [str(number)] if visible is None else visible.split(",")[number : number + 1]
+    os.environ["CUDA_VISIBLE_DEVICES"] = "".join(chosen)
+
+
+def gpu_number(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
+
+
+def is_fatal_to_cuda(error: BaseException) -> bool:
+    """Whether only a new process can use the GPU again."""
+    cause = error.__cause__
+    return bool(_FATAL.search(str(error))) or (cause is not None and is_fatal_to_cuda(cause))
 
 
 def available_cpus() -> int:

@@ -15,7 +15,7 @@ from ..base.errors import DeviceError, MissingExtraError, SettingsError
 from ..base.extras import require
 from .adaptive import AdaptiveEngine
 from .base import Engine
-from .devices import available_cpus, has_nvidia_device, parse_device
+from .devices import available_cpus, has_nvidia_device, is_fatal_to_cuda, parse_device
 from .int8 import Int8Network, with_int8
 from .one_by_one import OneByOneEngine, quantises_dynamically
 from .padded import PaddedEngine
@@ -100,6 +100,8 @@ def _open_on_best_device(request: _EngineRequest) -> Engine:
         try:
             return _open_on("cuda:0", request)
         except DeviceError as error:
+            if is_fatal_to_cuda(error):  # The CPU would hide that this process has lost its GPU.
+                raise
             logger.info("Leaving the GPU unused. %s", error)
     return _open_on("cpu", request)
 
@@ -120,6 +122,13 @@ def _open_on(device: str, request: _EngineRequest) -> Engine:
 
 def _open_onnx(device: str, request: _EngineRequest) -> Engine:
     if device != "cpu":
+        graph = request.backbone.onnx
+        if b"QuantizeLinear" in graph or quantises_dynamically(graph):
+            raise DeviceError(
+                f"This network is quantised to integers. On {device}, ONNX Runtime would leave its "
+                "integer layers to the CPU, or compute them otherwise. Use --device cpu, or fit "
+                "the float network."
+            )
         return open_for_gpu(request.backbone, engine="onnxruntime", **request.options(device))
     from .onnx_runtime import OnnxRuntimeEngine
 

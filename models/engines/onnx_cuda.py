@@ -14,20 +14,33 @@ from ..base.backbone import INPUT, Backbone
 from ..base.choices import Precision
 from ..base.errors import DeviceError, LaplaceServeError
 from ..images.normalisation import Normalisation
-from .onnx_normalisation import LEVELS, normalisation_graph
+from .onnx_normalisation import normalisation_graph
 from .onnx_runtime import CPU_PROVIDER, graph_in, load_session, open_session, read_signature
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _INSTALL = 'install the CUDA libraries with pip install "onnxruntime-gpu[cuda,cudnn]"'
 
+_Batch = tuple[np.ndarray, Normalisation | None]
+
 
 class _BoundSession(NamedTuple):
     session: onnxruntime.InferenceSession
     binding: onnxruntime.IOBinding
+    pixels: onnxruntime.OrtValue  # its input, on the device
+
+    def run(self) -> None:
+        # Each time, since binding takes a copy if the first layer is on the CPU.
+        self.binding.bind_ortvalue_input(self.session.get_inputs()[0].name, self.pixels)
+        self.session.run_with_iobinding(self.binding)
 
 
 class BoundOnnxRunner:
-    """A session for each input shape: a session plans its convolutions again at every change."""
+    """A session for each input shape: a session plans its convolutions again at every change.
+
+    Only the thread of `run` touches the device, since no other has selected it. Nothing waits for
+    the whole device, as `synchronize_inputs`, `synchronize_outputs` and freeing its memory would,
+    with the GIL held: `update_inplace` and a session's run return when their own work is done.
+    """
 
     name = "onnxruntime"
 
@@ -46,7 +59,7 @@ class BoundOnnxRunner:
         self._threads, self._channels_last = threads, channels_last
         self._graph = graph_in(precision, backbone.onnx)
         self._by_shape: dict[tuple[int, ...], _BoundSession] = {}
-        self._normalisers: dict[Normalisation, onnxruntime.InferenceSession] = {}
+        self._normalisers: dict[tuple[Normalisation, tuple[int, ...]], _BoundSession] = {}
         kind, _, number = device.partition(":")
         self._place = kind, int(number or 0)
         self._unused = [self._open_network()]
@@ -57,38 +70,43 @@ class BoundOnnxRunner:
     def host_buffer(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)
 
-    def upload(
-        self, pixels: np.ndarray, normalisation: Normalisation | None
-    ) -> onnxruntime.OrtValue:
-        with self._failure_explained():
-            if normalisation is None:
-                uploaded = self._allocate(*pixels.shape)
-                uploaded.update_inplace(pixels)
-                return uploaded
-            if normalisation not in self._normalisers:
-                graph = normalisation_graph(normalisation)
-                self._normalisers[normalisation] = self._open_session(graph, channels_last=False)
-            session = self._normalisers[normalisation]
-            count, height, width, channels = pixels.shape
-            uploaded = self._allocate(count, channels, height, width)
-            binding = session.io_binding()
-            binding.bind_cpu_input(LEVELS, pixels)
-            binding.bind_ortvalue_output(INPUT, uploaded)
-            session.run_with_iobinding(binding)
-            return uploaded
+    def upload(self, pixels: np.ndarray, normalisation: Normalisation | None) -> _Batch:
+        return pixels, normalisation
 
-    def _allocate(self, *shape: int) -> onnxruntime.OrtValue:
-        return onnxruntime.OrtValue.ortvalue_from_shape_and_type(shape, np.float32, *self._place)
-
-    def run(self, pixels: onnxruntime.OrtValue) -> Activations:
-        shape = tuple(pixels.shape())
-        if bound := self._by_shape.get(shape):
-            return self._run_in(bound, pixels)
+    def run(self, pixels: _Batch) -> Activations:
         with self._failure_explained():
-            bound = self._bind()
-            activations = self._run_in(bound, pixels)
-        self._by_shape[shape] = bound
-        return activations
+            network = self._fill(*pixels)
+            network.run()
+            # These may be views of buffers that the next run overwrites.
+            features, *stages = map(np.array, network.binding.copy_outputs_to_cpu())
+        return Activations(features, stages[0] if stages else features[:, :0])
+
+    def _fill(self, pixels: np.ndarray, normalisation: Normalisation | None) -> _BoundSession:
+        """The network for a batch of this shape, with the batch as its input."""
+        shape = pixels.transpose(0, 3, 1, 2).shape if normalisation else pixels.shape
+        if not (network := self._by_shape.get(shape)):
+            session = self._unused.pop() if self._unused else self._open_network()
+            network = self._bind(session, shape, np.float32)
+            for name in self._outputs:
+                network.binding.bind_output(name, "cpu")
+            self._by_shape[shape] = network
+        if normalisation is None:
+            network.pixels.update_inplace(pixels)
+            return network
+        if not (normaliser := self._normalisers.get((normalisation, shape))):
+            session = self._open_session(normalisation_graph(normalisation), channels_last=False)
+            normaliser = self._bind(session, pixels.shape, np.uint8)
+            normaliser.binding.bind_ortvalue_output(INPUT, network.pixels)
+            self._normalisers[normalisation, shape] = normaliser
+        normaliser.pixels.update_inplace(pixels)
+        normaliser.run()
+        return network
+
+    def _bind(
+        self, session: onnxruntime.InferenceSession, shape: tuple[int, ...], dtype: type
+    ) -> _BoundSession:
+        pixels = onnxruntime.OrtValue.ortvalue_from_shape_and_type(shape, dtype, *self._place)
+        return _BoundSession(session, session.io_binding(), pixels)
 
     def _check_runs(self, session: onnxruntime.InferenceSession) -> None:
         """A session opens without parts of cuDNN, and without kernels for its GPU."""
@@ -109,22 +127,6 @@ class BoundOnnxRunner:
                 "cuDNN may be missing, this build may have no kernels for that GPU, or its memory "
                 f"may be full. Check nvidia-smi, and {_INSTALL}; or use --device cpu."
             ) from error
-
-    def _run_in(self, bound: _BoundSession, pixels: onnxruntime.OrtValue) -> Activations:
-        bound.binding.bind_ortvalue_input(INPUT, pixels)
-        bound.binding.synchronize_inputs()  # the copy and the session use different streams
-        bound.session.run_with_iobinding(bound.binding)
-        bound.binding.synchronize_outputs()
-        # On a CPU these may be views of buffers that the next run overwrites.
-        features, *stages = map(np.array, bound.binding.copy_outputs_to_cpu())
-        return Activations(features, stages[0] if stages else features[:, :0])
-
-    def _bind(self) -> _BoundSession:
-        session = self._unused.pop() if self._unused else self._open_network()
-        binding = session.io_binding()
-        for name in self._outputs:
-            binding.bind_output(name, *self._place)
-        return _BoundSession(session, binding)
 
     def _open_network(self) -> onnxruntime.InferenceSession:
         return self._open_session(self._graph, self._channels_last)

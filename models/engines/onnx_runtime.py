@@ -83,6 +83,8 @@ def load_session(graph: bytes, providers: list[Any], threads: int) -> onnxruntim
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
+    # A GPU's arena would keep the first run's blocks, and the pattern's one block beside them.
+    options.enable_mem_pattern = providers == [CPU_PROVIDER]
     options.log_severity_level = 4  # errors reach the caller as exceptions
     # Spinning threads starve image decoding.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")

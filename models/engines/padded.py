@@ -1,6 +1,6 @@
 """The batcher of a GPU. It joins the calls that wait, and pads them to one of a few sizes.
 
-A call that finds the device idle runs at once. While one batch runs, the next is filled and copied.
+A call that finds the device idle runs at once. While one batch runs, the next is filled.
 There are few sizes because each new one costs the device a search for kernels.
 """
 
@@ -36,7 +36,7 @@ class Runner(Protocol):
         ...
 
     def upload(self, pixels: np.ndarray, normalisation: Normalisation | None) -> Any:
-        """Copy a batch to the device, and normalise it there, while another batch runs."""
+        """What can be done for a batch while another runs, such as a copy to the device."""
         ...
 
     def run(self, pixels: Any) -> Activations:

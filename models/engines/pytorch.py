@@ -20,6 +20,7 @@ from ..networks.hooks import HookPoint, as_features, as_peak, as_stage
 from ..networks.recipe import Recipe
 from ..networks.weights import load_weights
 from .cuda_graphs import CudaGraphs
+from .devices import gpu_number
 from .torch_settings import Result, limit_this_thread, run_limited, without_tf32
 
 
@@ -151,7 +152,7 @@ def check_cuda(device: str) -> None:
         )
         raise DeviceError(f"{device} was asked for, but {remedy}, or pass --device cpu.")
     count = torch.cuda.device_count()
-    if int(device.partition(":")[2] or 0) >= count:
+    if gpu_number(device) >= count:
         raise DeviceError(
             f"{device} was asked for, but the last GPU is cuda:{count - 1}. Pass that to --device."
         )

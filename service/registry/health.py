@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from ...models.base.errors import BundleError
 from ...models.bundle.load_check import expand, new_patterns
+from ...models.engines.devices import is_fatal_to_cuda
 from ...models.predictor import Predictor
 from ..base.errors import EngineDownError
 from .loader import Opener
@@ -30,6 +31,7 @@ class _Outage:
     since: float = field(default_factory=time.monotonic)
     failed_reloads: int = 0
     retry_at: float = 0
+    is_fatal: bool = False  # to the process, and so to every model
 
 
 class Health:
@@ -47,7 +49,10 @@ class Health:
         return predictor in self._outages
 
     def is_lost(self, predictor: Predictor) -> bool:
-        """Whether it is down, and a reload has not helped."""
+        """Whether it is down, and a reload has not helped; or the process has lost its GPU."""
+        with self._lock:
+            if any(outage.is_fatal for outage in self._outages.values()):
+                return True
         outage = self._outages.get(predictor)
         return outage is not None and (
             outage.failed_reloads > 0 or time.monotonic() - outage.since > HUNG_SECONDS
@@ -124,6 +129,7 @@ class Health:
                 pause = min(2**outage.failed_reloads, _LONGEST_PAUSE)
                 outage.retry_at = time.monotonic() + pause
                 outage.failed_reloads += 1
+                outage.is_fatal = is_fatal_to_cuda(error)
             else:
                 with self._lock:
                     del self._outages[predictor]

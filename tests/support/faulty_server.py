@@ -6,6 +6,9 @@ which stands in for a full disk.
 
 A file in the folder $ENGINE_FAULTS breaks the engines of the bundle folder of its name. It says
 how: `raise`, `nan`, `hang`, or `old` to spare those that are opened after it was written.
+
+With the folder $GPU_FAULTS, the CPU stands in for GPUs. A file named as CUDA_VISIBLE_DEVICES
+says `dead`, or `once` for an error after which only that process fails for good.
 """
 
 import os
@@ -17,6 +20,8 @@ from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
+from laplace_serve.models.base.errors import DeviceError
+from laplace_serve.models.engines import factory
 from laplace_serve.models.images.preprocessing import Preprocessing
 from laplace_serve.models.predictor import Predictor
 
@@ -71,6 +76,29 @@ def faulty_init(self, bundle, engine, folder):
     init(self, bundle, FaultyEngine(engine, Path(engine_faults, folder.name)), folder)
 
 
+class FaultyGpu:
+    name, device, precision, is_poisoned = "onnxruntime", "cuda:0", "float32", False
+
+    def __init__(self, device, request):
+        assert device == "cuda:0"
+        self.file = Path(gpu_faults, os.environ["CUDA_VISIBLE_DEVICES"])
+        if self.file.exists() and self.file.read_text() == "dead":
+            raise DeviceError(f"ONNX Runtime cannot use {device}: no CUDA-capable device.")
+        self.engine = open_on("cpu", request)
+
+    def run(self, pixels):
+        with suppress(FileNotFoundError):
+            if self.file.read_text() == "once":
+                self.file.unlink(missing_ok=True)
+            FaultyGpu.is_poisoned = True
+        if self.is_poisoned:
+            raise RuntimeError("CUDA failure 700: an illegal memory access was encountered")
+        return self.engine.run(pixels)
+
+
+if gpu_faults := os.environ.get("GPU_FAULTS"):
+    open_on, factory.has_nvidia_device = factory._open_on, lambda: True
+    factory._open_on = lambda on, request: (open_on if on == "cpu" else FaultyGpu)(on, request)
 if engine_faults := os.environ.get("ENGINE_FAULTS"):
     init, Predictor.__init__ = Predictor.__init__, faulty_init
 if limit := os.environ.get("FILE_LIMIT"):

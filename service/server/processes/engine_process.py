@@ -4,6 +4,8 @@ A thread serves each caller, and a GPU's engine joins their calls into batches.
 """
 
 import gc
+import logging
+import os
 import threading
 from contextlib import nullcontext, suppress
 from multiprocessing import AuthenticationError
@@ -18,11 +20,14 @@ from ....models.base.errors import DeviceError, LaplaceServeError
 from ....models.base.processes import MemoryHandle
 from ....models.bundle.load_check import ReferenceInputs, check_engine
 from ....models.engines import Engine, open_engine, run_engine, warmed_sizes
+from ....models.engines.devices import gpu_number, is_fatal_to_cuda, show_only
 from ....models.images.normalisation import Normalisation
 from ...base.heap import trim_heap
 from ...base.logs import set_up_logging
 from ...base.settings import Settings
 from ...inference.capacity import Capacity
+
+logger = logging.getLogger(__name__)
 
 
 class Address(NamedTuple):
@@ -44,8 +49,9 @@ class Opened(NamedTuple):
     batch_sizes: list[int]
 
 
-def serve_engines(settings: Settings, address: Address) -> None:
+def serve_engines(settings: Settings, address: Address, device: str) -> None:
     set_up_logging(settings)
+    show_only(device)
     engines = _Engines(settings)
     with Listener(address.socket, "AF_UNIX", 1024) as listener:
         while True:
@@ -66,12 +72,14 @@ class _Engines:
         self, number: int, backbone: Backbone, network: Network, engine: str, device: str
     ) -> Opened:
         threads, precision = self._settings.threads_a_call, self._settings.precision
+        here = "cuda:0" if gpu_number(device) else device  # the only GPU that this process sees
         opened = open_engine(
-            backbone, engine=engine, device=device, threads=threads, precision=precision
+            backbone, engine=engine, device=here, threads=threads, precision=precision
         )
         check_engine(opened, *network)
         self._loaded[number] = opened, network
-        return Opened(opened.name, opened.device, warmed_sizes(opened, *network.shape[1:]))
+        sizes = warmed_sizes(opened, *network.shape[1:])
+        return Opened(opened.name, opened.device if here == device else device, sizes)
 
     def check(self, number: int) -> None:
         engine, network = self._loaded[number]
@@ -107,9 +115,13 @@ class _Caller:
         try:
             work = self._run if method == "run" else getattr(self._engines, method)
             return work(*arguments), None
-        except (LaplaceServeError, MemoryError, OSError) as error:
-            return None, error.with_traceback(None)
-        except Exception as error:  # An engine's own errors may not survive a pickle.
+        except Exception as error:
+            if is_fatal_to_cuda(error):
+                logger.error("This engine's process can no longer use its GPU: %s", error)
+                os._exit(1)  # The parent starts another.
+            if isinstance(error, LaplaceServeError | MemoryError | OSError):
+                return None, error.with_traceback(None)
+            # An engine's own errors may not survive a pickle.
             return None, DeviceError(f"{type(error).__name__}: {error}")
 
     def _run(

@@ -16,7 +16,7 @@ from ....models.base.backbone import Backbone
 from ....models.base.errors import DeviceError
 from ....models.base.processes import Child
 from ....models.bundle.bundle import Bundle, read_bundle
-from ....models.engines.devices import gpu_count, parse_device
+from ....models.engines.devices import gpu_count, gpu_number, parse_device
 from ....models.head.head import Scores
 from ....models.predictor import Predictor
 from ...base.settings import Settings
@@ -55,9 +55,9 @@ class SharedPredictor(Predictor):
 
 
 class _Process:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, device: str) -> None:
         address = Address(f"\0laplace-serve-{secrets.token_hex(16)}", secrets.token_bytes(32))
-        self.child = Child("engine", serve_engines, settings, address)
+        self.child = Child("engine", serve_engines, settings, address, device)
         self.client = client_of(address)
 
     def is_alive(self) -> bool:
@@ -75,7 +75,9 @@ class Engines:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._lock = threading.Lock()
-        self._processes = {"first": _Process(settings)}  # and the others by their device
+        self._first = parse_device(settings.device.split(",")[0])
+        self._processes = {"first": _Process(settings, self._first)}  # and the others by device
+        self._have_worked: set[str] = set()
         self._deaths, self._is_closed = 0, False
         self._retired: _Retired = SimpleQueue()
         threading.Thread(target=_keep_unloading, args=[self._retired], daemon=True).start()
@@ -84,43 +86,50 @@ class Engines:
         self, folder: Path, *, device: str | None = None, engine: str | None = None
     ) -> Predictor:
         """The registry's `Opener`. It starts a process again that has died."""
-        bundle = read_bundle(folder)
-        try:
-            return self._open(bundle, folder, device, engine)
-        except EngineGoneError:  # One death says nothing about the bundle.
-            return self._open(bundle, folder, device, engine)
-
-    def _open(
-        self, bundle: Bundle, folder: Path, device: str | None, engine: str | None
-    ) -> Predictor:
-        settings = self._settings
-        first, *others = map(parse_device, (device or settings.device).split(","))
+        bundle, settings = read_bundle(folder), self._settings
+        devices = [parse_device(each) for each in (device or settings.device).split(",")]
+        if is_auto := devices == ["auto"]:
+            devices += [f"cuda:{index}" for index in range(1, gpu_count())]
         preprocessing, number = bundle.manifest.preprocessing, next(_numbers)
         network = Network(bundle.reference_inputs, preprocessing.shape, preprocessing.normalisation)
         loaded: list[tuple[EngineClient, Opened]] = []
 
-        def load(place: str, device: str, engine: str) -> Opened:
-            client = self._process(place).client
+        def load(place: str, device: str) -> None:
+            client = self._process(place, device).client
+            name = loaded[0][1].name if loaded else engine or settings.engine
             loaded.append(
-                (client, client.call("open", number, bundle.backbone, network, engine, device))
+                (client, client.call("open", number, bundle.backbone, network, name, device))
             )
             client.call("tidy")
-            return loaded[-1][1]
 
         try:
-            opened = load("first", first, engine or settings.engine)
-            for other in others:
-                load(other, other, opened.name)
-            if first == "auto" and opened.device != "cpu" and not others:
-                for other in (f"cuda:{index}" for index in range(1, gpu_count())):
+            for index, each in enumerate(devices):
+                is_first = index == 0 and gpu_number(each) == gpu_number(self._first)
+                place = "first" if is_first else each
+                try:
                     try:
-                        load(other, other, opened.name)
-                    except DeviceError as error:
-                        logger.warning("Leaving %s unused. %s", other, error)
+                        load(place, each)
+                    except EngineGoneError:  # One death says nothing about the bundle.
+                        load(place, each)
+                except DeviceError as error:
+                    # A GPU that dies must not stop the others, but a wrong --device is refused.
+                    may_be_left = place in self._have_worked or (is_auto and loaded)
+                    if not may_be_left or (not loaded and index == len(devices) - 1):
+                        raise _named(each, error) from None
+                    logger.warning("Leaving %s unused. %s", each, _named(each, error))
+                    continue
+                self._have_worked.add(place)
+                if is_auto and loaded[0][1].device == "cpu":
+                    if gpus := sorted(self._have_worked - {"first"}):  # The first may have died.
+                        with suppress(DeviceError):
+                            predictor = self.open(folder, device=",".join(gpus), engine=engine)
+                            self._retired.put((number, loaded))
+                            return predictor
+                    break
         except BaseException:
             self._retired.put((number, loaded))
             raise
-        everywhere = opened._replace(device=",".join(each.device for _, each in loaded))
+        everywhere = loaded[0][1]._replace(device=",".join(each.device for _, each in loaded))
         addresses = [client.address for client, _ in loaded]
         remote = RemoteEngine(Placement(number, addresses, everywhere, settings.precision))
         weakref.finalize(remote, self._retired.put, (number, loaded))
@@ -150,16 +159,21 @@ class Engines:
             if not self._is_closed:
                 logger.error("An engine's process ended with status %s. Starting another.", code)
 
-    def _process(self, place: str) -> _Process:
+    def _process(self, place: str, device: str) -> _Process:
         with self._lock:
             if self._is_closed:
                 raise EngineGoneError
             self._forget_dead()
             if place not in self._processes:
-                self._processes[place] = _Process(self._settings)
+                self._processes[place] = _Process(self._settings, device)
             process = self._processes[place]
         process.wait_until_it_listens()
         return process
+
+
+def _named(device: str, error: DeviceError) -> DeviceError:
+    """Each process knows its own GPU as cuda:0."""
+    return DeviceError(str(error).replace("cuda:0", device)) if gpu_number(device) else error
 
 
 def _keep_unloading(retired: _Retired) -> None:

@@ -121,7 +121,7 @@ def test_a_fault_at_any_one_batch_size_is_found(tiny_bundle, monkeypatch, size):
 
     def faulty(runner, pixels):
         activations = run(runner, pixels)
-        activations.features[-1] *= 1.1 if pixels.shape()[0] == size else 1
+        activations.features[-1] *= 1.1 if len(pixels[0]) == size else 1
         return activations
 
     bundle = read_bundle(tiny_bundle)

@@ -60,3 +60,13 @@ def test_a_gpu_that_is_hidden_does_not_count(tmp_path, monkeypatch):
     assert devices.has_nvidia_device()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert not devices.has_nvidia_device()
+
+
+@pytest.mark.parametrize(
+    ("visible", "device", "left"),
+    [("3,GPU-ab", "cuda:1", "GPU-ab"), ("3,1", "auto", "3"), ("3", "cuda:1", ""), ("", "auto", "")],
+)
+def test_a_process_keeps_one_of_the_gpus_that_it_was_given(visible, device, left, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    devices.show_only(device)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == left

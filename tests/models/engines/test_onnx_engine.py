@@ -1,6 +1,7 @@
 import logging
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ from laplace_serve.models.base.errors import (
 )
 from laplace_serve.models.engines import factory, onnx_cuda, onnx_runtime, open_engine
 from laplace_serve.models.engines.onnx_cuda import CPU_PROVIDER, CUDA_PROVIDER
+from laplace_serve.models.images.normalisation import Normalisation
 
 PIXELS = np.random.default_rng(0).random((7, 3, 4, 4), np.float32)
 
@@ -131,7 +133,7 @@ def machine(monkeypatch):
     class Session(onnxruntime.InferenceSession):
         def __init__(self, graph, options, providers, **keywords):
             super().__init__(graph, options, [CPU_PROVIDER], **keywords)
-            machine.providers = providers
+            machine.providers, machine.options = providers, options
 
         def get_providers(self):
             return [CUDA_PROVIDER, CPU_PROVIDER] if machine.cuda_starts else [CPU_PROVIDER]
@@ -236,3 +238,90 @@ def test_a_batch_size_that_the_gpu_has_no_room_for_is_explained(machine, monkeyp
     monkeypatch.setattr(onnxruntime.OrtValue, "ortvalue_from_shape_and_type", allocate)
     with pytest.raises(DeviceError, match=r"Failed to allocate.*nvidia-smi"):
         engine.run(PIXELS)
+
+
+@pytest.fixture
+def cuda_calls(monkeypatch):
+    """Each call that would reach CUDA, with its thread. A bound array lands only with a wait."""
+    calls, copies = [], []
+    bind = onnxruntime.IOBinding.bind_cpu_input
+
+    def bind_late(binding, name, array):
+        copies.append((target := np.zeros_like(array), array))
+        bind(binding, name, target)
+
+    def wait(_):
+        while copies:
+            np.copyto(*copies.pop())
+
+    def note(owner, name, function=None):
+        function = function or getattr(owner, name)
+
+        def noted(*arguments):
+            calls.append((name, threading.get_ident()))
+            return function(*arguments)
+
+        monkeypatch.setattr(owner, name, noted)
+
+    note(onnxruntime.IOBinding, "bind_cpu_input", bind_late)
+    note(onnxruntime.IOBinding, "synchronize_inputs", wait)
+    note(onnxruntime.IOBinding, "synchronize_outputs", wait)
+    note(onnxruntime.OrtValue, "ortvalue_from_shape_and_type")
+    note(onnxruntime.OrtValue, "update_inplace")
+    note(onnxruntime.InferenceSession, "run_with_iobinding")
+    return calls
+
+
+def test_one_thread_scores_each_callers_pixels_and_never_waits_for_the_device(cuda_calls):
+    options = {"engine": "onnxruntime", "device": "cpu", "threads": 1, "precision": "float32"}
+    engine, rule = factory.open_for_gpu(backbone(8), **options), Normalisation((0.5,), (0.2,))
+    batches = np.random.default_rng(0).integers(256, size=(30, 8, 4, 4, 3), dtype=np.uint8)
+    engine.run(batches[0], rule)
+    cuda_calls.clear()
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda levels: engine.run(levels, rule), batches))
+    for levels, answer in zip(batches, answers, strict=True):
+        assert_allclose(answer.features, rule.apply(levels).reshape(8, -1), atol=1e-5)
+    names, threads = map(set, zip(*cuda_calls, strict=True))
+    assert names == {"update_inplace", "run_with_iobinding"}  # To free memory is to wait, too.
+    assert threads == {engine._device.submit(threading.get_ident).result()}
+
+
+def test_only_the_cpu_plans_its_memory_as_one_block(machine):
+    machine.built_with_cuda = machine.cuda_starts = True
+    for device in ("cuda", "cpu"):
+        open_engine(backbone(), device=device)
+        assert machine.options.enable_mem_pattern == (device == "cpu")
+
+
+@pytest.mark.parametrize(
+    "quantise",
+    ["levels = QuantizeLinear(flat, scale)", "levels, _, zero = DynamicQuantizeLinear(flat)"],
+)
+def test_a_quantised_graph_runs_where_the_log_says(quantise, machine, monkeypatch, caplog):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 17]>
+        g (float[n,3,4,4] pixels) => (float[n,48] features) <float scale = {{0.01}}> {{
+            flat = Flatten(pixels)
+            {quantise}
+            features = DequantizeLinear(levels, scale)
+        }}""")
+    quantised = Backbone(model.SerializeToString())
+    machine.built_with_cuda = machine.cuda_starts = True
+    monkeypatch.setattr(factory, "available_cpus", lambda: 3)
+    with pytest.raises(DeviceError, match=r"quantised.*--device cpu"):
+        open_engine(quantised, device="cuda")
+    with caplog.at_level(logging.INFO, "laplace_serve"):
+        assert open_engine(quantised).device == "cpu"
+    assert machine.options.intra_op_num_threads == 3
+    assert "Leaving the GPU unused. This network is quantised" in caplog.text
+
+
+def test_auto_does_not_hide_a_fatal_error_behind_the_cpu(machine, monkeypatch):
+    def run(*_):
+        raise RuntimeError("CUDNN failure 5000\nCUDA failure 700: an illegal memory access")
+
+    machine.built_with_cuda = machine.cuda_starts = True
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", run)
+    with pytest.raises(DeviceError, match="CUDNN failure"):
+        open_engine(backbone())

@@ -2,12 +2,14 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 
 from laplace_serve.models.base.errors import DeviceError
 from laplace_serve.models.bundle.bundle import read_bundle
+from laplace_serve.models.bundle.load_check import run_load_check
 from laplace_serve.models.engines import open_engine
 from laplace_serve.models.engines.onnx_cuda import BoundOnnxRunner
 from laplace_serve.models.engines.padded import PaddedEngine
@@ -66,9 +68,11 @@ def test_both_engines_normalise_as_the_host_does(runner, normalisation):
 
     torch_runner = object.__new__(TorchEngine)  # Uploading needs no network.
     torch_runner.device, torch_runner._copy_stream = "cpu", None
-    for each in (runner, torch_runner):
-        uploaded = each.upload(LEVELS, normalisation).numpy()
-        np.testing.assert_allclose(uploaded, normalisation.apply(LEVELS), atol=1e-6)
+    for batch in (
+        runner._fill(LEVELS, normalisation).pixels,
+        torch_runner.upload(LEVELS, normalisation),
+    ):
+        np.testing.assert_allclose(batch.numpy(), normalisation.apply(LEVELS), atol=1e-6)
 
 
 def test_a_device_that_normalises_wrongly_fails_the_load_check(runner, tiny_bundle):
@@ -86,3 +90,25 @@ def test_pixel_statistics_are_the_same_from_uint8(settings):
     preprocessing = Preprocessing(size=(16, 16), mean=RGB.mean, std=RGB.std, **settings)
     from_floats = preprocessing.pixel_statistics(preprocessing.stack(list(LEVELS)))
     np.testing.assert_array_equal(preprocessing.pixel_statistics(LEVELS), from_floats)
+
+
+def test_torchs_graphs_are_recorded_on_one_stream_and_the_largest_first(monkeypatch):
+    """Only then can each use the memory that an earlier one has freed."""
+    import torch
+
+    from laplace_serve.models.engines.cuda_graphs import CudaGraphs
+
+    cuda = MagicMock(Stream=lambda *_: object(), graph_pool_handle=object)
+    monkeypatch.setattr(torch, "cuda", cuda)
+    graphs, sizes = CudaGraphs("cpu"), []
+
+    def run(pixels):
+        sizes.append(len(pixels))
+        return graphs.run(lambda batch: (batch, batch), torch.from_numpy(pixels))
+
+    runner = MagicMock(precision="float32", fixed_batch=None, host_buffer=np.empty, run=run)
+    runner.upload = lambda pixels, _: pixels
+    run_load_check(PaddedEngine(lambda: runner), None, (3, 4, 4), lambda pixels: pixels)
+    assert sizes == [64, 32, 16, 8, 1]
+    pools_and_streams = [call.args[1:] for call in cuda.graph.call_args_list]
+    assert pools_and_streams == pools_and_streams[:1] * 5

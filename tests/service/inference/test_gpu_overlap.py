@@ -32,7 +32,7 @@ class Device(BoundOnnxRunner):
         self.sizes, self.threads, self.during = [], set(), lambda: None
 
     def run(self, pixels):
-        self.sizes.append(pixels.shape()[0])
+        self.sizes.append(len(pixels[0]))
         self.threads.add(threading.get_ident())
         self.during()
         return super().run(pixels)
@@ -125,7 +125,7 @@ def test_score_decodes_the_next_batch_while_the_device_works(on_device, device, 
 
 def test_the_device_sees_only_warmed_sizes_and_one_thread(on_device, device, monkeypatch):
     on_device.warm_up()
-    assert device.sizes[:5] == [1, 8, 16, 32, 64]
+    assert device.sizes[:5] == [64, 32, 16, 8, 1]
     device.sizes.clear()
     for count in (2, 17, 70):
         assert len(on_device.score(np.zeros((count, 3, 16, 16), np.float32)).finite) == count

@@ -120,6 +120,12 @@ def test_one_model_that_gives_nan_leaves_the_other_in_service(server, folders, i
     assert server.metric("laplace_serve_model_load_failing", model="b") == 1
 
 
+def test_a_fatal_cuda_error_fails_liveness_though_another_model_works(server, folders, images):
+    (folders.faults / "b").write_text("raise")
+    assert refusal(predict(server, images[0], "b")) == (503, "model_unavailable")
+    wait_until(lambda: probes(server) == (503, 503, 200, 503))
+
+
 def test_an_engine_that_hangs_fails_every_probe(server, folders, images):
     (folders.faults / "a").write_text("hang")
     job = submit(server, numbered(images[:1]))

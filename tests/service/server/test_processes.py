@@ -155,6 +155,37 @@ def test_a_killed_engine_gives_503_until_it_is_back(several, images, assert_answ
         assert slow.getresponse().status in (200, 503)
 
 
+def test_a_poisoned_engine_is_replaced_and_a_dead_gpu_leaves_the_other_serving(
+    tiny_bundle, tmp_path, images, assert_answers
+):
+    env = {"GPU_FAULTS": str(tmp_path), "CUDA_VISIBLE_DEVICES": "4,7"}
+    options = ["--processes", 2, "--device", "auto", "--poll-interval", 0.1]
+    shutil.copytree(tiny_bundle, (models := tmp_path / "models") / "a")
+    with running_server(models, *options, env=env, command=FAULTY_COMMAND) as server:
+
+        def survivors(gpu, fault):
+            before = set(children(server, "engine"))
+            (tmp_path / "next").write_text(fault)
+            (tmp_path / "next").rename(tmp_path / gpu)
+            mended = server.output().count("works again")
+            wait_until(lambda: post(server, images[0]).status_code == 503)
+            wait_until(lambda: server.output().count("works again") > mended)
+            for image in images:
+                assert_answers(post(server, image).json(), image)
+            return before & set(children(server, "engine"))
+
+        assert len(survivors("7", "once")) == 1
+        assert "Leaving" not in server.output()
+        assert len(survivors("4", "dead")) == 1
+        assert "Leaving cuda:0 unused" in server.output()
+        assert "did not help" not in server.output()
+        shutil.copytree(tiny_bundle, tmp_path / "b").rename(models / "b")
+        wait_until(lambda: post(server, images[0], "/v1/models/b/predict").is_success)
+        assert [server.client.get(f"/v1/models/{n}").json()["device"] for n in "ab"] == [
+            "cuda:1"
+        ] * 2
+
+
 def test_a_job_outlasts_an_image_that_kills_front_ends(several, images, assert_answers):
     deaths = several.output().count("A front end ended")
     path = submit(several, numbered([images[0], images[1] + b"FATAL", *images]))
