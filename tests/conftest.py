@@ -7,6 +7,7 @@ from hypothesis import settings
 
 # Some tests start ONNX Runtime before they import our code.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # Its import would ask the network.
 # Test processes share the cores, and the idle threads of torch and BLAS would spin on them.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

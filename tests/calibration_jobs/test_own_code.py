@@ -2,6 +2,8 @@
 
 import json
 
+import albumentations as steps
+import cv2
 import datasets
 import numpy as np
 import pytest
@@ -72,11 +74,24 @@ class Wrapper(torch.utils.data.Dataset):
 
 
 class Listed(Colours):
-    def __init__(self, root):
-        self.root, self.transform = root, TO_TENSOR
+    def __init__(self, root, load, transform=TO_TENSOR):
+        self.root, self.load, self.transform = root, load, transform
 
     def __getitem__(self, at):
-        return self.transform(bgr(f"{self.root}/{TRUTH[at]}/{at}.png")), LABELS[at]
+        path = f"{self.root}/{TRUTH[at]}/{at}.png"
+        return self.transform(self.load(path)), LABELS[at]
+
+
+class Shuffled(Colours):
+    def __getitem__(self, at):
+        return super().__getitem__(59 - at)
+
+
+def relabelled(root, **updated):
+    data = ImageFolder(root, TO_TENSOR)
+    data.samples = [(path, 2 - label) for path, label in data.samples]
+    vars(data).update(updated)
+    return data
 
 
 class Ordered(ImageFolder):
@@ -117,7 +132,11 @@ AUGMENTED = tv.Compose([tv.RandomInvert(), TO_TENSOR])
 RIGHT = {
     "class_to_idx": lambda root: (network(), Ordered(root, TO_TENSOR)),
     "BGR loader": lambda root: (network(), ImageFolder(root, TO_TENSOR, loader=bgr)),
-    "BGR files by a rule": lambda root: (network((2, 1, 0)), Listed(root)),
+    "BGR files by a rule": lambda root: (network((2, 1, 0)), Listed(root, bgr)),
+    "OpenCV": lambda root: (network((2, 1, 0)), Listed(root, cv2.imread)),
+    "an order of its own": lambda _: (network(), Shuffled()),
+    "relabelled samples": lambda root: (network(), relabelled(root)),
+    "stale class_to_idx": lambda root: (network(), relabelled(root, classes=NAMES)),
     "target_transform": lambda root: (network(), ImageFolder(root, TO_TENSOR, lambda y: 2 - y)),
     "wrapper": lambda root: (network(), Wrapper(Subset(ImageFolder(root), range(60)), (2).__sub__)),
     "another key": lambda _: (network(), Colours(item=lambda x, y: {"img": x, "kind": y, "id": 7})),
@@ -144,9 +163,14 @@ def test_a_table_keeps_its_names(case, tmp_path):
     fitted(tmp_path, *TABLES[case](), **PLAIN)
 
 
-def test_albumentations_are_read(tmp_path):
-    steps = pytest.importorskip("albumentations")
+def test_a_loader_may_scale_the_pixels_itself(tmp_path):
+    data = Listed(
+        folder(tmp_path / "images"), lambda x: TO_TENSOR(Image.open(x)), tv.Normalize(0.3, 0.5)
+    )
+    fitted(tmp_path, network(), data, size=8, mean=0.3, std=0.5)
 
+
+def test_albumentations_are_read(tmp_path):
     class Keyword(Colours):
         def __getitem__(self, at):
             return self.transform(image=IMAGES[at])["image"], LABELS[at]
@@ -178,6 +202,29 @@ def test_dropped_transparency_is_refused_with_a_remedy_that_works(tmp_path):
         with pytest.raises(LaplaceServeError, match=r"transparency.*\(images or paths, labels\)"):
             fitted(tmp_path, network((2, 1, 0)), ImageFolder(root, TO_TENSOR), **options)
     fitted(tmp_path, network(), (IMAGES, LABELS), classes=NAMES, preprocess=TO_TENSOR)
+
+
+@pytest.mark.parametrize("kind", ["transparent", "turned"])
+def test_one_file_that_the_loader_treats_differently_is_found(kind, tmp_path):
+    data = ImageFolder(folder(tmp_path / "images"), TO_TENSOR)
+    image, exif = Image.fromarray(IMAGES[2]), Image.Exif()
+    if kind == "turned":
+        exif[0x0112] = 6
+    else:
+        image.putalpha(0)
+    image.save(data.samples[1][0], exif=exif)
+    with pytest.raises(LaplaceServeError, match="EXIF orientation or transparency"):
+        fitted(tmp_path, network((2, 1, 0)), data)
+
+
+def test_a_branch_that_moves_the_logits_a_little_is_refused(tmp_path):
+    class Branching(nn.Module):
+        def forward(self, x):
+            is_coloured = x.mean((2, 3)).std(1).min() > 0.15
+            return x * 1.05 if is_coloured else x
+
+    with pytest.raises(LaplaceServeError, match=r"logits differ.*branches"):
+        fitted(tmp_path, nn.Sequential(Branching(), *network()), Colours())
 
 
 def test_swapped_channels_are_refused_with_a_remedy_that_works(tmp_path):

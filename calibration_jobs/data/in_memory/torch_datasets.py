@@ -1,30 +1,33 @@
 """A torch Dataset, or any other sequence of examples: its stored images, with its own labels."""
 
 import copy
+import os
 import sys
-import threading
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
+from types import FrameType
 from typing import Any
-from unittest import mock
 
 import numpy as np
+from PIL import Image
 
 from ....models.base.errors import DataError
 from ....models.images.decoding import decode_image
-from ....models.images.inputs import image_content, image_name
+from ....models.images.inputs import image_content
+from ...base.progress import log
 from ..files import printable
 from .examples import Examples, OwnCode, pair, plain_label, renumbered, sample_positions
 
 _TRANSFORM_NAMES = ("transform", "transforms")
 _TRANSFORM_MODULES = ("torchvision.transforms", "timm.data", "albumentations.")
-
-_FILE_READERS = {"PIL.Image": "open", "cv2": "imread", "torchvision.io": "read_image"}
-_WATCHING = threading.RLock()
+_FOLDERS = "torchvision.datasets.folder"
 
 Opener = Callable[[Any], Examples]  # for data of any kind
 
@@ -42,7 +45,7 @@ def torch_examples(title: str, dataset: Any, open_part: Opener) -> Examples:
         plain = copy.copy(dataset)  # The user's own keeps its transform.
         vars(plain).update(dict.fromkeys(transforms, _unchanged))
 
-    is_folder = _reads_like(dataset, "torchvision.datasets.folder", "DatasetFolder")
+    is_folder = _reads_like(dataset, _FOLDERS, "DatasetFolder")
 
     def before(index: int) -> Any:
         return pair(plain[index])[0]
@@ -53,6 +56,10 @@ def torch_examples(title: str, dataset: Any, open_part: Opener) -> Examples:
         return pair(dataset[index])[1]
 
     store = _store(dataset, before, open_part)
+
+    with suppress(Exception):  # A damaged file is reported later, with the others.
+        if store is None and transforms and isinstance(before(0), np.ndarray):
+            log.warning("Found no files for %s, so its items are taken as RGB, not BGR.", title)
 
     def read(index: int) -> tuple[Any, Any]:
         if store is None:
@@ -95,43 +102,48 @@ def _unchanged(*values: Any, **named: Any) -> Any:
 
 def _store(dataset: Any, before: Callable[[int], Any], open_part: Opener) -> Examples | None:
     """The files or raw images that the items are made from. A server gets those, and no loader."""
-    stores = []
-    for store in _columns(dataset, before, open_part):
-        for index in sample_positions(len(dataset)):
-            if (pixels := _pixels(lambda at, store=store: store.read(at)[0], index)) is not None:
-                if np.array_equal(pixels, _pixels(before, index)):  # pyright: ignore
-                    return store
-                stores.append(store)
-                break
-    return stores[0] if stores else None
+    held = list(_columns(dataset, open_part))
+    files = Examples(len(dataset), lambda at: (_named_file(before, at) or before(at), None))
+    has_files = _pixels(partial(_named_file, before), len(dataset) - 1) is not None
+    changed = []
+    for store in held + [files] * has_files:
+        stored = partial(_pixels, lambda at, store=store: store.read(at)[0])
+        index = next((at for at in sample_positions(store.count) if stored(at) is not None), None)
+        if index is not None:
+            item: Any = _pixels(before, index)
+            is_item = partial(np.array_equal, item)
+            if is_item(stored(index)):  # pyright: ignore
+                return store
+            entries: Any = map(stored, range(store.count))
+            if not has_files and item is not None and any(map(is_item, entries)):
+                return None  # Its items are these raw images, in another order.
+            changed.append(store)
+    return changed[0] if changed else None
 
 
-def _columns(dataset: Any, before: Callable[[int], Any], open_part: Opener) -> Iterator[Examples]:
-    """Whatever it holds with one entry an item, and then the files that its code opens."""
+def _columns(dataset: Any, open_part: Opener) -> Iterator[Examples]:
+    """Whatever it holds with one entry an item."""
     for value in getattr(dataset, "__dict__", {}).values():
         with suppress(Exception):  # It may hold any object.
             if value is not dataset and len(value) == len(dataset):
                 yield open_part((value, None) if hasattr(value, "dtype") else value)
-    with suppress(Exception):
-        if _opened_file(before, len(dataset) - 1):
-            yield Examples(len(dataset), lambda at: (_opened_file(before, at) or before(at), None))
 
 
-def _opened_file(read: Callable[[int], Any], index: int) -> str | None:
-    """The first image file that `read` opens. Its path may be put together in any way."""
-    names, thread = [], threading.get_ident()
+def _named_file(read: Callable[[int], Any], index: int) -> str | None:
+    """The first image file whose path is in a variable or a result while `read` runs."""
+    names, suffixes = [], tuple(Image.registered_extensions())
 
-    def watched(reader: Callable[..., Any], *values: Any, **named: Any) -> Any:
-        if values and threading.get_ident() == thread:
-            names.append(image_name(values[0]))
-        return reader(*values, **named)
+    def watch(frame: FrameType, _event: str, result: Any) -> None:
+        for value in (result, *frame.f_locals.values()):
+            is_named = isinstance(value, str) and value[-8:].lower().endswith(suffixes)
+            if is_named and os.path.isfile(value):  # noqa: PTH113 (Path raises for a long text)
+                names.append(value)
+                sys.setprofile(None)
 
-    with _WATCHING, ExitStack() as stack:
-        for module, name in _FILE_READERS.items():
-            if reader := getattr(sys.modules.get(module), name, None):
-                stack.enter_context(mock.patch(f"{module}.{name}", partial(watched, reader)))
-        read(index)
-    return next(filter(None, names), None)
+    # A profile function is its thread's alone, so the user's profiler and threads are untouched.
+    with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(watch,)) as thread:
+        thread.submit(read, index).result()
+    return names[0] if names else None
 
 
 def _pixels(read: Callable[[int], Any], index: int) -> np.ndarray | None:
@@ -153,6 +165,14 @@ def _classes(
         return renumbered(store.classes, map(partial(_label, store), range(store.count)), own_label)
     if not names or not all(isinstance(x, str) for x in names) or len(set(names)) < len(names):
         return None
+    if isinstance(dataset, getattr(sys.modules.get(_FOLDERS), "DatasetFolder", ())):
+        # Whoever renumbers its samples seldom updates all of `classes`, `class_to_idx`, `targets`.
+        labels = [plain_label(sample[1]) for sample in dataset.samples]
+        folders = (Path(sample[0]).parent.name for sample in dataset.samples)
+        counts = Counter(zip(map(str, labels), folders, strict=True))
+        usual = dict(sorted(counts, key=counts.__getitem__))  # each label's commonest folder
+        found = [usual.get(str(at), "") for at in range(len(names))]
+        return renumbered(tuple(found if set(found) == set(names) else names), labels, own_label)
     if hasattr(dataset, "targets"):  # In torchvision, these are what `classes` names.
         return renumbered(tuple(names), map(plain_label, dataset.targets), own_label)
     return None if getattr(dataset, "target_transform", None) else tuple(names)

@@ -20,8 +20,8 @@ from .reading import read_settings
 from .samples import Sample, disagreement, own_input, own_samples, samples_through, swaps_channels
 from .steps import random_steps, unknown_steps
 
-# Of the largest logit. Half precision, and pixels that are rounded in another way, stay below it.
-_LOGIT_GAP = 0.1
+# Of the largest logit: on the same pixels, and on pixels that are rounded in another way.
+_ENGINE_GAP, _ROUNDING_GAP = 0.01, 0.1
 _AS_SENT = "give the images as the server will get them, as (images or paths, labels)"
 _FOR_FIT = (
     "Check that data and val have one transform, that size=, mean= and std= agree with it, and "
@@ -66,19 +66,24 @@ class Transforms:
         ours = network.last_layer.logits(engine.run(served).features)
         own = preprocessing.normalise(np.stack([own_input(preprocessing, x) for x in samples]))
         with open_module(module) as opened:
-            outputs = tensors_in(call_module(ScoresOnly(opened.module).outputs, own))
-        gaps = [
-            _gap(each.float().numpy().reshape(ours.shape), ours)
-            for each in outputs
-            if each.numel() == ours.size
-        ]
-        if (gap := min(gaps, default=np.inf)) > _LOGIT_GAP:
-            raise ModelError(
-                f"On {len(samples)} of your items, the bundle's logits differ from those of "
-                f"{opened.title} by up to {gap:.0%} of the largest. If forward() branches on the "
-                "image's values, make it one fixed function. If the data set changes a few "
-                f"pixels, {_AS_SENT}."
-            )
+            for pixels, allowed in ((served, _ENGINE_GAP), (own, _ROUNDING_GAP)):
+                gaps = [
+                    _gap(each.float().numpy().reshape(ours.shape), ours)
+                    for each in tensors_in(call_module(ScoresOnly(opened.module).outputs, pixels))
+                    if each.numel() == ours.size
+                ]
+                if (gap := min(gaps, default=np.inf)) > allowed:
+                    raise ModelError(
+                        f"On {len(samples)} of your items, the bundle's logits differ from those "
+                        f"of {opened.title} by up to {gap:.0%} of the largest. "
+                        + (
+                            "If forward() branches on the pixels, make it one fixed function."
+                            if pixels is served
+                            else f"If the data set changes a few pixels, {_AS_SENT}."
+                        )
+                    )
+                if np.allclose(own, served, atol=1e-4):
+                    break
         log.info("The bundle gives %s's own logits on %d images.", opened.title, len(samples))
 
 

@@ -1,5 +1,7 @@
 """A few real images, each with what the user's own code makes of it."""
 
+import io
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -8,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from ....models.base.errors import DataError, ImageError, SettingsError
+from ....models.images.conversion import exif_orientation
 from ....models.images.decoding import decode_image, read_picture
 from ....models.images.inputs import image_content, is_tensor
 from ....models.images.preprocessing import Preprocessing
@@ -18,6 +21,7 @@ from .steps import applied, steps_of
 
 # In levels of 0–255. Torch resizes tensors with other rounding and clipping than Pillow.
 _MEAN_GAP, _COMMON_GAP = 1.0, 4.0
+_SEARCH_SECONDS = 2
 
 
 class Sample(NamedTuple):
@@ -30,7 +34,7 @@ def own_samples(own: OwnCode, title: str, *, transformed: bool = True) -> list[S
     """What a data set itself gives, or hands to its transform. None if that is random."""
     samples, failure = [], None
     give = own.after if transformed else own.before
-    for index in sample_positions(own.count):
+    for index in dict.fromkeys(sample_positions(own.count) + _unusual_files(own)):
         try:
             stored: Any = image_content(own.stored(index))
             read_picture(stored)
@@ -45,6 +49,23 @@ def own_samples(own: OwnCode, title: str, *, transformed: bool = True) -> list[S
     if failure and transformed and not samples:
         raise DataError(f"{title} fails with {failure!r:.300}. Check that its items can be read.")
     return samples if transformed else [each for each in samples if not is_float(each.output)]
+
+
+def _unusual_files(own: OwnCode) -> list[int]:
+    """One of each mode, orientation and transparency, since loaders differ on those."""
+    kinds: dict[Any, int] = {}
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    for index in np.random.default_rng(0).permutation(own.count).tolist():
+        with suppress(Exception):  # A damaged file is reported later, with the others.
+            file = own.stored(index)
+            with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
+                shows_through = image.has_transparency_data and (
+                    np.asarray(image.convert("RGBA"))[..., 3].mean() < 255 - _MEAN_GAP
+                )
+                kinds.setdefault((image.mode, exif_orientation(image), shows_through), index)
+        if time.monotonic() > deadline:
+            break
+    return list(kinds.values())
 
 
 def samples_through(transform: Any, dataset: Dataset) -> list[Sample]:
