@@ -57,6 +57,10 @@ def reduce_jpeg(image: Image.Image, data: bytes, resized_size: ResizedSize) -> R
     return Reduction((width, height), (left, top, across - right, down - bottom))
 
 
+def is_rgb_png(data: bytes, width: int, height: int) -> bool:
+    return data.startswith(_PNG_START + struct.pack(">IIBB", width, height, 8, 2))
+
+
 def small_plain_png(data: bytes, max_pixels: int) -> Image.Image | None:
     """A grey or RGB PNG with nothing but its pixels, or None for any other or a damaged one.
 

@@ -22,6 +22,7 @@ from ..base.errors import SettingsError
 from ..io.settings_files import check_keys, read_settings_file
 from .conversion import HighDepthImage
 from .decoding import MAX_PIXELS, ImageInput, read_picture
+from .fast_paths import is_rgb_png, small_plain_png
 from .memory import Claim
 from .normalisation import Normalisation, per_channel
 from .pixel_statistics import measure_levels, measure_pixels
@@ -79,6 +80,15 @@ class Preprocessing(BaseModel):
 
         Each NumPy call hands the GIL to another thread, so those are left to the batch.
         """
+        height, width = self.size
+        if (
+            isinstance(image, bytes)
+            and is_rgb_png(image, width, height)
+            and self.channels != "gray"
+            and self._resized_size(width, height) == self.size
+            and (plain := small_plain_png(image, max_pixels))
+        ):  # At 32 px, finding that nothing is left to do would add half to the time.
+            return np.frombuffer(plain.tobytes(), np.uint8).reshape(height, width, 3)
         window, rows, columns = self._window(image, max_pixels, claim)
         if window.dtype == np.uint8 and window.shape == (*self.size, self.shape[0]):
             return np.ascontiguousarray(window)

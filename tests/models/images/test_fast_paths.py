@@ -125,9 +125,10 @@ def test_the_png_shortcut_agrees_with_pillow_on_every_damaged_copy(shape, monkey
 
 @pytest.mark.parametrize("channels", ["rgb", "bgr", "gray"])
 @pytest.mark.parametrize("resize", [{}, {"resize": "crop", "resize_to": 9}])
-def test_an_array_of_the_networks_size_is_prepared_like_its_picture(channels, resize):
+@pytest.mark.parametrize("form", [np.asarray, lambda image: saved(image, "PNG")])
+def test_an_array_or_png_of_the_networks_size_is_prepared_like_its_picture(channels, resize, form):
     rule = Preprocessing(size=(5, 7), channels=channels, mean=0.4, std=0.3, **resize)
-    pixels = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
-    np.testing.assert_array_equal(rule.prepare(pixels), rule.prepare(Image.fromarray(pixels)))
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8))
+    np.testing.assert_array_equal(rule.prepare(form(picture)), rule.prepare(picture))
     with pytest.raises(ImageTooLargeError):
-        rule.prepare(pixels, max_pixels=34)
+        rule.prepare(form(picture), max_pixels=34)
