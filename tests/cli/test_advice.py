@@ -114,7 +114,7 @@ def foreign_options(command, text):
         for name, options in (OPTIONS | OTHER_PROGRAMS).items():
             if re.search(rf"\b{name}\b(?! set)", sentence, re.IGNORECASE):
                 known |= options
-        yield from set(re.findall(r"(?<![\w(-])--[a-z][a-z-]+|(?<= \()--[a-z-]+", sentence)) - known
+        yield from set(re.findall(r"(?<![\w(-])--[a-z][\w-]+|(?<= \()--[\w-]+", sentence)) - known
 
 
 @cache
