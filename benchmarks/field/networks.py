@@ -59,7 +59,7 @@ class Task:
         path = self.work / f"{self.name}.onnx"
         if not path.exists():
             self.work.mkdir(parents=True, exist_ok=True)
-            _export(_fine_tune(self), path)
+            _export(fine_tune(self), path)
         return path
 
     def bundle(self) -> Path:
@@ -78,7 +78,7 @@ class Task:
         return out
 
 
-def _fine_tune(task: Task) -> torch.nn.Module:
+def fine_tune(task: Task) -> torch.nn.Module:
     """Train the last stage and a new head. The frozen stages see each image once."""
     torch.manual_seed(0)
     architecture = task.name.split("-")[1]

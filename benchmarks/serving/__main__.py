@@ -16,9 +16,9 @@ from pathlib import Path
 from laplace_serve.models.engines import available_cpus
 
 from .arguments import add_networks, parser_for, positive, some_of
-from .contenders import BARE, CONNECTIONS, OURS, TITLES
+from .contenders import BARE, CONNECTIONS, OURS, OURS_INT8, PEER_INT8, TITLES
 from .load import BenchmarkError
-from .networks import prepare, show_progress
+from .networks import prepare, prepare_int8, show_progress
 from .report import markdown
 from .rounds import measure
 from .servers import exit_on_signals
@@ -51,7 +51,8 @@ def main() -> None:
     arguments = parse_arguments()
     show_progress()
     exit_on_signals()
-    networks = [prepare(name, arguments.data, arguments.cache) for name in arguments.networks]
+    ready = prepare_int8 if {OURS_INT8, PEER_INT8} & {*arguments.contenders} else prepare
+    networks = [ready(name, arguments.data, arguments.cache) for name in arguments.networks]
     print(
         f"{available_cpus()} CPUs, shared with wrk; {CONNECTIONS} connections; median and range of "
         f"{arguments.rounds} round(s) of {arguments.seconds:g} s. Peers return a softmax only.\n"

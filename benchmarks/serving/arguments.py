@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from .networks import CACHE, NETWORKS
+from .networks import CACHE, INT8_NETWORKS, NETWORKS
 
 
 def parser_for(module: str, description: str) -> argparse.ArgumentParser:
@@ -20,7 +20,12 @@ def parser_for(module: str, description: str) -> argparse.ArgumentParser:
 
 def add_networks(parser: argparse.ArgumentParser) -> None:
     everything = ",".join(NETWORKS)
-    parser.add_argument("--networks", type=some_of(NETWORKS), default=everything, help="to run")
+    parser.add_argument(
+        "--networks",
+        type=some_of(dict.fromkeys(NETWORKS + INT8_NETWORKS)),
+        default=everything,
+        help="to run",
+    )
 
 
 def some_of(known: Collection[str]) -> Callable[[str], list[str]]:

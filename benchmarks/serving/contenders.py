@@ -14,9 +14,11 @@ from .bare import BareEngine
 from .networks import Network
 from .servers import Server, running
 
-OURS, BARE = "ours", "bare"
+OURS, OURS_INT8, PEER_INT8, BARE = "ours", "ours-int8", "litserve-int8", "bare"
 TITLES = {
     OURS: "laplace-serve",
+    OURS_INT8: "laplace-serve, int8",
+    PEER_INT8: "LitServe + plain int8",
     "fastapi": "FastAPI + torch",
     "litserve-torch": "LitServe + torch",
     "litserve-onnx": "LitServe + ONNX Runtime",
@@ -28,13 +30,18 @@ _TRIAL_SECONDS = 3
 Settings = dict[str, Any]
 
 
-def start_ours(network: Network, options: Sequence[str]) -> AbstractContextManager[Server]:
-    command = [str(Path(sys.executable).with_name("laplace-serve")), "serve", str(network.bundle)]
+def start_ours(
+    network: Network, options: Sequence[str], name: str = OURS
+) -> AbstractContextManager[Server]:
+    bundle = network.folder / "int8" if name == OURS_INT8 else network.bundle
+    command = [str(Path(sys.executable).with_name("laplace-serve")), "serve", str(bundle)]
     command += [*options, "--host", "127.0.0.1", "--port"]
     return running(network, lambda port: [*command, str(port)], "/v1/predict")
 
 
 def start_peer(network: Network, name: str, settings: Settings) -> AbstractContextManager[Server]:
+    if name == PEER_INT8:  # It alone may change labels.
+        network = Network.read(network.folder, "labels-int8.json")
     module = f"{__package__}.{name.partition('-')[0]}_peer"
     command = [sys.executable, "-m", module, str(network.folder)]
     return running(network, lambda port: [*command, str(port), json.dumps(settings)], "/predict")

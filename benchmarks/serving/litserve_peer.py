@@ -23,7 +23,8 @@ class Classifier(litserve.LitAPI):
         if self.settings["engine"] == "torch":
             self.forward = self.plain.torch(threads, self.settings["channels_last"])
         else:
-            self.forward = self.plain.onnx(threads, spinning=False)
+            graph = "whole-int8.onnx" if self.settings["engine"] == "int8" else "whole.onnx"
+            self.forward = self.plain.onnx(threads, spinning=False, graph=graph)
 
     def decode_request(self, request: Annotated[bytes, Body()]) -> np.ndarray:
         return self.plain.decode(request)

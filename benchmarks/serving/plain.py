@@ -47,14 +47,15 @@ class Plain:
         label = self._manifest["classes"][index]
         return {"label": label, "class_index": index, "confidence": confidence}
 
-    def onnx(self, threads: int, spinning: bool = True) -> Forward:
+    def onnx(self, threads: int, spinning: bool = True, graph: str = "whole.onnx") -> Forward:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spinning)))
-        graph = self.folder / "whole.onnx"
-        session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(
+            self.folder / graph, options, ["CPUExecutionProvider"]
+        )
         name = session.get_inputs()[0].name
         return lambda pixels: session.run(None, {name: pixels})[0]
 

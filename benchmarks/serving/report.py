@@ -5,14 +5,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..markdown import table
-from .contenders import BARE, OURS, TITLES
+from .contenders import BARE, OURS, OURS_INT8, TITLES
 from .rounds import Figures
 
 # Our throughput over each contender's, at least.
 _THROUGHPUT_TARGETS = {
-    "resnet20": {BARE: 0.6, "litserve-torch": 2, "litserve-onnx": 1},
+    "resnet20": {BARE: 0.65, "litserve-torch": 2, "litserve-onnx": 1},
     "resnet18": {BARE: 0.88, "litserve-torch": 1.2, "litserve-onnx": 1},
 }
+# With int8, over the faster of LitServe with torch and with ONNX Runtime.
+_INT8_TARGETS = {"resnet50": 2.2, "waste": 2.2, "resnet18": 1.7}
 
 
 def verdict(is_met: bool) -> str:
@@ -28,8 +30,11 @@ def spread(values: Sequence[float], form: str) -> str:
 def markdown(network: str, figures: dict[str, Figures]) -> str:
     header = ("", "images/s", "p50 ms", "p99 ms", "RSS MB", "PSS MB", "start s", "settings")
     parts = [f"## {network}", table(header, (_row(*pair) for pair in figures.items()))]
-    if OURS in figures:
-        parts.append(table(("Target", "Measured", "Ratio", ""), _targets(network, figures)))
+    targets = [*_targets(network, figures)] if OURS in figures else []
+    if OURS_INT8 in figures:
+        targets += _int8_targets(network, figures)
+    if targets:
+        parts.append(table(("Target", "Measured", "Ratio", ""), targets))
     return "\n\n".join(parts)
 
 
@@ -44,7 +49,7 @@ def _row(name: str, own: Figures) -> list[str]:
 def _targets(network: str, figures: dict[str, Figures]) -> Iterator[list[str]]:
     """Ratios are taken within each round, and their median is judged."""
     ours = figures[OURS]
-    for name, least in _THROUGHPUT_TARGETS[network].items():
+    for name, least in _THROUGHPUT_TARGETS.get(network, {}).items():
         if name in figures:
             ratios = np.divide(ours.rates, figures[name].rates)
             yield [
@@ -65,6 +70,19 @@ def _targets(network: str, figures: dict[str, Figures]) -> Iterator[list[str]]:
     if network == "resnet18":
         yield _at_most("Memory under load < 400 MB", f"{ours.rss / 1e6:.0f} MB", [ours.rss / 400e6])
         yield _at_most("Ready in < 3 s", f"{ours.start_seconds:.2f} s", [ours.start_seconds / 3])
+
+
+def _int8_targets(network: str, figures: dict[str, Figures]) -> Iterator[list[str]]:
+    peers = [name for name in ("litserve-torch", "litserve-onnx") if name in figures]
+    if peers and (least := _INT8_TARGETS.get(network)):
+        name = max(peers, key=lambda peer: np.median(figures[peer].rates))
+        ours, theirs = figures[OURS_INT8].rates, figures[name].rates
+        yield [
+            f"With int8, throughput ≥ {least:g} × {TITLES[name]}",
+            f"{np.median(ours):.1f} against {np.median(theirs):.1f}",
+            spread(np.divide(ours, theirs), ".2f"),
+            verdict(np.median(np.divide(ours, theirs)) >= least),
+        ]
 
 
 def _at_most(target: str, measured: str, shares: Sequence[float]) -> list[str]:

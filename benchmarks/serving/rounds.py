@@ -9,7 +9,16 @@ import numpy as np
 from laplace_serve.calibration_jobs.base.progress import log
 
 from .bare import BareEngine, Layout
-from .contenders import BARE, CONNECTIONS, OURS, TITLES, settings_of, start_ours, start_peer
+from .contenders import (
+    BARE,
+    CONNECTIONS,
+    OURS,
+    OURS_INT8,
+    TITLES,
+    settings_of,
+    start_ours,
+    start_peer,
+)
 from .networks import Network
 
 _ONE_CLIENT_SHARE = 0.3  # of the seconds under load
@@ -35,8 +44,9 @@ def measure(
     sweep: str,
     options: Sequence[str],
 ) -> dict[str, Figures]:
-    settings = {name: settings_of(network, name, sweep) for name in names if name != OURS}
-    figures = {OURS: Figures(" ".join(options) or "defaults")} if OURS in names else {}
+    ours = [name for name in names if name in (OURS, OURS_INT8)]
+    settings = {name: settings_of(network, name, sweep) for name in names if name not in ours}
+    figures = {name: Figures(" ".join(options) or "defaults") for name in ours}
     for name, chosen in settings.items():
         figures[name] = Figures(", ".join(f"{key} {value}" for key, value in chosen.items()))
     alone = seconds * _ONE_CLIENT_SHARE
@@ -45,7 +55,7 @@ def measure(
             name: stack.enter_context(
                 start_peer(network, name, settings[name])
                 if name in settings
-                else start_ours(network, options)
+                else start_ours(network, options, name)
             )
             for name in names
             if name != BARE
