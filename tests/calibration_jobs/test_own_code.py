@@ -158,6 +158,15 @@ def test_a_bundle_gives_the_names_of_the_users_code(case, tmp_path):
     fitted(tmp_path, *RIGHT[case](folder(tmp_path / "images")))
 
 
+def test_opencv_on_a_path_that_cannot_be_seen_is_not_taken_for_rgb(tmp_path):
+    class Inline(Listed):
+        def __getitem__(self, at):
+            return self.transform(cv2.imread(f"{self.root}/{TRUTH[at]}/{at}.png")), LABELS[at]
+
+    with pytest.raises(LaplaceServeError, match="put the file's path in a variable"):
+        fitted(tmp_path, network((2, 1, 0)), Inline(folder(tmp_path / "images"), None))
+
+
 @pytest.mark.parametrize("case", TABLES)
 def test_a_table_keeps_its_names(case, tmp_path):
     fitted(tmp_path, *TABLES[case](), **PLAIN)

@@ -21,7 +21,6 @@ from PIL import Image
 from ....models.base.errors import DataError
 from ....models.images.decoding import decode_image
 from ....models.images.inputs import image_content
-from ...base.progress import log
 from ..files import printable
 from .examples import Examples, OwnCode, pair, plain_label, renumbered, sample_positions
 
@@ -57,9 +56,12 @@ def torch_examples(title: str, dataset: Any, open_part: Opener) -> Examples:
 
     store = _store(dataset, before, open_part)
 
-    with suppress(Exception):  # A damaged file is reported later, with the others.
-        if store is None and transforms and isinstance(before(0), np.ndarray):
-            log.warning("Found no files for %s, so its items are taken as RGB, not BGR.", title)
+    if store is None and _reads_bgr(before):
+        raise DataError(
+            f"{title} reads its images with OpenCV, which gives BGR, and its files cannot be found "
+            "to check the channel order. In `__getitem__`, put the file's path in a variable "
+            "before you read it."
+        )
 
     def read(index: int) -> tuple[Any, Any]:
         if store is None:
@@ -140,10 +142,23 @@ def _named_file(read: Callable[[int], Any], index: int) -> str | None:
                 names.append(value)
                 sys.setprofile(None)
 
+    _watched(partial(read, index), watch)
+    return names[0] if names else None
+
+
+def _reads_bgr(read: Callable[[int], Any]) -> bool:
+    called = set[str]()
+    with suppress(Exception):  # A damaged file is reported later, with the others.
+        _watched(
+            partial(read, 0), lambda _, at, f: called.add(f.__name__ if at == "c_call" else "")
+        )
+    return "cvtColor" not in called and not called.isdisjoint(("imread", "imdecode"))
+
+
+def _watched(work: Callable[[], Any], watch: Callable[[FrameType, str, Any], None]) -> None:
     # A profile function is its thread's alone, so the user's profiler and threads are untouched.
     with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(watch,)) as thread:
-        thread.submit(read, index).result()
-    return names[0] if names else None
+        thread.submit(work).result()
 
 
 def _pixels(read: Callable[[int], Any], index: int) -> np.ndarray | None:
