@@ -42,6 +42,7 @@ def run(settings: Settings, announce: Callable[[str, str | None, Models], None])
         # Full collections need not walk all that was imported. Models must stay collectable.
         gc.collect()
         gc.freeze()
+        gc.set_threshold(10_000)  # At the usual 700, the requests in flight alone set it off.
         if count == 1:
             backend = Backend(settings)
             server, sockets = Server(backend, build_app(backend), on_ready, grpc_port), [listener]
