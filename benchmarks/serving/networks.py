@@ -116,11 +116,12 @@ def _fine_tuned(recipe: Recipe, data: Path, folder: Path) -> Recipe:
     from ..field.networks import MEAN, SIZE, STD, Task, fine_tune
 
     folder.mkdir(parents=True, exist_ok=True)
-    torch.save(fine_tune(Task("waste-resnet18", data, folder)).state_dict(), folder / "weights.pt")
+    if not (weights := folder / "weights.pt").exists():
+        torch.save(fine_tune(Task("waste-resnet18", data, folder)).state_dict(), weights)
     rule = {"size": SIZE, "mean": MEAN, "std": STD, "resize": "stretch", "filter": "bilinear"}
     (folder / "rule.json").write_text(json.dumps(rule))
     preprocessing = {"preprocess": folder / "rule.json"}
-    return replace(recipe, weights=str(folder / "weights.pt"), preprocessing=preprocessing)
+    return replace(recipe, weights=str(weights), preprocessing=preprocessing)
 
 
 def _write_int8(name: str, data: Path, folder: Path) -> None:

@@ -76,8 +76,9 @@ class Plain:
         import safetensors.torch
 
         from laplace_serve.models.networks.recipe import Recipe
+        from laplace_serve.models.networks.weights import load_weights
 
         module = Recipe.from_json(self._manifest["torch_recipe"]).architecture.build()
         weights = safetensors.torch.load_file(self.folder / "bundle" / "torch.safetensors")
-        module.load_state_dict(weights)
+        load_weights(module, weights)
         return module.eval()
