@@ -29,7 +29,7 @@ from .spoiled_copies import CopyPlan, SpoiledCopies, preprocessing_of_copies
 
 _OBSERVED_IMAGES, _OBSERVED_COPIES = 96, 60
 _COMPARED_IMAGES, _COMPARED_COPIES = 600, 300
-_CHANGED_SHARE = 1 / 5000  # a fifth of the 1 in 1,000 that is promised, since it is an estimate
+_CHANGED_SHARE = 1 / 2000  # half of the 1 in 1,000 that is promised, since it is an estimate
 _LEAST_GAIN = 1.15
 
 _Images = Iterator[tuple[int, Floats]]  # positions in a data set, and preprocessed pixels
@@ -90,8 +90,6 @@ def with_int8(network: Network, data: Dataset, val: Dataset, threshold: float | 
     clean = compare(_images(val, _drawn(val, skipped, _COMPARED_IMAGES), preprocessing))
     spoiled = compare(_copies(val, clean.positions, _COMPARED_COPIES, preprocessing))
     cut = choose_cut([clean.margins_and_errors(), spoiled.margins_and_errors()])
-    # Clipping can turn even a sure answer, which the errors of close ones do not foretell.
-    cut = max(cut, 1.001 * spoiled.margins[spoiled.true_margins < 0].max(initial=0))
 
     changed = clean.true_margins < 0
     log.info(

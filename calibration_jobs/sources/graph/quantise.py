@@ -5,7 +5,8 @@ channel and only 7 bits, so that no CPU saturates: one without VNNI adds two pro
 
 Plain rounding of such weights, as in ONNX Runtime's `quantize_static`, makes most of the noise. So
 each rounding error is made up for by the weights that are still to be rounded (GPTQ; Frantar et al.
-2023), and the mean error by the bias (Nagel et al. 2019).
+2023), and the mean error by the bias. Weak channels are first scaled up, since all channels of a
+tensor share its 256 levels (both after Nagel et al. 2019).
 """
 
 import tempfile
@@ -25,7 +26,7 @@ from ....models.base.backbone import FEATURES, INPUT, STAGES
 from ....models.base.errors import ModelError
 from ....models.engines import available_cpus
 from ....models.engines.onnx_runtime import CPU_PROVIDER, open_session, read_signature
-from .dataflow import OWN_PREFIX, Dataflow, attribute, opset_of
+from .dataflow import OWN_PREFIX, Dataflow, attribute, inputs_of, opset_of
 
 _HIGHEST_WEIGHT = 64  # 2 × 255 × 64 is below 2¹⁵
 _PATCHES_AN_IMAGE = 48
@@ -33,6 +34,8 @@ _PATCHES_AN_IMAGE = 48
 _BLOCK = 1152
 _DAMPING = 0.1  # of the inputs' mean variance
 _PER_CHANNEL_OPSET = 13
+_WEAKEST_CHANNEL = 0.1  # of the strongest; one that seems weaker may just be rare
+_GLOBAL_POOLS = ("GlobalAveragePool", "GlobalMaxPool")
 
 
 class Quantiser:
@@ -55,7 +58,9 @@ class Quantiser:
                 "--int8 needs a network with float32 convolutions, and this one has none, or is "
                 "quantised already. Give the float network, or leave --int8 out."
             )
-        self._ranges = dict.fromkeys(self._tensors_to_quantise(), (0.0, 0.0))
+        # The lowest and the highest value of each channel.
+        self._ranges = {name: np.zeros((2, 1)) for name in self._tensors_to_quantise()}
+        self._areas: dict[str, int] = {}
         tapped = onnx.ModelProto()
         tapped.CopyFrom(self._model)
         taps = sorted(self._ranges.keys() - {INPUT})
@@ -75,9 +80,13 @@ class Quantiser:
             raise ModelError("The network gives NaN or infinite values. Check --mean and --std.")
         for name, (low, high) in self._ranges.items():
             values = maps[name]
-            if (other := self._summand_before_relu(name)) in maps:
+            other = self._summand_before_relu(name) or ""
+            if other in maps and maps[other].shape == values.shape:
                 values = np.maximum(values, -maps[other])  # All that is lower gives 0 as well.
-            self._ranges[name] = min(low, values.min()), max(high, maps[name].max())
+            self._areas[name] = values[0, 0].size
+            axes = tuple(axis for axis in range(values.ndim) if axis != 1)
+            lowest, highest = values.min(axis=axes), maps[name].max(axis=axes)
+            self._ranges[name] = np.stack([np.minimum(low, lowest), np.maximum(high, highest)])
         for convolution in self._convolutions.values():
             convolution.observe(maps[convolution.node.input[0]][0], self._random)
         features = maps[FEATURES][:1]
@@ -85,19 +94,26 @@ class Quantiser:
 
     def graph(self, advance: Callable[[int], None] = lambda _: None) -> bytes:
         """Calls `advance` for each of `len(self)` convolutions."""
-        new = _QdqGraph(self._ranges)
+        gains = self._channel_gains()
+        scaled = {name: ends * gains.get(name, 1) for name, ends in self._ranges.items()}
+        ranges = {name: (ends.min(), ends.max()) for name, ends in scaled.items()}
+        new = _QdqGraph(ranges)
         new.quantise(INPUT)
         for node in self._flow.nodes:
             inputs = [new.dequantised.get(name, name) for name in node.input]
-            if convolution := self._convolutions.get(node.output[0]):
-                inputs[1:] = new.parameters(*convolution.rounded(new.step(node.input[0])))
+            source, target = next(iter(node.input), ""), node.output[0]
+            if convolution := self._convolutions.get(target):
+                around = (gains.get(name, np.ones(1)) for name in (source, target))
+                inputs[1:] = new.parameters(*convolution.rounded(new.step(source), *around))
                 advance(1)
             new.nodes.append(copy := onnx.NodeProto())
             copy.CopyFrom(node)
             copy.input[:] = inputs
-            if node.op_type == "MaxPool" and node.input[0] in self._ranges:
-                self._ranges[node.output[0]] = self._ranges[node.input[0]]  # or it is not fused
-            new.quantise(node.output[0])
+            if node.op_type in _GLOBAL_POOLS and source in gains:
+                new.divide_last_output(gains[source][:, None, None].astype(np.float32))
+            if node.op_type == "MaxPool" and source in ranges:
+                ranges[target] = ranges[source]  # or it is not fused
+            new.quantise(target)
         used, old = {name for node in new.nodes for name in node.input}, self._model.graph
         tensors = [*new.constants, *(tensor for tensor in old.initializer if tensor.name in used)]
         domains = {node.domain for node in new.nodes}
@@ -123,6 +139,32 @@ class Quantiser:
             elif node.op_type == "Add" and feeds_convolution and chosen.keys() & {*node.input}:
                 chosen |= dict.fromkeys(self._flow.varying_inputs(node))
         return chosen
+
+    def _channel_gains(self) -> dict[str, Floats]:
+        """For the tensors in which a convolution can scale a channel up, and the next one down."""
+        tied: dict[str, set[str]] = {}  # tensors that must have the same gains
+        fixed = {INPUT, *self._flow.outputs, *self._flow.initializers}
+        # A channel of the last stage may fire for one class alone, which the sample lacks.
+        last_area = self._areas[self._after_relu([*self._convolutions][-1])]
+        fixed.update(name for name, area in self._areas.items() if area <= last_area)
+        for node in self._flow.nodes:
+            if node.op_type in ("Relu", "MaxPool", "Add"):
+                names = (*node.input, *node.output)
+                group = set[str]().union(*(tied.get(name, {name}) for name in names))
+                tied |= dict.fromkeys(group, group)
+            elif node.op_type in _GLOBAL_POOLS:
+                fixed.update(node.output)
+            elif node.output[0] not in self._convolutions:
+                fixed.update(inputs_of(node), node.output)
+        gains = {}
+        for name in self._ranges:
+            group = tied.get(name, {name})
+            reaches = [np.abs(self._ranges[each]).max(axis=0) for each in group & {*self._ranges}]
+            if not group & fixed and len({len(reach) for reach in reaches}) == 1:
+                used = np.max([reach / (reach.max() or 1) for reach in reaches], axis=0)
+                # Only half of the way, since the weights that read a channel lose what it gains.
+                gains |= dict.fromkeys(group, used.clip(_WEAKEST_CHANNEL) ** -0.5)
+        return gains
 
     def _after_relu(self, name: str) -> str:
         readers = self._readers[name]
@@ -169,21 +211,27 @@ class _Convolution:
             part = patches[..., block]
             self._products[at] = self._products[at] + part.transpose(0, 2, 1) @ part
 
-    def rounded(self, input_step: float) -> tuple[np.ndarray, Floats, np.ndarray, Floats]:
+    def rounded(
+        self, input_step: float, input_gains: Floats, output_gains: Floats
+    ) -> tuple[np.ndarray, Floats, np.ndarray, Floats]:
         """The whole-number weights and their steps, then the same for the bias."""
         if self._waiting:
             self._add_waiting()
-        weight = self._weight.reshape(len(self._weight), -1)
+        gains = np.repeat(input_gains, self._sum.size // len(input_gains)).reshape(self._sum.shape)
+        grouped = self._weight.reshape(self._groups, -1, gains.shape[1]) / gains[:, None]
+        weight = grouped.reshape(len(self._weight), -1) * output_gains[:, None]
+        bias = self._bias * output_gains
         steps = np.abs(weight).max(axis=1) / _HIGHEST_WEIGHT
         # The bias must fit 32 bits, also in a channel whose weights have died.
-        steps = np.maximum(steps, np.abs(self._bias) / input_step / 2**30).clip(1e-20)
+        steps = np.maximum(steps, np.abs(bias) / input_step / 2**30).clip(1e-20)
         exact = (weight / steps[:, None]).reshape(self._groups, -1, weight.shape[1])
         whole, means = np.empty_like(exact), self._sum / self._count
         for block, products in zip(self._blocks, self._products, strict=True):
             for group, mean in enumerate(means[:, block]):
                 covariance = products[group] / self._count - np.outer(mean, mean)
+                covariance *= np.outer(gains[group, block], gains[group, block])
                 whole[group, :, block] = round_weights(exact[group, :, block], covariance)
-        bias = self._bias / steps + ((exact - whole) @ means[..., None]).ravel()
+        bias = bias / steps + ((exact - whole) @ (means * gains)[..., None]).ravel()
         return (
             whole.reshape(self._weight.shape).astype(np.int8),
             steps.astype(np.float32),
@@ -232,6 +280,11 @@ class _QdqGraph:
             grid = self._constants(np.float32(self.step(name)), np.uint8(zero))
             levels = self._add("QuantizeLinear", name, *grid)
             self.dequantised[name] = self._add("DequantizeLinear", levels, *grid)
+
+    def divide_last_output(self, divisor: Floats) -> None:
+        output, undivided = self.nodes[-1].output[0], f"{OWN_PREFIX}int8/{len(self.nodes)}"
+        self.nodes[-1].output[0] = undivided
+        self.nodes.append(helper.make_node("Div", [undivided, *self._constants(divisor)], [output]))
 
     def parameters(
         self, weight: np.ndarray, steps: Floats, bias: np.ndarray, bias_steps: Floats
