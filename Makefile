@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NEWEST_PYTHON ?= python3.14
 IMAGE_TESTS := tests/deployment/test_image.py
 # Quick, with no need of torch, and through every part that leans on the standard library.
-NEWEST_TESTS := tests/calibration_jobs/data tests/calibration_jobs/fit/test_job.py \
+NEWEST_TESTS := tests/calibration_jobs/data tests/calibration_jobs/fitting/test_job.py \
 	tests/models/io tests/models/bundle/test_bundle.py tests/models/test_predictor.py \
 	$(patsubst %,tests/service/%.py,jobs/test_jobs base/test_keys api/test_predict) tests/release/test_served.py \
 	--ignore tests/calibration_jobs/data/test_object_store.py
@@ -14,7 +14,7 @@ FAST_TESTS := tests/test_docs.py tests/test_layout.py tests/cli/test_activate.py
 	$(addprefix tests/models/,bundle io test_predictor.py head/test_posteriors.py \
 		head/test_conformal.py images/test_decoding.py engines/test_pipeline.py) \
 	$(addprefix tests/calibration_jobs/,data/test_folders.py data/test_labels.py \
-		sources/test_onnx_source.py cluster/test_parts.py fit/test_job.py fit/test_head.py \
+		sources/test_onnx_source.py cluster/test_parts.py fitting/test_job.py fitting/test_head.py \
 		evaluation/test_job.py training/test_arguments.py) \
 	$(addprefix tests/service/,base/test_keys.py registry/test_watcher.py \
 		inference/test_scheduler.py monitoring/test_drift_route.py jobs/test_jobs.py \

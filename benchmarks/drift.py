@@ -16,10 +16,10 @@ import yaml
 from threadpoolctl import threadpool_limits
 
 from laplace_serve.calibration_jobs.base.progress import log, progress
-from laplace_serve.models.base.arrays import Bools, Floats, Ints
+from laplace_serve.models.base.backbone import Bools, Floats, Ints
 from laplace_serve.models.base.errors import LaplaceServeError
-from laplace_serve.models.head.ood.conformal import is_flagged
-from laplace_serve.service.monitoring.drift.formula import (
+from laplace_serve.models.head.flag import is_flagged
+from laplace_serve.service.monitoring.drift_window import (
     WINDOW_SECONDS,
     flag_limit,
     rate_bound,

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.models.base.arrays import Activations
+from laplace_serve.models.base.backbone import Activations
 from laplace_serve.models.bundle.bundle import read_bundle
 from laplace_serve.models.bundle.load_check import ReferenceInputs, expand
 from laplace_serve.models.engines import Engine, open_engine
-from laplace_serve.models.head.ood.conformal import is_flagged
+from laplace_serve.models.head.flag import is_flagged
 
 
 def rounded(tensor: torch.Tensor, bits: int) -> torch.Tensor:

@@ -10,8 +10,8 @@ import numpy as np
 
 from laplace_serve.calibration_jobs.base.metrics import Outcomes, auroc
 from laplace_serve.calibration_jobs.data import ClassList, class_indices, open_dataset
-from laplace_serve.calibration_jobs.fit.features import FeatureExtractor, default_cache
-from laplace_serve.models.base.arrays import Activations
+from laplace_serve.calibration_jobs.fitting.features import FeatureExtractor, default_cache
+from laplace_serve.models.base.backbone import Activations
 from laplace_serve.models.bundle.bundle import read_bundle
 from laplace_serve.models.engines import open_engine
 

@@ -10,10 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from laplace_serve.calibration_jobs.base.rows import Rows
-from laplace_serve.calibration_jobs.fit.calibration import calibrate
-from laplace_serve.calibration_jobs.fit.statistics import fit_statistics
-from laplace_serve.models.base.arrays import Activations
-from laplace_serve.models.base.backbone import LastLayer
+from laplace_serve.calibration_jobs.fitting.calibration import calibrate
+from laplace_serve.calibration_jobs.fitting.statistics import fit_statistics
+from laplace_serve.models.base.backbone import Activations, LastLayer
 from laplace_serve.models.bundle.manifest import FitSettings
 
 CLASSES, FEATURES, STAGES, CHUNK = 1000, 2048, 1856, 125

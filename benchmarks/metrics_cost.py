@@ -11,12 +11,10 @@ import numpy as np
 from prometheus_client import generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from laplace_serve.service.http.request_counts import CountRequests
-from laplace_serve.service.inference.items import Item
-from laplace_serve.service.inference.observations import Scored
-from laplace_serve.service.inference.options import Options
-from laplace_serve.service.server.backend import Backend
-from laplace_serve.service.server.settings import load_settings
+from laplace_serve.service.base.settings import load_settings
+from laplace_serve.service.http.middleware import CountRequests
+from laplace_serve.service.inference.items import Item, Options, Scored
+from laplace_serve.service.server.app import Backend
 
 
 def microseconds(work: Callable[[], object], repeats: int) -> float:

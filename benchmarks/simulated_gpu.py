@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from laplace_serve.models.base.arrays import Activations
+from laplace_serve.models.base.backbone import Activations, Normalisation
 from laplace_serve.models.bundle.load_check import expand, new_patterns
-from laplace_serve.models.images.normalisation import Normalisation
 
 if TYPE_CHECKING:
     from laplace_serve.models import Predictor

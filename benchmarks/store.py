@@ -22,7 +22,7 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 from laplace_serve.models import Predictor
-from laplace_serve.models.prediction_ids import make_id
+from laplace_serve.models.results import make_id
 from laplace_serve.service import create_app
 from laplace_serve.service.monitoring.flagged.records import Change, Record, Selection, TrueLabel
 from laplace_serve.service.monitoring.flagged.store import Limits, Store

@@ -3,13 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ..models.base.extras import require
+from ..models.base.errors import require
 
 if TYPE_CHECKING:
     from .evaluation.job import evaluate
-    from .evaluation.metrics_type import Evaluation
-    from .fit.job import fit
-    from .scoring.job import ScoreSummary, score
+    from .evaluation.measures import Evaluation
+    from .fitting.job import fit
+    from .scoring import ScoreSummary, score
     from .training.cooling import Cooling
     from .training.job import train
     from .updating.job import Recalibration, Update, recalibrate, update
@@ -30,24 +30,20 @@ __all__ = [
 
 _HOMES = {
     "Cooling": ".training.cooling",
-    "Evaluation": ".evaluation.metrics_type",
+    "Evaluation": ".evaluation.measures",
     "Recalibration": ".updating.job",
-    "ScoreSummary": ".scoring.job",
+    "ScoreSummary": ".scoring",
     "Update": ".updating.job",
     "update": ".updating.job",
     "evaluate": ".evaluation.job",
-    "fit": ".fit.job",
+    "fit": ".fitting.job",
     "recalibrate": ".updating.job",
-    "score": ".scoring.job",
+    "score": ".scoring",
     "train": ".training.job",
 }
 
 # A type checker that saw `__getattr__` would pass any misspelt name.
 if not TYPE_CHECKING:
-    # `fit` is the public function. Python binds a subpackage's name at its first import, so that
-    # import happens here, and the name is freed again.
-    import_module(".fit", __name__)
-    del globals()["fit"]
 
     def __getattr__(name: str) -> Any:
         # Lazy, so that each job imports only the packages that it needs.

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ..models.base.errors import SettingsError
-from ..models.base.extras import require
+from ..models.base.errors import SettingsError, require
 from ..models.bundle.bundle import read_manifest
 from ..models.bundle.manifest import Manifest
 from .base.progress import log
-from .fit.job import fit
+from .fitting.job import fit
 from .updating.job import update
 
 CAMERA, LABELS = "gate", 300

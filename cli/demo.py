@@ -118,8 +118,8 @@ def _print_repair(made: "Demo", device: str) -> None:
 
 
 def _serve(made: "Demo", out: Path, **options: object) -> None:
+    from ..service.base.settings import load_settings
     from ..service.server.run import run
-    from ..service.server.settings import load_settings
 
     # A copy, so that `promote` leaves the fitted bundle where it is.
     if not (model := out / "models" / made.manifest.name).exists():

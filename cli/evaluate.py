@@ -4,9 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
+from ..models.base.choices import Precision
 from ..models.base.errors import SettingsError
-from .options import DATA_FORMS, BundleArgument, Device, Engine, Source
-from .output import print_table
+from .options import DATA_FORMS, HARDWARE, BundleArgument, Device, Engine, Ray, Source, in_panel
+from .output import hide_ray_output, print_table
 
 # 1 is an error and 2 a wrong command line, so CI can tell a poor model from a broken job.
 GATE_MISSED = 3
@@ -87,7 +88,7 @@ def _named_sets(options: list[str]) -> dict[str, Path]:
 
 
 def _print_verdicts(rows: list[dict[str, Any]]) -> None:
-    from ..calibration_jobs.evaluation.verdict_words import VerdictCells, verdict_cells
+    from ..calibration_jobs.evaluation.baseline import VerdictCells, verdict_cells
 
     # Most built-in sets are flagged in full by both bundles. The report lists those too.
     moved = [row for row in rows if not row["built_in"] or row["verdict"] != "within_noise"]
@@ -98,7 +99,7 @@ def _print_verdicts(rows: list[dict[str, Any]]) -> None:
 
 
 def _print_figures(metrics: Mapping[str, Any]) -> None:
-    from ..calibration_jobs.evaluation.figures import TITLES
+    from ..calibration_jobs.evaluation.report import TITLES
     from ..calibration_jobs.evaluation.summary import commonest_reason
 
     if metrics["methods"]:
@@ -122,3 +123,37 @@ def _print_figures(metrics: Mapping[str, Any]) -> None:
             rows.append([name, *values, *versus, commonest_reason(each["reasons"])])
     print_table(["unusual set", *shares, "AUROC (MAP's)", "MMC (MAP's)", "main reason"], rows)
     print()
+
+
+def score(
+    context: typer.Context,
+    bundle: BundleArgument,
+    data: Annotated[Path, typer.Argument(help=f"One image, {DATA_FORMS}.")],
+    out: Annotated[Path, typer.Option(help="A .jsonl, .csv or .parquet file.")],
+    top_k: Annotated[int, typer.Option(help="How many classes `top` lists.")] = 5,
+    false_flag_rate: Annotated[
+        float | None, typer.Option(help="Flag at this rate in place of the bundle's.")
+    ] = None,
+    source: Source = None,
+    device: Device = "auto",
+    engine: Engine = "auto",
+    precision: Annotated[Precision, in_panel(HARDWARE, "float16 is for a GPU.", True)] = "float32",
+    ray: Ray = None,
+) -> None:
+    """Score images into a file, one row each, in input order."""
+    from ..calibration_jobs import score as score_data
+    from ..calibration_jobs.base.metrics import describe_stops
+    from ..models.head.accuracy import describe
+
+    with hide_ray_output(ray):
+        summary = score_data(**context.params)
+    print(
+        f"Wrote {out}: {summary.scored} scored, {summary.flagged} of them flagged "
+        f"({summary.flagged / summary.scored:.1%}), {summary.failed} unreadable."
+    )
+    if (accepted := summary.accepted) is not None:
+        print(f"Accepted {accepted} ({accepted / summary.scored:.1%}); the rest are for review.")
+    for sentence in describe_stops(summary.stops, decides=accepted is not None):
+        print(sentence)
+    if summary.estimated_accuracy is not None:
+        print(f"Estimated accuracy: {describe(summary.estimated_accuracy)}.")

@@ -8,16 +8,12 @@ from typing import Annotated
 import typer
 
 from ..models.base.errors import LaplaceServeError
-from .activate import activate
 from .demo import demo
-from .evaluate import evaluate
-from .fit import fit
-from .inspect import inspect
+from .evaluate import evaluate, score
+from .fit import fit, inspect, train
 from .output import show_logs
-from .release import promote, release, withdraw
-from .score import score
+from .release import activate, promote, release, withdraw
 from .serve import serve
-from .train import train
 from .update import recalibrate, update
 
 app = typer.Typer(

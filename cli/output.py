@@ -1,4 +1,7 @@
-"""What the commands print. Results go to standard output, and progress to standard error."""
+"""What the commands print. Results go to standard output, and progress to standard error.
+
+Prints how two versions compare.
+"""
 
 import io
 import logging
@@ -15,7 +18,8 @@ from rich.table import Table
 from ..models.io.stores import shown
 
 if TYPE_CHECKING:
-    from ..calibration_jobs.base.notebook import Block
+    from ..calibration_jobs import Recalibration
+    from ..calibration_jobs.base.progress import Block
     from ..models.bundle.bundle import Bundle
     from ..models.bundle.manifest import Manifest
 
@@ -64,13 +68,13 @@ def command_line(*words: object) -> str:
 
 
 def print_validation(manifest: "Manifest") -> None:
-    from ..calibration_jobs.fit.report import validation_report
+    from ..calibration_jobs.fitting.job import validation_report
 
     _print_blocks(validation_report(manifest))
 
 
 def print_report(bundle: "Bundle") -> None:
-    from ..calibration_jobs.fit.report import report
+    from ..calibration_jobs.fitting.job import report
 
     print()
     _print_blocks(report(bundle))
@@ -79,6 +83,16 @@ def print_report(bundle: "Bundle") -> None:
 def _print_blocks(blocks: Iterable["Block"]) -> None:
     for number, block in enumerate(blocks):
         if number:
+            print()
+        if isinstance(block, str):
+            print(block)
+        else:
+            print_table(*block)
+
+
+def print_comparison(result: "Recalibration") -> None:
+    for at, block in enumerate(result.describe()):
+        if at:
             print()
         if isinstance(block, str):
             print(block)

@@ -19,7 +19,7 @@ def serve(**options: Any) -> None:
 
     Each option is also an environment variable: --max-pixels is LAPLACE_SERVE_MAX_PIXELS.
     """
-    from ..service.server.settings import load_settings
+    from ..service.base.settings import load_settings
 
     settings = load_settings(**options)
 

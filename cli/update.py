@@ -9,11 +9,9 @@ import typer
 
 from ..models.base.errors import BundleError, DataError, SettingsError
 from ..models.io.stores import shown
-from .comparison import print_comparison
-from .model_folder import opened
 from .options import BundleArgument, Device
-from .output import command_line
-from .release import check_is_model
+from .output import command_line, print_comparison
+from .release import check_is_model, opened
 
 if TYPE_CHECKING:
     from ..calibration_jobs import Recalibration, Update
@@ -84,9 +82,9 @@ def _update_served(
     model: Path, server: str, source: str | None, new_classes: list[str], device: str
 ) -> None:
     """Only the last step changes the model's folder, so the command can always be run again."""
-    from ..calibration_jobs.data.exports import DownloadedExport
+    from ..calibration_jobs.data.load import DownloadedExport
     from ..calibration_jobs.updating.labels import labelled_sources
-    from ..models.base.source_names import checked_source
+    from ..models.base.arguments import checked_source
     from ..models.bundle import releasing
     from ..models.bundle.bundle import read_manifest
     from .server import fetch_labels, loads_soon

@@ -1,7 +1,7 @@
 """A Python client for a running server."""
 
 from .client import Client
-from .errors import ServerError, UnreachableError
+from .connection import ServerError, UnreachableError
 from .replies import Candidate, Drift, Job, Receipt, StoredImage
 
 __all__ = [

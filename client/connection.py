@@ -1,19 +1,46 @@
-"""Requests to one server: its key, time limits, retries and error replies."""
+"""Requests to one server: its key, time limits, retries and error replies.
+
+Why a call to a server failed.
+"""
 
 import json
 import os
 import random
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import IO, Any
 
 import httpx
 
-from ..models.base.errors import SettingsError
-from .errors import ServerError, UnreachableError
+from ..models.base.errors import LaplaceServeError, SettingsError
+from ..models.results import Failure, Prediction
+
+
+class CallError(LaplaceServeError):
+    # From `predict_batch`: those of the first images, which were finished before it failed.
+    results: Sequence[Prediction | Failure] = ()
+
+
+class ServerError(CallError):
+    """An error reply. `code` is the server's own, or else `unexpected_reply`."""
+
+    def __init__(self, message: str, code: str, status: int) -> None:
+        super().__init__(message)
+        self.code, self.status = code, status
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For the way back from a worker process."""
+        return type(self), (str(self), self.code, self.status), vars(self)
+
+
+class UnreachableError(CallError):
+    """No whole reply came."""
+
+    code = "unreachable"
+
 
 _CONNECT_SECONDS = 5
 _SHORTEST_WAIT = 0.1

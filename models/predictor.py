@@ -11,23 +11,21 @@ from typing import Any, Self
 
 import numpy as np
 
-from .base.arguments import check_types
-from .base.arrays import Activations, Floats
+from .base.arguments import UNNAMED, check_types, checked_source
+from .base.backbone import Activations, Floats
 from .base.errors import BundleError, ImageError, SettingsError
-from .base.source_names import UNNAMED, checked_source
 from .bundle.bundle import Bundle, read_bundle
 from .bundle.load_check import check_engine
 from .engines import Engine, open_engine, run_engine
 from .engines.pipeline import Batching, run_in_order
+from .head.flag import is_flagged
 from .head.guard import NEW_NAME_LEVEL, NEW_NAMES, ChangeTest, Stream
 from .head.head import Scores
-from .head.ood.conformal import is_flagged
-from .head.ood.reasons import reason_names
+from .head.reasons import reason_names
 from .images.batches import Source
 from .images.inputs import AnyImage, check_many, image_content, image_name
 from .io.stores import url_of
-from .prediction_ids import make_id
-from .results import Failure, Prediction, failure, send_to_review
+from .results import Failure, Prediction, failure, make_id, send_to_review
 
 TOP_K = 5
 # Up to about so many, sorting them all is quicker than picking out the leading ones first.

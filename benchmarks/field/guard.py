@@ -14,11 +14,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from laplace_serve.calibration_jobs.base.rows import concatenate
-from laplace_serve.calibration_jobs.fit.decision import rank_offsets
+from laplace_serve.calibration_jobs.fitting.decision import rank_offsets
 from laplace_serve.models import Predictor
-from laplace_serve.models.base.arrays import Bools, Floats, Ints
+from laplace_serve.models.base.backbone import Bools, Floats, Ints
+from laplace_serve.models.head.flag import Reference
 from laplace_serve.models.head.guard import ChangeTest, Stream, is_over_budget
-from laplace_serve.models.head.ood.conformal import Reference
 
 from ..markdown import table
 from .networks import MAX_ERROR, NETWORKS, Task

@@ -12,7 +12,7 @@ from PIL import Image
 
 from laplace_serve.calibration_jobs import fit
 from laplace_serve.calibration_jobs.base.progress import progress
-from laplace_serve.models.base.arrays import Ints
+from laplace_serve.models.base.backbone import Ints
 
 MAX_ERROR = 0.05
 SIZE, MEAN, STD = 128, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

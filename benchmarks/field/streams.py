@@ -8,10 +8,10 @@ import numpy as np
 
 from laplace_serve.calibration_jobs.base.metrics import estimate_accuracy
 from laplace_serve.calibration_jobs.data import class_indices, open_dataset
-from laplace_serve.calibration_jobs.data.classes import ClassList
-from laplace_serve.calibration_jobs.fit.decision import Ranking
+from laplace_serve.calibration_jobs.data.class_lists import ClassList
+from laplace_serve.calibration_jobs.fitting.decision import Ranking
 from laplace_serve.models import Predictor
-from laplace_serve.models.base.arrays import Bools, Floats, Ints
+from laplace_serve.models.base.backbone import Bools, Floats, Ints
 from laplace_serve.models.head.accuracy import Estimate
 
 from ..markdown import table

@@ -21,21 +21,21 @@ from laplace_serve.calibration_jobs.base.progress import log
 from laplace_serve.calibration_jobs.base.rows import LabelledRows, Rows, concatenate, select
 from laplace_serve.calibration_jobs.data import Dataset, open_dataset
 from laplace_serve.calibration_jobs.data.dataset import Item
-from laplace_serve.calibration_jobs.fit.features import (
+from laplace_serve.calibration_jobs.fitting.features import (
     DatasetFeatures,
     FeatureExtractor,
     ImageFeatures,
 )
-from laplace_serve.calibration_jobs.fit.spoiled_copies import (
+from laplace_serve.calibration_jobs.fitting.spoiled_copies import (
+    KINDS,
     CopyPlan,
     SpoiledCopies,
     for_scaled_images,
 )
-from laplace_serve.calibration_jobs.fit.spoiling import KINDS
 from laplace_serve.calibration_jobs.updating.comparison import Answers, answers_of
 from laplace_serve.calibration_jobs.updating.job import open_extractor, run
 from laplace_serve.calibration_jobs.updating.labels import read_labels
-from laplace_serve.models.base.arrays import Ints
+from laplace_serve.models.base.backbone import Ints
 from laplace_serve.models.bundle.bundle import Bundle, read_bundle
 from laplace_serve.models.head.guard import Stream
 

@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 
-from laplace_serve.models.base.arrays import Activations
+from laplace_serve.models.base.backbone import Activations
 from laplace_serve.models.base.errors import DeviceError
 from laplace_serve.models.bundle.load_check import TOLERANCE, run_load_check
 from laplace_serve.models.engines import Engine

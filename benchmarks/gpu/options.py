@@ -4,8 +4,8 @@ import shlex
 from dataclasses import dataclass
 from typing import Any, Self
 
+from laplace_serve.models.base.machine import parse_device
 from laplace_serve.models.engines import available_cpus
-from laplace_serve.models.engines.devices import parse_device
 
 
 @dataclass(frozen=True)

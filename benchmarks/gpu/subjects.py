@@ -8,20 +8,22 @@ import numpy as np
 import torch
 from torch import nn
 
-from laplace_serve.models.base.arrays import Activations
-from laplace_serve.models.base.backbone import FEATURES, INPUT, STAGES, Backbone, LastLayer
+from laplace_serve.models.base.backbone import (
+    FEATURES,
+    INPUT,
+    STAGES,
+    Activations,
+    Backbone,
+    LastLayer,
+    Normalisation,
+)
 from laplace_serve.models.bundle.load_check import ReferenceInputs, expand, new_patterns
+from laplace_serve.models.head.flag import Flag, Fusion, Reference, Tails
 from laplace_serve.models.head.head import Head
 from laplace_serve.models.head.links import Predictive
-from laplace_serve.models.head.ood.conformal import Reference
-from laplace_serve.models.head.ood.flag import Flag, Fusion
-from laplace_serve.models.head.ood.gaussian import Gaussians
-from laplace_serve.models.head.ood.signals import Signals
-from laplace_serve.models.head.ood.tails import Tails
-from laplace_serve.models.head.posteriors.kron import KronPosterior
-from laplace_serve.models.images.normalisation import Normalisation
-from laplace_serve.models.networks.hooks import HookPoint
-from laplace_serve.models.networks.recipe import Architecture, Recipe
+from laplace_serve.models.head.posteriors import KronPosterior
+from laplace_serve.models.head.signals import Gaussians, Signals
+from laplace_serve.models.networks.recipe import Architecture, HookPoint, Recipe
 from laplace_serve.models.networks.weights import serialise_weights
 
 SIGNALS = ("snr", "boundary", "mahalanobis", "stages", "peak")

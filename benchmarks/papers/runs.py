@@ -16,8 +16,8 @@ import torch
 from laplace_serve.calibration_jobs import train
 from laplace_serve.calibration_jobs.base.progress import log
 from laplace_serve.calibration_jobs.sources import Network
-from laplace_serve.calibration_jobs.training.history import Epoch
-from laplace_serve.models.base.arrays import Floats
+from laplace_serve.calibration_jobs.training.loop import Epoch
+from laplace_serve.models.base.backbone import Floats
 from laplace_serve.models.base.errors import DivergenceError
 from laplace_serve.models.engines import available_cpus, open_engine
 from laplace_serve.models.engines.pipeline import run_in_order

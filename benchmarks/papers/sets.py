@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from laplace_serve.models.base.arrays import Ints
+from laplace_serve.models.base.backbone import Ints
 from laplace_serve.models.base.errors import DataError
 
 from .runs import Options

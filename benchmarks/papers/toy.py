@@ -9,18 +9,17 @@ from torch import nn
 
 from laplace_serve.calibration_jobs.base.progress import log
 from laplace_serve.calibration_jobs.base.rows import Rows
-from laplace_serve.calibration_jobs.fit.calibration import calibrate
-from laplace_serve.calibration_jobs.fit.statistics import fit_statistics
+from laplace_serve.calibration_jobs.fitting.calibration import calibrate
+from laplace_serve.calibration_jobs.fitting.statistics import fit_statistics
 from laplace_serve.calibration_jobs.training.classifier import Classifier
 from laplace_serve.calibration_jobs.training.examples import Examples, to_levels
 from laplace_serve.calibration_jobs.training.loop import Trainer, seeded
 from laplace_serve.calibration_jobs.training.settings import TrainSettings
-from laplace_serve.models.base.arrays import Activations, Floats, Ints
-from laplace_serve.models.base.backbone import LastLayer
+from laplace_serve.models.base.backbone import Activations, Floats, Ints, LastLayer
 from laplace_serve.models.bundle.manifest import FitSettings
+from laplace_serve.models.head.flag import is_flagged
 from laplace_serve.models.head.head import Scores
 from laplace_serve.models.head.links import PROBIT_FACTOR, softmax
-from laplace_serve.models.head.ood.conformal import is_flagged
 from laplace_serve.models.images.preprocessing import build_preprocessing
 from laplace_serve.models.networks import build_network
 

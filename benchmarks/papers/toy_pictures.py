@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from scipy.special import entr
 
 from laplace_serve.calibration_jobs.base.progress import log
-from laplace_serve.models.base.arrays import Floats
+from laplace_serve.models.base.backbone import Floats
 
 if TYPE_CHECKING:
     from .toy import Points, Predict

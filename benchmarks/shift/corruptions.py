@@ -10,8 +10,8 @@ from imagecorruptions import corrupt
 from PIL import Image, ImageEnhance
 
 from laplace_serve.calibration_jobs.data.dataset import Dataset, Item
-from laplace_serve.calibration_jobs.fit.features import FeatureExtractor, ImageFeatures
-from laplace_serve.calibration_jobs.fit.spoiled_copies import for_scaled_images
+from laplace_serve.calibration_jobs.fitting.features import FeatureExtractor, ImageFeatures
+from laplace_serve.calibration_jobs.fitting.spoiled_copies import for_scaled_images
 from laplace_serve.models.images.preprocessing import Preprocessing
 
 from ..uncertainty.workloads import measure_set

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 from scipy.special import entr, softmax
 
-from laplace_serve.calibration_jobs.fit.features import ImageFeatures
-from laplace_serve.models.base.arrays import Bools, Floats, Ints
+from laplace_serve.calibration_jobs.fitting.features import ImageFeatures
+from laplace_serve.models.base.backbone import Bools, Floats, Ints
 
 from ..uncertainty.laplace_peer import PRIORS, library_probit, own_probit, uses_library
 from ..uncertainty.measures import Answers

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
-from laplace_serve.models.bundle.active_file import clear_active, write_active
+from laplace_serve.models.bundle.repository import clear_active, write_active
 
 from ..process_table import ENGINE, FRONT_END, exists
 from .capacity import OVERLOAD

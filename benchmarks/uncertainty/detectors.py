@@ -10,8 +10,7 @@ import torch
 from pytorch_ood import detector as ood
 
 from laplace_serve.calibration_jobs.base.progress import log
-from laplace_serve.models.base.arrays import Floats
-from laplace_serve.models.base.backbone import LastLayer
+from laplace_serve.models.base.backbone import Floats, LastLayer
 
 from .measures import auroc
 from .workloads import Workload

@@ -12,7 +12,7 @@ from laplace import Laplace
 from torch.utils.data import DataLoader, TensorDataset
 
 from laplace_serve.calibration_jobs.base.progress import progress
-from laplace_serve.models.base.arrays import Floats
+from laplace_serve.models.base.backbone import Floats
 from laplace_serve.models.head.links import Predictive, softmax
 from laplace_serve.models.head.posteriors import curvature_sum
 

@@ -7,7 +7,7 @@ import numpy as np
 from netcal.metrics import ECE
 from scipy.stats import rankdata
 
-from laplace_serve.models.base.arrays import Floats, Ints
+from laplace_serve.models.base.backbone import Floats, Ints
 
 _ECE_BINS = 15
 

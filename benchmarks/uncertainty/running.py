@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from laplace_serve.calibration_jobs.base.progress import log, progress
-from laplace_serve.models.base.arrays import Floats
+from laplace_serve.models.base.backbone import Floats
 
 from .detectors import run_detectors
 from .laplace_peer import run_laplace, uses_library

@@ -8,7 +8,7 @@ It is optional, because TorchCP needs torchsort, which has to be compiled agains
 
 import torch
 
-from laplace_serve.models.base.arrays import Bools, Floats, Ints
+from laplace_serve.models.base.backbone import Bools, Floats, Ints
 
 try:
     from torchcp.classification.predictor import SplitPredictor

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import softmax
 
-from laplace_serve.calibration_jobs.fit.features import ImageFeatures
-from laplace_serve.models.base.arrays import Bools, Floats, Ints
+from laplace_serve.calibration_jobs.fitting.features import ImageFeatures
+from laplace_serve.models.base.backbone import Bools, Floats, Ints
+from laplace_serve.models.head.flag import is_flagged
 from laplace_serve.models.head.head import Head, Scores
-from laplace_serve.models.head.ood.conformal import is_flagged
 
 from .detectors import Candidate
 from .laplace_peer import AtPrior

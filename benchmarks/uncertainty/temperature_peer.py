@@ -8,7 +8,7 @@ from netcal.scaling import TemperatureScaling
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
-from laplace_serve.models.base.arrays import Floats, Ints
+from laplace_serve.models.base.backbone import Floats, Ints
 
 _NLL_TOLERANCE = 1e-3
 

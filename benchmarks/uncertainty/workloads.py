@@ -13,18 +13,17 @@ from laplace_serve.calibration_jobs.data import (
     classes_from_data,
     open_dataset,
 )
-from laplace_serve.calibration_jobs.fit.calibration import FittedHead, calibrate
-from laplace_serve.calibration_jobs.fit.features import (
+from laplace_serve.calibration_jobs.fitting.calibration import FittedHead, calibrate
+from laplace_serve.calibration_jobs.fitting.features import (
     FeatureExtractor,
     ImageFeatures,
     default_cache,
 )
-from laplace_serve.calibration_jobs.fit.settings import fit_settings
-from laplace_serve.calibration_jobs.fit.spoiled_copies import CopyPlan, Spoiled, run_spoiled
-from laplace_serve.calibration_jobs.fit.statistics import FitSetStatistics, fit_statistics
+from laplace_serve.calibration_jobs.fitting.settings import fit_settings
+from laplace_serve.calibration_jobs.fitting.spoiled_copies import CopyPlan, Spoiled, run_spoiled
+from laplace_serve.calibration_jobs.fitting.statistics import FitSetStatistics, fit_statistics
 from laplace_serve.calibration_jobs.sources import load_network
-from laplace_serve.models.base.arrays import Floats, Ints
-from laplace_serve.models.base.backbone import LastLayer
+from laplace_serve.models.base.backbone import Floats, Ints, LastLayer
 from laplace_serve.models.bundle.manifest import FitSettings
 from laplace_serve.models.engines import open_engine
 from laplace_serve.models.head.head import Head, Scores

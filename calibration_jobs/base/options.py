@@ -1,16 +1,22 @@
-"""Checks of options that several jobs share."""
+"""Checks of options that several jobs share.
+
+BLAS counts the machine's cores. In a container, threads beyond its quota throttle them all.
+"""
 
 import difflib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from threadpoolctl import threadpool_info, threadpool_limits
 
+from ...models.base.arguments import checked_source
 from ...models.base.errors import SettingsError
-from ...models.base.source_names import checked_source
 from ...models.bundle.manifest import Manifest
+from ...models.engines import available_cpus
 from ...models.images.preprocessing import read_preprocessing_file
 from .progress import log
 
@@ -73,3 +79,11 @@ def head_name(manifest: Manifest, source: str | None) -> str:
             ", ".join(map(repr, list(manifest.heads)[:10])) + ", …" * (len(manifest.heads) > 10),
         )
     return name
+
+
+@contextmanager
+def within_cpu_quota() -> Iterator[None]:
+    """Never raises a count that the user has set lower, and puts each back at the end."""
+    counts = [each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"]
+    with threadpool_limits(min([available_cpus(), *counts]), user_api="blas"):
+        yield

@@ -1,14 +1,101 @@
-"""Progress of long work: a bar on a terminal or in a notebook, and now and then a line in a log."""
+"""Progress of long work: a bar on a terminal or in a notebook, and now and then a line in a log.
 
+What a job shows in Jupyter, where nobody sets up logging and there is no terminal.
+"""
+
+import html
+import importlib
 import logging
+import re
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from .notebook import in_notebook, notebook_bar
+_SECONDS_BETWEEN_UPDATES = 0.2
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+Block = str | Table  # of a report
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")  # A kernel has imported it.
+    return ipython is not None and getattr(ipython.get_ipython(), "kernel", None) is not None
+
+
+@contextmanager
+def shown_in_notebook() -> Iterator[None]:
+    """Print the log as the command line does, unless the user has chosen what it shows."""
+    log = logging.getLogger("laplace_serve")
+    if not in_notebook() or log.level or log.handlers or log.isEnabledFor(logging.INFO):
+        yield
+        return
+    handler, propagates = logging.StreamHandler(sys.stdout), log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(logging.NOTSET)
+        log.propagate = propagates
+
+
+def show_report(blocks: Iterable[Block]) -> None:
+    """Only in a notebook that shows the log."""
+    if not (in_notebook() and logging.getLogger("laplace_serve").isEnabledFor(logging.INFO)):
+        return
+
+    def row(cells: Sequence[str], tag: str) -> str:
+        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    plain, rich = [], []
+    for block in blocks:
+        if isinstance(block, str):
+            plain.append(block)
+            rich.append("<p>" + re.sub("`(.+?)`", r"<code>\1</code>", html.escape(block)) + "</p>")
+        else:
+            plain += map("\t".join, (block.header, *block.rows))
+            head, body = row(block.header, "th"), "".join(row(each, "td") for each in block.rows)
+            rich.append(f"<table><thead>{head}</thead><tbody>{body}</tbody></table>")
+    content = {"text/plain": "\n".join(plain), "text/html": "\n".join(rich)}
+    importlib.import_module("IPython.display").display(content, raw=True)
+
+
+@contextmanager
+def notebook_bar(description: str, total: int, done: int) -> Iterator[Callable[[int], None]]:
+    """Plain HTML, since the bars of rich and tqdm need widgets, which many notebooks lack."""
+
+    def bar() -> dict[str, str]:
+        text = f"{description}: {done}/{total}"
+        element = f'<progress value="{done}" max="{total}"></progress>'
+        return {"text/plain": text, "text/html": f"{element} {html.escape(text)}"}
+
+    shown = importlib.import_module("IPython.display").display(bar(), raw=True, display_id=True)
+    updated = time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, updated
+        done += amount
+        if time.monotonic() - updated >= _SECONDS_BETWEEN_UPDATES:
+            updated = time.monotonic()
+            shown.update(bar(), raw=True)
+
+    try:
+        yield advance
+    finally:
+        shown.update(bar(), raw=True)
+
 
 log = logging.getLogger("laplace_serve")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
-from ...models.base.arrays import Activations, Bools, Floats, Ints
+from ...models.base.backbone import Activations, Bools, Floats, Ints
 from ...models.head.head import Head, Scores
 from ...models.head.update import Model
 from .progress import progress

@@ -1,4 +1,7 @@
-"""Join a Ray cluster for the length of a job, quietly, and explain what goes wrong."""
+"""Join a Ray cluster for the length of a job, quietly, and explain what goes wrong.
+
+What a failure of Ray becomes for the user.
+"""
 
 import logging
 import re
@@ -8,12 +11,25 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ...models.base.errors import SettingsError
-from ...models.base.extras import require
-from .errors import ClusterError, short_message
+from ...models.base.errors import LaplaceServeError, SettingsError, require
 
 if TYPE_CHECKING:
-    from .nodes import Cluster
+    from .workers import Cluster
+
+
+class ClusterError(LaplaceServeError):
+    """A Ray cluster cannot be reached, or cannot do the work."""
+
+    code = "cluster_unavailable"
+
+
+def short_message(error: BaseException) -> str:
+    """Ray's message, without colours and without a worker's traceback."""
+    lines = re.sub(r"\x1b\[\d+m", "", str(error)).strip().splitlines() or [repr(error)]
+    if any(line.startswith('  File "') for line in lines):
+        lines = lines[-1:]
+    return " ".join(map(str.strip, lines))
+
 
 _CONNECT_SECONDS = 5
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -35,7 +51,7 @@ def connect(address: str | None, device: str) -> Iterator["Cluster | None"]:
         import ray
         from ray.exceptions import RayError
 
-        from .nodes import inspect_cluster
+        from .workers import inspect_cluster
 
         stack.enter_context(_quiet_console())
         if not ray.is_initialized():

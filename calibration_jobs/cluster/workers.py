@@ -1,24 +1,187 @@
-"""Run a function over the shards of a data set with Ray Data."""
+"""Run a function over the shards of a data set with Ray Data.
+
+A data set split into ranges of images, which workers read for themselves.
+
+What a cluster offers, and whether its nodes can do the work.
+
+Activations that stay in the cluster's object store, and are summed there.
+"""
 
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple, cast
+from functools import cached_property, partial
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
+import numpy as np
 import ray
 import ray.data
 from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ...models.base.errors import DataError, ImageError, LaplaceServeError
+from ...models.base.backbone import Activations, Bools
+from ...models.base.errors import (
+    DataError,
+    DeviceError,
+    ImageError,
+    LaplaceServeError,
+    SettingsError,
+)
+from ...models.base.machine import parse_device
 from ...models.engines import Engine
 from ...models.engines.pipeline import Batching
 from ...models.io.stores import PLACE_VARIABLES
-from ..base.progress import log
+from ..base.progress import log, progress
+from ..base.rows import Rows, Sums
 from ..data.dataset import Dataset, Item
-from .nodes import Cluster
-from .shards import SHARE_THE_DATA, Shard, ShardReader
+from ..data.files import FileDataset
+from ..data.npz import NpzDataset
+from .connection import ClusterError
+
+# A multiple of the usual batch sizes, so that batches are those of a single process.
+_STEP = 128
+_MOST_STEPS = 8
+# So that workers end at about the same time, and one that dies loses little.
+_SHARDS_A_WORKER = 8
+
+SHARE_THE_DATA = (
+    "Every node needs the data at the same path: use a shared disk, or an s3:// or gs:// path."
+)
+
+
+@dataclass(frozen=True)
+class NpzFile:
+    path: Path
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Shard:
+    start: int
+    names: list[str]
+    source: FileDataset | NpzFile  # this shard's files alone, or the file of all shards
+
+
+def make_shards(dataset: Dataset, workers: int) -> Iterator[Shard]:
+    size = _STEP * min(max(len(dataset) // (_STEP * _SHARDS_A_WORKER * workers), 1), _MOST_STEPS)
+    for start in range(0, len(dataset), size):
+        indices = range(start, min(start + size, len(dataset)))
+        names = [dataset.names[index] for index in indices]
+        if isinstance(dataset, FileDataset):
+            source = type(dataset)(dataset.path, names, [dataset.files[i] for i in indices])
+        else:
+            source = NpzFile(Path(dataset.path).resolve(), dataset.fingerprint)
+        yield Shard(start, names, source)
+
+
+class ShardReader:
+    """Keeps its place in an .npz file, where to seek is to read all that comes before."""
+
+    def __init__(self) -> None:
+        self._images: Iterator[Item] | None = None
+        self._position = 0
+
+    def items(self, shard: Shard) -> Iterator[Item]:
+        if isinstance(shard.source, FileDataset):
+            yield from shard.source.items()
+            return
+        if self._images is None or shard.start < self._position:
+            self._images, self._position = _open_npz(shard.source).items(shard.start), shard.start
+        for image in islice(self._images, shard.start + len(shard.names) - self._position):
+            self._position += 1
+            if self._position > shard.start:
+                yield image
+
+
+def _open_npz(file: NpzFile) -> NpzDataset:
+    dataset = NpzDataset(file.path) if file.path.exists() else None
+    if dataset is None or dataset.fingerprint != file.fingerprint:
+        raise DataError(f"{file.path} is missing or is another file. {SHARE_THE_DATA}")
+    return dataset
+
+
+# To decode images for one GPU.
+_MOST_CPUS_A_GPU = 8
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """A worker has one CPU, or one GPU and some CPUs."""
+
+    cpus: int
+    workers: int
+    device: str  # as a worker names it
+    cpus_each: int
+    gpus_each: int
+
+
+def inspect_cluster(device: str) -> Cluster:
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
+    cluster = plan_workers([node["Resources"] for node in nodes], device)
+    _check_installed(nodes)
+    kind = "GPU" if cluster.gpus_each else "CPU"
+    log.info("Using Ray: %d node(s), with %d %s worker(s)", len(nodes), cluster.workers, kind)
+    return cluster
+
+
+def plan_workers(resources: list[dict[str, float]], device: str) -> Cluster:
+    device = parse_device(device)
+    if device not in ("auto", "cpu", "cuda:0"):
+        raise SettingsError(f"Ray picks each worker's GPU. Give --device cuda, not {device}.")
+    sizes = [(int(node["CPU"]), int(node.get("GPU", 0))) for node in resources]
+    cpus = sum(cpus for cpus, _ in sizes)
+    if not cpus:
+        raise ClusterError("No node of the Ray cluster offers a CPU. Start a worker node first.")
+    with_gpus = [(cpus, gpus) for cpus, gpus in sizes if gpus]
+    if device == "cuda:0" and not with_gpus:
+        raise DeviceError(
+            "No node of the Ray cluster offers a GPU. Add one that does, or use --device cpu."
+        )
+    if device == "cpu" or not with_gpus:
+        return Cluster(cpus, workers=cpus, device="cpu", cpus_each=1, gpus_each=0)
+    each = max(min(_MOST_CPUS_A_GPU, *(cpus // gpus for cpus, gpus in with_gpus)), 1)
+    workers = sum(min(gpus, cpus // each) for cpus, gpus in with_gpus)
+    return Cluster(cpus, workers, device, cpus_each=each, gpus_each=1)
+
+
+def _check_installed(nodes: list[dict[str, Any]]) -> None:
+    ask: Any = ray.remote(num_cpus=0)(_installed_version())
+    answers = [
+        ask.options(
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        ).remote()
+        for node in nodes
+    ]
+    ours = version("laplace-serve")
+    for node, answer in zip(nodes, answers, strict=True):
+        try:
+            theirs = ray.get(answer)
+        except RayError:  # The node has just left, and so will get no work.
+            continue
+        if theirs != ours:
+            raise ClusterError(
+                f"The Ray node {node['NodeManagerAddress']} lacks laplace-serve {ours} (it "
+                f'reports: {theirs}). On every node, run: pip install ".[ray]"'
+            )
+
+
+def _installed_version() -> Callable[[], str]:
+    # An inner function travels as code, and so runs where this package is missing.
+    def report() -> str:
+        import importlib.metadata
+
+        try:
+            importlib.import_module("laplace_serve.calibration_jobs.cluster.workers")
+            return importlib.metadata.version("laplace-serve")
+        except ImportError as error:
+            return str(error)
+
+    return report
+
 
 # Machines come and go, but an image that kills every worker must end the job.
 ATTEMPTS = 4
@@ -154,3 +317,122 @@ class _Worker:
             report.error = error
         for part in (report, product):
             yield {_COLUMN: [pickle.dumps(part)]}
+
+
+# Each part sends the driver a few d × d matrices.
+_MOST_PARTS = 64
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Block:
+    """The activations of one shard."""
+
+    shard: Shard
+    skipped: dict[int, str]  # why an image has no row, by its position in the data set
+    reference: ray.ObjectRef  # replaced if the activations are lost with their node
+
+    def __len__(self) -> int:
+        return len(self.shard.names) - len(self.skipped)
+
+
+Rerun = Callable[[Sequence[Shard]], Iterator[Block]]
+
+
+@dataclass(frozen=True)
+class ClusterRows(Rows):
+    blocks: Sequence[Block]
+    rerun: Rerun
+    cpus: int
+
+    @classmethod
+    def in_blocks(cls, blocks: Sequence[Block], rerun: Rerun, cpus: int) -> Self:
+        blocks = [block for block in blocks if len(block)]
+        kept = np.ones(sum(map(len, blocks)), bool)
+        return cls(lambda: _read([block.reference for block in blocks]), kept, blocks, rerun, cpus)
+
+    def pieces(self) -> Iterator[Activations]:
+        for block, mask in self._masked():
+            yield self._retry(partial(_fetch, block, mask))
+
+    def accumulate(self, description: str, empty: Callable[[], Sums]) -> Sums:
+        return self._retry(partial(self._accumulate_once, description, empty))
+
+    def _accumulate_once(self, description: str, empty: Callable[[], Sums]) -> Sums:
+        masked = [(block.reference, mask) for block, mask in self._masked()]
+        step = -(-len(masked) // min(self.cpus, _MOST_PARTS))
+        parts = [masked[start : start + step] for start in range(0, len(masked), step)]
+        # One result a task, however often Ray had to run it, so no row is counted twice.
+        results = [_accumulate.remote(part, empty) for part in parts]
+        total = empty()
+        try:
+            with progress(description, len(self)) as advance:
+                for part in parts:
+                    total.merge(ray.get(results.pop(0)))
+                    advance(sum(int(mask.sum()) for _, mask in part))
+        except RayError:
+            for result in results:  # Ray prints a traceback for each failure that nobody reads.
+                _fails(result)
+            raise
+        return total
+
+    def _masked(self) -> list[tuple[Block, Bools]]:
+        masks = np.split(self.kept, np.cumsum([len(block) for block in self.blocks])[:-1])
+        return [(block, mask) for block, mask in zip(self.blocks, masks, strict=True) if mask.any()]
+
+    def _retry(self, work: Callable[[], Result]) -> Result:
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return work()
+            except RayError:
+                self._recompute_lost()
+        return work()
+
+    def _recompute_lost(self) -> None:
+        checks = [_check_exists.remote(block.reference) for block in self.blocks]
+        lost = [block for block, check in zip(self.blocks, checks, strict=True) if _fails(check)]
+        count = sum(map(len, lost))
+        if count:
+            log.warning("The features of %d images were lost with a Ray node", count)
+        with progress("Running the network on those again", count) as advance:
+            for block, new in zip(lost, self.rerun([each.shard for each in lost]), strict=True):
+                if new.skipped.keys() != block.skipped.keys():
+                    raise DataError("Images were changed during the fit. Run it again.")
+                block.reference = new.reference
+                advance(len(block))
+
+
+def _read(references: Sequence[ray.ObjectRef]) -> Iterator[Activations]:
+    return (unpickle_block(ray.get(reference)) for reference in references)
+
+
+def _fetch(block: Block, mask: Bools) -> Activations:
+    """Only the kept rows travel: a held-out set shares its blocks with the fit set."""
+    if mask.all():
+        return unpickle_block(ray.get(block.reference))
+    return ray.get(_select.remote(block.reference, mask))
+
+
+def _fails(task: ray.ObjectRef) -> bool:
+    try:
+        ray.get(task)
+    except RayError:
+        return True
+    return False
+
+
+@ray.remote
+def _check_exists(block: Any) -> None:
+    """Ray fails this task if the block is gone."""
+
+
+@ray.remote
+def _select(block: Any, mask: Bools) -> Activations:
+    return Activations(*(part[mask] for part in unpickle_block(block)))
+
+
+@ray.remote
+def _accumulate(part: Sequence[tuple[Any, Bools]], empty: Callable[[], Sums]) -> Sums:
+    references, masks = zip(*part, strict=True)
+    return Rows(partial(_read, references), np.concatenate(masks)).accumulate("", empty)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ...models.base.errors import DataError
-from .classes import ClassList
+from .class_lists import ClassList
 from .dataset import Dataset
 from .image_tables import LABEL_TITLES, ImageTable, holds_numbers
 from .labels import ClassFinder, class_indices, gap_labels

@@ -8,9 +8,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ...models.base.errors import DataError
-from .classes import WORDNET_ID, ClassList
-from .dataset import Dataset
-from .numbered import MINUS_ONE_FAULT, UNLABELLED, NumberedDataset
+from .class_lists import WORDNET_ID, ClassList
+from .dataset import MINUS_ONE_FAULT, UNLABELLED, Dataset, NumberedDataset
 from .tables import GAP_WORDS, whole_number
 
 _LISTED_LABELS = 5

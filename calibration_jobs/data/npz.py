@@ -17,8 +17,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ...models.base.errors import DataError
-from .lazy_strings import LazyStrings
-from .numbered import NumberedDataset, as_strings
+from .dataset import LazyStrings, NumberedDataset, as_strings
 
 _IMAGES = "images.npy"
 _CHANNEL_COUNTS = (1, 3, 4)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ...models.base.errors import DataError, SettingsError
-from ...models.comparison.findings import WORSE
+from ...models.comparison import WORSE
 from ..base.options import option_name, unknown_option
-from .sections import Section
-from .synthetic import FAR_AWAY
+from .measures import Section
+from .records import FAR_AWAY
 
 NO_WORSE = "--no-worse"
 

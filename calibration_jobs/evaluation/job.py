@@ -1,40 +1,103 @@
-"""Evaluate a bundle: score, measure, judge, write."""
+"""Evaluate a bundle: score, measure, judge, write.
+
+The data of an evaluation, with the model's class for each image.
+
+Two files in a folder that may hold others.
+"""
 
 import json
+import os
+import secrets
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import cast
 
-from ...models.base.arguments import check_types
-from ...models.base.arrays import Ints
-from ...models.base.errors import SettingsError
-from ...models.base.source_names import checked_source
+from ...models.base.arguments import check_types, checked_source
+from ...models.base.backbone import Ints
+from ...models.base.errors import DataError, SettingsError
 from ...models.engines import available_cpus
 from ...models.predictor import Predictor
 from ..base.metrics import estimate_accuracy
-from ..base.notebook import shown_in_notebook
-from ..base.options import PathLike, head_name
-from ..base.progress import log
-from ..base.threads import within_cpu_quota
-from ..data import Dataset
-from ..data.argument import Data, open_data
-from ..fit.classes import classes_of
-from ..sources.transforms.preprocessing import check_own_transforms
-from . import sections
-from .changes import BundleAnswers, baseline_labels, changes_section
-from .destination import GENERATOR, METRICS, REPORT, check_destination, write_files
+from ..base.options import PathLike, head_name, within_cpu_quota
+from ..base.progress import log, shown_in_notebook
+from ..data import ClassList, Dataset, class_indices
+from ..data.load import Data, has_export_table, open_data
+from ..fitting.checks import classes_of
+from ..sources.transforms import check_own_transforms
+from . import measures
+from .baseline import BundleAnswers, Run, baseline_labels, changes_section, judge_changes
 from .gates import apply_gates, check_limits, check_no_worse, no_worse_gate
-from .labelled_data import with_labels
-from .metrics_type import Evaluation
-from .records import score_set
-from .report import render_report
-from .sections import Section
+from .measures import Evaluation, Section
+from .records import confidence_by_scale, score_built_in, score_set
+from .report import galleries, render_report
 from .summary import data_warnings, summarise
-from .synthetic import confidence_by_scale, score_built_in
-from .thumbnails import galleries
-from .verdicts import Run, judge_changes
+
+
+def with_labels(data: Data, dataset: Dataset, classes: ClassList) -> tuple[Dataset, Ints]:
+    """`dataset` is `data`, opened. An export whose labels are of no use is evaluated without."""
+    if not isinstance(data, str | os.PathLike) or dataset.labels or dataset.label_fault:
+        return dataset, class_indices(dataset, classes)
+    try:
+        if has_export_table(dataset):
+            labelled = open_data(data, "data", export=True)
+            if len(labelled) != len(dataset):
+                raise DataError(
+                    f"It lists {len(labelled)} images, and there are {len(dataset)}. To evaluate "
+                    "those that it lists, give the table itself."
+                )
+            return labelled, class_indices(labelled, classes)
+    except DataError as error:
+        log.warning("The labels.csv of %s is not used. %s", dataset.path, error)
+    return dataset, class_indices(dataset, classes)
+
+
+METRICS = "metrics.json"
+REPORT = "report.html"
+# Stands near the start of both files, and tells them from a user's own of the same name.
+GENERATOR = "laplace-serve evaluate"
+
+
+def check_destination(folder: Path) -> None:
+    nearest = next(p for p in (folder, *folder.absolute().parents) if os.path.lexists(p))
+    if not nearest.is_dir():
+        raise SettingsError(f"--out must be a folder, and {nearest} is not. Give another name.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise SettingsError(f"Cannot write {folder}: {nearest} is read-only. Give another --out.")
+    for path in (folder / METRICS, folder / REPORT):
+        if os.path.lexists(path) and not _is_ours(path):
+            raise SettingsError(
+                f"{path} was not written by evaluate, and would be lost. "
+                "Move it, or give another --out."
+            )
+
+
+def write_files(folder: Path, texts: Mapping[str, str]) -> None:
+    """Both are written in full before either replaces an older one."""
+    partials = {name: folder / f".{secrets.token_hex(6)}.partial" for name in texts}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            for name, text in texts.items():
+                partials[name].write_bytes(text.encode("utf-8", "backslashreplace"))
+            for name, written in partials.items():
+                written.replace(folder / name)
+        finally:
+            for written in partials.values():
+                written.unlink(missing_ok=True)
+    except OSError as error:
+        raise SettingsError(
+            f"Cannot write to {folder}: {error.strerror}. Free some space or give another --out."
+        ) from None
+
+
+def _is_ours(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return f'"{GENERATOR}"'.encode() in file.read(300)
+
 
 FORMAT_VERSION = 1
 
@@ -127,22 +190,22 @@ def _measure(run: BundleAnswers) -> Section:
     records, manifest = run.data.records, run.manifest
     labelled = records.labelled()
     rate, confidence = manifest.settings.false_flag_rate, records.outcomes("bundle").confidence
-    unusual_set = partial(sections.unusual_set_section, records, manifest=manifest)
+    unusual_set = partial(measures.unusual_set_section, records, manifest=manifest)
     log.info("Computing figures and intervals on %d images", records.size)
     return {
-        "bundle": sections.bundle_section(manifest),
-        "data": sections.source_section(run.data) | {"labelled": labelled.size},
-        "methods": sections.methods_section(labelled),
+        "bundle": measures.bundle_section(manifest),
+        "data": measures.source_section(run.data) | {"labelled": labelled.size},
+        "methods": measures.methods_section(labelled),
         "estimated_accuracy": estimate_accuracy(
             manifest.accuracy_estimator, confidence, records.predicted
         ),
-        "decision": sections.decision_section(records, manifest),
+        "decision": measures.decision_section(records, manifest),
         "stops": run.data.stops,
-        "flag": sections.flag_section(records, manifest),
-        "sets": sections.sets_section(records, manifest),
-        "classes": sections.classes_section(records, manifest.classes, rate),
+        "flag": measures.flag_section(records, manifest),
+        "sets": measures.sets_section(records, manifest),
+        "classes": measures.classes_section(records, manifest.classes, rate),
         "ood": {
-            name: sections.source_section(each) | unusual_set(each.records)
+            name: measures.source_section(each) | unusual_set(each.records)
             for name, each in run.ood.items()
         },
         "built_in": {name: unusual_set(each) for name, each in run.built_in.items()},

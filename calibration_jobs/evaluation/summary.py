@@ -3,10 +3,10 @@
 from functools import partial
 
 from ...models.head.accuracy import FEWEST_IMAGES, describe
-from ..base.stops import describe_stops
-from .sections import Section
-from .synthetic import FAR_AWAY
-from .verdict_words import verdict_sentences
+from ..base.metrics import describe_stops
+from .baseline import verdict_sentences
+from .measures import Section
+from .records import FAR_AWAY
 
 _NAMED = 5
 

@@ -8,13 +8,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ...models.base.errors import ModelError, SettingsError
-from ...models.base.extras import require
+from ...models.base.errors import ModelError, SettingsError, require
 from ...models.networks import RESNETS
 from ...models.networks.recipe import PLAIN_NAME, Architecture
 from .checkpoint import read_checkpoint, require_safe_torch, with_checkpoint
 from .class_names import classes_from_labels, imagenet_classes
-from .suggestions import did_you_mean
+from .network import did_you_mean
 from .torch_source import TorchSource, summary, suppress_warnings
 
 # Their weights come with arguments that change the computation but leave no trace in a checkpoint.

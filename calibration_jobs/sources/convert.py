@@ -14,11 +14,9 @@ from ...models.networks.weights import input_channels, serialise_weights
 from .export import ScoresOnly, export_onnx, run_module
 from .graph.head import FINAL_OPS
 from .graph.split import split_model
-from .network import Network, model_name, usable_classes, versions
+from .network import Network, model_name, resolve_preprocessing, usable_classes, versions
 from .outputs import with_one_output
-from .preprocessing import resolve_preprocessing
-from .torch_source import TorchSource
-from .torch_taps import agree, find_taps
+from .torch_source import TorchSource, agree, find_taps
 
 
 def convert(

@@ -14,8 +14,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ...models.base.errors import ModelError
-from ...models.base.extras import require
+from ...models.base.errors import ModelError, require
 from .torch_source import located, summary, suppress_warnings
 
 OPSET = 18

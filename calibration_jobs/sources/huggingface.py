@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ...models.base.errors import ModelError, SettingsError
-from ...models.base.extras import require
+from ...models.base.errors import ModelError, SettingsError, require
 from ...models.images.preprocessing import build_preprocessing
 from .checkpoint import with_checkpoint
 from .class_names import configured_classes

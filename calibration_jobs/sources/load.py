@@ -9,12 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...models.base.errors import ModelError, SettingsError
-from ...models.base.extras import require
+from ...models.base.errors import ModelError, SettingsError, require
 from ...models.networks import ARCHITECTURES, CHECKPOINT_FILE, DESCRIPTION_FILE
 from .class_names import configured_classes
-from .network import Network
-from .suggestions import exported_program, similar_sources
+from .network import Network, exported_program, similar_sources
 
 if TYPE_CHECKING:
     from torch import nn
@@ -46,7 +44,7 @@ def load_network(
     settings = preprocessing or {}
     if not isinstance(source, str):
         from .convert import convert
-        from .module import open_module
+        from .factory import open_module
 
         if weights is not None:
             raise SettingsError("A module holds its own weights. Leave out weights=.")

@@ -1,11 +1,22 @@
-"""The result of loading a source: backbone, last layer, preprocessing and classes."""
+"""The result of loading a source: backbone, last layer, preprocessing and classes.
 
+Combine the preprocessing that a source declares with the settings that the user gives.
+
+What a user may have meant. Each function gives a sentence to append, or nothing.
+"""
+
+import difflib
 import importlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from ...models.base.backbone import Backbone, LastLayer
-from ...models.images.preprocessing import Preprocessing
+from ...models.base.errors import ModelError, SettingsError
+from ...models.images.preprocessing import Preprocessing, build_preprocessing
+from ...models.networks import ARCHITECTURES
 from ..data import ClassList
 
 
@@ -46,3 +57,111 @@ def versions(*libraries: str) -> dict[str, str]:
         library: str(importlib.import_module(library).__version__)
         for library in (*libraries, "onnx", "onnxruntime")
     }
+
+
+HOW_TO_NORMALISE = (
+    "Mean and std apply to pixels scaled to 0–1: for ImageNet's, pass --mean 0.485,0.456,0.406 "
+    "--std 0.229,0.224,0.225; for plain 0–1 pixels, --mean 0 --std 1; for 0–255 pixels, "
+    "--mean 0 --std 0.00392156863 (that is 1/255)."
+)
+
+
+def resolve_preprocessing(
+    title: str, *, declared: dict[str, Any], given: dict[str, Any], channels: int | None
+) -> tuple[Preprocessing, list[str]]:
+    """Override `declared` with `given`, for a network that takes `channels`.
+
+    Also returns sentences that say where each setting came from.
+    """
+    if channels not in (None, 1, 3):
+        raise ModelError(f"{title} takes {channels} channels. Only grey and colour images work.")
+    declared = _without_overridden_resize(declared, given)
+    if channels == 1:
+        declared.setdefault("channels", "gray")
+    settings = declared | given
+    if missing := [key for key in ("size", "mean", "std") if key not in settings]:
+        flags = " and ".join(f"--{key}" for key in missing)
+        raise SettingsError(
+            f"{title} does not say how its images are prepared. Pass {flags} as in training, "
+            "or a --preprocess file." + ("" if missing == ["size"] else f" {HOW_TO_NORMALISE}")
+        )
+    preprocessing = build_preprocessing(settings)
+    if channels not in (None, preprocessing.shape[0]):
+        raise SettingsError(
+            f"{title} takes {channels} channel(s), but channels is {preprocessing.channels}. "
+            f"Set it to {'gray' if channels == 1 else 'rgb or bgr'} in the --preprocess file."
+        )
+    return preprocessing, _origins(title, declared, given, preprocessing)
+
+
+def _without_overridden_resize(declared: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The declared settings, less a resize rule that belongs to another size or rule."""
+    stale: set[str] = set()
+    if "size" in given:
+        stale = {"resize_to"} if "resize" in given else {"resize", "resize_to", "crop_rounding"}
+    elif given.get("resize", "crop") != "crop":
+        stale = {"resize_to"}
+    return {key: value for key, value in declared.items() if key not in stale}
+
+
+def _origins(
+    title: str, declared: dict[str, Any], given: dict[str, Any], preprocessing: Preprocessing
+) -> list[str]:
+    taken = [key for key in Preprocessing.model_fields if key in declared and key not in given]
+    origins = [
+        f"{', '.join(keys)} from {origin}"
+        for keys, origin in ((taken, title), (list(given), "your settings"))
+        if keys
+    ]
+    notes = [f"Preprocessing: {'; '.join(origins)}."]
+    defaults = {
+        "resize": "images are stretched to size with no crop",
+        "filter": f"the resize filter is {preprocessing.filter}",
+        "channels": "the channel order is RGB",
+    }
+    assumed = [text for key, text in defaults.items() if key not in declared | given]
+    if assumed:
+        notes.append(f"By default, {'; '.join(assumed)}. If training differed, use --preprocess.")
+    return notes
+
+
+SPELLINGS = {
+    "timm": "timm",
+    "torchvision": "torchvision",
+    "tv": "torchvision",
+    "hf": "hf",
+    "huggingface": "hf",
+    "transformers": "hf",
+}
+IMAGENET_NETWORK = re.compile(r"resnet(18|34|50|101|152)|(densenet|resnext|wide_resnet)\d\w+")
+
+
+def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str:
+    return _offer(prefix + match for match in difflib.get_close_matches(name, list(known)))
+
+
+def similar_sources(source: str) -> str:
+    prefix, colon, name = source.partition(":")
+    if colon:
+        close = difflib.get_close_matches(prefix.lower(), SPELLINGS, n=1) if name else []
+        return _offer(f"{SPELLINGS[spelling]}:{name}" for spelling in close)
+    if IMAGENET_NETWORK.fullmatch(source):
+        return _offer([f"torchvision:{source}", f"timm:{source}"])
+    path = Path(source)
+    if re.fullmatch(r"[\w-]+/[\w-]+", source) and not path.parent.is_dir():
+        return _offer([f"hf:{source}"])
+    files = difflib.get_close_matches(path.name, [file.name for file in path.parent.glob("*")])
+    return did_you_mean(source, ARCHITECTURES) or _offer(str(path.parent / file) for file in files)
+
+
+def _offer(names: Iterable[str]) -> str:
+    choice = " or ".join(names)
+    return f" Did you mean {choice}?" if choice else ""
+
+
+def exported_program(subject: str) -> str:
+    return (
+        f"{subject} an exported program (torch.export), whose mode and input sizes are fixed. "
+        "Use the module that it was exported from. Or export it to ONNX and fit that file: "
+        'pip install onnxscript, then torch.onnx.export(torch.export.load(FILE), f="model.onnx").'
+    )

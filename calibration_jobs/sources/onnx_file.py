@@ -12,11 +12,10 @@ from ...models.base.errors import ModelError, SettingsError
 from ...models.images.preprocessing import Preprocessing
 from ..data import ClassList
 from .class_names import declared_classes
+from .graph.dataflow import read_onnx
 from .graph.inputs import InputLayout, input_layout
-from .graph.reading import read_onnx
 from .graph.split import split_model
-from .network import Network, model_name, usable_classes, versions
-from .preprocessing import resolve_preprocessing
+from .network import Network, model_name, resolve_preprocessing, usable_classes, versions
 
 _FORMAT, _RANGE, _GAMMA = (
     "Image.BitmapPixelFormat",

@@ -6,13 +6,12 @@ from typing import Any
 
 from ...models.base.errors import ModelError
 from ...models.networks import DESCRIPTION_FILE
-from ...models.networks.folder import GRAPH_FILE, WEIGHTS_FILE, Description, read_description
+from ...models.networks.weights import GRAPH_FILE, WEIGHTS_FILE, Description, read_description
 from ..data import ClassList
 from .checkpoint import read_checkpoint
 from .convert import convert
-from .network import Network, model_name, usable_classes
+from .network import Network, model_name, resolve_preprocessing, usable_classes
 from .onnx_file import load_onnx
-from .preprocessing import resolve_preprocessing
 from .torch_source import TorchSource
 
 

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from ...models.base.choices import CoolingMode
 from ...models.base.errors import DataError, DivergenceError, ModelError, SettingsError
-from ..fit.likelihood import Likelihood, minimise_positive
-from .layers import layers_in_order
-from .scales import (
+from ..fitting.tuning import Likelihood, minimise_positive
+from .classifier import (
     ActivationScales,
     has_scales,
+    layers_in_order,
     multiplies_logits,
     multiply_all_layers,
     multiply_layer,

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.base.arrays import Floats, Ints
+from ...models.base.backbone import Floats, Ints
 from ...models.base.choices import Augmentation
 from ...models.base.errors import DataError, ImageError, SettingsError
 from ...models.engines.pipeline import run_in_order
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
 from ..data import Dataset
-from ..fit.features import report_skipped
+from ..fitting.features import report_skipped
 
 # 16 bits hold each level of an 8-bit or 16-bit image exactly, in half the room of floats.
 _WHITE = 65535

@@ -1,9 +1,13 @@
-"""The training job: from labelled images to a folder that `fit` takes."""
+"""The training job: from labelled images to a folder that `fit` takes.
+
+Turn failures inside torch or the user's network into errors that name a remedy.
+"""
 
 import hashlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,14 +15,12 @@ import numpy as np
 import torch
 
 from ...models.base.arguments import check_types
-from ...models.base.arrays import Ints
-from ...models.base.errors import DataError, SettingsError
-from ...models.engines.devices import available_cpus, parse_device
+from ...models.base.backbone import Ints
+from ...models.base.errors import DataError, DeviceError, ModelError, SettingsError
+from ...models.base.machine import available_cpus, parse_device
 from ...models.engines.pytorch import check_cuda
 from ...models.networks import ARCHITECTURES
-from ...models.networks.folder import WEIGHTS_FILE
-from ...models.networks.weights import serialise_weights
-from ..base.notebook import shown_in_notebook
+from ...models.networks.weights import WEIGHTS_FILE, serialise_weights
 from ..base.options import (
     PathLike,
     option_name,
@@ -26,21 +28,52 @@ from ..base.options import (
     parse_settings,
     preprocessing_settings,
 )
-from ..base.progress import log
+from ..base.progress import log, shown_in_notebook
 from ..data import ClassList, Dataset, class_indices
-from ..data.argument import open_data
-from ..data.object_store import check_local
-from ..fit.classes import Classes, class_list
-from ..fit.split import check_groups_apart
-from .data_defaults import infer_classes
-from .errors import explain_errors, explain_network_errors
+from ..data.load import check_local, open_data
+from ..fitting.checks import Classes, class_list
+from ..fitting.features import check_groups_apart
+from ..sources.torch_source import located
 from .examples import Examples, read_examples
-from .history import Epoch
-from .initial_network import open_initial_network
-from .loop import Trainer, seeded
-from .new_head import initialise_head
+from .initial_network import initialise_head, open_initial_network
+from .loop import Epoch, Trainer, seeded
 from .run_folder import RunFolder, lock_folder
-from .settings import TrainSettings
+from .settings import TrainSettings, infer_classes
+
+
+@contextmanager
+def explain_errors() -> Iterator[None]:
+    """For the whole job."""
+    try:
+        yield
+    except ModelError as error:
+        # The readers of networks word their remedies for `fit`.
+        raise ModelError(str(error).replace("--model ", "--arch ")) from error
+    except (MemoryError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise DeviceError(
+            "Training ran out of memory. Lower --batch-size, --size or --width."
+        ) from error
+
+
+@contextmanager
+def explain_network_errors() -> Iterator[None]:
+    """For the epochs, which run the user's code in training mode for the first time."""
+    try:
+        yield
+    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+        if _is_out_of_memory(error):
+            raise
+        raise ModelError(
+            f"The network failed in training with {located(error)}. Check that it takes batches "
+            "of this --batch-size and --size in training mode, and has weights to train."
+        ) from error
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # On a CPU, torch raises a plain RuntimeError.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error)
 
 
 @check_types

@@ -1,26 +1,146 @@
-"""One epoch of training: the steps, the validation after them, and Cooling."""
+"""One epoch of training: the steps, the validation after them, and Cooling.
 
+The loss of a batch: cross-entropy, alone or with CEDA's or ACET's term (Hein et al. 2019).
+
+The record of a run: a line of JSON for each epoch, and a plot of them.
+"""
+
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
-from torch import Tensor
+from markupsafe import Markup
+from torch import Tensor, nn
 
+from ...models.base.choices import Objective
 from ...models.base.errors import DivergenceError
 from ...models.head.links import softmax
 from ...models.networks.weights import Weights
+from ..base.charts import Axis, Series, Style, chart, linear_axis, log_axis
 from ..base.metrics import Outcomes
 from ..base.progress import progress
-from .classifier import Classifier
+from .classifier import Classifier, evaluating
 from .cooling import Cooling
 from .examples import Examples, augmented
-from .history import Epoch
-from .layers import evaluating
-from .objectives import batch_loss
 from .settings import TrainSettings, rate_share
+
+_ATTACK_STEPS = 10
+_ATTACK_STEP_SIZE = 0.0075
+_ATTACK_RADIUS = 0.3
+
+
+class Loss(NamedTuple):
+    total: Tensor
+    cross_entropy: Tensor
+    logits: Tensor  # of the labelled images
+
+
+def batch_loss(classifier: nn.Module, pixels: Tensor, labels: Tensor, objective: Objective) -> Loss:
+    """`pixels` go from 0 to 1, and so does the noise."""
+    if objective != "plain":
+        noise = torch.rand_like(pixels)
+        if objective == "acet":
+            noise = most_confident_near(classifier, noise)
+        # In one batch, or batch norm would scale the noise in a way that it cannot when serving.
+        pixels = torch.cat([pixels, noise])
+    logits = classifier(pixels)
+    labelled, of_noise = logits[: len(labels)], logits[len(labels) :]
+    cross_entropy = nn.functional.cross_entropy(labelled, labels)
+    penalty = _log_confidence(of_noise).mean() if len(of_noise) else 0
+    return Loss(cross_entropy + penalty, cross_entropy, labelled)
+
+
+def most_confident_near(classifier: nn.Module, noise: Tensor) -> Tensor:
+    """Projected gradient ascent on the confidence, within a box around each image."""
+    lowest, highest = (noise - _ATTACK_RADIUS).clamp(min=0), (noise + _ATTACK_RADIUS).clamp(max=1)
+    was_training = classifier.training
+    classifier.eval()  # The search must leave batch norm's statistics alone.
+    for _ in range(_ATTACK_STEPS):
+        noise = noise.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(_log_confidence(classifier(noise)).sum(), noise)
+        noise = (noise.detach() + _ATTACK_STEP_SIZE * slope.sign()).clamp(lowest, highest)
+    classifier.train(was_training)
+    return noise
+
+
+def _log_confidence(logits: Tensor) -> Tensor:
+    return logits.log_softmax(dim=1).amax(dim=1)
+
+
+_PANEL = (420, 260)
+_COLUMNS = 3
+_MAIN, _OTHER = Style("#0072b2"), Style("#d55e00", "6 4")
+
+
+class Epoch(TypedDict):
+    """Validation figures are those of the network as the epoch left it, after Cooling."""
+
+    epoch: int
+    val_accuracy: float
+    val_ece: float
+    grad_norm: float
+    tau: float
+    val_nll: float
+    val_ece_before_cooling: float
+    train_loss: float
+    train_accuracy: float
+    learning_rate: float
+
+
+def as_lines(history: Sequence[Epoch]) -> str:
+    return "".join(json.dumps(epoch) + "\n" for epoch in history)
+
+
+def as_plot(history: Sequence[Epoch]) -> str:
+    """An SVG file."""
+    eces = {"val_ece": "validation"}
+    if any(epoch["tau"] != 1 for epoch in history):
+        eces = {"val_ece": "validation, cooled", "val_ece_before_cooling": "before Cooling"}
+    panels = [
+        _panel(history, "accuracy", {"val_accuracy": "validation", "train_accuracy": "training"}),
+        _panel(history, "NLL", {"val_nll": "validation", "train_loss": "training"}),
+        _panel(history, "ECE", eces),
+        _panel(history, "gradient norm", {"grad_norm": "mean over the steps"}, logarithmic=True),
+        _panel(history, "tau", {"tau": "Cooling's factor on the logits"}),
+        # Its long numbers leave no room for a title.
+        _panel(history, "", {"learning_rate": "learning rate at the epoch's end"}),
+    ]
+    width, height = _PANEL
+    place = Markup('<svg x="{}" y="{}" width="{}" height="{}">{}</svg>')
+    placed = (
+        place.format(at % _COLUMNS * width, 8 + at // _COLUMNS * (height + 8), *_PANEL, panel)
+        for at, panel in enumerate(panels)
+    )
+    return Markup(
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {} {}" font-family="sans-serif" '
+        'font-size="12" fill="#39424e"><rect width="100%" height="100%" fill="#fff"/>{}</svg>\n'
+    ).format(
+        _COLUMNS * width,
+        8 + math.ceil(len(panels) / _COLUMNS) * (height + 8),
+        Markup().join(placed),
+    )
+
+
+def _panel(
+    history: Sequence[Epoch], title: str, names: dict[str, str], logarithmic: bool = False
+) -> Markup:
+    dots = [2.5] * len(history) if len(history) <= 30 else None
+    series = [
+        Series(name, style, [(epoch["epoch"], epoch[key]) for epoch in history], dots)
+        for (key, name), style in zip(names.items(), (_MAIN, _OTHER), strict=False)
+    ]
+    values = [value for each in series for _, value in each.points]
+    y = (log_axis if logarithmic and min(values) > 0 else linear_axis)(title, values)
+    last = max(len(history), 2)
+    ticks = [
+        tick for tick in linear_axis("", [1, last]).ticks if tick % 1 == 0 and 1 <= tick <= last
+    ]
+    return chart(title, Axis("epoch", 1, last, ticks), y, series, _PANEL)
+
 
 _MOMENTUM = 0.9
 # Times the loss of guessing. Ordinary spikes stay far below it.

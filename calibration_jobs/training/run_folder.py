@@ -11,12 +11,10 @@ from safetensors import SafetensorError, safe_open
 
 from ...models.base.errors import SettingsError
 from ...models.bundle.bundle import MANIFEST
-from ...models.io.folders import write_file
+from ...models.io.files import write_file
 from ...models.networks import CHECKPOINT_FILE, DESCRIPTION_FILE
-from ...models.networks.folder import GRAPH_FILE, WEIGHTS_FILE
-from ...models.networks.weights import serialise_tensors
-from .history import Epoch, as_lines, as_plot
-from .loop import Trainer
+from ...models.networks.weights import GRAPH_FILE, WEIGHTS_FILE, serialise_tensors
+from .loop import Epoch, Trainer, as_lines, as_plot
 
 HISTORY_FILE = "history.jsonl"
 PLOT_FILE = "history.svg"

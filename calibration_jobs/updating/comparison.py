@@ -13,22 +13,20 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from ...models.base.arrays import Activations, Bools, Floats, Ints
+from ...models.base.backbone import Activations, Bools, Floats, Ints
 from ...models.base.errors import ImageError
 from ...models.bundle.bundle import Bundle
 from ...models.bundle.manifest import FitSettings, Manifest
-from ...models.comparison.paired import ece_terms
-from ...models.comparison.trials import TrialResult, judge_trial
-from ...models.head.decision import NEVER
-from ...models.head.head import Head, Scores
-from ...models.head.ood.conformal import is_flagged
+from ...models.comparison import TrialResult, ece_terms, judge_trial
+from ...models.head.flag import is_flagged
+from ...models.head.head import NEVER, Head, Scores
 from ...models.head.update import Trial
 from ...models.images.preprocessing import Preprocessing
 from ..base.metrics import Outcomes, share_interval
 from ..base.progress import log, progress
 from ..base.rows import LabelledRows, concatenate, select
 from ..data.dataset import Dataset, Item
-from ..fit.settings import greatest_need
+from ..fitting.settings import greatest_need
 
 FOLDS = 5
 # The mean excess of the guard's ranks from which the images count as changed.

@@ -18,28 +18,26 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models.base.arguments import check_types
-from ...models.base.arrays import Activations, Bools, Floats, Ints
+from ...models.base.backbone import Activations, Bools, Floats, Ints
 from ...models.base.errors import SettingsError
 from ...models.bundle.bundle import Bundle, check_destination, read_bundle, write_bundle
 from ...models.bundle.load_check import check_engine
 from ...models.bundle.manifest import FitSettings, Manifest, Updated
-from ...models.comparison.trials import TrialResult
+from ...models.comparison import TrialResult
 from ...models.engines import open_engine
 from ...models.head.update import Trial, same_pictures
-from ..base.notebook import shown_in_notebook
-from ..base.options import PathLike
-from ..base.progress import log
+from ..base.options import PathLike, within_cpu_quota
+from ..base.progress import log, shown_in_notebook
 from ..base.rows import Folds, LabelledRows, concatenate
-from ..base.threads import within_cpu_quota
-from ..data.argument import Data, open_data
-from ..fit.calibration import FittedHead, calibrate
-from ..fit.decision import Ranking
-from ..fit.features import FeatureExtractor, default_cache
-from ..fit.likelihood import Likelihood
-from ..fit.spoiled_copies import CopyPlan, run_spoiled
-from ..fit.statistics import stored_statistics
-from ..sources.transforms.preprocessing import check_own_transforms
-from . import advice
+from ..data.load import Data, open_data
+from ..fitting.calibration import FittedHead, calibrate
+from ..fitting.decision import Ranking
+from ..fitting.features import FeatureExtractor, default_cache
+from ..fitting.spoiled_copies import CopyPlan, run_spoiled
+from ..fitting.statistics import stored_statistics
+from ..fitting.tuning import Likelihood
+from ..sources.transforms import check_own_transforms
+from . import report
 from .comparison import (
     FOLDS,
     Answers,
@@ -53,8 +51,7 @@ from .comparison import (
     thumbnails,
     trial_of,
 )
-from .labels import Labelled, TooFewLabelsError, read_labels
-from .remembered import Remembered, recall, remember
+from .labels import Labelled, Remembered, TooFewLabelsError, read_labels, recall, remember
 from .report import Table, as_html, describe
 from .teaching import NO_FOLD, Examples, Lesson, shows_gain, teach
 
@@ -206,10 +203,10 @@ def run(
     before, after = (each.select(is_new | (not is_fair)) for each in (before, after))
     figures = after.figures() if lesson or crossed else None
     warnings = (
-        *advice.label_warnings(labelled, before, images.examples.labels, is_random, is_fair),
-        *advice.lost_flag_warnings(old.manifest, before.flagged, after.flagged),
-        *advice.poor_calibration_warnings(figures),
-        *advice.head_warnings(result, old.manifest.settings, settings, is_random),
+        *report.label_warnings(labelled, before, images.examples.labels, is_random, is_fair),
+        *report.lost_flag_warnings(old.manifest, before.flagged, after.flagged),
+        *report.poor_calibration_warnings(figures),
+        *report.head_warnings(result, old.manifest.settings, settings, is_random),
     )
     for warning in warnings:
         log.warning("%s", warning)
@@ -247,7 +244,7 @@ def run(
         source=labelled.source or None,
         trial=trial,
         verdict=figures and judged(trial, before, old, manifest.for_source(labelled.source)),
-        forecast=advice.forecast(ranking, settings.max_error),
+        forecast=report.forecast(ranking, settings.max_error),
         learnt=bool(lesson),
     )
 

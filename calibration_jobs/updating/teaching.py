@@ -17,17 +17,21 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 from threadpoolctl import threadpool_limits
 
-from ...models.base.arrays import Activations, Bools, Floats, Ints
+from ...models.base.backbone import Activations, Bools, Floats, Ints
 from ...models.bundle.head_arrays import in_float32
 from ...models.head.links import class_logits, softmax
-from ...models.head.ood.gaussian import Gaussians
-from ...models.head.ood.signals import unit_length
-from ...models.head.posteriors import DiagPosterior, FullPosterior, KronPosterior, Posterior
-from ...models.head.posteriors.base import eigendecompose
+from ...models.head.posteriors import (
+    DiagPosterior,
+    FullPosterior,
+    KronPosterior,
+    Posterior,
+    eigendecompose,
+)
+from ...models.head.signals import Gaussians, unit_length
 from ...models.head.update import Model, Update, UpdatedLayer
 from ..base.progress import progress
 from ..base.rows import concatenate, select
-from ..fit.likelihood import Likelihood
+from ..fitting.tuning import Likelihood
 
 # τ, in units of the features' mean squared length, is searched first, and then γ.
 _RIDGES = (0.3, 0.03, 0.003, 0.0003, 0.00003)

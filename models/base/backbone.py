@@ -1,11 +1,30 @@
-"""A network without its last layer, in the forms that the engines run."""
+"""A network without its last layer, in the forms that the engines run.
+
+Names for the arrays that pass between modules.
+
+From 8-bit pixels to the network's input. A GPU does the same sums, on a quarter of the bytes.
+"""
 
 from dataclasses import dataclass, field
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .arrays import Activations
+Floats = NDArray[np.floating[Any]]
+Ints = NDArray[np.integer[Any]]
+Bools = NDArray[np.bool_]
+
+
+class Activations(NamedTuple):
+    """What the network computes for n images, short of its last layer."""
+
+    features: Floats  # (n, d): the input of the last linear layer
+    # (n, m): the mean of each channel of the earlier stages, and in a last column the final
+    # stage's peak (each channel's highest value, averaged). m is 0 with no earlier stage.
+    stages: Floats
+
 
 INPUT = "pixels"  # float32 (n, channels, height, width), preprocessed
 FEATURES = "features"
@@ -41,3 +60,25 @@ class LastLayer:
     def logits(self, features: np.ndarray) -> np.ndarray:
         logits = features @ self.weight.T
         return logits if self.bias is None else logits + self.bias
+
+
+class Normalisation(NamedTuple):
+    mean: tuple[float, ...]  # in the network's channel order, as is `std`
+    std: tuple[float, ...]
+    is_bgr: bool = False
+
+    def apply(self, levels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """From NHWC in RGB order to NCHW."""
+        planes = levels.transpose(0, 3, 1, 2)[:, :: -1 if self.is_bgr else 1]
+        pixels = planes.astype(np.float32, order="C")
+        pixels /= 255
+        pixels -= per_channel(self.mean)
+        pixels /= per_channel(self.std)
+        return pixels
+
+
+@lru_cache(256)
+def per_channel(values: tuple[float, ...]) -> NDArray[np.float32]:
+    array = np.array(values, np.float32).reshape(-1, 1, 1)
+    array.flags.writeable = False
+    return array

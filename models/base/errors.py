@@ -1,6 +1,11 @@
-"""Faults that a user can mend. Each message names the cause and the remedy."""
+"""Faults that a user can mend. Each message names the cause and the remedy.
+
+Optional packages, imported with an error that says how to get them.
+"""
 
 import errno
+import importlib
+from types import ModuleType
 
 
 class LaplaceServeError(Exception):
@@ -81,3 +86,14 @@ def find_resource_error(error: BaseException | None) -> OSError | None:
 def raise_if_out_of_resources(error: BaseException) -> None:
     if cause := find_resource_error(error):
         raise OSError(cause.errno, cause.strerror) from None
+
+
+def require(module: str, *, extra: str, purpose: str) -> ModuleType:
+    """Import `module`, which the install option `extra` brings and `purpose` needs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{purpose} needs {module} ({error}). "
+            f'In the laplace-serve folder, run: pip install ".[{extra}]"'
+        ) from error

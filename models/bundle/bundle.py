@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from ..base.backbone import Backbone
 from ..base.errors import BundleError, SettingsError
 from ..head.head import Head
-from ..io.folders import check_replaceable, write_folder
+from ..io.files import check_replaceable, write_folder
 from ..io.stores import Store, StoreError, shown, url_of
 from .head_arrays import from_arrays, to_arrays
 from .load_check import ReferenceInputs

@@ -8,20 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ..base.arrays import Floats
-from ..base.backbone import LastLayer
+from ..base.backbone import Floats, LastLayer
 from ..base.errors import BundleError
-from ..head.decision import Acceptance, Budgets
-from ..head.head import Head
-from ..head.links import Predictive
-from ..head.moderation import Moderation
-from ..head.ood.conformal import Reference
-from ..head.ood.flag import Flag, Fusion
-from ..head.ood.gaussian import Gaussians
-from ..head.ood.reasons import REASONS, UsualPixels
-from ..head.ood.signals import Signals
-from ..head.ood.tails import Tails
+from ..head.flag import Flag, Fusion, Reference, Tails
+from ..head.head import Acceptance, Budgets, Head
+from ..head.links import Moderation, Predictive
 from ..head.posteriors import posterior_type
+from ..head.reasons import REASONS, UsualPixels
+from ..head.signals import Gaussians, Signals
 from ..head.update import Model, Trial, Update
 from .manifest import Manifest
 

@@ -10,12 +10,11 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.arrays import Activations, Floats
+from ..base.backbone import Activations, Floats, Normalisation, per_channel
 from ..base.errors import BundleError, DeviceError
 from ..engines import Engine, run_engine, warmed_sizes
-from ..engines.adaptive import inner_engines
 from ..engines.base import DeviceEngine
-from ..images.normalisation import Normalisation, per_channel
+from ..engines.factory import inner_engines
 
 # docs/bundle.md has the measurements behind this.
 TOLERANCE = 0.01

@@ -13,9 +13,8 @@ from contextlib import suppress
 from pathlib import Path, PurePath, PurePosixPath
 
 from ..io.stores import Store, StoredObject, StoreError
-from .active_file import SPELLINGS
 from .bundle import FILES, MANIFEST
-from .candidate import CANDIDATE, FOLDER_PREFIX
+from .repository import CANDIDATE, FOLDER_PREFIX, SPELLINGS
 
 _LARGE = FILES - {MANIFEST}
 _CHOICES = {CANDIDATE, *SPELLINGS}

@@ -10,13 +10,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..base.errors import BundleError
-from ..io.folders import write_file, write_folder
+from ..io.files import write_file, write_folder
 from ..io.stores import shown
-from .active_file import find_active, write_active
 from .bundle import MANIFEST, file_reader, read_bundle, read_manifest
-from .candidate import CANDIDATE, FOLDER_PREFIX, Candidate, read_candidate
 from .manifest import Manifest
-from .repository import read_model_folder
+from .repository import (
+    CANDIDATE,
+    FOLDER_PREFIX,
+    Candidate,
+    find_active,
+    read_candidate,
+    read_model_folder,
+    write_active,
+)
 
 
 def release(bundle: Path, model: Path, share: float, replacing: str | None = None) -> Candidate:

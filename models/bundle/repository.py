@@ -1,18 +1,115 @@
-"""Which bundles a folder holds, found without reading their large files. See docs/serving.md."""
+"""Which bundles a folder holds, found without reading their large files. See docs/serving.md.
+
+The file `active`, which names the bundle that a model serves.
+
+A version on trial. Its bundle is in a hidden folder, which no server ever takes for the newest.
+
+MODEL/candidate.json         {"format_version": 1, "version": "3f9c1a7e", "share": 0.1}
+MODEL/.candidate-3f9c1a7e/   its bundle
+"""
 
 import os
 import re
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
-from typing import NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel, Field, ValidationError
 
 from ..base.errors import BundleError, raise_if_out_of_resources
-from .active_file import find_active, read_active, same_name
+from ..io.files import write_file
+from ..io.text import decode_text
 from .bundle import MANIFEST, read_manifest
-from .candidate import Candidate, read_candidate
 from .manifest import NAME_PATTERN
+
+ACTIVE = "active"
+SPELLINGS = (ACTIVE, "active.txt")  # Notepad and TextEdit add the suffix unasked.
+_MAX_BYTES = 2**16
+
+
+def find_active(model: Path) -> Path | None:
+    found = _active_files(model)
+    return found[0] if found else None
+
+
+def read_active(file: Path) -> str:
+    """A folder's name or a version."""
+    remedy = "Write one folder's name in it, or delete it to serve the newest bundle."
+    try:
+        if file.is_dir():  # `ln -s v1 active`
+            return file.name
+        if not file.is_file() or file.stat().st_size > _MAX_BYTES:
+            raise BundleError(f"{file} is not a short text file. {remedy}")
+        text = decode_text(file.read_bytes(), file, BundleError)
+    except OSError as error:
+        raise BundleError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from None
+    lines = [line.strip(" \ufeff\u200b\x1a") for line in text.splitlines()]
+    lines = [line for line in lines if line and not line.startswith("#")]
+    if len(lines) != 1:
+        raise BundleError(f"{file} has {len(lines)} lines of text. {remedy}")
+    return folder_name(lines[0].split(" #")[0].strip().strip("\"'“”‘’"), file.parent)
+
+
+def folder_name(text: str, model: Path) -> str:
+    """Takes `v1/`, `./v1` and a path through the model's folder as `v1`."""
+    path = PurePosixPath(text.replace("\\", "/"))
+    is_here = len(path.parts) == 1 or path.parent.name == model.absolute().name
+    return path.name if is_here else text
+
+
+def same_name(first: str, second: str) -> bool:
+    # macOS stores an accent apart from its letter.
+    return unicodedata.normalize("NFC", first) == unicodedata.normalize("NFC", second)
+
+
+def write_active(model: Path, choice: str) -> None:
+    """In one step, so that no server reads half of it."""
+    write_file(find_active(model) or model / ACTIVE, os.fsencode(choice) + b"\n", concurrent=True)
+
+
+def clear_active(model: Path) -> None:
+    for file in reversed(_active_files(model)):
+        file.unlink()
+
+
+def _active_files(model: Path) -> list[Path]:
+    files = (file for file in model.iterdir() if file.name.lower() in SPELLINGS)
+    return sorted(files, key=lambda file: (len(file.name), file.name != ACTIVE))
+
+
+CANDIDATE = "candidate.json"
+FOLDER_PREFIX = ".candidate-"
+_CANDIDATE_MAX_BYTES = 2**12
+
+
+class Candidate(BaseModel, frozen=True, extra="forbid"):
+    format_version: Literal[1] = 1
+    version: str = Field(pattern="^[0-9a-f]{8}$")
+    share: float = Field(ge=0, lt=1)  # of requests that it answers; 0 for a shadow
+
+    def folder(self, model: Path) -> Path:
+        return model / f"{FOLDER_PREFIX}{self.version}"
+
+
+def read_candidate(model: Path) -> Candidate | None:
+    file = model / CANDIDATE
+    try:
+        with file.open("rb") as stream:
+            text = decode_text(stream.read(_CANDIDATE_MAX_BYTES), file, BundleError)
+        return Candidate.model_validate_json(text)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise BundleError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from None
+    except (BundleError, ValidationError):
+        raise BundleError(
+            f"{file} is damaged, or from a newer release. Run `laplace-serve withdraw` on its "
+            "folder, and release the bundle again."
+        ) from None
+
 
 # Any one of these makes a folder a bundle: in a copy, the manifest may be the last to arrive.
 _MARKERS = {MANIFEST, "backbone.onnx", "head.safetensors"}

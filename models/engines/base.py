@@ -1,12 +1,17 @@
-"""What every engine offers."""
+"""What every engine offers.
+
+One image a call, for a graph in which the images of a batch would change each other's answers.
+
+`fit` ties such a graph to a batch of one, which every engine obeys. Bundles of release 0.1.0 have
+no such tie, so the usual cause is looked for at load too.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Protocol, cast
 
 import numpy as np
 
-from ..base.arrays import Activations, Floats
-from ..images.normalisation import Normalisation
+from ..base.backbone import Activations, Floats, Normalisation
 
 
 class Engine(Protocol):
@@ -42,3 +47,18 @@ def run_engine(engine: Engine, batch: np.ndarray, normalisation: Normalisation) 
 
 def warmed_sizes(engine: Engine, height: int, width: int) -> list[int]:
     return engine.batch_sizes(height, width) if isinstance(engine, DeviceEngine) else []
+
+
+def quantises_dynamically(graph: bytes) -> bool:
+    """Such operators take their scale from the range of the whole batch."""
+    return b"DynamicQuantize" in graph  # Parsing would cost a second copy of the weights.
+
+
+class OneByOneEngine:
+    def __init__(self, batched: Engine) -> None:
+        self.name, self.device, self.precision = batched.name, batched.device, batched.precision
+        self.batched = batched
+
+    def run(self, pixels: Floats) -> Activations:
+        answers = [self.batched.run(image[None]) for image in pixels]
+        return Activations(*map(np.concatenate, zip(*answers, strict=True)))

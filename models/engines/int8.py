@@ -1,6 +1,6 @@
 """int8 with the float network's labels: an image whose answer is close runs again in float.
 
-`fit --int8` makes the graph and chooses the cut (calibration_jobs/fit/int8.py).
+`fit --int8` makes the graph and chooses the cut (calibration_jobs/fitting/int8.py).
 """
 
 import hashlib
@@ -12,8 +12,7 @@ from typing import Self
 import numpy as np
 import safetensors.numpy
 
-from ..base.arrays import Activations, Floats
-from ..base.backbone import Backbone
+from ..base.backbone import Activations, Backbone, Floats
 from ..base.errors import ModelError
 from .base import Engine
 

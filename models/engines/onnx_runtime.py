@@ -6,8 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import onnxruntime
 
-from ..base.arrays import Activations, Floats
-from ..base.backbone import FEATURES, INPUT, STAGES, Backbone
+from ..base.backbone import FEATURES, INPUT, STAGES, Activations, Backbone, Floats
 from ..base.choices import Precision
 from ..base.errors import ModelError
 

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..base.arrays import Activations
-from ..images.normalisation import Normalisation
+from ..base.backbone import Activations, Normalisation
 from .base import DeviceEngine
 
 # Past 8, less than half of a batch is padding.

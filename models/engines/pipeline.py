@@ -14,8 +14,7 @@ import numpy as np
 
 from ..base.errors import ImageError
 from ..base.processes import ARE_SUPPORTED
-from ..images.batches import Decoded, Source, decode_one, gather_readable, read_file
-from ..images.decoder_pool import DecoderPool
+from ..images.batches import Decoded, DecoderPool, Source, decode_one, gather_readable, read_file
 from ..images.memory import memory_limit
 from ..images.preprocessing import Preprocessing
 from . import Engine, available_cpus

@@ -1,27 +1,128 @@
-"""The engine that rebuilds a bundle's network in torch."""
+"""The engine that rebuilds a bundle's network in torch.
 
+Torch's settings for our own calls, leaving those of the host program as they are.
+
+Replays a network's kernels in one launch.
+
+Eager torch launches some hundred kernels a batch, and waits for the GIL before each.
+"""
+
+import logging
+import os
 import threading
-from collections.abc import Callable
-from contextlib import nullcontext
-from functools import lru_cache, partial
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
-from ..base.arrays import Activations, Floats
-from ..base.backbone import Backbone
+from ..base.backbone import Activations, Backbone, Floats, Normalisation
 from ..base.choices import Precision
 from ..base.errors import BundleError, DeviceError, ModelError
-from ..images.normalisation import Normalisation
-from ..networks.hooks import HookPoint, as_features, as_peak, as_stage
-from ..networks.recipe import Recipe
+from ..base.machine import gpu_number
+from ..networks.recipe import HookPoint, Recipe, as_features, as_peak, as_stage
 from ..networks.weights import load_weights
-from .cuda_graphs import CudaGraphs
-from .devices import gpu_number
-from .torch_settings import Result, limit_this_thread, run_limited, without_tf32
+
+Result = TypeVar("Result")
+
+_MOST_CALLERS = 256  # Threads start only as calls overlap.
+_changing_threads = threading.Lock()
+_changing_tf32 = threading.Lock()
+
+
+def limit_this_thread(threads: int) -> None:
+    """For a new thread of our own. Torch keeps a count for each, and a default for new ones."""
+    with _changing_threads:
+        default = torch.get_num_threads()
+        torch.set_num_threads(threads)
+        # That set the default too, and only another thread can put it back without undoing ours.
+        other = threading.Thread(target=torch.set_num_threads, args=(default,))
+        other.start()
+        other.join()
+
+
+def run_limited(threads: int, work: Callable[[], Result]) -> Result:
+    return _pool(threads, os.getpid()).submit(work).result()
+
+
+@cache
+def _pool(threads: int, _process: int) -> ThreadPoolExecutor:
+    """By process, since a forked one has none of its parent's threads."""
+    return ThreadPoolExecutor(_MOST_CALLERS, "torch", limit_this_thread, (threads,))
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """TF32 keeps ten bits of mantissa, which is enough to change a close label.
+
+    Torch has only switches for the whole process. A CUDA graph replays the kernels that were
+    chosen as it was recorded, so the switches seldom change.
+    """
+    backends: Any = torch.backends
+    with _changing_tf32:
+        switches = (backends.cuda.matmul, backends.cudnn.conv)
+        changed = [switch for switch in switches if switch.fp32_precision == "tf32"]
+        for switch in changed:
+            switch.fp32_precision = "ieee"
+        try:
+            yield
+        finally:
+            for switch in changed:
+                switch.fp32_precision = "tf32"
+
+
+logger = logging.getLogger("laplace_serve")
+
+Forward = Callable[[torch.Tensor], tuple[torch.Tensor, ...]]
+
+# Starting a capture waits for the whole device, which would break another in progress.
+_capturing = threading.Lock()
+
+
+class _CapturedGraph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    batch: torch.Tensor
+    outputs: tuple[torch.Tensor, ...]
+
+
+class CudaGraphs:
+    """A graph for each input shape. For one thread, which must read each result before the next."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._graphs: dict[torch.Size, _CapturedGraph | None] = {}
+        self._pool = torch.cuda.graph_pool_handle()  # shared, since no two run at once
+        self._stream = torch.cuda.Stream(device)  # A freed block is reused only on its own stream.
+
+    def run(self, forward: Forward, batch: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with torch.cuda.device(self._device):
+            if batch.shape not in self._graphs:
+                self._graphs[batch.shape] = self._capture(
+                    forward, batch.to(self._device, copy=True)
+                )
+            if (captured := self._graphs[batch.shape]) is None:
+                return forward(batch.to(self._device))
+            captured.batch.copy_(batch, non_blocking=True)
+            captured.graph.replay()
+            return captured.outputs
+
+    def _capture(self, forward: Forward, batch: torch.Tensor) -> _CapturedGraph | None:
+        forward(batch)  # cuDNN chooses its kernels now, which it cannot do during a capture.
+        graph, stream = torch.cuda.CUDAGraph(), self._stream
+        # "thread_local" lets other models serve meanwhile.
+        capture = torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local")
+        try:
+            with _capturing, torch.cuda.stream(stream), capture:
+                outputs = forward(batch)
+        except RuntimeError as error:  # The network reads a value back, for one.
+            logger.warning("Running without a CUDA graph, and so more slowly: %s", error)
+            return None
+        return _CapturedGraph(graph, batch, outputs)
 
 
 class TorchEngine:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..base.arrays import Bools, Floats
-from .ood.conformal import Reference
+from ..base.backbone import Bools, Floats
+from .flag import Reference
 
 # The level at which a stream counts as changed. It may rise to CEILING, and is trusted again at 0.
 LIMIT = 5.0

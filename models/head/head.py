@@ -1,22 +1,99 @@
-"""Everything after the backbone: label, probabilities, flag, set and decision, for a batch."""
+"""Everything after the backbone: label, probabilities, flag, set and decision, for a batch.
 
+Accept or review: which answers may be used without a person looking at them.
+
+Conformal prediction sets: the label, and every class that is probable enough.
+"""
+
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..base.arrays import Activations, Bools, Floats, Ints
-from ..base.backbone import LastLayer
-from .decision import Acceptance, Budgets
+from ..base.backbone import Activations, Bools, Floats, Ints, LastLayer
+from ..base.errors import BundleError
+from .flag import Flag, is_flagged
 from .guard import ChangeTest
-from .links import Predictive, class_logits, softmax
-from .moderation import Moderation, unusualness
-from .ood.flag import Flag
-from .ood.reasons import REASONS, UsualPixels
-from .ood.signals import Evidence, Projections
-from .sets import members, widened
+from .links import Moderation, Predictive, class_logits, softmax, unusualness
+from .reasons import REASONS, UsualPixels
+from .signals import Evidence, Projections
 from .update import Model, Trial, Update
+
+# The threshold where no promise can be made. No confidence reaches it.
+NEVER = 2.0
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    threshold: float
+    false_flag_rate: float
+
+    def accepts(self, confidence: Floats, p_values: Floats) -> Bools:
+        return (confidence >= self.threshold) & ~is_flagged(p_values, self.false_flag_rate)
+
+
+@dataclass(frozen=True)
+class Budgets:
+    """What each of a few values of --max-error gives on the validation set."""
+
+    errors: Floats
+    thresholds: Floats
+    shares: Floats  # of the images that are accepted
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> Self | None:
+        if (table := arrays.get("budgets")) is None:
+            return None
+        if table.ndim != 2 or len(table) != 3:
+            raise BundleError(f"its array budgets has shape {table.shape}, not 3 rows")
+        return cls(*table)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        return {"budgets": np.array([self.errors, self.thresholds, self.shares])}
+
+
+# Above any probability: the label alone already gives the coverage.
+_LABEL_ONLY = 2.0
+_ROUNDING = 1e-6
+
+
+def set_thresholds(
+    true_probabilities: Floats, truth: Ints, predicted: Ints, class_groups: Ints, coverage: float
+) -> Floats:
+    """For each class, the probability that it needs, from held-out images of its group."""
+    needed = np.where(predicted == truth, _LABEL_ONLY, true_probabilities)
+    groups = class_groups[truth]
+    by_group = [_quantile(needed[groups == g], coverage) for g in range(class_groups.max() + 1)]
+    return np.array(by_group)[class_groups]
+
+
+def members(probabilities: Floats, predicted: Ints, thresholds: Floats) -> Bools:
+    inside = probabilities >= thresholds
+    inside[np.arange(len(inside)), predicted] = True
+    return inside
+
+
+def widened(inside: Bools, before: Floats, after: Floats, coverage: float) -> Bools:
+    """Where moderation took probability out of a set, add the next classes to bring it back.
+
+    Sets only grow, so the coverage still holds. They aim at a mass of `coverage` at most, and a
+    class joins only if that brings its set nearer to the aim.
+    """
+    wanted = np.minimum((before * inside).sum(axis=1), coverage)
+    missing = wanted - (after * inside).sum(axis=1)
+    inside = inside.copy()
+    for row in (missing > _ROUNDING).nonzero()[0].tolist():
+        others = np.sort(after[row, ~inside[row]])[::-1]
+        if count := int((others.cumsum() - others / 2).searchsorted(missing[row])):
+            inside[row] |= after[row] >= others[count - 1]
+    return inside
+
+
+def _quantile(needed: Floats, coverage: float) -> float:
+    rank = math.ceil((len(needed) + 1) * coverage - 1e-9)
+    return 0.0 if rank > len(needed) else float(np.sort(needed)[len(needed) - rank])
 
 
 class Scores(NamedTuple):

@@ -10,11 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..base.arrays import Activations, Bools, Floats, Ints
-from ..base.backbone import LastLayer
-from .ood.gaussian import Gaussians
-from .ood.signals import Signals
+from ..base.backbone import Activations, Bools, Floats, Ints, LastLayer
 from .posteriors import Posterior
+from .signals import Gaussians, Signals
 
 # Decoding the same picture again moves its pixel statistics by less.
 _SAME_PICTURE = 1e-4

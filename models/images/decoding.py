@@ -1,9 +1,16 @@
-"""Image files, arrays and Pillow images, read as an image viewer shows them."""
+"""Image files, arrays and Pillow images, read as an image viewer shows them.
+
+Faster ways to decode the two most common kinds of file.
+"""
 
 import contextlib
 import io
+import math
 import struct
 import warnings
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile, UnidentifiedImageError
@@ -12,19 +19,92 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from ..base.choices import MAX_PIXELS
 from ..base.errors import ImageError, ImageTooLargeError, MissingExtraError
-from ..io.signatures import REFUSALS, file_kind
-from . import extra_decoders, peak_memory
+from ..io.files import REFUSALS, file_kind
+from . import extra_decoders, memory
 from .conversion import (
     DecodedImage,
     HighDepthImage,
     exif_orientation,
     from_pillow,
     from_samples,
+    is_animated_png,
+    jpeg_frame,
+    png_size,
     upright,
+    webp_size,
 )
-from .fast_paths import Reduction, ResizedSize, reduce_jpeg, small_plain_png
-from .headers import is_animated_png, jpeg_frame, png_size, webp_size
-from .peak_memory import DecodeLimits, Reserve
+from .memory import DecodeLimits, Reserve
+
+# The (height, width) to which an upright picture of this width and height will be resized.
+ResizedSize = Callable[[int, int], tuple[int, int]]
+
+# Baseline, extended and progressive. A lossless file has no frequencies to leave out.
+_SCALABLE_FRAMES = b"\xc0\xc1\xc2"
+# The decoder's own averaging is coarse, so the resize filter is left some pixels to work on.
+# Stored bundles rely on this number.
+_HEADROOM = 4 / 3
+# By EXIF orientation: where the stored right and bottom edges end up.
+_RIGHT_EDGE_GOES = {2: "left", 3: "left", 5: "bottom", 6: "bottom", 7: "top", 8: "top"}
+_BOTTOM_EDGE_GOES = {3: "top", 4: "top", 5: "right", 6: "left", 7: "left", 8: "right"}
+
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+_PNG_MODES = {b"\x08\0\0\0\0": "L", b"\x08\x02\0\0\0": "RGB"}  # 8 bits, and not interlaced
+_SMALL_PNG_PIXELS = 512 * 512
+
+
+class Reduction(NamedTuple):
+    size: tuple[int, int]  # the upright width and height at full size
+    # The part of the reduced pixels that the picture covers: the last ones are only part full.
+    box: tuple[float, float, float, float]
+
+
+def reduce_jpeg(image: Image.Image, data: bytes, resized_size: ResizedSize) -> Reduction | None:
+    """Have an opened JPEG load at a half, quarter or eighth, if that still covers the resize."""
+    frame = jpeg_frame(data)
+    if frame is None or data[frame.offset + 1] not in _SCALABLE_FRAMES:
+        return None
+    orientation, stored = exif_orientation(image), image.size
+    turn = slice(None, None, -1 if 5 <= orientation <= 8 else 1)
+    width, height = stored[turn]
+    needed = resized_size(width, height)[::-1][turn]
+    least_width, least_height = (math.ceil(_HEADROOM * side) for side in needed)
+    draft = image.draft(None, (least_width, least_height))
+    if draft is None or image.size == stored:
+        return None
+    spare = {
+        _RIGHT_EDGE_GOES.get(orientation, "right"): image.width - draft[1][2],
+        _BOTTOM_EDGE_GOES.get(orientation, "bottom"): image.height - draft[1][3],
+    }
+    left, top, right, bottom = (spare.get(edge, 0) for edge in ("left", "top", "right", "bottom"))
+    across, down = image.size[turn]
+    return Reduction((width, height), (left, top, across - right, down - bottom))
+
+
+def is_rgb_png(data: bytes, width: int, height: int) -> bool:
+    return data.startswith(_PNG_START + struct.pack(">IIBB", width, height, 8, 2))
+
+
+def small_plain_png(data: bytes, max_pixels: int) -> Image.Image | None:
+    """A grey or RGB PNG with nothing but its pixels, or None for any other or a damaged one.
+
+    At 32 px, Pillow takes longer to find its way through the file than to decode it.
+    """
+    mode = _PNG_MODES.get(data[24:29])
+    if not (mode and data.startswith(_PNG_START) and data[37:41] == b"IDAT"):
+        return None
+    width, height, checksum, length = struct.unpack_from(">II5xII", data, 16)
+    if (
+        not 0 < width * height <= min(max_pixels, _SMALL_PNG_PIXELS)
+        or checksum != zlib.crc32(data[12:29])
+        or data[45 + length :] != _PNG_END
+    ):
+        return None
+    try:
+        return Image.frombytes(mode, (width, height), data[41 : 41 + length], "zip", mode)
+    except ValueError:
+        return None
+
 
 ImageInput = bytes | np.ndarray | Image.Image
 
@@ -74,7 +154,7 @@ def read_picture(
     _silence_pillow()
     try:
         if not isinstance(image, bytes):
-            return _load(image, limits, peak_memory.of_pillow(image)), None
+            return _load(image, limits, memory.of_pillow(image)), None
         if kind == "JPEG":
             return _decode_jpeg(image, limits, resized_size)
         return _decode(image, kind, limits, deep_colour), None
@@ -104,16 +184,16 @@ def _decode(data: bytes, kind: str, limits: DecodeLimits, deep_colour: bool) -> 
     if kind == "JPEG 2000" and b"\xff\xd9" not in data:
         raise EOFError("no end marker")
     if kind == "ICO":  # Pillow decodes an icon as it opens it, and its PNG may have any size.
-        limits.admit(*_icon_size(data), peak_memory.ICON)
+        limits.admit(*_icon_size(data), memory.ICON)
     if kind == "WebP":  # Pillow clears two canvases as it opens it.
-        limits.admit(*webp_size(data), peak_memory.WEBP)
+        limits.admit(*webp_size(data), memory.WEBP)
     if kind == "GIF":  # Pillow may fill an animation's canvas as it opens it.
         width, height = struct.unpack_from("<HH", data, 6)
-        limits.admit(width or 1, height or 1, peak_memory.GIF)
+        limits.admit(width or 1, height or 1, memory.GIF)
     image = _open(data, kind)
     if kind == "JPEG 2000":
-        return _load(image, limits, peak_memory.of_jpeg_2000(image, data))
-    return _load(image, limits, peak_memory.of_pillow(image))
+        return _load(image, limits, memory.of_jpeg_2000(image, data))
+    return _load(image, limits, memory.of_pillow(image))
 
 
 def _icon_size(data: bytes) -> tuple[int, int]:
@@ -135,7 +215,7 @@ def _decode_jpeg(
     limits.check_size(width, height)
     reduction = None if resized_size is None else reduce_jpeg(image, data, resized_size)
     orientation = exif_orientation(image)
-    cost = peak_memory.of_jpeg(image, data, width * height, turns=orientation > 1)
+    cost = memory.of_jpeg(image, data, width * height, turns=orientation > 1)
     limits.admit(width, height, cost)
     image.load()
     return from_pillow(image, orientation), reduction
@@ -146,7 +226,7 @@ def _decode_tiff(data: bytes, limits: DecodeLimits, deep_colour: bool) -> Decode
         image = _open(data, "TIFF")
         assert isinstance(image, TiffImageFile)
         if extra_decoders.pillow_suits_tiff(image, deep_colour):
-            return _load(image, limits, peak_memory.of_tiff(image))
+            return _load(image, limits, memory.of_tiff(image))
     return extra_decoders.decode_tiff(data, limits)
 
 
@@ -154,7 +234,7 @@ def _decode_png(data: bytes, limits: DecodeLimits, deep_colour: bool) -> Decoded
     if plain := small_plain_png(data, limits.max_pixels):
         return plain
     if is_animated_png(data):
-        limits.admit(*png_size(data), peak_memory.ANIMATED_PNG)
+        limits.admit(*png_size(data), memory.ANIMATED_PNG)
     image, bits = _open(data, "PNG"), data[24]
     # Pillow brings the pixels to 8 bits, but not the colour that stands for transparent.
     key = image.info.get("transparency")
@@ -163,7 +243,7 @@ def _decode_png(data: bytes, limits: DecodeLimits, deep_colour: bool) -> Decoded
     if key and image.mode == "RGB" and bits == 16:
         image.info["transparency"] = tuple(level >> 8 for level in key)
     keeps_depth = deep_colour and bits == 16 and not image.mode.startswith("I")
-    cost = peak_memory.of_samples(4, 2) if keeps_depth else peak_memory.of_pillow(image)
+    cost = memory.of_samples(4, 2) if keeps_depth else memory.of_pillow(image)
     picture = _load(image, limits, cost)
     if keeps_depth:
         return upright(extra_decoders.decode_deep_png(data), exif_orientation(image))
@@ -218,7 +298,7 @@ def _from_array(array: np.ndarray, limits: DecodeLimits) -> DecodedImage:
             "Give (height, width) or (height, width, channels), with 1 to 4 channels."
         )
     bands = array.shape[2] if array.ndim == 3 else 1
-    cost = peak_memory.BYTE_ARRAY if array.dtype == np.uint8 else peak_memory.of_samples(bands, 2)
+    cost = memory.BYTE_ARRAY if array.dtype == np.uint8 else memory.of_samples(bands, 2)
     limits.admit(array.shape[1], array.shape[0], cost)
     return from_samples(array)
 

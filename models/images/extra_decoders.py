@@ -7,12 +7,10 @@ import numpy as np
 from PIL import ExifTags
 from PIL.TiffImagePlugin import TiffImageFile
 
-from ..base.errors import ImageError
-from ..base.extras import require
-from . import peak_memory
-from .conversion import DecodedImage, from_pillow, from_samples, upright, white_level
-from .headers import JpegFrame
-from .peak_memory import DecodeLimits
+from ..base.errors import ImageError, require
+from . import memory
+from .conversion import DecodedImage, JpegFrame, from_pillow, from_samples, upright, white_level
+from .memory import DecodeLimits
 
 _TIFF_COLOUR_COUNTS = {"MINISWHITE": 1, "MINISBLACK": 1, "RGB": 3, "SEPARATED": 4}
 
@@ -21,7 +19,7 @@ def decode_heic(data: bytes, limits: DecodeLimits) -> DecodedImage:
     pillow_heif = require("pillow_heif", extra="heic", purpose="Reading HEIC images")
     file = pillow_heif.open_heif(io.BytesIO(data))
     width, height = file.size
-    limits.admit(width, height, peak_memory.of_heic(file.has_alpha))
+    limits.admit(width, height, memory.of_heic(file.has_alpha))
     image = file.to_pillow()
     image.info = {}  # libheif has turned the picture already.
     return from_pillow(image)
@@ -35,7 +33,7 @@ def decode_deep_png(data: bytes) -> DecodedImage:
 
 def decode_deep_jpeg(data: bytes, frame: JpegFrame, limits: DecodeLimits) -> DecodedImage:
     bands = data[frame.offset + 9]
-    limits.admit(frame.width, frame.height, peak_memory.of_samples(bands, 2))
+    limits.admit(frame.width, frame.height, memory.of_samples(bands, 2))
     if data.find(b"\xff\xd9", frame.offset) < 0:  # libjpeg would pad it with grey.
         raise EOFError("no end marker")
     codecs = require("imagecodecs", extra="codecs", purpose=f"Reading a {frame.bits}-bit JPEG")
@@ -76,7 +74,7 @@ def _tiff_picture(page: Any, limits: DecodeLimits) -> DecodedImage:
     width, height, bands = page.imagewidth, page.imagelength, page.samplesperpixel
     sample_bytes = getattr(page.dtype, "itemsize", 8)
     tile_bytes = page.tilewidth * page.tilelength * bands * sample_bytes
-    cost = peak_memory.of_samples(bands, sample_bytes) + 2 * tile_bytes / (width * height)
+    cost = memory.of_samples(bands, sample_bytes) + 2 * tile_bytes / (width * height)
     limits.admit(width, height, cost)
     samples = page.asarray(maxworkers=1)
     if not samples.size:

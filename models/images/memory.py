@@ -1,4 +1,9 @@
-"""One allowance of memory for all the pictures that are being decoded at once."""
+"""One allowance of memory for all the pictures that are being decoded at once.
+
+The most memory that decoding takes, in bytes a pixel, told from a file's header.
+
+Each figure is a measured peak, rounded up. tests/models/images/test_memory.py holds them to that.
+"""
 
 import os
 import threading
@@ -8,9 +13,102 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
-from ..base.cgroups import memory_limits
+from PIL import ExifTags, Image
+
+from ..base.errors import ImageError, ImageTooLargeError
+from ..base.machine import memory_limits
+from .conversion import is_high_depth, jpeg_first_scan_bands
+
+# Told a picture's width and height and the bytes that it needs. Returns once they are free.
+Reserve = Callable[[int, int, int], None]
+
+# Pillow allocates for these as it opens them, so only their size is known in time.
+WEBP = 22
+ICON = 24
+ANIMATED_PNG = 24
+GIF = 16
+
+BYTE_ARRAY = 13
+
+# What a decoder holds beside Pillow's image.
+_DECODERS = {"AVIF": 16, "PPM": 7, "BMP": 2}
+_TIFF_PART = 9
+_JPEG_2000_SAMPLE = 7
+_JPEG_2000_BLOCK = 512
+
+
+class DecodeLimits(NamedTuple):
+    """Every decoder asks here before it allocates pixels."""
+
+    max_pixels: int
+    reserve: Reserve | None
+    file_bytes: int
+
+    def check_size(self, width: int, height: int) -> None:
+        if width * height > self.max_pixels:
+            raise ImageTooLargeError(
+                f"The image has {width}x{height} pixels, more than the limit of "
+                f"{self.max_pixels:,}. Scale it down first."
+            )
+        if width < 1 or height < 1:
+            raise ImageError(f"The image is empty ({width}x{height} pixels). Export it again.")
+
+    def admit(self, width: int, height: int, bytes_a_pixel: float) -> None:
+        self.check_size(width, height)
+        if self.reserve:
+            # Some decoders copy the file, and some copy it twice.
+            self.reserve(width, height, int(width * height * bytes_a_pixel) + 2 * self.file_bytes)
+
+
+def of_pillow(image: Image.Image, *, may_turn: bool = True) -> float:
+    """For an opened image, with the copies that make it opaque and upright."""
+    if is_high_depth(image):
+        picture = 22
+    elif image.has_transparency_data or image.mode not in ("1", "L", "RGB"):
+        picture = 13
+    else:
+        picture = 9 if may_turn and image.mode == "RGB" else 4.5
+    return picture + _DECODERS.get(image.format or "", 0)
+
+
+def of_jpeg(image: Image.Image, data: bytes, full_pixels: int, *, turns: bool) -> float:
+    """For each of the `full_pixels`, also where the image is set to load at a reduced size."""
+    picture = of_pillow(image, may_turn=turns)
+    bands = len(image.getbands())
+    # With several scans, all coefficients are kept until the last.
+    is_one_scan = not image.info.get("progressive") and jpeg_first_scan_bands(data) == bands
+    return picture * image.width * image.height / full_pixels + (0 if is_one_scan else 2 * bands)
+
+
+def of_jpeg_2000(image: Image.Image, data: bytes) -> float:
+    style = data.find(b"\xff\x52", data.find(b"\xff\x4f\xff\x51"))
+    block_samples = 16 << min(sum(data[style + 10 : style + 12]), 8)
+    a_sample = _JPEG_2000_SAMPLE + _JPEG_2000_BLOCK / block_samples
+    return of_pillow(image, may_turn=False) + a_sample * len(image.getbands())
+
+
+def of_tiff(image: Image.Image) -> float:
+    tags = getattr(image, "tag_v2", {})
+
+    def number(tag: ExifTags.Base) -> int:
+        return value if isinstance(value := tags.get(tag), int) else 0
+
+    tile = number(ExifTags.Base.TileWidth) * number(ExifTags.Base.TileLength)
+    strip = image.width * min(number(ExifTags.Base.RowsPerStrip) or image.height, image.height)
+    # Each is decoded whole, and a tile may be larger than the picture.
+    return of_pillow(image) + _TIFF_PART * (tile or strip) / max(image.width * image.height, 1)
+
+
+def of_heic(has_alpha: bool) -> float:
+    return 24 if has_alpha else 18
+
+
+def of_samples(bands: int, sample_bytes: int) -> float:
+    """For an array that is brought to a picture in float32."""
+    return 12 + bands * (12 + 2 * sample_bytes)
+
 
 # Enough for an upright JPEG of 24 megapixels.
 _ORDINARY_BYTES = 128 * 2**20

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..base.arrays import Floats, Ints
-from .normalisation import Normalisation
+from ..base.backbone import Floats, Ints, Normalisation
 
 _PATCH = 4
 # A grid of so many patches a side stands for a larger image, which bounds the cost.

@@ -17,14 +17,12 @@ from pydantic import (
     model_validator,
 )
 
-from ..base.arrays import Floats
+from ..base.backbone import Floats, Normalisation, per_channel
 from ..base.errors import SettingsError
-from ..io.settings_files import check_keys, read_settings_file
+from ..io.text import check_keys, read_settings_file
 from .conversion import HighDepthImage
-from .decoding import MAX_PIXELS, ImageInput, read_picture
-from .fast_paths import is_rgb_png, small_plain_png
+from .decoding import MAX_PIXELS, ImageInput, is_rgb_png, read_picture, small_plain_png
 from .memory import Claim
-from .normalisation import Normalisation, per_channel
 from .pixel_statistics import measure_levels, measure_pixels
 from .resizing import Filter, Span, resize_window, resizing_bytes
 

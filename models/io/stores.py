@@ -7,8 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from ..base.errors import BundleError, MissingExtraError, SettingsError
-from ..base.extras import require
+from ..base.errors import BundleError, MissingExtraError, SettingsError, require
 
 TIMEOUT_SECONDS = 15
 _PART_BYTES = 2**22  # Read in parts, so that a slow line is not taken for an outage.

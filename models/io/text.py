@@ -1,8 +1,20 @@
-"""The one place where the bytes of a user's file become text."""
+"""The one place where the bytes of a user's file become text.
 
+Small files of named settings, in JSON, TOML or YAML, as people and editors save them.
+"""
+
+import contextlib
+import difflib
+import json
 import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
-from ..base.errors import LaplaceServeError
+import yaml
+
+from ..base.errors import LaplaceServeError, SettingsError
 
 
 def decode_text(content: bytes, where: object, error: type[LaplaceServeError]) -> str:
@@ -18,3 +30,83 @@ def decode_text(content: bytes, where: object, error: type[LaplaceServeError]) -
         ) from None
     # Files that were joined carry byte-order marks in the middle too, and DOS ends with Ctrl-Z.
     return re.sub(r"\r\r\n|\r\n?", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
+
+
+_SYNTAX_OF_SUFFIX = {".json": "JSON", ".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
+        """YAML would read 032 as 26, 0x10 as 16 and 24:32 as 1472."""
+        try:
+            return int(node.value)
+        except ValueError:
+            return node.value
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+
+
+def read_settings_file(path: str | Path, *, keys: list[str]) -> dict[str, Any]:
+    """The file's settings, under the spelling that `keys` gives their names."""
+    path = Path(path).expanduser()
+    try:
+        text = decode_text(path.read_bytes(), path, SettingsError)
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    text = text.replace("\N{NO-BREAK SPACE}", " ").expandtabs(4)
+    syntax = _SYNTAX_OF_SUFFIX.get(path.suffix.lower()) or _guess_syntax(text)
+    try:
+        pairs = _parse(text, syntax)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        detail = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise SettingsError(f"{path} is not valid {syntax}: {detail}") from error
+    if not pairs:
+        raise SettingsError(
+            f"{path} holds no settings. Give names, such as {keys[0]}, with their values."
+        )
+    settings = {}
+    for name, value in pairs:
+        key = re.sub(r"[-\s]+", "_", str(name).strip().lower())
+        if key in settings:
+            raise SettingsError(f"{path} sets {key} twice. Keep one of them.")
+        settings[key] = _tidy(value) if isinstance(value, str) else value
+    check_keys(settings, keys, where=str(path))
+    return settings
+
+
+def check_keys(given: Iterable[str], keys: list[str], *, where: str) -> None:
+    for name in given:
+        if name not in keys:
+            close = difflib.get_close_matches(str(name), keys, n=1)
+            hint = f"Did you mean {close[0]!r}? " if close else ""
+            raise SettingsError(
+                f"{where} has an unknown setting {name!r}. {hint}"
+                f"The settings are {', '.join(keys)}."
+            )
+
+
+def _tidy(text: str) -> str | list[float]:
+    """Numbers pasted from Python or a command line, such as (0.5, 0.4, 0.3), become a list."""
+    if "," in text:
+        with contextlib.suppress(ValueError):
+            return [float(number) for number in text.strip("()[], ").split(",")]
+    return text.strip().lower()
+
+
+def _guess_syntax(text: str) -> str:
+    if text.lstrip().startswith("{"):
+        return "JSON"
+    return "TOML" if re.search(r"^\s*[\w-]+\s*=", text, re.MULTILINE) else "YAML"
+
+
+def _parse(text: str, syntax: str) -> list[tuple[Any, Any]]:
+    """Pairs rather than a dict, in which a repeated name would win in silence."""
+    if syntax == "TOML":
+        return list(tomllib.loads(text).items())
+    if syntax == "JSON":
+        parsed = json.loads(text, object_pairs_hook=tuple)
+        return list(parsed) if isinstance(parsed, tuple) else []
+    loader = _Loader(text)
+    root = loader.get_single_node()
+    return loader.construct_pairs(root, deep=True) if isinstance(root, yaml.MappingNode) else []

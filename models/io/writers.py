@@ -12,8 +12,7 @@ from typing import IO, Any
 
 import orjson
 
-from ..base.errors import SettingsError
-from ..base.extras import require
+from ..base.errors import SettingsError, require
 
 Row = dict[str, Any]
 

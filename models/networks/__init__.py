@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..base.errors import ModelError, SettingsError
-from ..base.extras import require
+from ..base.errors import ModelError, SettingsError, require
 
 if TYPE_CHECKING:
     from torch import nn
@@ -46,15 +45,15 @@ def build_network(
     if width is not None and architecture not in _PLAIN:
         raise SettingsError(f"--width is for {', '.join(_PLAIN)}. Leave it out.")
     require("torch", extra="torch", purpose=f"The network {architecture}")
-    from . import cifar_resnet, plain
+    from . import builtin
 
     if architecture in _RESNET_BLOCKS:
         blocks = _RESNET_BLOCKS[architecture]
-        return cifar_resnet.CifarResNet(blocks, class_count=class_count, channels=channels)
+        return builtin.CifarResNet(blocks, class_count=class_count, channels=channels)
     if architecture == "preact-resnet20":
-        return cifar_resnet.PreActivationResNet(3, class_count=class_count, channels=channels)
+        return builtin.PreActivationResNet(3, class_count=class_count, channels=channels)
     usual_width, side = _PLAIN[architecture]
     if min(size) < side:
         raise SettingsError(f"{architecture} needs {side} pixels a side. Give --size {side}.")
-    build = getattr(plain, architecture.replace("-", "_"))
+    build = getattr(builtin, architecture.replace("-", "_"))
     return build(class_count=class_count, channels=channels, size=size, width=width or usual_width)

@@ -1,15 +1,57 @@
-"""How to rebuild a network from a bundle, with no download and none of the user's code."""
+"""How to rebuild a network from a bundle, with no download and none of the user's code.
+
+Reading the tensors that pass between a network's modules.
+"""
 
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from ..base.errors import BundleError, ModelError
-from ..base.extras import require
+from ..base.errors import BundleError, ModelError, require
 from . import build_network
-from .hooks import HookPoint
+
+
+@dataclass(frozen=True)
+class HookPoint:
+    """What goes into, or comes out of, one named module."""
+
+    module: str
+    side: Literal["input", "output"]
+
+    def __post_init__(self) -> None:
+        if self.side not in ("input", "output"):
+            raise ValueError(f"a module has no side {self.side!r}")
+
+    def attach(self, network: nn.Module, read: Callable[[Tensor], None]) -> RemovableHandle:
+        """Call `read` with the tensor. It must copy what it keeps: layers may work in place."""
+
+        def offer(value: Any) -> None:
+            if isinstance(value, Tensor):
+                read(value)
+
+        module = network.get_submodule(self.module)
+        if self.side == "input":
+            return module.register_forward_pre_hook(
+                lambda _, inputs: offer(inputs[0] if inputs else None)
+            )
+        return module.register_forward_hook(lambda _, __, output: offer(output))
+
+
+def as_features(tensor: Tensor) -> Tensor:
+    return tensor.flatten(1).clone()
+
+
+def as_stage(maps: Tensor) -> Tensor:
+    return maps.mean(dim=(2, 3))
+
+
+def as_peak(maps: Tensor) -> Tensor:
+    return maps.amax(dim=(2, 3)).relu().mean(dim=1, keepdim=True)
+
 
 # No colon or slash: timm reads such a name as a hub repository or a folder.
 PLAIN_NAME = re.compile(r"\w+(\.[\w-]+)?")

@@ -11,13 +11,11 @@ from ...models.results import Problem
 from ..base.errors import BodyTooLargeError, ServiceError
 from ..base.settings import Settings
 from ..http.bodies import read_body
-from ..http.openapi import UPLOAD_ERRORS, add_upload_route, error_replies
-from ..http.query import each_parameter_once
-from ..http.responses import json_response
-from ..inference.admission import Admission
-from ..monitoring.feedback import messages
-from ..monitoring.feedback.messages import Feedback, Receipt, Receipts, RefusedFeedback
-from ..monitoring.feedback.recorder import FeedbackRecorder
+from ..http.responses import UPLOAD_ERRORS, add_upload_route, error_replies, json_response
+from ..http.uploads import each_parameter_once
+from ..inference.capacity import Admission
+from ..monitoring import feedback as messages
+from ..monitoring.feedback import Feedback, FeedbackRecorder, Receipt, Receipts, RefusedFeedback
 from ..monitoring.flagged.records import GivenTime
 
 _ERRORS = {

@@ -13,14 +13,12 @@ from ...models.base.errors import quoted
 from ...models.images.memory import Budget
 from ...models.results import Prediction
 from ..base.settings import Settings
-from ..http.openapi import FILE, error_replies
-from ..http.query import each_parameter_once
-from ..monitoring.feedback.messages import Labeller
+from ..http.responses import FILE, error_replies
+from ..http.uploads import each_parameter_once
+from ..monitoring.feedback import Labeller
 from ..monitoring.flagged import summaries
-from ..monitoring.flagged.errors import StoreUnavailableError, UnknownImageError
-from ..monitoring.flagged.export import export, export_name
+from ..monitoring.flagged.export import PREVIEW_TYPES, export, export_name, preview
 from ..monitoring.flagged.images import FlaggedImages
-from ..monitoring.flagged.preview import PREVIEW_TYPES, preview
 from ..monitoring.flagged.records import (
     MEDIA_TYPES,
     NONE_OF_THESE,
@@ -28,6 +26,8 @@ from ..monitoring.flagged.records import (
     KeptFor,
     Record,
     Selection,
+    StoreUnavailableError,
+    UnknownImageError,
 )
 from ..monitoring.flagged.store import Store
 from ..monitoring.flagged.summaries import FlaggedSummary, StoreState

@@ -7,8 +7,8 @@ from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from ..http.drain import Drain
-from ..http.openapi import error_replies
+from ..http.bodies import Drain
+from ..http.responses import error_replies
 from ..registry.catalog import Models
 
 

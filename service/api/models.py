@@ -1,13 +1,27 @@
-"""The routes that say which models are served."""
+"""The routes that say which models are served.
+
+The drift verdict, for users with no Prometheus.
+
+The verdict on a model's candidate.
+
+All that the page /overview shows.
+"""
 
 from datetime import datetime
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
+from starlette.requests import Request
 
 from ...models.predictor import Predictor
-from ..http.openapi import error_replies
+from ..base.settings import Settings
+from ..http.access import is_insider
+from ..http.responses import error_replies, public_prefix
+from ..monitoring.candidates import CandidateMonitor, CandidateReport
+from ..monitoring.drift import DriftMonitor, DriftReport
+from ..monitoring.drift_window import WINDOW_SECONDS, window_seconds
+from ..monitoring.overview import Overseer, Overview
 from ..registry.catalog import Models
 
 
@@ -85,5 +99,60 @@ def routes(models: Models) -> APIRouter:
     )
     async def describe_model(name: str, version: str | None = None) -> ModelDescription:
         return ModelDescription.of(await models.find(name, version or None), models)
+
+    return router
+
+
+_WINDOW = Query(description="Seconds, or a time such as 15m or 1h, up to 7d. By default 5m.")
+
+
+def drift_routes(models: Models, drift: DriftMonitor) -> APIRouter:
+    router = APIRouter(tags=["models"], responses=error_replies(404, 422, 503))
+
+    @router.get("/v1/models/{name}/drift", operation_id="judge_drift")
+    async def judge_drift(
+        name: str, version: str | None = None, window: Annotated[str | None, _WINDOW] = None
+    ) -> DriftReport:
+        """Whether this replica's live traffic has changed: guard, flags, classes and accuracy."""
+        seconds = window_seconds(window) if window else WINDOW_SECONDS
+        return drift.report(await models.find(name, version or None), seconds)
+
+    return router
+
+
+def candidate_routes(models: Models, candidates: CandidateMonitor) -> APIRouter:
+    errors = error_replies(422, own={404: "There is no such model, or it has no candidate."})
+    router = APIRouter(tags=["models"], responses=errors)
+
+    @router.get("/v1/models/{name}/candidate", operation_id="judge_candidate")
+    async def judge_candidate(name: str) -> CandidateReport:
+        """How the candidate compares with the serving version, on this replica's live images."""
+        await candidates.read_stored_labels()
+        return candidates.report(models.rollout(name))
+
+    return router
+
+
+_SERVER = Query(
+    description="This server's address, for the commands. By default as the request names it.",
+    pattern=r"^https?://[!-~]+$",
+    max_length=2000,
+)
+_LIMIT = Query(description="The most sources of each model.", ge=1, le=1000)
+
+
+def overview_routes(settings: Settings, overseer: Overseer) -> APIRouter:
+    router = APIRouter(tags=["models"], responses=error_replies(422))
+
+    @router.get("/v1/overview", operation_id="get_overview")
+    async def get_overview(
+        request: Request,
+        server: Annotated[str | None, _SERVER] = None,
+        limit: Annotated[int, _LIMIT] = 50,
+    ) -> Overview:
+        """How each source of each model is doing on this replica, and what to do next."""
+        own = f"{request.url.scheme}://{request.url.netloc}{public_prefix(request.scope)}"
+        tells_folders = is_insider(request.scope, settings)
+        return await overseer.overview(server or own, limit, tells_folders=tells_folders)
 
     return router

@@ -1,35 +1,87 @@
-"""The routes that score images."""
+"""The routes that score images.
+
+The JSON of the predict routes, for OpenAPI. `http/uploads.py` reads it, with kinder errors.
+"""
 
 import asyncio
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import orjson
-from fastapi import APIRouter
+from fastapi import APIRouter, Body
+from pydantic import BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ...models.base.errors import LaplaceServeError
-from ...models.results import Prediction, failure
+from ...models.predictor import TOP_K
+from ...models.results import Failure, Prediction, failure
 from ..base.errors import ServiceError
 from ..base.settings import Settings
-from ..http import openapi
+from ..http import responses
 from ..http.bodies import read_body, until_client_leaves
-from ..http.openapi import FILE, NDJSON, add_upload_route, error_replies, form_of
-from ..http.query import model_name, read_query
-from ..http.responses import error_response, json_response
-from ..http.uploads import read_contents
-from ..inference.admission import Ticket
-from ..inference.items import Item, Outcome
-from ..inference.options import Options, read_options
+from ..http.responses import (
+    EXAMPLE_IMAGE,
+    FILE,
+    NDJSON,
+    FalseFlagRate,
+    Input,
+    Source,
+    TopK,
+    add_upload_route,
+    error_replies,
+    error_response,
+    form_of,
+    json_response,
+)
+from ..http.uploads import model_name, read_contents, read_query
+from ..inference.capacity import Ticket
+from ..inference.items import Item, Options, Outcome, read_options
 from ..inference.scorer import Image, Scorer
-from ..registry.catalog import ModelFinder
-from ..registry.routing import TRIAL_HEADER, Route
-from .predict_messages import BatchReply, documents_batch, documents_image
+from ..registry.catalog import TRIAL_HEADER, ModelFinder, Route
+
+_Base64 = Annotated[str, Field(description="The image file in base64, or as a data: URL.")]
+
+
+class _Options(BaseModel, extra="forbid"):
+    top_k: TopK | None = TOP_K
+    false_flag_rate: FalseFlagRate = None
+    source: Source | None = None
+
+
+class NamedImage(BaseModel, extra="forbid"):
+    image: _Base64
+    input: Input = None
+    id: str | int | None = Field(None, description="Another name for `input`.")
+
+
+class ImageRequest(_Options, NamedImage):
+    pass
+
+
+class BatchRequest(_Options):
+    images: list[_Base64 | NamedImage | Any] = Field(
+        min_length=1, description="An entry of any other form gets an error in place of its result."
+    )
+
+
+class BatchReply(BaseModel):
+    results: list[Prediction | Failure] = Field(description="In the order of the request.")
+
+
+def documents_image(
+    body: Annotated[ImageRequest, Body(examples=[{"image": EXAMPLE_IMAGE}])],
+) -> None: ...
+
+
+def documents_batch(
+    body: Annotated[BatchRequest, Body(examples=[{"images": [EXAMPLE_IMAGE]}])],
+) -> None: ...
+
 
 # Up to here, parsing a body on the event loop is quicker than handing it to a thread.
 _INLINE_BODY_BYTES = 2**19
@@ -38,21 +90,21 @@ _INLINE_BODY_BYTES = 2**19
 def routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> APIRouter:
     router = APIRouter(tags=["predictions"])
     endpoints = _Endpoints(settings, models, scorer)
-    errors = error_replies(*openapi.UPLOAD_ERRORS, 503, 504)
+    errors = error_replies(*responses.UPLOAD_ERRORS, 503, 504)
     lines = {
         "description": f"A result for each image. With `Accept: {NDJSON}`, one a line.",
-        "content": {NDJSON: {"schema": openapi.RESULT_LINE}},
+        "content": {NDJSON: {"schema": responses.RESULT_LINE}},
     }
     for prefix, named in (("/v1", False), ("/v1/models/{name}", True)):
         query = [
-            openapi.documents_name if named else openapi.documents_model,
-            openapi.documents_options,
+            responses.documents_name if named else responses.documents_model,
+            responses.documents_options,
         ]
         add_upload_route(
             router,
             f"{prefix}/predict",
             endpoints.predict,
-            [*query, openapi.documents_input, documents_image],
+            [*query, responses.documents_input, documents_image],
             form_of("file", FILE) | {"application/octet-stream": FILE},
             operation_id="predict" + "_with_model" * named,
             summary="Score one image" + " with a named model" * named,

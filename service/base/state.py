@@ -1,4 +1,7 @@
-"""The folder where one server keeps what must outlive its process."""
+"""The folder where one server keeps what must outlive its process.
+
+Results on disk, which may be older than some of their fields.
+"""
 
 import asyncio
 import itertools
@@ -8,6 +11,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -154,3 +158,16 @@ def _lock(folder: Path, held: ExitStack) -> bool:
         return False
     (folder / _STOPPING).unlink(missing_ok=True)
     return True
+
+
+def with_missing_fields(result: Any) -> Any:
+    """With what follows from the stored fields. The first had no decision and no reasons."""
+    if not isinstance(result, dict) or "ood" not in result or "review_reason" in result:
+        return result
+    decision = result.get("decision")
+    reason = "flagged" if result["ood"] else "low_confidence"
+    return result | {
+        "decision": decision,
+        "ood_reasons": result.get("ood_reasons", ["unfamiliar_content"] * bool(result["ood"])),
+        "review_reason": reason if decision == "review" else None,
+    }

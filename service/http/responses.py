@@ -1,12 +1,18 @@
-"""JSON replies, and the shapes that errors take."""
+"""JSON replies, and the shapes that errors take.
+
+What the routes share in their OpenAPI description, which FastAPI writes.
+"""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Coroutine, Mapping
+from typing import Annotated, Any
 
 import orjson
-from fastapi import FastAPI
+from fastapi import APIRouter, Depends, FastAPI
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, Field
+from pydantic.json_schema import SkipJsonSchema
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -14,7 +20,10 @@ from starlette.responses import Response
 from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
+from ...models.base.arguments import MAX_SOURCE_LENGTH
 from ...models.base.errors import LaplaceServeError, quoted
+from ...models.predictor import TOP_K
+from ...models.results import Problem
 from ..base.errors import (
     InvalidRequestError,
     ServiceError,
@@ -113,3 +122,152 @@ class _ErrorResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[_CODE] = self.code
         await super().__call__(scope, receive, send)
+
+
+NDJSON = "application/x-ndjson"
+FILE = {"type": "string", "format": "binary"}
+RESULT_LINE = {"anyOf": [{"$ref": f"#/components/schemas/{n}"} for n in ("Prediction", "Failure")]}
+# A grey PNG, so that the examples of /docs work as they stand.
+EXAMPLE_IMAGE = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAAAAADhZOFXAAAA"
+    "EElEQVR42mNsYIAAJgaKGAAmCACQtTEKkQAAAABJRU5ErkJggg=="
+)
+
+TopK = Annotated[int, Field(ge=0, description="How many classes `top` lists.")]
+FalseFlagRate = Annotated[
+    Annotated[float, Field(gt=0, lt=1)] | SkipJsonSchema[None],
+    Field(description="The share of usual images to flag, in place of the bundle's."),
+]
+Source = Annotated[
+    str, Field(max_length=MAX_SOURCE_LENGTH, description="The camera or client, for the metrics.")
+]
+Input = Annotated[
+    str | None, Field(description="Your name for the upload, which the reply repeats.")
+]
+_Name = Annotated[str, Field(min_length=1)] | SkipJsonSchema[None]
+
+_ERRORS = {
+    400: "The JSON, the multipart form, the binary tensor or the compression is broken.",
+    404: "There is no such model or version.",
+    408: "The upload was too slow.",
+    413: "The body, an image or the number of images is over its limit.",
+    415: "The Content-Encoding is not gzip or deflate.",
+    422: "A parameter or a field is wrong, or the upload cannot be read.",
+    429: "The queue is full. Retry after the seconds in Retry-After.",
+    500: "The server failed.",
+    503: "The model is not loaded, its engine has failed, or the server is shutting down.",
+    504: "The deadline passed before an image was scored.",
+    507: "The server's disk is full.",
+}
+UPLOAD_ERRORS = (400, 404, 408, 413, 415, 422, 429, 500)
+
+_KEY_SCHEMES = {
+    "bearer": {"type": "http", "scheme": "bearer", "description": "An API key."},
+    "header": {"type": "apiKey", "in": "header", "name": "X-API-Key", "description": "The same."},
+}
+
+
+class ErrorReply(BaseModel):
+    error: Problem
+
+
+class PlainError(BaseModel):
+    error: str
+
+
+class _PlainRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        return self.endpoint
+
+
+def add_upload_route(
+    router: APIRouter,
+    path: str,
+    endpoint: Callable[[Request], Coroutine[Any, Any, Response]],
+    signatures: Collection[Callable[..., None]],
+    other_bodies: Mapping[str, Any],
+    **description: Any,
+) -> None:
+    """A POST whose endpoint reads the bare request itself, within the server's limits.
+
+    FastAPI describes the parameters and the JSON body of `signatures`, but never calls them.
+    `other_bodies` has the schema of each further media type.
+    """
+    content = {media_type: {"schema": schema} for media_type, schema in other_bodies.items()}
+    router.add_api_route(
+        path,
+        endpoint,
+        methods=["POST"],
+        route_class_override=_PlainRoute,
+        dependencies=[Depends(each) for each in signatures],
+        openapi_extra={"requestBody": {"required": True, "content": content}},
+        **description,
+    )
+
+
+def documents_options(
+    top_k: TopK = TOP_K,
+    false_flag_rate: FalseFlagRate = None,
+    source: Source = "",
+    version: Annotated[_Name, Field(description="Answer with this version, or 404.")] = None,
+) -> None: ...
+
+
+def documents_model(
+    model: Annotated[_Name, Field(description="Else the default.")] = None,
+) -> None: ...
+
+
+def documents_name(name: str) -> None: ...
+
+
+def documents_input(input: Input = None) -> None: ...
+
+
+def form_of(field: str, schema: dict[str, Any]) -> dict[str, Any]:
+    form = {"properties": {field: schema}, "required": [field], "additionalProperties": False}
+    return {"multipart/form-data": {"type": "object"} | form}
+
+
+def error_replies(
+    *statuses: int, own: Mapping[int, str] = {}, model: Any = ErrorReply
+) -> dict[int | str, dict[str, Any]]:
+    """`own` adds statuses, or explains them in the route's own words."""
+    texts = {status: _ERRORS[status] for status in statuses} | dict(own)
+    return {status: {"model": model, "description": texts[status]} for status in sorted(texts)}
+
+
+def put_forms_first(app: FastAPI) -> None:
+    """/docs opens on a route's first media type, and only a form lets its reader pick a file."""
+    describe = app.openapi
+
+    def describe_in_order() -> dict[str, Any]:
+        description = describe()
+        for path in description["paths"].values():
+            content = path.get("post", {}).get("requestBody", {}).get("content", {})
+            if "multipart/form-data" in content and "application/json" in content:
+                content["application/json"] = content.pop("application/json")
+        return description
+
+    app.openapi = describe_in_order
+
+
+def describe_keys(app: FastAPI, open_paths: Collection[str]) -> None:
+    """Mark the routes that need an API key. FastAPI knows nothing of what middleware checks."""
+    describe = app.openapi
+
+    def describe_with_keys() -> dict[str, Any]:
+        description = describe()
+        description["components"]["securitySchemes"] = _KEY_SCHEMES
+        for path in description["paths"].keys() - open_paths:
+            reply = PlainError if has_plain_errors(path) else ErrorReply
+            schema = {"$ref": f"#/components/schemas/{reply.__name__}"}
+            for operation in description["paths"][path].values():
+                operation["security"] = [{scheme: []} for scheme in _KEY_SCHEMES]
+                operation["responses"]["401"] = {
+                    "description": "The API key is missing or wrong.",
+                    "content": {"application/json": {"schema": schema}},
+                }
+        return description
+
+    app.openapi = describe_with_keys

@@ -26,11 +26,11 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
+from ...models.base.arguments import MAX_SOURCE_LENGTH
 from ...models.base.choices import GuardState
 from ...models.base.processes import MemoryHandle
-from ...models.base.source_names import MAX_SOURCE_LENGTH
 from ...models.head.guard import CEILING, LIMIT, NEW_NAME_LEVEL, NEW_NAMES, Stream
-from ...models.io.folders import write_file
+from ...models.io.files import write_file
 from ...models.predictor import Predictor
 from ...models.results import Prediction, send_to_review
 

@@ -1,28 +1,107 @@
-"""One image on its way through the scheduler, and the two steps that it takes."""
+"""One image on its way through the scheduler, and the two steps that it takes.
+
+What a caller may choose for one request.
+
+The server's terms for the memory that decoding takes.
+
+What monitoring is told about the images that were scored.
+"""
 
 import asyncio
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from ...models.base.arrays import Activations
-from ...models.base.choices import Reason
-from ...models.base.errors import ImageError, LaplaceServeError
+from ...models.base.arguments import UNNAMED, source_name
+from ...models.base.backbone import Activations
+from ...models.base.choices import Decision, Reason, ReviewReason
+from ...models.base.errors import (
+    ImageError,
+    ImageTooLargeError,
+    LaplaceServeError,
+    SettingsError,
+    quoted,
+)
+from ...models.head.flag import is_flagged
 from ...models.head.head import Scores
-from ...models.head.ood.conformal import is_flagged
-from ...models.head.ood.reasons import reason_names
+from ...models.head.reasons import reason_names
 from ...models.head.update import same_pictures
-from ...models.images.memory import Claim
-from ...models.predictor import Predictor
+from ...models.images.memory import Budget, Claim
+from ...models.predictor import TOP_K, Predictor
 from ...models.results import Prediction
-from ..base.errors import EngineDownError, internal_error
+from ..base.errors import EngineDownError, InvalidRequestError, internal_error
 from ..base.logs import request_id
+from ..registry.catalog import Traffic
 from ..registry.health import Health
-from ..registry.routing import Traffic
-from .memory_claim import NotHereError
-from .options import DEFAULT_OPTIONS, Options
+
+
+class Options(NamedTuple):
+    top_k: int = TOP_K
+    false_flag_rate: float | None = None
+    source: str = UNNAMED
+
+
+DEFAULT_OPTIONS = Options()
+
+
+def read_options(given: dict[str, Any], predictor: Predictor) -> Options:
+    """`given` holds text from a query string or a form, or values from JSON."""
+    try:
+        source = source_name(given["source"]) if "source" in given else UNNAMED
+    except ValueError as error:
+        raise InvalidRequestError(f"{error}.") from None
+    top_k, rate, predictor = TOP_K, None, predictor.for_source(source)
+    if "top_k" in given:
+        number = _number(given, "top_k")
+        if not (number >= 0 and number.is_integer()):
+            raise InvalidRequestError(f"top_k is {number:g}, but must be a whole number from 0 up.")
+        top_k = int(min(number, len(predictor.classes)))
+    if "false_flag_rate" in given:
+        rate = _number(given, "false_flag_rate")
+        try:
+            predictor.check_rate(rate)
+        except SettingsError as error:
+            raise InvalidRequestError(str(error)) from None
+    return Options(top_k, rate, source)
+
+
+def _number(given: dict[str, Any], name: str) -> float:
+    value = given[name]
+    if type(value) in (str, int, float):
+        with suppress(ValueError):
+            return float(value)
+    raise InvalidRequestError(f"{name} is {quoted(value)}, but must be a number.")
+
+
+class NotHereError(ImageError):
+    """Stops a decoder before it allocates. The image is decoded elsewhere, or not wanted."""
+
+
+class ServerClaim(Claim):
+    """Refuses what can never fit, where offline work would try it alone."""
+
+    def __init__(self, budget: Budget, *, takes_large: bool, is_wanted: Callable[[], bool]) -> None:
+        super().__init__(budget)
+        self._takes_large, self._is_wanted = takes_large, is_wanted
+
+    def reserve(self, size: int) -> None:
+        if size > self.budget.largest:
+            raise ImageTooLargeError(
+                f"Decoding the image would take {size / 2**20:,.0f} MiB of memory, and the server "
+                f"allows one image {self.budget.largest / 2**20:,.0f} MiB. Scale it down first, "
+                "or give the server more memory or a higher --max-decode-bytes."
+            )
+        if size > self.budget.ordinary and not self._takes_large:
+            raise NotHereError
+        super().reserve(size)
+        if not self._is_wanted():  # The wait may have been long.
+            raise NotHereError
+
 
 logger = logging.getLogger(__name__)
 
@@ -184,3 +263,91 @@ def _detached(error: LaplaceServeError) -> LaplaceServeError:
     """Without its traceback, whose frames would keep a half-decoded picture in memory."""
     error.__cause__ = error.__context__ = None
     return error.with_traceback(None)
+
+
+class Scored(NamedTuple):
+    """Flags and reasons are at the bundle's own false-flag rate, whatever the caller asked for."""
+
+    traffic: Traffic
+    source: str
+    is_flagged: bool
+    reasons: Sequence[Reason]
+    class_index: int
+    confidence: float
+    p_value: float
+    set_size: int
+    decision: Decision | None
+    review_reason: ReviewReason | None
+    seconds: tuple[float, float, float, float]  # in the queue, decoding, in the engine, and in all
+    sample_rate: float  # its chance if it was sampled, else 0
+    original: tuple[bytes, Prediction] | None  # if the server keeps such images
+
+    @classmethod
+    def of(cls, item: Item, result: Prediction) -> Self:
+        total = time.monotonic() - item.submitted_at
+        is_doubtful = item.keeps_reviews and result["decision"] == "review"
+        is_kept = item.is_flagged or item.sample_rate or is_doubtful
+        return cls(
+            item.traffic,
+            item.options.source,
+            item.is_flagged,
+            item.ood_reasons,
+            result["class_index"],
+            result["confidence"],
+            result["ood_p_value"],
+            len(result["prediction_set"]),
+            result["decision"],
+            result["review_reason"],
+            (item.queue_seconds, item.decode_seconds, item.inference_seconds, total),
+            item.sample_rate,
+            (item.original, result) if item.original and is_kept else None,
+        )
+
+
+class Answer(NamedTuple):
+    class_index: int
+    confidence: float
+    is_flagged: bool
+    decision: Decision | None
+
+
+class Pair(NamedTuple):
+    """Two versions' answers to one image."""
+
+    id: str  # of the one that the caller got
+    serving: Answer
+    candidate: Answer
+    source: str
+    has_taught: bool = False  # The candidate has learnt from this picture.
+
+
+# "dropped" spares the server, and "failed" is the candidate's fault.
+Comparison = Pair | Literal["dropped", "failed"]
+
+
+class Compared(NamedTuple):
+    model: str
+    serving: str  # a version, as is the next
+    candidate: str
+
+
+# Told of each batch on the event loop, just before its items are finished.
+Observer = Callable[[Predictor, Sequence[Scored]], None]
+
+
+class Recorder(Protocol):
+    observers: Sequence[Observer]
+
+    def count_image_errors(
+        self, predictor: Predictor, source: str, codes: Sequence[str], /
+    ) -> None: ...
+
+    def compare(self, compared: Compared, pair: Comparison, /) -> None: ...
+
+
+def notify(observers: Sequence[Observer], predictor: Predictor, batch: Sequence[Scored]) -> None:
+    for observer in observers:
+        try:
+            observer(predictor, batch)
+        except Exception:  # Monitoring must not cost anyone an answer.
+            logger.exception("Recording a batch failed")

@@ -29,9 +29,18 @@ from ..base.errors import ShuttingDownError, internal_error
 from ..registry.health import Health
 from .capacity import Capacity
 from .guards import Guards
-from .items import Item, Outcome, prepare, score, score_twins
-from .memory_claim import NotHereError, ServerClaim
-from .observations import Observer, Scored, notify
+from .items import (
+    Item,
+    NotHereError,
+    Observer,
+    Outcome,
+    Scored,
+    ServerClaim,
+    notify,
+    prepare,
+    score,
+    score_twins,
+)
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,7 @@
-"""Batch jobs as a part of the running server: opening the store, and taking jobs in."""
+"""Batch jobs as a part of the running server: opening the store, and taking jobs in.
+
+Reads an uploaded archive to its end, so that only a whole one is accepted.
+"""
 
 import asyncio
 import logging
@@ -6,27 +9,46 @@ import sqlite3
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import NamedTuple
 
 from anyio.to_thread import run_sync
 
-from ...models.base.errors import LaplaceServeError
-from ...models.io.archive_entries import Limits
+from ...models.base.errors import LaplaceServeError, quoted
+from ...models.io.archives import ArchiveError, Limits, is_image, read_entries
 from ...models.predictor import Predictor
 from ..base.errors import ServiceError
 from ..base.settings import Settings
 from ..base.state import LOCK, HeldFiles, announce_release, claimed_state_folder
-from ..inference.options import Options
+from ..inference.items import Options
 from ..registry.catalog import Models
-from .archive_check import FileCounts, count_files
-from .disk import shortage_explained
-from .errors import JobsUnavailableError, StoreLostError, TooManyJobsError
-from .runner import Runner
-from .scoring import JobScorer
-from .store import Store
-from .table import STATES, Job, State
+from .errors import JobsUnavailableError, StoreLostError, TooManyJobsError, shortage_explained
+from .runner import JobScorer, Runner
+from .store import STATES, Job, State, Store
+
+
+class FileCounts(NamedTuple):
+    images: int
+    skipped: int
+
+
+def count_files(path: Path, limits: Limits, abandoned: threading.Event) -> FileCounts | None:
+    """None if abandoned."""
+    images, skipped, example = 0, 0, ""
+    with closing(read_entries(path, limits)) as entries:
+        for entry in entries:
+            if abandoned.is_set():
+                return None
+            if is_image(entry):
+                images += 1
+            elif not entry.is_folder:
+                skipped += 1
+                example = example or f", only other or hidden files such as {quoted(entry.name)}"
+    if not images:
+        raise ArchiveError(f"The archive holds no image{example}. Pack the image files themselves.")
+    return FileCounts(images, skipped)
+
 
 logger = logging.getLogger(__name__)
 

@@ -9,20 +9,17 @@ from prometheus_client.registry import Collector
 
 from ...models.predictor import Predictor
 from ..base.settings import Settings
-from ..inference.admission import Admission
+from ..inference.capacity import Admission
 from ..inference.guards import Guards
-from ..inference.observations import Compared, Comparison, Observer
+from ..inference.items import Compared, Comparison, Observer
 from ..registry.catalog import Models
-from .candidates.monitor import CandidateMonitor
-from .drift.monitor import DriftMonitor
-from .feedback.recorder import FeedbackRecorder
+from . import metrics
+from .candidates import CandidateMonitor
+from .drift import DriftMonitor
+from .feedback import FeedbackRecorder
 from .flagged.images import FlaggedImages
-from .metrics import families
-from .metrics.images import ImageMetrics
-from .metrics.processes import ProcessMetrics
-from .metrics.requests import RequestMetrics
+from .metrics import ImageMetrics, ProcessMetrics, RequestMetrics, SourceLabels
 from .overview import Overseer
-from .source_labels import SourceLabels
 
 
 class Monitor(Collector):
@@ -69,6 +66,6 @@ class Monitor(Collector):
         self.candidates.compare(compared, pair)
 
     def collect(self) -> Iterator[Metric]:
-        yield from families.of_queue(self._admission)
+        yield from metrics.of_queue(self._admission)
         jobs = {(state,): count for state, count in self._count_jobs().items()}
-        yield families.gauge("jobs", "Batch jobs in the store.", ("state",), jobs)
+        yield metrics.gauge("jobs", "Batch jobs in the store.", ("state",), jobs)

@@ -18,17 +18,14 @@ from ...models.predictor import Predictor
 from ..base.settings import Settings
 from ..inference.guards import Doubt, Guards
 from ..registry.catalog import Models
-from ..registry.rollout import Rollout
-from .candidates.monitor import CandidateMonitor
-from .candidates.report import CandidateReport
-from .drift.formula import flag_limit
-from .drift.monitor import DriftMonitor
-from .drift.report import estimate
-from .drift.window import WEEK, Counts
+from ..registry.watcher import Rollout
+from .candidates import CandidateMonitor, CandidateReport
+from .drift import DriftMonitor, estimate
+from .drift_window import WEEK, Counts, flag_limit
 from .flagged.images import FlaggedImages
 from .flagged.sample import ForUpdate, SampleFigures, SourceSummary
 from .flagged.summaries import StoreState
-from .source_labels import OTHER
+from .metrics import OTHER
 
 # From the worst. The first two are the guard's, and only they stop anything.
 Concern = Literal[

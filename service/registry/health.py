@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from ...models.base.errors import BundleError
+from ...models.base.machine import is_fatal_to_cuda
 from ...models.bundle.load_check import expand, new_patterns
-from ...models.engines.devices import is_fatal_to_cuda
 from ...models.predictor import Predictor
 from ..base.errors import EngineDownError
 from .loader import Opener

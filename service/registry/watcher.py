@@ -1,18 +1,206 @@
-"""Keeps the set of models in step with the served folder. For one thread only."""
+"""Keeps the set of models in step with the served folder. For one thread only.
+
+Which versions of one model are in memory.
+
+One thread calls `update` and `pin`, which block. The event loop reads the attributes, each of
+which is replaced whole.
+"""
 
 import logging
-from collections import Counter
+import threading
+from collections import Counter, OrderedDict
+from pathlib import Path
+from typing import NamedTuple
 
 from ...models.base.errors import BundleError, SettingsError, raise_if_out_of_resources
-from ...models.bundle.active_file import find_active
 from ...models.bundle.bundle import read_manifest
-from ...models.bundle.repository import ModelFolder, is_bundle, read_model_folder, read_repository
+from ...models.bundle.repository import (
+    BundleFolder,
+    ModelFolder,
+    find_active,
+    is_bundle,
+    read_model_folder,
+    read_repository,
+)
+from ...models.predictor import Predictor
 from ..base.settings import Settings
-from .loader import Opener
-from .rollout import Rollout
-from .source import open_source
+from .loader import Loader, Opener, Source, StillChangingError, open_source
 
 logger = logging.getLogger(__name__)
+
+
+class LoadedCandidate(NamedTuple):
+    version: str | None  # None if even that is not known
+    share: float
+    predictor: Predictor | None
+    error: str | None = None  # why there is no predictor
+
+
+class Rollout:
+    def __init__(self, name: str, open: Opener, source: Source) -> None:
+        self.name, self._source = name, source
+        self.loader = Loader(name, open, source)
+        self.serving: Predictor | None = None
+        self.candidate: LoadedCandidate | None = None
+        self.errors: tuple[str, ...] = ()  # why what should serve does not
+        self.stored: tuple[BundleFolder, ...] = ()  # as of the last look that found any
+        self._before: ModelFolder | None = None
+        self._fault: str | None = None
+
+    def versions(self) -> list[str]:
+        """The serving one, then the others from the newest."""
+        serving = self.serving
+        found = [serving and serving.version, *(each.version for each in self.stored)]
+        return [version for version in dict.fromkeys(found) if version]
+
+    def folders(self, version: str) -> list[Path]:
+        """Those whose manifest claims this version."""
+        return [each.folder for each in self.stored if each.version == version]
+
+    def start(self, listing: ModelFolder) -> None:
+        """Load at once and log nothing: the caller decides whether errors stop the server."""
+        self._before, self.loader.is_quiet = listing, True
+        self.update(listing)
+        self.loader.is_quiet = False
+
+    def update(self, listing: ModelFolder) -> None:
+        """Acts only on what two looks in a row agree on: a copy or an edit may be under way."""
+        before, self._before = self._before, listing
+        self._follow_choice(before, listing)
+        self._follow_candidate(before, listing)
+
+    def _follow_candidate(self, before: ModelFolder | None, listing: ModelFolder) -> None:
+        wanted, stored, was = listing.candidate, listing.candidate_bundle, self.candidate
+        serving = self.serving and self.serving.version
+        if not wanted and before and before.candidate and was and was.version != serving:
+            # It answers no more, but stays loaded for one look: it may be about to serve.
+            self.candidate = was._replace(share=0)
+            return
+        if self.serving is None or wanted is None or wanted.version == self.serving.version:
+            fault = listing.candidate_fault
+            self.candidate = LoadedCandidate(None, 0, None, fault) if fault else None
+        elif before and before.candidate_bundle == stored:
+            try:
+                if stored is None:
+                    raise BundleError(f"{listing.folder} has lost its bundle. Release it again.")
+                self.candidate = LoadedCandidate(
+                    wanted.version, wanted.share, self.loader.load(stored)
+                )
+            except StillChangingError:
+                pass
+            except BundleError as error:
+                self.candidate = LoadedCandidate(wanted.version, wanted.share, None, str(error))
+        elif not was or was.version != wanted.version:
+            self.candidate = LoadedCandidate(wanted.version, wanted.share, None)
+        if (now := self.candidate) != was and now and now.predictor and not self.loader.is_quiet:
+            role = f"a canary for {now.share:.0%} of requests" if now.share else "a shadow"
+            logger.info("Model %s: %s is %s", self.name, now.version, role)
+
+    def _follow_choice(self, before: ModelFolder | None, listing: ModelFolder) -> None:
+        if before is None or (before.active, before.fault) != (listing.active, listing.fault):
+            return
+        if {each.folder for each in before.bundles} - {each.folder for each in listing.bundles}:
+            return
+        self.stored = listing.bundles or self.stored
+        self.loader.forget_changed(listing)
+        try:
+            choices = listing.choices()
+            if not choices:
+                raise BundleError(f"{listing.folder} has no bundle. Check its volume.")
+        except BundleError as error:
+            if str(error) != self._fault:
+                self.loader.report(str(error))
+            self._fault, self.errors = str(error), (str(error),)
+        else:
+            self._fault = None
+            self._choose(choices, settled=before.bundles)
+
+    def pin(self, version: str) -> Predictor:
+        """Load a version from any folder that has it whole. Raises BundleError."""
+        cause = f"Version {version} has been removed."
+        for stored in self.stored:
+            if stored.version == version:
+                try:
+                    return self.loader.load(stored)
+                except BundleError as error:
+                    cause = str(error)
+        raise BundleError(cause)
+
+    def _choose(self, choices: list[BundleFolder], settled: tuple[BundleFolder, ...]) -> None:
+        errors, serving = [], self.serving
+        for stored in choices:
+            if serving and stored.version == serving.version:
+                copies = [each for each in choices if each.version == serving.version]
+                errors += self._follow_files(serving, copies, settled)
+                break
+            try:
+                if stored in settled:
+                    self._serve(self.loader.load(stored), stored)
+                    break
+            except StillChangingError:
+                pass
+            except BundleError as error:
+                errors.append(str(error))
+            # Overwritten in place: what is in memory is still newer than the folders that follow.
+            if serving and stored.folder == serving.folder:
+                break
+        self.errors = tuple(errors)
+
+    def _follow_files(
+        self, serving: Predictor, copies: list[BundleFolder], settled: tuple[BundleFolder, ...]
+    ) -> list[str]:
+        """Why a restart could not load the serving version. Its folder may have been renamed."""
+        errors = []
+        for stored in copies:
+            try:
+                if stored in settled:
+                    self.loader.check(stored)
+                    serving.folder = stored.folder
+                    return []
+            except StillChangingError:
+                pass
+            except BundleError as error:
+                errors.append(str(error))
+        return errors
+
+    def _serve(self, predictor: Predictor, stored: BundleFolder) -> None:
+        predictor.folder = stored.folder
+        self.serving = predictor
+        if not self.loader.is_quiet:
+            place = self._source.named(str(stored.folder))
+            logger.info("Model %s: serving %s from %s", self.name, predictor.version, place)
+
+
+class Pins:
+    """The other versions that requests have named, of all models. The least recently used go."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._lock = threading.Lock()
+        self._predictors = OrderedDict[tuple[str, str], Predictor]()
+
+    def get(self, name: str, version: str) -> Predictor | None:
+        with self._lock:
+            if predictor := self._predictors.get((name, version)):
+                self._predictors.move_to_end((name, version))
+            return predictor
+
+    def add(self, predictor: Predictor) -> None:
+        with self._lock:
+            self._predictors[predictor.name, predictor.version] = predictor
+            is_over = len(self._predictors) > self._limit
+            evicted = self._predictors.popitem(last=False) if is_over else None
+        del evicted  # Freeing a model takes time, which the event loop must not wait for.
+
+    def keep_only(self, keys: set[tuple[str, str]]) -> None:
+        with self._lock:
+            evicted = [self._predictors.pop(key) for key in self._predictors.keys() - keys]
+        del evicted
+
+    def keys(self) -> set[tuple[str, str]]:
+        with self._lock:
+            return set(self._predictors)
+
 
 # How many looks in a row must miss a model's folder, and find another's, before it is unloaded.
 _LOOKS_BEFORE_UNLOADING = 30

@@ -1,24 +1,142 @@
-"""The ASGI application: the routes, and the middleware around them."""
+"""The ASGI application: the routes, and the middleware around them.
 
+The parts that exist once for a server, wired together. No part knows this class.
+
+Keeps the backend running, also where no lifespan event reaches the application.
+"""
+
+import asyncio
 import atexit
 import os
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..api import candidates, drift, feedback, flagged, health, models, overview, pages
-from ..api.jobs import routes as jobs
-from ..api.oip import routes as oip
-from ..http.access import open_paths, warn_of_exposure
-from ..http.openapi import describe_keys, put_forms_first
-from ..http.responses import handle_errors
-from ..http.shortcut import Shortcut
+from ...models.base.processes import MemoryHandle
+from ...models.images.memory import Budget
+from ..api import feedback, flagged, health, jobs, models, oip, pages
+from ..api import models as candidates
+from ..api import models as drift
+from ..api import models as overview
+from ..base.settings import Settings, load_settings
+from ..base.state import announce_release, find_state_folder, keep_state_folder
+from ..http.access import open_paths, possible_owners, warn_of_exposure
+from ..http.bodies import Drain
+from ..http.middleware import Shortcut
+from ..http.responses import describe_keys, handle_errors, put_forms_first
+from ..inference.capacity import Admission, Capacity, decode_bytes, uses_gpu
+from ..inference.guards import Guards
+from ..inference.scorer import Scorer
+from ..jobs.manager import Jobs
+from ..jobs.runner import JobScorer
+from ..monitoring.monitor import Monitor
+from ..registry.catalog import Models
+from ..registry.loader import Opener, opener, trim_own_heap
 from ..tracing.switch import is_tracing, start_tracing, stop_tracing
-from .backend import Backend
-from .lifespan import StartOnFirstRequest
 from .middleware import scoring_routes, with_middleware
-from .settings import load_settings
+
+
+class Backend:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        open: Opener | None = None,
+        admission: Admission | None = None,
+        job_scorer: JobScorer | None = None,
+        children: Callable[[], Iterable[int]] = tuple,
+        guard_table: MemoryHandle | None = None,
+    ) -> None:
+        """Blocks until the models are loaded. The keywords are for a parent of other processes."""
+        self.settings = settings
+        self.models = models = Models(settings, open or opener(settings))
+        admission = admission or Admission(settings)
+        self.guards = Guards(find_state_folder(settings), settings.drift_burst, guard_table)
+        self.guards.restore()
+        # With jobs on, their store holds the folder.
+        self._kept_folder = (
+            None if settings.max_jobs or settings.state_dir else self.guards.state_folder
+        )
+        self.monitor = Monitor(
+            settings, models, admission, self.guards, lambda: self.jobs.counts(), children
+        )
+        self.budget = Budget(decode_bytes(settings), after_large=trim_own_heap)
+        capacity = Capacity.plan(settings, on_gpu=any(map(uses_gpu, models)))
+        self.scorer = Scorer(
+            settings, capacity, admission, models.health, self.monitor, self.budget, self.guards
+        )
+        self._scores_here = job_scorer is None
+        owners = partial(possible_owners, settings)
+        self.jobs = Jobs(settings, models, job_scorer or self.scorer, owners)
+        self.drain = Drain()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        if self._scores_here:
+            self.scorer.scheduler.start()
+        keeper = self._kept_folder and asyncio.create_task(keep_state_folder(self.settings))
+        try:
+            async with self.models.watching(), self.jobs.running():
+                yield
+        finally:
+            await self.scorer.scheduler.stop()
+            await self.monitor.flagged.catch_up()
+            if keeper:
+                keeper.cancel()
+                await asyncio.wait([keeper])
+
+    def begin_drain(self) -> None:
+        self.drain.has_begun = True
+        self.jobs.begin_drain()
+        if self._kept_folder:
+            announce_release(self._kept_folder)
+
+    def end_drain(self) -> None:
+        self.scorer.scheduler.close()
+        self.drain.end()
+
+
+class StartOnFirstRequest:
+    """A mounted application gets no such event, nor does that of a TestClient outside `with`.
+
+    The backend then runs from the first request until the event loop ends.
+    """
+
+    def __init__(
+        self, app: ASGIApp, running: Callable[[], AbstractAsyncContextManager[None]]
+    ) -> None:
+        self._app, self._running = app, running
+        self._has_lifespan = False
+        self._task: asyncio.Task[None] | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            self._has_lifespan = True
+            try:
+                return await self._app(scope, receive, send)
+            finally:
+                self._has_lifespan = False
+        if not self._has_lifespan:
+            if self._task is None or self._task.done():
+                self._started = asyncio.Event()
+                self._task = asyncio.create_task(self._run())
+            await self._started.wait()
+            if self._task.done():
+                self._task.result()  # Raises what stopped the start.
+        return await self._app(scope, receive, send)
+
+    async def _run(self) -> None:
+        try:
+            async with self._running():
+                self._started.set()
+                await asyncio.Future()
+        finally:
+            self._started.set()
 
 
 def create_app(bundle: str | os.PathLike[str] | None = None, **options: Any) -> FastAPI:
@@ -54,9 +172,9 @@ def build_app(backend: Backend) -> FastAPI:
     for router in (
         oip.metadata_routes(backend.models, backend.drain),
         models.routes(backend.models),
-        drift.routes(backend.models, monitor.drift),
-        candidates.routes(backend.models, monitor.candidates),
-        overview.routes(settings, monitor.overseer),
+        drift.drift_routes(backend.models, monitor.drift),
+        candidates.candidate_routes(backend.models, monitor.candidates),
+        overview.overview_routes(settings, monitor.overseer),
         jobs.routes(settings, backend.models, backend.jobs),
         feedback.routes(settings, backend.scorer.admission, monitor.feedback),
         flagged.routes(settings, backend.models, monitor.flagged, backend.budget),
@@ -70,7 +188,7 @@ def build_app(backend: Backend) -> FastAPI:
     handle_errors(app)
     direct = list(scoring)
     if settings.grpc_port is not None:
-        from ..api.grpc import routes as grpc
+        from ..api import grpc_routes as grpc
 
         direct += grpc.metadata_routes(settings, backend.models, backend.drain)
         direct += grpc.health_routes(settings, backend.models, backend.drain)

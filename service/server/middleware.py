@@ -5,15 +5,11 @@ from collections.abc import Callable
 from fastapi.routing import APIRoute
 from starlette.types import ASGIApp
 
-from ..api import pages, predict
-from ..api.grpc.methods import IS_GRPC
-from ..api.oip import routes as oip
+from ..api import oip, pages, predict
 from ..base.settings import Settings
 from ..http.access import RefuseOtherSites, RequireKey
-from ..http.drain import Drain, DrainMiddleware
-from ..http.request_counts import CountRequests
-from ..http.request_log import RequestLog
-from ..http.request_trace import TraceRequests
+from ..http.bodies import Drain, DrainMiddleware
+from ..http.middleware import IS_GRPC, CountRequests, RequestLog, TraceRequests
 from ..inference.scorer import Scorer
 from ..registry.catalog import ModelFinder
 from ..tracing.switch import is_tracing
@@ -26,7 +22,7 @@ def scoring_routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> l
     )
     routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
     if settings.grpc_port is not None:
-        from ..api.grpc import routes as grpc  # It needs a newer protobuf than onnx does.
+        from ..api import grpc_routes as grpc  # It needs a newer protobuf than onnx does.
 
         routes.append(grpc.inference_route(settings, models, scorer))
     return routes

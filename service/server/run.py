@@ -14,11 +14,9 @@ from ..http.access import warn_of_exposure
 from ..inference.capacity import front_end_count
 from ..registry.catalog import Models
 from ..tracing.switch import start_tracing, stop_tracing
-from .app import build_app
-from .backend import Backend
-from .grpc_port import GrpcPort
-from .server import Server
-from .sockets import allow_more_open_files, listen, url_of
+from .app import Backend, build_app
+from .connections import allow_more_open_files, listen, url_of
+from .server import GrpcPort, Server
 
 
 def run(settings: Settings, announce: Callable[[str, str | None, Models], None]) -> None:

@@ -1,4 +1,7 @@
-"""A server's life, from its start to the end of its drain, on top of Uvicorn's."""
+"""A server's life, from its start to the end of its drain, on top of Uvicorn's.
+
+The port for gRPC, which is held from the start but served only once the models are loaded.
+"""
 
 import asyncio
 import logging
@@ -6,16 +9,72 @@ import math
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from .backend import Backend
-from .connections import LAST_REPLY_SECONDS, Connection, uvicorn_config
-from .grpc_port import GrpcPort, draining, start_grpc
-from .sockets import accept_waiting
+from ...models.base.errors import require
+from ..base.settings import Settings
+from .app import Backend
+from .connections import LAST_REPLY_SECONDS, Connection, accept_waiting, listen, uvicorn_config
+
+if TYPE_CHECKING:
+    from ..api.grpc_server import GrpcServer
+
+
+class GrpcPort:
+    """grpcio takes no socket of ours, so this one only keeps the port for it."""
+
+    def __init__(self, host: str, port: int) -> None:
+        require("grpc", extra="grpc", purpose="--grpc-port")
+        self._socket = listen(host, port, "--grpc-port")
+        host, port = self._socket.getsockname()[:2]
+        self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def share(self) -> None:
+        """Let the front ends listen. A second server, which starts as this one did, still fails."""
+        family, address = self._socket.family, self._socket.getsockname()
+        self._socket.close()
+        self._socket = holder = socket.socket(family)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # past an earlier run's closes
+        holder.bind(address)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+
+
+async def start_grpc(
+    app: ASGIApp, settings: Settings, address: str, *, shared_by: int | None
+) -> "GrpcServer":
+    from ..api.grpc_server import GrpcServer
+
+    server = GrpcServer(app, settings, shared_by=shared_by)
+    await server.start(address)
+    return server
+
+
+@asynccontextmanager
+async def draining(
+    grpc: "GrpcServer | None", http: uvicorn.Server, settings: Settings
+) -> AsyncIterator[None]:
+    """Around Uvicorn's shutdown, which then waits for gRPC's calls as for its own requests."""
+    if grpc is None:
+        yield
+        return
+    stopping = asyncio.create_task(grpc.stop(settings.drain_timeout + LAST_REPLY_SECONDS - 1))
+    http.server_state.tasks.add(stopping)
+    stopping.add_done_callback(http.server_state.tasks.discard)
+    try:
+        yield
+    finally:
+        await grpc.stop(0)  # After a second Ctrl-C, Uvicorn has not waited.
+
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,10 @@
-"""Turns traces on for this process if the OTEL_* variables ask for them. Knows no transport."""
+"""Turns traces on for this process if the OTEL_* variables ask for them. Knows no transport.
+
+OTEL_* variables that name a plugin which is not installed.
+
+Platforms inject such values, as in OTEL_PROPAGATORS=tracecontext,b3. FastAPI imports
+OpenTelemetry's API, which then raises, whether or not anyone wants traces.
+"""
 
 import logging
 import os
@@ -7,12 +13,36 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from ...models.base.extras import require
+from ...models.base.errors import require
 from ..base.logs import trace_id
-from . import plugins
 
 if TYPE_CHECKING:
     from .spans import Trace, Tracer
+
+_GROUPS = {
+    "OTEL_PROPAGATORS": "opentelemetry_propagator",
+    "OTEL_PYTHON_CONTEXT": "opentelemetry_context",
+    "OTEL_PYTHON_TRACER_PROVIDER": "opentelemetry_tracer_provider",
+    "OTEL_PYTHON_METER_PROVIDER": "opentelemetry_meter_provider",
+    "OTEL_PYTHON_LOGGER_PROVIDER": "opentelemetry_logger_provider",
+}
+
+dropped: list[str] = []  # for a warning, once the log is set up
+
+
+def drop_missing_plugins() -> None:
+    """Takes them out of the environment, for this process and its children."""
+    for variable in sorted(_GROUPS.keys() & os.environ.keys()):
+        from importlib.metadata import entry_points
+
+        known = entry_points(group=_GROUPS[variable]).names
+        if variable == "OTEL_PROPAGATORS":
+            known.add("none")
+        names = [name.strip() for name in os.environ.pop(variable).split(",") if name.strip()]
+        dropped.extend(f"{name!r} in {variable}" for name in names if name not in known)
+        if kept := [name for name in names if name in known]:
+            os.environ[variable] = ",".join(kept)
+
 
 logger = logging.getLogger(__name__)
 
@@ -29,14 +59,13 @@ def start_tracing(
     A front end gives `tell_parent` and logs nothing itself, so that each fault is logged once.
     """
     global _tracer
-    while plugins.dropped:
-        logger.warning("%s is ignored: no installed package provides it.", plugins.dropped.pop(0))
+    while dropped:
+        logger.warning("%s is ignored: no installed package provides it.", dropped.pop(0))
     if _tracer or not (names := _exporter_names()):
         return
     try:
         require("opentelemetry.sdk", extra="otel", purpose="Sending traces")
-        from .export import Pipeline
-        from .spans import Tracer
+        from .spans import Pipeline, Tracer
 
         _tracer = Tracer(Pipeline(names, tell_parent or note_export, owns_log=owns_log))
     except Exception as error:  # The SDK raises many kinds for a variable that it cannot read.

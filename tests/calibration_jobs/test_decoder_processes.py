@@ -10,7 +10,7 @@ from laplace_serve.models.base.processes import ARE_SUPPORTED
 from laplace_serve.models.engines.onnx_cuda import BoundOnnxRunner
 from laplace_serve.models.engines.padded import PaddedEngine
 from laplace_serve.models.engines.pipeline import Batching
-from laplace_serve.models.images.decoder_pool import CRASHED
+from laplace_serve.models.images.batches import CRASHED
 from support import readers
 from support.toy import png, toy_images, write_toy
 

@@ -10,12 +10,12 @@ def python(code):
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("first", ["", ".fit", ".fit.job", ".evaluation.job"])
+@pytest.mark.parametrize("first", ["", ".fitting.job"])
 def test_fit_is_the_function_whatever_is_imported_first(first):
     python(
         f"import laplace_serve.calibration_jobs{first}\n"
         "from laplace_serve.calibration_jobs import fit as before\n"
-        "from laplace_serve.calibration_jobs.fit import job, tuning\n"
+        "from laplace_serve.calibration_jobs.fitting import job, tuning\n"
         "from laplace_serve import calibration_jobs\n"
         "assert before is calibration_jobs.fit is job.fit"
     )

@@ -16,8 +16,8 @@ from torchvision.datasets import ImageFolder
 
 from laplace_serve.calibration_jobs import Evaluation, evaluate, fit, recalibrate, score
 from laplace_serve.calibration_jobs.data import ClassList, class_indices
-from laplace_serve.calibration_jobs.data.argument import open_data
-from laplace_serve.calibration_jobs.data.in_memory.load import open_in_memory
+from laplace_serve.calibration_jobs.data.in_memory import open_in_memory
+from laplace_serve.calibration_jobs.data.load import open_data
 from laplace_serve.models import LaplaceServeError, Predictor
 from laplace_serve.models.images.decoding import decode_image
 from support.toy import CLASSES, png, toy_images, toy_logits, write_toy

@@ -1,6 +1,6 @@
 import pytest
 
-from laplace_serve.cli.activate import activate
+from laplace_serve.cli.release import activate
 from laplace_serve.models.base.errors import LaplaceServeError
 from support.repository import damage, write_version
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from laplace_serve.cli.activate import activate
+from laplace_serve.cli.release import activate
 from laplace_serve.models.base.errors import LaplaceServeError
 from laplace_serve.models.bundle.bundle import read_bundle, write_bundle
 from support.repository import damage, write_version

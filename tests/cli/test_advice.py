@@ -35,7 +35,7 @@ NOT_SHOWN = {
     "models.networks.build_network": {"--width", "--size"},
     "models.networks.weights.FACTORY_REMEDY": {"--model"},
     # `update` puts them in words.
-    "calibration_jobs.fit.settings.greatest_need": {
+    "calibration_jobs.fitting.settings.greatest_need": {
         "--coverage",
         "--false-flag-rate",
         "--max-error",

@@ -18,8 +18,7 @@ from laplace_serve.cli.main import app
 from laplace_serve.client import Client, ServerError
 from laplace_serve.models import LaplaceServeError, Predictor
 from laplace_serve.models.bundle.bundle import read_bundle, read_manifest
-from laplace_serve.models.bundle.candidate import read_candidate
-from laplace_serve.models.bundle.repository import read_model_folder
+from laplace_serve.models.bundle.repository import read_candidate, read_model_folder
 from support.command import COMMAND
 from support.release import without
 from support.repository import write_version

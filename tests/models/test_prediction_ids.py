@@ -3,7 +3,7 @@ import uuid
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laplace_serve.models.prediction_ids import ID_LENGTH, make_id, read_id
+from laplace_serve.models.results import ID_LENGTH, make_id, read_id
 
 
 @given(st.binary(min_size=4, max_size=4), st.integers(0, 2**32 - 1), st.floats(0, 1))

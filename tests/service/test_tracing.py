@@ -16,7 +16,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
-from laplace_serve.service.api.grpc.messages import encode
+from laplace_serve.service.api.grpc_routes import encode
 from support.programs import program
 from support.server import PATIENCE, running_server, wait_until
 

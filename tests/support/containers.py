@@ -6,8 +6,8 @@ from unittest import mock
 import typer
 
 from laplace_serve.cli.main import app
+from laplace_serve.service.base.settings import load_settings
 from laplace_serve.service.server import connections
-from laplace_serve.service.server.settings import load_settings
 
 
 def parsed(arguments):

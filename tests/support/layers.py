@@ -3,10 +3,9 @@
 import numpy as np
 
 from laplace_serve.calibration_jobs.base.rows import Rows
-from laplace_serve.calibration_jobs.fit.calibration import calibrate
-from laplace_serve.calibration_jobs.fit.statistics import fit_statistics
-from laplace_serve.models.base.arrays import Activations
-from laplace_serve.models.base.backbone import LastLayer
+from laplace_serve.calibration_jobs.fitting.calibration import calibrate
+from laplace_serve.calibration_jobs.fitting.statistics import fit_statistics
+from laplace_serve.models.base.backbone import Activations, LastLayer
 from laplace_serve.models.bundle.manifest import FitSettings
 from laplace_serve.models.head.links import softmax
 from laplace_serve.models.head.posteriors import curvature_sum

@@ -6,9 +6,13 @@ import struct
 import numpy as np
 
 from laplace_serve.models.base.errors import ImageError
-from laplace_serve.service.api.oip.inputs import read_images
-from laplace_serve.service.api.oip.outputs import choose_outputs
-from laplace_serve.service.api.oip.parsing import parsing_cost, read_request, split_body
+from laplace_serve.service.api.oip_tensors import (
+    choose_outputs,
+    parsing_cost,
+    read_images,
+    read_request,
+    split_body,
+)
 from laplace_serve.service.base.errors import ServiceError
 
 LENGTH = "Inference-Header-Content-Length"

@@ -21,8 +21,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from onnx import TensorProto, helper, numpy_helper
 from scipy.linalg import solve_triangular
 
-from ....models.base.arrays import Activations, Floats
-from ....models.base.backbone import FEATURES, INPUT, STAGES
+from ....models.base.backbone import FEATURES, INPUT, STAGES, Activations, Floats
 from ....models.base.errors import ModelError
 from ....models.engines import available_cpus
 from ....models.engines.onnx_runtime import CPU_PROVIDER, open_session, read_signature
@@ -188,7 +187,7 @@ class _Convolution:
         self._groups, inputs = attribute(node, "group", 1), self._weight[0].size
         self._blocks = [slice(start, start + _BLOCK) for start in range(0, inputs, _BLOCK)]
         self._count, self._sum = 0, np.zeros((self._groups, inputs))
-        self._products = [np.zeros((), np.float32) for _ in self._blocks]
+        self._products: list[Floats] = [np.zeros((), np.float32) for _ in self._blocks]
         self._waiting: list[Floats] = []
 
     def observe(self, maps: Floats, random: np.random.Generator) -> None:

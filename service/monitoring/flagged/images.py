@@ -1,42 +1,219 @@
-"""Hands kept images and their labels from the event loop to the store."""
+"""Hands kept images and their labels from the event loop to the store.
+
+One thread that does disk work in order, behind a queue with a bound.
+
+Holds each source to its error budget, by the labels on the random sample.
+
+The evidence against a source is copied to the state folder. So it outlasts the images, and only
+corrected labels or another head end the stop.
+"""
 
 import asyncio
 import errno
 import logging
-from collections.abc import Callable, Container, Iterator, Sequence
+import queue
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
+import numpy as np
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
+from pydantic import BaseModel, ValidationError
 
+from ....models.head.guard import is_over_budget
+from ....models.io.files import write_file
 from ....models.predictor import Predictor
 from ....models.results import Prediction
 from ...base.errors import ServiceError
 from ...base.settings import Settings
 from ...inference.guards import Guards, SourceKey
-from ...inference.observations import Scored
+from ...inference.items import Scored
 from ...registry.catalog import Models
-from ..metrics.families import VERSION, counter, gauge
+from ..metrics import VERSION, counter, gauge
 from . import summaries
-from .audit import Audit
-from .errors import StoreOffError, StoreUnavailableError
-from .records import Change, Entry, KeptFor, Record, Standing, TrueLabel, Written, suffix_of
+from .records import (
+    Change,
+    Entry,
+    KeptFor,
+    Record,
+    Standing,
+    StoreOffError,
+    StoreUnavailableError,
+    TrueLabel,
+    Written,
+    suffix_of,
+)
 from .sample import SourceSummary
 from .store import Cause, Limits, Store
 from .summaries import StoreState
-from .writer import Writer
 
 logger = logging.getLogger(__name__)
+
+MAX_TASKS = 1024
+MAX_BYTES = 128 * 2**20
+_CHORE_SECONDS = 5
+_QUIET_SECONDS = 60
+
+T = TypeVar("T")
+# Each has the bounds to itself, so that a flood of flags costs no label and none of the sample.
+Lane = Literal["requests", "sample", "other images"]
+
+
+class Writer:
+    def __init__(self, chore: Callable[[], None]) -> None:
+        """`chore` runs at the start, and then every few seconds."""
+        self._chore = chore
+        self._tasks = queue.SimpleQueue[tuple[Callable[[], Any], int, Lane, Future[Any]]]()
+        self._lock = threading.Lock()  # guards the two below, and is never held for disk work
+        self._count, self._size = Counter[Lane](), Counter[Lane]()
+        self._quiet_until = 0.0
+
+    def start(self) -> None:
+        # A daemon, so that a disk that hangs cannot keep the process from ending.
+        threading.Thread(target=self._work, name="flagged-writer", daemon=True).start()
+
+    def submit(
+        self, task: Callable[[], T], size: int = 0, lane: Lane = "requests"
+    ) -> Future[T | None] | None:
+        """Never waits. None if the queue is full; the result is None if the task fails."""
+        with self._lock:
+            if self._count[lane] >= MAX_TASKS or self._size[lane] + size > MAX_BYTES:
+                return None
+            self._count[lane] += 1
+            self._size[lane] += size
+        future = Future[T | None]()
+        future.set_running_or_notify_cancel()  # It is done even if its caller stops waiting.
+        self._tasks.put((task, size, lane, future))
+        return future
+
+    def _work(self) -> None:
+        while True:
+            self._attempt(self._chore)
+            until = time.monotonic() + _CHORE_SECONDS
+            while (left := until - time.monotonic()) > 0:
+                with suppress(queue.Empty):
+                    self._run(*self._tasks.get(timeout=left))
+
+    def _run(self, task: Callable[[], Any], size: int, lane: Lane, future: Future[Any]) -> None:
+        result = self._attempt(task)
+        with self._lock:
+            self._count[lane] -= 1
+            self._size[lane] -= size
+        future.set_result(result)
+
+    def _attempt(self, task: Callable[[], T]) -> T | None:
+        try:
+            return task()
+        except Exception as error:
+            if time.monotonic() >= self._quiet_until:
+                self._quiet_until = time.monotonic() + _QUIET_SECONDS
+                logger.error(
+                    "The flagged store cannot be written (%s). Predictions go on. "
+                    "Check the volume of --flagged-dir.",
+                    error,
+                    exc_info=not isinstance(error, OSError),
+                )
+        return None
+
+
+class _Evidence(BaseModel):
+    format_version: int = 1
+    key: SourceKey
+    since: float
+    budget: float
+    # The sampled images that were accepted, by id: their time, and whether a label says "wrong".
+    answers: dict[str, tuple[float, bool]]
+
+    def shows_too_many_errors(self) -> bool:
+        """In the order of time, as scripts label, or of the ids, by which the server draws."""
+        by_time = np.array([wrong for _, wrong in sorted(self.answers.values())], bool)
+        by_lot = np.array([self.answers[id][1] for id in sorted(self.answers)], bool)
+        return is_over_budget(by_time, self.budget) or is_over_budget(
+            by_lot, self.budget, one_bet=True
+        )
+
+
+class Audit:
+    """Once made, it is used from the store's thread only."""
+
+    def __init__(self, models: Models, guards: Guards) -> None:
+        self._models, self._guards = models, guards
+        self._folder = guards.state_folder and guards.state_folder / "audit"
+        self._stopped: dict[SourceKey, _Evidence] = {}
+        for file in self._folder.glob("*.json") if self._folder else ():
+            try:
+                evidence = _Evidence.model_validate_json(file.read_bytes())
+            except (OSError, ValidationError):
+                logger.warning("The audit's file %s cannot be read, and is passed over", file)
+            else:
+                self._stopped[evidence.key] = evidence
+                guards.set_over_budget(evidence.key, evidence.since, file.stat().st_mtime)
+
+    def judge(self, sample: Iterable[Entry], wrong: Mapping[str, bool]) -> None:
+        """`sample` is its accepted images. `wrong` has their labels, and any just come or gone."""
+        accepted = defaultdict[SourceKey, dict[str, tuple[float, bool]]](dict)
+        for entry in sample:
+            key = SourceKey(entry.model, entry.head, entry.source)
+            accepted[key][entry.id] = entry.time, wrong.get(entry.id, False)
+        for key in accepted.keys() | self._stopped.keys():
+            if old := self._stopped.get(key):
+                kept = {id: (at, wrong.get(id, was)) for id, (at, was) in old.answers.items()}
+                new = old.model_copy(update={"answers": kept})
+                if not new.shows_too_many_errors():  # Later labels may.
+                    # A deleted image comes again as a gap, with its time and another id.
+                    times = {at for at, _ in kept.values()}
+                    more = {id: each for id, each in accepted[key].items() if each[0] not in times}
+                    new = old.model_copy(update={"answers": kept | more})
+            elif any(is_wrong for _, is_wrong in accepted[key].values()) and (
+                budget := self._budget(key)
+            ):
+                new = _Evidence(key=key, since=time.time(), budget=budget, answers=accepted[key])
+            else:
+                continue
+            self._settle(key, old, new if new.shows_too_many_errors() else None)
+
+    def _budget(self, key: SourceKey) -> float | None:
+        for predictor in (*self._models, *self._models.candidates()):
+            if SourceKey.of(predictor, key.source) == key:
+                return predictor.manifest.settings.max_error
+        return None
+
+    def _settle(self, key: SourceKey, old: _Evidence | None, new: _Evidence | None) -> None:
+        self._guards.set_over_budget(key, new and new.since)
+        if new == old:
+            return
+        if new is None:
+            del self._stopped[key]
+            logger.info("Source %r of %s: its labels meet the budget again", key.source, key.model)
+        else:
+            self._stopped[key] = new
+        if old is None:
+            logger.warning("Source %r of %s: its errors are over budget", key.source, key.model)
+        if self._folder is None:
+            return
+        try:
+            if new is None:
+                (self._folder / key.file_name).unlink(missing_ok=True)
+            else:
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                write_file(self._folder / key.file_name, new.model_dump_json().encode())
+        except OSError as error:
+            logger.error(
+                "%s cannot be written (%s). Check its volume.", self._folder, error.strerror
+            )
+
 
 # How long a request, or the shutdown, waits for what is queued.
 _PATIENCE_SECONDS = 3
 _LABEL_BYTES = 512
-
-T = TypeVar("T")
 
 
 class FlaggedImages(Collector):

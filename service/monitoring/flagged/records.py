@@ -1,4 +1,7 @@
-"""What the store knows about one image."""
+"""What the store knows about one image.
+
+Why a request about flagged images is refused.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -8,11 +11,37 @@ from typing import Annotated, Literal, NamedTuple, Self
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
 
 from ....models.base.choices import Decision
-from ....models.io.signatures import file_kind
+from ....models.io.files import file_kind
 from ....models.io.writers import csv_cell
-from ....models.prediction_ids import read_id
-from ....models.results import Prediction
-from ...base.stored_results import with_missing_fields
+from ....models.results import Prediction, read_id
+from ...base.errors import ServiceError
+from ...base.state import with_missing_fields
+
+
+class StoreOffError(ServiceError):
+    code = "flagged_store_off"
+    status = 404
+
+
+class UnknownImageError(ServiceError):
+    code = "flagged_not_found"
+    status = 404
+
+
+class MixedExportError(ServiceError):
+    code = "mixed_export"
+    status = 409
+
+
+class StoreUnavailableError(ServiceError):
+    code = "flagged_store_unavailable"
+    status = 503
+
+
+class LabelConflictError(ServiceError):
+    code = "label_conflict"
+    status = 409
+
 
 KeptFor = Literal["flagged", "sample", "review"]
 

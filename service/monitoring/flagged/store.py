@@ -18,15 +18,24 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ....models.base.arrays import Bools
+from ....models.base.backbone import Bools
 from ....models.base.errors import SettingsError, quoted
 from ...base.errors import InvalidRequestError, ServiceError
 from . import sample
-from .errors import LabelConflictError, StoreUnavailableError, UnknownImageError
-from .folder import Folder, entry_of, flush
-from .migration import migrate
-from .records import Change, Entry, Record, Selection, Standing, TrueLabel, Written
-from .table import Table
+from .folder import Folder, entry_of, flush, migrate
+from .records import (
+    Change,
+    Entry,
+    LabelConflictError,
+    Record,
+    Selection,
+    Standing,
+    StoreUnavailableError,
+    TrueLabel,
+    UnknownImageError,
+    Written,
+)
+from .sample import Table
 
 HOLD_SECONDS = 600
 _WEEK = 7 * 24 * 3600

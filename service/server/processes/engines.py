@@ -1,30 +1,257 @@
-"""The parent's side of the engine processes: it starts them, and loads bundles into them."""
+"""The parent's side of the engine processes: it starts them, and loads bundles into them.
 
+The process that owns a device. It runs networks on pixels in shared memory, and nothing else.
+
+A thread serves each caller, and a GPU's engine joins their calls into batches.
+
+An engine that runs in the engine processes, as the parent and the front ends call it.
+"""
+
+import gc
 import itertools
 import logging
+import os
+import random
 import secrets
 import threading
 import time
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import (
+    Client,
+    Connection,
+    Listener,
+    answer_challenge,
+    deliver_challenge,
+)
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....models.base.backbone import Backbone
-from ....models.base.errors import DeviceError
-from ....models.base.processes import Child
+from ....models.base.backbone import Activations, Backbone, Normalisation
+from ....models.base.errors import DeviceError, LaplaceServeError
+from ....models.base.machine import gpu_count, gpu_number, is_fatal_to_cuda, parse_device, show_only
+from ....models.base.processes import Child, MemoryHandle, SharedMemory
 from ....models.bundle.bundle import Bundle, read_bundle
-from ....models.engines.devices import gpu_count, gpu_number, parse_device
+from ....models.bundle.load_check import ReferenceInputs, check_engine
+from ....models.engines import Engine, open_engine, run_engine, warmed_sizes
+from ....models.engines.base import DeviceEngine
 from ....models.head.head import Scores
 from ....models.predictor import Predictor
+from ...base.logs import set_up_logging
 from ...base.settings import Settings
-from .engine_process import Address, Network, Opened, serve_engines
-from .remote_engine import EngineClient, EngineGoneError, Placement, RemoteEngine, client_of
-from .shared import SharedObject
+from ...inference.capacity import Capacity
+from ...registry.loader import trim_heap
+from .channel import SharedObject
 
 logger = logging.getLogger(__name__)
+
+
+class Address(NamedTuple):
+    socket: str
+    key: bytes  # Other users can see the socket, and the messages are pickles.
+
+
+class Network(NamedTuple):
+    """What the load check needs, in the order of its arguments."""
+
+    references: ReferenceInputs | None
+    shape: tuple[int, int, int]
+    normalisation: Normalisation
+
+
+class Opened(NamedTuple):
+    name: str
+    device: str
+    batch_sizes: list[int]
+
+
+def serve_engines(settings: Settings, address: Address, device: str) -> None:
+    set_up_logging(settings)
+    show_only(device)
+    engines = _Engines(settings)
+    with Listener(address.socket, "AF_UNIX", 1024) as listener:
+        while True:
+            with suppress(OSError):
+                caller = _Caller(engines, listener.accept())
+                threading.Thread(
+                    target=caller.serve, args=[address.key], name="caller", daemon=True
+                ).start()
+
+
+class _Engines:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._loaded: dict[int, tuple[Engine, Network]] = {}
+        self._cpu_calls = threading.Semaphore(Capacity.plan(settings, on_gpu=False).engine_workers)
+
+    def open(
+        self, number: int, backbone: Backbone, network: Network, engine: str, device: str
+    ) -> Opened:
+        threads, precision = self._settings.threads_a_call, self._settings.precision
+        here = "cuda:0" if gpu_number(device) else device  # the only GPU that this process sees
+        opened = open_engine(
+            backbone, engine=engine, device=here, threads=threads, precision=precision
+        )
+        check_engine(opened, *network)
+        self._loaded[number] = opened, network
+        sizes = warmed_sizes(opened, *network.shape[1:])
+        return Opened(opened.name, opened.device if here == device else device, sizes)
+
+    def check(self, number: int) -> None:
+        engine, network = self._loaded[number]
+        check_engine(engine, *network)
+
+    def run(self, number: int, pixels: np.ndarray) -> Activations:
+        engine, network = self._loaded[number]
+        with self._cpu_calls if engine.device == "cpu" else nullcontext():
+            return run_engine(engine, pixels, network.normalisation)
+
+    def close(self, number: int) -> None:
+        self._loaded.pop(number, None)
+        self.tidy()
+
+    def tidy(self) -> None:
+        gc.collect()
+        trim_heap()
+
+
+class _Caller:
+    def __init__(self, engines: _Engines, connection: Connection) -> None:
+        self._engines, self._connection = engines, connection
+        self._handle: MemoryHandle | None = None
+
+    def serve(self, key: bytes) -> None:
+        with self._connection as connection, suppress(OSError, EOFError, AuthenticationError):
+            deliver_challenge(connection, key)  # Here, so that a silent caller holds up no other.
+            answer_challenge(connection, key)
+            while True:
+                connection.send(self._answer(*connection.recv()))
+
+    def _answer(self, method: str, *arguments: Any) -> tuple[Any, Exception | None]:
+        try:
+            work = self._run if method == "run" else getattr(self._engines, method)
+            return work(*arguments), None
+        except Exception as error:
+            if is_fatal_to_cuda(error):
+                logger.error("This engine's process can no longer use its GPU: %s", error)
+                os._exit(1)  # The parent starts another.
+            if isinstance(error, LaplaceServeError | MemoryError | OSError):
+                return None, error.with_traceback(None)
+            # An engine's own errors may not survive a pickle.
+            return None, DeviceError(f"{type(error).__name__}: {error}")
+
+    def _run(
+        self, number: int, handle: MemoryHandle, shape: tuple[int, ...], dtype: str
+    ) -> Activations:
+        if handle != self._handle:
+            self._memory, self._handle = handle.open(), handle
+        return self._engines.run(number, np.ndarray(shape, dtype, self._memory))
+
+
+class EngineGoneError(DeviceError):
+    def __init__(self) -> None:
+        super().__init__("The engine's process has ended. It may have run out of memory.")
+
+
+class _Line:
+    """A connection for one call at a time, with memory of its own for that call's pixels."""
+
+    def __init__(self, address: Address) -> None:
+        self.connection = Client(address.socket, "AF_UNIX", address.key)
+        self._memory: SharedMemory | None = None
+
+    def share(self, pixels: np.ndarray) -> tuple[Any, ...]:
+        if self._memory is None or self._memory.handle.size < pixels.nbytes:
+            self._memory = SharedMemory(2 * pixels.nbytes)  # Only what is written takes memory.
+        np.ndarray(pixels.shape, pixels.dtype, self._memory.buffer)[:] = pixels
+        return self._memory.handle, pixels.shape, pixels.dtype.str
+
+
+class EngineClient:
+    """Blocking calls to one engine process, from any thread."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._idle: list[_Line] = []
+        self._busy: set[_Line] = set()
+
+    def calls_under_way(self) -> int:
+        return len(self._busy)
+
+    def call(self, method: str, *arguments: Any, pixels: np.ndarray | None = None) -> Any:
+        with self._line() as line:
+            line.connection.send(
+                (method, *arguments, *(() if pixels is None else line.share(pixels)))
+            )
+            value, error = line.connection.recv()
+        if error is not None:
+            raise error
+        return value
+
+    @contextmanager
+    def _line(self) -> Iterator[_Line]:
+        try:
+            try:
+                line = self._idle.pop()
+            except IndexError:
+                line = _Line(self.address)
+            self._busy.add(line)
+            try:
+                yield line
+            finally:
+                self._busy.discard(line)
+        except (ConnectionError, EOFError):
+            raise EngineGoneError from None
+        self._idle.append(line)
+
+
+_clients = weakref.WeakValueDictionary[Address, EngineClient]()
+_clients_lock = threading.Lock()
+
+
+def client_of(address: Address) -> EngineClient:
+    """All the models on a device share its lines."""
+    with _clients_lock:
+        return _clients.setdefault(address, EngineClient(address))
+
+
+class Placement(NamedTuple):
+    """Where a network is loaded."""
+
+    number: int
+    addresses: Sequence[Address]
+    opened: Opened
+    precision: str
+
+
+class RemoteEngine(DeviceEngine):
+    def __init__(self, placement: Placement) -> None:
+        self.placement, self.precision = placement, placement.precision
+        self.name, self.device, self._sizes = placement.opened
+        self._clients = [client_of(address) for address in placement.addresses]
+
+    def batch_sizes(self, height: int, width: int) -> list[int]:
+        return self._sizes
+
+    def run(self, pixels: np.ndarray, normalisation: Normalisation | None = None) -> Activations:
+        """On the least busy device, whose process knows the normalisation already."""
+        client = min(self._clients, key=lambda each: each.calls_under_way() + random.random())
+        return client.call("run", self.placement.number, pixels=pixels)
+
+    def run_on_each(self, pixels: np.ndarray) -> Activations:
+        """The rows of one device after another."""
+        runs = [each.call("run", self.placement.number, pixels=pixels) for each in self._clients]
+        return Activations(*map(np.concatenate, zip(*runs, strict=True)))
+
+    def check(self) -> None:
+        for client in self._clients:
+            client.call("check", self.placement.number)
+
 
 _numbers = itertools.count()
 _Retired = SimpleQueue[tuple[int, list[tuple[EngineClient, Opened]]]]

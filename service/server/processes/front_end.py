@@ -2,12 +2,17 @@
 
 It answers the routes that score images with the same code as a server of one process. All other
 requests it passes on to the parent.
+
+How a front end scores with a predictor of the parent's, which the parent keeps meanwhile.
+
+So a request that was decoded for one version ends on that version, whatever is swapped.
 """
 
 import asyncio
 import gc
 import itertools
 import socket
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,26 +27,135 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ....models.base.errors import LaplaceServeError
 from ....models.base.processes import MemoryHandle
+from ....models.images.memory import Budget, Claim
 from ....models.predictor import Predictor
 from ...base.logs import set_up_logging
 from ...base.settings import Settings
-from ...http.drain import Drain
-from ...http.shortcut import Shortcut, match
-from ...inference.admission import Admission
-from ...inference.capacity import Capacity, decode_bytes
+from ...http.bodies import Drain
+from ...http.middleware import Shortcut, match
+from ...inference.capacity import Admission, Capacity, decode_bytes
 from ...inference.guards import Guards
-from ...inference.items import Outcome
-from ...inference.observations import Compared, Comparison, Observer, Scored
-from ...inference.options import Options
+from ...inference.items import Compared, Comparison, Observer, Options, Outcome, Scored
 from ...inference.scorer import Image, Scorer
-from ...registry.routing import Route
+from ...registry.catalog import Offer, Route
+from ...registry.health import Health
+from ...registry.loader import trim_heap, trim_own_heap
 from ...tracing.switch import start_tracing, stop_tracing
 from ..connections import Connection, uvicorn_config
-from ..grpc_port import draining, start_grpc
 from ..middleware import scoring_routes, with_middleware
-from .channel import Channel
-from .leases import Lease, LeasedModels, ParentsBudget, ParentsHealth, key_of
-from .shared import Counters
+from ..server import draining, start_grpc
+from .channel import Channel, Counters, ObjectHandle
+from .engines import Placement, RemoteEngine
+
+# Less is not worth a message. All such pictures together may take an eighth of the budget.
+_UNCOUNTED_BYTES = 24 * 2**20
+
+
+class Lease(NamedTuple):
+    number: int
+    key: int  # of the parent's predictor
+    name: str
+    bundle: ObjectHandle
+    placement: Placement
+    is_down: bool
+
+
+class LeasedOffer(NamedTuple):
+    generation: int
+    predictor: Lease
+    is_pinned: bool
+    candidate: Lease | None
+    share: float
+
+
+class LeasedPredictor(Predictor):
+    def __init__(self, lease: Lease) -> None:
+        super().__init__(lease.bundle.load(), RemoteEngine(lease.placement), Path())
+        self.name, self.key, self.is_down = lease.name, lease.key, lease.is_down
+
+
+class LeasedModels:
+    """A front end's `ModelFinder`. It asks the parent only once after each change there."""
+
+    def __init__(self, parent: Channel, counters: Counters) -> None:
+        self._parent, self._counters = parent, counters
+        self._generation = -1
+        self._found: dict[tuple[str | None, str | None], Offer] = {}
+        self._alive = weakref.WeakValueDictionary[int, LeasedPredictor]()
+
+    async def offer(self, name: str | None = None, version: str | None = None) -> Offer:
+        self.forget_outdated()
+        if offer := self._found.get((name, version)):
+            return offer
+        leased: LeasedOffer = await self._parent.call("offer", name, version)
+        candidate = leased.candidate and self.take(leased.candidate)
+        offer = Offer(self.take(leased.predictor), leased.is_pinned, candidate, leased.share)
+        self.forget_outdated()
+        if leased.generation == self._generation:
+            self._found[name, version] = offer
+        return offer
+
+    def forget_outdated(self) -> None:
+        if self._generation != (generation := self._counters.generation[0]):
+            self._generation, self._found = generation, {}
+            asyncio.get_running_loop().call_later(1, _release_memory)
+
+    def take(self, lease: Lease) -> Predictor:
+        if predictor := self._alive.get(lease.key):
+            self._parent.notify("release", lease.number)  # An earlier lease covers it.
+            predictor.engine, predictor.is_down = RemoteEngine(lease.placement), lease.is_down
+        else:
+            predictor = self._alive[lease.key] = LeasedPredictor(lease)
+            weakref.finalize(predictor, self._parent.notify_from_thread, "release", lease.number)
+        return predictor
+
+
+def _release_memory() -> None:
+    gc.collect()  # The traceback of an earlier error may keep a retired predictor in a cycle.
+    trim_heap()
+
+
+def key_of(predictor: Predictor) -> int:
+    assert isinstance(predictor, LeasedPredictor)
+    return predictor.key
+
+
+class ParentsHealth(Health):
+    """Only the parent judges an engine, so that all front ends agree with /readyz."""
+
+    def __init__(self, parent: Channel) -> None:
+        super().__init__()
+        self._parent = parent
+
+    def is_down(self, predictor: Predictor) -> bool:
+        return isinstance(predictor, LeasedPredictor) and predictor.is_down
+
+    def examine(self, predictor: Predictor) -> bool:
+        """An engine that has been replaced meanwhile did not work for this call."""
+        placement = self._parent.call_from_thread("examine", key_of(predictor))
+        return (
+            isinstance(predictor.engine, RemoteEngine) and predictor.engine.placement == placement
+        )
+
+
+class ParentsBudget(Budget):
+    """All front ends share the one allowance of memory for decoding."""
+
+    def __init__(self, parent: Channel, total: int, threads: int) -> None:
+        """`threads` decode, in all front ends together."""
+        super().__init__(total)
+        self._uncounted = min(_UNCOUNTED_BYTES, total // 8 // threads)
+        self._parent = parent
+
+    def acquire(self, claim: Claim) -> None:
+        if claim.size > self._uncounted:
+            self._parent.call_from_thread("reserve_memory", id(claim), claim.size)
+
+    def release(self, claim: Claim) -> None:
+        if claim.size > self.ordinary:
+            trim_own_heap()
+        if claim.size > self._uncounted:
+            self._parent.notify_from_thread("free_memory", id(claim))
 
 
 class Assignment(NamedTuple):

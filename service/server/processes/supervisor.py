@@ -1,31 +1,237 @@
-"""The parent process. It keeps the front ends running, and hands each connection to one of them."""
+"""The parent process. It keeps the front ends running, and hands each connection to one of them.
+
+The parent's side of one front end: what that may ask for, and all that it holds meanwhile.
+
+Shares a job's images among the front ends, so that they are decoded on all cores.
+"""
 
 import asyncio
 import itertools
 import logging
+import math
 import socket
-from collections.abc import Callable
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 
+from starlette.types import ASGIApp, Message, Scope
+
 from ....models.base.errors import SettingsError
-from ....models.base.processes import SharedMemory
+from ....models.base.processes import Child, SharedMemory
+from ....models.images.memory import Claim
+from ....models.predictor import Predictor
+from ...base.errors import ShuttingDownError
 from ...base.settings import Settings
-from ...inference.admission import Admission
-from ...inference.capacity import Capacity, uses_gpu
+from ...http.access import HEALTH_PATHS
+from ...inference.capacity import Admission, Capacity, uses_gpu
 from ...inference.guards import TABLE_BYTES
-from ...registry.catalog import Models
-from ..app import build_app
-from ..backend import Backend
-from ..grpc_port import GrpcPort
-from ..server import Server
-from .channel import PeerGoneError
-from .engines import Engines
-from .front_end import Assignment
-from .front_end_link import FrontEndLink, Parent
-from .job_scorer import SpreadScorer
-from .remote_engine import RemoteEngine
-from .shared import Counters
+from ...inference.items import Compared, Comparison, Options, Outcome, Scored, notify
+from ...inference.scorer import Image
+from ...jobs.errors import CrashError
+from ...registry.catalog import Models, Route
+from ...tracing.switch import note_export
+from ..app import Backend, build_app
+from ..server import GrpcPort, Server
+from .channel import Channel, Counters, PeerGoneError
+from .engines import Engines, Placement, RemoteEngine, SharedPredictor
+from .front_end import Assignment, Lease, LeasedOffer, run_front_end
+
+# Each of its threads may wait long, for memory or for an engine.
+_waiting = ThreadPoolExecutor(1024, "waiting")
+
+
+@dataclass
+class Parent:
+    backend: Backend
+    app: ASGIApp
+    engines: Engines
+    generation: Callable[[], int]  # first raises it, if the models have changed
+    gather_reports: Callable[[], Awaitable[None]]
+
+
+class FrontEndLink:
+    def __init__(self, parent: Parent, assign: Callable[[int, int], Assignment]) -> None:
+        self._parent, self._backend = parent, parent.backend
+        self.channel, self.is_ready, self.connections_handed = Channel(self), False, 0
+        self.silent_looks = 0  # not seconds, which pass also while the whole server is paused
+        self._numbers = itertools.count()
+        self._leases: dict[int, SharedPredictor] = {}
+        self._claims: dict[int, ExitStack] = {}
+        self._socket, their_socket = socket.socketpair()
+        self._connections, their_connections = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._connections.setblocking(False)
+        with their_socket, their_connections:
+            files = their_socket.fileno(), their_connections.fileno()
+            self.child = Child("front end", run_front_end, assign(*files), files=files)
+
+    async def serve(self) -> None:
+        """Returns once the front end has ended, and all that it held is free."""
+        try:
+            await self.channel.open(self._socket)
+            await self.channel.serve()
+        finally:
+            self.is_ready = False
+            self.child.kill()
+            self._connections.close()
+            self._leases.clear()
+            for number in list(self._claims):
+                self.free_memory(number)
+
+    def hand_over(self, connection: socket.socket) -> bool:
+        try:
+            socket.send_fds(self._connections, [b"c"], [connection.fileno()])
+        except OSError:  # It has many to take up, or has just died.
+            return False
+        self.connections_handed += 1
+        return True
+
+    def lease(self, predictor: Predictor) -> Lease:
+        assert isinstance(predictor, SharedPredictor)
+        self._parent.generation()  # No front end may be ahead of the others.
+        engine = predictor.engine
+        assert isinstance(engine, RemoteEngine)
+        number = next(self._numbers)
+        if self.channel.is_open:
+            self._leases[number] = predictor
+        is_down = self._backend.models.health.is_down(predictor)
+        shared = predictor.shared.handle
+        return Lease(number, predictor.key, predictor.name, shared, engine.placement, is_down)
+
+    # Called by the front end.
+
+    def heartbeat(self) -> None:
+        self.is_ready, self.silent_looks = True, 0
+
+    async def acknowledge(self) -> None:
+        """Its answer shows that all earlier messages have been acted on."""
+
+    async def offer(self, name: str | None, version: str | None) -> LeasedOffer:
+        before = self._parent.generation()
+        predictor, is_pinned, candidate, share = await self._backend.models.offer(name, version)
+        return LeasedOffer(
+            before, self.lease(predictor), is_pinned, candidate and self.lease(candidate), share
+        )
+
+    def release(self, number: int) -> None:
+        del self._leases[number]
+
+    async def examine(self, key: int) -> Placement | None:
+        """Where the engine works, if it does."""
+        predictor = self._leased(key)
+        works = await asyncio.wrap_future(
+            _waiting.submit(self._backend.models.health.examine, predictor)
+        )
+        self._parent.generation()
+        engine = predictor.engine
+        return engine.placement if works and isinstance(engine, RemoteEngine) else None
+
+    def note_export(self, fault: str | None) -> None:
+        note_export(fault)
+
+    def restart_engines(self) -> None:
+        self._parent.engines.kill()
+
+    async def reserve_memory(self, number: int, size: int) -> None:
+        held = ExitStack()
+        claim = held.enter_context(Claim(self._backend.budget))
+        await asyncio.wrap_future(_waiting.submit(claim.reserve, size))
+        self._claims[number] = held
+        if not self.channel.is_open:
+            self.free_memory(number)
+
+    def free_memory(self, number: int) -> None:
+        self._claims.pop(number).close()
+
+    def record(
+        self,
+        batches: Sequence[tuple[int, Sequence[Scored]]],
+        errors: Sequence[tuple[int, str, Sequence[str]]],
+        pairs: Sequence[tuple[Compared, Comparison]],
+        requests: Counter[tuple[str, int, str | None]],
+    ) -> None:
+        monitor = self._backend.monitor
+        for key, batch in batches:
+            notify(monitor.observers, self._leased(key), batch)
+        for key, source, codes in errors:
+            monitor.count_image_errors(self._leased(key), source, codes)
+        for compared, pair in pairs:
+            monitor.compare(compared, pair)
+        for request, times in requests.items():
+            monitor.requests.count(*request, times)
+
+    async def answer(self, number: int, scope: Scope) -> None:
+        """A request that does not score images."""
+
+        async def receive() -> Message:
+            try:
+                return await self.channel.call("receive", number)
+            except PeerGoneError:
+                return {"type": "http.disconnect"}
+
+        async def send(message: Message) -> None:
+            self._parent.generation()  # Once a client has heard of a swap, all front ends have.
+            with suppress(PeerGoneError):
+                await self.channel.call("send", number, message)
+
+        if scope["path"] not in HEALTH_PATHS:
+            await self._parent.gather_reports()  # Whoever has a result finds it counted and stored.
+        await self._parent.app(scope, receive, send)
+
+    def _leased(self, key: int) -> Predictor:
+        return next(each for each in self._leases.values() if each.key == key)
+
+
+_PART_IMAGES = 32
+_LONE_TRIES = 2  # One death may be chance, or a live request's doing.
+
+
+class SpreadScorer:
+    def __init__(
+        self, front_ends: int, next_front_end: Callable[[], Awaitable[FrontEndLink | None]]
+    ) -> None:
+        """`next_front_end` gives None once the server is stopping."""
+        self._front_ends, self._next_front_end = front_ends, next_front_end
+        self._one_suspect = asyncio.Lock()
+
+    def chunk_size(self, predictor: Predictor) -> int:
+        return min(_PART_IMAGES * self._front_ends, 512)
+
+    async def score(self, images: list[Image], route: Route, options: Options) -> list[Outcome]:
+        step = math.ceil(len(images) / self._front_ends)
+        parts = (images[start : start + step] for start in range(0, len(images), step))
+        outcomes = await asyncio.gather(
+            *(self._part(part, route.predictor, options) for part in parts)
+        )
+        return [outcome for part in outcomes for outcome in part]
+
+    async def _part(
+        self, images: list[Image], predictor: Predictor, options: Options
+    ) -> list[Outcome]:
+        if outcomes := await self._try(images, predictor, options):
+            return outcomes
+        return [await self._alone(image, predictor, options) for image in images]
+
+    async def _alone(self, image: Image, predictor: Predictor, options: Options) -> Outcome:
+        async with self._one_suspect:
+            for _ in range(_LONE_TRIES):
+                if outcomes := await self._try([image], predictor, options):
+                    return outcomes[0]
+        return CrashError.of_image()
+
+    async def _try(
+        self, images: list[Image], predictor: Predictor, options: Options
+    ) -> list[Outcome] | None:
+        """None if the front end died."""
+        if (link := await self._next_front_end()) is None:
+            return [ShuttingDownError() for _ in images]
+        try:
+            return await link.channel.call("score", link.lease(predictor), images, options)
+        except PeerGoneError:
+            return None
+
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from laplace_serve.calibration_jobs.base import threads
-from laplace_serve.calibration_jobs.fit import statistics
+from laplace_serve.calibration_jobs.base import options
+from laplace_serve.calibration_jobs.fitting import statistics
 from support.command import COMMAND
 from support.server import PATIENCE, wait_until
 from support.toy import fit_toy
@@ -26,7 +26,7 @@ def test_fit_keeps_blas_within_the_quota_and_the_users_choice(quota, chosen, tmp
         return curvature_sum(*arguments)
 
     monkeypatch.setattr(statistics, "curvature_sum", watched)
-    monkeypatch.setattr(threads, "available_cpus", lambda: quota)
+    monkeypatch.setattr(options, "available_cpus", lambda: quota)
     with threadpool_limits(chosen, user_api="blas"):
         fit_toy(tmp_path)
         assert (seen, blas_threads()) == ([{2}], {chosen})

@@ -10,10 +10,14 @@ import pytest
 
 from laplace_serve.calibration_jobs import score
 from laplace_serve.calibration_jobs.base.rows import Rows
-from laplace_serve.calibration_jobs.cluster.nodes import Cluster, plan_workers
-from laplace_serve.calibration_jobs.cluster.shards import ShardReader, make_shards
+from laplace_serve.calibration_jobs.cluster.workers import (
+    Cluster,
+    ShardReader,
+    make_shards,
+    plan_workers,
+)
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.calibration_jobs.fit.statistics import fit_statistics
+from laplace_serve.calibration_jobs.fitting.statistics import fit_statistics
 from laplace_serve.models.base.choices import Structure
 from laplace_serve.models.base.errors import LaplaceServeError
 from laplace_serve.models.bundle.manifest import FitSettings

@@ -5,9 +5,10 @@ from functools import partial
 
 import pytest
 
-from laplace_serve.calibration_jobs.data import archives, open_dataset
+from laplace_serve.calibration_jobs.data import files as archives
+from laplace_serve.calibration_jobs.data import open_dataset
 from laplace_serve.models.base.errors import DataError, ImageError
-from laplace_serve.models.io.archive_entries import Limits
+from laplace_serve.models.io.archives import Limits
 from support.archives import tar_of, zip_of
 
 FILES = [("dog/1.png", b"third"), ("cat/é/2.png", b"second"), ("cat/1.png", b"first")]

@@ -1,7 +1,7 @@
 import pytest
 
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.calibration_jobs.data.exports import text_at_top, with_export_labels
+from laplace_serve.calibration_jobs.data.load import text_at_top, with_export_labels
 from laplace_serve.models.base.errors import DataError
 from support.archives import tar_of, zip_of
 

@@ -11,7 +11,7 @@ from laplace_serve.calibration_jobs.data import (
     classes_from_data,
     open_dataset,
 )
-from laplace_serve.calibration_jobs.training.data_defaults import infer_classes
+from laplace_serve.calibration_jobs.training.settings import infer_classes
 from laplace_serve.models.base.errors import DataError, ImageError
 
 CLEAN = "path,label,group\ncats/a.jpg,café,p1\ndogs/b é.jpg,3,p2\n"

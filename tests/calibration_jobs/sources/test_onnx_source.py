@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from laplace_serve.calibration_jobs.sources import load_network
-from laplace_serve.calibration_jobs.sources.preprocessing import resolve_preprocessing
+from laplace_serve.calibration_jobs.sources.network import resolve_preprocessing
 from laplace_serve.models.base.errors import ModelError, SettingsError
 from laplace_serve.models.engines import open_engine
 

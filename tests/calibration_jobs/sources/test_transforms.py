@@ -8,11 +8,8 @@ from torchvision import transforms as v1
 from torchvision.models import ResNet18_Weights
 from torchvision.transforms import v2
 
-from laplace_serve.calibration_jobs.data.argument import open_data
-from laplace_serve.calibration_jobs.sources.transforms.preprocessing import (
-    check_own_transforms,
-    read_transforms,
-)
+from laplace_serve.calibration_jobs.data.load import open_data
+from laplace_serve.calibration_jobs.sources.transforms import check_own_transforms, read_transforms
 from laplace_serve.models import LaplaceServeError
 from laplace_serve.models.images.preprocessing import build_preprocessing
 

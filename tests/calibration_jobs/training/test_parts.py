@@ -9,10 +9,9 @@ from torch import nn
 from laplace_serve.calibration_jobs.base.charts import linear_axis, log_axis
 from laplace_serve.calibration_jobs.data import open_dataset
 from laplace_serve.calibration_jobs.training.classifier import Classifier
-from laplace_serve.calibration_jobs.training.data_defaults import infer_classes
 from laplace_serve.calibration_jobs.training.examples import augmented, read_examples
-from laplace_serve.calibration_jobs.training.objectives import batch_loss, most_confident_near
-from laplace_serve.calibration_jobs.training.settings import rate_share
+from laplace_serve.calibration_jobs.training.loop import batch_loss, most_confident_near
+from laplace_serve.calibration_jobs.training.settings import infer_classes, rate_share
 from laplace_serve.models.images.preprocessing import build_preprocessing
 
 

@@ -2,7 +2,7 @@ import numpy as np
 
 from laplace_serve.calibration_jobs import recalibrate
 from laplace_serve.calibration_jobs.updating import comparison, job
-from laplace_serve.models.base.arrays import Activations
+from laplace_serve.models.base.backbone import Activations
 from support.toy import toy_images
 
 

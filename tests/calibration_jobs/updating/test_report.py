@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import binomtest
 
 from laplace_serve.calibration_jobs import update
-from laplace_serve.models.comparison.trials import judge_trial
+from laplace_serve.models.comparison import judge_trial
 from laplace_serve.models.head.update import Trial
 from support.toy import toy_images
 

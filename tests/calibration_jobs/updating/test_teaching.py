@@ -10,11 +10,10 @@ from scipy.linalg import block_diag
 from scipy.special import softmax
 
 from laplace_serve.calibration_jobs.updating.teaching import Examples, Strength, Teacher, solve
-from laplace_serve.models.base.arrays import Activations
-from laplace_serve.models.base.backbone import LastLayer
+from laplace_serve.models.base.backbone import Activations, LastLayer
 from laplace_serve.models.head.links import class_logits
-from laplace_serve.models.head.ood.signals import Signals
 from laplace_serve.models.head.posteriors import curvature_sum
+from laplace_serve.models.head.signals import Signals
 from laplace_serve.models.head.update import Model
 
 

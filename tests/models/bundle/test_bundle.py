@@ -12,7 +12,7 @@ import safetensors.numpy
 from laplace_serve.models import Predictor
 from laplace_serve.models.base.errors import BundleError, SettingsError
 from laplace_serve.models.bundle.bundle import content_version, read_bundle, write_bundle
-from laplace_serve.models.io import folders
+from laplace_serve.models.io import files
 from support.toy import fit_toy
 
 
@@ -94,7 +94,7 @@ def test_the_version_follows_the_content(tiny_bundle, tmp_path):
 @pytest.mark.parametrize("can_swap", [True, False])
 def test_a_new_bundle_replaces_an_old_one_and_leaves_nothing(bundle, monkeypatch, can_swap):
     if not can_swap:
-        monkeypatch.setattr(folders, "_exchange", lambda *paths: False)
+        monkeypatch.setattr(files, "_exchange", lambda *paths: False)
     opened = read_bundle(bundle)
     (bundle / "backbone.onnx").write_bytes(b"old")
     write_bundle(opened, bundle)

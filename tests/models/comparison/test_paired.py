@@ -3,8 +3,8 @@ import pytest
 from scipy.stats import binomtest
 
 from laplace_serve.calibration_jobs.base.metrics import Outcomes, auroc
-from laplace_serve.models.comparison import paired
-from laplace_serve.models.comparison.findings import Change, judge
+from laplace_serve.models import comparison
+from laplace_serve.models.comparison import Change, judge
 
 COUNT = 400
 
@@ -17,13 +17,13 @@ def noise(figure, change, refit, comparisons):
 @pytest.mark.parametrize(("lost", "gained"), [(5, 0), (6, 0), (9, 2), (10, 2), (60, 41), (62, 40)])
 def test_accuracy_is_judged_as_by_the_exact_mcnemar_test(lost, gained):
     counts = [lost, gained, 700, 200]
-    change = paired.of_means(np.repeat([1, 0, 1, 0], counts), np.repeat([0, 1, 1, 0], counts))
+    change = comparison.of_means(np.repeat([1, 0, 1, 0], counts), np.repeat([0, 1, 1, 0], counts))
     is_worse = change.old - change.new > noise("accuracy", change, refit=0.01, comparisons=40)
     assert is_worse == (binomtest(lost, lost + gained).pvalue < 0.05)
 
 
 def test_more_comparisons_and_smaller_validation_sets_widen_the_noise():
-    change = paired.of_means(np.arange(50) < 41, np.arange(50) < 12)
+    change = comparison.of_means(np.arange(50) < 41, np.arange(50) < 12)
     few, many = (noise("flagged", change, 0, comparisons) for comparisons in (5, 100))
     # Even so, detection that falls from 82% to 24% of 50 images stays a finding.
     assert few < many < noise("flagged", change, 2 / 200, 100) < 0.82 - 0.24
@@ -34,12 +34,12 @@ def _auroc(rng):
         tuple(rng.normal(mean, 1, count) + rng.normal(0, 0.5, (2, count)))
         for mean, count in ((0, COUNT), (1, COUNT // 2))
     )
-    return paired.of_auroc(usual, unusual), list(map(auroc, usual, unusual))
+    return comparison.of_auroc(usual, unusual), list(map(auroc, usual, unusual))
 
 
 def _error_rates(rng):
     wrong, accepted = rng.random(COUNT) < 0.2, rng.random((2, COUNT)) < [[0.5], [0.8]]
-    change = paired.of_error_rates((wrong, wrong), tuple(accepted))
+    change = comparison.of_error_rates((wrong, wrong), tuple(accepted))
     return change, [wrong[each].mean() for each in accepted]
 
 
@@ -53,14 +53,16 @@ def _outcomes(rng):
 
 def _ece(rng):
     both = _outcomes(rng)
-    return paired.of_ece(*zip(*((each.confidence, each.correct) for each in both), strict=True)), [
-        each.ece() for each in both
-    ]
+    return comparison.of_ece(
+        *zip(*((each.confidence, each.correct) for each in both), strict=True)
+    ), [each.ece() for each in both]
 
 
 def _nll(rng):
     both = _outcomes(rng)
-    return paired.of_nll(*(each.true_probability for each in both)), [each.nll() for each in both]
+    return comparison.of_nll(*(each.true_probability for each in both)), [
+        each.nll() for each in both
+    ]
 
 
 @pytest.mark.parametrize("draw", [_auroc, _error_rates, _ece, _nll])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from laplace_serve.models.bundle.bundle import read_manifest
-from laplace_serve.models.comparison.versions import Answers, Sample, compare, shared_classes, worse
+from laplace_serve.models.comparison import Answers, Sample, compare, shared_classes, worse
 
 
 @pytest.fixture(scope="module")

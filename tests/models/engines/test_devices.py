@@ -3,8 +3,9 @@ import os
 
 import pytest
 
+from laplace_serve.models.base import machine
 from laplace_serve.models.base.errors import SettingsError
-from laplace_serve.models.engines import available_cpus, devices
+from laplace_serve.models.engines import available_cpus
 
 
 @pytest.mark.parametrize(
@@ -12,13 +13,13 @@ from laplace_serve.models.engines import available_cpus, devices
     [("auto", "auto"), ("CPU", "cpu"), ("cuda", "cuda:0"), ("cuda:12", "cuda:12")],
 )
 def test_a_device_gets_one_spelling(text, device):
-    assert devices.parse_device(text) == device
+    assert machine.parse_device(text) == device
 
 
 @pytest.mark.parametrize("text", ["gpu", "mps", "cuda:", "cuda:-1", "cuda:0,1", "cpu:0", ""])
 def test_an_unknown_device_is_refused(text):
     with pytest.raises(SettingsError, match="auto, cpu, cuda or cuda:N"):
-        devices.parse_device(text)
+        machine.parse_device(text)
 
 
 def version_1(quota):
@@ -44,22 +45,22 @@ def test_the_tightest_cgroup_quota_is_found(membership, files, quota, tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert devices.cpu_quota(tmp_path) == quota
+    assert machine.cpu_quota(tmp_path) == quota
 
 
 @pytest.mark.parametrize(("quota", "cpus"), [(math.inf, 8), (16, 8), (2.5, 2), (0.2, 1)])
 def test_cpus_follow_both_affinity_and_quota(quota, cpus, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    monkeypatch.setattr(devices, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(machine, "cpu_quota", lambda: quota)
     assert available_cpus() == cpus
 
 
 def test_a_gpu_that_is_hidden_does_not_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(devices, "_GPU_DEVICE_FILES", [tmp_path])
+    monkeypatch.setattr(machine, "_GPU_DEVICE_FILES", [tmp_path])
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert devices.has_nvidia_device()
+    assert machine.has_nvidia_device()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert not devices.has_nvidia_device()
+    assert not machine.has_nvidia_device()
 
 
 @pytest.mark.parametrize(
@@ -68,5 +69,5 @@ def test_a_gpu_that_is_hidden_does_not_count(tmp_path, monkeypatch):
 )
 def test_a_process_keeps_one_of_the_gpus_that_it_was_given(visible, device, left, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    devices.show_only(device)
+    machine.show_only(device)
     assert os.environ["CUDA_VISIBLE_DEVICES"] == left

@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 from numpy.testing import assert_allclose
 
-from laplace_serve.models.base.backbone import Backbone
+from laplace_serve.models.base.backbone import Backbone, Normalisation
 from laplace_serve.models.base.errors import (
     DeviceError,
     MissingExtraError,
@@ -20,7 +20,6 @@ from laplace_serve.models.base.errors import (
 )
 from laplace_serve.models.engines import factory, onnx_cuda, onnx_runtime, open_engine
 from laplace_serve.models.engines.onnx_cuda import CPU_PROVIDER, CUDA_PROVIDER
-from laplace_serve.models.images.normalisation import Normalisation
 
 PIXELS = np.random.default_rng(0).random((7, 3, 4, 4), np.float32)
 

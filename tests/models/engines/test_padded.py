@@ -7,13 +7,13 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 
+from laplace_serve.models.base.backbone import Normalisation
 from laplace_serve.models.base.errors import DeviceError
 from laplace_serve.models.bundle.bundle import read_bundle
 from laplace_serve.models.bundle.load_check import run_load_check
 from laplace_serve.models.engines import open_engine
 from laplace_serve.models.engines.onnx_cuda import BoundOnnxRunner
 from laplace_serve.models.engines.padded import PaddedEngine
-from laplace_serve.models.images.normalisation import Normalisation
 from laplace_serve.models.images.preprocessing import Preprocessing
 from laplace_serve.models.predictor import Predictor
 from support.server import PATIENCE, wait_until
@@ -96,7 +96,7 @@ def test_torchs_graphs_are_recorded_on_one_stream_and_the_largest_first(monkeypa
     """Only then can each use the memory that an earlier one has freed."""
     import torch
 
-    from laplace_serve.models.engines.cuda_graphs import CudaGraphs
+    from laplace_serve.models.engines.pytorch import CudaGraphs
 
     cuda = MagicMock(Stream=lambda *_: object(), graph_pool_handle=object)
     monkeypatch.setattr(torch, "cuda", cuda)

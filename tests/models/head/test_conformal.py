@@ -3,9 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laplace_serve.models.head.ood.conformal import Reference, images_needed, pool_classes
-from laplace_serve.models.head.ood.tails import Tails
-from laplace_serve.models.head.sets import members, set_thresholds
+from laplace_serve.models.head.flag import Reference, Tails, images_needed, pool_classes
+from laplace_serve.models.head.head import members, set_thresholds
 
 tied_scores = st.lists(st.integers(0, 6), min_size=2, max_size=40).map(lambda s: np.array(s, float))
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laplace_serve.calibration_jobs.fit.decision import rank_offsets
+from laplace_serve.calibration_jobs.fitting.decision import rank_offsets
+from laplace_serve.models.head.flag import Reference
 from laplace_serve.models.head.guard import ChangeTest, Stream, is_over_budget
-from laplace_serve.models.head.ood.conformal import Reference
 
 
 def draw(rng, labels, classes, shift=0.0):

@@ -8,7 +8,7 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch.utils.data import DataLoader, TensorDataset
 
-from laplace_serve.calibration_jobs.fit.tuning import Tuner, log_marginal_likelihood
+from laplace_serve.calibration_jobs.fitting.tuning import Tuner, log_marginal_likelihood
 from laplace_serve.models.base.backbone import LastLayer
 from laplace_serve.models.head.links import Predictive, softmax
 from support.layers import posterior_of

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 
-from laplace_serve.models.head.moderation import Moderation
-from laplace_serve.models.head.sets import members, widened
+from laplace_serve.models.head.head import members, widened
+from laplace_serve.models.head.links import Moderation
 
 SEEDS = st.integers(0, 10_000)
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter, uniform_filter
 
-from laplace_serve.models.head.ood.reasons import UsualPixels, reason_names
+from laplace_serve.models.head.reasons import UsualPixels, reason_names
 from laplace_serve.models.images.pixel_statistics import PixelStatistics, measure_pixels
 from laplace_serve.models.images.preprocessing import Preprocessing
 

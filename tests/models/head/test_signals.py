@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from laplace_serve.models.base.arrays import Activations
+from laplace_serve.models.base.backbone import Activations
 from laplace_serve.models.base.choices import Signal
 from laplace_serve.models.base.errors import SettingsError
 from laplace_serve.models.head.head import gather_evidence
-from laplace_serve.models.head.ood.gaussian import Gaussians, GaussianSum
+from laplace_serve.models.head.signals import Gaussians, GaussianSum
 from support.layers import World
 
 

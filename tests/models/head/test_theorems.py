@@ -8,11 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit
 
-from laplace_serve.calibration_jobs.fit.tuning import Tuner
+from laplace_serve.calibration_jobs.fitting.tuning import Tuner
 from laplace_serve.models.base.backbone import LastLayer
 from laplace_serve.models.head.links import Predictive, fixed_draws, softmax
-from laplace_serve.models.head.posteriors import Posterior
-from laplace_serve.models.head.posteriors.base import margin_of, with_constant
+from laplace_serve.models.head.posteriors import Posterior, margin_of, with_constant
 from support.layers import posterior_of, random_layer
 
 INPUTS, WIDTH = 3, 5

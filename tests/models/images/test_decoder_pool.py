@@ -14,7 +14,7 @@ from laplace_serve.models.base.errors import ImageError, ImageTooLargeError
 from laplace_serve.models.base.processes import ARE_SUPPORTED
 from laplace_serve.models.engines import pipeline
 from laplace_serve.models.engines.pipeline import Batching, run_in_order
-from laplace_serve.models.images import decoder_pool, memory
+from laplace_serve.models.images import batches, memory
 from laplace_serve.models.images.batches import Unread
 from laplace_serve.models.images.preprocessing import Preprocessing
 from support import readers
@@ -69,7 +69,7 @@ def test_processes_give_what_threads_give_and_then_end(caplog):
 def test_only_an_image_that_ends_its_process_twice_is_lost(tmp_path):
     (tmp_path / "unlucky").write_bytes(FILES[3])
     faulty = [Unread(readers.die, ""), FILES[2], Unread(readers.die_once, f"{tmp_path}/unlucky")]
-    expected = [FILES[0], ImageError(decoder_pool.CRASHED), *FILES[2:]]
+    expected = [FILES[0], ImageError(batches.CRASHED), *FILES[2:]]
     assert_same(decoded([FILES[0], *faulty, *FILES[4:]], 1), decoded(expected, 0))
 
 

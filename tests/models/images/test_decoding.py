@@ -13,7 +13,7 @@ from PIL import Image, ImageCms, ImageFile, ImageOps
 
 from laplace_serve.models.base.errors import ImageError, ImageTooLargeError
 from laplace_serve.models.images.decoding import decode_image
-from laplace_serve.models.io.signatures import IMAGE_SUFFIXES
+from laplace_serve.models.io.files import IMAGE_SUFFIXES
 
 NOISE = np.random.default_rng(0).integers(0, 256, (40, 56, 3), dtype=np.uint8)
 FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO"]

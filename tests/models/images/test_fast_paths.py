@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 from laplace_serve.models.base.errors import ImageError, ImageTooLargeError, SettingsError
 from laplace_serve.models.images import decoding as images
 from laplace_serve.models.images import resizing
-from laplace_serve.models.images.fast_paths import small_plain_png
+from laplace_serve.models.images.decoding import small_plain_png
 from laplace_serve.models.images.preprocessing import Preprocessing, build_preprocessing
 
 RULES = {

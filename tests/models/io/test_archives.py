@@ -14,9 +14,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laplace_serve.models.base.errors import ImageError, ImageTooLargeError
-from laplace_serve.models.io.archive_entries import ArchiveError, ArchiveTooLargeError, Limits
-from laplace_serve.models.io.archives import is_image, read_entries, read_image
-from laplace_serve.models.io.tars import tar_entries
+from laplace_serve.models.io.archives import (
+    ArchiveError,
+    ArchiveTooLargeError,
+    Limits,
+    is_image,
+    read_entries,
+    read_image,
+    tar_entries,
+)
 from support.archives import tar_of, zip_of
 from support.toy import png, toy_images
 

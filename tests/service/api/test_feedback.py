@@ -6,11 +6,11 @@ import pytest
 
 from laplace_serve.calibration_jobs.base.metrics import Outcomes
 from laplace_serve.models.bundle.bundle import read_bundle, write_bundle
-from laplace_serve.models.comparison.paired import ECE_BINS, confidence_bins
-from laplace_serve.models.prediction_ids import make_id, read_id
+from laplace_serve.models.comparison import ECE_BINS, confidence_bins
+from laplace_serve.models.results import make_id, read_id
 from laplace_serve.service.base.errors import UnknownLabelError
-from laplace_serve.service.monitoring.feedback import counts as tally
-from laplace_serve.service.monitoring.feedback.versions import Version
+from laplace_serve.service.monitoring import feedback as tally
+from laplace_serve.service.monitoring.feedback import Version
 from laplace_serve.service.monitoring.flagged.records import TrueLabel
 from support import jobs
 from support.jobs import refusal

@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import expect
 
 from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.models.prediction_ids import make_id
-from laplace_serve.service.monitoring.flagged.writer import MAX_TASKS
+from laplace_serve.models.results import make_id
+from laplace_serve.service.monitoring.flagged.images import MAX_TASKS
 from support import jobs
 from support.browser import browser_page
 from support.command import flags, run

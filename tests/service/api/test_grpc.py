@@ -14,8 +14,8 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from laplace_serve.models.base.errors import MissingExtraError, SettingsError
-from laplace_serve.service.api.grpc.messages import decode, encode
-from laplace_serve.service.server.grpc_port import GrpcPort
+from laplace_serve.service.api.grpc_routes import decode, encode
+from laplace_serve.service.server.server import GrpcPort
 from support.server import PATIENCE, wait_until
 from support.unfinished_calls import UnfinishedCalls
 

@@ -12,7 +12,7 @@ from starlette.testclient import TestClient
 
 from laplace_serve.models.base.errors import SettingsError
 from laplace_serve.service import create_app
-from laplace_serve.service.server.settings import load_settings
+from laplace_serve.service.base.settings import load_settings
 
 PUBLIC = {"Host": "vision.example.com"}
 CROSS_SITE, UNKNOWN_HOST = "cross_site_request", "unknown_host"

@@ -1,7 +1,7 @@
 import pytest
 
 from laplace_serve.models.base.errors import SettingsError
-from laplace_serve.service.server.settings import load_settings
+from laplace_serve.service.base.settings import load_settings
 
 FIRST, SECOND = "first-secret-0123456789", "c2Vjb25k+secret/#0123=="
 

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import pytest
 
 from laplace_serve.service.base.logs import wants_json
-from laplace_serve.service.server.settings import load_settings
+from laplace_serve.service.base.settings import load_settings
 from support.server import running_server, wait_until
 
 # The real command, with a fault in one route.

@@ -4,8 +4,8 @@ import re
 import httpx
 import pytest
 
+from laplace_serve.service.base.settings import load_settings
 from laplace_serve.service.http import access
-from laplace_serve.service.server.settings import load_settings
 from support.server import running_server, wait_until
 
 KEY, OTHER_KEY = "key-of-the-environment", "key-of-the-file-012345"

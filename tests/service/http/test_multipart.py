@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from laplace_serve.service.base.errors import MalformedBodyError
-from laplace_serve.service.http.multipart import FormReader
+from laplace_serve.service.http.uploads import FormReader
 
 
 def form(parameters, content=b"x"):

@@ -13,10 +13,10 @@ from laplace_serve.models.engines.onnx_cuda import BoundOnnxRunner
 from laplace_serve.models.engines.padded import PaddedEngine
 from laplace_serve.models.head.head import Head
 from laplace_serve.models.images.preprocessing import Preprocessing
+from laplace_serve.service.base.settings import load_settings
 from laplace_serve.service.inference import capacity
 from laplace_serve.service.inference.items import Item
 from laplace_serve.service.inference.scheduler import Scheduler
-from laplace_serve.service.server.settings import load_settings
 from support.server import wait_until
 from support.toy import png, toy_images
 

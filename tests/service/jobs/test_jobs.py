@@ -9,7 +9,7 @@ import psutil
 import pyarrow.parquet
 import pytest
 
-from laplace_serve.service.api.jobs.downloads import PARQUET, ParquetDownload
+from laplace_serve.service.api.jobs import PARQUET, ParquetDownload
 from laplace_serve.service.jobs.errors import FormatUnavailableError
 from support.archives import tar_of, zip_of
 from support.jobs import (

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from laplace_serve.models.predictor import Predictor
-from laplace_serve.service.jobs.snapshots import take_snapshot
-from laplace_serve.service.jobs.store import Store
+from laplace_serve.service.jobs.store import Store, take_snapshot
 from support.archives import tar_of
 from support.jobs import (
     FAULTY_COMMAND,

@@ -6,10 +6,9 @@ import pytest
 from laplace_serve.models.bundle.bundle import read_manifest
 from laplace_serve.models.bundle.manifest import SourceHead
 from laplace_serve.models.head.update import Trial
-from laplace_serve.service.inference.observations import Answer, Pair
-from laplace_serve.service.monitoring.candidates import tally as tallies
-from laplace_serve.service.monitoring.candidates.tally import Tally
-from laplace_serve.service.monitoring.candidates.verdict import Sources, judge
+from laplace_serve.service.inference.items import Answer, Pair
+from laplace_serve.service.monitoring import candidates as tallies
+from laplace_serve.service.monitoring.candidates import Sources, Tally, judge
 
 COUNT = 1000
 RANDOM = {"validation": "random sample"}

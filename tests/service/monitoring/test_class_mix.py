@@ -3,9 +3,13 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from laplace_serve.models.head.ood.conformal import Reference
-from laplace_serve.service.monitoring.drift.class_mix import ClassWindow, UsualMix
-from laplace_serve.service.monitoring.drift.formula import flag_limit, rate_bound
+from laplace_serve.models.head.flag import Reference
+from laplace_serve.service.monitoring.drift_window import (
+    ClassWindow,
+    UsualMix,
+    flag_limit,
+    rate_bound,
+)
 
 
 def draw(rng, shares, count):

@@ -5,9 +5,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from laplace_serve.models.head.ood.conformal import Reference
-from laplace_serve.service.monitoring.drift.formula import flag_limit, rate_bound, source_shares
-from laplace_serve.service.monitoring.drift.window import Counts, Window
+from laplace_serve.models.head.flag import Reference
+from laplace_serve.service.monitoring.drift_window import (
+    Counts,
+    Window,
+    flag_limit,
+    rate_bound,
+    source_shares,
+)
 
 BUDGET = 0.02 / 1440
 VOLUMES = np.unique(np.r_[1:400, np.geomspace(400, 1e7, 60)].astype(int))

@@ -19,23 +19,22 @@ import pytest
 
 from laplace_serve.calibration_jobs import update
 from laplace_serve.calibration_jobs.data import ClassList, class_indices, image_tables, open_dataset
-from laplace_serve.models import prediction_ids
+from laplace_serve.models import results
 from laplace_serve.models.head.guard import is_over_budget
-from laplace_serve.models.prediction_ids import make_id
-from laplace_serve.service.monitoring.flagged import folder, summaries, writer
-from laplace_serve.service.monitoring.flagged.errors import (
-    LabelConflictError,
-    MixedExportError,
-    StoreUnavailableError,
-    UnknownImageError,
-)
+from laplace_serve.models.results import make_id
+from laplace_serve.service.monitoring.flagged import folder, summaries
+from laplace_serve.service.monitoring.flagged import images as writer
 from laplace_serve.service.monitoring.flagged.export import export
 from laplace_serve.service.monitoring.flagged.records import (
     Change,
+    LabelConflictError,
+    MixedExportError,
     Record,
     Selection,
     Standing,
+    StoreUnavailableError,
     TrueLabel,
+    UnknownImageError,
 )
 from laplace_serve.service.monitoring.flagged.store import Limits, Store
 from support import release
@@ -80,7 +79,7 @@ def flushed(monkeypatch):
 @pytest.fixture
 def add(predictor, images, monkeypatch):
     result = predictor.predict(images[0]) | {"decision": "accept"}
-    monkeypatch.setattr(prediction_ids, "_random", random.Random(0))
+    monkeypatch.setattr(results, "_random", random.Random(0))
 
     def add(store, size=0, age=0, version="00000000", kept_for=("flagged",), **more):
         id, time = make_id("toy", version, 0, 0.5), datetime.now(UTC) - timedelta(seconds=age)

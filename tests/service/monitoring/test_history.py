@@ -1,7 +1,7 @@
 import tracemalloc
 from types import SimpleNamespace
 
-from laplace_serve.service.monitoring.drift.history import MOST_SOURCES, Histories, SourceHistory
+from laplace_serve.service.monitoring.drift_window import MOST_SOURCES, Histories, SourceHistory
 
 DAY = 86400
 USUAL = SimpleNamespace(decision="accept", confidence=0.5, class_index=1, is_flagged=False)

@@ -1,10 +1,7 @@
 import numpy as np
 import pytest
 
-from laplace_serve.service.monitoring.drift.labelled import (
-    corrected,
-    correction,
-)
+from laplace_serve.service.monitoring.drift import corrected, correction
 from laplace_serve.service.monitoring.flagged.sample import gapless
 
 

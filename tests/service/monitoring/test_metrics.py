@@ -16,8 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from laplace_serve.models.base.errors import SettingsError
 from laplace_serve.models.bundle.bundle import read_bundle, write_bundle
-from laplace_serve.service.monitoring.metrics.series import OTHER_CLASSES, class_labels
-from laplace_serve.service.server.settings import load_settings
+from laplace_serve.service.base.settings import load_settings
+from laplace_serve.service.monitoring.metrics import OTHER_CLASSES, class_labels
 from support import jobs
 from support.repository import write_version
 from support.server import running_server, wait_until

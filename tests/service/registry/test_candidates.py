@@ -12,13 +12,11 @@ from typer.testing import CliRunner
 from laplace_serve.cli.main import app
 from laplace_serve.models.base.errors import LaplaceServeError
 from laplace_serve.models.bundle import releasing
-from laplace_serve.models.bundle.active_file import write_active
 from laplace_serve.models.bundle.bundle import read_bundle
-from laplace_serve.models.bundle.candidate import read_candidate
-from laplace_serve.models.bundle.repository import read_model_folder
+from laplace_serve.models.bundle.repository import read_candidate, read_model_folder, write_active
+from laplace_serve.service.base.settings import load_settings
 from laplace_serve.service.registry.loader import opener
 from laplace_serve.service.registry.watcher import Watcher
-from laplace_serve.service.server.settings import load_settings
 from support.repository import damage, write_version
 from support.server import running_server, wait_until
 from support.toy import fit_toy

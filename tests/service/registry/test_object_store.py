@@ -14,8 +14,7 @@ from pathlib import Path
 import pytest
 
 from laplace_serve.calibration_jobs import recalibrate
-from laplace_serve.cli.activate import activate
-from laplace_serve.cli.release import promote, release, withdraw
+from laplace_serve.cli.release import activate, promote, release, withdraw
 from laplace_serve.models.base.errors import LaplaceServeError
 from laplace_serve.models.bundle.bundle import read_bundle
 from laplace_serve.models.bundle.mirror import Mirror
@@ -24,11 +23,11 @@ from laplace_serve.models.io import stores
 from laplace_serve.models.io.stores import Store, StoreError
 from laplace_serve.models.predictor import Predictor
 from laplace_serve.service.base.errors import ModelUnavailableError
-from laplace_serve.service.registry import source
+from laplace_serve.service.base.settings import load_settings
+from laplace_serve.service.registry import loader as source
 from laplace_serve.service.registry.catalog import Models
 from laplace_serve.service.registry.loader import opener
 from laplace_serve.service.registry.watcher import Watcher
-from laplace_serve.service.server.settings import load_settings
 from support.jobs import ended, numbered, submit
 from support.repository import write_version
 from support.s3 import s3_server

@@ -10,9 +10,9 @@ import pytest
 
 from laplace_serve.models.base.errors import BundleError, SettingsError
 from laplace_serve.models.predictor import Predictor
+from laplace_serve.service.base.settings import load_settings
 from laplace_serve.service.registry import loader as loading
 from laplace_serve.service.registry.watcher import Watcher
-from laplace_serve.service.server.settings import load_settings
 from support.repository import damage, write_version
 
 

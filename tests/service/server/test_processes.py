@@ -16,10 +16,10 @@ import psutil
 import pytest
 
 from laplace_serve.models.base.errors import SettingsError
-from laplace_serve.models.bundle.active_file import write_active
+from laplace_serve.models.bundle.repository import write_active
 from laplace_serve.models.predictor import Predictor
+from laplace_serve.service.base.settings import load_settings
 from laplace_serve.service.inference import capacity
-from laplace_serve.service.server.settings import load_settings
 from support.jobs import FAULTY_COMMAND, ended, numbered, results, submit
 from support.server import PATIENCE, running_server, wait_until
 from support.toy import fit_toy, png

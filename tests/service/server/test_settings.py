@@ -5,9 +5,8 @@ import pytest
 
 from laplace_serve.cli.serve import serve
 from laplace_serve.models.base.errors import SettingsError
-from laplace_serve.service.base.settings import Settings
+from laplace_serve.service.base.settings import Settings, load_settings
 from laplace_serve.service.inference import capacity
-from laplace_serve.service.server.settings import load_settings
 
 
 def test_an_option_beats_the_environment_which_beats_the_default(monkeypatch):

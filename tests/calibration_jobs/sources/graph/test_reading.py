@@ -3,8 +3,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 from laplace_serve.calibration_jobs.sources.class_names import declared_classes
-from laplace_serve.calibration_jobs.sources.graph import reading
-from laplace_serve.calibration_jobs.sources.graph.reading import read_onnx
+from laplace_serve.calibration_jobs.sources.graph import dataflow
+from laplace_serve.calibration_jobs.sources.graph.dataflow import read_onnx
 from laplace_serve.models.base.errors import ModelError
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
@@ -64,7 +64,7 @@ def test_a_damaged_file_is_refused_with_the_cause(file, content, cause, path):
 
 
 def test_the_size_limit_counts_the_side_file(path, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_BYTES", path.stat().st_size + 1)
+    monkeypatch.setattr(dataflow, "MAX_BYTES", path.stat().st_size + 1)
     with pytest.raises(ModelError, match="up to 2 GB"):
         read_onnx(path)
 

@@ -9,7 +9,7 @@ from torch import nn
 from torchvision.models import DenseNet, ResNet, VisionTransformer
 from torchvision.models.resnet import BasicBlock
 
-from laplace_serve.calibration_jobs.sources.graph.reading import read_onnx
+from laplace_serve.calibration_jobs.sources.graph.dataflow import read_onnx
 from laplace_serve.calibration_jobs.sources.graph.split import split_model
 
 SHAPE = (3, 64, 64)

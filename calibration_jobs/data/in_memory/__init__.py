@@ -1,1 +1,0 @@
-"""Data that a Python program holds: arrays, torch data sets and Hugging Face data sets."""

@@ -1,0 +1,383 @@
+"""The verdicts against a baseline, as sentences and as the cells of a table.
+
+What changed from an older bundle to this one, on the same images.
+
+Each change from the baseline, marked as worse, better or within noise.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...models import comparison
+from ...models.base.backbone import Bools, Ints
+from ...models.base.errors import DataError
+from ...models.bundle.manifest import Manifest
+from ...models.comparison import (
+    BETTER,
+    FIGURES,
+    UNLABELLED,
+    VERDICTS,
+    WITHIN_NOISE,
+    WORSE,
+    Answers,
+    Change,
+    Difference,
+    Finding,
+    Sample,
+    Subject,
+    changed_heads,
+    compare,
+    losses,
+    nearly_worse,
+    refit_variance,
+    shared_classes,
+    worst_first,
+)
+from ...models.predictor import Predictor
+from ..data import Dataset, class_indices
+from ..data.load import export_details
+from ..fitting.checks import classes_of
+from . import measures
+from .measures import Section, bundle_section, detection_section
+from .records import Records, ScoredSet, in_common, score_set
+
+_EXAMPLES = 100
+
+
+@dataclass(frozen=True)
+class BundleAnswers:
+    """All that one bundle answered."""
+
+    manifest: Manifest
+    data: ScoredSet
+    ood: Mapping[str, ScoredSet]
+    built_in: Mapping[str, Records]
+
+
+def baseline_labels(dataset: Dataset, labels: Ints, new: Manifest, old: Manifest) -> Ints:
+    """The labels in the old bundle's numbering, with -1 for a class that it does not have."""
+    if old.classes == new.classes or (labels < 0).all():
+        return labels
+    known = {name: index for index, name in enumerate(old.classes)}
+    if known.keys() & set(new.classes):
+        # The last entry is the one that a missing label, -1, looks up.
+        return np.array([*(known.get(name, -1) for name in new.classes), -1])[labels]
+    try:
+        return class_indices(dataset, classes_of(old))
+    except DataError:
+        return np.full(len(labels), -1)
+
+
+def changes_section(old: BundleAnswers, new: BundleAnswers) -> Section:
+    before, after = in_common(old.data.records, new.data.records)
+    if not before.size:
+        raise DataError(
+            f"No image in {new.data.dataset.path} can be scored by both bundles. "
+            "Give other data, or leave --baseline out."
+        )
+    # An old bundle that lacks an image's class is wrong on it, but has no probability to judge.
+    judged, known = after.label >= 0, (before.label >= 0) & (after.label >= 0)
+    was_right, is_right = before.predicted == before.label, after.predicted == after.label
+    old_names = np.array(old.manifest.classes, object)[before.predicted]
+    new_names = np.array(new.manifest.classes, object)[after.predicted]
+    relabelled = np.flatnonzero(old_names != new_names)
+    reflagged = np.flatnonzero(before.flagged != after.flagged)
+    moves = Counter(zip(old_names[relabelled], new_names[relabelled], strict=True))
+    inputs = new.data.dataset.names
+    old_classes, new_classes = set(old.manifest.classes), set(new.manifest.classes)
+
+    def examples(rows: Ints, was: np.ndarray, now: np.ndarray) -> list[Section]:
+        rows = rows[:_EXAMPLES]
+        columns = (after.position[rows].tolist(), was[rows].tolist(), now[rows].tolist())
+        return [
+            {"input": inputs[at], "old": a, "new": b} for at, a, b in zip(*columns, strict=True)
+        ]
+
+    decisions = None
+    if old.manifest.settings.max_error and new.manifest.settings.max_error:
+        redecided = np.flatnonzero(before.accepted != after.accepted)
+        was, now = (np.where(each.accepted, "accept", "review") for each in (before, after))
+        decisions = {
+            "now_accepted": int((after.accepted & ~before.accepted).sum()),
+            "now_reviewed": int((before.accepted & ~after.accepted).sum()),
+            "examples": examples(redecided, was, now),
+        }
+
+    return {
+        "bundle": bundle_section(old.manifest),
+        "images": after.size,
+        "labelled": int(judged.sum()),
+        "old": _figures(old, before, judged, known),
+        "new": _figures(new, after, judged, known),
+        "labels": {
+            "changed": len(relabelled),
+            "now_right": int((judged & is_right & ~was_right).sum()),
+            "now_wrong": int((judged & was_right & ~is_right).sum()),
+            "moves": [{"old": a, "new": b, "images": n} for (a, b), n in moves.most_common(10)],
+            "examples": examples(relabelled, old_names, new_names),
+        },
+        "flags": {
+            "raised": int((after.flagged & ~before.flagged).sum()),
+            "cleared": int((before.flagged & ~after.flagged).sum()),
+            "examples": examples(reflagged, before.flagged, after.flagged),
+        },
+        "decisions": decisions,
+        "classes": {
+            "added": [name for name in new.manifest.classes if name not in old_classes],
+            "removed": [name for name in old.manifest.classes if name not in new_classes],
+        },
+        "settings": _changed_settings(old.manifest, new.manifest),
+    }
+
+
+def _figures(run: BundleAnswers, records: Records, judged: Bools, known: Bools) -> Section:
+    figures: Section = {
+        "false_flag_rate": float(records.flagged.mean()),
+        "mean_set_size": float(records.set_size.mean()),
+    }
+    if known.any():
+        figures |= measures.calibration(records.select(known).outcomes("bundle"))
+        figures["coverage"] = float(records.covered[known].mean())
+    if judged.any():
+        of_all = measures.calibration(records.select(judged).outcomes("bundle"))
+        figures |= {name: of_all[name] for name in ("accuracy", "mean_confidence", "ece")}
+    if run.manifest.settings.max_error is not None:
+        figures["accepted"] = float(records.accepted.mean())
+    if len(wrong := (records.predicted != records.label)[judged & records.accepted]):
+        figures["accepted_errors"] = float(wrong.mean())
+
+    def detection(unusual: Records) -> Section | None:
+        section = detection_section(records, unusual)
+        if not unusual.size:
+            return None
+        return section["methods"]["bundle"] | {"flagged": section["flagged"]["value"]}
+
+    return figures | {
+        "ood": {name: detection(each.records) for name, each in run.ood.items()},
+        "built_in": {name: detection(each) for name, each in run.built_in.items()},
+    }
+
+
+def _changed_settings(old: Manifest, new: Manifest) -> list[Section]:
+    before, after = _settings(old), _settings(new)
+    return [
+        {"name": name, "old": before.get(name), "new": after.get(name)}
+        for name in before | after
+        if before.get(name) != after.get(name)
+    ]
+
+
+def _settings(manifest: Manifest) -> dict[str, Any]:
+    section = bundle_section(manifest)
+    flat = {name: section[name] for name in ("classes", "preprocessing", "validation_images")}
+    for group in ("settings", "fitted", "provenance"):
+        flat |= {f"{group}.{name}": value for name, value in section[group].items()}
+    return flat
+
+
+_Pair = tuple[Records, Records]  # the old and the new answers to the same images
+_Differences = Iterator[tuple[str, Difference]]
+
+
+class Run(NamedTuple):
+    """A bundle with all its heads, and what the one that was asked for answered."""
+
+    predictor: Predictor
+    answers: BundleAnswers
+    labels: Ints  # in its own numbering
+
+    def of_source(self, source: str, positions: Ints) -> Records:
+        data = self.answers.data
+        rows = np.isin(data.records.position, positions)
+        if source not in self.predictor.source_heads or not rows.any():
+            return data.records.select(rows)
+        head = self.predictor.for_source(source)
+        return score_set(head, data.dataset, self.labels, positions).guarded(head).records
+
+
+def judge_changes(old: Run, new: Run, source: str) -> Section:
+    """The part of metrics.json that says what is worse. `source` is the one that was asked for."""
+    manifests = old.predictor.manifest, new.predictor.manifest
+    classes, of_old = _classes(old, new)
+    samples = list(_samples(old, new, source, of_old))
+    heads = changed_heads(*manifests)
+    if source:
+        heads = {"": (old.answers.manifest, new.answers.manifest)}
+    lost = [each for key, pair in heads.items() for each in losses(key or None, *pair)]
+    if set(classes).isdisjoint(manifests[0].classes):
+        lost = [each for each in lost if each.figure != "has_class"]  # They were only renamed.
+    more = _more_changes(old.answers, new.answers)
+    findings = worst_first([*lost, *compare(samples, classes, more)])
+    # There may be a thousand classes.
+    listed = [f for f in findings if f.subject.class_name is None or f.verdict != WITHIN_NOISE]
+    seen = {"", *(each.source for each in samples)}
+    return {
+        "verdicts": list(map(_row, listed)),
+        "over_budget": any(each.may_accept_less for each in samples),
+        "heads_left_out": [key for key in heads if key not in seen],
+    }
+
+
+def _classes(old: Run, new: Run) -> tuple[list[str], Ints]:
+    before, after = (each.predictor.manifest.with_all_classes().classes for each in (old, new))
+    classes, of_old = shared_classes(after, before)
+    if not set(before) & set(after) and (both := (old.labels >= 0) & (new.labels >= 0)).any():
+        # The data names each class in a way that both know, such as by its index.
+        if len(before) == len(after):
+            classes, of_old = list(after), np.arange(len(after))
+        of_old[old.labels[both]] = new.labels[both]
+    return classes, of_old
+
+
+def _samples(old: Run, new: Run, source: str, of_old: Ints) -> Iterator[Sample]:
+    """One for each source that an export names, as each bundle's head for it answers."""
+
+    def answers(records: Records, predicted: Ints) -> Answers:
+        confidence = records.outcomes("bundle").confidence
+        return Answers(predicted, confidence, records.flagged, records.accepted)
+
+    def sample(name: str | None, before: Records, after: Records) -> Sample:
+        before, after = in_common(before, after)
+        return Sample(
+            name,
+            old.predictor.manifest.for_source(name or source),
+            new.predictor.manifest.for_source(name or source),
+            answers(before, of_old[before.predicted]),
+            answers(after, after.predicted),
+            np.where(after.label >= 0, after.label, UNLABELLED),
+        )
+
+    dataset = new.answers.data.dataset
+    if source or not (table := export_details(dataset)):
+        yield sample(None, old.answers.data.records, new.answers.data.records)
+        return
+    positions = defaultdict[str, list[int]](list)
+    for at, name in enumerate(dataset.names):
+        positions[table.get(PurePath(name).name, {}).get("source", "")].append(at)
+    for name, rows in positions.items():
+        yield sample(name, *(each.of_source(name, np.array(rows)) for each in (old, new)))
+
+
+def _more_changes(old: BundleAnswers, new: BundleAnswers) -> Iterator[Change]:
+    decide = all(each.manifest.settings.max_error is not None for each in (old, new))
+    data = in_common(old.data.records, new.data.records)
+    refit = refit_variance(old.manifest, new.manifest)
+    yield from (Change(*each, refit) for each in _of_probabilities(data))
+    sets = [(name, False, old.ood[name].records, each.records) for name, each in new.ood.items()]
+    sets += [(name, True, old.built_in[name], each) for name, each in new.built_in.items()]
+    for name, built_in, before, after in sets:
+        for each in _on_unusual_set(data, in_common(before, after), decide):
+            yield Change(*each, refit, Subject(set=name, built_in=built_in))
+
+
+def as_finding(row: Section) -> Finding:
+    source, class_name = row["source"], row["class"]
+    name = row["set"] if source is None and class_name is None else None
+    subject = Subject(source, class_name, name, row["built_in"])
+    return Finding(row["figure"], subject, *(row[key] for key in Finding._fields[2:]))
+
+
+def _row(finding: Finding) -> Section:
+    source, class_name, name, built_in = finding.subject
+    # `figure` and `set` tell the rows apart, and no `set` means all of --data.
+    parts = {"source": source, "class": class_name}
+    part = ", ".join(f"{key} {value}" for key, value in parts.items() if value is not None)
+    where = {"figure": finding.figure, "set": name or part or None, "built_in": built_in}
+    return where | parts | {key: getattr(finding, key) for key in Finding._fields[2:]}
+
+
+def _of_probabilities(data: _Pair) -> _Differences:
+    """What a server's answers do not show. A bundle gives no probability to a class it lacks."""
+    old, new = data
+    yield "mean_set_size", comparison.of_means(old.set_size, new.set_size)
+    if (judged := (old.label >= 0) & (new.label >= 0)).any():
+        old, new = old.select(judged), new.select(judged)
+        before, after = old.outcomes("bundle"), new.outcomes("bundle")
+        yield "nll", comparison.of_nll(before.true_probability, after.true_probability)
+        yield "brier", comparison.of_means(before.brier, after.brier)
+        yield "coverage", comparison.of_means(old.covered, new.covered)
+
+
+def _on_unusual_set(data: _Pair, unusual: _Pair, decide: bool) -> _Differences:
+    old, new = unusual
+    if not old.size:
+        return
+    yield "flagged", comparison.of_means(old.flagged, new.flagged)
+    usual_scores = data[0].ood_score, data[1].ood_score
+    yield "auroc", comparison.of_auroc(usual_scores, (old.ood_score, new.ood_score))
+    yield "mmc", comparison.of_means(old.top_probability[:, -1], new.top_probability[:, -1])
+    if decide:
+        yield "unusual_accepted", comparison.of_means(old.accepted, new.accepted)
+
+
+_NAMED = 6
+
+
+class VerdictCells(NamedTuple):
+    verdict: str
+    figure: str
+    old: str
+    new: str
+    change: str
+    noise: str
+
+
+def verdict_cells(row: Section) -> VerdictCells:
+    found, form = as_finding(row), FIGURES[row["figure"]].format
+    if not found.images:
+        return VerdictCells(found.verdict, found.title, "there", "gone", "", "")
+    return VerdictCells(
+        verdict=found.verdict.replace("_", " "),
+        figure=found.title,
+        old=format(found.old, form),
+        new=format(found.new, form),
+        change=format(found.new - found.old, f"+z{form}").replace("%", " pt"),
+        noise=_noise(found),
+    )
+
+
+def verdict_sentences(baseline: Section) -> list[str]:
+    """What got worse comes first."""
+    rows = list(map(as_finding, baseline["verdicts"]))
+    old = "{name} {version}".format(**baseline["bundle"])
+    by_verdict = {each: [row for row in rows if row.verdict == each] for each in VERDICTS}
+    sentences = [f"Nothing is clearly worse than in {old}, of {len(rows)} figures compared."]
+    if worse := by_verdict[WORSE]:
+        sentences = [f"Worse than {old} in {len(worse)} of {len(rows)} figures: {_listed(worse)}."]
+    if better := by_verdict[BETTER]:
+        sentences.append(f"Better in {len(better)}: {_listed(better)}.")
+    if rest := by_verdict[WITHIN_NOISE]:
+        near = nearly_worse(rest)
+        watch = f" Watch this one: {near.phrase}, where noise is {_noise(near)}." if near else ""
+        sentences.append(f"{len(rest)} of {len(rows)} are within noise.{watch}")
+    if not baseline["labelled"]:
+        sentences.append(
+            "Accuracy, calibration and set coverage are not compared: no image has a label."
+        )
+    if "accepted" in baseline["new"] and "accepted" not in baseline["old"]:
+        sentences.append("Decisions are not compared: only the new bundle makes them.")
+    if baseline["over_budget"]:
+        sentences.append(
+            "It accepts less where the baseline's errors are over budget, which is not worse."
+        )
+    if sources := baseline["heads_left_out"]:
+        names = ", ".join(map(repr, sources[:_NAMED])) + ", …" * (len(sources) > _NAMED)
+        sentences.append(
+            f"The answers to {names} have changed and are not compared. Give a source's images "
+            "with --source, or an export that has them."
+        )
+    return sentences
+
+
+def _noise(found: Finding) -> str:
+    return "±" + format(found.noise, FIGURES[found.figure].format).replace("%", " pt")
+
+
+def _listed(rows: list[Finding]) -> str:
+    more = f"; and {len(rows) - _NAMED} more" if len(rows) > _NAMED else ""
+    return "; ".join(row.phrase for row in rows[:_NAMED]) + more

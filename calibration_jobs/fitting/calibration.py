@@ -1,0 +1,222 @@
+"""All that a fit takes from the validation set: tuning, the flag's scale, and the thresholds.
+
+It works on activations alone, and sees the fit set only through its statistics.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models.base.backbone import Activations, Floats, Ints
+from ...models.base.choices import Signal
+from ...models.bundle.head_arrays import in_float32
+from ...models.bundle.manifest import FitSettings, Fitted, Validation
+from ...models.head.accuracy import AccuracyEstimator
+from ...models.head.flag import (
+    Flag,
+    Fusion,
+    Reference,
+    Tails,
+    images_needed,
+    is_flagged,
+    pool_classes,
+)
+from ...models.head.head import Acceptance, Head, Scores, decide, gather_evidence, set_thresholds
+from ...models.head.links import Predictive, fixed_draws, softmax
+from ...models.head.reasons import UsualPixels
+from ...models.head.update import Model
+from ..base.metrics import Outcomes, false_flag_interval
+from ..base.progress import log
+from ..base.rows import Folds, LabelledRows, Rows, sample_mask
+from .decision import Ranking, rank_offsets
+from .settings import check_validation_size, images_for_coverage
+from .shift import Guesses, adapt_to_shift, fit_estimator
+from .spoiled_copies import Spoiled
+from .statistics import FitSetStatistics
+from .tuning import Likelihood, Tuner
+
+# τ and T are two numbers: more images than this would only slow their search.
+_TUNING_VALUES = 10_000_000
+_LEAST_TUNING_ROWS = 2_000
+# These say little about an image of an unknown class. Counted only where they are clearly
+# unusual, they add no noise to the signals that do.
+_ALLOWANCES: dict[Signal, float] = {"mahalanobis": 1, "stages": 1, "peak": 1, "pixels": 2}
+
+
+class ValidationResults(NamedTuple):
+    """How the validation images fared."""
+
+    labels: Ints
+    before: Outcomes
+    after: Outcomes
+    p_values: Floats
+    sample: Likelihood  # the images that tuning saw
+    ranking: Ranking
+
+    def record(self, fit_images: int, rate: float, warnings: tuple[str, ...]) -> Validation:
+        """For the manifest. `rate` is that of false flags."""
+        return Validation(
+            fit_images=fit_images,
+            images=len(self.labels),
+            before=self.before.quality(),
+            after=self.after.quality(),
+            false_flag_interval=false_flag_interval(len(self.labels), rate),
+            warnings=warnings,
+        )
+
+
+class FittedHead(NamedTuple):
+    head: Head
+    fitted: Fitted
+    held_out: ValidationResults
+    estimator: AccuracyEstimator | None
+
+    def certified_by(self, ranking: Ranking, settings: FitSettings) -> "FittedHead":
+        """With the confidence threshold that these images prove."""
+        threshold = settings.max_error and ranking.threshold(settings.max_error)
+        head = replace(
+            self.head,
+            budgets=ranking.budgets(settings.max_error),
+            acceptance=None
+            if threshold is None
+            else Acceptance(threshold, settings.false_flag_rate),
+        )
+        fitted = self.fitted.model_copy(update={"accept_threshold": threshold})
+        return FittedHead(head, fitted, self.held_out._replace(ranking=ranking), self.estimator)
+
+
+class _Measured(NamedTuple):
+    values: Floats  # of the signals
+    predicted: Ints
+    before: np.ndarray  # this and the next: a column for each field of `Outcomes`
+    after: np.ndarray
+
+
+def calibrate(
+    statistics: FitSetStatistics,
+    rows: Rows,
+    labels: Ints,
+    settings: FitSettings,
+    pixels: Floats | None = None,
+    spoiled: Spoiled | None = None,
+    folds: Folds | None = None,
+) -> FittedHead:
+    """Tune, scale and rank on the same validation images, in the float32 that is served.
+
+    Shift-aware settings need the images' pixel statistics and their spoiled copies. If the images
+    have taught the model, each is judged by the model of its fold.
+    """
+    assert settings.shift_aware == (spoiled is not None)
+    check_validation_size(len(rows), settings)
+    layer = statistics.layer
+    most = max(_TUNING_VALUES // sum(layer.weight.shape), _LEAST_TUNING_ROWS)
+    sampled = sample_mask(len(rows), most)
+    features = layer.inputs(rows.select(sampled).load())
+    tuner = Tuner(
+        layer,
+        Predictive(statistics.posterior),
+        features,
+        labels[sampled],
+        folds and folds.select(sampled),
+    )
+    sample = Likelihood(tuner.logits, tuner.labels)
+    predictive = _tune(tuner, sample, settings)
+
+    usual = None if pixels is None else UsualPixels.of(pixels)
+
+    def measure(
+        model: Model, batch: Activations, truth: Ints, measured: Floats | None
+    ) -> _Measured:
+        strengths = None if usual is None or measured is None else usual.strengths(measured)
+        evidence = gather_evidence(model.layer, predictive.on(model.posterior), batch, strengths)
+        guess = decide(evidence.logits, settings.decision_threshold)
+        outcomes = (
+            Outcomes.of(each, guess, truth)
+            for each in (softmax(evidence.logits), evidence.probabilities)
+        )
+        values = model.signals.measure(statistics.names, evidence)
+        return _Measured(values, guess, *map(np.column_stack, outcomes))
+
+    validation = LabelledRows(rows, labels, pixels, folds)
+    values, predicted, *tables = validation.measure(
+        Model(layer, predictive.posterior, statistics.signals), measure
+    )
+    before, after = (Outcomes(table[:, 0] > 0, *table[:, 1:].T) for table in tables)
+
+    def groups(classes: Ints, minimum: int) -> Ints:
+        counts = np.bincount(classes, minlength=layer.class_count)
+        return pool_classes(counts, minimum) if settings.per_class else np.zeros_like(counts)
+
+    flag_groups = groups(predicted, images_needed(settings.false_flag_rate))
+    tails, fusion = Tails.of(values), _fusion(statistics.names, layer.class_count)
+    surprises = tails.surprises(values)
+    reference = Reference.of(fusion.scores(surprises), predicted, flag_groups)
+    flag = Flag(statistics.names, statistics.signals, tails, fusion, reference)
+    set_groups = groups(labels, images_for_coverage(settings))
+    thresholds = set_thresholds(
+        after.true_probability, labels, predicted, set_groups, settings.coverage
+    )
+    head = Head(
+        layer, settings.decision_threshold, predictive, flag, thresholds, settings.coverage, usual
+    )
+    estimator = None
+    if spoiled is not None:
+        copied = spoiled.examples._replace(folds=folds and folds.select(spoiled.plan.originals))
+        head = adapt_to_shift(head, validation, copied, surprises, predicted)
+        after = validation.score(head, _outcomes)
+        clean = Guesses(predicted, after.confidence, after.correct)
+        copies = copied.score(head, Guesses.of)
+        estimator = fit_estimator(clean, copies, spoiled.plan, layer.class_count)
+
+    scores, p_values, _ = head.flag.judge_values(values, predicted)
+    head = replace(head, rank_offsets=rank_offsets(head.flag.reference, scores, predicted, labels))
+    fitted = Fitted(
+        structure=statistics.structure,
+        prior_precision=predictive.posterior.prior,
+        temperature=predictive.temperature,
+        covariance_scale=predictive.covariance_scale,
+        signals=statistics.names,
+        baseline_temperature=sample.best_temperature()[0],
+    )
+    flagged = is_flagged(p_values, settings.false_flag_rate)
+    ranking = Ranking.of(after.confidence, after.correct, flagged)
+    held_out = ValidationResults(labels, before, after, p_values, sample, ranking)
+    return FittedHead(head, fitted, held_out, estimator).certified_by(ranking, settings)
+
+
+def _outcomes(scores: Scores, labels: Ints) -> Outcomes:
+    return Outcomes.of(scores.probabilities, scores.class_index, labels)
+
+
+def _tune(tuner: Tuner, sample: Likelihood, settings: FitSettings) -> Predictive:
+    layer, features = tuner.layer, tuner.features
+    start = Predictive(
+        tuner.start.posterior,
+        settings.link,
+        offsets=sample.best_offsets() if settings.class_offsets else None,
+        draws=fixed_draws(len(layer.weight)) if settings.link == "mc" else None,
+    )
+    tuner = replace(tuner, start=start)
+    tuned = tuner.tune(settings.prior)
+    if (cap := settings.max_far_confidence) is not None:
+        free, tuned = tuned, tuner.cap_confidence(tuned, cap, retune=settings.prior == "nll")
+        losses = [
+            sample.of_probabilities(p.probabilities(features, sample.logits, p.variance(features)))
+            for p in (free, tuned)
+        ]
+        log.info(
+            "Capping confidence at %g scales the covariance by %.3g, and takes the validation "
+            "NLL from %.3f to %.3f",
+            *(cap, tuned.covariance_scale, *losses),
+        )
+    return in_float32(replace(tuned, posterior=in_float32(tuned.posterior)))
+
+
+def _fusion(names: tuple[Signal, ...], class_count: int) -> Fusion:
+    if len(names) == 1:
+        return Fusion(np.ones(1), np.zeros(1))
+    allowances = np.array([_ALLOWANCES.get(name, 0) for name in names], np.float64)
+    # With two classes, the other signals all restate one number.
+    logit_weight = 0.5 if class_count == 2 else 1.0
+    return Fusion(np.where(allowances > 0, 1, logit_weight), allowances)

@@ -1,1 +1,0 @@
-"""`score`: from a bundle and images to a result file."""

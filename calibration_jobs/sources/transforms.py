@@ -1,0 +1,541 @@
+"""Preprocessing from a torchvision or timm transform: read, and then checked on real images.
+
+The steps of a transform, and which of them serving can repeat.
+
+From the steps of a transform to preprocessing settings.
+
+A few real images, each with what the user's own code makes of it.
+
+Read the preprocessing from the user's own code, and hold the bundle to that code.
+"""
+
+import io
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from ...models.base.errors import DataError, ImageError, ModelError, SettingsError
+from ...models.engines import Engine
+from ...models.head.links import class_logits, softmax
+from ...models.images.conversion import exif_orientation
+from ...models.images.decoding import decode_image, read_picture
+from ...models.images.inputs import image_content, is_tensor
+from ...models.images.preprocessing import Preprocessing, build_preprocessing
+from ..base.progress import log
+from ..data import Dataset
+from ..data.in_memory import MemoryDataset, OwnCode, sample_positions
+from .network import Network
+
+_CONVERSIONS = (
+    *("ToTensor", "MaybeToTensor", "PILToTensor", "MaybePILToTensor", "ToImage", "ToPureTensor"),
+    *("ToPILImage", "ToDtype", "ConvertImageDtype", "RGB", "Identity", "ToTensorV2", "ToFloat"),
+)
+_REPEATABLE = (
+    *("Resize", "CenterCrop", "Grayscale", "Normalize", "SmallestMaxSize"),
+    "ImageClassification",  # what torchvision's weights.transforms() gives
+    *_CONVERSIONS,
+)
+_RANDOM_WORDS = ("Rand", "Augment", "AugMix", "Jitter", "Noise", "Elastic")
+_LIBRARIES = ("torchvision.transforms.", "timm.data.", "torch.nn.", "albumentations.")
+
+
+def steps_of(transform: Any) -> list[Any]:
+    if isinstance(transform, list | tuple) or kind_of(transform) == "Sequential":
+        return [step for part in transform for step in steps_of(part)]
+    return steps_of(transform.transforms) if kind_of(transform) == "Compose" else [transform]
+
+
+def kind_of(step: Any) -> str | None:
+    """The name of a library's class. A user's own may do anything, whatever it is called."""
+    return type(step).__name__ if type(step).__module__.startswith(_LIBRARIES) else None
+
+
+def name_of(step: Any) -> str:
+    if hasattr(step, "__name__"):
+        return f"the function {step.__name__}"
+    kind = type(step)
+    return kind.__name__ if kind_of(step) else f"{kind.__module__}.{kind.__name__}"
+
+
+def unknown_steps(transform: Any) -> list[str]:
+    return [name_of(step) for step in steps_of(transform) if kind_of(step) not in _REPEATABLE]
+
+
+def random_steps(transform: Any) -> list[str]:
+    return [
+        name
+        for step in steps_of(transform)
+        for name in [type(step).__name__]
+        if any(word in name for word in _RANDOM_WORDS) or (is_albumentation(step) and step.p < 1)
+    ]
+
+
+def is_albumentation(step: Any) -> bool:
+    return type(step).__module__.startswith("albumentations.")
+
+
+def applied(step: Any, image: Any) -> Any:
+    return step(image=np.asarray(image))["image"] if is_albumentation(step) else step(image)
+
+
+_SCALING = ("ToTensor", "MaybeToTensor", "ConvertImageDtype", "ToPILImage", "ToFloat")
+
+
+def read_settings(transform: Any, stored: Any, image: Any, title: str) -> dict[str, Any]:
+    """Runs each step on `image`, since what a step does depends on what it is handed.
+
+    An unknown step is taken to change nothing. The check on real images shows whether it does.
+    """
+    reader, steps = _Reader(title), steps_of(transform)
+    if len(unknown_steps(transform)) == len(steps):
+        return {}
+    if image is None or is_float(image):
+        image = decode_image(stored)
+    for step in steps:
+        try:
+            result = applied(step, image)
+        except Exception:  # The data set calls it in a way of its own.
+            return {}
+        reader.read(step, image, result)
+        image = result
+    return reader.finished(image)
+
+
+@dataclass
+class _Reader:
+    title: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    # The values so far are (pixels in 0–1 − mean) / std. They start as 0–255.
+    mean: np.ndarray = field(default_factory=lambda: np.zeros(1))
+    std: np.ndarray = field(default_factory=lambda: np.full(1, 1 / 255))
+    is_cropped: bool = False
+
+    def read(self, step: Any, image: Any, result: Any) -> None:
+        kind = kind_of(step)
+        if kind == "ImageClassification":
+            self._resize(step, step.resize_size, image)
+            self._crop()
+            self.std = self.std * (1 if is_float(image) else 255)
+            self._normalise(step)
+        elif kind == "SmallestMaxSize":
+            self._resize(step, step.max_size, image)
+        elif kind == "Resize" and is_albumentation(step):
+            self._resize(step, (step.height, step.width), image)
+        elif kind == "Resize":
+            self._resize(step, step.size, image)
+        elif kind == "CenterCrop":
+            self._crop()
+        elif kind == "Normalize":
+            self.std = self.std * getattr(step, "max_pixel_value", 1)
+            self._normalise(step)
+        elif kind == "Grayscale" and step.num_output_channels == 3:
+            if not _is_grey(image):
+                raise self._refusal("Grayscale to three channels, on colour images")
+        elif kind in _SCALING or getattr(step, "scale", False):
+            self.std = self.std * 255.0 ** (is_float(result) - is_float(image))
+
+    def finished(self, output: Any) -> dict[str, Any]:
+        channels, height, width = as_planes(output).shape
+        settings = self.settings | {"size": (height, width)}
+        settings["channels"] = "gray" if channels == 1 else "rgb"
+        resized = settings.get("resize_to")
+        if isinstance(resized, int) and not self.is_cropped and height != width:
+            raise self._refusal(
+                f"Resize({resized}) with no CenterCrop, so its output has no fixed size"
+            )
+        if resized is None or (isinstance(resized, tuple) and not self.is_cropped):
+            settings |= {"resize": "stretch", "resize_to": None}
+        if not is_float(output):  # The scaling happens elsewhere, so the user must name it.
+            return settings
+        # Seven digits are all that float32 holds.
+        return settings | {
+            name: tuple(float(f"{value:.7g}") for value in values)
+            for name, values in (("mean", self.mean), ("std", self.std))
+        }
+
+    def _resize(self, step: Any, size: Any, image: Any) -> None:
+        if self.settings:
+            raise self._refusal("a second Resize")
+        if kind_of(step) == "Resize" and getattr(step, "max_size", None) is not None:
+            raise self._refusal("Resize with max_size")
+        mode = getattr(step.interpolation, "value", step.interpolation)
+        if is_albumentation(step):
+            if mode != 1:
+                raise self._refusal("an interpolation other than cv2.INTER_LINEAR")
+            mode = "opencv-bilinear"
+        mode = Image.Resampling(mode).name.lower() if isinstance(mode, int) else mode
+        if is_tensor(image) and mode == "nearest":
+            raise self._refusal("Resize of a tensor with NEAREST, which is not NEAREST_EXACT")
+        if is_tensor(image) and mode == "bilinear" and not step.antialias:
+            mode = "opencv-bilinear"
+        sides = np.ravel(size).tolist()
+        self.settings = {
+            "resize": "crop",
+            "resize_to": sides[0] if len(sides) == 1 else tuple(sides),
+            "filter": mode.removesuffix("-exact"),
+        }
+
+    def _crop(self) -> None:
+        if not self.settings:
+            raise self._refusal("CenterCrop with no Resize before it")
+        self.is_cropped = True
+
+    def _normalise(self, step: Any) -> None:
+        mean, std = (
+            np.array(each.tolist() if is_tensor(each) else each, float).ravel()
+            for each in (step.mean, step.std)
+        )
+        self.mean, self.std = self.mean + mean * self.std, self.std * std
+
+    def _refusal(self, what: str) -> SettingsError:
+        return SettingsError(
+            f"{self.title} has {what}. Serving cannot repeat that: it resizes once, and may then "
+            "crop the centre. Give preprocess= a transform of that form, or a settings file."
+        )
+
+
+def as_planes(image: Any) -> np.ndarray:
+    """CHW, from a tensor, an array or a Pillow image."""
+    if is_tensor(image):
+        return image.detach().cpu().float().numpy().reshape(-1, *image.shape[-2:])
+    pixels = np.atleast_3d(np.asarray(image, np.float32))
+    return pixels if pixels.shape[2] > 4 else pixels.transpose(2, 0, 1)
+
+
+def is_float(image: Any) -> bool:
+    return "float" in str(getattr(image, "dtype", ""))
+
+
+def _is_grey(image: Any) -> bool:
+    planes = as_planes(image)
+    return bool((planes == planes[:1]).all())
+
+
+# In levels of 0–255. Torch resizes tensors with other rounding and clipping than Pillow.
+_MEAN_GAP, _COMMON_GAP = 1.0, 4.0
+_SEARCH_SECONDS = 2
+
+
+class Sample(NamedTuple):
+    stored: Any  # as a server would get it
+    image: Any  # as the transform gets it, or None
+    output: Any
+
+
+def own_samples(own: OwnCode, title: str, *, transformed: bool = True) -> list[Sample] | None:
+    """What a data set itself gives, or hands to its transform. None if that is random."""
+    samples, failure = [], None
+    give = own.after if transformed else own.before
+    for index in dict.fromkeys(sample_positions(own.count) + _unusual_files(own)):
+        try:
+            stored: Any = image_content(own.stored(index))
+            read_picture(stored)
+            image, output = None, _copied(give(index))
+            if not np.array_equal(_values(output), _values(give(index))):
+                return None
+            with suppress(Exception):  # Its code may need what the transform makes.
+                image = _copied(own.before(index))
+            samples.append(Sample(stored, image, output))
+        except Exception as error:  # A damaged file is reported later, with the others.
+            failure = error
+    if failure and transformed and not samples:
+        raise DataError(f"{title} fails with {failure!r:.300}. Check that its items can be read.")
+    return samples if transformed else [each for each in samples if not is_float(each.output)]
+
+
+def _unusual_files(own: OwnCode) -> list[int]:
+    """One of each mode, orientation and transparency, since loaders differ on those."""
+    kinds: dict[Any, int] = {}
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    for index in np.random.default_rng(0).permutation(own.count).tolist():
+        with suppress(Exception):  # A damaged file is reported later, with the others.
+            file = own.stored(index)
+            with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
+                shows_through = image.has_transparency_data and (
+                    np.asarray(image.convert("RGBA"))[..., 3].mean() < 255 - _MEAN_GAP
+                )
+                kinds.setdefault((image.mode, exif_orientation(image), shows_through), index)
+        if time.monotonic() > deadline:
+            break
+    return list(kinds.values())
+
+
+def samples_through(transform: Any, dataset: Dataset) -> list[Sample]:
+    """The transform is handed Pillow images or else uint8 tensors, whichever it takes."""
+    pictures: list[Image.Image] = []
+    for item in dataset.items_at(sample_positions(len(dataset))):
+        with suppress(ImageError):
+            pictures += [] if isinstance(item, ImageError) else [decode_image(item)]
+    if not pictures:
+        raise DataError(f"No image of {dataset.path} can be read, to check preprocess= on it.")
+    modes = ("L", "RGB") if all(picture.mode == "L" for picture in pictures) else ("RGB",)
+    forms: tuple[Callable[[Image.Image], Any], ...] = (lambda picture: picture, _as_tensor)
+    failures = []
+    for mode in modes:
+        for form in forms:
+            try:
+                images = [form(picture.convert(mode)) for picture in pictures]
+                outputs = [_through(transform, image) for image in images]
+                return list(map(Sample, pictures, images, outputs))
+            except Exception as error:
+                failures.append(error)
+    raise SettingsError(
+        f"preprocess= fails on the images of {dataset.path} with {failures[0]!r:.300}. Give a "
+        "transform that takes a Pillow image or a uint8 tensor."
+    )
+
+
+def own_input(preprocessing: Preprocessing, sample: Sample) -> np.ndarray:
+    """What the user's code gives the network, in 0–1. Serving finishes what is still a picture."""
+    if is_float(sample.output):
+        planes = as_planes(sample.output)
+        if planes.shape != preprocessing.shape:
+            return planes
+        mean, std = (np.reshape(x, (-1, 1, 1)) for x in (preprocessing.mean, preprocessing.std))
+        return planes * std + mean
+    picture: Any = image_content(sample.output)
+    readings: list[np.ndarray] = [preprocessing.scaled(picture)]
+    if preprocessing.channels == "bgr":  # It may be in the network's order already.
+        readings.append(readings[0][::-1])
+    if not isinstance(picture, bytes) and as_planes(picture).shape == preprocessing.shape:
+        readings.append(as_planes(picture) / 255)  # or resized already
+    served = preprocessing.scaled(sample.stored)
+    return min(readings, key=lambda each: np.abs(each - served).mean())
+
+
+def disagreement(preprocessing: Preprocessing, samples: list[Sample]) -> str | None:
+    """How serving's input to the network differs from that of the user's code, if it does."""
+    for sample in samples:
+        try:
+            theirs, served = own_input(preprocessing, sample), preprocessing.scaled(sample.stored)
+        except (ImageError, TypeError, ValueError):
+            return f"it gives a {type(sample.output).__name__} that is not one image"
+        if theirs.shape != served.shape:
+            return f"it gives an image of shape {theirs.shape}, and serving {served.shape}"
+        if not _is_close(theirs, served):
+            gap = 255 * np.abs(theirs - served).mean()
+            cause = _cause(sample, theirs, served)
+            return f"an image's pixels differ by {gap:.1f} of 255 levels on average{cause}"
+    return None
+
+
+def swaps_channels(preprocessing: Preprocessing, samples: list[Sample]) -> bool:
+    """Whether only the other order of the channels gives what the user's code gives."""
+    swapped = preprocessing.model_copy(update={"channels": "bgr"})
+    is_wrong = preprocessing.channels == "rgb" and disagreement(preprocessing, samples)
+    return bool(is_wrong) and not disagreement(swapped, samples)
+
+
+def _is_close(theirs: np.ndarray, served: np.ndarray) -> bool:
+    gaps = 255 * np.abs(theirs - served)
+    return bool(gaps.mean() <= _MEAN_GAP and np.quantile(gaps, 0.95) <= _COMMON_GAP)
+
+
+def _cause(sample: Sample, theirs: np.ndarray, served: np.ndarray) -> str:
+    if _is_close(theirs[::-1], served):
+        return ", since red and blue are swapped (`channels` in a settings file sets their order)"
+    with suppress(Exception):
+        loaded: Any = image_content(sample.image)
+        loaded = np.asarray(loaded) if isinstance(loaded, Image.Image) else loaded
+        pictures = (decode_image(each).convert("RGB") for each in (loaded, sample.stored))
+        if not _is_close(*(as_planes(each) / 255 for each in pictures)):
+            return (
+                ", and already before the transform: the data set changes the stored image, or "
+                "passes over its EXIF orientation or transparency, which serving shows upright and "
+                "on white"
+            )
+    return ""
+
+
+def _values(image: Any) -> np.ndarray:
+    return as_planes(image) if is_tensor(image) else np.asarray(image)
+
+
+def _copied(image: Any) -> Any:
+    """A data set may put its next image into the same object."""
+    if is_tensor(image):
+        return image.clone()
+    return image.copy() if isinstance(image, np.ndarray | Image.Image) else image
+
+
+def _through(transform: Any, image: Any) -> Any:
+    for step in steps_of(transform):
+        image = applied(step, image)
+    return image
+
+
+def _as_tensor(picture: Image.Image) -> Any:
+    import torch
+
+    return torch.tensor(np.atleast_3d(np.asarray(picture))).permute(2, 0, 1)
+
+
+# Of the largest logit: on the same pixels, and on pixels that are rounded in another way.
+_ENGINE_GAP, _ROUNDING_GAP = 0.01, 0.1
+_AS_SENT = "give the images as the server will get them, as (images or paths, labels)"
+_FOR_FIT = (
+    "Check that data and val have one transform, that size=, mean= and std= agree with it, and "
+    f"that without a Resize all images have one size. Or {_AS_SENT}, with classes=, and give "
+    "preprocess= a settings file or a transform with Resize and CenterCrop."
+)
+_FOR_A_BUNDLE = f"The bundle prepares images itself, so {_AS_SENT}."
+
+
+class _Trial(NamedTuple):
+    title: str
+    transforms: list[Any]  # those that the samples went through
+    samples: list[Sample]
+
+
+@dataclass(frozen=True)
+class Transforms:
+    """The user's code for a fit. With none, it has no settings and checks nothing."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    trials: Sequence[_Trial] = ()
+
+    def check(self, preprocessing: Preprocessing) -> None:
+        for trial in self.trials:
+            _check(preprocessing, trial, _FOR_FIT)
+            log.info("%s gives serving's pixels on %d images.", trial.title, len(trial.samples))
+
+    def check_module(self, module: Any, network: Network, engine: Engine, val: Dataset) -> None:
+        """The user's own items through their module, and the same images through the bundle."""
+        from .export import ScoresOnly, call_module, tensors_in
+        from .factory import open_module
+
+        preprocessing = _in_full(network.preprocessing)
+        samples = [each for trial in self.trials[-2:] for each in trial.samples]
+        if not samples:
+            for item in val.items_at(sample_positions(len(val))):
+                if not disagreement(preprocessing, [sample := Sample(item, item, item)]):
+                    samples.append(sample)
+        if not samples:
+            return
+        served = np.stack([preprocessing.prepare(each.stored) for each in samples])
+        ours = network.last_layer.logits(engine.run(served).features)
+        own = preprocessing.normalise(np.stack([own_input(preprocessing, x) for x in samples]))
+        with open_module(module) as opened:
+            for pixels, allowed in ((served, _ENGINE_GAP), (own, _ROUNDING_GAP)):
+                gaps = [
+                    _gap(each.float().numpy().reshape(ours.shape), ours)
+                    for each in tensors_in(call_module(ScoresOnly(opened.module).outputs, pixels))
+                    if each.numel() == ours.size
+                ]
+                if (gap := min(gaps, default=np.inf)) > allowed:
+                    raise ModelError(
+                        f"On {len(samples)} of your items, the bundle's logits differ from those "
+                        f"of {opened.title} by up to {gap:.0%} of the largest. "
+                        + (
+                            "If forward() branches on the pixels, make it one fixed function."
+                            if pixels is served
+                            else f"If the data set changes a few pixels, {_AS_SENT}."
+                        )
+                    )
+                if np.allclose(own, served, atol=1e-4):
+                    break
+        log.info("The bundle gives %s's own logits on %d images.", opened.title, len(samples))
+
+
+def read_transforms(
+    preprocess: Any, datasets: Sequence[Dataset], given: dict[str, Any] | None = None
+) -> Transforms:
+    """Of `preprocess`, or if that is None, of the data sets. `given` overrules what is read."""
+    is_file = isinstance(preprocess, str | bytes) or hasattr(preprocess, "__fspath__")
+    if not (preprocess is None or is_file or callable(preprocess)):
+        raise SettingsError(
+            f"fit() got preprocess={type(preprocess).__name__}(…). Give a torchvision, timm or "
+            "albumentations transform, or the path of a settings file."
+        )
+    trials = []
+    for dataset in datasets:
+        # A training set's augmentation is left out, where something else says how to evaluate.
+        may_be_random = preprocess is not None or (
+            dataset is not datasets[-1] and bool(_own_code(datasets[-1]))
+        )
+        for own in _own_code(dataset):
+            title = f"The code of {dataset.path}"
+            is_replaced = callable(preprocess) and repr(own.transforms) not in (
+                "[]",
+                repr([preprocess]),
+            )
+            if not is_replaced and (trial := _trial(title, own)):
+                trials.append(trial)
+            elif not may_be_random:
+                remedy = "Give preprocess= the transform that you evaluate with."
+                raise _randomness(title, own.transforms, remedy)
+            elif samples := own_samples(own, title, transformed=False):
+                trials.append(_Trial(title, [], samples))
+    if callable(preprocess):
+        if random_steps(preprocess):
+            raise _randomness("preprocess=", preprocess, "Give the one that you evaluate with.")
+        trials.append(
+            _Trial("preprocess=", [preprocess], samples_through(preprocess, datasets[-1]))
+        )
+    if is_file or not trials:
+        return Transforms({}, trials)
+    title, transforms, samples = trials[-1]
+    settings = read_settings(transforms, samples[0].stored, samples[0].image, title)
+    with suppress(SettingsError):  # What is missing is asked for later.
+        if swaps_channels(_in_full(build_preprocessing(settings | (given or {}))), samples):
+            log.info("%s gives the channels as BGR, and so will the bundle.", title)
+            settings |= {"channels": "bgr"}
+    return Transforms(settings, trials)
+
+
+def check_own_transforms(preprocessing: Preprocessing, datasets: Sequence[Dataset]) -> None:
+    """For a bundle that exists. To pass over another transform would answer another question."""
+    for dataset in datasets:
+        for own in _own_code(dataset):
+            title = f"The code of {dataset.path}"
+            if not (trial := _trial(title, own)):
+                raise _randomness(title, own.transforms, _FOR_A_BUNDLE)
+            _check(preprocessing, trial, _FOR_A_BUNDLE)
+
+
+def _in_full(preprocessing: Preprocessing) -> Preprocessing:
+    """Reduced decoding changes pixels, and whoever asks for it knows that."""
+    return preprocessing.model_copy(update={"reduced_jpeg": False})
+
+
+def _own_code(dataset: Dataset) -> Sequence[OwnCode]:
+    return dataset.own_code if isinstance(dataset, MemoryDataset) else ()
+
+
+def _trial(title: str, own: OwnCode) -> _Trial | None:
+    """None for random code. A rare step shows only by its name."""
+    samples = None if random_steps(own.transforms) else own_samples(own, title)
+    return _Trial(title, own.transforms, samples) if samples else None
+
+
+def _randomness(title: str, transforms: Any, remedy: str) -> SettingsError:
+    steps = " and ".join(random_steps(transforms))
+    fault = f"has the random step {steps}" if steps else "gives another image each time"
+    return SettingsError(
+        f"{title} {fault}, and serving must give an image the same answer each time. {remedy}"
+    )
+
+
+def _check(preprocessing: Preprocessing, trial: _Trial, remedy: str) -> None:
+    if fault := disagreement(_in_full(preprocessing), trial.samples):
+        unknown = " and ".join(unknown_steps(trial.transforms))
+        raise SettingsError(
+            f"{trial.title} does not do what serving will ({preprocessing.describe()}): {fault}. "
+            + (f"It uses {unknown}, which serving cannot repeat. " if unknown else "")
+            + remedy
+        )
+
+
+def _gap(theirs: np.ndarray, ours: np.ndarray) -> float:
+    """As a share of the largest logit. The module may end in a softmax, its log, or a sigmoid."""
+    probabilities = softmax(ours)[:, -ours.shape[1] :]
+    wanted, given = (x - x.mean(axis=1, keepdims=True) for x in map(class_logits, (theirs, ours)))
+    gaps = [np.abs(wanted - given).max() / max(np.abs(given).max(), 1)]
+    if ((theirs >= 0) & (theirs <= 1)).all():
+        gaps.append(np.abs(theirs - probabilities).max())
+    return float(min(gaps))

@@ -1,1 +1,0 @@
-"""Whether one version is worse than another. `evaluate`, `update` and the server all ask here."""

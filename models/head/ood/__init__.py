@@ -1,1 +1,0 @@
-"""The out-of-distribution flag, and the reasons that are given for it."""

@@ -1,0 +1,643 @@
+"""How a candidate compares with the serving version, on the same live images.
+
+Both versions' answers to the latest images, with their labels, and sums over all images.
+
+Whether to promote a candidate. docs/serving.md#the-verdict explains each rule.
+
+`models.comparison` says what is worse. This adds how much evidence each changed head needs.
+
+What GET /v1/models/{name}/candidate answers.
+
+Keeps a tally for each model's candidate, and reports it in JSON and as metrics.
+"""
+
+import asyncio
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple, Self, get_args
+
+import numpy as np
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+from pydantic import BaseModel, Field
+from scipy.special import ndtri
+
+from ...models.base.backbone import Ints
+from ...models.bundle.manifest import Manifest
+from ...models.comparison import (
+    NO_CLASS,
+    UNLABELLED,
+    Answers,
+    Sample,
+    TrialResult,
+    changed_heads,
+    compare,
+    ece_terms,
+    has_random_sample,
+    is_too_many,
+    judge_trial,
+    losses,
+    nearly_worse,
+    only_recalibrates,
+    pooled,
+    shared_classes,
+    worse,
+)
+from ...models.head.update import Trial
+from ...models.predictor import Predictor
+from ..base.errors import EngineDownError, NoCandidateError
+from ..inference.guards import Guards, SourceKey
+from ..inference.items import Compared, Comparison, Pair
+from ..registry.catalog import Models
+from ..registry.watcher import Rollout
+from .flagged.images import FlaggedImages
+from .metrics import OTHER, SourceLabels, counter, gauge
+
+# Feedback counts if it comes within so many images. Each takes about 300 bytes.
+_REMEMBERED = 50_000
+_MOST_OLDER_LABELS = 10_000
+_MOST_EARLY_LABELS = 2000
+# Of the sources with no head, the busiest are judged one by one, and the others together.
+_MOST_SOURCES = 100
+_ANSWER = np.dtype(list(zip(Answers._fields, ("i4", "f8", "?", "?"), strict=True)))
+_ROW = np.dtype(
+    [
+        ("serving", _ANSWER),
+        ("candidate", _ANSWER),
+        ("label", "i4"),
+        ("has_taught", "?"),
+        ("source", "i8"),  # the hash of its name
+    ]
+)
+
+
+@dataclass
+class Side:
+    """Sums of one version."""
+
+    flags: int = 0
+    reviews: int = 0
+    confidence: float = 0
+
+
+class Tally:
+    """Classes are numbered in one list: the candidate's, and then those that it lacks."""
+
+    def __init__(self, serving: Manifest, candidate: Manifest) -> None:
+        self.changed_heads = changed_heads(serving, candidate)
+        self._with_heads = {*serving.heads, *candidate.heads}
+        old, new = (each.with_all_classes().classes for each in (serving, candidate))
+        self.classes, of_old = shared_classes(new, old)
+        self._of_serving: list[int] = of_old.tolist()
+        self._by_name = {name: at for at, name in reversed(list(enumerate(self.classes)))}
+        self.images = self.dropped = self.failed = 0
+        self.serving, self.candidate = Side(), Side()
+        self.differences = Counter(labels=0, flags=0, decisions=0)
+        # A ring of the latest images, and behind it one of older images that have a label.
+        self._rows = np.zeros(_REMEMBERED + _MOST_OLDER_LABELS, _ROW)
+        self._sources = [""] * len(self._rows)
+        self._ids: list[str | None] = [None] * len(self._rows)
+        self._places: dict[str, int] = {}
+        self._older = 0
+        # Labels for images that are not here: the shadow may still be at work on them.
+        self._early = OrderedDict[str, tuple[int | None, str | None]]()
+
+    def __contains__(self, id: object) -> bool:
+        return id in self._places
+
+    def head_of(self, source: str | None) -> str:
+        """The key that its heads have in `changed_heads`, if they have changed."""
+        return source if source is not None and source in self._with_heads else ""
+
+    def add(self, pair: Pair) -> None:
+        old = pair.serving._replace(class_index=self._of_serving[pair.serving.class_index])
+        new, place = pair.candidate, self.images % _REMEMBERED
+        self.images += 1
+        self.differences["labels"] += old.class_index != new.class_index
+        self.differences["flags"] += old.is_flagged != new.is_flagged
+        self.differences["decisions"] += old.decision != new.decision
+        for side, answer in ((self.serving, old), (self.candidate, new)):
+            side.flags += answer.is_flagged
+            side.reviews += answer.decision == "review"
+            side.confidence += answer.confidence
+        if (leaving := self._ids[place]) and self._rows["label"][place] != UNLABELLED:
+            later = _REMEMBERED + self._older % _MOST_OLDER_LABELS
+            self._older += 1
+            self._put(later, leaving, self._sources[place], self._rows[place])
+            self._ids[place] = None
+        answers = ((*each[:3], each.decision == "accept") for each in (old, new))
+        row = *answers, UNLABELLED, pair.has_taught, hash(pair.source)
+        self._put(place, pair.id, pair.source, row)
+        if pair.id in self._early:
+            self.label(pair.id, *self._early.pop(pair.id))
+
+    def label(self, id: str, class_index: int | None, name: str | None) -> None:
+        """None stands for none of the classes. A later label replaces an earlier one."""
+        if (place := self._places.get(id)) is None:
+            self._early[id] = class_index, name
+            if len(self._early) > _MOST_EARLY_LABELS:
+                self._early.popitem(last=False)
+        elif not self._rows["has_taught"][place]:  # That one counts through the trial.
+            # By index where that agrees with the name, since two classes may have one name.
+            agrees = class_index is not None and self.classes[class_index : class_index + 1] == [
+                name
+            ]
+            truth = class_index if agrees else self._by_name.get(name or "", NO_CLASS)
+            self._rows["label"][place] = truth
+
+    def unlabel(self, id: str) -> None:
+        self._early.pop(id, None)
+        if (place := self._places.get(id)) is not None:
+            self._rows["label"][place] = UNLABELLED
+
+    def labelled(self) -> tuple[Answers, Answers, np.ndarray]:
+        """The serving version's answers, the candidate's, and the labels."""
+        places = self._filled()
+        return self._answers(places[self._rows["label"][places] != UNLABELLED])
+
+    def samples(self, stopped: Collection[str]) -> Iterator[tuple[str, Sample]]:
+        """Each source's images, with the key of their heads in `changed_heads`."""
+        places = self._filled()
+        places = places[np.argsort(self._rows["source"][places], kind="stable")]
+        hashes, starts, counts = np.unique(
+            self._rows["source"][places], return_index=True, return_counts=True
+        )
+        is_alone = np.isin(hashes, list(map(hash, self._with_heads)))
+        is_alone[np.argsort(np.where(is_alone, 0, -counts))[:_MOST_SOURCES]] = True
+        groups: list[tuple[str | None, Collection[int]]] = [
+            (self._sources[places[start]], places[start : start + count])
+            for start, count in zip(starts[is_alone], counts[is_alone], strict=True)
+        ]
+        groups.append((None, places[~np.repeat(is_alone, counts)]))
+        for source, rows in groups:
+            key = self.head_of(source)
+            if len(rows) and (heads := self.changed_heads.get(key)):
+                yield key, Sample(source, *heads, *self._answers(rows), source in stopped)
+
+    def _filled(self) -> np.ndarray:
+        older = _REMEMBERED + np.arange(min(self._older, _MOST_OLDER_LABELS))
+        return np.append(np.arange(min(self.images, _REMEMBERED)), older)
+
+    def _answers(self, places: Collection[int]) -> tuple[Answers, Answers, np.ndarray]:
+        places = np.asarray(places)
+        old, new = (
+            Answers(*(self._rows[role][name][places] for name in Answers._fields))
+            for role in ("serving", "candidate")
+        )
+        return old, new, self._rows["label"][places]
+
+    def _put(self, place: int, id: str, source: str, row: object) -> None:
+        if leaving := self._ids[place]:
+            self._places.pop(leaving, None)
+        self._rows[place], self._sources[place], self._ids[place] = row, source, id
+        self._places[id] = place
+
+
+Verdict = Literal["pass", "fail", "not_enough_traffic"]
+
+ENOUGH_IMAGES = 1000
+ENOUGH_LABELS = 100
+_IMAGES_OF_A_SOURCE = 100
+# A trial does not say which sources it was of, so one head for several must meet them live.
+_IMAGES_OF_A_SHARED_HEAD = 200
+_LABELS_OF_A_CLASS = 10
+_SIGNIFICANCE = 0.01
+_MOST_OTHER_LABELS = 0.05
+_MOST_CONFIDENCE_GAIN = 0.1
+_MORE_REVIEWS = 0.1
+_MOST_REASONS = 10
+
+
+class Sources(NamedTuple):
+    """What the server knows of the serving version's sources."""
+
+    named: Collection[str] = ()
+    stopped: Collection[str] = ()  # by the guard
+    changed: Collection[str] = ()  # of those, the ones whose images have
+
+
+class Judgement(NamedTuple):
+    verdict: Verdict
+    reasons: list[str]
+    notes: list[str]
+
+
+def fails_often(tally: Tally) -> bool:
+    return tally.failed >= max(10, tally.images / 100)
+
+
+def judge(tally: Tally, trials: Mapping[str, Trial | None], sources: Sources) -> Judgement:
+    """`trials` are those of the candidate's heads, by source."""
+    reasons, notes, vouched = [], [], dict[str, TrialResult]()
+    doubted = set[str]()
+    for key, (old, new) in tally.changed_heads.items():
+        reasons += [_sentence(each.phrase) for each in losses(key or None, old, new)]
+        if (trial := trials.get(key)) is None or new.previous_head != old.version_of_head():
+            continue
+        has_changed, is_stopped = (
+            key in map(tally.head_of, each) for each in (sources.changed, sources.stopped)
+        )
+        result = judge_trial(trial, old, new, has_changed=has_changed, is_stopped=is_stopped)
+        labels = f"{len(trial.labels)} labels that made {_head(key)}"
+        if result.faults and has_random_sample(new):
+            reasons += [f"On the {labels}, {fault}." for fault in result.faults]
+        elif result.doubt:
+            if not only_recalibrates(trial, new):
+                doubted.add(key)
+            notes.append(f"The {labels} are no evidence, as {result.doubt}.")
+        else:
+            vouched[key] = result
+            figures = [
+                each.phrase for each in result.findings if each.figure == "accuracy" and each.gain
+            ]
+            figures += [each.phrase for each in [nearly_worse(result.findings)] if each]
+            told = "".join(f"; {each}" for each in dict.fromkeys(figures))
+            notes.append(f"On the {labels}, each held out, nothing is clearly worse{told}.")
+            if result.caution:
+                notes.append(f"Look at some of the {labels}, as {result.caution}.")
+
+    is_shared = any(source and not tally.head_of(source) for source in sources.named)
+    samples = [
+        (key, each._replace(is_stopped=True))
+        if key in vouched and vouched[key].old_is_over_budget and (key or not is_shared)
+        else (key, each)
+        for key, each in tally.samples(sources.stopped)
+    ]
+    waiting = list(_missing_traffic(tally, samples, vouched, is_shared))
+    if waiting and not reasons:
+        return Judgement("not_enough_traffic", waiting[:_MOST_REASONS], notes)
+    if not waiting:
+        live = [each for _, each in samples]
+        findings = worse(compare(live, tally.classes))
+        reasons += [f"On {each.images} live images, {each.phrase}." for each in findings]
+        for key, (_, new) in tally.changed_heads.items():
+            # A stale candidate would answer a repaired source with a head that never saw it.
+            is_calibrated = key in trials and key not in doubted and has_random_sample(new)
+            own = [each for head, each in samples if head == key]
+            if key in vouched:
+                own = [each for each in own if is_shared and not (key or each.is_stopped)]
+            rules = partial(_unproven, tally.classes, key in vouched, is_calibrated)
+            found = [reason for each in own for reason in rules(each, live)]
+            if len(own) > 1 and not found:  # Many small sources show together what none does alone.
+                found = rules(whole := pooled(own), [whole])
+            reasons += found
+    if len(reasons) > _MOST_REASONS:
+        reasons[_MOST_REASONS:] = [f"There are {len(reasons) - _MOST_REASONS} more."]
+    if reasons:
+        return Judgement("fail", reasons, notes)
+    return Judgement("pass", [], notes + list(_notes(tally, samples, vouched)))
+
+
+def _missing_traffic(
+    tally: Tally, samples: Sequence[tuple[str, Sample]], vouched: Collection[str], is_shared: bool
+) -> Iterator[str]:
+    counts = dict.fromkeys(tally.changed_heads, 0)
+    for key, sample in samples:
+        counts[key] += len(sample.labels)
+    unproven = {key: count for key, count in counts.items() if key not in vouched}
+    if unproven and (images := sum(unproven.values())) < ENOUGH_IMAGES:
+        whose = "" if images == tally.images else " on the heads that need it"
+        yield f"{images} images have been compared{whose}, and it takes {ENOUGH_IMAGES}."
+        return
+    wanted = dict.fromkeys(unproven, _IMAGES_OF_A_SOURCE)
+    if is_shared and "" in vouched:
+        wanted[""] = _IMAGES_OF_A_SHARED_HEAD
+    for key, least in wanted.items():
+        if counts[key] < least:
+            yield f"{counts[key]} images have been compared on {_head(key)}, and it takes {least}."
+
+
+def _unproven(
+    classes: Sequence[str],
+    is_vouched: bool,
+    is_calibrated: bool,
+    sample: Sample,
+    live: Sequence[Sample],
+) -> Iterator[str]:
+    """Changes that may be right, which only labels could show."""
+    old, new, images = sample.old, sample.new, len(sample.labels)
+    these = f"the images of {sample.source!r}" if sample.source else "the images"
+    if not is_calibrated and _drops_flags(sample, len(live)):
+        yield (
+            f"It flags {new.flagged.mean():.1%} of {these}, and the serving version "
+            f"{old.flagged.mean():.1%}. It takes for usual {np.mean(~new.flagged[old.flagged]):.0%}"
+            " of what that one flags, so a drift alert would end with nothing mended. Update or "
+            "recalibrate it on a labelled random sample of the traffic (serve --sample-rate)."
+        )
+    # Each source needs its share of the labels, and at least a few.
+    share = images / sum(len(each.labels) for each in live)
+    wanted = max(math.ceil(ENOUGH_LABELS * share / 2), _LABELS_OF_A_CLASS)
+    named = sum(int((each.labels >= 0).sum()) for each in live)
+    relabelled = old.predicted != new.predicted
+    if named < ENOUGH_LABELS or (sample.labels >= 0).sum() < wanted:
+        wanted = ENOUGH_LABELS if named < ENOUGH_LABELS else wanted
+        remedy = f"Send feedback for {wanted} of these images to show that it is right."
+        # On a source that is as it was, a repair can mend no more than the old head gets wrong.
+        mended = (1 - sample.old_head.validation.after.accuracy) * is_vouched
+        allowed = min(_MOST_OTHER_LABELS + mended, 1)
+        if is_too_many(int(relabelled.sum()), images, allowed, _risk(live)):
+            yield f"It gives another label to {relabelled.mean():.0%} of {these}. {remedy}"
+            return
+        gain = float(np.mean(new.confidence - old.confidence))
+        if gain > _MOST_CONFIDENCE_GAIN and images >= _IMAGES_OF_A_SOURCE and not is_calibrated:
+            yield f"Its confidence in {these} is higher by {gain:.2f} on average. {remedy}"
+    said, moved, checked = (
+        np.bincount(old.predicted[rows], None, len(classes))
+        for rows in (slice(None), relabelled, relabelled & (sample.labels != UNLABELLED))
+    )
+    suspects = np.flatnonzero((2 * moved > said) & (checked < _LABELS_OF_A_CLASS)).tolist()
+    for at in suspects:
+        if is_too_many(
+            int(moved[at]), int(said[at]), 0.5, _SIGNIFICANCE / len(suspects) / len(live)
+        ):
+            yield (
+                f"It gives another label to {moved[at] / said[at]:.0%} of {these} that are now "
+                f"{classes[at]!r}. Send feedback for {_LABELS_OF_A_CLASS} of those to show that it "
+                "is right."
+            )
+
+
+def _risk(live: Sequence[Sample]) -> float:
+    """All of one stream must simply keep to a limit. Each of several gets room for chance."""
+    return 0.5 if len(live) == 1 else _SIGNIFICANCE / len(live)
+
+
+def _drops_flags(sample: Sample, sources: int) -> bool:
+    """More of them than the two heads' false flags can explain."""
+    old, new, images = sample.old.flagged, sample.new.flagged, len(sample.labels)
+    most_old = sample.old_head.validation.false_flag_interval[1]
+    least_new = sample.new_head.validation.false_flag_interval[0]
+    deviations = -ndtri(_SIGNIFICANCE / sources)
+    noise, flags = deviations * math.sqrt((old != new).sum()), new.sum()
+    return bool(
+        old.sum() - flags > max(most_old - least_new, 0) * images + noise
+        or (old & ~new).sum() > most_old * images + noise
+        # On ordinary traffic, a flag that has gone blind shows only in this ratio.
+        or flags + deviations * math.sqrt(flags + 1) < old.sum() * min(least_new / most_old, 1) / 2
+    )
+
+
+def _notes(
+    tally: Tally, samples: Sequence[tuple[str, Sample]], vouched: Collection[str]
+) -> Iterator[str]:
+    if any(_drops_flags(sample, len(samples)) for _, sample in samples):
+        yield (
+            "It takes for usual much of what the serving version flags, as the labelled random "
+            "sample that it was calibrated on allows. Drift alerts will end."
+        )
+    old, new = (each.reviews / max(tally.images, 1) for each in (tally.serving, tally.candidate))
+    if new - old > _MORE_REVIEWS:
+        yield f"It sends {new:.0%} of the images to review, against {old:.0%} now."
+    labelled = sum(int((each.labels != UNLABELLED).sum()) for _, each in samples)
+    if labelled < ENOUGH_LABELS and tally.changed_heads.keys() - set(vouched):
+        yield f"With {labelled} labels, little is known of its accuracy."
+
+
+def _head(key: str) -> str:
+    return f"the head of {key!r}" if key else "the bundle's own head"
+
+
+def _sentence(phrase: str) -> str:
+    return f"{phrase[0].upper()}{phrase[1:]}."
+
+
+class VersionFigures(BaseModel):
+    """On the compared images. A figure is null where there are none, or no labels."""
+
+    version: str | None
+    ood_rate: float | None = None
+    review_rate: float | None = None
+    mean_confidence: float | None = None
+    accuracy: float | None = None
+    ece: float | None = None
+
+    @classmethod
+    def of(
+        cls,
+        version: str | None,
+        side: Side,
+        images: int,
+        labelled: Answers,
+        labels: Ints,
+        *,
+        decides: bool,
+    ) -> Self:
+        correct = labelled.predicted == labels
+        return cls(
+            version=version,
+            ood_rate=share(side.flags, images),
+            review_rate=share(side.reviews, images) if decides else None,
+            mean_confidence=share(side.confidence, images),
+            accuracy=share(int(correct.sum()), len(labels)),
+            ece=share(float(ece_terms(labelled.confidence, correct).sum()), len(labels)),
+        )
+
+
+class Differences(BaseModel):
+    """The shares of images on which the two versions differ."""
+
+    labels: float | None
+    flags: float | None
+    decisions: float | None
+
+
+class CandidateReport(BaseModel):
+    model: str
+    verdict: Verdict
+    reasons: list[str] = Field(description="Why the verdict is not `pass`.")
+    notes: list[str] = Field(description="What to know before promoting it, all the same.")
+    share: float = Field(description="Of requests that the candidate answers; 0 for a shadow.")
+    images: int = Field(description="That both versions have scored, on this replica.")
+    dropped: int = Field(description="Images that were not compared, to spare the server.")
+    labelled: int = Field(description="Compared images with feedback, which did not teach it.")
+    serving: VersionFigures
+    candidate: VersionFigures
+    differences: Differences
+
+
+def share(part: float, whole: int) -> float | None:
+    return part / whole if whole else None
+
+
+_LABELS = ("model", "version", "candidate")
+_ROLES = ("serving", "candidate")
+
+
+class CandidateMonitor(Collector):
+    """Used from the event loop only. A tally starts again when either version changes."""
+
+    def __init__(
+        self, models: Models, guards: Guards, sources: SourceLabels, flagged: FlaggedImages
+    ) -> None:
+        self._models, self._guards, self._sources, self._flagged = models, guards, sources, flagged
+        self._tallies: dict[Compared, Tally] = {}
+        self._reading: asyncio.Task[None] | None = None
+        self._labelled_meanwhile = set[str]()
+
+    def compare(self, compared: Compared, pair: Comparison) -> None:
+        if tally := self._tallies.get(compared) or self._follow_models().get(compared):
+            if isinstance(pair, Pair):
+                tally.add(pair)
+            elif pair == "failed":
+                tally.failed += 1
+            else:
+                tally.dropped += 1
+
+    def label(self, id: str, class_index: int | None, name: str | None) -> None:
+        """None stands for none of the classes."""
+        self._note_change(id)
+        for tally in self._tallies.values():
+            tally.label(id, class_index, name)
+
+    def unlabel(self, id: str) -> None:
+        self._note_change(id)
+        for tally in self._tallies.values():
+            tally.unlabel(id)
+
+    async def read_stored_labels(self) -> None:
+        """Take in what other replicas have labelled, corrected or taken back."""
+        if self._reading:  # It may have passed the latest label already.
+            await asyncio.shield(self._reading)
+        await asyncio.shield(self._start_reading())
+
+    def _start_reading(self) -> "asyncio.Task[None]":
+        self._reading = self._reading or asyncio.create_task(self._read())
+        return self._reading
+
+    async def _read(self) -> None:
+        try:
+            for tally in list(self._tallies.values()):
+                stored = await self._flagged.stored_labels(tally)
+                for id in stored.keys() - self._labelled_meanwhile:
+                    if label := stored[id]:
+                        tally.label(id, label.class_index, label.name)
+                    else:
+                        tally.unlabel(id)
+        finally:
+            self._reading, self._labelled_meanwhile = None, set()
+
+    def _note_change(self, id: str) -> None:
+        if self._reading:
+            self._labelled_meanwhile.add(id)
+
+    def report(self, rollout: Rollout) -> CandidateReport:
+        serving, on_trial = rollout.serving, rollout.candidate
+        if not (serving and on_trial):
+            raise NoCandidateError(
+                f"The model {rollout.name!r} has no candidate on this server. Bring one in with "
+                "`laplace-serve release`, and allow a few seconds."
+            )
+        compared = Compared(rollout.name, serving.version, on_trial.version or "")
+        candidate = on_trial.predictor
+        tally = self._follow_models().get(compared) or Tally(serving.manifest, serving.manifest)
+        if on_trial.error:
+            error = self._models.public(on_trial.error)
+            judgement = Judgement("fail", [f"It does not load. {error}"], [])
+        elif candidate is None:
+            judgement = Judgement("not_enough_traffic", ["It is still being loaded."], [])
+        else:
+            judgement = self._judge(tally, serving, candidate)
+        decides = [bool(each and each.manifest.settings.max_error) for each in (serving, candidate)]
+        old, new, labels = tally.labelled()
+        return CandidateReport(
+            model=rollout.name,
+            **judgement._asdict(),
+            share=on_trial.share,
+            images=tally.images,
+            dropped=tally.dropped,
+            labelled=len(labels),
+            serving=VersionFigures.of(
+                serving.version, tally.serving, tally.images, old, labels, decides=decides[0]
+            ),
+            candidate=VersionFigures.of(
+                on_trial.version, tally.candidate, tally.images, new, labels, decides=decides[1]
+            ),
+            differences=Differences(
+                **{k: share(n, tally.images) for k, n in tally.differences.items()}
+            ),
+        )
+
+    def _judge(self, tally: Tally, serving: Predictor, candidate: Predictor) -> Judgement:
+        if self._models.health.is_down(candidate):
+            return Judgement("fail", [str(EngineDownError(candidate))], [])
+        if fails_often(tally):
+            reason = f"It failed on {tally.failed} images. The server's log may have the cause."
+            return Judgement("fail", [reason], [])
+        stopped = self._guards.doubts(serving)
+        changed = [s for s in stopped if self._guards.changed_since(SourceKey.of(serving, s))]
+        named = {*self._sources.labels, *stopped} - {OTHER}
+        heads = {"": candidate.head} | dict(candidate.source_heads)
+        trials = {source: head.trial for source, head in heads.items()}
+        return judge(tally, trials, Sources(named, stopped, changed))
+
+    def collect(self) -> Iterator[Metric]:
+        if tallies := self._follow_models():
+            self._start_reading()  # for the next scrape, since this one must not wait for a disk
+        reports = [
+            self.report(each) for each in self._models.rollouts() if each.serving and each.candidate
+        ]
+        verdicts: dict[tuple[str, ...], float] = {
+            (
+                each.model,
+                each.serving.version or "",
+                each.candidate.version or "",
+                name,
+            ): each.verdict == name
+            for each in reports
+            for name in get_args(Verdict)
+        }
+        yield gauge(
+            "candidate_verdict", "1 for this replica's verdict.", (*_LABELS, "verdict"), verdicts
+        )
+        for kind, name, help, field in (
+            (counter, "images_total", "Live images that both versions scored.", "images"),
+            (counter, "dropped_total", "Live images that were not compared.", "dropped"),
+        ):
+            values = {tuple(key): getattr(tally, field) for key, tally in tallies.items()}
+            yield kind(f"candidate_{name}", help, _LABELS, values)
+        yield counter(
+            "candidate_differences_total",
+            "Compared images on which the versions differ.",
+            (*_LABELS, "field"),
+            {(*key, k): n for key, tally in tallies.items() for k, n in tally.differences.items()},
+        )
+        sides = {
+            (*key, role): getattr(tally, role) for key, tally in tallies.items() for role in _ROLES
+        }
+        for name, help in (
+            ("flags", "Compared images that a version flagged."),
+            ("reviews", "Compared images that it sent to review."),
+            ("confidence", "The sum of its confidences in them."),
+        ):
+            values = {key: getattr(side, name) for key, side in sides.items()}
+            yield counter(f"candidate_{name}_total", help, (*_LABELS, "role"), values)
+        yield from _of_labels(tallies)
+
+    def _follow_models(self) -> dict[Compared, Tally]:
+        earlier, self._tallies = self._tallies, {}
+        for rollout in self._models.rollouts():
+            serving, on_trial = rollout.serving, rollout.candidate
+            if serving and on_trial and (candidate := on_trial.predictor):
+                key = Compared(rollout.name, serving.version, candidate.version)
+                self._tallies[key] = earlier.get(key) or Tally(serving.manifest, candidate.manifest)
+        return self._tallies
+
+
+def _of_labels(tallies: dict[Compared, Tally]) -> Iterator[Metric]:
+    images, correct, squares = (dict[tuple[str, ...], float]() for _ in range(3))
+    for key, tally in tallies.items():
+        old, new, labels = tally.labelled()
+        images[key] = len(labels)
+        for role, answers in zip(_ROLES, (old, new), strict=True):
+            is_right = answers.predicted == labels
+            correct[*key, role] = int(is_right.sum())
+            squares[*key, role] = float(np.square(answers.confidence - is_right).sum())
+    yield gauge("candidate_labelled_images", "Compared images with feedback.", _LABELS, images)
+    by_role = (*_LABELS, "role")
+    yield gauge("candidate_correct_images", "Labelled ones that it got right.", by_role, correct)
+    yield gauge(
+        "candidate_squared_error", "The sum of its Brier scores on those.", by_role, squares
+    )

@@ -1,1 +1,0 @@
-"""Whether live traffic has changed, how, and what that costs in accuracy."""

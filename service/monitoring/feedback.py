@@ -1,0 +1,568 @@
+"""True labels for earlier predictions, and the live figures from them.
+
+What POST /v1/feedback takes and answers.
+
+Accuracy and calibration, counted from feedback. For the event loop only.
+
+The classes of the version that made a prediction, found without loading a network.
+
+Takes true labels in: counts them, and stores them with their kept images.
+"""
+
+import asyncio
+import math
+import re
+import unicodedata
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+
+import orjson
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ...models.base.errors import BundleError, quoted
+from ...models.bundle.bundle import read_manifest
+from ...models.bundle.manifest import Manifest
+from ...models.comparison import ECE_BINS
+from ...models.predictor import Predictor
+from ...models.results import ID_LENGTH, Predicted, Prediction, Problem, read_id
+from ..base.errors import (
+    InvalidIdError,
+    InvalidRequestError,
+    MalformedBodyError,
+    ServiceError,
+    UnknownLabelError,
+    UnknownModelError,
+)
+from ..registry.catalog import Models
+from .candidates import CandidateMonitor
+from .flagged.images import FlaggedImages
+from .flagged.records import (
+    NONE_OF_THESE,
+    Change,
+    GivenTime,
+    StoreUnavailableError,
+    TrueLabel,
+    Written,
+    survives_a_table,
+)
+
+MAX_ENTRIES = 1000
+MAX_BODY_BYTES = 2**20
+
+Status = Literal["counted", "repeated", "corrected"]
+Labeller = Annotated[str, Field(max_length=100, pattern=r"^[^\x00-\x1f]*$")]
+
+_FORM = (
+    'Send {"id": ID, "label": NAME}, {"id": ID, "class_index": NUMBER} or '
+    '{"id": ID, "none_of_these": true}, or a list of them.'
+)
+_NAMES_A_CLASS: Any = [
+    {"required": [name], "properties": {name: {"type": kind}}}
+    for name, kind in (("label", "string"), ("class_index", "integer"))
+] + [{"required": ["none_of_these"]}]
+
+
+class Feedback(BaseModel):
+    # A whole result that is sent back is refused: its `label` is only the network's guess.
+    model_config = ConfigDict(
+        extra="forbid", strict=True, json_schema_extra={"anyOf": _NAMES_A_CLASS}
+    )
+
+    id: str = Field(description="The `id` of a result.")
+    label: str | None = Field(None, description="The name of the true class.")
+    class_index: int | None = Field(None, ge=0, description="Its index, in place of `label`.")
+    none_of_these: bool | None = Field(None, description="True for an image of no class.")
+    new_class: bool | None = Field(None, description="True if the model may lack `label`.")
+    labeller: Labeller | None = Field(None, description="Who gives the label.")
+    replaces: GivenTime | None = Field(
+        None, description="The `labelled_at` that you saw, or null. If it has changed, 409."
+    )
+
+
+class ReplacedLabel(BaseModel):
+    label: str | None = Field(description='Null for "none of these".')
+    labeller: str | None
+    labelled_at: datetime | None
+
+
+class Receipt(BaseModel):
+    id: str
+    status: Status = Field(description="`counted` unless the id is known to have had feedback.")
+    label: str | None = Field(description='The true class, or null for "none of these".')
+    class_index: int | None = Field(description="Null also for a class that the model lacks.")
+    correct: bool = Field(description="Whether the prediction had this class.")
+    model: str
+    version: str
+    stored: bool = Field(description="Whether the flagged store has the image, and now its label.")
+    labelled_at: datetime | None = Field(description="Null unless it is stored.")
+    replaced: ReplacedLabel | None = Field(description="Another label that the store had.")
+
+
+class RefusedFeedback(BaseModel):
+    id: str
+    error: Problem
+
+
+class Receipts(BaseModel):
+    results: list[Receipt | RefusedFeedback] = Field(description="In the order of the request.")
+
+
+def read_feedback(body: bytes) -> Feedback | list[Feedback]:
+    try:
+        content = orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))
+    except orjson.JSONDecodeError as error:
+        raise MalformedBodyError(f"The body is not JSON ({error}). {_FORM}") from None
+    if not isinstance(content, list):
+        return _entry(content, "The feedback")
+    if len(content) > MAX_ENTRIES:
+        raise InvalidRequestError(
+            f"The list has {len(content)} entries. Send at most {MAX_ENTRIES} in one request."
+        )
+    return [_entry(each, f"Entry {number}") for number, each in enumerate(content, 1)]
+
+
+def _entry(content: Any, place: str) -> Feedback:
+    if not isinstance(content, dict):
+        raise InvalidRequestError(f"{place} is not a JSON object. {_FORM}")
+    index = content.get("class_index")
+    if isinstance(index, float) and index.is_integer():  # From a pandas column with a gap.
+        content["class_index"] = int(index)
+    if unknown := content.keys() - Feedback.model_fields.keys():
+        raise InvalidRequestError(f"{place} has the unknown field {quoted(min(unknown))}. {_FORM}")
+    try:
+        feedback = Feedback.model_validate(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InvalidRequestError(f"{place}, {fault['loc'][0]}: {fault['msg']}. {_FORM}") from None
+    names_a_class = feedback.label is not None or feedback.class_index is not None
+    if names_a_class and feedback.none_of_these:
+        raise InvalidRequestError(f"{place} names a class, and also none_of_these. {_FORM}")
+    if feedback.new_class and (feedback.label is None or feedback.class_index is not None):
+        raise InvalidRequestError(
+            f"{place} has new_class, which takes a label and no class_index. "
+            'Send {"id": ID, "label": NAME, "new_class": true}.'
+        )
+    if not (names_a_class or feedback.none_of_these):
+        raise InvalidRequestError(f"{place} names no class. {_FORM}")
+    return feedback
+
+
+BINS = ECE_BINS
+REMEMBERED_IDS = 100_000
+WINDOW = 1000
+_RETIRED_VERSIONS = 8
+
+_TAKEN_BACK = -1  # in place of a class, for a label that was counted and then removed
+
+Key = tuple[str, str]  # model, version
+
+_COUNTERS = {
+    "laplace_serve_feedback_total": "Predictions that got a true label, by bin of confidence.",
+    "laplace_serve_feedback_correct_total": "Those of them that were right.",
+    "laplace_serve_feedback_confidence_total": "The sum of their confidences.",
+}
+_GAUGES = {
+    "laplace_serve_feedback_accuracy": f"Accuracy on this replica's last {WINDOW} labels.",
+    "laplace_serve_feedback_ece": f"Expected calibration error on its last {WINDOW} labels.",
+}
+
+
+class _Figures:
+    def __init__(self) -> None:
+        self.bins = [[0.0] * len(_COUNTERS) for _ in range(BINS)]
+        self.recent = OrderedDict[str, tuple[float, bool]]()  # confidence and correctness, by id
+
+    def add(self, id: str, confidence: float, correct: bool) -> None:
+        sums = self.bins[_bin(confidence)]
+        for at, amount in enumerate((1, correct, confidence)):
+            sums[at] += amount
+        self.show(id, confidence, correct)
+
+    def show(self, id: str, confidence: float, correct: bool) -> None:
+        """In the gauges alone."""
+        self.recent[id] = (confidence, correct)
+        if len(self.recent) > WINDOW:
+            self.recent.popitem(last=False)
+
+    def accuracy_and_ece(self) -> tuple[float, float]:
+        gaps, right = [0.0] * BINS, 0
+        for confidence, correct in self.recent.values():
+            gaps[_bin(confidence)] += confidence - correct
+            right += correct
+        return right / len(self.recent), sum(map(abs, gaps)) / len(self.recent)
+
+
+class FeedbackCounts(Collector):
+    def __init__(self, loaded: Callable[[], Collection[Key]]) -> None:
+        self._loaded = loaded
+        self._labels = OrderedDict[str, int | str | None]()  # by id, the oldest first
+        self._figures = OrderedDict[Key, _Figures]()  # the least recently used first
+
+    def record(
+        self,
+        key: Key,
+        id: str,
+        predicted: Predicted,
+        label: TrueLabel,
+        in_store: Written | None = None,
+    ) -> Status:
+        """The store knows of other replicas, and of earlier runs."""
+        is_new, earlier = id not in self._labels, self._labels.pop(id, None)
+        is_repeat = earlier == label.identity
+        if in_store and in_store.was_counted:
+            is_new, is_repeat = False, in_store.is_repeat
+            if in_store.stored and not (is_repeat or in_store.replaced):
+                earlier = _TAKEN_BACK
+        self._labels[id] = label.identity
+        if len(self._labels) > REMEMBERED_IDS:
+            self._labels.popitem(last=False)
+        figures, correct = self._open(key), label.class_index == predicted.class_index
+        if is_new:
+            figures.add(id, predicted.confidence, correct)
+            return "counted"
+        # A counter cannot fall, and taking only the corrections that raise one would flatter.
+        if id in figures.recent or earlier == _TAKEN_BACK:
+            figures.show(id, predicted.confidence, correct)
+        return "repeated" if is_repeat else "corrected"
+
+    def take_back(self, id: str) -> None:
+        if id in self._labels:
+            self._labels[id] = _TAKEN_BACK
+        for figures in self._figures.values():
+            figures.recent.pop(id, None)
+
+    def collect(self) -> Iterator[Metric]:
+        for key in self._loaded():  # From 0, or Prometheus would miss the first feedback.
+            self._open(key)
+        labels = ("model", "version")
+        counters = [CounterMetricFamily(*c, labels=(*labels, "bin")) for c in _COUNTERS.items()]
+        gauges = [GaugeMetricFamily(*gauge, labels=labels) for gauge in _GAUGES.items()]
+        for key, figures in self._figures.items():
+            for number, sums in enumerate(figures.bins):
+                for counter, value in zip(counters, sums, strict=True):
+                    counter.add_metric((*key, str(number)), value)
+            if figures.recent:
+                for gauge, value in zip(gauges, figures.accuracy_and_ece(), strict=True):
+                    gauge.add_metric(key, value)
+        yield from (*counters, *gauges)
+
+    def _open(self, key: Key) -> _Figures:
+        if key not in self._figures:
+            self._figures[key] = _Figures()
+            loaded = self._loaded()
+            for retired in [k for k in self._figures if k not in loaded][:-_RETIRED_VERSIONS]:
+                del self._figures[retired]
+        self._figures.move_to_end(key)
+        return self._figures[key]
+
+
+def _bin(confidence: float) -> int:
+    return max(math.ceil(confidence * BINS) - 1, 0)
+
+
+_REMEMBERED_VERSIONS = 256
+_LONGEST_NEW_NAME = 100
+
+
+class Version:
+    def __init__(self, model: str, manifest: Manifest) -> None:
+        manifest = manifest.with_all_classes()
+        self.model, self.classes = model, manifest.classes
+        self.ids = manifest.class_ids or ()
+        self._added, self._aliases = manifest.added_classes, manifest.class_aliases or ()
+
+    def label(self, index: int) -> TrueLabel:
+        name, code = self.classes[index], self.ids[index] if self.ids else str(index)
+        return TrueLabel(name, index, name_is_unique=len(self.named(name)) == 1, code=code)
+
+    def check_new_class(self, name: str) -> None:
+        """Refuses what `update` would take for another class, or for no label."""
+        # Callers go on sending the same once the class is taught.
+        if name in self.classes or _plain(name) in map(_plain, self._added):
+            return
+        name = name.strip()
+        if len(name) > _LONGEST_NEW_NAME or name == "-1" or not survives_a_table(name):
+            raise UnknownLabelError(
+                f"{quoted(name)} cannot name a class: a table of labels would misread it. Give "
+                f"a name of up to {_LONGEST_NEW_NAME} characters that starts with a letter."
+            )
+        for spelling in map(_spelling, (name, name.partition(",")[0])):
+            if (index := self._spellings.get(spelling)) is not None:
+                raise UnknownLabelError(
+                    f"{quoted(name)} is no new class, but another way to write "
+                    f"{quoted(self.classes[index])}. Give that, or a name that differs more."
+                )
+
+    def true_class(self, label: str | None, index: int | None) -> int:
+        """The one class that fits all that is given."""
+        if index is not None and index >= len(self.classes):
+            raise UnknownLabelError(
+                f"{self.model!r} has no class {index}. Give 0 to {len(self.classes) - 1}."
+            )
+        if label is None:
+            assert index is not None
+            return index
+        found = self.named(label)
+        if not found:
+            listed = ", ".join(map(quoted, self.classes[:10])) + ", …" * (len(self.classes) > 10)
+            raise UnknownLabelError(
+                f"{self.model!r} has no class {quoted(label)}. Its classes are {listed}. "
+                "Give one of them, a class_index, or none_of_these for an image of no class. "
+                'If it is a class that the model should learn, add "new_class": true.'
+            )
+        if index is None and len(found) == 1:
+            return found[0]
+        if index is not None and index in found:
+            return index
+        which = " and ".join(map(str, found[:10]))
+        if index is None:
+            raise UnknownLabelError(f"{quoted(label)} names the classes {which}. Give class_index.")
+        raise UnknownLabelError(
+            f"{quoted(label)} is class {which}, but class_index is {index}. Give one of the two."
+        )
+
+    def named(self, label: str) -> list[int]:
+        exact, loose, ids = self._lookups
+        return exact.get(label) or loose.get(_plain(label)) or ids.get(_plain(label), [])
+
+    @cached_property
+    def _lookups(self) -> list[dict[str, list[int]]]:
+        lookups = []
+        for names in (self.classes, map(_plain, self.classes), map(_plain, self.ids)):
+            lookups.append(defaultdict(list))
+            for index, name in enumerate(names):
+                lookups[-1][name].append(index)
+        return lookups
+
+    @cached_property
+    def _spellings(self) -> dict[str, int]:
+        """All that may stand for a class in DATA. A name counts for more than an index."""
+        ways = [(str(at), at) for at in range(len(self.classes))]
+        ways += [(alias, at) for at, aliases in enumerate(self._aliases) for alias in aliases]
+        ways += [(part, at) for at, name in enumerate(self.classes) for part in name.split(",")]
+        ways += [(name, at) for names in (self.ids, self.classes) for at, name in enumerate(names)]
+        return {_spelling(text): at for text, at in ways}
+
+
+class Versions:
+    """Those in the repository, and those that this process has served. For the event loop only."""
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._known = OrderedDict[tuple[str, str], Version]()  # the least recently used first
+        self.follow_models()
+
+    def follow_models(self) -> None:
+        for predictor in (*self._models, *self._models.candidates()):
+            self.note(predictor)
+
+    def note(self, predictor: Predictor) -> None:
+        """A bundle may be overwritten or deleted before the feedback on its answers arrives."""
+        self._keep(predictor.name, predictor.manifest)
+
+    async def find(self, predicted: Predicted) -> Version:
+        version = predicted.version
+        names = [name for name, known in self._known if known == version]
+        names += [each.name for each in self._models.rollouts() if version in each.versions()]
+        # Under another name too: `score` answers with the bundle's own, and folders get renamed.
+        for name in sorted(set(names), key=lambda name: (not predicted.is_from(name), name)):
+            if found := self._known.get((name, version)) or await self._read(name, version):
+                return found
+        raise UnknownModelError(
+            f"The prediction was made by version {version}, which no model of this server has. "
+            "Send the feedback to the server that answered, or put that bundle back in the "
+            "repository."
+        )
+
+    def current(self, model: str) -> list[Version]:
+        """The serving one, and then any candidate."""
+        loaded = (*self._models, *self._models.candidates())
+        return [self._keep(model, each.manifest) for each in loaded if each.name == model]
+
+    def widened(self, version: Version) -> Version:
+        """The serving one in its place, if that has only added classes to it."""
+        for serving in self.current(version.model)[:1]:
+            count = len(version.classes)
+            if len(serving.classes) > count and serving.classes[:count] == version.classes:
+                return serving
+        return version
+
+    def stand_in(self, result: Prediction) -> Version | None:
+        """For a version that is gone: the serving one, if it numbers the result's classes alike."""
+        serving = next((each for each in self._models if each.name == result["model"]), None)
+        if serving is None:
+            return None
+        found = self._keep(serving.name, serving.manifest)
+        named = [(each["class_index"], each["label"]) for each in (result, *result["top"])]
+        return found if all(index in found.named(label) for index, label in named) else None
+
+    async def _read(self, name: str, version: str) -> Version | None:
+        for stored in self._models.rollout(name).stored:
+            if stored.version == version:
+                with suppress(BundleError):
+                    manifest = await asyncio.to_thread(read_manifest, stored.folder)
+                    if manifest.version == version:
+                        return self._keep(name, manifest)
+        return None
+
+    def _keep(self, name: str, manifest: Manifest) -> Version:
+        key = (name, manifest.version)
+        if key not in self._known:
+            self._known[key] = Version(name, manifest)
+            if len(self._known) > _REMEMBERED_VERSIONS:
+                self._known.popitem(last=False)
+        self._known.move_to_end(key)
+        return self._known[key]
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().strip()
+
+
+def _spelling(text: str) -> str:
+    """Without case, accents, what stands between words, and the format of a whole number."""
+    bare = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", _plain(text)))
+    if number := re.fullmatch(r"\+?0*(\d+)(\.0*)?", bare):
+        return number[1]
+    return re.sub(r"[\s_'\u2019]|(?<=\w)-(?=[^\W\d])", "", bare)
+
+
+_PATIENCE_SECONDS = 20
+
+T = TypeVar("T")
+
+
+class _Checked(NamedTuple):
+    id: str
+    predicted: Predicted
+    version: Version
+    label: TrueLabel
+    replaces: datetime | Literal["any"] | None
+
+
+class FeedbackRecorder:
+    def __init__(
+        self, models: Models, flagged: FlaggedImages, candidates: CandidateMonitor
+    ) -> None:
+        self.versions, self.counts = Versions(models), FeedbackCounts(models.loaded)
+        self._flagged, self._candidates = flagged, candidates
+        self._unfinished = set[asyncio.Task[Any]]()
+
+    async def record(self, given: Sequence[Feedback]) -> list[Receipt | ServiceError]:
+        self.versions.follow_models()
+        checked = [await self._check(feedback) for feedback in given]
+        # The store outlasts a version, such as a withdrawn canary or one refitted in place.
+        orphans = {
+            at: _read(given[at].id)[0]
+            for at, each in enumerate(checked)
+            if isinstance(each, UnknownModelError)
+        }
+        results = await self._flagged.results(list(orphans.values())) if orphans else {}
+        for at, id in orphans.items():
+            if id in results and (stand_in := self._stand_in(given[at], results[id])):
+                checked[at] = await self._check(given[at], stand_in)
+        return await self._patiently(self._store_and_count(checked))
+
+    async def take_back(self, given_id: str, replaces: datetime | Literal["any"] | None) -> None:
+        await self._patiently(self._take_back(_read(given_id)[0], replaces))
+
+    async def _store_and_count(
+        self, checked: Sequence[_Checked | ServiceError]
+    ) -> list[Receipt | ServiceError]:
+        # Stored first, since only the store knows whether a label was counted before a restart.
+        changes = [Change(e.id, e.label, e.replaces) for e in checked if isinstance(e, _Checked)]
+        written = iter(await self._flagged.set_labels(changes))
+        return [
+            self._count(each, next(written)) if isinstance(each, _Checked) else each
+            for each in checked
+        ]
+
+    async def _take_back(self, id: str, replaces: datetime | Literal["any"] | None) -> None:
+        [outcome] = await self._flagged.set_labels([Change(id, None, replaces)])
+        if isinstance(outcome, ServiceError):
+            raise outcome
+        self.counts.take_back(id)
+        self._candidates.unlabel(id)
+
+    async def _patiently(self, work: Coroutine[Any, Any, T]) -> T:
+        """The work outlasts the request, so that what a slow disk stores is also counted."""
+        task = asyncio.create_task(work)
+        self._unfinished.add(task)
+        task.add_done_callback(self._unfinished.discard)
+        if not (await asyncio.wait([task], timeout=_PATIENCE_SECONDS))[0]:
+            raise StoreUnavailableError(
+                "The flagged store is slow, so the feedback may not be in it yet. Check the "
+                "store's volume, and send it again: it counts only once."
+            )
+        return task.result()
+
+    async def _check(
+        self, feedback: Feedback, stand_in: Version | None = None
+    ) -> _Checked | ServiceError:
+        try:
+            id, predicted = _read(feedback.id)
+            found = stand_in or await self.versions.find(predicted)
+            label = replace(self._true_label(feedback, found), labeller=feedback.labeller or None)
+            replaces = feedback.replaces if "replaces" in feedback.model_fields_set else "any"
+            return _Checked(id, predicted, found, label, replaces)
+        except ServiceError as error:
+            return error.with_traceback(None)
+
+    def _true_label(self, feedback: Feedback, version: Version) -> TrueLabel:
+        if feedback.none_of_these:
+            return NONE_OF_THESE
+        name, version = feedback.label, self.versions.widened(version)
+        if name is not None and feedback.class_index is None:
+            later = self.versions.current(version.model)
+            for each in (version, *later) if feedback.new_class else ():
+                each.check_new_class(name)
+            if not version.named(name):
+                # A candidate may be withdrawn, so its classes have no index yet.
+                taught = [each.classes[at] for each in later for at in each.named(name)]
+                if taught or feedback.new_class:
+                    return TrueLabel.of_new_class(taught[0] if taught else name.strip())
+        return version.label(version.true_class(name, feedback.class_index))
+
+    def _stand_in(self, feedback: Feedback, result: Prediction) -> Version | None:
+        # A bare index may mean another class there.
+        is_named = feedback.label is not None or feedback.none_of_these
+        return self.versions.stand_in(result) if is_named else None
+
+    def _count(self, checked: _Checked, in_store: Written | ServiceError) -> Receipt | ServiceError:
+        if isinstance(in_store, ServiceError):
+            return in_store
+        id, predicted, found, label, _ = checked
+        old = in_store.replaced
+        self._candidates.label(id, label.class_index, label.name)
+        key = (found.model, predicted.version)
+        return Receipt(
+            id=id,
+            status=self.counts.record(key, id, predicted, label, in_store),
+            label=label.name,
+            class_index=label.class_index,
+            correct=label.class_index == predicted.class_index,
+            model=found.model,
+            version=predicted.version,
+            stored=in_store.stored is not None,
+            labelled_at=in_store.stored and in_store.stored.time,
+            replaced=old
+            and ReplacedLabel(label=old.name, labeller=old.labeller, labelled_at=old.time),
+        )
+
+
+def _read(given_id: str) -> tuple[str, Predicted]:
+    id = given_id.strip().lower()
+    predicted = read_id(id)
+    if predicted is None:
+        raise InvalidIdError(
+            f"{quoted(given_id)} is not the id of a prediction: it is mistyped, cut short "
+            f"or something else. Copy all {ID_LENGTH} characters of a result's `id`."
+        )
+    return id, predicted

@@ -1,1 +1,0 @@
-"""True labels for earlier predictions, and the live figures from them."""
