@@ -21,7 +21,7 @@ from functools import lru_cache
 from mmap import mmap
 from pathlib import Path
 from struct import Struct
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
@@ -84,12 +84,41 @@ class Doubt(NamedTuple):
     is_silent: bool = False  # for a day
 
 
-class _Changed(BaseModel):
-    """The file of a source that has changed."""
+class SourceFile(BaseModel):
+    """Since when a source has been in doubt."""
 
     format_version: int = 1
     key: SourceKey
     since: float
+
+
+File = TypeVar("File", bound=SourceFile)
+
+
+def read_source_files(folder: Path | None, kind: type[File]) -> Iterator[tuple[File, float]]:
+    """Each with the time of its source's last image."""
+    for path in folder.glob("*.json") if folder else ():
+        try:
+            yield kind.model_validate_json(path.read_bytes()), path.stat().st_mtime
+        except (OSError, ValidationError):
+            logger.warning("The state file %s cannot be read, and is passed over", path)
+
+
+def write_source_file(folder: Path | None, key: SourceKey, content: SourceFile | None) -> None:
+    """With no `content`, the source's file is deleted. A failure is only logged."""
+    if folder is None:
+        return
+    try:
+        if content:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_file(folder / key.file_name, content.model_dump_json().encode())
+        else:
+            (folder / key.file_name).unlink(missing_ok=True)
+    except OSError as error:
+        logger.error(
+            "A restart would lose that: %s cannot be written (%s). Check its volume.",
+            *(folder, error.strerror),
+        )
 
 
 class Guards:
@@ -112,12 +141,7 @@ class Guards:
 
     def restore(self) -> None:
         """Take up the doubts of the server's last run."""
-        for file in self._folder.glob("*.json") if self._folder else ():
-            try:
-                stored, used = _Changed.model_validate_json(file.read_bytes()), file.stat().st_mtime
-            except (OSError, ValidationError):
-                logger.warning("The guard's file %s cannot be read, and is passed over", file)
-                continue
+        for stored, used in read_source_files(self._folder, SourceFile):
             with self._locked():
                 if (index := self._claim(stored.key)) is not None:
                     self._write(index, Stream(True, CEILING), stored.since, 0, is_stored=True)
@@ -274,20 +298,7 @@ class Guards:
             logger.warning("%s of %s: the images have changed", whose, key.model)
         else:
             logger.info("%s of %s: the images are usual again", whose, key.model)
-        if self._folder is None:
-            return
-        try:
-            if since:
-                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                content = _Changed(key=key, since=since).model_dump_json().encode()
-                write_file(self._folder / key.file_name, content)
-            else:
-                (self._folder / key.file_name).unlink(missing_ok=True)
-        except OSError as error:
-            logger.error(
-                "A restart would lose that: %s cannot be written (%s). Check its volume.",
-                *(self._folder, error.strerror),
-            )
+        write_source_file(self._folder, key, SourceFile(key=key, since=since) if since else None)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

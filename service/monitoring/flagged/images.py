@@ -26,15 +26,13 @@ import numpy as np
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
-from pydantic import BaseModel, ValidationError
 
 from ....models.head.guard import is_over_budget
-from ....models.io.files import write_file
 from ....models.predictor import Predictor
 from ....models.results import Prediction
 from ...base.errors import ServiceError
 from ...base.settings import Settings
-from ...inference.guards import Guards, SourceKey
+from ...inference.guards import Guards, SourceFile, SourceKey, read_source_files, write_source_file
 from ...inference.items import Scored
 from ...registry.catalog import Models
 from ..metrics import VERSION, counter, gauge
@@ -124,10 +122,7 @@ class Writer:
         return None
 
 
-class _Evidence(BaseModel):
-    format_version: int = 1
-    key: SourceKey
-    since: float
+class _Evidence(SourceFile):
     budget: float
     # The sampled images that were accepted, by id: their time, and whether a label says "wrong".
     answers: dict[str, tuple[float, bool]]
@@ -148,14 +143,9 @@ class Audit:
         self._models, self._guards = models, guards
         self._folder = guards.state_folder and guards.state_folder / "audit"
         self._stopped: dict[SourceKey, _Evidence] = {}
-        for file in self._folder.glob("*.json") if self._folder else ():
-            try:
-                evidence = _Evidence.model_validate_json(file.read_bytes())
-            except (OSError, ValidationError):
-                logger.warning("The audit's file %s cannot be read, and is passed over", file)
-            else:
-                self._stopped[evidence.key] = evidence
-                guards.set_over_budget(evidence.key, evidence.since, file.stat().st_mtime)
+        for evidence, last_image in read_source_files(self._folder, _Evidence):
+            self._stopped[evidence.key] = evidence
+            guards.set_over_budget(evidence.key, evidence.since, last_image)
 
     def judge(self, sample: Iterable[Entry], wrong: Mapping[str, bool]) -> None:
         """`sample` is its accepted images. `wrong` has their labels, and any just come or gone."""
@@ -197,18 +187,7 @@ class Audit:
             self._stopped[key] = new
         if old is None:
             logger.warning("Source %r of %s: its errors are over budget", key.source, key.model)
-        if self._folder is None:
-            return
-        try:
-            if new is None:
-                (self._folder / key.file_name).unlink(missing_ok=True)
-            else:
-                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                write_file(self._folder / key.file_name, new.model_dump_json().encode())
-        except OSError as error:
-            logger.error(
-                "%s cannot be written (%s). Check its volume.", self._folder, error.strerror
-            )
+        write_source_file(self._folder, key, new)
 
 
 # How long a request, or the shutdown, waits for what is queued.
