@@ -231,7 +231,7 @@ class Predictor:
         )
         statistics = self.preprocessing.pixel_statistics(pixels)
         with np.errstate(all="ignore"):
-            loads = self.head.fit.posterior.pair_loads(activations.features)
+            loads = self.head.fit.posterior.variance_terms(activations.features)
             projections = self.head.fit.signals.project(activations)
         by_head = defaultdict[str, list[int]](list)
         for row, source in enumerate(sources):
@@ -333,7 +333,7 @@ class Predictor:
         self.score(np.zeros((1, *shape), np.float32))
 
     def _pixel_statistics(self, pixels: np.ndarray) -> Floats | None:
-        if self.head.usual_pixels is None:
+        if self.head.pixel_ranges is None:
             return None
         return self.preprocessing.pixel_statistics(pixels)
 

@@ -24,7 +24,7 @@ from ...models.head.flag import (
 )
 from ...models.head.head import Acceptance, Head, Scores, decide, gather_evidence, set_thresholds
 from ...models.head.links import Predictive, fixed_draws, softmax
-from ...models.head.reasons import UsualPixels
+from ...models.head.reasons import PixelRanges
 from ...models.head.update import Model
 from ..base.metrics import Outcomes, false_flag_interval
 from ..base.progress import log
@@ -123,7 +123,7 @@ def calibrate(
     sample = Likelihood(tuner.logits, tuner.labels)
     predictive = _tune(tuner, sample, settings)
 
-    usual = None if pixels is None else UsualPixels.of(pixels)
+    usual = None if pixels is None else PixelRanges.of(pixels)
 
     def measure(
         model: Model, batch: Activations, truth: Ints, measured: Floats | None

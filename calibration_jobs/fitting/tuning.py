@@ -269,11 +269,11 @@ class Tuner:
 
     def _variance(self, prior: float) -> Floats:
         if self.folds is None:
-            return self._loads @ self._at(prior).posterior.pair_weights()
+            return self._variance_terms @ self._at(prior).posterior.variance_weights()
         weights = [
-            replace(each.posterior, prior=prior).pair_weights() for each in self.folds.models
+            replace(each.posterior, prior=prior).variance_weights() for each in self.folds.models
         ]
-        return (self._loads @ np.transpose(weights))[
+        return (self._variance_terms @ np.transpose(weights))[
             np.arange(len(self.labels)), self.folds.numbers
         ]
 
@@ -281,8 +281,8 @@ class Tuner:
         return replace(self.start, posterior=replace(self.start.posterior, prior=prior))
 
     @cached_property
-    def _loads(self) -> Floats:
-        return self.start.posterior.pair_loads(self.features)
+    def _variance_terms(self) -> Floats:
+        return self.start.posterior.variance_terms(self.features)
 
     @cached_property
     def logits(self) -> Floats:

@@ -236,10 +236,10 @@ class Teacher:
     def _curvature(self, probabilities: Floats, kept: Bools) -> Floats:
         """Of the difference of two logits, which has half the curvature of one."""
         stages = self._inputs[kept, self.examples.features.shape[1] :]
-        loads = np.hstack([self._loads[kept], np.square(stages)])
+        terms = np.hstack([self._variance_terms[kept], np.square(stages)])
         spreads = 1 - np.square(probabilities).sum(axis=1)
-        from_labels = spreads @ loads / (2 * (self.class_count - 1) * self.temperature**2)
-        from_fit = 1 / replace(self.fit.posterior, prior=_NO_PRIOR).pair_weights()
+        from_labels = spreads @ terms / (2 * (self.class_count - 1) * self.temperature**2)
+        from_fit = 1 / replace(self.fit.posterior, prior=_NO_PRIOR).variance_weights()
         return from_labels + np.append(from_fit, [self._stage_curvature / 2] * stages.shape[1])
 
     def _centres(self, kept: Bools) -> dict[str, Floats]:
@@ -293,8 +293,8 @@ class Teacher:
         return np.pad(inputs, [(0, 0), (0, int(self._start.bias is not None))], constant_values=1)
 
     @cached_property
-    def _loads(self) -> Floats:
-        return self.fit.posterior.pair_loads(self.examples.features)
+    def _variance_terms(self) -> Floats:
+        return self.fit.posterior.variance_terms(self.examples.features)
 
     @cached_property
     def _size(self) -> float:

@@ -14,7 +14,7 @@ from ..head.flag import Flag, Fusion, Reference, Tails
 from ..head.head import Acceptance, Budgets, Head
 from ..head.links import Moderation, Predictive
 from ..head.posteriors import posterior_type
-from ..head.reasons import REASONS, UsualPixels
+from ..head.reasons import REASONS, PixelRanges
 from ..head.signals import Gaussians, Signals
 from ..head.update import Model, Trial, Update
 from .manifest import Manifest
@@ -48,7 +48,7 @@ def _calibration_arrays(head: Head) -> Arrays:
         "tails": head.flag.tails,
         "fusion": head.flag.fusion,
         "reference": head.flag.reference,
-        "pixels": head.usual_pixels,
+        "pixels": head.pixel_ranges,
         "moderation": head.moderation,
         "update": head.update,
         "trial": head.trial,
@@ -130,7 +130,7 @@ def _assemble(fit: Model, arrays: Arrays, manifest: Manifest) -> Head:
         predictive,
         flag,
         coverage=settings.coverage,
-        usual_pixels=UsualPixels(**part("pixels")) if part("pixels") or needs_pixels else None,
+        pixel_ranges=PixelRanges(**part("pixels")) if part("pixels") or needs_pixels else None,
         moderation=Moderation(**part("moderation")) if settings.shift_aware else None,
         acceptance=None if threshold is None else Acceptance(threshold, settings.false_flag_rate),
         budgets=Budgets.from_arrays(arrays),
@@ -198,8 +198,8 @@ def _calibration_shapes(head: Head, manifest: Manifest) -> _Shapes:
         shapes["link"]["offsets"] = (logits,)
     if link.link == "mc":
         shapes["link"]["draws"] = (0 if link.draws is None else len(link.draws), logits)
-    if head.usual_pixels is not None:
-        shapes["pixels"] = head.usual_pixels.expected_shapes()
+    if head.pixel_ranges is not None:
+        shapes["pixels"] = head.pixel_ranges.expected_shapes()
     if head.moderation is not None:
         measures, steps = len(head.flag.names) + len(REASONS) - 1, head.moderation.allowances.size
         shapes["moderation"] = {"weights": (measures * steps,), "allowances": (steps,)}

@@ -17,7 +17,7 @@ from ..base.errors import BundleError
 from .flag import Flag, is_flagged
 from .guard import ChangeTest
 from .links import Moderation, Predictive, class_logits, softmax, unusualness
-from .reasons import REASONS, UsualPixels
+from .reasons import REASONS, PixelRanges
 from .signals import Evidence, Projections
 from .update import Model, Trial, Update
 
@@ -122,7 +122,7 @@ class Head:
     flag: Flag
     set_thresholds: Floats  # (classes,)
     coverage: float = 0.0  # the probability up to which moderation widens a set
-    usual_pixels: UsualPixels | None = None
+    pixel_ranges: PixelRanges | None = None
     moderation: Moderation | None = None
     acceptance: Acceptance | None = None
     rank_offsets: Floats | None = None  # (classes,), for the guard; from bundle format 3 on
@@ -158,21 +158,20 @@ class Head:
         self,
         activations: Activations,
         pixel_statistics: Floats | None = None,
-        loads: Floats | None = None,
+        terms: Floats | None = None,
         projections: Projections | None = None,
     ) -> Scores:
-        """`pixel_statistics` are needed if the head has `usual_pixels`.
+        """`pixel_statistics` are needed if the head has `pixel_ranges`.
 
-        `loads` are the `pair_loads` of the fit's posterior, and `projections` those of its signals,
-        where they are known already.
+        `terms` and `projections` are the products that all heads of a bundle share, if known.
         """
         # An absurd input may overflow; that must spoil its own row only.
         with np.errstate(all="ignore"):
             strengths = np.zeros((len(activations.features), len(REASONS)))
-            if self.usual_pixels is not None:
+            if self.pixel_ranges is not None:
                 assert pixel_statistics is not None
-                strengths = self.usual_pixels.strengths(pixel_statistics)
-            evidence = gather_evidence(self.layer, self.predictive, activations, strengths, loads)
+                strengths = self.pixel_ranges.strengths(pixel_statistics)
+            evidence = gather_evidence(self.layer, self.predictive, activations, strengths, terms)
             if projections:
                 evidence = evidence._replace(projections=projections)
             predicted = decide(evidence.logits, self.decision_threshold)
@@ -182,8 +181,8 @@ class Head:
             if self.moderation is not None:
                 probabilities = self.moderation.apply(before, unusualness(ood.surprises, strengths))
                 in_set = widened(in_set, before, probabilities, self.coverage)
-            if self.usual_pixels is not None and pixel_statistics is not None:
-                strengths = self.usual_pixels.with_content(
+            if self.pixel_ranges is not None and pixel_statistics is not None:
+                strengths = self.pixel_ranges.with_content(
                     strengths, pixel_statistics, ood.surprises
                 )
             labels = np.arange(len(predicted)), predicted
@@ -212,11 +211,11 @@ def gather_evidence(
     predictive: Predictive,
     activations: Activations,
     reason_strengths: Floats | None = None,
-    loads: Floats | None = None,
+    terms: Floats | None = None,
 ) -> Evidence:
     features = layer.inputs(activations)
     logits = layer.logits(features)
-    variance = predictive.variance(features, loads)
+    variance = predictive.variance(features, terms)
     probabilities = predictive.probabilities(features, logits, variance)
     return Evidence(activations, logits, variance, probabilities, reason_strengths)
 

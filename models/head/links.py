@@ -67,9 +67,9 @@ class Predictive:
             return self
         return replace(self, posterior=replace(posterior, prior=self.posterior.prior))
 
-    def variance(self, features: Floats, loads: Floats | None = None) -> Floats:
+    def variance(self, features: Floats, terms: Floats | None = None) -> Floats:
         """v: the posterior variance of the difference between two logits."""
-        return self.covariance_scale * self.posterior.shared_variance(features, loads)
+        return self.covariance_scale * self.posterior.shared_variance(features, terms)
 
     def probabilities(self, features: Floats, logits: Floats, variance: Floats) -> Floats:
         if self.offsets is not None:

@@ -33,11 +33,11 @@ class Posterior(ABC):
     has_bias: bool
 
     @abstractmethod
-    def pair_loads(self, features: Floats) -> Floats:
+    def variance_terms(self, features: Floats) -> Floats:
         """The part of `shared_variance` that does not depend on τ, as (n, j)."""
 
     @abstractmethod
-    def pair_weights(self) -> Floats:
+    def variance_weights(self) -> Floats:
         """The part of `shared_variance` that does not depend on the input, as (j,)."""
 
     @abstractmethod
@@ -54,7 +54,7 @@ class Posterior(ABC):
 
     @abstractmethod
     def margin_directions(self) -> Floats:
-        """For a binary model, how each of the `pair_loads` moves the log-odds' weights and bias."""
+        """For a binary model, how each variance term moves the log-odds' weights and bias."""
 
     @abstractmethod
     def expected_shapes(self, logits: int, features: int) -> dict[str, tuple[int, ...]]:
@@ -63,18 +63,18 @@ class Posterior(ABC):
     def margin_covariance(self) -> Floats:
         """For a binary model, the covariance of the weights (and bias) that give its log-odds."""
         directions = self.margin_directions().astype(np.float64)
-        return (directions * self.pair_weights()) @ directions.T
+        return (directions * self.variance_weights()) @ directions.T
 
-    def shared_variance(self, features: Floats, loads: Floats | None = None) -> Floats:
+    def shared_variance(self, features: Floats, terms: Floats | None = None) -> Floats:
         """The mean over class pairs of Var(fᵢ − fⱼ), or Var f for a single logit.
 
-        `loads` are the `pair_loads` of the fit's posterior, where they are known already.
+        `terms` are the `variance_terms` of the fit's posterior, where they are known already.
         """
-        return (self.pair_loads(features) if loads is None else loads) @ self._pair_weights
+        return (self.variance_terms(features) if terms is None else terms) @ self._variance_weights
 
     @cached_property
-    def _pair_weights(self) -> Floats:
-        return self.pair_weights()
+    def _variance_weights(self) -> Floats:
+        return self.variance_weights()
 
 
 class CurvatureSum(Protocol):
@@ -96,7 +96,7 @@ def with_constant(features: Floats, has_bias: bool) -> Floats:
     return np.concatenate([features, np.ones((len(features), 1), features.dtype)], axis=1)
 
 
-def pair_spread(shifts: Floats, axis: int) -> Floats:
+def _mean_squared_difference(shifts: Floats, axis: int) -> Floats:
     """The mean over class pairs of (shiftᵢ − shiftⱼ)², or the square of a single logit's shift."""
     if shifts.shape[axis] == 1:
         return np.square(shifts).squeeze(axis)
@@ -118,15 +118,15 @@ def eigendecompose(matrix: Floats) -> tuple[Floats, Floats]:
 class DiagPosterior(Posterior):
     curvature: Floats  # (logits, d + has_bias)
 
-    def pair_loads(self, features: Floats) -> Floats:
+    def variance_terms(self, features: Floats) -> Floats:
         return np.square(with_constant(features, self.has_bias))
 
-    def pair_weights(self) -> Floats:
+    def variance_weights(self) -> Floats:
         logits_in_pair = min(len(self.curvature), 2)
         return logits_in_pair * self._variances.mean(axis=0)
 
     def logit_variances(self, features: Floats) -> Floats:
-        return self.pair_loads(features) @ self._variances.T
+        return self.variance_terms(features) @ self._variances.T
 
     def logit_draws(self, features: Floats, noise: Floats) -> Floats:
         return np.sqrt(self.logit_variances(features))[:, None, :] * noise
@@ -176,20 +176,22 @@ class FullPosterior(Posterior):
     eigenvalues: Floats  # (parameters,)
     eigenvectors: Floats  # (d + has_bias, logits, parameters)
 
-    def pair_loads(self, features: Floats) -> Floats:
-        return np.concatenate([pair_spread(shifts, axis=1) for shifts in self._shifts(features)])
+    def variance_terms(self, features: Floats) -> Floats:
+        return np.concatenate(
+            [_mean_squared_difference(shifts, axis=1) for shifts in self._shifts(features)]
+        )
 
-    def pair_weights(self) -> Floats:
+    def variance_weights(self) -> Floats:
         return 1 / self.precision_eigenvalues()
 
     def logit_variances(self, features: Floats) -> Floats:
-        weights = self.pair_weights()
+        weights = self.variance_weights()
         return np.concatenate([np.square(shifts) @ weights for shifts in self._shifts(features)])
 
     def logit_draws(self, features: Floats, noise: Floats) -> Floats:
         draws = []
         for shifts in self._shifts(features):
-            scaled = shifts.astype(np.float64) * np.sqrt(self.pair_weights())
+            scaled = shifts.astype(np.float64) * np.sqrt(self.variance_weights())
             values, vectors = eigendecompose(scaled @ scaled.mT)
             # The symmetric root is unique, so a draw does not jump when an eigenvector flips.
             draws.append(noise @ ((vectors * np.sqrt(values)[:, None, :]) @ vectors.mT))
@@ -249,17 +251,17 @@ class KronPosterior(Posterior):
     feature_values: Floats  # μ, of A
     feature_vectors: Floats
 
-    def pair_loads(self, features: Floats) -> Floats:
+    def variance_terms(self, features: Floats) -> Floats:
         return with_constant(np.square(features @ self.feature_vectors), self.has_bias)
 
-    def pair_weights(self) -> Floats:
-        return pair_spread(self.class_vectors, axis=0) @ (1 / self._precisions())
+    def variance_weights(self) -> Floats:
+        return _mean_squared_difference(self.class_vectors, axis=0) @ (1 / self._precisions())
 
     def logit_variances(self, features: Floats) -> Floats:
-        return (self.pair_loads(features) @ self._variances.T) @ self._squared_class_vectors.T
+        return (self.variance_terms(features) @ self._variances.T) @ self._squared_class_vectors.T
 
     def logit_draws(self, features: Floats, noise: Floats) -> Floats:
-        deviations = np.sqrt(self.pair_loads(features) @ self._variances.T)
+        deviations = np.sqrt(self.variance_terms(features) @ self._variances.T)
         return (deviations[:, None, :] * noise) @ self.class_vectors.T
 
     def precision_eigenvalues(self) -> Floats:

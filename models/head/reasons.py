@@ -25,7 +25,7 @@ _BRIGHTER, _NOISIER, _UNFAMILIAR = map(REASONS.index, ("brighter", "noisier", "u
 
 
 @dataclass(frozen=True)
-class UsualPixels:
+class PixelRanges:
     """Each statistic's median on the validation set, and how far its usual values reach."""
 
     middle: Floats

@@ -52,17 +52,17 @@ class UpdatedPosterior(Posterior):
 
     fit: Posterior
     width: int  # of the features
-    curvature: Floats  # the fit set's and the labels', for each of the `pair_loads`
+    curvature: Floats  # the fit set's and the labels', for each of the `variance_terms`
 
-    def pair_loads(self, features: Floats, shared: Floats | None = None) -> Floats:
-        shared = self.fit.pair_loads(features[:, : self.width]) if shared is None else shared
+    def variance_terms(self, features: Floats, shared: Floats | None = None) -> Floats:
+        shared = self.fit.variance_terms(features[:, : self.width]) if shared is None else shared
         return np.hstack([shared, np.square(features[:, self.width :])])
 
-    def pair_weights(self) -> Floats:
+    def variance_weights(self) -> Floats:
         return 1 / self.precision_eigenvalues()
 
-    def shared_variance(self, features: Floats, loads: Floats | None = None) -> Floats:
-        return super().shared_variance(features, self.pair_loads(features, loads))
+    def shared_variance(self, features: Floats, terms: Floats | None = None) -> Floats:
+        return super().shared_variance(features, self.variance_terms(features, terms))
 
     def precision_eigenvalues(self) -> Floats:
         return self.curvature + self.prior
@@ -81,7 +81,7 @@ class UpdatedPosterior(Posterior):
         raise TypeError("An updated head has the shared link.")
 
     def expected_shapes(self, logits: int, features: int) -> dict[str, tuple[int, ...]]:
-        return {"curvature": self.pair_loads(np.zeros((1, features), np.float32)).shape[1:]}
+        return {"curvature": self.variance_terms(np.zeros((1, features), np.float32)).shape[1:]}
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter, uniform_filter
 
-from laplace_serve.models.head.reasons import UsualPixels, reason_names
+from laplace_serve.models.head.reasons import PixelRanges, reason_names
 from laplace_serve.models.images.pixel_statistics import PixelStatistics, measure_pixels
 from laplace_serve.models.images.preprocessing import Preprocessing
 
@@ -36,7 +36,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("reason", CHANGES)
 def test_each_change_gets_its_own_reason_first(reason):
-    usual = UsualPixels.of(statistics(scenes(300, 0)))
+    usual = PixelRanges.of(statistics(scenes(300, 0)))
     strengths = usual.strengths(statistics(CHANGES[reason](scenes(100, 1))))
     least = 0.6 if reason == "unfamiliar_content" else 0.95
     assert np.mean([reason_names(row)[0] == reason for row in strengths]) >= least
@@ -45,7 +45,7 @@ def test_each_change_gets_its_own_reason_first(reason):
 @pytest.mark.parametrize("reason", ["darker", "blurrier", "noisier", "blank"])
 def test_what_the_validation_images_share_is_no_reason(reason):
     change = CHANGES[reason]
-    usual = UsualPixels.of(statistics(change(scenes(300, 0))))
+    usual = PixelRanges.of(statistics(change(scenes(300, 0))))
     strengths = usual.strengths(statistics(change(scenes(100, 1))))
     assert np.mean([reason in reason_names(row) for row in strengths]) < 0.2
 
@@ -59,7 +59,7 @@ def test_the_bars_of_a_letterbox_hide_no_reason(pad, part):
         levels = (255 * images[part].clip(0, 1)).round().astype(np.uint8).transpose(0, 2, 3, 1)
         return rule.pixel_statistics(np.stack([rule.prepare(image) for image in levels]))
 
-    usual = UsualPixels.of(boxed(scenes(200, 0)))
+    usual = PixelRanges.of(boxed(scenes(200, 0)))
     for reason in ("darker", "blurrier", "blank"):
         strengths = usual.strengths(boxed(CHANGES[reason](scenes(20, 1))))
         assert {reason_names(row)[0] for row in strengths} == {reason}
@@ -85,13 +85,13 @@ def test_brightness_and_contrast_are_the_mean_and_deviation_of_the_grey_level():
 
 
 def test_a_flagged_image_has_a_reason_even_if_its_statistics_overflowed():
-    usual = UsualPixels.of(statistics(scenes(50, 0)))
+    usual = PixelRanges.of(statistics(scenes(50, 0)))
     (strengths,) = usual.strengths(np.full((1, len(PixelStatistics._fields)), np.nan))
     assert reason_names(strengths) == ["unfamiliar_content"]
 
 
 def first_reasons(images, surprise=3.0):
-    usual, measured = UsualPixels.of(statistics(scenes(300, 0))), statistics(images)
+    usual, measured = PixelRanges.of(statistics(scenes(300, 0))), statistics(images)
     surprises = np.full((len(images), 8), surprise)
     strengths = usual.with_content(usual.strengths(measured), measured, surprises)
     return [reason_names(row)[0] for row in strengths]
@@ -117,7 +117,7 @@ def test_a_real_fault_stays_first_unless_the_network_is_far_more_surprised(reaso
     ids=["white paper", "lifted", "washed out", "a scene", "wood", "noise"],
 )
 def test_content_that_only_looks_like_a_fault_is_unfamiliar_first(moved, expected):
-    usual = UsualPixels.of(statistics(scenes(300, 0)))
+    usual = PixelRanges.of(statistics(scenes(300, 0)))
     steps = np.array([[moved.get(name, 0) for name in PixelStatistics._fields]])
     measured = usual.middle + steps * np.where(steps < 0, usual.below, usual.above)
     (strengths,) = usual.with_content(usual.strengths(measured), measured, np.full((1, 8), 3.0))
