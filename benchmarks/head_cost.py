@@ -29,7 +29,7 @@ from PIL import Image
 from threadpoolctl import threadpool_limits
 
 from laplace_serve.calibration_jobs import update
-from laplace_serve.calibration_jobs.updating.labels import recall, remember
+from laplace_serve.calibration_jobs.updating.teaching import recall, remember
 from laplace_serve.models import Predictor
 from laplace_serve.models.base.errors import LaplaceServeError
 from laplace_serve.models.bundle.bundle import Bundle, read_bundle, write_bundle

@@ -1,9 +1,4 @@
-"""`score`: from a bundle and images to a result file.
-
-Score a data set into a result file.
-
-Score a data set on a Ray cluster.
-"""
+"""`score`: from a bundle and images to a result file, on this machine or on a Ray cluster."""
 
 import os
 from collections import Counter
@@ -14,18 +9,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..models.base.arguments import check_types
 from ..models.base.errors import DataError, SettingsError
 from ..models.bundle.bundle import Bundle, read_bundle
 from ..models.engines import Engine, open_engine
 from ..models.engines.pipeline import Batching
 from ..models.head.accuracy import AccuracyEstimator, Estimate
+from ..models.head.guard import GuardedRun, Stop
 from ..models.io.writers import check_results_path, write_results
 from ..models.predictor import TOP_K, Predictor
 from ..models.results import Failure, Prediction, send_to_review
-from .base.metrics import GuardedRun, Stop
-from .base.options import PathLike, head_name, within_cpu_quota
-from .base.progress import log, progress, shown_in_notebook
+from .base.options import PathLike, head_name, public_job
+from .base.progress import log, progress
 from .cluster.connection import check_reachable, connect
 from .data.dataset import Dataset, Item
 from .data.load import Data, check_local, is_in_store, open_data
@@ -39,6 +33,8 @@ _LISTED = 10
 
 @dataclass
 class ScoreSummary:
+    """What `score` found. `flagged` and `accepted` count images among those `scored`."""
+
     scored: int = 0
     flagged: int = 0
     failed: int = 0
@@ -47,9 +43,7 @@ class ScoreSummary:
     stops: list[Stop] = field(default_factory=list)  # where the guard found the images changed
 
 
-@check_types
-@within_cpu_quota()
-@shown_in_notebook()
+@public_job
 def score(
     bundle: PathLike,
     data: Data,
@@ -63,7 +57,27 @@ def score(
     precision: str = "float32",
     ray: str | None = None,
 ) -> ScoreSummary:
-    """Write one row an image to a .jsonl, .csv or .parquet file, in the order of `data`."""
+    """Write one row an image to a .jsonl, .csv or .parquet file, in the order of `data`.
+
+    Args:
+        bundle: The bundle's folder.
+        data: The images: a path, a torch or Hugging Face data set, or images in memory.
+        out: The file to write. An image that cannot be read gets a row with its error.
+        top_k: How many classes each row's `top` lists.
+        false_flag_rate: Flag at this rate in place of the bundle's.
+        source: The camera or client whose head answers, if it has one.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        engine: "auto", "onnxruntime" or "torch".
+        precision: "float32", or on a GPU "float16".
+        ray: The address of a Ray cluster to score on.
+
+    Returns:
+        The counts, the estimated accuracy, and where the guard stopped accepting.
+
+    Raises:
+        LaplaceServeError: An option, the bundle or the data cannot be used, or no image can be
+            read. No file is written.
+    """
     out = Path(out)
     check_local(out, "--out")
     check_results_path(out)
@@ -88,12 +102,10 @@ def score(
             )
             results = predictor.stream(images, batching=batching, **options)
         else:
-            pass
-
             opened = read_bundle(Path(bundle))
             opened = opened.for_source(head_name(opened.manifest, source))
             manifest, head = opened.manifest, opened.head
-            results = score_on_cluster(cluster, opened, dataset, engine, precision, options)
+            results = _score_on_cluster(cluster, opened, dataset, engine, precision, options)
         with closing(results):  # After Ctrl-C, nothing goes on decoding.
             guard = GuardedRun(head.change_test)
             return _write(results, dataset, out, manifest.accuracy_estimator, guard)
@@ -142,7 +154,7 @@ def _write(
     return summary
 
 
-def score_on_cluster(
+def _score_on_cluster(
     cluster: "Cluster",
     bundle: Bundle,
     dataset: Dataset,

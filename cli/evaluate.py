@@ -99,8 +99,7 @@ def _print_verdicts(rows: list[dict[str, Any]]) -> None:
 
 
 def _print_figures(metrics: Mapping[str, Any]) -> None:
-    from ..calibration_jobs.evaluation.report import TITLES
-    from ..calibration_jobs.evaluation.summary import commonest_reason
+    from ..calibration_jobs.evaluation.report import TITLES, commonest_reason
 
     if metrics["methods"]:
         forms = {"accuracy": ".1%", "mean_confidence": ".1%"}
@@ -142,8 +141,8 @@ def score(
 ) -> None:
     """Score images into a file, one row each, in input order."""
     from ..calibration_jobs import score as score_data
-    from ..calibration_jobs.base.metrics import describe_stops
     from ..models.head.accuracy import describe
+    from ..models.head.guard import describe_stops
 
     with hide_ray_output(ray):
         summary = score_data(**context.params)

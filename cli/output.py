@@ -68,13 +68,13 @@ def command_line(*words: object) -> str:
 
 
 def print_validation(manifest: "Manifest") -> None:
-    from ..calibration_jobs.fitting.job import validation_report
+    from ..calibration_jobs.fitting.report import validation_report
 
     _print_blocks(validation_report(manifest))
 
 
 def print_report(bundle: "Bundle") -> None:
-    from ..calibration_jobs.fitting.job import report
+    from ..calibration_jobs.fitting.report import report
 
     print()
     _print_blocks(report(bundle))

@@ -1,18 +1,14 @@
 """Whether one version is worse than another. `evaluate`, `update` and the server all ask here.
 
-The difference between two versions on the same images, and its standard error.
+1. Each figure is a mean of one term an image, so one paired test serves them all (`Difference`).
+2. Equally good versions differ by the draw of the test images, and also by that of their validation
+   images, which moves every threshold. `judge` allows for both, and for the number of figures.
+3. `compare` does so for two versions' answers: in all, for each source and for each class.
+   `judge_trial` applies that to the out-of-fold answers that `update` stores with a head.
 
-Each figure is written as a mean of one term an image, so that one paired test serves them all.
-
-Marks each change as worse, better or within noise.
-
-Two equally good versions differ for two reasons. The test images are a sample, which `paired`
-measures. So are the validation images: a fit on others moves every threshold, and with enough test
-images a paired test alone would call each such refit worse in something.
-
-Compares two versions' answers to the same images: in all, for each source and for each class.
-
-What the out-of-fold answers that `update` stores with a head show of it.
+McNemar (1947), Note on the sampling error of the difference between correlated proportions or
+percentages. DeLong et al. (1988), Comparing the areas under two or more correlated receiver
+operating characteristic curves. Tarone (1990), A modified Bonferroni method for discrete data.
 """
 
 import math
@@ -25,74 +21,10 @@ from scipy.special import bdtrc, ndtri
 
 from .base.backbone import Bools, Floats, Ints
 from .bundle.manifest import Manifest
+from .head.links import logarithms
 from .head.update import Trial
 
 ECE_BINS = 15
-
-
-class Difference(NamedTuple):
-    old: float
-    new: float
-    error: float  # the standard error of new − old, were the versions alike
-    one_image: float  # the most that a single image adds to new − old
-    images: int
-
-
-def of_means(old: Bools | Ints | Floats, new: Bools | Ints | Floats) -> Difference:
-    """For shares this gives McNemar's test, and `one_image` is its continuity correction."""
-    terms = np.subtract(new, old, dtype=np.float64) / len(old)
-    # Not centred: three images that all changed one way must not look like certainty.
-    error = float(np.linalg.norm(terms))
-    return Difference(
-        float(old.mean()), float(new.mean()), error, float(abs(terms).max()), len(old)
-    )
-
-
-def of_counts(old: int, new: int, differing: int, images: int) -> Difference:
-    """`of_means` for shares, from the hits of each and the images on which only one has a hit."""
-    one_image = bool(differing) / images
-    return Difference(old / images, new / images, math.sqrt(differing) / images, one_image, images)
-
-
-def of_nll(old: Floats, new: Floats) -> Difference:
-    """From the probabilities of the true classes."""
-    return of_means(*(-np.log(np.maximum(each, 1e-300)) for each in (old, new)))
-
-
-def of_ece(confidence: tuple[Floats, Floats], correct: tuple[Bools, Bools]) -> Difference:
-    return of_means(*map(ece_terms, confidence, correct))
-
-
-def of_error_rates(wrong: tuple[Bools, Bools], accepted: tuple[Bools, Bools]) -> Difference:
-    """Errors among accepted images, old and new. Each version accepts its own, and at least one."""
-    pairs = list(zip(wrong, accepted, strict=True))
-    old, new = (float(errors[kept].mean()) for errors, kept in pairs)
-    terms = (kept * (errors - (old + new) / 2) / kept.mean() for errors, kept in pairs)
-    return of_means(*terms)._replace(old=old, new=new)
-
-
-def of_auroc(usual: tuple[Floats, Floats], unusual: tuple[Floats, Floats]) -> Difference:
-    """From the old and new scores of each side, as in DeLong's test: both sides are samples."""
-    outside = of_means(*map(_share_below, unusual, usual))
-    inside = of_means(*map(_share_below, usual, unusual))
-    return outside._replace(error=math.hypot(outside.error, inside.error))
-
-
-def confidence_bins(confidence: Floats) -> Ints:
-    return np.clip(np.ceil(confidence * ECE_BINS).astype(np.int64) - 1, 0, ECE_BINS - 1)
-
-
-def ece_terms(confidence: Floats, correct: Bools) -> Floats:
-    """Their mean is the gap between confidence and accuracy, over equally wide bins."""
-    bins, gaps = confidence_bins(confidence), confidence - correct
-    return gaps * np.sign(np.bincount(bins, gaps))[bins]
-
-
-def _share_below(scores: Floats, others: Floats) -> Floats:
-    ordered = np.sort(others)
-    below, not_above = ordered.searchsorted(scores, "left"), ordered.searchsorted(scores, "right")
-    return (below + not_above) / (2 * len(others))
-
 
 Verdict = Literal["worse", "better", "within_noise"]
 VERDICTS: tuple[Verdict, ...] = ("worse", "better", "within_noise")
@@ -101,7 +33,15 @@ WORSE, BETTER, WITHIN_NOISE = VERDICTS
 # That any figure of an equally good version is called worse: of the whole, and of its parts.
 _RISKS = {"whole": 0.05, "source": 0.01, "class": 0.01}
 # A fit on fewer images is noisier still, but that must not excuse a bad bundle.
-_FEWEST_VALIDATION_IMAGES = 200
+_MIN_VALIDATION_IMAGES = 200
+
+NO_CLASS, UNLABELLED = -1, -2
+_OVER_BUDGET_BY_CHANCE = 0.1
+
+_MIXED_UP_RISK = 0.01  # that right labels are taken for mixed up
+_MIN_KAPPA = 0.2
+# An accuracy that falls by more, on images that look the same, has more likely met wrong labels.
+_MAX_UNSEEN_LOSS = 0.25
 
 
 class Figure(NamedTuple):
@@ -147,6 +87,14 @@ FIGURES = {
     "mmc": Figure("confidence on {}", ".1%", False, _binomial(2), least_noise=0.05),
 }
 _IMPORTANCE = {name: place for place, name in enumerate(FIGURES)}
+
+
+class Difference(NamedTuple):
+    old: float
+    new: float
+    error: float  # the standard error of new − old, were the versions alike
+    one_image: float  # the most that a single image adds to new − old
+    images: int
 
 
 class Subject(NamedTuple):
@@ -196,12 +144,66 @@ class Finding(NamedTuple):
         return f"{self.title} {verb} from {self.old:{form}} to {self.new:{form}}"
 
 
-def refit_variance(old: Manifest, new: Manifest) -> float:
-    """1/n of each validation set, summed. It is 0 if only the user's settings tell them apart."""
-    # The network's own figures are equal only for the same network on the same images.
-    if old.validation.before == new.validation.before and old.settings != new.settings:
-        return 0.0
-    return sum(1 / max(each.validation.images, _FEWEST_VALIDATION_IMAGES) for each in (old, new))
+class Answers(NamedTuple):
+    """One version's, a row an image."""
+
+    predicted: Ints  # in the list of classes that both versions share
+    confidence: Floats
+    flagged: Bools
+    accepted: Bools
+
+
+class Sample(NamedTuple):
+    """Images that one head of each version has answered."""
+
+    source: str | None  # None if they are of no one source
+    old_head: Manifest
+    new_head: Manifest
+    old: Answers
+    new: Answers
+    labels: Ints  # or NO_CLASS, or UNLABELLED
+    is_stopped: bool = False  # The old head is not to be trusted here, as its guard says.
+
+    @property
+    def old_is_over_budget(self) -> bool:
+        budget = self.old_head.settings.max_error
+        wrong = (self.old.predicted != self.labels)[self.old.accepted & (self.labels != UNLABELLED)]
+        count = int(wrong.sum())
+        return bool(budget and is_too_many(count, len(wrong), budget, _OVER_BUDGET_BY_CHANCE))
+
+    @property
+    def may_accept_less(self) -> bool:
+        """Whether it does, and the old head has no right to what it accepts."""
+        is_less = bool(self.new.accepted.sum() < self.old.accepted.sum())
+        return is_less and (self.is_stopped or self.old_is_over_budget)
+
+
+class TrialResult(NamedTuple):
+    findings: list[Finding]  # the worse first
+    faults: list[str]  # why the new head should not serve
+    doubt: str | None  # why the labels prove nothing, either way
+    old_is_over_budget: bool
+    caution: str | None  # what to check all the same
+
+
+def compare(
+    samples: Sequence[Sample], classes: Sequence[str], more: Iterable[Change] = ()
+) -> list[Finding]:
+    """The worse first. `more` are further figures, which share the allowance for chance.
+
+    A source or a class is listed only where the versions differ on it.
+    """
+    changes = [*more]
+    if samples := [each for each in samples if len(each.labels)]:
+        changes += [*_of_answers(samples, Subject()), *_of_classes(samples, classes)]
+    for each in samples if len(samples) > 1 else ():
+        if each.source is not None:
+            found = _of_answers([each], Subject(each.source))
+            changes += [change for change in found if change.difference.error]
+    findings = worst_first(judge(changes))
+    if any(each.figure == "accepted" for each in worse(findings)):  # Each class would repeat it.
+        return [each for each in findings if each.figure != "class_accepted"]
+    return findings
 
 
 def judge(changes: Iterable[Change]) -> list[Finding]:
@@ -219,6 +221,42 @@ def judge(changes: Iterable[Change]) -> list[Finding]:
     return findings
 
 
+def judge_trial(
+    trial: Trial, old: Manifest, new: Manifest, *, has_changed: bool, is_stopped: bool
+) -> TrialResult:
+    """The last two are the guard's: the images are new to the old head, and it is not trusted."""
+    columns = trial.predicted, trial.confidence, trial.flagged, trial.accepted
+    before, after = (Answers(*(each[row] for each in columns)) for row in (0, 1))
+    sample = Sample(None, old, new, before, after, trial.labels, is_stopped)
+    findings = compare([sample], new.classes)
+    faults = [each.phrase for each in worse(findings)]
+    rows = trial.labels >= 0
+    right, chance = _agreement(after.predicted[rows], trial.labels[rows])
+    doubt, caution = _mixed_up(sample, has_changed), None
+    if is_stopped:  # Then the old head is known to have failed, and is no witness.
+        doubt, caution = None, doubt
+    if not has_random_sample(new):
+        doubt = "they are not known to be a random sample of the traffic"
+    # With few images of all but one class, no head could show more than chance.
+    if (1 - chance) * rows.sum() >= 10 and right - chance < _MIN_KAPPA * (1 - chance):
+        cause = "wrong or the network cannot read these images"
+        agrees = f"it agrees with {right:.0%} of the labels, where chance gives {chance:.0%}"
+        if only_recalibrates(trial, new):  # Then a low confidence is simply the truth.
+            doubt = f"they are {cause}: {agrees}"
+        else:
+            faults.append(f"{agrees}, so they are {cause}")
+    return TrialResult(findings, faults, doubt, sample.old_is_over_budget, caution)
+
+
+def losses(source: str | None, old: Manifest, new: Manifest) -> list[Finding]:
+    """What the new head cannot do at all, which takes no image to show."""
+    names, _ = shared_classes(new.classes, old.classes)
+    lost = [("has_class", Subject(source, name)) for name in names[len(new.classes) :]]
+    if old.settings.max_error is not None and new.settings.max_error is None:
+        lost.append(("decides", Subject(source)))
+    return [Finding(figure, subject, 0, 1, 0, 0, WORSE) for figure, subject in lost]
+
+
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
     def order(each: Finding) -> tuple[int, int, bool, bool, float]:
         subject, place = each.subject, VERDICTS.index(each.verdict)
@@ -228,8 +266,123 @@ def worst_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=order)
 
 
+def worse(findings: Iterable[Finding]) -> list[Finding]:
+    return [each for each in findings if each.verdict == WORSE]
+
+
+def nearly_worse(findings: Iterable[Finding]) -> Finding | None:
+    """With few images the noise is wide, and a loss that it hides should still be read."""
+    quiet = (f for f in findings if f.verdict == WITHIN_NOISE and f.subject.class_name is None)
+    return next((each for each in quiet if -each.gain > each.noise / 2), None)
+
+
+def pooled(samples: Sequence[Sample]) -> Sample:
+    """Of sources that the same two heads answer."""
+    old, new, labels, _ = _joined(samples)
+    return Sample(None, samples[0].old_head, samples[0].new_head, old, new, labels)
+
+
+def changed_heads(old: Manifest, new: Manifest) -> dict[str, tuple[Manifest, Manifest]]:
+    """By source. "" stands for all those that have a head in neither version."""
+    sources = dict.fromkeys(["", *old.heads, *new.heads])
+    heads = {source: (old.for_source(source), new.for_source(source)) for source in sources}
+    return {
+        source: (was, now)
+        for source, (was, now) in heads.items()
+        if was.version_of_head() != now.version_of_head()
+    }
+
+
+def shared_classes(new: Sequence[str], old: Sequence[str]) -> tuple[list[str], Ints]:
+    """The new classes and then those that only `old` has, and the place of each old one there."""
+
+    def keys(names: Sequence[str]) -> Iterator[tuple[str, int]]:
+        seen = Counter[str]()  # Two classes may have one name.
+        for name in names:
+            seen[name] += 1
+            yield name, seen[name]
+
+    places = {key: place for place, key in enumerate(keys(new))}
+    of_old = [places.setdefault(key, len(places)) for key in keys(old)]
+    return [name for name, _ in places], np.array(of_old)
+
+
+def has_random_sample(head: Manifest) -> bool:
+    """Whether it was calibrated on a labelled random sample of live images."""
+    return head.provenance.get("validation") == "random sample"
+
+
+def only_recalibrates(trial: Trial, head: Manifest) -> bool:
+    """Whether nothing tried to learn from the labels."""
+    return np.array_equal(*trial.predicted) and head.provenance.get("update") != "no gain"
+
+
+def refit_variance(old: Manifest, new: Manifest) -> float:
+    """1/n of each validation set, summed. It is 0 if only the user's settings tell them apart."""
+    # The network's own figures are equal only for the same network on the same images.
+    if old.validation.before == new.validation.before and old.settings != new.settings:
+        return 0.0
+    return sum(1 / max(each.validation.images, _MIN_VALIDATION_IMAGES) for each in (old, new))
+
+
 def is_too_many(count: int, trials: int, chance: float, risk: float) -> bool:
     return count > 0 and bool(bdtrc(count - 1, trials, chance) < risk)
+
+
+def of_means(old: Bools | Ints | Floats, new: Bools | Ints | Floats) -> Difference:
+    """For shares this gives McNemar's test, and `one_image` is its continuity correction."""
+    terms = np.subtract(new, old, dtype=np.float64) / len(old)
+    # Not centred: three images that all changed one way must not look like certainty.
+    error = float(np.linalg.norm(terms))
+    return Difference(
+        float(old.mean()), float(new.mean()), error, float(abs(terms).max()), len(old)
+    )
+
+
+def of_nll(old: Floats, new: Floats) -> Difference:
+    """From the probabilities of the true classes."""
+    return of_means(*(-logarithms(each) for each in (old, new)))
+
+
+def of_ece(confidence: tuple[Floats, Floats], correct: tuple[Bools, Bools]) -> Difference:
+    return of_means(*map(ece_terms, confidence, correct))
+
+
+def of_error_rates(wrong: tuple[Bools, Bools], accepted: tuple[Bools, Bools]) -> Difference:
+    """Errors among accepted images, old and new. Each version accepts its own, and at least one."""
+    pairs = list(zip(wrong, accepted, strict=True))
+    old, new = (float(errors[kept].mean()) for errors, kept in pairs)
+    terms = (kept * (errors - (old + new) / 2) / kept.mean() for errors, kept in pairs)
+    return of_means(*terms)._replace(old=old, new=new)
+
+
+def of_auroc(inliers: tuple[Floats, Floats], outliers: tuple[Floats, Floats]) -> Difference:
+    """From the old and new scores of each side, as in DeLong's test: both sides are samples."""
+    outside = of_means(*map(_share_below, outliers, inliers))
+    inside = of_means(*map(_share_below, inliers, outliers))
+    return outside._replace(error=math.hypot(outside.error, inside.error))
+
+
+def confidence_bins(confidence: Floats) -> Ints:
+    return np.clip(np.ceil(confidence * ECE_BINS).astype(np.int64) - 1, 0, ECE_BINS - 1)
+
+
+def ece_terms(confidence: Floats, correct: Bools) -> Floats:
+    """Their mean is the gap between confidence and accuracy, over equally wide bins."""
+    bins, gaps = confidence_bins(confidence), confidence - correct
+    return gaps * np.sign(np.bincount(bins, gaps))[bins]
+
+
+def _of_counts(old: int, new: int, differing: int, images: int) -> Difference:
+    """`of_means` for shares, from the hits of each and the images on which only one has a hit."""
+    one_image = bool(differing) / images
+    return Difference(old / images, new / images, math.sqrt(differing) / images, one_image, images)
+
+
+def _share_below(scores: Floats, others: Floats) -> Floats:
+    ordered = np.sort(others)
+    below, not_above = ordered.searchsorted(scores, "left"), ordered.searchsorted(scores, "right")
+    return (below + not_above) / (2 * len(others))
 
 
 def _finding(change: Change, risk: float) -> Finding:
@@ -271,114 +424,6 @@ def _most_by_chance(trials: int, chance: float, risk: float) -> int:
     return low
 
 
-NO_CLASS, UNLABELLED = -1, -2
-_OVER_BUDGET_BY_CHANCE = 0.1
-
-
-class Answers(NamedTuple):
-    """One version's, a row an image."""
-
-    predicted: Ints  # in the list of classes that both versions share
-    confidence: Floats
-    flagged: Bools
-    accepted: Bools
-
-
-class Sample(NamedTuple):
-    """Images that one head of each version has answered."""
-
-    source: str | None  # None if they are of no one source
-    old_head: Manifest
-    new_head: Manifest
-    old: Answers
-    new: Answers
-    labels: Ints  # or NO_CLASS, or UNLABELLED
-    is_stopped: bool = False  # The old head is not to be trusted here, as its guard says.
-
-    @property
-    def old_is_over_budget(self) -> bool:
-        budget = self.old_head.settings.max_error
-        wrong = (self.old.predicted != self.labels)[self.old.accepted & (self.labels != UNLABELLED)]
-        count = int(wrong.sum())
-        return bool(budget and is_too_many(count, len(wrong), budget, _OVER_BUDGET_BY_CHANCE))
-
-    @property
-    def may_accept_less(self) -> bool:
-        """Whether it does, and the old head has no right to what it accepts."""
-        is_less = bool(self.new.accepted.sum() < self.old.accepted.sum())
-        return is_less and (self.is_stopped or self.old_is_over_budget)
-
-
-def shared_classes(new: Sequence[str], old: Sequence[str]) -> tuple[list[str], Ints]:
-    """The new classes and then those that only `old` has, and the place of each old one there."""
-
-    def keys(names: Sequence[str]) -> Iterator[tuple[str, int]]:
-        seen = Counter[str]()  # Two classes may have one name.
-        for name in names:
-            seen[name] += 1
-            yield name, seen[name]
-
-    places = {key: place for place, key in enumerate(keys(new))}
-    of_old = [places.setdefault(key, len(places)) for key in keys(old)]
-    return [name for name, _ in places], np.array(of_old)
-
-
-def changed_heads(old: Manifest, new: Manifest) -> dict[str, tuple[Manifest, Manifest]]:
-    """By source. "" stands for all those that have a head in neither version."""
-    sources = dict.fromkeys(["", *old.heads, *new.heads])
-    heads = {source: (old.for_source(source), new.for_source(source)) for source in sources}
-    return {
-        source: (was, now)
-        for source, (was, now) in heads.items()
-        if was.version_of_head() != now.version_of_head()
-    }
-
-
-def losses(source: str | None, old: Manifest, new: Manifest) -> list[Finding]:
-    """What the new head cannot do at all, which takes no image to show."""
-    names, _ = shared_classes(new.classes, old.classes)
-    lost = [("has_class", Subject(source, name)) for name in names[len(new.classes) :]]
-    if old.settings.max_error is not None and new.settings.max_error is None:
-        lost.append(("decides", Subject(source)))
-    return [Finding(figure, subject, 0, 1, 0, 0, WORSE) for figure, subject in lost]
-
-
-def compare(
-    samples: Sequence[Sample], classes: Sequence[str], more: Iterable[Change] = ()
-) -> list[Finding]:
-    """The worse first. `more` are further figures, which share the allowance for chance.
-
-    A source or a class is listed only where the versions differ on it.
-    """
-    changes = [*more]
-    if samples := [each for each in samples if len(each.labels)]:
-        changes += [*_of_answers(samples, Subject()), *_of_classes(samples, classes)]
-    for each in samples if len(samples) > 1 else ():
-        if each.source is not None:
-            found = _of_answers([each], Subject(each.source))
-            changes += [change for change in found if change.difference.error]
-    findings = worst_first(judge(changes))
-    if any(each.figure == "accepted" for each in worse(findings)):  # Each class would repeat it.
-        return [each for each in findings if each.figure != "class_accepted"]
-    return findings
-
-
-def worse(findings: Iterable[Finding]) -> list[Finding]:
-    return [each for each in findings if each.verdict == WORSE]
-
-
-def nearly_worse(findings: Iterable[Finding]) -> Finding | None:
-    """With few images the noise is wide, and a loss that it hides should still be read."""
-    quiet = (f for f in findings if f.verdict == WITHIN_NOISE and f.subject.class_name is None)
-    return next((each for each in quiet if -each.gain > each.noise / 2), None)
-
-
-def pooled(samples: Sequence[Sample]) -> Sample:
-    """Of sources that the same two heads answer."""
-    old, new, labels, _ = _joined(samples)
-    return Sample(None, samples[0].old_head, samples[0].new_head, old, new, labels)
-
-
 def _joined(samples: Sequence[Sample]) -> tuple[Answers, Answers, Ints, float]:
     old = Answers(*map(np.concatenate, zip(*(each.old for each in samples), strict=True)))
     new = Answers(*map(np.concatenate, zip(*(each.new for each in samples), strict=True)))
@@ -403,8 +448,8 @@ def _of_answers(samples: Sequence[Sample], subject: Subject) -> Iterator[Change]
         difference = of_means(old.accepted, new.accepted)
         yield Change("accepted", difference, _unless_all_lost(difference, refit), subject)
     old, new, labels, refit = _joined(samples)
-    if (usual := labels != NO_CLASS).any():
-        flags = of_means(old.flagged[usual], new.flagged[usual])
+    if (inliers := labels != NO_CLASS).any():
+        flags = of_means(old.flagged[inliers], new.flagged[inliers])
         yield Change("false_flag_rate", flags, refit, subject)
     if not (known := labels != UNLABELLED).any():
         return
@@ -432,7 +477,7 @@ def _of_classes(samples: Sequence[Sample], classes: Sequence[str]) -> Iterator[C
         kinds = (old, new, old != new, np.ones(len(groups), bool))
         counts = [np.bincount(groups[each & (groups >= 0)], None, len(classes)) for each in kinds]
         for at in np.flatnonzero(counts[2]).tolist():
-            yield at, of_counts(*(int(each[at]) for each in counts))
+            yield at, _of_counts(*(int(each[at]) for each in counts))
 
     old, new, labels, refit = _joined(samples)
     was, now = (_f1(each.predicted, labels, len(classes)) for each in (old, new))
@@ -455,66 +500,10 @@ def _unless_all_lost(accepted: Difference, refit: float) -> float:
 
 
 def _f1(predicted: Ints, labels: Ints, classes: int) -> Floats:
-    hits, said, true = (
-        np.bincount(each, None, classes)
-        for each in (
-            labels[predicted == labels],
-            predicted[labels != UNLABELLED],
-            labels[labels >= 0],
-        )
-    )
+    hits = np.bincount(labels[predicted == labels], minlength=classes)
+    said = np.bincount(predicted[labels != UNLABELLED], minlength=classes)
+    true = np.bincount(labels[labels >= 0], minlength=classes)
     return 2 * hits / np.maximum(said + true, 1)
-
-
-_RISK = 0.01
-_LEAST_KAPPA = 0.2
-# An accuracy that falls by more, on images that look the same, has more likely met wrong labels.
-_MOST_UNSEEN_LOSS = 0.25
-
-
-class TrialResult(NamedTuple):
-    findings: list[Finding]  # the worse first
-    faults: list[str]  # why the new head should not serve
-    doubt: str | None  # why the labels prove nothing, either way
-    old_is_over_budget: bool
-    caution: str | None  # what to check all the same
-
-
-def has_random_sample(head: Manifest) -> bool:
-    """Whether it was calibrated on a labelled random sample of live images."""
-    return head.provenance.get("validation") == "random sample"
-
-
-def only_recalibrates(trial: Trial, head: Manifest) -> bool:
-    """Whether nothing tried to learn from the labels."""
-    return np.array_equal(*trial.predicted) and head.provenance.get("update") != "no gain"
-
-
-def judge_trial(
-    trial: Trial, old: Manifest, new: Manifest, *, has_changed: bool, is_stopped: bool
-) -> TrialResult:
-    """The last two are the guard's: the images are new to the old head, and it is not trusted."""
-    columns = trial.predicted, trial.confidence, trial.flagged, trial.accepted
-    before, after = (Answers(*(each[row] for each in columns)) for row in (0, 1))
-    sample = Sample(None, old, new, before, after, trial.labels, is_stopped)
-    findings = compare([sample], new.classes)
-    faults = [each.phrase for each in worse(findings)]
-    rows = trial.labels >= 0
-    right, chance = _agreement(after.predicted[rows], trial.labels[rows])
-    doubt, caution = _mixed_up(sample, has_changed), None
-    if is_stopped:  # Then the old head is known to have failed, and is no witness.
-        doubt, caution = None, doubt
-    if not has_random_sample(new):
-        doubt = "they are not known to be a random sample of the traffic"
-    # With few images of all but one class, no head could show more than chance.
-    if (1 - chance) * rows.sum() >= 10 and right - chance < _LEAST_KAPPA * (1 - chance):
-        cause = "wrong or the network cannot read these images"
-        agrees = f"it agrees with {right:.0%} of the labels, where chance gives {chance:.0%}"
-        if only_recalibrates(trial, new):  # Then a low confidence is simply the truth.
-            doubt = f"they are {cause}: {agrees}"
-        else:
-            faults.append(f"{agrees}, so they are {cause}")
-    return TrialResult(findings, faults, doubt, sample.old_is_over_budget, caution)
 
 
 def _mixed_up(sample: Sample, has_changed: bool) -> str | None:
@@ -524,17 +513,17 @@ def _mixed_up(sample: Sample, has_changed: bool) -> str | None:
     # A head learns swapped labels as well as right ones. Only the old head can tell.
     right, chance = _agreement(sample.old.predicted[rows], sample.labels[rows])
     validation, errors = sample.old_head.validation, round(count * (1 - right))
-    usual = validation.after.accuracy
+    expected = validation.after.accuracy
     flags = int(sample.old.flagged[rows].sum())
-    has_changed |= is_too_many(flags, count, validation.false_flag_interval[1], _RISK)
+    has_changed |= is_too_many(flags, count, validation.false_flag_interval[1], _MIXED_UP_RISK)
     agrees = f"they may be mixed up: the old head agrees with {right:.0%} of them"
-    if right < 0.75 * chance and is_too_many(errors, count, 1 - chance, _RISK):
+    if right < 0.75 * chance and is_too_many(errors, count, 1 - chance, _MIXED_UP_RISK):
         return f"{agrees}, which is less than chance"
     renamed, kept = _renaming(sample.old.predicted[rows], sample.labels[rows])
-    if right - chance < _LEAST_KAPPA / 2 and renamed - right > 0.2 and kept < 0.2 * renamed:
+    if right - chance < _MIN_KAPPA / 2 and renamed - right > 0.2 and kept < 0.2 * renamed:
         return f"{agrees}, and would with {renamed:.0%} if its classes had other names"
-    if not has_changed and is_too_many(errors, count, min(1 - usual + _MOST_UNSEEN_LOSS, 1), 0.5):
-        return f"{agrees}, against {usual:.0%} on its validation images, which look the same"
+    if not has_changed and is_too_many(errors, count, min(1 - expected + _MAX_UNSEEN_LOSS, 1), 0.5):
+        return f"{agrees}, against {expected:.0%} on its validation images, which look the same"
     return None
 
 

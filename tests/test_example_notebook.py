@@ -27,7 +27,7 @@ def test_the_notebook_runs_and_shows_its_progress(tmp_path, monkeypatch):
     bars = [each.data["text/html"] for each in shown if each.output_type == "display_data"]
     assert '<progress value="449" max="449"></progress> val (Subset): 449/449' in bars
     (report,) = (each for each in bars if "<table>" in each)
-    assert "<th>449 validation images</th>" in report
+    assert ">449 validation images</th>" in report
     assert "Wrote bundles/digits" in report
     assert "Calibrating on 449 validation images" in printed
     assert "stretch to 8x8 (bilinear), gray, mean 0.3, std 0.4" in printed

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from laplace_serve.calibration_jobs.base.rows import LabelledRows, Rows, concatenate
+from laplace_serve.calibration_jobs.base.rows import LabelledRows, Rows, concatenate, select
 from laplace_serve.calibration_jobs.data import (
     Dataset,
     class_indices,
@@ -108,7 +108,7 @@ class Workload:
         positions = np.full(len(self.labels), -1)
         positions[validation] = np.arange(len(validation))
         kept = np.flatnonzero(positions[self.plan.originals] >= 0)
-        plan, copies = self.plan.select(kept), take(self.spoiled, kept)
+        plan, copies = select(self.plan, kept), take(self.spoiled, kept)
         examples = LabelledRows(
             Rows.of(copies.activations), self.labels[plan.originals], copies.pixels
         )
@@ -144,7 +144,9 @@ def load_workload(recipe: Recipe, data: Path) -> Workload:
     source = str(data / recipe.source) if recipe.source.endswith(".onnx") else recipe.source
     network = load_network(source, weights=weights, preprocessing=recipe.preprocessing)
     engine = open_engine(network.backbone, threads=1)
-    extractor = FeatureExtractor.for_network(network, engine, default_cache())
+    extractor = FeatureExtractor.for_backbone(
+        network.backbone, network.preprocessing, engine, default_cache()
+    )
 
     fit_set, *pool_sets = datasets = [open_dataset(data / p) for p in (recipe.fit, *recipe.pool)]
     classes = network.classes or classes_from_data(datasets, network.last_layer.class_count)[0]

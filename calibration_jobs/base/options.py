@@ -1,11 +1,8 @@
-"""Checks of options that several jobs share.
-
-BLAS counts the machine's cores. In a container, threads beyond its quota throttle them all.
-"""
+"""What the jobs share before their work starts: reading options, and the `public_job` decorator."""
 
 import difflib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,15 +10,20 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from ...models.base.arguments import checked_source
+from ...models.base.arguments import Arguments, Result, check_types, checked_source
 from ...models.base.errors import SettingsError
 from ...models.bundle.manifest import Manifest
 from ...models.engines import available_cpus
 from ...models.images.preprocessing import read_preprocessing_file
-from .progress import log
+from .progress import log, shown_in_notebook
 
 PathLike = str | os.PathLike[str]
 Settings = TypeVar("Settings", bound=BaseModel)
+
+
+def public_job(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Check the arguments' types, keep within the CPU quota, and show the log in a notebook."""
+    return check_types(_within_cpu_quota()(shown_in_notebook()(function)))
 
 
 def parse_settings(command: str, kind: type[Settings], given: Mapping[str, Any]) -> Settings:
@@ -82,8 +84,11 @@ def head_name(manifest: Manifest, source: str | None) -> str:
 
 
 @contextmanager
-def within_cpu_quota() -> Iterator[None]:
-    """Never raises a count that the user has set lower, and puts each back at the end."""
+def _within_cpu_quota() -> Iterator[None]:
+    """BLAS counts the machine's cores, and threads beyond a container's quota throttle them all.
+
+    This never raises a count that the user has set lower, and puts each back at the end.
+    """
     counts = [each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"]
     with threadpool_limits(min([available_cpus(), *counts]), user_api="blas"):
         yield

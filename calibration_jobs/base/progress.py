@@ -1,6 +1,6 @@
-"""Progress of long work: a bar on a terminal or in a notebook, and now and then a line in a log.
+"""What a job shows: its log, the progress of long work, and in a notebook its report.
 
-What a job shows in Jupyter, where nobody sets up logging and there is no terminal.
+Progress is a bar on a terminal or in a notebook, and otherwise now and then a line in the log.
 """
 
 import html
@@ -11,12 +11,16 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 _SECONDS_BETWEEN_UPDATES = 0.2
+
+log = logging.getLogger("laplace_serve")
+
+_SECONDS_BETWEEN_LINES = 5
 
 
 class Table(NamedTuple):
@@ -27,86 +31,11 @@ class Table(NamedTuple):
 Block = str | Table  # of a report
 
 
-def in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")  # A kernel has imported it.
-    return ipython is not None and getattr(ipython.get_ipython(), "kernel", None) is not None
-
-
-@contextmanager
-def shown_in_notebook() -> Iterator[None]:
-    """Print the log as the command line does, unless the user has chosen what it shows."""
-    log = logging.getLogger("laplace_serve")
-    if not in_notebook() or log.level or log.handlers or log.isEnabledFor(logging.INFO):
-        yield
-        return
-    handler, propagates = logging.StreamHandler(sys.stdout), log.propagate
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(logging.NOTSET)
-        log.propagate = propagates
-
-
-def show_report(blocks: Iterable[Block]) -> None:
-    """Only in a notebook that shows the log."""
-    if not (in_notebook() and logging.getLogger("laplace_serve").isEnabledFor(logging.INFO)):
-        return
-
-    def row(cells: Sequence[str], tag: str) -> str:
-        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-    plain, rich = [], []
-    for block in blocks:
-        if isinstance(block, str):
-            plain.append(block)
-            rich.append("<p>" + re.sub("`(.+?)`", r"<code>\1</code>", html.escape(block)) + "</p>")
-        else:
-            plain += map("\t".join, (block.header, *block.rows))
-            head, body = row(block.header, "th"), "".join(row(each, "td") for each in block.rows)
-            rich.append(f"<table><thead>{head}</thead><tbody>{body}</tbody></table>")
-    content = {"text/plain": "\n".join(plain), "text/html": "\n".join(rich)}
-    importlib.import_module("IPython.display").display(content, raw=True)
-
-
-@contextmanager
-def notebook_bar(description: str, total: int, done: int) -> Iterator[Callable[[int], None]]:
-    """Plain HTML, since the bars of rich and tqdm need widgets, which many notebooks lack."""
-
-    def bar() -> dict[str, str]:
-        text = f"{description}: {done}/{total}"
-        element = f'<progress value="{done}" max="{total}"></progress>'
-        return {"text/plain": text, "text/html": f"{element} {html.escape(text)}"}
-
-    shown = importlib.import_module("IPython.display").display(bar(), raw=True, display_id=True)
-    updated = time.monotonic()
-
-    def advance(amount: int) -> None:
-        nonlocal done, updated
-        done += amount
-        if time.monotonic() - updated >= _SECONDS_BETWEEN_UPDATES:
-            updated = time.monotonic()
-            shown.update(bar(), raw=True)
-
-    try:
-        yield advance
-    finally:
-        shown.update(bar(), raw=True)
-
-
-log = logging.getLogger("laplace_serve")
-
-_SECONDS_BETWEEN_LINES = 5
-
-
 @contextmanager
 def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each amount of work done. Silent unless INFO is logged."""
-    if in_notebook() and log.isEnabledFor(logging.INFO):
-        with notebook_bar(description, total, done) as advance_bar:
+    if _in_notebook() and log.isEnabledFor(logging.INFO):
+        with _notebook_bar(description, total, done) as advance_bar:
             yield advance_bar
         return
 
@@ -129,3 +58,80 @@ def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[
             log.info("%s: %d/%d (%d%%)", description, done, total, 100 * done // max(total, 1))
 
     yield advance
+
+
+@contextmanager
+def shown_in_notebook() -> Iterator[None]:
+    """Print the log as the command line does, unless the user has chosen what it shows."""
+    if not _in_notebook() or log.level or log.handlers or log.isEnabledFor(logging.INFO):
+        yield
+        return
+    handler, propagates = logging.StreamHandler(sys.stdout), log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(logging.NOTSET)
+        log.propagate = propagates
+
+
+def show_report(blocks: Sequence[Block]) -> None:
+    """Only in a notebook that shows the log."""
+    if _in_notebook() and log.isEnabledFor(logging.INFO):
+        lines = []
+        for block in blocks:
+            rows = [[block]] if isinstance(block, str) else [block.header, *block.rows]
+            lines += map("\t".join, rows)
+        _display({"text/plain": "\n".join(lines), "text/html": as_html(blocks)})
+
+
+def as_html(blocks: Iterable[Block]) -> str:
+    def row(cells: Sequence[str], tag: str) -> str:
+        start = f'<{tag} style="text-align: left; padding-right: 1em">'
+        return f"<tr>{''.join(f'{start}{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    def element(block: Block) -> str:
+        if isinstance(block, str):
+            text = re.sub("`(.+?)`", r"<code>\1</code>", html.escape(block))
+            return f"<p>{'<br>'.join(text.splitlines())}</p>"
+        body = "".join(row(cells, "td") for cells in block.rows)
+        return f"<table><thead>{row(block.header, 'th')}</thead><tbody>{body}</tbody></table>"
+
+    return "\n".join(map(element, blocks))
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")  # A kernel has imported it.
+    return ipython is not None and getattr(ipython.get_ipython(), "kernel", None) is not None
+
+
+def _display(content: dict[str, str], **options: bool) -> Any:
+    return importlib.import_module("IPython.display").display(content, raw=True, **options)
+
+
+@contextmanager
+def _notebook_bar(description: str, total: int, done: int) -> Iterator[Callable[[int], None]]:
+    """Plain HTML, since the bars of rich and tqdm need widgets, which many notebooks lack."""
+
+    def bar() -> dict[str, str]:
+        text = f"{description}: {done}/{total}"
+        element = f'<progress value="{done}" max="{total}"></progress>'
+        return {"text/plain": text, "text/html": f"{element} {html.escape(text)}"}
+
+    shown = _display(bar(), display_id=True)
+    updated = time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, updated
+        done += amount
+        if time.monotonic() - updated >= _SECONDS_BETWEEN_UPDATES:
+            updated = time.monotonic()
+            shown.update(bar(), raw=True)
+
+    try:
+        yield advance
+    finally:
+        shown.update(bar(), raw=True)

@@ -151,3 +151,8 @@ def select(columns: Columns, rows: Bools | Ints | slice) -> Columns:
 def sample_mask(count: int, most: int) -> Bools:
     """At most `most` of `count` rows, the same ones every time."""
     return np.random.default_rng(0).permutation(count) < most
+
+
+def squared_distances(first: Floats, second: Floats) -> Floats:
+    norms = np.square(first).sum(axis=1)[:, None] + np.square(second).sum(axis=1)
+    return np.maximum(norms - 2 * first @ second.T, 0)

@@ -1,13 +1,11 @@
-"""The verdicts against a baseline, as sentences and as the cells of a table.
+"""What changed from an older bundle to this one, on the same images.
 
-What changed from an older bundle to this one, on the same images.
-
-Each change from the baseline, marked as worse, better or within noise.
+models/comparison.py marks each change as worse, better or within noise. This module gives it the
+figures, and puts its verdicts into metrics.json and into words.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -17,46 +15,30 @@ from ...models import comparison
 from ...models.base.backbone import Bools, Ints
 from ...models.base.errors import DataError
 from ...models.bundle.manifest import Manifest
-from ...models.comparison import (
-    BETTER,
-    FIGURES,
-    UNLABELLED,
-    VERDICTS,
-    WITHIN_NOISE,
-    WORSE,
-    Answers,
-    Change,
-    Difference,
-    Finding,
-    Sample,
-    Subject,
-    changed_heads,
-    compare,
-    losses,
-    nearly_worse,
-    refit_variance,
-    shared_classes,
-    worst_first,
-)
-from ...models.predictor import Predictor
-from ..data import Dataset, class_indices
+from ...models.comparison import FIGURES, WITHIN_NOISE, Change, Difference, Finding, Subject
+from ..data.dataset import Dataset
+from ..data.labels import class_indices
 from ..data.load import export_details
-from ..fitting.checks import classes_of
+from ..fitting.settings import classes_of
 from . import measures
 from .measures import Section, bundle_section, detection_section
-from .records import Records, ScoredSet, in_common, score_set
+from .records import Records, Run, in_common
 
 _EXAMPLES = 100
 
+_Pair = tuple[Records, Records]  # the old and the new answers to the same images
+_Differences = Iterator[tuple[str, Difference]]
 
-@dataclass(frozen=True)
-class BundleAnswers:
-    """All that one bundle answered."""
+_NAMED = 6
 
-    manifest: Manifest
-    data: ScoredSet
-    ood: Mapping[str, ScoredSet]
-    built_in: Mapping[str, Records]
+
+class VerdictCells(NamedTuple):
+    verdict: str
+    figure: str
+    old: str
+    new: str
+    change: str
+    noise: str
 
 
 def baseline_labels(dataset: Dataset, labels: Ints, new: Manifest, old: Manifest) -> Ints:
@@ -73,7 +55,61 @@ def baseline_labels(dataset: Dataset, labels: Ints, new: Manifest, old: Manifest
         return np.full(len(labels), -1)
 
 
-def changes_section(old: BundleAnswers, new: BundleAnswers) -> Section:
+def baseline_section(old: Run, new: Run, source: str) -> Section:
+    """For metrics.json. `source` is the one that was asked for."""
+    return _changed_answers(old, new) | _judge_changes(old, new, source)
+
+
+def verdict_cells(row: Section) -> VerdictCells:
+    found, form = _as_finding(row), FIGURES[row["figure"]].format
+    if not found.images:
+        return VerdictCells(found.verdict, found.title, "there", "gone", "", "")
+    return VerdictCells(
+        verdict=found.verdict.replace("_", " "),
+        figure=found.title,
+        old=format(found.old, form),
+        new=format(found.new, form),
+        change=format(found.new - found.old, f"+z{form}").replace("%", " pt"),
+        noise=_noise(found),
+    )
+
+
+def verdict_sentences(baseline: Section) -> list[str]:
+    """What got worse comes first."""
+    rows = list(map(_as_finding, baseline["verdicts"]))
+    old = "{name} {version}".format(**baseline["bundle"])
+    by_verdict = {
+        each: [row for row in rows if row.verdict == each] for each in comparison.VERDICTS
+    }
+    sentences = [f"Nothing is clearly worse than in {old}, of {len(rows)} figures compared."]
+    if worse := by_verdict[comparison.WORSE]:
+        sentences = [f"Worse than {old} in {len(worse)} of {len(rows)} figures: {_listed(worse)}."]
+    if better := by_verdict[comparison.BETTER]:
+        sentences.append(f"Better in {len(better)}: {_listed(better)}.")
+    if rest := by_verdict[WITHIN_NOISE]:
+        near = comparison.nearly_worse(rest)
+        watch = f" Watch this one: {near.phrase}, where noise is {_noise(near)}." if near else ""
+        sentences.append(f"{len(rest)} of {len(rows)} are within noise.{watch}")
+    if not baseline["labelled"]:
+        sentences.append(
+            "Accuracy, calibration and set coverage are not compared: no image has a label."
+        )
+    if "accepted" in baseline["new"] and "accepted" not in baseline["old"]:
+        sentences.append("Decisions are not compared: only the new bundle makes them.")
+    if baseline["over_budget"]:
+        sentences.append(
+            "It accepts less where the baseline's errors are over budget, which is not worse."
+        )
+    if sources := baseline["heads_left_out"]:
+        names = ", ".join(map(repr, sources[:_NAMED])) + ", …" * (len(sources) > _NAMED)
+        sentences.append(
+            f"The answers to {names} have changed and are not compared. Give a source's images "
+            "with --source, or an export that has them."
+        )
+    return sentences
+
+
+def _changed_answers(old: Run, new: Run) -> Section:
     before, after = in_common(old.data.records, new.data.records)
     if not before.size:
         raise DataError(
@@ -135,7 +171,7 @@ def changes_section(old: BundleAnswers, new: BundleAnswers) -> Section:
     }
 
 
-def _figures(run: BundleAnswers, records: Records, judged: Bools, known: Bools) -> Section:
+def _figures(run: Run, records: Records, judged: Bools, known: Bools) -> Section:
     figures: Section = {
         "false_flag_rate": float(records.flagged.mean()),
         "mean_set_size": float(records.set_size.mean()),
@@ -180,39 +216,19 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
     return flat
 
 
-_Pair = tuple[Records, Records]  # the old and the new answers to the same images
-_Differences = Iterator[tuple[str, Difference]]
-
-
-class Run(NamedTuple):
-    """A bundle with all its heads, and what the one that was asked for answered."""
-
-    predictor: Predictor
-    answers: BundleAnswers
-    labels: Ints  # in its own numbering
-
-    def of_source(self, source: str, positions: Ints) -> Records:
-        data = self.answers.data
-        rows = np.isin(data.records.position, positions)
-        if source not in self.predictor.source_heads or not rows.any():
-            return data.records.select(rows)
-        head = self.predictor.for_source(source)
-        return score_set(head, data.dataset, self.labels, positions).guarded(head).records
-
-
-def judge_changes(old: Run, new: Run, source: str) -> Section:
-    """The part of metrics.json that says what is worse. `source` is the one that was asked for."""
+def _judge_changes(old: Run, new: Run, source: str) -> Section:
+    """What is worse."""
     manifests = old.predictor.manifest, new.predictor.manifest
     classes, of_old = _classes(old, new)
     samples = list(_samples(old, new, source, of_old))
-    heads = changed_heads(*manifests)
+    heads = comparison.changed_heads(*manifests)
     if source:
-        heads = {"": (old.answers.manifest, new.answers.manifest)}
-    lost = [each for key, pair in heads.items() for each in losses(key or None, *pair)]
+        heads = {"": (old.manifest, new.manifest)}
+    lost = [each for key, pair in heads.items() for each in comparison.losses(key or None, *pair)]
     if set(classes).isdisjoint(manifests[0].classes):
         lost = [each for each in lost if each.figure != "has_class"]  # They were only renamed.
-    more = _more_changes(old.answers, new.answers)
-    findings = worst_first([*lost, *compare(samples, classes, more)])
+    more = _more_changes(old, new)
+    findings = comparison.worst_first([*lost, *comparison.compare(samples, classes, more)])
     # There may be a thousand classes.
     listed = [f for f in findings if f.subject.class_name is None or f.verdict != WITHIN_NOISE]
     seen = {"", *(each.source for each in samples)}
@@ -225,7 +241,7 @@ def judge_changes(old: Run, new: Run, source: str) -> Section:
 
 def _classes(old: Run, new: Run) -> tuple[list[str], Ints]:
     before, after = (each.predictor.manifest.with_all_classes().classes for each in (old, new))
-    classes, of_old = shared_classes(after, before)
+    classes, of_old = comparison.shared_classes(after, before)
     if not set(before) & set(after) and (both := (old.labels >= 0) & (new.labels >= 0)).any():
         # The data names each class in a way that both know, such as by its index.
         if len(before) == len(after):
@@ -234,27 +250,27 @@ def _classes(old: Run, new: Run) -> tuple[list[str], Ints]:
     return classes, of_old
 
 
-def _samples(old: Run, new: Run, source: str, of_old: Ints) -> Iterator[Sample]:
+def _samples(old: Run, new: Run, source: str, of_old: Ints) -> Iterator[comparison.Sample]:
     """One for each source that an export names, as each bundle's head for it answers."""
 
-    def answers(records: Records, predicted: Ints) -> Answers:
+    def answers(records: Records, predicted: Ints) -> comparison.Answers:
         confidence = records.outcomes("bundle").confidence
-        return Answers(predicted, confidence, records.flagged, records.accepted)
+        return comparison.Answers(predicted, confidence, records.flagged, records.accepted)
 
-    def sample(name: str | None, before: Records, after: Records) -> Sample:
+    def sample(name: str | None, before: Records, after: Records) -> comparison.Sample:
         before, after = in_common(before, after)
-        return Sample(
+        return comparison.Sample(
             name,
             old.predictor.manifest.for_source(name or source),
             new.predictor.manifest.for_source(name or source),
             answers(before, of_old[before.predicted]),
             answers(after, after.predicted),
-            np.where(after.label >= 0, after.label, UNLABELLED),
+            np.where(after.label >= 0, after.label, comparison.UNLABELLED),
         )
 
-    dataset = new.answers.data.dataset
+    dataset = new.data.dataset
     if source or not (table := export_details(dataset)):
-        yield sample(None, old.answers.data.records, new.answers.data.records)
+        yield sample(None, old.data.records, new.data.records)
         return
     positions = defaultdict[str, list[int]](list)
     for at, name in enumerate(dataset.names):
@@ -263,10 +279,10 @@ def _samples(old: Run, new: Run, source: str, of_old: Ints) -> Iterator[Sample]:
         yield sample(name, *(each.of_source(name, np.array(rows)) for each in (old, new)))
 
 
-def _more_changes(old: BundleAnswers, new: BundleAnswers) -> Iterator[Change]:
+def _more_changes(old: Run, new: Run) -> Iterator[Change]:
     decide = all(each.manifest.settings.max_error is not None for each in (old, new))
     data = in_common(old.data.records, new.data.records)
-    refit = refit_variance(old.manifest, new.manifest)
+    refit = comparison.refit_variance(old.manifest, new.manifest)
     yield from (Change(*each, refit) for each in _of_probabilities(data))
     sets = [(name, False, old.ood[name].records, each.records) for name, each in new.ood.items()]
     sets += [(name, True, old.built_in[name], each) for name, each in new.built_in.items()]
@@ -275,7 +291,7 @@ def _more_changes(old: BundleAnswers, new: BundleAnswers) -> Iterator[Change]:
             yield Change(*each, refit, Subject(set=name, built_in=built_in))
 
 
-def as_finding(row: Section) -> Finding:
+def _as_finding(row: Section) -> Finding:
     source, class_name = row["source"], row["class"]
     name = row["set"] if source is None and class_name is None else None
     subject = Subject(source, class_name, name, row["built_in"])
@@ -308,70 +324,11 @@ def _on_unusual_set(data: _Pair, unusual: _Pair, decide: bool) -> _Differences:
     if not old.size:
         return
     yield "flagged", comparison.of_means(old.flagged, new.flagged)
-    usual_scores = data[0].ood_score, data[1].ood_score
-    yield "auroc", comparison.of_auroc(usual_scores, (old.ood_score, new.ood_score))
+    inlier_scores = data[0].ood_score, data[1].ood_score
+    yield "auroc", comparison.of_auroc(inlier_scores, (old.ood_score, new.ood_score))
     yield "mmc", comparison.of_means(old.top_probability[:, -1], new.top_probability[:, -1])
     if decide:
         yield "unusual_accepted", comparison.of_means(old.accepted, new.accepted)
-
-
-_NAMED = 6
-
-
-class VerdictCells(NamedTuple):
-    verdict: str
-    figure: str
-    old: str
-    new: str
-    change: str
-    noise: str
-
-
-def verdict_cells(row: Section) -> VerdictCells:
-    found, form = as_finding(row), FIGURES[row["figure"]].format
-    if not found.images:
-        return VerdictCells(found.verdict, found.title, "there", "gone", "", "")
-    return VerdictCells(
-        verdict=found.verdict.replace("_", " "),
-        figure=found.title,
-        old=format(found.old, form),
-        new=format(found.new, form),
-        change=format(found.new - found.old, f"+z{form}").replace("%", " pt"),
-        noise=_noise(found),
-    )
-
-
-def verdict_sentences(baseline: Section) -> list[str]:
-    """What got worse comes first."""
-    rows = list(map(as_finding, baseline["verdicts"]))
-    old = "{name} {version}".format(**baseline["bundle"])
-    by_verdict = {each: [row for row in rows if row.verdict == each] for each in VERDICTS}
-    sentences = [f"Nothing is clearly worse than in {old}, of {len(rows)} figures compared."]
-    if worse := by_verdict[WORSE]:
-        sentences = [f"Worse than {old} in {len(worse)} of {len(rows)} figures: {_listed(worse)}."]
-    if better := by_verdict[BETTER]:
-        sentences.append(f"Better in {len(better)}: {_listed(better)}.")
-    if rest := by_verdict[WITHIN_NOISE]:
-        near = nearly_worse(rest)
-        watch = f" Watch this one: {near.phrase}, where noise is {_noise(near)}." if near else ""
-        sentences.append(f"{len(rest)} of {len(rows)} are within noise.{watch}")
-    if not baseline["labelled"]:
-        sentences.append(
-            "Accuracy, calibration and set coverage are not compared: no image has a label."
-        )
-    if "accepted" in baseline["new"] and "accepted" not in baseline["old"]:
-        sentences.append("Decisions are not compared: only the new bundle makes them.")
-    if baseline["over_budget"]:
-        sentences.append(
-            "It accepts less where the baseline's errors are over budget, which is not worse."
-        )
-    if sources := baseline["heads_left_out"]:
-        names = ", ".join(map(repr, sources[:_NAMED])) + ", …" * (len(sources) > _NAMED)
-        sentences.append(
-            f"The answers to {names} have changed and are not compared. Give a source's images "
-            "with --source, or an export that has them."
-        )
-    return sentences
 
 
 def _noise(found: Finding) -> str:

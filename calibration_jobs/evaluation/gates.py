@@ -1,66 +1,37 @@
 """Limits that turn an evaluation into a check for CI."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from ...models.base.errors import DataError, SettingsError
 from ...models.comparison import WORSE
-from ..base.options import option_name, unknown_option
+from ..base.options import option_name
 from .measures import Section
 from .records import FAR_AWAY
 
-NO_WORSE = "--no-worse"
+_NO_WORSE = "--no-worse"
 
 
-class Gate(NamedTuple):
+class _Gate(NamedTuple):
     figure: str
-    read: Callable[[Section], float | None]
+    path: str  # to it in metrics.json, where * stands for the lowest of all
     needs_labels: bool = True
     largest_limit: float = 1.0
 
 
-def _of_bundle(name: str) -> Callable[[Section], float | None]:
-    return lambda metrics: metrics["methods"] and metrics["methods"]["bundle"][name]["value"]
-
-
-def _coverage(metrics: Section) -> float | None:
-    coverage = metrics["sets"]["coverage"]
-    return coverage and coverage["value"]
-
-
-def _accepted_errors(metrics: Section) -> float:
-    decision = metrics["decision"]
-    # Passing would let CI release a bundle that sends every image to review.
-    if decision["errors"] is None:
-        raise DataError(
-            "--max-error cannot be judged: the bundle accepts none of the "
-            f"{metrics['data']['labelled']:,} labelled images of --data, and flags "
-            f"{metrics['flag']['rate']['value']:.0%} of the data. Give more images like the "
-            "validation set, fit again with a larger --max-error, or leave this gate out."
-        )
-    return decision["errors"]["value"]
-
-
-def _lowest_auroc(metrics: Section) -> float:
-    return min(each["methods"]["bundle"]["auroc"] for each in metrics["ood"].values())
-
-
-def _far_confidence(metrics: Section) -> float | None:
-    methods = metrics["built_in"][FAR_AWAY]["methods"]
-    return methods and methods["bundle"]["mmc"]
-
-
 GATES = {
-    "min_accuracy": Gate("accuracy", _of_bundle("accuracy")),
-    "max_ece": Gate("ECE", _of_bundle("ece")),
-    "max_nll": Gate("NLL", _of_bundle("nll"), largest_limit=math.inf),
-    "max_brier": Gate("Brier score", _of_bundle("brier"), largest_limit=2),
-    "min_coverage": Gate("set coverage", _coverage),
-    "max_error": Gate("error rate among accepted images", _accepted_errors),
-    "max_false_flag_rate": Gate("false-flag rate", lambda m: m["flag"]["rate"]["value"], False),
-    "min_auroc": Gate("lowest AUROC of the --ood sets", _lowest_auroc, False),
-    "max_far_confidence": Gate("mean confidence on far-away inputs", _far_confidence, False),
+    "min_accuracy": _Gate("accuracy", "methods bundle accuracy value"),
+    "max_ece": _Gate("ECE", "methods bundle ece value"),
+    "max_nll": _Gate("NLL", "methods bundle nll value", largest_limit=math.inf),
+    "max_brier": _Gate("Brier score", "methods bundle brier value", largest_limit=2),
+    "min_coverage": _Gate("set coverage", "sets coverage value"),
+    "max_error": _Gate("error rate among accepted images", "decision errors value"),
+    "max_false_flag_rate": _Gate("false-flag rate", "flag rate value", False),
+    "min_auroc": _Gate("lowest AUROC of the --ood sets", "ood * methods bundle auroc", False),
+    "max_far_confidence": _Gate(
+        "mean confidence on far-away inputs", f"built_in {FAR_AWAY} methods bundle mmc", False
+    ),
 }
 
 
@@ -69,8 +40,6 @@ def check_limits(
 ) -> None:
     """Refuse, before any image is scored, a gate that could not be judged."""
     for name, limit in limits.items():
-        if name not in GATES:
-            raise unknown_option("evaluate", name, [*GATES, "no_worse"])
         largest = GATES[name].largest_limit
         if not (math.isfinite(limit) and 0 <= limit <= largest):
             wanted = f"from 0 to {largest:g}" if math.isfinite(largest) else "of 0 or more"
@@ -92,48 +61,50 @@ def check_limits(
         )
 
 
-def apply_gates(limits: Mapping[str, float], metrics: Section) -> list[Section]:
+def apply_gates(limits: Mapping[str, float], no_worse: bool, metrics: Section) -> list[Section]:
+    # Passing would let CI release a bundle that sends every image to review.
+    if "max_error" in limits and metrics["decision"]["errors"] is None:
+        raise DataError(
+            "--max-error cannot be judged: the bundle accepts none of the "
+            f"{metrics['data']['labelled']:,} labelled images of --data, and flags "
+            f"{metrics['flag']['rate']['value']:.0%} of the data. Give more images like the "
+            "validation set, fit again with a larger --max-error, or leave this gate out."
+        )
     verdicts = []
+    if no_worse:
+        worse = sum(row["verdict"] == WORSE for row in metrics["baseline"]["verdicts"])
+        verdicts.append(_row(_NO_WORSE, "number of figures worse than the baseline's", 0, worse))
     for name, limit in limits.items():
         gate = GATES[name]
-        value = gate.read(metrics)
+        value = _look_up(metrics, *gate.path.split())
         if value is None:
             raise DataError(
                 f"{option_name(name)} cannot be judged: no image that the {gate.figure} needs "
                 "could be scored. Leave this gate out, and see the report for the cause."
             )
-        passed = value >= limit if name.startswith("min_") else value <= limit
-        verdicts.append(
-            {
-                "gate": option_name(name),
-                "figure": gate.figure,
-                "limit": float(limit),
-                "value": value,
-                "passed": bool(passed),
-            }
-        )
+        verdicts.append(_row(option_name(name), gate.figure, limit, value))
     return verdicts
-
-
-def check_no_worse(*, has_baseline: bool) -> None:
-    if not has_baseline:
-        raise SettingsError(
-            f"{NO_WORSE} compares with an older bundle, and none was given. "
-            "Add --baseline BUNDLE, or leave this gate out."
-        )
-
-
-def no_worse_gate(metrics: Section) -> Section:
-    worse = sum(row["verdict"] == WORSE for row in metrics["baseline"]["verdicts"])
-    return {
-        "gate": NO_WORSE,
-        "figure": "number of figures worse than the baseline's",
-        "limit": 0.0,
-        "value": worse,
-        "passed": not worse,
-    }
 
 
 def as_typed(gate: Section) -> str:
     """The option that asked for a gate."""
-    return NO_WORSE if gate["gate"] == NO_WORSE else f"{gate['gate']} {gate['limit']:g}"
+    return _NO_WORSE if gate["gate"] == _NO_WORSE else f"{gate['gate']} {gate['limit']:g}"
+
+
+def _look_up(found: Any, *keys: str) -> Any:
+    if found is None or not keys:
+        return found
+    if keys[0] == "*":
+        return min(_look_up(each, *keys[1:]) for each in found.values())
+    return _look_up(found[keys[0]], *keys[1:])
+
+
+def _row(option: str, figure: str, limit: float, value: float) -> Section:
+    passed = bool(value >= limit if option.startswith("--min-") else value <= limit)
+    return {
+        "gate": option,
+        "figure": figure,
+        "limit": float(limit),
+        "value": value,
+        "passed": passed,
+    }

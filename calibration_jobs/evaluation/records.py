@@ -1,10 +1,10 @@
-"""The few numbers that are kept of each scored image.
+"""Score a bundle on an evaluation's images, and keep a few numbers of each.
 
-Unusual inputs that need no data of their own: the built-in sets, and scaled-up images.
+Beside the user's data there are built-in unusual sets and scaled-up images, which need none.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -13,20 +13,40 @@ from scipy.ndimage import gaussian_filter
 
 from ...models.base.backbone import Bools, Floats, Ints
 from ...models.base.errors import DataError, ImageError
+from ...models.bundle.manifest import Manifest
 from ...models.engines.pipeline import Batching, run_in_order
 from ...models.head.flag import is_flagged
+from ...models.head.guard import GuardedRun, Stop
 from ...models.head.head import Scores
 from ...models.head.links import softmax
 from ...models.head.reasons import reason_names
 from ...models.images.preprocessing import Preprocessing
 from ...models.predictor import Predictor
-from ..base.metrics import GuardedRun, Outcomes, Stop
+from ..base.metrics import Outcomes
 from ..base.progress import progress
 from ..base.rows import concatenate, sample_mask
-from ..data import Dataset
+from ..data.dataset import Dataset
 
 METHODS = ("map", "temperature", "bundle")
 _OVERFLOW = "The network's activations overflowed on this input."
+
+FAR_AWAY = "far-away"
+_IMAGES_A_SET = 200
+SCALES = (1, 2, 3, 5, 10, 30, 100, 300, 1000, 10_000)
+_IMAGES_A_SCALE = 48
+_VALUES_A_BATCH = 8 * 3 * 224 * 224
+
+# Each takes an image's number and the network's input shape, and gives pixels with white at 1.
+_GENERATED: dict[str, Callable[[int, tuple[int, ...]], Floats]] = {
+    "noise": lambda number, shape: np.random.default_rng(number).random(shape),
+    FAR_AWAY: lambda number, shape: 2000 * np.random.default_rng(number).random(shape),
+    "blank": lambda number, shape: np.full(shape, number / (_IMAGES_A_SET - 1)),
+}
+_SPOILED: dict[str, Callable[[Floats], Floats]] = {
+    "blur": lambda pixels: gaussian_filter(pixels, min(pixels.shape[2:]) / 16, axes=(2, 3)),
+    "overexposed": lambda pixels: np.minimum(4 * pixels, 1),
+    "underexposed": lambda pixels: pixels / 10,
+}
 
 
 class Records(NamedTuple):
@@ -98,12 +118,6 @@ class Records(NamedTuple):
         return Outcomes(self.predicted == self.label, *(part[:, column] for part in parts))
 
 
-def in_common(old: Records, new: Records) -> tuple[Records, Records]:
-    """Two bundles' answers to the images that both scored, row for row."""
-    _, old_rows, new_rows = np.intersect1d(old.position, new.position, return_indices=True)
-    return old.select(old_rows), new.select(new_rows)
-
-
 @dataclass(frozen=True)
 class ScoredSet:
     dataset: Dataset
@@ -123,7 +137,89 @@ class ScoredSet:
         return replace(self, records=records._replace(accepted=accepted), stops=guard.stops)
 
 
-def score_set(
+@dataclass(frozen=True)
+class Run:
+    """All that one bundle answered."""
+
+    predictor: Predictor  # with all its heads
+    manifest: Manifest  # of the head that was asked for
+    labels: Ints  # in that head's numbering
+    data: ScoredSet
+    ood: Mapping[str, ScoredSet]
+    built_in: Mapping[str, Records]
+
+    @classmethod
+    def of(
+        cls,
+        predictor: Predictor,
+        source: str,
+        data: Dataset,
+        labels: Ints,
+        ood: Mapping[str, Dataset],
+    ) -> Self:
+        head = predictor.for_source(source)
+        scored = _score_set(head, data, labels).guarded(head)
+        # Outliers come one by one among ordinary images, where the guard would not see them.
+        outliers = {name: _score_set(head, each) for name, each in ood.items()}
+        return cls(
+            predictor, head.manifest, labels, scored, outliers, _score_built_in(head, scored)
+        )
+
+    def of_source(self, source: str, positions: Ints) -> Records:
+        """The answers to some of the data, from that source's head if it has one."""
+        rows = np.isin(self.data.records.position, positions)
+        if source not in self.predictor.source_heads or not rows.any():
+            return self.data.records.select(rows)
+        head = self.predictor.for_source(source)
+        return _score_set(head, self.data.dataset, self.labels, positions).guarded(head).records
+
+
+def confidence_by_scale(predictor: Predictor, data: ScoredSet) -> list[dict[str, Any]]:
+    """The mean top probability on δx, where x is the network's input for an image of `data`."""
+    preprocessing = predictor.preprocessing
+    sources = _sample(data, _IMAGES_A_SCALE)
+    pieces: dict[int, list[Records]] = {scale: [] for scale in SCALES}
+    with progress(f"{predictor.name}: scaled inputs", len(sources) * len(SCALES)) as advance:
+        for positions in _batches(sources, preprocessing):
+            inputs = preprocessing.normalise(read_again(data.dataset, positions, preprocessing))
+            for scale in SCALES:
+                pieces[scale].append(
+                    _score_inputs(predictor, inputs * np.float32(scale), positions)
+                )
+                advance(len(positions))
+    points = []
+    for scale, parts in pieces.items():
+        top = concatenate(parts).top_probability
+        if len(top):
+            means = dict(zip(METHODS, top.mean(axis=0).tolist(), strict=True))
+            points.append({"scale": scale, "images": len(top), **means})
+    return points
+
+
+def in_common(old: Records, new: Records) -> tuple[Records, Records]:
+    """Two bundles' answers to the images that both scored, row for row."""
+    _, old_rows, new_rows = np.intersect1d(old.position, new.position, return_indices=True)
+    return old.select(old_rows), new.select(new_rows)
+
+
+def read_again(dataset: Dataset, positions: Ints, preprocessing: Preprocessing) -> Floats:
+    """Images that were scored before, at the network's size and in 0–1."""
+    pictures = []
+    for position in positions.tolist():
+        try:
+            item = dataset.item(position)
+            if isinstance(item, ImageError):
+                raise item
+            pictures.append(preprocessing.scaled(item))
+        except ImageError as error:
+            raise DataError(
+                f"{dataset.locate(position)} changed during the evaluation ({error}) "
+                "Run it again on data that nothing else writes to."
+            ) from None
+    return np.stack(pictures)
+
+
+def _score_set(
     predictor: Predictor, dataset: Dataset, labels: Ints | None = None, only: Ints | None = None
 ) -> ScoredSet:
     """`only` are the positions to score, by default all."""
@@ -153,80 +249,26 @@ def score_set(
     return ScoredSet(dataset, concatenate(pieces), skipped)
 
 
-FAR_AWAY = "far-away"
-IMAGES_A_SET = 200
-SCALES = (1, 2, 3, 5, 10, 30, 100, 300, 1000, 10_000)
-_IMAGES_A_SCALE = 48
-_VALUES_A_BATCH = 8 * 3 * 224 * 224
-
-# Each takes an image's number and the network's input shape, and gives pixels with white at 1.
-_GENERATED: dict[str, Callable[[int, tuple[int, ...]], Floats]] = {
-    "noise": lambda number, shape: np.random.default_rng(number).random(shape),
-    FAR_AWAY: lambda number, shape: 2000 * np.random.default_rng(number).random(shape),
-    "blank": lambda number, shape: np.full(shape, number / (IMAGES_A_SET - 1)),
-}
-_SPOILED: dict[str, Callable[[Floats], Floats]] = {
-    "blur": lambda pixels: gaussian_filter(pixels, min(pixels.shape[2:]) / 16, axes=(2, 3)),
-    "overexposed": lambda pixels: np.minimum(4 * pixels, 1),
-    "underexposed": lambda pixels: pixels / 10,
-}
-
-
-def score_built_in(predictor: Predictor, data: ScoredSet) -> dict[str, Records]:
+def _score_built_in(predictor: Predictor, data: ScoredSet) -> dict[str, Records]:
     preprocessing = predictor.preprocessing
-    sources = _sample(data, IMAGES_A_SET)
+    sources = _sample(data, _IMAGES_A_SET)
     pieces: dict[str, list[Records]] = {name: [] for name in _GENERATED | _SPOILED}
-    total = len(_GENERATED) * IMAGES_A_SET + len(_SPOILED) * len(sources)
+    total = len(_GENERATED) * _IMAGES_A_SET + len(_SPOILED) * len(sources)
     with progress(f"{predictor.name}: built-in sets", total) as advance:
-        for numbers in _batches(np.arange(IMAGES_A_SET), preprocessing):
+        for numbers in _batches(np.arange(_IMAGES_A_SET), preprocessing):
             for name, generate in _GENERATED.items():
                 pixels = np.stack([generate(n, preprocessing.shape) for n in numbers.tolist()])
-                pieces[name].append(_score(predictor, preprocessing.normalise(pixels), numbers))
+                pieces[name].append(
+                    _score_inputs(predictor, preprocessing.normalise(pixels), numbers)
+                )
                 advance(len(numbers))
         for positions in _batches(sources, preprocessing):
             originals = read_again(data.dataset, positions, preprocessing)
             for name, spoil in _SPOILED.items():
                 inputs = preprocessing.normalise(spoil(originals))
-                pieces[name].append(_score(predictor, inputs, positions))
+                pieces[name].append(_score_inputs(predictor, inputs, positions))
                 advance(len(positions))
     return {name: concatenate(parts) for name, parts in pieces.items()}
-
-
-def confidence_by_scale(predictor: Predictor, data: ScoredSet) -> list[dict[str, Any]]:
-    """The mean top probability on δx, where x is the network's input for an image of `data`."""
-    preprocessing = predictor.preprocessing
-    sources = _sample(data, _IMAGES_A_SCALE)
-    pieces: dict[int, list[Records]] = {scale: [] for scale in SCALES}
-    with progress(f"{predictor.name}: scaled inputs", len(sources) * len(SCALES)) as advance:
-        for positions in _batches(sources, preprocessing):
-            inputs = preprocessing.normalise(read_again(data.dataset, positions, preprocessing))
-            for scale in SCALES:
-                pieces[scale].append(_score(predictor, inputs * np.float32(scale), positions))
-                advance(len(positions))
-    points = []
-    for scale, parts in pieces.items():
-        top = concatenate(parts).top_probability
-        if len(top):
-            means = dict(zip(METHODS, top.mean(axis=0).tolist(), strict=True))
-            points.append({"scale": scale, "images": len(top), **means})
-    return points
-
-
-def read_again(dataset: Dataset, positions: Ints, preprocessing: Preprocessing) -> Floats:
-    """Images that were scored before, at the network's size and in 0–1."""
-    pictures = []
-    for position in positions.tolist():
-        try:
-            item = dataset.item(position)
-            if isinstance(item, ImageError):
-                raise item
-            pictures.append(preprocessing.scaled(item))
-        except ImageError as error:
-            raise DataError(
-                f"{dataset.locate(position)} changed during the evaluation ({error}) "
-                "Run it again on data that nothing else writes to."
-            ) from None
-    return np.stack(pictures)
 
 
 def _sample(data: ScoredSet, most: int) -> Ints:
@@ -238,5 +280,5 @@ def _batches(positions: Ints, preprocessing: Preprocessing) -> Iterator[Ints]:
     return (positions[start : start + size] for start in range(0, len(positions), size))
 
 
-def _score(predictor: Predictor, inputs: Floats, positions: Ints) -> Records:
+def _score_inputs(predictor: Predictor, inputs: Floats, positions: Ints) -> Records:
     return Records.of(predictor, predictor.score(inputs), positions, np.full(len(positions), -1))

@@ -1,6 +1,9 @@
-"""All that a fit takes from the validation set: tuning, the flag's scale, and the thresholds.
+"""All that a fit takes from the validation set. It works on activations alone.
 
-It works on activations alone, and sees the fit set only through its statistics.
+1. Tune the prior and the temperature (tuning.py).
+2. Put the flag's signals on their scale, and set the prediction sets' thresholds.
+3. With spoiled copies, make the head shift-aware (shift.py).
+4. Fit the guard's offsets, and prove a confidence threshold (decision.py).
 """
 
 from dataclasses import replace
@@ -8,9 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.backbone import Activations, Floats, Ints
+from ...models.base.backbone import Activations, Floats, Ints, in_float32
 from ...models.base.choices import Signal
-from ...models.bundle.head_arrays import in_float32
 from ...models.bundle.manifest import FitSettings, Fitted, Validation
 from ...models.head.accuracy import AccuracyEstimator
 from ...models.head.flag import (
@@ -38,7 +40,7 @@ from .tuning import Likelihood, Tuner
 
 # τ and T are two numbers: more images than this would only slow their search.
 _TUNING_VALUES = 10_000_000
-_LEAST_TUNING_ROWS = 2_000
+_MIN_TUNING_ROWS = 2_000
 # These say little about an image of an unknown class. Counted only where they are clearly
 # unusual, they add no noise to the signals that do.
 _ALLOWANCES: dict[Signal, float] = {"mahalanobis": 1, "stages": 1, "peak": 1, "pixels": 2}
@@ -75,19 +77,16 @@ class FittedHead(NamedTuple):
     def certified_by(self, ranking: Ranking, settings: FitSettings) -> "FittedHead":
         """With the confidence threshold that these images prove."""
         threshold = settings.max_error and ranking.threshold(settings.max_error)
+        acceptance = None if threshold is None else Acceptance(threshold, settings.false_flag_rate)
         head = replace(
-            self.head,
-            budgets=ranking.budgets(settings.max_error),
-            acceptance=None
-            if threshold is None
-            else Acceptance(threshold, settings.false_flag_rate),
+            self.head, budgets=ranking.budgets(settings.max_error), acceptance=acceptance
         )
         fitted = self.fitted.model_copy(update={"accept_threshold": threshold})
         return FittedHead(head, fitted, self.held_out._replace(ranking=ranking), self.estimator)
 
 
 class _Measured(NamedTuple):
-    values: Floats  # of the signals
+    signals: Floats
     predicted: Ints
     before: np.ndarray  # this and the next: a column for each field of `Outcomes`
     after: np.ndarray
@@ -109,67 +108,28 @@ def calibrate(
     """
     assert settings.shift_aware == (spoiled is not None)
     check_validation_size(len(rows), settings)
-    layer = statistics.layer
-    most = max(_TUNING_VALUES // sum(layer.weight.shape), _LEAST_TUNING_ROWS)
-    sampled = sample_mask(len(rows), most)
-    features = layer.inputs(rows.select(sampled).load())
-    tuner = Tuner(
-        layer,
-        Predictive(statistics.posterior),
-        features,
-        labels[sampled],
-        folds and folds.select(sampled),
-    )
-    sample = Likelihood(tuner.logits, tuner.labels)
-    predictive = _tune(tuner, sample, settings)
+    layer, validation = statistics.layer, LabelledRows(rows, labels, pixels, folds)
+    predictive, sample = _tune(statistics, validation, settings)
 
-    usual = None if pixels is None else PixelRanges.of(pixels)
-
-    def measure(
-        model: Model, batch: Activations, truth: Ints, measured: Floats | None
-    ) -> _Measured:
-        strengths = None if usual is None or measured is None else usual.strengths(measured)
-        evidence = gather_evidence(model.layer, predictive.on(model.posterior), batch, strengths)
-        guess = decide(evidence.logits, settings.decision_threshold)
-        outcomes = (
-            Outcomes.of(each, guess, truth)
-            for each in (softmax(evidence.logits), evidence.probabilities)
-        )
-        values = model.signals.measure(statistics.names, evidence)
-        return _Measured(values, guess, *map(np.column_stack, outcomes))
-
-    validation = LabelledRows(rows, labels, pixels, folds)
-    values, predicted, *tables = validation.measure(
-        Model(layer, predictive.posterior, statistics.signals), measure
-    )
+    ranges = None if pixels is None else PixelRanges.of(pixels)
+    signals, predicted, *tables = _measure(statistics, validation, predictive, ranges, settings)
     before, after = (Outcomes(table[:, 0] > 0, *table[:, 1:].T) for table in tables)
+    flag = _fit_flag(statistics, signals, predicted, settings)
+    groups = _class_groups(labels, layer.class_count, images_for_coverage(settings), settings)
+    coverage, threshold = settings.coverage, settings.decision_threshold
+    set_minima = set_thresholds(after.true_probability, labels, predicted, groups, coverage)
+    head = Head(layer, threshold, predictive, flag, set_minima, coverage, ranges)
 
-    def groups(classes: Ints, minimum: int) -> Ints:
-        counts = np.bincount(classes, minlength=layer.class_count)
-        return pool_classes(counts, minimum) if settings.per_class else np.zeros_like(counts)
-
-    flag_groups = groups(predicted, images_needed(settings.false_flag_rate))
-    tails, fusion = Tails.of(values), _fusion(statistics.names, layer.class_count)
-    surprises = tails.surprises(values)
-    reference = Reference.of(fusion.scores(surprises), predicted, flag_groups)
-    flag = Flag(statistics.names, statistics.signals, tails, fusion, reference)
-    set_groups = groups(labels, images_for_coverage(settings))
-    thresholds = set_thresholds(
-        after.true_probability, labels, predicted, set_groups, settings.coverage
-    )
-    head = Head(
-        layer, settings.decision_threshold, predictive, flag, thresholds, settings.coverage, usual
-    )
     estimator = None
     if spoiled is not None:
         copied = spoiled.examples._replace(folds=folds and folds.select(spoiled.plan.originals))
-        head = adapt_to_shift(head, validation, copied, surprises, predicted)
+        head = adapt_to_shift(head, validation, copied, flag.tails.surprises(signals), predicted)
         after = validation.score(head, _outcomes)
         clean = Guesses(predicted, after.confidence, after.correct)
         copies = copied.score(head, Guesses.of)
         estimator = fit_estimator(clean, copies, spoiled.plan, layer.class_count)
 
-    scores, p_values, _ = head.flag.judge_values(values, predicted)
+    scores, p_values, _ = head.flag.judge_values(signals, predicted)
     head = replace(head, rank_offsets=rank_offsets(head.flag.reference, scores, predicted, labels))
     fitted = Fitted(
         structure=statistics.structure,
@@ -185,19 +145,19 @@ def calibrate(
     return FittedHead(head, fitted, held_out, estimator).certified_by(ranking, settings)
 
 
-def _outcomes(scores: Scores, labels: Ints) -> Outcomes:
-    return Outcomes.of(scores.probabilities, scores.class_index, labels)
-
-
-def _tune(tuner: Tuner, sample: Likelihood, settings: FitSettings) -> Predictive:
-    layer, features = tuner.layer, tuner.features
-    start = Predictive(
-        tuner.start.posterior,
-        settings.link,
-        offsets=sample.best_offsets() if settings.class_offsets else None,
-        draws=fixed_draws(len(layer.weight)) if settings.link == "mc" else None,
-    )
-    tuner = replace(tuner, start=start)
+def _tune(
+    statistics: FitSetStatistics, validation: LabelledRows, settings: FitSettings
+) -> tuple[Predictive, Likelihood]:
+    """The tuned link, and the sample of images that it was tuned on."""
+    layer, (rows, labels, _, folds) = statistics.layer, validation
+    kept = sample_mask(len(rows), max(_TUNING_VALUES // sum(layer.weight.shape), _MIN_TUNING_ROWS))
+    features = layer.inputs(rows.select(kept).load())
+    draws = fixed_draws(len(layer.weight)) if settings.link == "mc" else None
+    start = Predictive(statistics.posterior, settings.link, draws=draws)
+    tuner = Tuner(layer, start, features, labels[kept], folds and folds.select(kept))
+    sample = Likelihood(tuner.logits, tuner.labels)
+    if settings.class_offsets:
+        tuner = replace(tuner, start=replace(start, offsets=sample.best_offsets()))
     tuned = tuner.tune(settings.prior)
     if (cap := settings.max_far_confidence) is not None:
         free, tuned = tuned, tuner.cap_confidence(tuned, cap, retune=settings.prior == "nll")
@@ -210,7 +170,40 @@ def _tune(tuner: Tuner, sample: Likelihood, settings: FitSettings) -> Predictive
             "NLL from %.3f to %.3f",
             *(cap, tuned.covariance_scale, *losses),
         )
-    return in_float32(replace(tuned, posterior=in_float32(tuned.posterior)))
+    return in_float32(replace(tuned, posterior=in_float32(tuned.posterior))), sample
+
+
+def _measure(
+    statistics: FitSetStatistics,
+    validation: LabelledRows,
+    predictive: Predictive,
+    ranges: PixelRanges | None,
+    settings: FitSettings,
+) -> _Measured:
+    """What the tuned link and the flag's signals say of each validation image."""
+
+    def measure(model: Model, batch: Activations, labels: Ints, pixels: Floats | None) -> _Measured:
+        strengths = None if ranges is None or pixels is None else ranges.strengths(pixels)
+        evidence = gather_evidence(model.layer, predictive.on(model.posterior), batch, strengths)
+        predicted = decide(evidence.logits, settings.decision_threshold)
+        methods = softmax(evidence.logits), evidence.probabilities
+        tables = (np.column_stack(Outcomes.of(each, predicted, labels)) for each in methods)
+        return _Measured(model.signals.measure(statistics.names, evidence), predicted, *tables)
+
+    model = Model(statistics.layer, predictive.posterior, statistics.signals)
+    return validation.measure(model, measure)
+
+
+def _fit_flag(
+    statistics: FitSetStatistics, signals: Floats, predicted: Ints, settings: FitSettings
+) -> Flag:
+    class_count = statistics.layer.class_count
+    groups = _class_groups(
+        predicted, class_count, images_needed(settings.false_flag_rate), settings
+    )
+    tails, fusion = Tails.of(signals), _fusion(statistics.names, class_count)
+    reference = Reference.of(fusion.scores(tails.surprises(signals)), predicted, groups)
+    return Flag(statistics.names, statistics.signals, tails, fusion, reference)
 
 
 def _fusion(names: tuple[Signal, ...], class_count: int) -> Fusion:
@@ -220,3 +213,12 @@ def _fusion(names: tuple[Signal, ...], class_count: int) -> Fusion:
     # With two classes, the other signals all restate one number.
     logit_weight = 0.5 if class_count == 2 else 1.0
     return Fusion(np.where(allowances > 0, 1, logit_weight), allowances)
+
+
+def _outcomes(scores: Scores, labels: Ints) -> Outcomes:
+    return Outcomes.of(scores.probabilities, scores.class_index, labels)
+
+
+def _class_groups(classes: Ints, class_count: int, minimum: int, settings: FitSettings) -> Ints:
+    counts = np.bincount(classes, minlength=class_count)
+    return pool_classes(counts, minimum) if settings.per_class else np.zeros_like(counts)

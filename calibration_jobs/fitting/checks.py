@@ -1,125 +1,28 @@
-"""Stop a fit whose network does not answer as production does, or as the labels say.
-
-Which class each of the model's outputs stands for.
-"""
-
-import os
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+"""Stop a fit whose network does not answer as production does, or as the labels say."""
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.stats import rankdata
 
 from ...models.base.backbone import Floats, Ints, LastLayer
-from ...models.base.errors import DataError, ImageError, ModelError, SettingsError
-from ...models.bundle.manifest import FitSettings, Manifest
+from ...models.base.errors import ImageError, ModelError
+from ...models.bundle.manifest import FitSettings
 from ...models.engines import Engine
 from ...models.head.head import decide
 from ...models.head.links import class_logits, softmax
 from ..base.metrics import chance_margin
-from ..base.options import PathLike
 from ..base.progress import log
 from ..base.rows import LabelledRows, sample_mask
-from ..data import (
-    ClassList,
-    Dataset,
-    Expectations,
-    classes_from_data,
-    classes_from_value,
-    read_class_list,
-)
-from ..data.labels import gap_words
-from ..sources import Network
-from ..sources.class_names import check_same_order, matched_by_id
+from ..data.class_lists import ClassList
+from ..data.dataset import Dataset
+from ..data.expectations import Expectations
+from ..sources.network import Network
 from .features import DatasetFeatures, Split
-
-Classes = PathLike | Sequence[str] | Mapping[str, int] | Mapping[int, str]
-
-
-def class_list(classes: Classes | None) -> ClassList | None:
-    if classes is None:
-        return None
-    if isinstance(classes, str | os.PathLike):
-        return read_class_list(Path(classes))
-    if isinstance(classes, Mapping):
-        return classes_from_value("classes", classes)
-    if isinstance(classes, Iterable) and not isinstance(classes, set | frozenset | bytes):
-        names = list(classes)
-        if not any(isinstance(name, list | tuple | dict | None) for name in names):
-            return classes_from_value("classes", list(map(str, names)))
-    raise SettingsError(
-        f"classes={type(classes).__name__}(…) does not give a name for each output. Give a list "
-        'of names in the model\'s order, a dict such as {"cat": 0, "dog": 1}, or a file\'s path.'
-    )
-
-
-def classes_of(manifest: Manifest) -> ClassList:
-    return ClassList(manifest.classes, manifest.class_ids, manifest.class_aliases)
-
-
-def resolve_classes(
-    given: ClassList | None,
-    like: Manifest | None,
-    declared: ClassList | None,
-    count: int,
-    datasets: Sequence[Dataset],
-) -> ClassList:
-    """The user's list, else an earlier bundle's, the model's own, or what the data imply."""
-    if given is not None:
-        if len(given.names) != count:
-            raise DataError(
-                f"The class list has {len(given.names)} classes, and the model has {count}. "
-                "Give --classes a file with one name for each output, in the model's order."
-            )
-        return _in_place_of(declared, given, "--classes", "Correct the list, or leave it out.")
-    if like is not None and len(like.classes) == count:
-        remedy = "Give --classes in the new model's order."
-        return _in_place_of(declared, classes_of(like), "The bundle of --like", remedy)
-    if declared is not None:
-        return declared
-    implied = classes_from_data(datasets, count)
-    if implied is None:
-        raise DataError(
-            f"The model does not name its {count} classes, and the data do not show which is "
-            "which. Give --classes a file with one name a line, in the order of its outputs."
-        )
-    log.info("%s", implied[1])
-    return implied[0]
-
-
-def known_class_count(given: ClassList | None, like: Manifest | None) -> int | None:
-    if given is not None:
-        return len(given.names)
-    return len(like.classes) if like else None
-
-
-def least_class_count(datasets: Sequence[Dataset]) -> int | None:
-    """Only a lower bound, since data may hold only some of the classes."""
-    named = (set(each.labels or ()) - {None, "-1"} - gap_words(each) for each in datasets)
-    return max(map(len, named)) or None
-
-
-def _in_place_of(
-    declared: ClassList | None, classes: ClassList, origin: str, remedy: str
-) -> ClassList:
-    if declared is not None and declared.names != classes.names:
-        if matched := matched_by_id(classes, declared, origin):
-            classes = matched
-        else:
-            check_same_order(classes, declared, origin, remedy)
-        pairs = [
-            pair for pair in zip(declared.names, classes.names, strict=True) if len(set(pair)) > 1
-        ]
-        shown = ", ".join(f"{old!r} becomes {new!r}" for old, new in pairs[:3])
-        log.info("%s renames %d of the model's classes: %s.", origin, len(pairs), shown)
-    return classes
-
 
 # Engines differ by about 1e-5 of the largest logit, and TF32 on a GPU by about 1e-3.
 _RELATIVE_TOLERANCE = 5e-3
 _TRIED_IMAGES = 128
-_USUAL_NORMALISATIONS = (
+_COMMON_NORMALISATIONS = (
     ((0,), (1,)),
     ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     ((0.5,), (0.5,)),
@@ -161,6 +64,60 @@ def check_expectations(
     log.info("Reproduced all %d answers in %s", len(dataset), dataset.path)
 
 
+def check_guessed_output(layer: LastLayer, validation: LabelledRows) -> None:
+    """With no class names, an embedding may pass for the logits, and hit one class by luck."""
+    if np.isin(_predicted(layer, validation), validation.labels).mean() < 0.5:
+        raise ModelError(
+            "The network returns several tensors, and the one taken as its logits mostly answers "
+            f"with classes that no validation image has. {_ONLY_LOGITS}"
+        )
+
+
+def check_accuracy(
+    network: Network,
+    engine: Engine,
+    dataset: Dataset,
+    split: Split,
+    classes: ClassList,
+    settings: FitSettings,
+) -> None:
+    """Stop where the answers have nothing to do with the labels, and look for the cause."""
+    layer, truth = network.last_layer, split.validation.labels
+    answers = _predicted(layer, split.validation)
+    accuracy, count = float(np.mean(answers == truth)), len(truth)
+    shares = np.bincount(truth, minlength=layer.class_count) / count
+    # What the same answers would score in any order. One class alone shows nothing of that.
+    chance = float(shares[answers].mean()) if shares.max() < 1 else 1 / layer.class_count
+    # A weak network is real if it beats chance surely, and a small set cannot show that it does.
+    margin = min(chance_margin(chance), 2.33 * (chance * (1 - chance) / count) ** 0.5)
+    cause = _renumbering(answers, truth, classes.names) if accuracy < 0.6 else None
+    if cause is None:
+        if accuracy > chance + margin:
+            return
+        cause = _other_preprocessing(network, engine, dataset, split, answers)
+        # A real network may seldom answer with a rare class, and still rank its images first.
+        even = 1 / np.count_nonzero(shares)
+        is_skewed = shares.max() > even + chance_margin(even) or settings.decision_threshold
+        if (
+            cause is None
+            and is_skewed
+            and even < 1
+            and _mean_class_auroc(layer, split.validation) > 0.6
+        ):
+            return
+    guessed = f" The network returns several tensors. {_ONLY_LOGITS}" * network.output_is_guessed
+    cause = cause or (
+        "Renumbered labels, swapped channels, another normalisation or size, or untrained weights "
+        f"would explain it. {_REMEDY}"
+    )
+    level = "near chance" if accuracy < chance + chance_margin(chance) else "not far above chance"
+    raise ModelError(
+        f"The network is right for {accuracy:.1%} of the {count} validation images, {level} "
+        f"({chance:.1%}){' or below it' * (accuracy < chance)}, so no bundle is written. "
+        f"{cause}{guessed}"
+    )
+
+
 def _check_logits(expected: Expectations, wanted: Floats, ours: Floats) -> None:
     if np.all((wanted >= 0) & (wanted <= 1)):
         # A deployed graph that ends in Softmax or Sigmoid writes probabilities.
@@ -180,56 +137,7 @@ def _check_logits(expected: Expectations, wanted: Floats, ours: Floats) -> None:
         )
 
 
-def check_guessed_output(layer: LastLayer, validation: LabelledRows) -> None:
-    """With no class names, an embedding may pass for the logits, and hit one class by luck."""
-    if np.isin(_answers(layer, validation), validation.labels).mean() < 0.5:
-        raise ModelError(
-            "The network returns several tensors, and the one taken as its logits mostly answers "
-            f"with classes that no validation image has. {_ONLY_LOGITS}"
-        )
-
-
-def check_accuracy(
-    network: Network,
-    engine: Engine,
-    dataset: Dataset,
-    split: Split,
-    classes: ClassList,
-    settings: FitSettings,
-) -> None:
-    """Stop where the answers have nothing to do with the labels, and look for the cause."""
-    layer, truth = network.last_layer, split.validation.labels
-    answers = _answers(layer, split.validation)
-    accuracy, count = float(np.mean(answers == truth)), len(truth)
-    shares = np.bincount(truth, minlength=layer.class_count) / count
-    # What the same answers would score in any order. One class alone shows nothing of that.
-    chance = float(shares[answers].mean()) if shares.max() < 1 else 1 / layer.class_count
-    # A weak network is real if it beats chance surely, and a small set cannot show that it does.
-    margin = min(chance_margin(chance), 2.33 * (chance * (1 - chance) / count) ** 0.5)
-    cause = _renumbering(answers, truth, classes.names) if accuracy < 0.6 else None
-    if cause is None:
-        if accuracy > chance + margin:
-            return
-        cause = _other_preprocessing(network, engine, dataset, split, answers)
-        # A real network may seldom answer with a rare class, and still rank its images first.
-        even = 1 / np.count_nonzero(shares)
-        is_skewed = shares.max() > even + chance_margin(even) or settings.decision_threshold
-        if cause is None and is_skewed and even < 1 and _ranking(layer, split.validation) > 0.6:
-            return
-    guessed = f" The network returns several tensors. {_ONLY_LOGITS}" * network.output_is_guessed
-    cause = cause or (
-        "Renumbered labels, swapped channels, another normalisation or size, or untrained weights "
-        f"would explain it. {_REMEDY}"
-    )
-    level = "near chance" if accuracy < chance + chance_margin(chance) else "not far above chance"
-    raise ModelError(
-        f"The network is right for {accuracy:.1%} of the {count} validation images, {level} "
-        f"({chance:.1%}){' or below it' * (accuracy < chance)}, so no bundle is written. "
-        f"{cause}{guessed}"
-    )
-
-
-def _answers(layer: LastLayer, validation: LabelledRows) -> Ints:
+def _predicted(layer: LastLayer, validation: LabelledRows) -> Ints:
     batches = validation.rows.batches()
     return np.concatenate([decide(layer.logits(each.features), None) for each in batches])
 
@@ -265,19 +173,14 @@ def _other_preprocessing(
     network: Network, engine: Engine, dataset: Dataset, split: Split, answers: Ints
 ) -> str | None:
     own = network.preprocessing
-    changes: dict[str, dict[str, object]] = {
-        f"--mean {','.join(map(str, mean))} --std {','.join(map(str, std))}": {
-            "mean": mean,
-            "std": std,
-        }
-        for mean, std in _USUAL_NORMALISATIONS
-        if len(mean) <= own.shape[0]
-    }
+    trials = {}  # by the remedy that each stands for
+    for mean, std in _COMMON_NORMALISATIONS:
+        if len(mean) <= own.shape[0]:
+            remedy = f"--mean {','.join(map(str, mean))} --std {','.join(map(str, std))}"
+            trials[remedy] = own.model_copy(update={"mean": mean, "std": std})
     if other := {"rgb": "bgr", "bgr": "rgb"}.get(own.channels):
-        changes[f"swapped channels: `channels: {other}` in a --preprocess file"] = {
-            "channels": other
-        }
-    trials = {remedy: own.model_copy(update=change) for remedy, change in changes.items()}
+        remedy = f"swapped channels: `channels: {other}` in a --preprocess file"
+        trials[remedy] = own.model_copy(update={"channels": other})
     tried = sample_mask(len(answers), _TRIED_IMAGES)
     truth, right = split.validation.labels[tried], dict.fromkeys(trials, 0)
     log.info("Accuracy is near chance. Trying other preprocessing on %d images", len(truth))
@@ -293,7 +196,7 @@ def _other_preprocessing(
     return f"It is right for {after:.0%} with {best}." if is_better else None
 
 
-def _ranking(layer: LastLayer, validation: LabelledRows) -> float:
+def _mean_class_auroc(layer: LastLayer, validation: LabelledRows) -> float:
     """The mean over the classes of the chance that one of its images outranks another image."""
     kept = sample_mask(len(validation.labels), 5000)
     truth = validation.labels[kept]

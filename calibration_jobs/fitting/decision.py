@@ -3,6 +3,9 @@
 The confidence comes from Learn then Test. Thresholds are tested from high to low, and the walk ends
 at the first that fails. Neither the thresholds nor the start depend on which answers are wrong, so
 the tests need no correction.
+
+Angelopoulos, Bates, Candès, Jordan and Lei (2021), Learn then Test: calibrating predictive
+algorithms to achieve risk control.
 """
 
 import math
@@ -19,29 +22,11 @@ from ...models.head.flag import Reference
 from ...models.head.guard import ChangeTest
 from ...models.head.head import NEVER, Budgets
 
-RISK = 0.1  # that the validation set is so lucky a draw that the promise fails
-_USUAL_BUDGETS = (0.01, 0.02, 0.05, 0.1)
+_RISK = 0.1  # that the validation set is so lucky a draw that the promise fails
+_STANDARD_BUDGETS = (0.01, 0.02, 0.05, 0.1)
 _POWER = 0.8  # the odds that the number of images advised is enough
-_LEAST_GROWTH = 1.25  # The best stretch is picked in hindsight, and these images did fail.
+_MIN_GROWTH = 1.25  # The best stretch is picked in hindsight, and these images did fail.
 _OFFSET_RIDGE = 4  # as many images that say that an offset is 0
-
-
-def images_for_promise(max_error: float, false_flag_rate: float) -> int:
-    """With no error at all among them, and with the flagged ones left out."""
-    unflagged = math.ceil(math.log(RISK) / math.log1p(-max_error))
-    return math.ceil(unflagged / (1 - false_flag_rate))
-
-
-def rank_offsets(reference: Reference, scores: Floats, predicted: Ints, labels: Ints) -> Floats:
-    """For each predicted class, what to take off the guard's ranks so that no class mix moves them.
-
-    A hard class has more than its share of errors, which rank high in whichever class they land.
-    """
-    test, classes = ChangeTest(reference), len(reference.class_groups)
-    excess = np.array(list(map(test.excess, predicted.tolist(), scores.tolist())))
-    weights = np.bincount(labels)[labels] ** -0.5
-    confusion = csr_array((weights, (labels, predicted)), (classes, classes))
-    return lsqr(confusion, np.bincount(labels, weights * excess, classes), _OFFSET_RIDGE**0.5)[0]
 
 
 @dataclass(frozen=True)
@@ -70,7 +55,7 @@ class Ranking:
         return float(self.confidence[counts[start + passed - 1] - 1]) if passed else NEVER
 
     def budgets(self, max_error: float | None) -> Budgets:
-        errors = sorted({*_USUAL_BUDGETS, max_error or _USUAL_BUDGETS[0]})
+        errors = sorted({*_STANDARD_BUDGETS, max_error or _STANDARD_BUDGETS[0]})
         thresholds = np.array([self.threshold(error) for error in errors])
         shares = (self.confidence >= thresholds[:, None]).sum(axis=1) / max(self.images, 1)
         return Budgets(np.array(errors), thresholds, shares)
@@ -78,7 +63,7 @@ class Ranking:
     def images_to_prove(self, max_error: float) -> int | None:
         """Roughly, for traffic like this. None if even the most confident answers err too often."""
         _, growths = self._growths(max_error)
-        return math.ceil(max(growths.min(), _LEAST_GROWTH) * self.images) if len(growths) else None
+        return math.ceil(max(growths.min(), _MIN_GROWTH) * self.images) if len(growths) else None
 
     def share_with(self, images: int, max_error: float) -> float:
         """Roughly the share that so many images like these would prove."""
@@ -92,7 +77,7 @@ class Ranking:
         counts, rates = counts[rates < max_error], rates[rates < max_error]
         # The square root of a count of rare errors is about normal, with a deviation of a half.
         gaps = 2 * (math.sqrt(max_error) - np.sqrt(rates))
-        accepted = ((ndtri(_POWER) - ndtri(RISK)) / gaps) ** 2
+        accepted = ((ndtri(_POWER) - ndtri(_RISK)) / gaps) ** 2
         return counts, accepted / counts
 
     def _checkpoints(self, max_error: float) -> tuple[Ints, Ints]:
@@ -106,8 +91,26 @@ class Ranking:
         low, high = np.full(len(counts), -1), counts.copy()
         while (high - low > 1).any():
             middle = (low + high + 1) // 2
-            passes = bdtr(middle, counts, max_error) <= RISK
+            passes = bdtr(middle, counts, max_error) <= _RISK
             low, high = np.where(passes, middle, low), np.where(passes, high, middle)
         kept = np.diff(low, prepend=-1) > 0
         kept[-1:] = low[-1:] >= 0
         return counts[kept], low[kept]
+
+
+def images_for_promise(max_error: float, false_flag_rate: float) -> int:
+    """With no error at all among them, and with the flagged ones left out."""
+    unflagged = math.ceil(math.log(_RISK) / math.log1p(-max_error))
+    return math.ceil(unflagged / (1 - false_flag_rate))
+
+
+def rank_offsets(reference: Reference, scores: Floats, predicted: Ints, labels: Ints) -> Floats:
+    """For each predicted class, what to take off the guard's ranks so that no class mix moves them.
+
+    A hard class has more than its share of errors, which rank high in whichever class they land.
+    """
+    test, classes = ChangeTest(reference), len(reference.class_groups)
+    excess = np.array(list(map(test.excess, predicted.tolist(), scores.tolist())))
+    weights = np.bincount(labels)[labels] ** -0.5
+    confusion = csr_array((weights, (labels, predicted)), (classes, classes))
+    return lsqr(confusion, np.bincount(labels, weights * excess, classes), _OFFSET_RIDGE**0.5)[0]

@@ -1,6 +1,7 @@
-"""Run the backbone over a data set once, and keep the activations on disk.
+"""Run the backbone over data sets once, and give the activations as a fit set and a validation set.
 
-Get a fit set and a validation set: hold one out of --data, or keep --val apart from it.
+They are kept on disk in chunks, so that a second fit, or one that was interrupted, runs no image
+twice. With no --val, the validation set is held out of --data.
 """
 
 import hashlib
@@ -28,9 +29,7 @@ from ...models.images.batches import CRASHED
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
 from ..base.rows import LabelledRows, Rows, concatenate
-from ..data import Dataset
-from ..data.dataset import Item
-from ..sources import Network
+from ..data.dataset import Dataset, Item
 from .settings import check_validation_size, greatest_need
 
 # Raise it when the same image and settings would give other activations.
@@ -38,6 +37,15 @@ _CACHE_LAYOUT = 2
 _CHUNK_IMAGES = 128
 _LISTED = 10
 _NOT_FINITE = "The network gives NaN or infinite values for it."
+
+_HELD_OUT_SHARE = 0.3
+_MAX_HELD_OUT = 10_000
+
+_SPLIT_WARNING = (
+    "There was no --val, so {count} images of --data were held out. If the network was trained on "
+    "them, the confidence is too high and the flag fires too often on new images. Give --val "
+    "images that it has never seen."
+)
 
 
 class ImageFeatures(NamedTuple):
@@ -74,6 +82,15 @@ class DatasetFeatures:
         return LabelledRows(self.rows.select(kept), labels[kept], np.concatenate(pieces))
 
 
+@dataclass(frozen=True)
+class Split:
+    fit: Rows
+    fit_labels: Ints  # -1 where unknown
+    validation: LabelledRows
+    positions: Ints  # of the validation images, in the last data set
+    warnings: tuple[str, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class _Chunk:
     folder: Path
@@ -86,11 +103,6 @@ class _Chunk:
         return _chunk_file(self.folder, self.start)
 
 
-def default_cache() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(home) / "laplace-serve" / "features"
-
-
 @dataclass(frozen=True)
 class FeatureExtractor:
     engine: Engine
@@ -100,14 +112,10 @@ class FeatureExtractor:
     batching: Batching = field(default_factory=Batching)
 
     @classmethod
-    def for_network(cls, network: Network, engine: Engine, cache: Path) -> Self:
-        """`engine` is the network's, opened with one thread."""
-        return cls.for_backbone(network.backbone, network.preprocessing, engine, cache)
-
-    @classmethod
     def for_backbone(
         cls, backbone: Backbone, preprocessing: Preprocessing, engine: Engine, cache: Path
     ) -> Self:
+        """`engine` is the backbone's, opened with one thread."""
         digest = hashlib.sha256(backbone.onnx).hexdigest()
         if backbone.int8:
             digest += hashlib.sha256(backbone.int8).hexdigest()
@@ -135,7 +143,7 @@ class FeatureExtractor:
         skipped = {index: cause for chunk in chunks for index, cause in chunk.skipped.items()}
         report_skipped(dataset, skipped, folder / "skipped.txt")
         indices = np.delete(np.arange(len(dataset), dtype=np.int32), list(skipped))
-        rows = Rows(lambda: _read(chunks), np.ones(len(indices), bool))
+        rows = Rows(lambda: _read_activations(chunks), np.ones(len(indices), bool))
         return DatasetFeatures(rows, indices, skipped, partial(_read_pixels, chunks))
 
     def _key(self, dataset: Dataset) -> str:
@@ -178,98 +186,8 @@ class FeatureExtractor:
                 advance(len(batch.rows))
                 stop = batch.rows[-1][0] + 1
                 if stop - start >= _CHUNK_IMAGES or stop == len(dataset):
-                    yield _save(_Chunk(folder, start, stop, skipped), pieces)
+                    yield _save_chunk(_Chunk(folder, start, stop, skipped), pieces)
                     start, pieces, skipped = stop, [], {}
-
-
-def collect_batch(
-    batch: Batch[int, ImageFeatures], pieces: list[ImageFeatures], skipped: dict[int, str]
-) -> None:
-    """Add the batch's usable rows to `pieces`, and why the others have none to `skipped`."""
-    finite = np.zeros(0, bool)
-    if batch.output is not None:
-        finite = np.asarray(np.isfinite(np.hstack(batch.output)).all(axis=1))
-        pieces.append(ImageFeatures(*(part[finite] for part in batch.output)))
-    for index, row in batch.rows:
-        if isinstance(row, ImageError):
-            skipped[index] = str(row)
-        elif not finite[row]:
-            skipped[index] = _NOT_FINITE
-
-
-def _chunk_file(folder: Path, start: int) -> Path:
-    return folder / f"{start:09d}.safetensors"
-
-
-def _save(chunk: _Chunk, pieces: list[ImageFeatures]) -> _Chunk:
-    arrays = concatenate(pieces)._asdict() if pieces else {"features": np.zeros(0, np.float32)}
-    metadata = {"stop": str(chunk.stop), "skipped": json.dumps(chunk.skipped)}
-    unfinished = chunk.file.with_suffix(".partial")
-    unfinished.write_bytes(safetensors.numpy.save(arrays, metadata))
-    unfinished.replace(chunk.file)
-    return chunk
-
-
-def _whole_chunks(folder: Path) -> list[_Chunk]:
-    chunks: list[_Chunk] = []
-    while True:
-        start = chunks[-1].stop if chunks else 0
-        try:
-            with safe_open(_chunk_file(folder, start), "numpy") as opened:
-                metadata = opened.metadata()
-        except (FileNotFoundError, SafetensorError):
-            return chunks
-        skipped = {int(index): cause for index, cause in json.loads(metadata["skipped"]).items()}
-        chunks.append(_Chunk(folder, start, int(metadata["stop"]), skipped))
-
-
-def _read(chunks: list[_Chunk]) -> Iterator[Activations]:
-    for chunk in chunks:
-        arrays = safetensors.numpy.load(chunk.file.read_bytes())
-        if len(arrays["features"]):
-            yield Activations(arrays["features"], arrays["stages"])
-
-
-def _read_pixels(chunks: list[_Chunk]) -> Iterator[Floats]:
-    for chunk in chunks:
-        if len(chunk.skipped) < chunk.stop - chunk.start:
-            with safe_open(chunk.file, "numpy") as opened:
-                yield opened.get_tensor("pixels")
-
-
-def report_skipped(dataset: Dataset, skipped: dict[int, str], listing: Path) -> None:
-    lines = [f"{dataset.names[index]}: {cause}" for index, cause in skipped.items()]
-    if len(lines) == len(dataset):
-        raise DataError(f"No image in {dataset.path} can be read. The first is {lines[0]}")
-    lines += [f"{name}: not an image" for name in dataset.ignored]
-    if not lines:
-        return
-    shown = lines[:_LISTED]
-    if len(lines) > _LISTED:
-        listing.write_text("\n".join(lines) + "\n", "utf-8", "backslashreplace")
-        shown.append(f"… all {len(lines)} are listed in {listing}")
-    log.warning(
-        "Skipped %d unreadable file(s) in %s:\n  %s", len(lines), dataset.path, "\n  ".join(shown)
-    )
-
-
-_SHARE = 0.3
-_MOST_IMAGES = 10_000
-
-_SPLIT_WARNING = (
-    "There was no --val, so {count} images of --data were held out. If the network was trained on "
-    "them, the confidence is too high and the flag fires too often on new images. Give --val "
-    "images that it has never seen."
-)
-
-
-@dataclass(frozen=True)
-class Split:
-    fit: Rows
-    fit_labels: Ints  # -1 where unknown
-    validation: LabelledRows
-    positions: Ints  # of the validation images, in the last data set
-    warnings: tuple[str, ...]
 
 
 def extract_split(
@@ -315,7 +233,7 @@ def hold_out(labelled: Bools, groups: Sequence[str] | None, least: int) -> Bools
         units = np.array([numbers.setdefault(g or i, len(numbers)) for i, g in enumerate(groups)])
     sizes = np.bincount(units, labelled)
     order = np.random.default_rng(0).permutation(np.flatnonzero(sizes))
-    wanted = max(min(_SHARE * labelled.sum(), _MOST_IMAGES), least)
+    wanted = max(min(_HELD_OUT_SHARE * labelled.sum(), _MAX_HELD_OUT), least)
     held = np.isin(units, order[: np.searchsorted(np.cumsum(sizes[order]), wanted) + 1])
     if held.sum() > 0.8 * count or (held & labelled).sum() < least:
         in_groups = "" if groups is None else f" in {len(sizes)} group(s), which are never split"
@@ -335,3 +253,79 @@ def check_groups_apart(fit: Dataset, validation: Dataset) -> None:
             f"{validation.path}, which makes validation look easier than new images. Keep each "
             "group in one file. `fit` can also split all images as --data, with no --val."
         )
+
+
+def default_cache() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(home) / "laplace-serve" / "features"
+
+
+def collect_batch(
+    batch: Batch[int, ImageFeatures], pieces: list[ImageFeatures], skipped: dict[int, str]
+) -> None:
+    """Add the batch's usable rows to `pieces`, and why the others have none to `skipped`."""
+    finite = np.zeros(0, bool)
+    if batch.output is not None:
+        finite = np.asarray(np.isfinite(np.hstack(batch.output)).all(axis=1))
+        pieces.append(ImageFeatures(*(part[finite] for part in batch.output)))
+    for index, row in batch.rows:
+        if isinstance(row, ImageError):
+            skipped[index] = str(row)
+        elif not finite[row]:
+            skipped[index] = _NOT_FINITE
+
+
+def report_skipped(dataset: Dataset, skipped: dict[int, str], listing: Path) -> None:
+    lines = [f"{dataset.names[index]}: {cause}" for index, cause in skipped.items()]
+    if len(lines) == len(dataset):
+        raise DataError(f"No image in {dataset.path} can be read. The first is {lines[0]}")
+    lines += [f"{name}: not an image" for name in dataset.ignored]
+    if not lines:
+        return
+    shown = lines[:_LISTED]
+    if len(lines) > _LISTED:
+        listing.write_text("\n".join(lines) + "\n", "utf-8", "backslashreplace")
+        shown.append(f"… all {len(lines)} are listed in {listing}")
+    log.warning(
+        "Skipped %d unreadable file(s) in %s:\n  %s", len(lines), dataset.path, "\n  ".join(shown)
+    )
+
+
+def _chunk_file(folder: Path, start: int) -> Path:
+    return folder / f"{start:09d}.safetensors"
+
+
+def _save_chunk(chunk: _Chunk, pieces: list[ImageFeatures]) -> _Chunk:
+    arrays = concatenate(pieces)._asdict() if pieces else {"features": np.zeros(0, np.float32)}
+    metadata = {"stop": str(chunk.stop), "skipped": json.dumps(chunk.skipped)}
+    unfinished = chunk.file.with_suffix(".partial")
+    unfinished.write_bytes(safetensors.numpy.save(arrays, metadata))
+    unfinished.replace(chunk.file)
+    return chunk
+
+
+def _whole_chunks(folder: Path) -> list[_Chunk]:
+    chunks: list[_Chunk] = []
+    while True:
+        start = chunks[-1].stop if chunks else 0
+        try:
+            with safe_open(_chunk_file(folder, start), "numpy") as opened:
+                metadata = opened.metadata()
+        except (FileNotFoundError, SafetensorError):
+            return chunks
+        skipped = {int(index): cause for index, cause in json.loads(metadata["skipped"]).items()}
+        chunks.append(_Chunk(folder, start, int(metadata["stop"]), skipped))
+
+
+def _read_activations(chunks: list[_Chunk]) -> Iterator[Activations]:
+    for chunk in chunks:
+        arrays = safetensors.numpy.load(chunk.file.read_bytes())
+        if len(arrays["features"]):
+            yield Activations(arrays["features"], arrays["stages"])
+
+
+def _read_pixels(chunks: list[_Chunk]) -> Iterator[Floats]:
+    for chunk in chunks:
+        if len(chunk.skipped) < chunk.stop - chunk.start:
+            with safe_open(chunk.file, "numpy") as opened:
+                yield opened.get_tensor("pixels")

@@ -1,122 +1,70 @@
-"""The steps of a fit, from a deployed network and images to a bundle.
+"""`fit`: from a deployed network and images to a bundle.
 
-1. Check the options (`settings`), and list the images.
-2. Load the network, and name its outputs (`classes`).
-3. Run it on the images (`features`), as a fit set and a validation set (`split`), and
-   hold its answers to the user's own code, to what they expect and to the labels (`checks`).
-   With --int8, quantise it first (`int8`).
-4. Take sums over the fit set (`statistics`).
-5. Run it on spoiled copies of the validation set (`spoiled_copies`, `spoiling`). Tune and set
-   thresholds (`calibration`; `shift` and `moderation` for the copies). Warn (`advice`, `leakage`).
-6. Write the bundle, and show its `report` in a notebook.
-
-What a fit has found, as sentences and tables for a terminal or a notebook.
+1. Check the options (settings.py), and list the images.
+2. Load the network, and name its outputs (settings.py).
+3. Hold it to the user's own code and to what they expect (checks.py). With --int8, quantise it.
+4. Run it on the images (features.py), and hold its answers to the labels (checks.py).
+5. Take sums over the fit set (statistics.py).
+6. Calibrate on the validation set (calibration.py), and on its copies (spoiled_copies.py).
+7. Warn (report.py), and write the bundle.
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from ...models.base.arguments import check_types
+from ...models.base.choices import Damping, Link, OodScore, PriorRule, Structure
 from ...models.bundle.bundle import Bundle, check_destination, read_manifest, write_bundle
 from ...models.bundle.load_check import ReferenceInputs
-from ...models.bundle.manifest import INT8_FILE, FitSettings, Manifest, Validation
+from ...models.bundle.manifest import INT8_FILE, FitSettings, Manifest
 from ...models.engines import open_engine
-from ...models.head.head import NEVER
 from ..base.options import (
     PathLike,
     optional_path,
     preprocessing_settings,
-    within_cpu_quota,
+    public_job,
     without_none,
 )
-from ..base.progress import Block, Table, log, show_report, shown_in_notebook
+from ..base.progress import log, show_report
 from ..cluster.connection import check_reachable, connect
-from ..data import ClassList, class_indices, read_expectations
+from ..data.class_lists import ClassList
+from ..data.dataset import Dataset
+from ..data.expectations import read_expectations
 from ..data.files import printable
+from ..data.labels import class_indices
 from ..data.load import Data, open_data
-from ..sources import load_network
-from ..sources.load import as_source
-from ..sources.transforms import read_transforms
-from . import advice
-from .advice import training_image_warnings
+from ..sources.load import as_source, load_network
+from ..sources.network import Network
+from ..sources.transforms import Transforms, read_transforms
 from .calibration import FittedHead, calibrate
-from .checks import (
+from .checks import check_accuracy, check_expectations, check_guessed_output
+from .features import FeatureExtractor, Split, check_groups_apart, default_cache, extract_split
+from .int8 import device_for_int8, with_int8
+from .report import fit_warnings, report
+from .settings import (
     Classes,
-    check_accuracy,
-    check_expectations,
-    check_guessed_output,
+    check_name,
+    check_settings,
+    check_validation_size,
     class_list,
+    fit_settings,
     known_class_count,
     least_class_count,
     resolve_classes,
 )
-from .features import FeatureExtractor, Split, check_groups_apart, default_cache, extract_split
-from .int8 import device_for_int8, with_int8
-from .settings import check_name, check_settings, check_validation_size, fit_settings
 from .spoiled_copies import CopyPlan, run_spoiled
-from .statistics import fit_statistics
+from .statistics import FitSetStatistics, fit_statistics
 
 if TYPE_CHECKING:
     from torch import nn
 
-
-def report(bundle: Bundle) -> list[Block]:
-    return [*validation_report(bundle.manifest), *_budgets(bundle)]
+_ON_CPU = ("onnxruntime", "cpu")  # an engine and a device
 
 
-def validation_report(manifest: Manifest) -> Iterator[Block]:
-    validation, settings = manifest.validation, manifest.settings
-    figures = {"before (softmax)": validation.before, "after": validation.after}
-    yield Table(
-        [f"{validation.images} validation images", "accuracy", "confidence", "ECE", "NLL"],
-        [
-            [title, f"{q.accuracy:.1%}", f"{q.mean_confidence:.1%}", f"{q.ece:.3f}", f"{q.nll:.3f}"]
-            for title, q in figures.items()
-        ],
-    )
-    low, high = validation.false_flag_interval
-    yield (
-        f"The flag fires on {100 * settings.false_flag_rate:g}% of in-distribution images "
-        f"(95% interval {low:.2%} to {high:.2%})."
-    )
-
-
-def _budgets(bundle: Bundle) -> Iterator[Block]:
-    budgets, chosen = bundle.head.budgets, bundle.manifest.settings.max_error
-    if budgets is None:
-        yield "This bundle is older than --max-error: fit it again to see what it could accept."
-        return
-    rows = [
-        [
-            f"{error:g}",
-            "none can be proven" if threshold == NEVER else f"{threshold:.4f}",
-            f"{share:.1%}",
-        ]
-        for error, threshold, share in zip(
-            budgets.errors, budgets.thresholds, budgets.shares, strict=True
-        )
-    ]
-    yield Table(["--max-error", "confidence threshold", "accepted"], rows)
-    if chosen is None and not budgets.shares.any():
-        yield "To decide `accept` or `review`, add validation images, or allow more errors."
-    elif chosen is None:
-        yield "Fit with one of these for each result to say `accept` or `review`."
-    elif share := budgets.shares[budgets.errors == chosen].sum():
-        yield (
-            f"This bundle accepts {share:.1%} of images like the validation set. With 90% "
-            f"certainty, at most {100 * chosen:g}% of those are wrong."
-        )
-    else:
-        yield f"With `fit --max-error {chosen:g}`, this bundle accepts no image."
-
-
-@check_types
-@within_cpu_quota()
-@shown_in_notebook()
+@public_job
 def fit(
     model: "PathLike | nn.Module",
     data: Data,
@@ -124,166 +72,227 @@ def fit(
     *,
     out: PathLike,
     weights: PathLike | None = None,
+    classes: Classes | None = None,
+    max_error: float | None = None,
+    int8: bool | None = None,
     size: int | tuple[int, int] | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     preprocess: PathLike | Callable[..., Any] | None = None,
     reduced_jpeg: bool | None = None,
-    classes: Classes | None = None,
     name: str | None = None,
     expect: PathLike | None = None,
     like: PathLike | None = None,
-    int8: bool | None = None,
     device: str = "auto",
     engine: str = "auto",
     cache: PathLike | None = None,
     ray: str | None = None,
-    **settings: Any,
+    false_flag_rate: float | None = None,
+    coverage: float | None = None,
+    per_class: bool | None = None,
+    class_offsets: bool | None = None,
+    decision_threshold: float | None = None,
+    max_far_confidence: float | None = None,
+    shift_aware: bool | None = None,
+    structure: Literal["auto", Structure] | None = None,
+    damping: Damping | None = None,
+    link: Link | None = None,
+    prior: PriorRule | float | None = None,
+    ood_score: OodScore | None = None,
 ) -> Manifest:
-    """Fit a posterior and a flag for `model`, write the bundle to `out`, and return its manifest.
+    """Fit a posterior and a flag for a deployed network, and write a bundle.
 
-    The arguments are the options of `laplace-serve fit`, with `structure`, `link`, `prior`,
-    `false_flag_rate` and their like among `settings`. Raises LaplaceServeError on bad input.
+    None stands for the setting of the bundle `like`, or else for the default in brackets.
 
-    `model` may be a torch module, which is left as it is. `data` and `val` may be torch or Hugging
-    Face data sets, or `(images, labels)`. `preprocess` may be a torchvision, timm or albumentations
-    transform, and is by default that of the data sets.
+    Args:
+        model: An ONNX file, "timm:NAME", "torchvision:NAME", "hf:REPOSITORY", a built-in
+            architecture, "file.py:factory", a trained network's folder, or a torch module, which
+            is left as it is.
+        data: The training images: a path, a torch or Hugging Face data set, or `(images, labels)`.
+        val: Labelled images that the network was not trained on (a part of `data`).
+        out: The bundle's folder, which may be in an object store.
+        weights: A checkpoint for a torch model.
+        classes: The class names in the model's order, as a file, a list or a dict.
+        max_error: Decide `accept` or `review`, with at most this share of accepted images wrong.
+        int8: Run in int8 on a CPU, and close answers again in float (False).
+        size: The input's side, or its height and width, in pixels.
+        mean: Subtracted from pixels that run from 0 to 1: one number, or one a channel.
+        std: What they are then divided by.
+        preprocess: A settings file, or a torchvision, timm or albumentations transform (that of
+            the data sets).
+        reduced_jpeg: Decode large JPEGs at a smaller size, which is faster.
+        name: The model's name in URLs and metrics.
+        expect: A CSV of paths with production's labels or logits, which must be reproduced.
+        like: A bundle to take the name, classes, preprocessing and settings from.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        engine: "auto", "onnxruntime" or "torch".
+        cache: The folder that keeps activations between fits (under ~/.cache/laplace-serve).
+        ray: The address of a Ray cluster to run the network on.
+        false_flag_rate: The share of ordinary images to flag (0.05).
+        coverage: How often the prediction set holds the true class (0.9).
+        per_class: Hold those two for each class (False).
+        class_offsets: Correct for class weights in training (False).
+        decision_threshold: For a binary model, say class 1 above this plain probability.
+        max_far_confidence: For a binary model, the cap on confidence far from the data.
+        shift_aware: Lower the confidence in unusual images (True with the default link and prior).
+        structure: The form of the covariance ("auto").
+        damping: How Kronecker factors add the prior ("exact").
+        link: The way from logits to probabilities ("shared").
+        prior: The prior precision, or the rule that chooses it ("nll").
+        ood_score: One signal of the flag alone, or all of them ("fused").
+
+    Returns:
+        The bundle's manifest. Its `validation` has the figures and the warnings.
+
+    Raises:
+        LaplaceServeError: An option, the network or the data cannot be used, or the network does
+            not answer as `expect` or the labels say. No bundle is written.
     """
-    # 1. Options and image lists, before any long work.
+    arguments = dict(locals())
+
+    # 1. Options and image lists, so that a slip shows before any long work.
     previous = None if like is None else read_manifest(Path(like))
-    chosen = fit_settings(settings, previous)
+    settings = fit_settings({key: arguments[key] for key in FitSettings.model_fields}, previous)
     if int8 is None:
         int8 = previous is not None and INT8_FILE in previous.files
     if int8:
         device = device_for_int8(device, engine)
-    given = {"size": size, "mean": mean, "std": std, "reduced_jpeg": reduced_jpeg}
-    source = as_source(model)
-    file = preprocess if isinstance(preprocess, str | os.PathLike) else None
-    preprocessing = preprocessing_settings(given, file, previous)
-    if name is not None:
-        check_name(name)
+    source, given_classes = as_source(model), class_list(classes)
+    check_name(name)
     check_destination(Path(out))
     check_reachable(ray)
-    given_classes = class_list(classes)
-    # Only the validation set needs labels, so only there are those of an export looked for.
-    datasets = [open_data(data, "data", export=val is None, ray=ray is not None)]
-    if val is not None:
-        datasets.append(open_data(val, "val", export=True, ray=ray is not None))
-        check_groups_apart(*datasets)
-        check_validation_size(len(datasets[1]), chosen)
-    transforms = read_transforms(preprocess, datasets, without_none(given))
-    if "size" in transforms.settings:
-        preprocessing = transforms.settings | without_none(given)
-    else:
-        preprocessing |= transforms.settings
+    datasets = _open_datasets(data, val, settings, on_cluster=ray is not None)
+    overrides = {"size": size, "mean": mean, "std": std, "reduced_jpeg": reduced_jpeg}
+    preprocessing, transforms = _choose_preprocessing(preprocess, overrides, previous, datasets)
 
     # 2. The network and its classes.
-    log.info("Loading %s", source if isinstance(source, str) else type(source).__name__)
-    network = load_network(
-        source,
-        weights=optional_path(weights),
-        preprocessing=preprocessing,
-        class_count=known_class_count(given_classes, previous),
-        at_least=least_class_count(datasets),
-    )
-    for note in network.notes:
-        log.info("%s", note)
+    network = _load_network(source, weights, preprocessing, given_classes, previous, datasets)
     transforms.check(network.preprocessing)
-    layer = network.last_layer
-    check_settings(chosen, layer)
-    model_classes = resolve_classes(
-        given_classes, previous, network.classes, layer.class_count, datasets
-    )
-    labels = [class_indices(dataset, model_classes) for dataset in datasets]
-    expected = None if expect is None else read_expectations(Path(expect), model_classes)
+    layer, threshold = network.last_layer, settings.decision_threshold
+    check_settings(settings, layer)
+    names = resolve_classes(given_classes, previous, network.classes, layer.class_count, datasets)
+    labels = [class_indices(dataset, names) for dataset in datasets]
+    expected = None if expect is None else read_expectations(Path(expect), names)
 
-    # 3. Features.
     cache = optional_path(cache) or default_cache()
     with connect(ray, device) as cluster:
-        # A cluster's driver runs only the reference inputs and the spoiled copies, which are few.
-        engine_name, local_device = ("onnxruntime", "cpu") if cluster else (engine, device)
-        local_engine = open_engine(
-            network.backbone, engine=engine_name, device=local_device, threads=1
-        )
-        reference_inputs = ReferenceInputs.record(
-            local_engine, network.preprocessing.shape, network.preprocessing.normalise
-        )
+        # 3. Checks on a few images. A cluster's driver runs only those and the spoiled copies.
+        local = _extractor(network, cache, *(_ON_CPU if cluster else (engine, device)))
+        shape, normalise = network.preprocessing.shape, network.preprocessing.normalise
+        reference_inputs = ReferenceInputs.record(local.engine, shape, normalise)
         if not isinstance(source, str):
-            transforms.check_module(source, network, local_engine, datasets[-1])
-        local_extractor = FeatureExtractor.for_network(network, local_engine, cache)
+            transforms.check_module(source, network, local.engine, datasets[-1])
         if expected is not None:
-            answers = local_extractor.extract(expected.dataset)
-            check_expectations(expected, answers, layer, model_classes, chosen.decision_threshold)
+            check_expectations(expected, local.extract(expected.dataset), layer, names, threshold)
         if int8:  # From here on, all is computed as it will be served.
-            network = with_int8(network, datasets[0], datasets[-1], chosen.decision_threshold)
-            local_engine = open_engine(
-                network.backbone, engine="onnxruntime", device="cpu", threads=1
-            )
-            local_extractor = FeatureExtractor.for_network(network, local_engine, cache)
-        extractor = local_extractor
+            network = with_int8(network, datasets[0], datasets[-1], threshold)
+            local = _extractor(network, cache, *_ON_CPU)
+
+        # 4. The activations of all images.
+        extractor = local
         if cluster is not None:
             from .cluster_features import ClusterExtractor
 
             extractor = ClusterExtractor(cluster, network, engine, reference_inputs, cache)
-        split = extract_split(extractor.extract, datasets, labels, chosen)
+        split = extract_split(extractor.extract, datasets, labels, settings)
         if network.output_is_guessed and not (given_classes or previous or network.classes):
             check_guessed_output(layer, split.validation)
-        check_accuracy(network, local_engine, datasets[-1], split, model_classes, chosen)
+        check_accuracy(network, local.engine, datasets[-1], split, names, settings)
 
-        # 4. From the fit set.
-        statistics = fit_statistics(layer, split.fit, chosen)
+        # 5 and 6. The head.
+        statistics = fit_statistics(layer, split.fit, settings)
+        result = _calibrate(statistics, split, settings, local, datasets[-1])
+        warnings = tuple(fit_warnings(result, split, settings, names.names, datasets[-1].groups))
 
-        # 5. From the validation set.
-        rows, val_labels, pixels, _ = split.validation
-        spoiled = None
-        if chosen.shift_aware:
-            plan = CopyPlan.draw(len(val_labels), len(split.fit))
-            spoiled = run_spoiled(local_extractor, datasets[-1], split.positions, val_labels, plan)
-        log.info("Calibrating on %d validation images", len(val_labels))
-        result = calibrate(statistics, rows, val_labels, chosen, pixels, spoiled)
-        validation = _validation_record(result, split, chosen, model_classes, datasets[-1].groups)
-
-    # 6. The bundle.
+    # 7. The bundle.
+    for warning in warnings:
+        log.warning("%s", warning)
     provenance = {key: printable(value) for key, value in network.provenance.items()}
     manifest = Manifest(
         name=name or (previous.name if previous else network.name),
         created=datetime.now(UTC),
         provenance=provenance | {"laplace-serve": version("laplace-serve")},
-        classes=model_classes.names,
-        class_ids=model_classes.ids,
-        class_aliases=model_classes.aliases,
+        classes=names.names,
+        class_ids=names.ids,
+        class_aliases=names.aliases,
         preprocessing=network.preprocessing,
-        settings=chosen,
+        settings=settings,
         fitted=result.fitted,
-        validation=validation,
+        validation=result.held_out.record(len(split.fit), settings.false_flag_rate, warnings),
         accuracy_estimator=result.estimator,
     )
     bundle = Bundle(manifest, network.backbone, result.head, reference_inputs)
     manifest = write_bundle(bundle, Path(out))
-    show_report(
-        [*report(bundle), f"Wrote {out} (model {manifest.name}, version {manifest.version})."]
-    )
+    written = f"Wrote {out} (model {manifest.name}, version {manifest.version})."
+    show_report([*report(bundle), written])
     return manifest
 
 
-def _validation_record(
-    result: FittedHead,
+def _open_datasets(
+    data: Data, val: Data | None, settings: FitSettings, *, on_cluster: bool
+) -> list[Dataset]:
+    """`data`, and `val` if there is one. So the validation images are always in the last."""
+    # Only the validation set needs labels, so only there are those of an export looked for.
+    datasets = [open_data(data, "data", export=val is None, ray=on_cluster)]
+    if val is not None:
+        datasets.append(open_data(val, "val", export=True, ray=on_cluster))
+        check_groups_apart(*datasets)
+        check_validation_size(len(datasets[1]), settings)
+    return datasets
+
+
+def _choose_preprocessing(
+    preprocess: PathLike | Callable[..., Any] | None,
+    overrides: dict[str, Any],
+    previous: Manifest | None,
+    datasets: list[Dataset],
+) -> tuple[dict[str, Any], Transforms]:
+    """The settings, and the user's own transforms, which they must then reproduce."""
+    file = preprocess if isinstance(preprocess, str | os.PathLike) else None
+    stated = preprocessing_settings(overrides, file, previous)
+    transforms = read_transforms(preprocess, datasets, without_none(overrides))
+    if "size" in transforms.settings:
+        return transforms.settings | without_none(overrides), transforms
+    return stated | transforms.settings, transforms
+
+
+def _load_network(
+    source: "str | nn.Module",
+    weights: PathLike | None,
+    preprocessing: dict[str, Any],
+    classes: ClassList | None,
+    previous: Manifest | None,
+    datasets: list[Dataset],
+) -> Network:
+    log.info("Loading %s", source if isinstance(source, str) else type(source).__name__)
+    network = load_network(
+        source,
+        weights=optional_path(weights),
+        preprocessing=preprocessing,
+        class_count=known_class_count(classes, previous),
+        at_least=least_class_count(datasets),
+    )
+    for note in network.notes:
+        log.info("%s", note)
+    return network
+
+
+def _extractor(network: Network, cache: Path, engine: str, device: str) -> FeatureExtractor:
+    opened = open_engine(network.backbone, engine=engine, device=device, threads=1)
+    return FeatureExtractor.for_backbone(network.backbone, network.preprocessing, opened, cache)
+
+
+def _calibrate(
+    statistics: FitSetStatistics,
     split: Split,
     settings: FitSettings,
-    classes: ClassList,
-    groups: Sequence[str] | None,
-) -> Validation:
-    held_out = result.held_out
-    warnings = (
-        *split.warnings,
-        *training_image_warnings(
-            result.head, split.fit, split.fit_labels, split.validation.rows, held_out
-        ),
-        *advice.validation_warnings(held_out, settings, classes.names),
-    )
-    if settings.max_error is not None:
-        kept = groups and [groups[int(position)] for position in split.positions]
-        warnings += (*advice.dependence_warnings(kept, split.validation.pixels),)
-    for warning in warnings:
-        log.warning("%s", warning)
-    return held_out.record(len(split.fit), settings.false_flag_rate, warnings)
+    extractor: FeatureExtractor,
+    dataset: Dataset,
+) -> FittedHead:
+    rows, labels, pixels, _ = split.validation
+    spoiled = None
+    if settings.shift_aware:
+        plan = CopyPlan.draw(len(labels), len(split.fit))
+        spoiled = run_spoiled(extractor, dataset, split.positions, labels, plan)
+    log.info("Calibrating on %d validation images", len(labels))
+    return calibrate(statistics, rows, labels, settings, pixels, spoiled)

@@ -1,7 +1,12 @@
-"""The settings of a fit, and the checks that they allow before any image is read."""
+"""What a fit is asked for: its settings, and the class that each of the network's outputs is.
 
+All of it is checked before any image is read.
+"""
+
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ...models.base.backbone import LastLayer
@@ -10,9 +15,15 @@ from ...models.base.errors import DataError, SettingsError
 from ...models.bundle.manifest import NAME_PATTERN, FitSettings, Manifest
 from ...models.head.flag import images_needed
 from ...models.head.posteriors import choose_structure
-from ..base.options import option_name, parse_settings, without_none
+from ..base.options import PathLike, option_name, parse_settings, without_none
 from ..base.progress import log
+from ..data.class_lists import ClassList, classes_from_value, read_class_list
+from ..data.dataset import Dataset
+from ..data.labels import classes_from_data, gap_words
+from ..sources.class_names import check_same_order, matched_by_id
 from .decision import images_for_promise
+
+Classes = PathLike | Sequence[str] | Mapping[str, int] | Mapping[int, str]
 
 
 def fit_settings(given: Mapping[str, Any], like: Manifest | None) -> FitSettings:
@@ -29,8 +40,8 @@ def fit_settings(given: Mapping[str, Any], like: Manifest | None) -> FitSettings
     return settings
 
 
-def check_name(name: str) -> None:
-    if not re.fullmatch(NAME_PATTERN, name):
+def check_name(name: str | None) -> None:
+    if name is not None and not re.fullmatch(NAME_PATTERN, name):
         raise SettingsError(
             f"--name {name!r} cannot stand in a URL. Use up to 100 letters, digits, '.', '_' and "
             "'-', starting with a letter or digit."
@@ -79,3 +90,82 @@ def check_validation_size(count: int, settings: FitSettings) -> None:
 
 def images_for_coverage(settings: FitSettings) -> int:
     return images_needed(1 - settings.coverage + 1e-12)
+
+
+def class_list(classes: Classes | None) -> ClassList | None:
+    if classes is None:
+        return None
+    if isinstance(classes, str | os.PathLike):
+        return read_class_list(Path(classes))
+    if isinstance(classes, Mapping):
+        return classes_from_value("classes", classes)
+    if isinstance(classes, Iterable) and not isinstance(classes, set | frozenset | bytes):
+        names = list(classes)
+        if not any(isinstance(name, list | tuple | dict | None) for name in names):
+            return classes_from_value("classes", list(map(str, names)))
+    raise SettingsError(
+        f"classes={type(classes).__name__}(…) does not give a name for each output. Give a list "
+        'of names in the model\'s order, a dict such as {"cat": 0, "dog": 1}, or a file\'s path.'
+    )
+
+
+def classes_of(manifest: Manifest) -> ClassList:
+    return ClassList(manifest.classes, manifest.class_ids, manifest.class_aliases)
+
+
+def resolve_classes(
+    given: ClassList | None,
+    like: Manifest | None,
+    declared: ClassList | None,
+    count: int,
+    datasets: Sequence[Dataset],
+) -> ClassList:
+    """The user's list, else an earlier bundle's, the model's own, or what the data imply."""
+    if given is not None:
+        if len(given.names) != count:
+            raise DataError(
+                f"The class list has {len(given.names)} classes, and the model has {count}. "
+                "Give --classes a file with one name for each output, in the model's order."
+            )
+        return _in_place_of(declared, given, "--classes", "Correct the list, or leave it out.")
+    if like is not None and len(like.classes) == count:
+        remedy = "Give --classes in the new model's order."
+        return _in_place_of(declared, classes_of(like), "The bundle of --like", remedy)
+    if declared is not None:
+        return declared
+    implied = classes_from_data(datasets, count)
+    if implied is None:
+        raise DataError(
+            f"The model does not name its {count} classes, and the data do not show which is "
+            "which. Give --classes a file with one name a line, in the order of its outputs."
+        )
+    log.info("%s", implied[1])
+    return implied[0]
+
+
+def known_class_count(given: ClassList | None, like: Manifest | None) -> int | None:
+    if given is not None:
+        return len(given.names)
+    return len(like.classes) if like else None
+
+
+def least_class_count(datasets: Sequence[Dataset]) -> int | None:
+    """Only a lower bound, since data may hold only some of the classes."""
+    named = (set(each.labels or ()) - {None, "-1"} - gap_words(each) for each in datasets)
+    return max(map(len, named)) or None
+
+
+def _in_place_of(
+    declared: ClassList | None, classes: ClassList, origin: str, remedy: str
+) -> ClassList:
+    if declared is not None and declared.names != classes.names:
+        if matched := matched_by_id(classes, declared, origin):
+            classes = matched
+        else:
+            check_same_order(classes, declared, origin, remedy)
+        pairs = [
+            pair for pair in zip(declared.names, classes.names, strict=True) if len(set(pair)) > 1
+        ]
+        shown = ", ".join(f"{old!r} becomes {new!r}" for old, new in pairs[:3])
+        log.info("%s renames %d of the model's classes: %s.", origin, len(pairs), shown)
+    return classes

@@ -1,6 +1,11 @@
-"""Make a fitted head shift-aware, from its answers on the spoiled copies.
+"""Make a fitted head shift-aware, from its answers on spoiled copies of the validation images.
 
-Fit the moderation: the best confidence on spoiled copies, within a budget of clean NLL.
+1. Weigh the flag's signals by how well each tells misread copies from clean images.
+2. Fit the moderation: the best confidence on the copies, within a budget of NLL on clean images.
+3. Fit the estimate of accuracy without labels.
+
+Calibrating on perturbed images follows Tomani et al. (2021), Post-hoc uncertainty calibration for
+domain drift scenarios.
 """
 
 from collections import Counter
@@ -22,11 +27,23 @@ from .spoiled_copies import CopyPlan
 # P-values of 14% and 2%. The first sees a mild shift. Beyond the second there are so few clean
 # images that the budget allows a steep rise.
 _ALLOWANCES = (2.0, 4.0)
-CLEAN_BUDGET = 0.01  # as a share of the NLL without moderation
+_CLEAN_BUDGET = 0.01  # as a share of the NLL without moderation
 # Signals overlap, and this spreads the weight among them.
 _RIDGE = 0.01
 _LARGEST_WEIGHT = 3.0
 _TINY = 1e-6
+
+# A weight for each signal is all that is fitted, so more probabilities would only slow it.
+_MAX_PROBABILITIES = 4_000_000
+_MIN_ROWS = 500
+_MIN_ERRORS = 30
+# A signal that tells misread copies from clean images this well keeps its whole weight.
+_GOOD_AUROC = 0.75
+_STRENGTH_STEPS = 3
+# If no spoiling lowers the confidence, the slope stays at 1: calibration's own guess.
+_PRIOR_WEIGHT = 0.01
+# Standard deviations of sampling noise, and of the misses on unseen kinds.
+_DEVIATIONS = 2
 
 
 class Answers(NamedTuple):
@@ -36,6 +53,52 @@ class Answers(NamedTuple):
     surprises: Floats  # as `unusualness` gives them
     predicted: Ints
     labels: Ints
+
+
+class Guesses(NamedTuple):
+    """What the finished head says of labelled images."""
+
+    predicted: Ints
+    confidence: Floats
+    correct: Bools
+
+    @classmethod
+    def of(cls, scores: Scores, labels: Ints) -> "Guesses":
+        confidence = scores.probabilities[np.arange(len(labels)), scores.class_index]
+        return cls(scores.class_index, confidence, scores.class_index == labels)
+
+
+def adapt_to_shift(
+    head: Head, clean: LabelledRows, spoiled: LabelledRows, surprises: Floats, predicted: Ints
+) -> Head:
+    """`surprises` and `predicted` are the head's own, for all of `clean`."""
+    answers = _answers(head, spoiled)
+    misread = answers.surprises[answers.predicted != answers.labels, : surprises.shape[1]]
+    flag = _reweighed(head.flag, surprises, predicted, misread)
+    return replace(head, flag=flag, moderation=fit_moderation(_answers(head, clean), answers))
+
+
+def _answers(head: Head, examples: LabelledRows) -> Answers:
+    most = max(_MAX_PROBABILITIES // head.layer.class_count, _MIN_ROWS)
+
+    def answers(scores: Scores, labels: Ints) -> Answers:
+        surprises = unusualness(scores.ood_surprises, scores.reason_strengths)
+        return Answers(scores.probabilities, surprises, scores.class_index, labels)
+
+    return examples.select(sample_mask(len(examples.labels), most)).score(head, answers)
+
+
+def _reweighed(flag: Flag, surprises: Floats, predicted: Ints, misread: Floats) -> Flag:
+    """Which signals work depends on how a network was trained. The others only add noise."""
+    if len(misread) < _MIN_ERRORS:
+        return flag
+    aurocs = np.array([auroc(*pair) for pair in zip(surprises.T, misread.T, strict=True)])
+    if aurocs.max() < _GOOD_AUROC:  # Then the copies say little of any signal.
+        return flag
+    trust = np.clip((aurocs - 0.5) / (_GOOD_AUROC - 0.5), 0, 1)
+    fusion = replace(flag.fusion, weights=flag.fusion.weights * trust)
+    reference = Reference.of(fusion.scores(surprises), predicted, flag.reference.class_groups)
+    return replace(flag, fusion=fusion, reference=reference)
 
 
 def fit_moderation(clean: Answers, spoiled: Answers) -> Moderation:
@@ -51,8 +114,8 @@ def fit_moderation(clean: Answers, spoiled: Answers) -> Moderation:
 
     budget = {
         "type": "ineq",
-        "fun": lambda weights: 1 - cost(weights)[0] / CLEAN_BUDGET,
-        "jac": lambda weights: -cost(weights)[1] / CLEAN_BUDGET,
+        "fun": lambda weights: 1 - cost(weights)[0] / _CLEAN_BUDGET,
+        "jac": lambda weights: -cost(weights)[1] / _CLEAN_BUDGET,
     }
     best = minimize(
         objective,
@@ -64,7 +127,7 @@ def fit_moderation(clean: Answers, spoiled: Answers) -> Moderation:
         options={"ftol": 1e-7},
     )
     weights = np.where(best.x > _TINY, best.x, 0)
-    while cost(weights)[0] > 1.01 * CLEAN_BUDGET:  # The search may stop outside the budget.
+    while cost(weights)[0] > 1.01 * _CLEAN_BUDGET:  # The search may stop outside the budget.
         weights *= 0.9
     return Moderation(weights, none.allowances)
 
@@ -94,9 +157,9 @@ class ConfidenceLoss(_Tempered):
     def __init__(self, answers: Answers, moderation: Moderation) -> None:
         super().__init__(answers, moderation)
         right = answers.predicted == answers.labels
-        usual = ~self._unusual
-        confidence = answers.probabilities[usual, answers.predicted[usual]]
-        self._fixed = -np.log(_forecast(confidence, right[usual])).sum()
+        ordinary = ~self._unusual
+        confidence = answers.probabilities[ordinary, answers.predicted[ordinary]]
+        self._fixed = -np.log(_forecast(confidence, right[ordinary])).sum()
         self._right, self._predicted = right[self._unusual], answers.predicted[self._unusual]
 
     def __call__(self, weights: Floats) -> tuple[float, Floats]:
@@ -133,65 +196,6 @@ class CleanCost(_Tempered):
 
 def _forecast(confidence: Floats, right: np.ndarray) -> Floats:
     return np.where(right, confidence, 1 - confidence) + _TINY
-
-
-# A weight for each signal is all that is fitted, so more probabilities would only slow it.
-_MOST_PROBABILITIES = 4_000_000
-_FEWEST_ROWS = 500
-_FEWEST_ERRORS = 30
-# A signal that tells misread copies from clean images this well keeps its whole weight.
-_GOOD_AUROC = 0.75
-_STRENGTH_STEPS = 3
-# If no spoiling lowers the confidence, the slope stays at 1: calibration's own guess.
-_PRIOR_WEIGHT = 0.01
-# Standard deviations of sampling noise, and of the misses on unseen kinds.
-_DEVIATIONS = 2
-
-
-def adapt_to_shift(
-    head: Head, clean: LabelledRows, spoiled: LabelledRows, surprises: Floats, predicted: Ints
-) -> Head:
-    """`surprises` and `predicted` are the head's own, for all of `clean`."""
-    answers = _answers(head, spoiled)
-    misread = answers.surprises[answers.predicted != answers.labels, : surprises.shape[1]]
-    flag = _reweighed(head.flag, surprises, predicted, misread)
-    return replace(head, flag=flag, moderation=fit_moderation(_answers(head, clean), answers))
-
-
-def _answers(head: Head, examples: LabelledRows) -> Answers:
-    most = max(_MOST_PROBABILITIES // head.layer.class_count, _FEWEST_ROWS)
-
-    def answers(scores: Scores, labels: Ints) -> Answers:
-        surprises = unusualness(scores.ood_surprises, scores.reason_strengths)
-        return Answers(scores.probabilities, surprises, scores.class_index, labels)
-
-    return examples.select(sample_mask(len(examples.labels), most)).score(head, answers)
-
-
-def _reweighed(flag: Flag, surprises: Floats, predicted: Ints, misread: Floats) -> Flag:
-    """Which signals work depends on how a network was trained. The others only add noise."""
-    if len(misread) < _FEWEST_ERRORS:
-        return flag
-    aurocs = np.array([auroc(*pair) for pair in zip(surprises.T, misread.T, strict=True)])
-    if aurocs.max() < _GOOD_AUROC:  # Then the copies say little of any signal.
-        return flag
-    trust = np.clip((aurocs - 0.5) / (_GOOD_AUROC - 0.5), 0, 1)
-    fusion = replace(flag.fusion, weights=flag.fusion.weights * trust)
-    reference = Reference.of(fusion.scores(surprises), predicted, flag.reference.class_groups)
-    return replace(flag, fusion=fusion, reference=reference)
-
-
-class Guesses(NamedTuple):
-    """What the finished head says of labelled images."""
-
-    predicted: Ints
-    confidence: Floats
-    correct: Bools
-
-    @classmethod
-    def of(cls, scores: Scores, labels: Ints) -> "Guesses":
-        confidence = scores.probabilities[np.arange(len(labels)), scores.class_index]
-        return cls(scores.class_index, confidence, scores.class_index == labels)
 
 
 def fit_estimator(

@@ -9,11 +9,10 @@ from typing import Self, get_args
 
 import numpy as np
 
-from ...models.base.backbone import Activations, Ints, LastLayer
+from ...models.base.backbone import Activations, Ints, LastLayer, in_float32
 from ...models.base.choices import Damping, OodScore, Signal, Structure
 from ...models.base.errors import SettingsError
 from ...models.bundle.bundle import Bundle
-from ...models.bundle.head_arrays import in_float32
 from ...models.bundle.manifest import FitSettings
 from ...models.head.head import decide
 from ...models.head.links import class_logits, softmax

@@ -1,6 +1,10 @@
 """Choose the prior precision τ and the temperature T on validation features.
 
-Validation NLL as a function of how the logits are scaled and shifted.
+The default rule, `nll`, takes the widest posterior whose validation NLL is almost the best. `mmc`
+is the paper's rule, and `marglik` maximises Laplace's estimate of the marginal likelihood.
+
+Kristiadi, Hein and Hennig (2020), Being Bayesian, even just a bit, fixes overconfidence in ReLU
+networks. MacKay (1992), A practical Bayesian framework for backpropagation networks.
 """
 
 import math
@@ -14,7 +18,7 @@ from scipy.special import chdtri, logit
 
 from ...models.base.backbone import Floats, Ints, LastLayer
 from ...models.base.choices import PriorRule
-from ...models.head.links import PROBIT_FACTOR, Predictive, class_logits, softmax
+from ...models.head.links import PROBIT_FACTOR, Predictive, class_logits, logarithms, softmax
 from ...models.head.posteriors import Posterior, margin_of
 from ..base.progress import log, progress
 from ..base.rows import Folds
@@ -22,16 +26,27 @@ from ..base.rows import Folds
 _TEMPERATURES = (1e-3, 1e3)
 _OFFSET_DEVIATIONS = (0.1, 0.3, 1.0, 3.0, 10.0)
 
+_LOWEST_PRIOR = 1e-4
+_MARGLIK_PRIORS = (1e-6, 1e10)
+_NLL_SLACK = 0.003
+_CONFIDENCE_DROP = 0.03
+_BISECTIONS = 6
+# Keeps the cap on confidence in float32.
+_ROUNDING_MARGIN = 1e-3
+
 
 @dataclass(frozen=True)
 class Likelihood:
-    """Targets are smoothed by 1/(n+2): a set with no errors would otherwise drive T to 0."""
+    """The validation NLL, as a function of how the logits are scaled and shifted.
+
+    Targets are smoothed by 1/(n+2): a set with no errors would otherwise drive T to 0.
+    """
 
     logits: Floats
     labels: Ints
 
     def of_probabilities(self, probabilities: Floats) -> float:
-        return -float(self._expected(np.log(np.maximum(probabilities, 1e-300))).mean())
+        return -float(self._expected(logarithms(probabilities)).mean())
 
     def of_divisors(self, divisors: Floats | float) -> float:
         """The NLL of softmax(logits / divisor), with one divisor or one a row."""
@@ -61,9 +76,8 @@ class Likelihood:
         if count < 10 * logits:  # A few images a class cannot tell them from noise.
             return 0.0
         _, scaled = self.best_temperature()
-        gain = (
-            scaled - replace(self, logits=self.logits + self.best_offsets()).best_temperature()[1]
-        )
+        shifted = replace(self, logits=self.logits + self.best_offsets())
+        gain = scaled - shifted.best_temperature()[1]
         return gain / scaled if 2 * count * gain > chdtri(max(logits - 1, 1), chance) else 0.0
 
     def _offsets_under(self, deviation: float) -> tuple[Floats, float]:
@@ -77,9 +91,8 @@ class Likelihood:
             factor, shifts = np.exp(point[0]), point[1:]
             probabilities = softmax(factor * logits + shifts)
             errors = probabilities - targets
-            value = (
-                count * self.of_probabilities(probabilities) + shifts @ shifts / deviation**2 / 2
-            )
+            penalty = shifts @ shifts / deviation**2 / 2
+            value = count * self.of_probabilities(probabilities) + penalty
             slopes = errors.sum(axis=0) + shifts / deviation**2
             return float(value), np.append(factor * np.vdot(errors, logits), slopes)
 
@@ -89,10 +102,8 @@ class Likelihood:
         factor, shifts = np.exp(best.x[0]), best.x[1:]
         probabilities = softmax(factor * logits + shifts)
         curvature = (probabilities * (1 - probabilities)).sum(axis=0)
-        evidence = (
-            -best.fun - np.log1p(deviation**2 * curvature).sum() * (classes - 1) / classes / 2
-        )
-        return shifts * self._temperature / factor, float(evidence)
+        complexity = np.log1p(deviation**2 * curvature).sum() * (classes - 1) / classes / 2
+        return shifts * self._temperature / factor, float(-best.fun - complexity)
 
     def _expected(self, values: Floats) -> Floats:
         """Each row's mean under its smoothed target."""
@@ -116,28 +127,6 @@ class Likelihood:
     @cached_property
     def _target_logit(self) -> Floats:
         return self._expected(self._below_top)
-
-
-def minimise_positive(
-    function: Callable[[float], float], low: float, high: float, tolerance: float = 1e-3
-) -> tuple[float, float]:
-    """Where `function` is least between two positive bounds, and its value there."""
-    best = minimize_scalar(
-        lambda exponent: function(float(np.exp(exponent))),
-        bounds=(np.log(low), np.log(high)),
-        method="bounded",
-        options={"xatol": tolerance},
-    )
-    return float(np.exp(best.x)), float(best.fun)  # pyright: ignore[reportAttributeAccessIssue]
-
-
-_LOWEST_PRIOR = 1e-4
-_MARGLIK_PRIORS = (1e-6, 1e10)
-_NLL_SLACK = 0.003
-_CONFIDENCE_DROP = 0.03
-_BISECTIONS = 6
-# Keeps the cap on confidence in float32.
-_ROUNDING_MARGIN = 1e-3
 
 
 @dataclass(frozen=True)
@@ -270,12 +259,9 @@ class Tuner:
     def _variance(self, prior: float) -> Floats:
         if self.folds is None:
             return self._variance_terms @ self._at(prior).posterior.variance_weights()
-        weights = [
-            replace(each.posterior, prior=prior).variance_weights() for each in self.folds.models
-        ]
-        return (self._variance_terms @ np.transpose(weights))[
-            np.arange(len(self.labels)), self.folds.numbers
-        ]
+        numbers, models = self.folds
+        weights = [replace(each.posterior, prior=prior).variance_weights() for each in models]
+        return (self._variance_terms @ np.transpose(weights))[np.arange(len(numbers)), numbers]
 
     def _at(self, prior: float) -> Predictive:
         return replace(self.start, posterior=replace(self.start.posterior, prior=prior))
@@ -301,6 +287,19 @@ class Tuner:
     @cached_property
     def _plain_temperature(self) -> float:
         return self._likelihood.best_temperature()[0]
+
+
+def minimise_positive(
+    function: Callable[[float], float], low: float, high: float, tolerance: float = 1e-3
+) -> tuple[float, float]:
+    """Where `function` is least between two positive bounds, and its value there."""
+    best = minimize_scalar(
+        lambda exponent: function(float(np.exp(exponent))),
+        bounds=(np.log(low), np.log(high)),
+        method="bounded",
+        options={"xatol": tolerance},
+    )
+    return float(np.exp(best.x)), float(best.fun)  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def log_marginal_likelihood(

@@ -31,8 +31,8 @@ from ..base.options import (
 from ..base.progress import log, shown_in_notebook
 from ..data import ClassList, Dataset, class_indices
 from ..data.load import check_local, open_data
-from ..fitting.checks import Classes, class_list
 from ..fitting.features import check_groups_apart
+from ..fitting.settings import Classes, class_list
 from ..sources.torch_source import located
 from .examples import Examples, read_examples
 from .initial_network import initialise_head, open_initial_network

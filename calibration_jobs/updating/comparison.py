@@ -2,6 +2,7 @@
 
 Each image is judged by a calibration on the other folds, so the version that is written can use
 all of them. It has more images than any that is judged, so the figures err on the bad side.
+Near copies of an image share its fold, since they would give its answer away.
 """
 
 import logging
@@ -24,7 +25,7 @@ from ...models.head.update import Trial
 from ...models.images.preprocessing import Preprocessing
 from ..base.metrics import Outcomes, share_interval
 from ..base.progress import log, progress
-from ..base.rows import LabelledRows, concatenate, select
+from ..base.rows import LabelledRows, concatenate, select, squared_distances
 from ..data.dataset import Dataset, Item
 from ..fitting.settings import greatest_need
 
@@ -70,18 +71,14 @@ class Answers(NamedTuple):
     set_size: Ints
     accepted: Bools
 
-    def select(self, rows: Bools | Ints) -> "Answers":
-        return select(self, rows)
-
     def as_held_out(self, crossed: "Answers | None", head: Head) -> "Answers":
         """With the first rows from `cross_fit`, and with the decisions of the finished `head`.
 
         A threshold that is proven on fewer images would accept far fewer than this one does.
         """
-        accepted = ~self.flagged & (
-            self.confidence >= (head.acceptance.threshold if head.acceptance else NEVER)
-        )
-        rest = self.select(np.arange(len(crossed.labels) if crossed else 0, len(self.labels)))
+        threshold = head.acceptance.threshold if head.acceptance else NEVER
+        accepted = ~self.flagged & (self.confidence >= threshold)
+        rest = select(self, slice(len(crossed.labels) if crossed else 0, None))
         return concatenate([crossed, rest] if crossed else [rest])._replace(accepted=accepted)
 
     def figures(self) -> Figures:
@@ -111,9 +108,68 @@ class Answers(NamedTuple):
         )
 
 
-def _mean_interval(terms: Floats | Ints) -> tuple[float, float]:
-    mean, reach = float(terms.mean()), 1.96 * float(terms.std()) / len(terms) ** 0.5
-    return max(mean - reach, 0), mean + reach
+def find_copies(
+    activations: Activations,
+    labels: Ints,
+    pictures: Floats | None = None,
+    groups: Sequence[str] | None = None,
+) -> Ints:
+    """For each image, the first that is a near copy of it or is in its group."""
+    seen = _scaled(np.hstack(activations), labels)
+    looks = None if pictures is None else _scaled(pictures, labels)
+    originals, named = np.arange(len(labels)), {}
+    for start in range(0, len(labels), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        distances = squared_distances(seen[rows], seen)
+        is_near = distances < _NEAR
+        if looks is not None:
+            in_pixels = squared_distances(looks[rows], looks)
+            is_near = (distances + in_pixels < _NEAR) | (in_pixels < _SAME_SCENE)
+        for row, near in enumerate(is_near, start):
+            # Only a first image gathers others, or a chain of near ones would join everything.
+            leaders = np.flatnonzero(near[:row] & (originals[:row] == np.arange(row)))
+            originals[row] = leaders[0] if len(leaders) else row
+            if groups and groups[row]:
+                originals[row] = named.setdefault(groups[row], originals[row])
+    return originals
+
+
+def thumbnails(dataset: Dataset, positions: Ints, preprocessing: Preprocessing) -> Floats:
+    """A row an image. Noise leaves them as they are, and can move the features far."""
+
+    def thumbnail(item: Item) -> Floats:
+        assert not isinstance(item, ImageError)
+        grey = Image.fromarray(preprocessing.unpadded(item).mean(axis=0))
+        return np.array(grey.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BILINEAR)).ravel()
+
+    return np.array(list(map(thumbnail, dataset.items_at(positions.tolist()))))
+
+
+def draw_folds(originals: Ints, labels: Ints) -> Ints:
+    """A fold for each image, with the classes spread evenly. Copies stay together."""
+    units, members = np.unique(originals, return_inverse=True)
+    order = np.lexsort((np.random.default_rng(0).permutation(len(units)), labels[units]))
+    return (np.argsort(order) % FOLDS)[members]
+
+
+def cross_fit(
+    calibrate_on: Callable[[Bools], Head],
+    examples: LabelledRows,
+    folds: Ints,
+    settings: FitSettings,
+) -> Answers | None:
+    """None if a fold leaves too few images to calibrate on."""
+    if len(folds) - np.bincount(folds).max() < greatest_need(settings)[1]:
+        return None
+    pieces, numbers = [], np.unique(folds)
+    with progress("Comparing on held-out images", len(numbers)) as advance:
+        for fold in numbers:
+            with _quiet():
+                head = calibrate_on(folds != fold)
+            held_out = examples.select(folds == fold)
+            pieces.append(answers_of(head, held_out, settings.false_flag_rate))
+            advance(1)
+    return select(concatenate(pieces), np.argsort(np.argsort(folds, kind="stable")))
 
 
 def answers_of(head: Head, examples: LabelledRows, false_flag_rate: float) -> Answers:
@@ -153,41 +209,9 @@ def judged(trial: Trial, before: Answers, old: Bundle, new: Manifest) -> TrialRe
     return judge_trial(trial, old.manifest, new, has_changed=is_held, is_stopped=is_held)
 
 
-def thumbnails(dataset: Dataset, positions: Ints, preprocessing: Preprocessing) -> Floats:
-    """A row an image. Noise leaves them as they are, and can move the features far."""
-
-    def thumbnail(item: Item) -> Floats:
-        assert not isinstance(item, ImageError)
-        grey = Image.fromarray(preprocessing.unpadded(item).mean(axis=0))
-        return np.array(grey.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BILINEAR)).ravel()
-
-    return np.array(list(map(thumbnail, dataset.items_at(positions.tolist()))))
-
-
-def find_copies(
-    activations: Activations,
-    labels: Ints,
-    pictures: Floats | None = None,
-    groups: Sequence[str] | None = None,
-) -> Ints:
-    """For each image, the first that is a near copy of it or is in its group."""
-    seen = _scaled(np.hstack(activations), labels)
-    looks = None if pictures is None else _scaled(pictures, labels)
-    firsts, named = np.arange(len(labels)), {}
-    for start in range(0, len(labels), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        distances = _squared_distances(seen, rows)
-        is_near = distances < _NEAR
-        if looks is not None:
-            in_pixels = _squared_distances(looks, rows)
-            is_near = (distances + in_pixels < _NEAR) | (in_pixels < _SAME_SCENE)
-        for row, near in enumerate(is_near, start):
-            # Only a first image gathers others, or a chain of near ones would join everything.
-            leaders = np.flatnonzero(near[:row] & (firsts[:row] == np.arange(row)))
-            firsts[row] = leaders[0] if len(leaders) else row
-            if groups and groups[row]:
-                firsts[row] = named.setdefault(groups[row], firsts[row])
-    return firsts
+def _mean_interval(terms: Floats | Ints) -> tuple[float, float]:
+    mean, reach = float(terms.mean()), 1.96 * float(terms.std()) / len(terms) ** 0.5
+    return max(mean - reach, 0), mean + reach
 
 
 def _scaled(points: Floats, labels: Ints) -> Floats:
@@ -199,39 +223,6 @@ def _scaled(points: Floats, labels: Ints) -> Floats:
     spreads = np.sqrt(np.square(offsets).sum(axis=0) / freedom)
     spreads += 0.1 * spreads.mean() + 1e-9
     return (points - points.mean(axis=0)) / spreads / np.sqrt(2 * points.shape[1])
-
-
-def _squared_distances(points: Floats, rows: slice) -> Floats:
-    norms = np.square(points).sum(axis=1)
-    return norms[rows, None] + norms - 2 * points[rows] @ points.T
-
-
-def draw_folds(firsts: Ints, labels: Ints) -> Ints:
-    """A fold for each image, with the classes spread evenly. Copies stay together."""
-    units, members = np.unique(firsts, return_inverse=True)
-    order = np.lexsort((np.random.default_rng(0).permutation(len(units)), labels[units]))
-    return (np.argsort(order) % FOLDS)[members]
-
-
-def cross_fit(
-    calibrate_on: Callable[[Bools], Head],
-    examples: LabelledRows,
-    folds: Ints,
-    settings: FitSettings,
-) -> Answers | None:
-    """None if a fold leaves too few images to calibrate on."""
-    if len(folds) - np.bincount(folds).max() < greatest_need(settings)[1]:
-        return None
-    pieces, numbers = [], np.unique(folds)
-    with progress("Comparing on held-out images", len(numbers)) as advance:
-        for fold in numbers:
-            with _quiet():
-                head = calibrate_on(folds != fold)
-            pieces.append(
-                answers_of(head, examples.select(folds == fold), settings.false_flag_rate)
-            )
-            advance(1)
-    return concatenate(pieces).select(np.argsort(np.argsort(folds, kind="stable")))
 
 
 @contextmanager

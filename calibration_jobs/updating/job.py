@@ -1,11 +1,12 @@
-"""The steps from a bundle and labelled images to a new version with the same network.
+"""`update` and `recalibrate`: from a bundle and labelled images to a version with the same network.
 
-1. List the images, and settle whose they are and which are a random sample (`labels`).
-2. Run the bundle's network on them.
-3. Teach the last layer (`teaching`), also from the labels of earlier updates (`remembered`).
-   `recalibrate` leaves this step out.
-4. Calibrate as `fit` does, with each image judged by a layer that it has not taught.
-5. Compare the two heads (`comparison`), warn (`advice`), and write the bundle.
+Both list the images and settle whose they are (labels.py). `run` then has the steps:
+
+1. Run the bundle's network on them, and deal them into folds.
+2. Teach the last layer (teaching.py). `recalibrate` leaves this step out.
+3. Calibrate as `fit` does, with each image judged by a layer that it has not taught.
+4. Compare the two heads (comparison.py), and warn (report.py).
+5. Write the bundle.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.arguments import check_types
 from ...models.base.backbone import Activations, Bools, Floats, Ints
 from ...models.base.errors import SettingsError
 from ...models.bundle.bundle import Bundle, check_destination, read_bundle, write_bundle
@@ -25,16 +25,17 @@ from ...models.bundle.load_check import check_engine
 from ...models.bundle.manifest import FitSettings, Manifest, Updated
 from ...models.comparison import TrialResult
 from ...models.engines import open_engine
-from ...models.head.update import Trial, same_pictures
-from ..base.options import PathLike, within_cpu_quota
-from ..base.progress import log, shown_in_notebook
-from ..base.rows import Folds, LabelledRows, concatenate
+from ...models.head.head import Head
+from ...models.head.update import Model, Trial, same_pictures
+from ..base.options import PathLike, public_job
+from ..base.progress import Block, as_html, log
+from ..base.rows import Folds, LabelledRows, concatenate, select
 from ..data.load import Data, open_data
 from ..fitting.calibration import FittedHead, calibrate
 from ..fitting.decision import Ranking
 from ..fitting.features import FeatureExtractor, default_cache
 from ..fitting.spoiled_copies import CopyPlan, run_spoiled
-from ..fitting.statistics import stored_statistics
+from ..fitting.statistics import FitSetStatistics, stored_statistics
 from ..fitting.tuning import Likelihood
 from ..sources.transforms import check_own_transforms
 from . import report
@@ -51,9 +52,8 @@ from .comparison import (
     thumbnails,
     trial_of,
 )
-from .labels import Labelled, Remembered, TooFewLabelsError, read_labels, recall, remember
-from .report import Table, as_html, describe
-from .teaching import NO_FOLD, Examples, Lesson, shows_gain, teach
+from .labels import Labelled, TooFewLabelsError, read_labels
+from .teaching import NO_FOLD, Examples, Lesson, Remembered, recall, remember, shows_gain, teach
 
 _OFFSETS_BY_CHANCE = 0.05
 # In place of the fit set's size, so that the time of an update follows its labels.
@@ -62,6 +62,8 @@ _FIT_IMAGES_A_LABEL = 5
 
 @dataclass(frozen=True, repr=False)
 class Recalibration:
+    """What `recalibrate` wrote, and how that compares with the old version."""
+
     manifest: Manifest  # of the new version, for `source`; its `validation` has the warnings
     before: Figures
     after: Figures | None  # on held-out images; None if there are too few to hold any out
@@ -71,9 +73,15 @@ class Recalibration:
     forecast: list[tuple[int, float]]
     verdict: TrialResult | None  # what is worse, if `after` is known
 
-    def describe(self) -> list[Table | str]:
-        """Before and after, as the command prints them."""
-        blocks = list(describe(self.manifest, self.before, self.after, self.trial, self.verdict))
+    def describe(self) -> list[Block]:
+        """Before and after, as the command prints them.
+
+        Returns:
+            Sentences, and tables that have a `header` and `rows`.
+        """
+        blocks = list(
+            report.describe(self.manifest, self.before, self.after, self.trial, self.verdict)
+        )
         forecast = "\n".join(
             f"With {more} more labels of the random sample, it would accept about {share:.0%}."
             for more, share in self.forecast
@@ -94,12 +102,53 @@ class Recalibration:
 
 @dataclass(frozen=True, repr=False)
 class Update(Recalibration):
+    """What `update` wrote, and how that compares with the old version."""
+
     learnt: bool  # False if the labels showed no gain, and so only calibrated
 
 
-@check_types
-@within_cpu_quota()
-@shown_in_notebook()
+class _Images(NamedTuple):
+    """Labelled images that the network has run on."""
+
+    positions: Ints  # in the data set
+    examples: LabelledRows
+    originals: Ints  # the same number for near copies
+    folds: Ints
+    is_new: Bools  # It has not taught the old head.
+    # Sampled images that are of none of the classes. To accept one is an error.
+    of_no_class: LabelledRows | None
+
+    def select(self, rows: Bools) -> "_Images":
+        positions, examples, originals, folds, is_new, of_no_class = self
+        kept = positions[rows], examples.select(rows), originals[rows], folds[rows], is_new[rows]
+        return _Images(*kept, of_no_class)
+
+    def with_folds(self, models: list[Model] | None) -> "_Images":
+        """With each image judged by its fold's model, or with None by the head's own."""
+        folds = None if models is None else Folds(self.folds, models)
+        return self._replace(examples=self.examples._replace(folds=folds))
+
+    def answers(self, head: Head, false_flag_rate: float) -> Answers:
+        """Those to the images of no class come last."""
+        sets = filter(None, (self.examples, self.of_no_class))
+        return concatenate([answers_of(head, each, false_flag_rate) for each in sets])
+
+
+class _Taught(NamedTuple):
+    lesson: Lesson | None  # None if it showed no gain
+    remembered: Remembered  # for the next update of this head
+    pixels: Floats  # of all that taught, with those of the bundle's own head
+
+
+class _Calibrated(NamedTuple):
+    result: FittedHead
+    settings: FitSettings
+    is_random: bool  # whether the images were a random sample, which alone can prove a threshold
+    answers: Answers
+    is_held_out: bool  # whether each of those was given without the image's own label
+
+
+@public_job
 def update(
     bundle: PathLike,
     labels: Data,
@@ -109,10 +158,23 @@ def update(
     new_classes: Sequence[str] = (),
     device: str = "auto",
 ) -> Update:
-    """Teach `bundle`'s last layer from the labelled images `labels`, and write the result to `out`.
+    """Teach a bundle's last layer from labelled images, calibrate it, and write a new bundle.
 
-    With `source`, or an export of one source, only that source's answers change. `new_classes`
-    names the classes in `labels` that the model lacks. Raises LaplaceServeError on bad input.
+    Args:
+        bundle: The bundle's folder, which stays as it is.
+        labels: A server's export, or any labelled data, which is then taken for a random sample.
+        out: The new bundle's folder.
+        source: The camera or client whose answers alone are to change. An export of one source
+            names it.
+        new_classes: The classes in `labels` that the model lacks.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+
+    Returns:
+        The new manifest, the figures before and after, and a verdict. A version that is worse, or
+        can accept nothing yet, is written all the same.
+
+    Raises:
+        LaplaceServeError: An option, the bundle or the labels cannot be used, or there are too few.
     """
     whole, dataset = _open(Path(bundle), Path(out)), open_data(labels, "labels", export=True)
     names = [new_classes] if isinstance(new_classes, str) else list(map(str, new_classes))
@@ -120,133 +182,76 @@ def update(
     return run(whole, labelled, open_extractor(whole, device), Path(out), teaches=True)
 
 
-@check_types
-@within_cpu_quota()
-@shown_in_notebook()
+@public_job
 def recalibrate(
     bundle: PathLike, val: Data, *, out: PathLike, source: str | None = None, device: str = "auto"
 ) -> Recalibration:
     """`update` with the last layer held still, so that every label stays as it is.
 
-    Raises LaplaceServeError on bad input.
+    Args:
+        bundle: The bundle's folder, which stays as it is.
+        val: A server's export, or labelled images that are a random sample of the traffic.
+        out: The new bundle's folder.
+        source: The camera or client whose answers alone are to change. An export of one source
+            names it.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+
+    Returns:
+        The new manifest, the figures before and after, and a verdict.
+
+    Raises:
+        LaplaceServeError: An option, the bundle or the labels cannot be used, or there are too few.
     """
     whole, dataset = _open(Path(bundle), Path(out)), open_data(val, "val", export=True)
     labelled = read_labels(dataset, whole.manifest, Path(bundle), source, [], teaches=False)
     return run(whole, labelled, open_extractor(whole, device), Path(out), teaches=False)
 
 
-class _Images(NamedTuple):
-    """Labelled images that the network has run on."""
-
-    positions: Ints  # in the data set
-    examples: LabelledRows
-    firsts: Ints  # the same number for near copies
-    folds: Ints
-    is_new: Bools  # It has not taught the old head.
-
-    @property
-    def pixels(self) -> Floats:
-        assert self.examples.pixels is not None
-        return self.examples.pixels
-
-    def select(self, rows: Bools) -> "_Images":
-        positions, examples, firsts, folds, is_new = self
-        return _Images(
-            positions[rows], examples.select(rows), firsts[rows], folds[rows], is_new[rows]
-        )
-
-
-class _Taught(NamedTuple):
-    lesson: Lesson | None  # None if it showed no gain
-    remembered: Remembered  # for the next update of this head
-    pixels: Floats  # of all that taught, with those of the bundle's own head
-
-
 def run(
     whole: Bundle, labelled: Labelled, extractor: FeatureExtractor, out: Path, *, teaches: bool
 ) -> Update:
-    # 2. Features.
+    """`whole` is the bundle with all its heads, of which that of `labelled.source` is replaced."""
     old = whole.for_source(labelled.source)
-    check_own_transforms(old.manifest.preprocessing, [labelled.dataset])
-    images, of_no_class = _extract(extractor, labelled, old)
+    images = _extract(extractor, labelled, old)
 
-    # 3. The layer.
     taught = _teach(whole, labelled, images) if teaches else None
     lesson = taught and taught.lesson
-    if lesson:
-        models = [each.applied_to(old.head.fit) for each in lesson.without_each_fold]
-        images = images._replace(
-            examples=images.examples._replace(folds=Folds(images.folds, models))
-        )
-    else:
-        images = images.select(images.is_new)
-        labelled.check_size(len(images.positions), "have not taught this head already")
 
-    # 4. The calibration.
-    is_drawn = labelled.is_drawn[images.positions]
-    is_random = bool(is_drawn.sum() >= labelled.fewest)
-    images = images.select(is_drawn | (not is_random))
-    result, settings, crossed = _calibrate(old, labelled, extractor, images, lesson)
-    rate, sets = settings.false_flag_rate, [images.examples, *of_no_class]
-    after = concatenate([answers_of(result.head, each, rate) for each in sets])
-    # Near copies are one draw, and an image of no class is an error if it is accepted.
-    firsts = np.append(images.firsts, -1 - np.arange(len(after.labels) - len(images.firsts)))
-    draws = after.select(np.unique(firsts, return_index=True)[1][: None if is_random else 0])
-    ranking = Ranking.of(draws.confidence, draws.correct, draws.flagged)
-    result = result.certified_by(ranking, settings)
+    images, is_random = _choose_for_calibration(old, labelled, images, lesson)
+    new = _calibrate(old, labelled, extractor, images, lesson, is_random)
 
-    # 5. Before and after. The old head has an unfair lead on images that taught it.
-    before = concatenate([answers_of(old.head, each._replace(folds=None), rate) for each in sets])
-    after = after.as_held_out(crossed, result.head)
-    is_new = np.append(images.is_new, np.ones(len(firsts) - len(images.firsts), bool))
-    is_fair = bool(is_new.sum() >= labelled.fewest)
-    before, after = (each.select(is_new | (not is_fair)) for each in (before, after))
-    figures = after.figures() if lesson or crossed else None
+    before, after, is_fair = _compare(old, labelled, images, new)
+    figures, trial = after.figures() if new.is_held_out else None, trial_of(before, after)
     warnings = (
         *report.label_warnings(labelled, before, images.examples.labels, is_random, is_fair),
         *report.lost_flag_warnings(old.manifest, before.flagged, after.flagged),
         *report.poor_calibration_warnings(figures),
-        *report.head_warnings(result, old.manifest.settings, settings, is_random),
+        *report.head_warnings(new.result, old.manifest.settings, new.settings, is_random),
     )
     for warning in warnings:
         log.warning("%s", warning)
 
-    trial, updated = trial_of(before, after), old.manifest.updated
-    head = replace(
-        result.head, trial=figures and trial, update=old.head.update, taught=old.head.taught
-    )
-    if taught and lesson:
-        head = replace(head, update=lesson.update, taught=taught.pixels)
-        updated = Updated(
-            labels=len(taught.pixels),
-            temperature=whole.manifest.network_temperature,
-            **lesson.strength._asdict(),
-        )
-    head = replace(head, before_update=head.update and old.head.fit)
-    changes = {
-        "created": datetime.now(UTC),
-        "provenance": _provenance(old.manifest, is_random and not labelled.doubt, taught),
-        "settings": settings,
-        "fitted": result.fitted,
-        "validation": result.held_out.record(old.manifest.validation.fit_images, rate, warnings),
-        "accuracy_estimator": result.estimator,
-        "updated": updated,
-        "previous_head": old.manifest.version_of_head(),
-    }
-    new = whole.with_head(labelled.source, labelled.manifest.model_copy(update=changes), head)
-    if taught:
-        new = replace(new, examples=remember(whole, labelled.source, taught.remembered))
-    manifest = write_bundle(new, out)
+    bundle = _new_bundle(whole, labelled, taught, new, figures and trial, warnings)
+    manifest = write_bundle(bundle, out)
+    of_source = manifest.for_source(labelled.source)
     return Update(
-        manifest=manifest.for_source(labelled.source) if labelled.source else manifest,
+        manifest=of_source if labelled.source else manifest,
         before=before.figures(),
         after=figures,
         source=labelled.source or None,
         trial=trial,
-        verdict=figures and judged(trial, before, old, manifest.for_source(labelled.source)),
-        forecast=report.forecast(ranking, settings.max_error),
+        verdict=figures and judged(trial, before, old, of_source),
+        forecast=report.forecast(new.result.held_out.ranking, new.settings.max_error),
         learnt=bool(lesson),
     )
+
+
+def open_extractor(bundle: Bundle, device: str) -> FeatureExtractor:
+    preprocessing = bundle.manifest.preprocessing
+    engine = open_engine(bundle.backbone, device=device, threads=1)
+    # The stored curvature is worth nothing beside features that come out differently here.
+    check_engine(engine, bundle.reference_inputs, preprocessing.shape, preprocessing.normalisation)
+    return FeatureExtractor.for_backbone(bundle.backbone, preprocessing, engine, default_cache())
 
 
 def _open(bundle: Path, out: Path) -> Bundle:
@@ -260,18 +265,8 @@ def _open(bundle: Path, out: Path) -> Bundle:
     return opened
 
 
-def open_extractor(bundle: Bundle, device: str) -> FeatureExtractor:
-    preprocessing = bundle.manifest.preprocessing
-    engine = open_engine(bundle.backbone, device=device, threads=1)
-    # The stored curvature is worth nothing beside features that come out differently here.
-    check_engine(engine, bundle.reference_inputs, preprocessing.shape, preprocessing.normalisation)
-    return FeatureExtractor.for_backbone(bundle.backbone, preprocessing, engine, default_cache())
-
-
-def _extract(
-    extractor: FeatureExtractor, labelled: Labelled, old: Bundle
-) -> tuple[_Images, list[LabelledRows]]:
-    """The images with a class, and if there are any, the sampled ones that are of none."""
+def _extract(extractor: FeatureExtractor, labelled: Labelled, old: Bundle) -> _Images:
+    check_own_transforms(old.manifest.preprocessing, [labelled.dataset])
     found, groups = extractor.extract(labelled.dataset), labelled.dataset.groups
     labels = labelled.labels[found.indices]
     positions = found.indices[labels >= 0]
@@ -280,36 +275,35 @@ def _extract(
     assert examples.pixels is not None
     pictures = thumbnails(labelled.dataset, positions, extractor.preprocessing)
     groups = groups and [groups[int(at)] for at in positions]
-    firsts = find_copies(examples.rows.load(), examples.labels, pictures, groups)
-    if copies := len(firsts) - len(np.unique(firsts)):
+    originals = find_copies(examples.rows.load(), examples.labels, pictures, groups)
+    if copies := len(originals) - len(np.unique(originals)):
         log.info("%d images are near copies of others or share their group", copies)
     is_new = np.ones(len(positions), bool)
     if old.head.taught is not None:
         is_new = same_pictures(examples.pixels, old.head.taught) < 0
-    images = _Images(positions, examples, firsts, draw_folds(firsts, examples.labels), is_new)
-    of_no_class = (labelled.is_of_no_class & labelled.is_drawn)[found.indices]
-    return images, [found.examples(labels, of_no_class)] if of_no_class.any() else []
+    no_class = (labelled.is_of_no_class & labelled.is_sampled)[found.indices]
+    of_no_class = found.examples(labels, no_class) if no_class.any() else None
+    folds = draw_folds(originals, examples.labels)
+    return _Images(positions, examples, originals, folds, is_new, of_no_class)
 
 
 def _teach(whole: Bundle, labelled: Labelled, images: _Images) -> _Taught:
-    if (count := len(np.unique(images.firsts))) < FOLDS:
+    if (count := len(np.unique(images.originals))) < FOLDS:
         raise TooFewLabelsError(
             f"{labelled.dataset.path} holds only {count} different picture(s) or group(s), so "
             "nothing could show what they teach. Label images from other moments or objects."
         )
     old, labels = whole.for_source(labelled.source), images.examples.labels
-    activations = images.examples.rows.load()
-    own = Remembered(*activations, images.pixels, labels).and_those_of(
-        recall(whole, labelled.source)
-    )
+    activations, pixels = images.examples.rows.load(), images.examples.pixels
+    assert pixels is not None
+    own = Remembered(*activations, pixels, labels).merged_with(recall(whole, labelled.source))
     # A source's head also knows what the bundle's own has been taught.
-    every = own.and_those_of(recall(whole, "") if labelled.source else None)
+    every = own.merged_with(recall(whole, "") if labelled.source else None)
     # An earlier example stays out of the layer that judges its near copy.
-    firsts = find_copies(Activations(every.features, every.stages), every.labels)[len(labels) :]
-    earlier = np.append(images.folds, NO_FOLD)[np.minimum(firsts, len(labels))]
-    examples = Examples(
-        every.features, every.stages, every.labels, np.append(images.folds, earlier)
-    )
+    originals = find_copies(Activations(every.features, every.stages), every.labels)[len(labels) :]
+    earlier = np.append(images.folds, NO_FOLD)[np.minimum(originals, len(labels))]
+    folds = np.append(images.folds, earlier)
+    examples = Examples(every.features, every.stages, every.labels, folds)
 
     classes = len(labelled.manifest.classes)
     lesson = teach(old.head.fit, whole.manifest.network_temperature, examples, classes)
@@ -322,28 +316,32 @@ def _teach(whole: Bundle, labelled: Labelled, images: _Images) -> _Taught:
     return _Taught(lesson, own, every.pixels)
 
 
+def _choose_for_calibration(
+    old: Bundle, labelled: Labelled, images: _Images, lesson: Lesson | None
+) -> tuple[_Images, bool]:
+    """The random sample if it is large enough, and whether it is."""
+    if lesson:
+        models = [each.applied_to(old.head.fit) for each in lesson.without_each_fold]
+        images = images.with_folds(models)
+    else:
+        images = images.select(images.is_new)
+        labelled.check_size(len(images.positions), "have not taught this head already")
+    is_sampled = labelled.is_sampled[images.positions]
+    if is_sampled.sum() < labelled.min_images:
+        return images, False
+    return images.select(is_sampled), True
+
+
 def _calibrate(
     old: Bundle,
     labelled: Labelled,
     extractor: FeatureExtractor,
     images: _Images,
     lesson: Lesson | None,
-) -> tuple[FittedHead, FitSettings, Answers | None]:
-    """A head with no threshold yet, its settings, and its answers by cross-fitting."""
-    statistics, settings = stored_statistics(old), old.manifest.settings
-    rows, labels, *_ = images.examples
-    changes: dict[str, object] = {}
-    if lesson:
-        layer, posterior, signals = lesson.update.applied_to(old.head.fit)
-        statistics = replace(statistics, layer=layer, posterior=posterior, signals=signals)
-        changes = {"link": "shared", "prior": "nll", "class_offsets": False}
-        if layer.class_count > 2:
-            changes |= {"decision_threshold": None, "max_far_confidence": None}
-    elif not settings.class_offsets:
-        logits = statistics.layer.logits(statistics.layer.inputs(rows.load()))
-        changes = {"class_offsets": Likelihood(logits, labels).offsets_gain(_OFFSETS_BY_CHANCE) > 0}
-    settings = settings.model_copy(update=changes)
-    spoiled = None
+    is_random: bool,
+) -> _Calibrated:
+    statistics, settings = _starting_point(old, images.examples, lesson)
+    labels, spoiled = images.examples.labels, None
     if settings.shift_aware:
         others = min(old.manifest.validation.fit_images, _FIT_IMAGES_A_LABEL * len(labels))
         plan = CopyPlan.draw(len(labels), others)
@@ -360,7 +358,81 @@ def _calibrate(
     crossed = cross_fit(
         lambda kept: calibrated_on(kept).head, images.examples, images.folds, undecided
     )
-    return result, settings, crossed
+
+    # Only a random sample proves a threshold, and near copies are one draw of it.
+    answers = images.answers(result.head, settings.false_flag_rate)
+    originals = np.append(images.originals, -1 - np.arange(len(answers.labels) - len(labels)))
+    draws = select(answers, np.unique(originals, return_index=True)[1] if is_random else slice(0))
+    ranking = Ranking.of(draws.confidence, draws.correct, draws.flagged)
+    result = result.certified_by(ranking, settings)
+    answers = answers.as_held_out(crossed, result.head)
+    return _Calibrated(result, settings, is_random, answers, bool(lesson or crossed))
+
+
+def _starting_point(
+    old: Bundle, examples: LabelledRows, lesson: Lesson | None
+) -> tuple[FitSetStatistics, FitSettings]:
+    """What stands in for the fit set, and the old settings as far as they suit the new head."""
+    statistics, settings = stored_statistics(old), old.manifest.settings
+    changes: dict[str, object] = {}
+    if lesson:
+        layer, posterior, signals = lesson.update.applied_to(old.head.fit)
+        statistics = replace(statistics, layer=layer, posterior=posterior, signals=signals)
+        changes = {"link": "shared", "prior": "nll", "class_offsets": False}
+        if layer.class_count > 2:
+            changes |= {"decision_threshold": None, "max_far_confidence": None}
+    elif not settings.class_offsets:
+        logits = statistics.layer.logits(statistics.layer.inputs(examples.rows.load()))
+        gain = Likelihood(logits, examples.labels).offsets_gain(_OFFSETS_BY_CHANCE)
+        changes = {"class_offsets": gain > 0}
+    return statistics, settings.model_copy(update=changes)
+
+
+def _compare(
+    old: Bundle, labelled: Labelled, images: _Images, new: _Calibrated
+) -> tuple[Answers, Answers, bool]:
+    """Before, after, and whether that is fair. The old head has a lead on images that taught it."""
+    before = images.with_folds(None).answers(old.head, new.settings.false_flag_rate)
+    is_new = np.append(images.is_new, np.ones(len(before.labels) - len(images.is_new), bool))
+    if is_new.sum() < labelled.min_images:
+        return before, new.answers, False
+    return select(before, is_new), select(new.answers, is_new), True
+
+
+def _new_bundle(
+    whole: Bundle,
+    labelled: Labelled,
+    taught: _Taught | None,
+    new: _Calibrated,
+    trial: Trial | None,
+    warnings: tuple[str, ...],
+) -> Bundle:
+    old, result = whole.for_source(labelled.source), new.result
+    head = replace(result.head, trial=trial, update=old.head.update, taught=old.head.taught)
+    updated = old.manifest.updated
+    if taught and taught.lesson:
+        head = replace(head, update=taught.lesson.update, taught=taught.pixels)
+        updated = Updated(
+            labels=len(taught.pixels),
+            temperature=whole.manifest.network_temperature,
+            **taught.lesson.strength._asdict(),
+        )
+    head = replace(head, before_update=head.update and old.head.fit)
+    fit_images, rate = old.manifest.validation.fit_images, new.settings.false_flag_rate
+    changes = {
+        "created": datetime.now(UTC),
+        "provenance": _provenance(old.manifest, new.is_random and not labelled.doubt, taught),
+        "settings": new.settings,
+        "fitted": result.fitted,
+        "validation": result.held_out.record(fit_images, rate, warnings),
+        "accuracy_estimator": result.estimator,
+        "updated": updated,
+        "previous_head": old.manifest.version_of_head(),
+    }
+    bundle = whole.with_head(labelled.source, labelled.manifest.model_copy(update=changes), head)
+    if taught is None:
+        return bundle
+    return replace(bundle, examples=remember(whole, labelled.source, taught.remembered))
 
 
 def _provenance(old: Manifest, is_random_sample: bool, taught: _Taught | None) -> dict[str, str]:

@@ -2,11 +2,6 @@
 
 A server's export says both in its details.csv. Every label teaches, but only a random sample may
 calibrate and certify.
-
-The examples that taught a bundle's heads, so that the next update can learn from all of them.
-
-Each update starts again from the network's own layer, with these beside the new labels. An image
-that comes again replaces its earlier self, so no label is forgotten and none counts twice.
 """
 
 import copy
@@ -16,26 +11,22 @@ from pathlib import Path, PurePath
 from typing import Annotated, NamedTuple
 
 import numpy as np
-import safetensors.numpy
 from pydantic import BaseModel, Field, ValidationError
 
-from ...models.base.arguments import checked_source
-from ...models.base.backbone import Bools, Floats, Ints
+from ...models.base.arguments import UNNAMED, checked_source
+from ...models.base.backbone import Bools, Ints
 from ...models.base.errors import DataError, SettingsError
-from ...models.bundle.bundle import Bundle
 from ...models.bundle.manifest import Manifest
-from ...models.head.update import same_pictures
 from ..base.progress import log
-from ..base.rows import concatenate, select
-from ..data import ClassList, Dataset, class_indices
+from ..data.class_lists import ClassList
+from ..data.dataset import Dataset
 from ..data.files import SAMPLE_NOTE
-from ..data.labels import ClassFinder, gap_labels
+from ..data.labels import ClassFinder, class_indices, gap_labels
 from ..data.load import export_details, text_at_top
 from ..data.tables import whole_number
-from ..fitting.checks import classes_of
-from ..fitting.settings import greatest_need
+from ..fitting.settings import classes_of, greatest_need
 
-LEAST_LABELLED = 0.8
+_MIN_LABELLED_SHARE = 0.8
 _LISTED = 20
 
 _HARM = "The new version's confidence and rates hold only for images like these."
@@ -48,7 +39,7 @@ class TooFewLabelsError(DataError):
     pass
 
 
-class SampleNote(BaseModel):
+class _SampleNote(BaseModel):
     model: str
     sampled: Annotated[int, Field(gt=0)]
     labelled: Annotated[int, Field(ge=0)]  # when it was exported, with the next
@@ -75,12 +66,12 @@ class Labelled(NamedTuple):
     manifest: Manifest  # that head's, with the classes that it is to have
     labels: Ints  # -1 for an image with none, of no class, or of another source
     is_of_no_class: Bools
-    is_drawn: Bools  # at random, from the traffic of that head
+    is_sampled: Bools  # at random, from the traffic of that head
     doubt: str | None  # why those may not be a random sample after all
     is_export: bool
 
     @property
-    def fewest(self) -> int:
+    def min_images(self) -> int:
         return self._need[1]
 
     @property
@@ -89,12 +80,11 @@ class Labelled(NamedTuple):
         return greatest_need(self.manifest.settings.model_copy(update={"max_error": None}))
 
     def check_size(self, count: int, which: str) -> None:
-        if count < self.fewest:
-            setting = (
-                self._need[0].removeprefix("--").replace("-rate", " rate").replace(" 0", " of 0")
-            )
+        if count < self.min_images:
+            option, _, value = self._need[0].partition(" ")
+            setting = f"{option.removeprefix('--').replace('-rate', ' rate')} of {value}"
             raise TooFewLabelsError(
-                f"The bundle's {setting} needs at least {self.fewest} labelled images, and "
+                f"The bundle's {setting} needs at least {self.min_images} labelled images, and "
                 f"{self.dataset.path} has {count} that {which}. Label more: some hundreds are best."
             )
 
@@ -109,36 +99,30 @@ def read_labels(
     teaches: bool,
 ) -> Labelled:
     """Refuses all that it can before the long work. With no `source`, an export may name one."""
-    widest = _with_new_classes(manifest.with_all_classes(), new_classes)
+    all_classes = _with_new_classes(manifest.with_all_classes(), new_classes)
     table, name = export_details(dataset), checked_source(source)
     rows = [table.get(PurePath(each).name, {}) for each in dataset.names]
     sources = np.array([row.get("source", "") for row in rows])
     # Another source's new class is no reason to refuse.
     is_wanted = (sources == name) | (not (name and table))
-    labels = _class_indices(dataset, widest, is_wanted, is_export=bool(table), teaches=teaches)
-    has_class = (labels >= 0) | (~is_wanted & _has_label(dataset, widest))
+    labels = _class_indices(dataset, all_classes, is_wanted, is_export=bool(table), teaches=teaches)
+    has_class = (labels >= 0) | (~is_wanted & _has_label(dataset, all_classes))
     if not has_class.any():
         raise DataError(
             f"{dataset.path} has no labelled image. Give a server's export in which images are "
             "labelled, class folders, a CSV with a label column, or an .npz with `labels`."
         )
     first = next(iter(table.values()), {})
-
-    def marks(column: str) -> Bools:
-        return np.array([row.get(column, "").lower() == "true" for row in rows])
-
-    is_of_no_class = marks("none_of_these") & ~has_class
+    is_of_no_class = _marked(rows, "none_of_these") & ~has_class
     is_labelled = has_class | is_of_no_class
     sampling = judge_sampling(dataset, int(is_labelled.sum()))
     # With no note, an export is of images that were kept for a reason.
-    is_drawn = np.full(len(dataset), not (table and sampling == _NO_NOTE))
+    is_sampled = np.full(len(dataset), not (table and sampling == _NO_NOTE))
     doubt = None if sampling == _NO_NOTE and (teaches or table) else sampling.doubt
     if table:
-        present = sorted(set(sources[has_class].tolist()))
-        is_unclear = present == [_MANY_SOURCES] and "random_sample" not in first
-        if source is None and len(present) == 1 and present[0] and not is_unclear:
-            name = checked_source(present[0])
-            log.info("All the labels are from the source %r, so only its answers change", name)
+        present, marks_sample = sorted(set(sources[has_class].tolist())), "random_sample" in first
+        if source is None and (marks_sample or present != [_MANY_SOURCES]):
+            name = _only_source(present)
         if name and name not in present:
             raise DataError(
                 f"{dataset.path} has no labelled image of the source {name!r}, only of "
@@ -146,15 +130,11 @@ def read_labels(
                 "images of this one."
             )
         labels = np.where((sources == name) | (not name), labels, -1)
-        is_drawn = marks("random_sample") if "random_sample" in first else is_drawn
-        is_drawn &= (sources == name) if name else ~np.isin(sources, list(manifest.heads))
-        if "random_sample" in first and (count := int((is_drawn & is_labelled).sum())):
-            doubt = _bias(SampleNote(model="", sampled=int(is_drawn.sum()), labelled=count), count)
-            if not name and (left := {*present} - {*sources[is_drawn].tolist(), *manifest.heads}):
-                doubt = (
-                    f"The random sample has no label of the source {min(left)!r}, whose answers "
-                    f"change too. {_HARM} Give --source, or label the sample of all sources."
-                )
+        is_sampled = _marked(rows, "random_sample") if marks_sample else is_sampled
+        is_sampled &= (sources == name) if name else ~np.isin(sources, list(manifest.heads))
+        if marks_sample and (count := int((is_sampled & is_labelled).sum())):
+            affected = set() if name else {*present} - {*manifest.heads}
+            doubt = _export_bias(sources[is_sampled].tolist(), count, affected)
     if name == _MANY_SOURCES:
         raise SettingsError(
             f"The source {name!r} cannot have a head: in a server's metrics, that name stands for "
@@ -164,20 +144,18 @@ def read_labels(
         log.warning("Left out %d image(s) with no label, or of another source", unused)
     _warn_of_another_model(sampling.model or first.get("model"), manifest, bundle)
 
-    _check_all_are_labelled(new_classes, dataset, widest, labels)
+    _check_all_are_labelled(new_classes, dataset, all_classes, labels)
     head = manifest.for_source(name)
     count = max(len(head.classes), int(labels.max()) + 1, len(manifest.classes) * teaches)
     if count > len(head.classes) and not teaches:
         raise DataError(
-            f"{dataset.path} has the class {widest.classes[count - 1]!r}, which this head has not "
-            "learnt. Teach it with `laplace-serve update`."
+            f"{dataset.path} has the class {all_classes.classes[count - 1]!r}, which this head has "
+            "not learnt. Teach it with `laplace-serve update`."
         )
-    head = head.with_added_classes(
-        widest.classes[len(head.classes) - len(head.added_classes) : count]
-    )
-    labelled = Labelled(
-        dataset, name, head, labels, is_of_no_class, is_drawn, doubt, bool(table or sampling.model)
-    )
+    first_added = len(head.classes) - len(head.added_classes)
+    is_export = bool(table or sampling.model)
+    head = head.with_added_classes(all_classes.classes[first_added:count])
+    labelled = Labelled(dataset, name, head, labels, is_of_no_class, is_sampled, doubt, is_export)
     labelled.check_size(int((labels >= 0).sum()), "can be used")
     return labelled
 
@@ -186,30 +164,89 @@ def labelled_sources(
     export: Dataset, manifest: Manifest, new_classes: Sequence[str]
 ) -> dict[str, list[str]]:
     """Each source that has labels, with those of `new_classes` that they name."""
-    widest = _with_new_classes(manifest.with_all_classes(), new_classes)
-    has_label = _has_label(export, widest)
-    labels = _class_indices(export, widest, has_label, is_export=True, teaches=True)
-    _check_all_are_labelled(new_classes, export, widest, labels)
+    all_classes = _with_new_classes(manifest.with_all_classes(), new_classes)
+    has_label = _has_label(export, all_classes)
+    labels = _class_indices(export, all_classes, has_label, is_export=True, teaches=True)
+    _check_all_are_labelled(new_classes, export, all_classes, labels)
     table = export_details(export)
     sources = np.array([table[name]["source"] for name in export.names])
     return {
-        source: _those_labelled(new_classes, widest, labels[sources == source])
+        source: _those_labelled(new_classes, all_classes, labels[sources == source])
         for source in sorted(set(sources[labels >= 0].tolist()))
     }
 
 
-def _has_label(dataset: Dataset, widest: Manifest) -> Bools:
-    gaps = {None, *gap_labels(dataset, classes_of(widest))}
+def judge_sampling(dataset: Dataset, labelled: int) -> Sampling:
+    """`labelled` counts the images of `dataset` that have a label."""
+    try:
+        text = text_at_top(dataset, SAMPLE_NOTE)
+        note = None if text is None else _SampleNote.model_validate_json(text)
+    except (DataError, ValidationError) as error:
+        # The labels are still good, so this costs only the claim that they are a fair sample.
+        return Sampling(None, _unreadable_note(error))
+    if note and note.none_of_these:
+        log.warning(
+            "This export leaves out %d sampled image(s) of no class, so the error budget does not "
+            "cover such images. The export with kept_for=any&feedback=given has them.",
+            note.none_of_these,
+        )
+    return _NO_NOTE if note is None else Sampling(note.model, _bias(note, labelled))
+
+
+def _export_bias(sampled: list[str], labelled: int, affected: set[str]) -> str | None:
+    """`sampled` has each sampled image's source, and `affected` those that the head answers."""
+    if left_out := affected - {*sampled}:
+        return (
+            f"The random sample has no label of the source {min(left_out)!r}, whose answers "
+            f"change too. {_HARM} Give --source, or label the sample of all sources."
+        )
+    return _bias(_SampleNote(model="", sampled=len(sampled), labelled=labelled), labelled)
+
+
+def _bias(note: _SampleNote, labelled: int) -> str | None:
+    labelled += note.none_of_these
+    if labelled > note.sampled:
+        return (
+            f"The data is no longer a random sample: {labelled} images are labelled, and its "
+            f"{SAMPLE_NOTE} says that only {note.sampled} were drawn. {_HARM} Export it again."
+        )
+    if labelled / note.sampled >= _MIN_LABELLED_SHARE:
+        return None
+    if labelled < note.labelled:
+        return (
+            f"The data is no longer a random sample: {note.labelled - labelled} of its labelled "
+            f"images were taken out after the export. {_HARM} Use the whole export."
+        )
+    return (
+        f"Only {labelled} of the {note.sampled} images of the random sample are labelled. "
+        "People skip the hard ones, so these are probably biased and make the new version "
+        f"too confident. Label at least {_MIN_LABELLED_SHARE:.0%}, and export again."
+    )
+
+
+def _unreadable_note(error: DataError | ValidationError) -> str:
+    cause = "it is no readable text"
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        cause = ": ".join([*map(str, first["loc"]), first["msg"]])
+    return (
+        f"The {SAMPLE_NOTE} of the data cannot be used ({cause}), so nothing shows that it is a "
+        f"random sample. {_HARM} Export it again."
+    )
+
+
+def _has_label(dataset: Dataset, all_classes: Manifest) -> Bools:
+    gaps = {None, *gap_labels(dataset, classes_of(all_classes))}
     return np.array([each not in gaps for each in dataset.labels or [None] * len(dataset)], bool)
 
 
 def _class_indices(
-    dataset: Dataset, widest: Manifest, is_wanted: Bools, *, is_export: bool, teaches: bool
+    dataset: Dataset, all_classes: Manifest, is_wanted: Bools, *, is_export: bool, teaches: bool
 ) -> Ints:
-    classes = classes_of(widest)
+    classes = classes_of(all_classes)
     finder, cells = ClassFinder(classes), list(dataset.labels or ())
     if is_export and cells:
-        is_wanted = is_wanted & _has_label(dataset, widest)
+        is_wanted = is_wanted & _has_label(dataset, all_classes)
         cells = [cell if wanted else None for cell, wanted in zip(cells, is_wanted, strict=True)]
     named = set(cells) - gap_labels(dataset, classes)
     unnamed = sorted(cell for cell in named if cell is not None and not finder.find(cell))
@@ -225,22 +262,22 @@ def _class_indices(
             )
         if unnamed:  # An export that gives indices still names the classes that had none.
             added = {cell: at for cell in set(cells) if cell for at in finder.find(cell)}
-            first_added = len(classes.names) - len(widest.added_classes)
+            first_added = len(classes.names) - len(all_classes.added_classes)
             cells = [str(added[c]) if c in added and added[c] >= first_added else c for c in cells]
         dataset = copy.copy(dataset)
         dataset.labels = cells
     return class_indices(dataset, classes, f"to teach a new class {remedy}")
 
 
-def _those_labelled(names: Sequence[str], widest: Manifest, labels: Ints) -> list[str]:
-    finder = ClassFinder(classes_of(widest))
+def _those_labelled(names: Sequence[str], all_classes: Manifest, labels: Ints) -> list[str]:
+    finder = ClassFinder(classes_of(all_classes))
     return [name for name in names if np.isin(finder.find(name.strip()), labels).any()]
 
 
 def _check_all_are_labelled(
-    names: Sequence[str], dataset: Dataset, widest: Manifest, labels: Ints
+    names: Sequence[str], dataset: Dataset, all_classes: Manifest, labels: Ints
 ) -> None:
-    if missing := set(names) - set(_those_labelled(names, widest, labels)):
+    if missing := set(names) - set(_those_labelled(names, all_classes, labels)):
         raise DataError(
             f"No image in {dataset.path} is labelled {min(missing)!r}, so --new-class cannot teach "
             "it. Check its spelling, or label some images with it."
@@ -269,101 +306,13 @@ def _warn_of_another_model(model: str | None, manifest: Manifest, bundle: Path) 
         )
 
 
-def judge_sampling(dataset: Dataset, labelled: int) -> Sampling:
-    """`labelled` counts the images of `dataset` that have a label."""
-    try:
-        text = text_at_top(dataset, SAMPLE_NOTE)
-        note = None if text is None else SampleNote.model_validate_json(text)
-    except (DataError, ValidationError) as error:
-        # The labels are still good, so this costs only the claim that they are a fair sample.
-        return Sampling(None, _unreadable_note(error))
-    if note and note.none_of_these:
-        log.warning(
-            "This export leaves out %d sampled image(s) of no class, so the error budget does not "
-            "cover such images. The export with kept_for=any&feedback=given has them.",
-            note.none_of_these,
-        )
-    return _NO_NOTE if note is None else Sampling(note.model, _bias(note, labelled))
+def _marked(rows: list[dict[str, str]], column: str) -> Bools:
+    return np.array([row.get(column, "").lower() == "true" for row in rows])
 
 
-def _bias(note: SampleNote, labelled: int) -> str | None:
-    labelled += note.none_of_these
-    if labelled > note.sampled:
-        return (
-            f"The data is no longer a random sample: {labelled} images are labelled, and its "
-            f"{SAMPLE_NOTE} says that only {note.sampled} were drawn. {_HARM} Export it again."
-        )
-    if labelled / note.sampled >= LEAST_LABELLED:
-        return None
-    if labelled < note.labelled:
-        return (
-            f"The data is no longer a random sample: {note.labelled - labelled} of its labelled "
-            f"images were taken out after the export. {_HARM} Use the whole export."
-        )
-    return (
-        f"Only {labelled} of the {note.sampled} images of the random sample are labelled. "
-        "People skip the hard ones, so these are probably biased and make the new version "
-        f"too confident. Label at least {LEAST_LABELLED:.0%}, and export again."
-    )
-
-
-def _unreadable_note(error: DataError | ValidationError) -> str:
-    cause = "it is no readable text"
-    if isinstance(error, ValidationError):
-        first = error.errors()[0]
-        cause = ": ".join([*map(str, first["loc"]), first["msg"]])
-    return (
-        f"The {SAMPLE_NOTE} of the data cannot be used ({cause}), so nothing shows that it is a "
-        f"random sample. {_HARM} Export it again."
-    )
-
-
-# Four bits a value keep a head of 200 labels on a ResNet-50 under a megabyte. The steps are finest
-# at the low end, where most activations lie.
-_TOP = 15
-
-
-class Remembered(NamedTuple):
-    features: Floats
-    stages: Floats
-    pixels: Floats  # the pixel statistics, by which an image is known again
-    labels: Ints
-
-    def and_those_of(self, earlier: "Remembered | None") -> "Remembered":
-        """These, and then the earlier ones that are not among them."""
-        if earlier is None:
-            return self
-        kept = same_pictures(earlier.pixels, self.pixels) < 0
-        return concatenate([self, select(earlier, kept)])
-
-
-def recall(bundle: Bundle, source: str) -> Remembered | None:
-    """Those of this source's head, or with no source of the bundle's own."""
-    stored = _arrays(bundle)
-    if (codes := stored.get(f"{source}/codes")) is None:
-        return None
-    low, span = stored[f"{source}/ranges"]
-    steps = np.stack([codes >> 4, codes & _TOP], axis=2).reshape(len(codes), -1)[:, : len(low)]
-    values = low + span * np.square(steps / np.float32(_TOP))
-    features, stages = np.hsplit(values, [bundle.head.fit.layer.weight.shape[1]])
-    return Remembered(features, stages, stored[f"{source}/pixels"], stored[f"{source}/labels"])
-
-
-def remember(bundle: Bundle, source: str, examples: Remembered) -> bytes:
-    """The bundle's file of examples, with these as the source's."""
-    values = np.hstack([examples.features, examples.stages])
-    low, span = values.min(axis=0), np.ptp(values, axis=0)
-    steps = np.rint(_TOP * np.sqrt((values - low) / np.where(span > 0, span, 1))).astype(np.uint8)
-    steps = np.pad(steps, [(0, 0), (0, len(low) % 2)])
-    own = {
-        "codes": steps[:, ::2] << 4 | steps[:, 1::2],
-        "ranges": np.array([low, span], np.float32),
-        "pixels": examples.pixels,
-        "labels": examples.labels,
-    }
-    named = {f"{source}/{name}": np.ascontiguousarray(array) for name, array in own.items()}
-    return safetensors.numpy.save(_arrays(bundle) | named)
-
-
-def _arrays(bundle: Bundle) -> dict[str, np.ndarray]:
-    return safetensors.numpy.load(bundle.examples) if bundle.examples else {}
+def _only_source(present: list[str]) -> str:
+    if len(present) > 1 or not present[0]:
+        return UNNAMED
+    name = checked_source(present[0])
+    log.info("All the labels are from the source %r, so only its answers change", name)
+    return name

@@ -1,11 +1,6 @@
-"""Before and after, as tables and sentences for a terminal or a notebook.
+"""What an update tells the user: before and after, warnings, and what more labels would bring."""
 
-What to know about a new head before it is released, and what more labels would bring.
-"""
-
-from collections.abc import Iterable, Iterator
-from html import escape
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 from scipy.special import bdtrc
@@ -16,9 +11,10 @@ from ...models.comparison import WITHIN_NOISE, WORSE, TrialResult, has_random_sa
 from ...models.head.head import NEVER
 from ...models.head.update import Trial, labels_wanted
 from ..base.metrics import false_flag_interval, share_interval
-from ..fitting.advice import near_chance
+from ..base.progress import Block, Table
 from ..fitting.calibration import FittedHead
 from ..fitting.decision import Ranking
+from ..fitting.report import near_chance
 from .comparison import Answers, Figures
 from .labels import Labelled
 
@@ -28,20 +24,47 @@ _GOOD_ECE = 0.05
 _FORECASTS = (100, 200, 500, 1000, 2000, 5000)  # further labels
 _WORTH_LABELLING = 0.1  # a rise in the share that is accepted
 
+_MAX_CLASSES = 20
+_MAX_FAULTS = 10
+# What `Figures` calls them.
+_FIELDS = {"false_flag_rate": "flagged", "accepted_errors": "accepted_error"}
+
+
+def describe(
+    manifest: Manifest,
+    before: Figures,
+    after: Figures | None,
+    trial: Trial,
+    judged: TrialResult | None,
+) -> Iterator[Block]:
+    yield _figures(manifest, before, after, len(trial.labels), judged)
+    low, high = manifest.validation.false_flag_interval
+    flag = f"The new flag fires on {low:.2%} to {high:.2%} of images like these."
+    if after is None or judged is None:
+        yield (
+            "There are too few images or groups to hold any out, so `after` is not known.\n"
+            f"Intervals are at 95%. {flag}"
+        )
+        return
+    yield (
+        "Intervals are at 95%. For `after`, each image was judged without its own label.\n"
+        f"With this many, chance alone gives an ECE of about {after.chance_ece:.3f}.\n{flag}"
+    )
+    yield from _classes(manifest, trial, judged)
+    yield _verdict(manifest, judged)
+
 
 def forecast(ranking: Ranking, max_error: float | None) -> list[tuple[int, float]]:
     """If the layer learns no more from them, so it errs on the low side."""
     if max_error is None or not ranking.images:
         return []
-    best, steps = (
-        float(np.sum(ranking.confidence >= ranking.threshold(max_error)) / ranking.images),
-        [],
-    )
+    best = float(np.sum(ranking.confidence >= ranking.threshold(max_error)) / ranking.images)
+    steps = []
     for more in _FORECASTS:
-        if (
-            share := ranking.share_with(ranking.images + more, max_error)
-        ) > best + _WORTH_LABELLING:
-            steps.append((more, best := share))
+        share = ranking.share_with(ranking.images + more, max_error)
+        if share > best + _WORTH_LABELLING:
+            best = share
+            steps.append((more, share))
     return steps
 
 
@@ -59,11 +82,11 @@ def label_warnings(
         )
     if not is_random:
         yield (
-            f"Under {labelled.fewest} of the labels are of the random sample. The others were kept "
-            "for a reason, or over 1 in 20 were skipped, so they can teach but prove nothing: the "
-            "new head accepts no image, and its confidence and flag suit only images like these. "
-            "Label the random sample on the server's review page, and its skipped images too "
-            "(serve --sample-rate)."
+            f"Under {labelled.min_images} of the labels are of the random sample. The others were "
+            "kept for a reason, or over 1 in 20 were skipped, so they can teach but prove nothing: "
+            "the new head accepts no image, and its confidence and flag suit only images like "
+            "these. Label the random sample on the server's review page, and its skipped images "
+            "too (serve --sample-rate)."
         )
     # A random sample that is all flagged means that all traffic changed, which is no bias.
     elif labelled.doubt and not labelled.is_export and before.flagged.mean() >= _NEARLY_ALL:
@@ -100,10 +123,8 @@ def head_warnings(
             f"images cannot prove that at most {100 * new.max_error:g}% of the accepted ones are "
             "wrong. Label more."
         )
-    if (old.decision_threshold, old.max_far_confidence) != (
-        new.decision_threshold,
-        new.max_far_confidence,
-    ):
+    is_threshold_lost = old.decision_threshold != new.decision_threshold
+    if is_threshold_lost or old.max_far_confidence != new.max_far_confidence:
         yield (
             "With more than two classes, the label is the largest logit, and the confidence has no "
             "cap. The binary model's decision threshold and cap no longer apply to this head."
@@ -113,8 +134,8 @@ def head_warnings(
 def lost_flag_warnings(old: Manifest, old_flags: Bools, new_flags: Bools) -> Iterator[str]:
     """Any two versions disagree on some of their false flags, so the old must flag far more."""
     rate, count, flags = old.settings.false_flag_rate, len(old_flags), int(old_flags.sum())
-    highest_usual = max(old.validation.false_flag_interval[1], min(2 * rate, rate + 0.1))
-    if bdtrc(flags - 1, count, highest_usual) < _BY_CHANCE:
+    highest_expected = max(old.validation.false_flag_interval[1], min(2 * rate, rate + 0.1))
+    if bdtrc(flags - 1, count, highest_expected) < _BY_CHANCE:
         yield (
             f"The old version flags {flags / count:.0%} of these images, and the new one takes "
             f"{1 - new_flags[old_flags].mean():.0%} of those for usual. Images like them will no "
@@ -130,58 +151,6 @@ def poor_calibration_warnings(after: Figures | None) -> Iterator[str]:
             f"The new version is still poorly calibrated: its ECE on held-out images is "
             f"{after.ece:.3f}. Check the labels, and label more images."
         )
-
-
-_MOST_CLASSES = 20
-_MOST_FAULTS = 10
-# What `Figures` calls them.
-_FIELDS = {"false_flag_rate": "flagged", "accepted_errors": "accepted_error"}
-
-
-class Table(NamedTuple):
-    header: list[str]
-    rows: list[list[str]]
-
-
-def describe(
-    manifest: Manifest,
-    before: Figures,
-    after: Figures | None,
-    trial: Trial,
-    judged: TrialResult | None,
-) -> Iterator[Table | str]:
-    yield _figures(manifest, before, after, len(trial.labels), judged)
-    low, high = manifest.validation.false_flag_interval
-    flag = f"The new flag fires on {low:.2%} to {high:.2%} of images like these."
-    if after is None or judged is None:
-        yield (
-            "There are too few images or groups to hold any out, so `after` is not known.\n"
-            f"Intervals are at 95%. {flag}"
-        )
-        return
-    yield (
-        "Intervals are at 95%. For `after`, each image was judged without its own label.\n"
-        f"With this many, chance alone gives an ECE of about {after.chance_ece:.3f}.\n{flag}"
-    )
-    yield from _classes(manifest, trial, judged)
-    yield _verdict(manifest, judged)
-
-
-def as_html(blocks: Iterable[Table | str]) -> str:
-    def row(cells: list[str], tag: str) -> str:
-        texts = (
-            f'<{tag} style="text-align: left; padding-right: 1em">{escape(cell)}</{tag}>'
-            for cell in cells
-        )
-        return f"<tr>{''.join(texts)}</tr>"
-
-    def element(block: Table | str) -> str:
-        if isinstance(block, str):
-            return f"<p>{'<br>'.join(map(escape, block.splitlines()))}</p>"
-        body = "".join(row(cells, "td") for cells in block.rows)
-        return f"<table><thead>{row(block.header, 'th')}</thead><tbody>{body}</tbody></table>"
-
-    return "".join(map(element, blocks))
 
 
 def _figures(
@@ -203,15 +172,9 @@ def _figures(
         ("set size", "set_size", ".2f", ""),
     ]
     if settings.max_error is not None:
-        measures += [
-            ("accepted", "accepted", ".1%", ""),
-            (
-                "wrong if accepted",
-                "accepted_error",
-                ".1%",
-                f"{100 * settings.max_error:g}% or less",
-            ),
-        ]
+        budget = f"{100 * settings.max_error:g}% or less"
+        measures.append(("accepted", "accepted", ".1%", ""))
+        measures.append(("wrong if accepted", "accepted_error", ".1%", budget))
     findings = judged.findings if judged else []
     marks = {
         _FIELDS.get(f.figure, f.figure): f.verdict for f in findings if f.verdict != WITHIN_NOISE
@@ -229,7 +192,7 @@ def _figures(
     return Table([f"{images} images", "before", "after", "", "aim"], rows)
 
 
-def _classes(manifest: Manifest, trial: Trial, judged: TrialResult) -> Iterator[Table | str]:
+def _classes(manifest: Manifest, trial: Trial, judged: TrialResult) -> Iterator[Block]:
     """The clearly worse first, and then by the answers that were lost."""
     names, labels = manifest.classes, trial.labels
     clear = (f for f in judged.findings if f.figure == "recall" and f.verdict != WITHIN_NOISE)
@@ -252,8 +215,8 @@ def _classes(manifest: Manifest, trial: Trial, judged: TrialResult) -> Iterator[
         return [names[at], str(count), *shares, marks.get(names[at], "")]
 
     header = ["class", "images", "right before", "right after", ""]
-    yield Table(header, list(map(row, order[:_MOST_CLASSES])))
-    if rest := order[_MOST_CLASSES:]:
+    yield Table(header, list(map(row, order[:_MAX_CLASSES])))
+    if rest := order[_MAX_CLASSES:]:
         count, old, new = (sum(each[at] for at in rest) for each in (images, was, now))
         yield f"The other {len(rest)} classes: {old} of {count} were right, and now {new} are."
 
@@ -261,8 +224,8 @@ def _classes(manifest: Manifest, trial: Trial, judged: TrialResult) -> Iterator[
 def _verdict(manifest: Manifest, judged: TrialResult) -> str:
     if judged.faults:
         lines = ["Verdict: worse than the old version."]
-        lines += [f"- {each[0].upper()}{each[1:]}." for each in judged.faults[:_MOST_FAULTS]]
-        if more := len(judged.faults[_MOST_FAULTS:]):
+        lines += [f"- {each[0].upper()}{each[1:]}." for each in judged.faults[:_MAX_FAULTS]]
+        if more := len(judged.faults[_MAX_FAULTS:]):
             lines.append(f"- There are {more} more.")
         if has_random_sample(manifest):
             lines.append("`promote` will refuse it. Check the labels, or label more images.")

@@ -6,6 +6,12 @@ With the network's logits f, its temperature T, and inputs ψ (features and stag
 
 H is the fit set's curvature for one class's row, averaged over the classes. That serves every
 structure and any new class, and lets the problem shrink to as many inputs as there are labels.
+
+The bundle remembers the examples, and each update starts again from the network's own layer. An
+image that comes again replaces its earlier self, so no label is forgotten and none counts twice.
+
+Ritter, Botev and Barber (2018), Online structured Laplace approximations for overcoming
+catastrophic forgetting.
 """
 
 from dataclasses import dataclass, replace
@@ -13,12 +19,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 from threadpoolctl import threadpool_limits
 
-from ...models.base.backbone import Activations, Bools, Floats, Ints
-from ...models.bundle.head_arrays import in_float32
+from ...models.base.backbone import Activations, Bools, Floats, Ints, in_float32
+from ...models.bundle.bundle import Bundle
 from ...models.head.links import class_logits, softmax
 from ...models.head.posteriors import (
     DiagPosterior,
@@ -28,7 +35,7 @@ from ...models.head.posteriors import (
     eigendecompose,
 )
 from ...models.head.signals import Gaussians, unit_length
-from ...models.head.update import Model, Update, UpdatedLayer
+from ...models.head.update import Model, Update, UpdatedLayer, same_pictures
 from ..base.progress import progress
 from ..base.rows import concatenate, select
 from ..fitting.tuning import Likelihood
@@ -48,9 +55,13 @@ _REHEARSED, _REHEARSED_FOR_MISSING = 100, 400
 # strength hardly matters beside them, so they join after it.
 _REHEARSED_FOR_NEW = 1500
 _WORTH_FORGETTING = 0.8  # of the NLL with the stand-ins
-_FEWEST_OF_A_CLASS = 3
+_MIN_OF_A_CLASS = 3
 _CLEAR = 2  # standard errors
 NO_FOLD = -1  # for a row that always teaches, and judges nothing
+
+# Four bits a value keep a head of 200 labels on a ResNet-50 under a megabyte. The steps are finest
+# at the low end, where most activations lie.
+_TOP_CODE = 15
 
 
 class Examples(NamedTuple):
@@ -62,6 +73,20 @@ class Examples(NamedTuple):
     @property
     def activations(self) -> Activations:
         return Activations(self.features, self.stages)
+
+
+class Remembered(NamedTuple):
+    features: Floats
+    stages: Floats
+    pixels: Floats  # the pixel statistics, by which an image is known again
+    labels: Ints
+
+    def merged_with(self, earlier: "Remembered | None") -> "Remembered":
+        """These, and then the earlier ones that are not among them."""
+        if earlier is None:
+            return self
+        kept = same_pictures(earlier.pixels, self.pixels) < 0
+        return concatenate([self, select(earlier, kept)])
 
 
 class Strength(NamedTuple):
@@ -78,10 +103,16 @@ class Lesson(NamedTuple):
     held_out_logits: Floats  # for the rows that have a fold, each from a layer without that fold
 
 
+class _Tried(NamedTuple):
+    loss: float
+    strength: Strength
+    logits: Floats
+
+
 def teach(fit: Model, temperature: float, examples: Examples, class_count: int) -> Lesson:
     """Choose the prior's strength by the held-out NLL, and learn from all examples."""
     old = fit.layer.class_count
-    missing = np.flatnonzero(np.bincount(examples.labels, minlength=old)[:old] < _FEWEST_OF_A_CLASS)
+    missing = np.flatnonzero(np.bincount(examples.labels, minlength=old)[:old] < _MIN_OF_A_CLASS)
     count = _REHEARSED_FOR_MISSING * len(missing) // old if class_count > old else 0
     expected = concatenate([examples, _stand_ins(fit, examples, missing, count)])
     everything = concatenate([expected, _stand_ins(fit, examples, np.arange(old), _REHEARSED)])
@@ -106,12 +137,6 @@ def teach(fit: Model, temperature: float, examples: Examples, class_count: int) 
         whole, *parts = (teacher.update(strength, folds != k) for k in (count, *range(count)))
         advance(1)
     return Lesson(strength, whole, parts, logits)
-
-
-class _Tried(NamedTuple):
-    loss: float
-    strength: Strength
-    logits: Floats
 
 
 def _search(teacher: "Teacher") -> _Tried:
@@ -151,34 +176,34 @@ def shows_gain(before: Floats, after: Floats, labels: Ints, *, images_changed: b
     return bool(right[1] > right[0] and gains.mean() > _CLEAR * gains.std() / len(gains) ** 0.5)
 
 
-def solve(inputs: Floats, logits: Floats, labels: Ints) -> Floats:
-    """The W, as (inputs, classes), that minimises Σ cross-entropy(logits + inputs·W) + ½‖W‖²."""
-    # W lies in the span of the rows. Along their principal axes, the problem is well scaled too.
-    is_wide = len(inputs) < inputs.shape[1]
-    values, vectors = eigendecompose(inputs @ inputs.T if is_wide else inputs.T @ inputs)
-    kept = values > 1e-10 * values[-1]
-    values, vectors = values[kept], vectors[:, kept]
-    steps = (1 + values * 0.1 / logits.shape[1]) ** -0.5
-    along = (vectors * np.sqrt(values) if is_wide else inputs @ vectors) * steps
-    rows, shape = np.arange(len(labels)), (len(values), logits.shape[1])
+def recall(bundle: Bundle, source: str) -> Remembered | None:
+    """Those of this source's head, or with no source of the bundle's own."""
+    stored = _stored_arrays(bundle)
+    if (codes := stored.get(f"{source}/codes")) is None:
+        return None
+    low, span = stored[f"{source}/ranges"]
+    steps = np.stack([codes >> 4, codes & _TOP_CODE], axis=2).reshape(len(codes), -1)[:, : len(low)]
+    values = low + span * np.square(steps / np.float32(_TOP_CODE))
+    features, stages = np.hsplit(values, [bundle.head.fit.layer.weight.shape[1]])
+    return Remembered(features, stages, stored[f"{source}/pixels"], stored[f"{source}/labels"])
 
-    def objective(flat: Floats) -> tuple[float, Floats]:
-        point = flat.reshape(shape)
-        # One exponential serves the loss and its gradient.
-        shifted = logits + along @ point
-        shifted -= shifted.max(axis=1, keepdims=True)
-        errors, pull = np.exp(shifted), point * steps[:, None] ** 2
-        sums = errors.sum(axis=1, keepdims=True)
-        errors /= sums
-        errors[rows, labels] -= 1
-        value = np.vdot(point, pull) / 2 + np.log(sums).sum() - shifted[rows, labels].sum()
-        return float(value), (along.T @ errors + pull).ravel()
 
-    options = {"maxiter": 300, "maxcor": 5, "ftol": 1e-6}
-    start = np.zeros(shape).ravel()
-    best = minimize(objective, start, jac=True, method="L-BFGS-B", options=options).x
-    weights = steps[:, None] * best.reshape(shape)
-    return inputs.T @ (vectors / np.sqrt(values) @ weights) if is_wide else vectors @ weights
+def remember(bundle: Bundle, source: str, examples: Remembered) -> bytes:
+    """The bundle's file of examples, with these as the source's."""
+    values = np.hstack([examples.features, examples.stages])
+    low, span = values.min(axis=0), np.ptp(values, axis=0)
+    steps = np.rint(_TOP_CODE * np.sqrt((values - low) / np.where(span > 0, span, 1))).astype(
+        np.uint8
+    )
+    steps = np.pad(steps, [(0, 0), (0, len(low) % 2)])
+    own = {
+        "codes": steps[:, ::2] << 4 | steps[:, 1::2],
+        "ranges": np.array([low, span], np.float32),
+        "pixels": examples.pixels,
+        "labels": examples.labels,
+    }
+    named = {f"{source}/{name}": np.ascontiguousarray(array) for name, array in own.items()}
+    return safetensors.numpy.save(_stored_arrays(bundle) | named)
 
 
 @dataclass(frozen=True)
@@ -266,15 +291,13 @@ class Teacher:
     def _start(self) -> UpdatedLayer:
         """The network's own layer, with a row for each class and no weight on the stages."""
         layer, means = self.fit.layer, self.examples.stages[: self.expected, :-1].astype(np.float64)
-        spreads = means.std(axis=0)
+        count, spreads = self.class_count, means.std(axis=0)
         scales = 1 / (spreads + 0.1 * spreads.sum() / max(len(spreads), 1) + 1e-12)
         # Together they weigh as much as the features.
         scales *= np.sqrt(self._size / (np.square(spreads * scales).sum() + 1e-12))
         weight = np.pad(class_logits(layer.weight.T).T, [(0, 0), (0, len(scales))])
-        bias = (
-            None if layer.bias is None else _with_rows(class_logits(layer.bias), self.class_count)
-        )
-        return UpdatedLayer(_with_rows(weight, self.class_count), bias, means.mean(axis=0), scales)
+        bias = None if layer.bias is None else _with_rows(class_logits(layer.bias), count)
+        return UpdatedLayer(_with_rows(weight, count), bias, means.mean(axis=0), scales)
 
     @cached_property
     def _inputs(self) -> Floats:
@@ -302,14 +325,44 @@ class Teacher:
 
     @cached_property
     def _fit_curvature(self) -> tuple[Floats, Floats | None]:
-        return row_curvature(self.fit.posterior, *self.fit.layer.weight.shape)
+        return _row_curvature(self.fit.posterior, *self.fit.layer.weight.shape)
 
     @cached_property
     def _stage_curvature(self) -> float:
         return float(self._fit_curvature[0].sum()) / max(len(self._start.stage_centre), 1)
 
 
-def row_curvature(posterior: Posterior, logits: int, width: int) -> tuple[Floats, Floats | None]:
+def solve(inputs: Floats, logits: Floats, labels: Ints) -> Floats:
+    """The W, as (inputs, classes), that minimises Σ cross-entropy(logits + inputs·W) + ½‖W‖²."""
+    # W lies in the span of the rows. Along their principal axes, the problem is well scaled too.
+    is_wide = len(inputs) < inputs.shape[1]
+    values, vectors = eigendecompose(inputs @ inputs.T if is_wide else inputs.T @ inputs)
+    kept = values > 1e-10 * values[-1]
+    values, vectors = values[kept], vectors[:, kept]
+    steps = (1 + values * 0.1 / logits.shape[1]) ** -0.5
+    along = (vectors * np.sqrt(values) if is_wide else inputs @ vectors) * steps
+    rows, shape = np.arange(len(labels)), (len(values), logits.shape[1])
+
+    def objective(flat: Floats) -> tuple[float, Floats]:
+        point = flat.reshape(shape)
+        # One exponential serves the loss and its gradient.
+        shifted = logits + along @ point
+        shifted -= shifted.max(axis=1, keepdims=True)
+        errors, pull = np.exp(shifted), point * steps[:, None] ** 2
+        sums = errors.sum(axis=1, keepdims=True)
+        errors /= sums
+        errors[rows, labels] -= 1
+        value = np.vdot(point, pull) / 2 + np.log(sums).sum() - shifted[rows, labels].sum()
+        return float(value), (along.T @ errors + pull).ravel()
+
+    options = {"maxiter": 300, "maxcor": 5, "ftol": 1e-6}
+    start = np.zeros(shape).ravel()
+    best = minimize(objective, start, jac=True, method="L-BFGS-B", options=options).x
+    weights = steps[:, None] * best.reshape(shape)
+    return inputs.T @ (vectors / np.sqrt(values) @ weights) if is_wide else vectors @ weights
+
+
+def _row_curvature(posterior: Posterior, logits: int, width: int) -> tuple[Floats, Floats | None]:
     """H, as its eigenvalues and eigenvectors. None stands for the features' own axes."""
     # All rows together can move with no effect, and one logit stands for a difference of two.
     rows = logits - 1 or 0.5
@@ -349,3 +402,7 @@ def _draw(gaussians: Gaussians, groups: Ints, rng: np.random.Generator) -> Float
     axes = gaussians.directions / np.maximum(lengths, 1e-9)
     noise += (noise @ axes * (np.maximum(1 - lengths**2, 1e-6) ** -0.5 - 1)) @ axes.T
     return gaussians.means[groups] + noise / gaussians.scales
+
+
+def _stored_arrays(bundle: Bundle) -> dict[str, np.ndarray]:
+    return safetensors.numpy.load(bundle.examples) if bundle.examples else {}

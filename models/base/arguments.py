@@ -1,7 +1,4 @@
-"""Clear errors for arguments of the wrong type in the public Python functions.
-
-The name that a request gives to its camera or client.
-"""
+"""Checks of a caller's arguments: their types, and the name of a source (a camera or client)."""
 
 import inspect
 import os
@@ -27,6 +24,11 @@ _KINDS: dict[Any, tuple[type, str]] = {
     NoneType: (NoneType, "None"),
 }
 
+MAX_SOURCE_LENGTH = 64
+UNNAMED = ""
+
+_NOT_TEXT = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
 
 def check_types(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Checks each argument that is annotated with plain types alone. The others are left to it."""
@@ -48,18 +50,6 @@ def check_types(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
         return function(*arguments, **keywords)
 
     return checked
-
-
-def _kinds(annotation: Any) -> dict[type, str] | None:
-    members = get_args(annotation) if isinstance(annotation, UnionType) else [annotation]
-    origins = [get_origin(member) or member for member in members]
-    return dict(map(_KINDS.__getitem__, origins)) if set(origins) <= _KINDS.keys() else None
-
-
-MAX_SOURCE_LENGTH = 64
-UNNAMED = ""
-
-_NOT_TEXT = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def source_name(value: object) -> str:
@@ -84,3 +74,9 @@ def checked_source(source: str | None) -> str:
 def source_names(value: object) -> object:
     """For the settings: the names in a list with commas."""
     return tuple(filter(None, map(source_name, value.split(",")))) if type(value) is str else value
+
+
+def _kinds(annotation: Any) -> dict[type, str] | None:
+    members = get_args(annotation) if isinstance(annotation, UnionType) else [annotation]
+    origins = [get_origin(member) or member for member in members]
+    return dict(map(_KINDS.__getitem__, origins)) if set(origins) <= _KINDS.keys() else None

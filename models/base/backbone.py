@@ -1,11 +1,6 @@
-"""A network without its last layer, in the forms that the engines run.
+"""The parts of a network, and the arrays that pass between them: pixels, activations, logits."""
 
-Names for the arrays that pass between modules.
-
-From 8-bit pixels to the network's input. A GPU does the same sums, on a quarter of the bytes.
-"""
-
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,6 +10,10 @@ from numpy.typing import NDArray
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
+
+INPUT = "pixels"  # float32 (n, channels, height, width), preprocessed
+FEATURES = "features"
+STAGES = "stages"  # absent from a graph that has no earlier stage
 
 
 class Activations(NamedTuple):
@@ -26,13 +25,10 @@ class Activations(NamedTuple):
     stages: Floats
 
 
-INPUT = "pixels"  # float32 (n, channels, height, width), preprocessed
-FEATURES = "features"
-STAGES = "stages"  # absent from a graph that has no earlier stage
-
-
 @dataclass(frozen=True)
 class Backbone:
+    """A network without its last layer, in the forms that the engines run."""
+
     # Self-contained, from INPUT to FEATURES and STAGES.
     onnx: bytes = field(repr=False)
     # How the torch engine rebuilds the network, as JSON values; None if it cannot.
@@ -63,6 +59,8 @@ class LastLayer:
 
 
 class Normalisation(NamedTuple):
+    """From 8-bit pixels to the input. A GPU does the same sums, on a quarter of the bytes."""
+
     mean: tuple[float, ...]  # in the network's channel order, as is `std`
     std: tuple[float, ...]
     is_bgr: bool = False
@@ -82,3 +80,17 @@ def per_channel(values: tuple[float, ...]) -> NDArray[np.float32]:
     array = np.array(values, np.float32).reshape(-1, 1, 1)
     array.flags.writeable = False
     return array
+
+
+def in_float32(part: Any) -> Any:
+    """A copy of a dataclass with its arrays in the precision that is served."""
+    floats = {name: each for name, each in array_fields(part).items() if each.dtype.kind == "f"}
+    return replace(
+        part, **{name: np.ascontiguousarray(floats[name], np.float32) for name in floats}
+    )
+
+
+def array_fields(part: Any) -> dict[str, np.ndarray]:
+    """Those fields of a dataclass that hold an array."""
+    values = {field.name: getattr(part, field.name) for field in fields(part)}
+    return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}

@@ -1,7 +1,4 @@
-"""Faults that a user can mend. Each message names the cause and the remedy.
-
-Optional packages, imported with an error that says how to get them.
-"""
+"""Faults that a user can mend. Each message names the cause and the remedy."""
 
 import errno
 import importlib

@@ -1,22 +1,34 @@
-"""The folder that holds all that serving needs. docs/bundle.md describes its format."""
+"""Reading and writing a bundle, the folder that holds all that serving needs.
+
+A head is stored as flat arrays named PART.FIELD, after its dataclasses. Reading checks each file's
+hash and each array's shape. docs/bundle.md describes the format.
+"""
 
 import hashlib
 import json
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import safetensors.numpy
 from pydantic import ValidationError
 from safetensors import SafetensorError
 
-from ..base.backbone import Backbone
+from ..base.backbone import Backbone, LastLayer, array_fields
 from ..base.errors import BundleError, SettingsError
-from ..head.head import Head
+from ..head.flag import Flag, Fusion, Reference, Tails
+from ..head.head import Acceptance, Budgets, Head
+from ..head.links import Moderation, Predictive
+from ..head.posteriors import posterior_type
+from ..head.reasons import REASONS, PixelRanges
+from ..head.signals import Gaussians, Signals
+from ..head.update import Model, Trial, Update
 from ..io.files import check_replaceable, write_folder
 from ..io.stores import Store, StoreError, shown, url_of
-from .head_arrays import from_arrays, to_arrays
 from .load_check import ReferenceInputs
 from .manifest import FORMAT_VERSION, INT8_FILE, Manifest, SourceHead
 
@@ -29,6 +41,11 @@ FILES = {MANIFEST, _BACKBONE, _HEAD, _TORCH_WEIGHTS, INT8_FILE, _EXAMPLES}
 _REMEDY = "Copy the bundle again from its source, or fit it again."
 
 _Reader = Callable[[str], bytes]
+
+_Arrays = dict[str, np.ndarray]
+_Shapes = dict[str, dict[str, tuple[int, ...]]]  # by part and field
+# The parts that the fit set gave, which a bundle stores once for all its heads.
+_OF_THE_FIT = ("layer", "posterior", "signals", "features", "stages", "background")
 
 
 @dataclass(frozen=True)
@@ -51,7 +68,7 @@ class Bundle:
         if not source:
             changes = {"heads": self.manifest.heads, "head_version": None}
             return replace(self, manifest=manifest.model_copy(update=changes), head=head)
-        arrays = safetensors.numpy.save(to_arrays(head))
+        arrays = safetensors.numpy.save(_heads_to_arrays(head))
         record = {name: getattr(manifest, name) for name in SourceHead.model_fields}
         content = f"{source} {manifest.previous_head} {manifest.fitted}".encode() + arrays
         record["head_version"] = hashlib.sha256(content).hexdigest()[:8]
@@ -83,16 +100,18 @@ def check_destination(path: Path) -> None:
 def write_bundle(bundle: Bundle, path: Path) -> Manifest:
     """Write all or nothing, and return the manifest with its hashes and version filled in."""
     check_destination(path)
-    arrays = to_arrays(bundle.head, [head for _, head in sorted(bundle.source_heads.items())])
+    arrays = _heads_to_arrays(
+        bundle.head, [head for _, head in sorted(bundle.source_heads.items())]
+    )
     if bundle.reference_inputs is not None:
         arrays |= bundle.reference_inputs.to_arrays()
     files = {_BACKBONE: bundle.backbone.onnx, _HEAD: safetensors.numpy.save(arrays)}
-    if bundle.backbone.torch_weights is not None:
-        files[_TORCH_WEIGHTS] = bundle.backbone.torch_weights
-    if bundle.backbone.int8 is not None:
-        files[INT8_FILE] = bundle.backbone.int8
-    if bundle.examples is not None:
-        files[_EXAMPLES] = bundle.examples
+    optional = {
+        _TORCH_WEIGHTS: bundle.backbone.torch_weights,
+        INT8_FILE: bundle.backbone.int8,
+        _EXAMPLES: bundle.examples,
+    }
+    files |= {name: data for name, data in optional.items() if data is not None}
     record = bundle.manifest.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
     record["torch_recipe"] = bundle.backbone.torch_recipe
     record["files"] = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
@@ -109,14 +128,18 @@ def write_bundle(bundle: Bundle, path: Path) -> Manifest:
 
 def read_bundle(path: Path) -> Bundle:
     read = file_reader(path)
-    manifest = _manifest(path, read)
+    manifest = _parse_manifest(path, read)
     try:
-        files = {name: _checked(read, name, digest) for name, digest in manifest.files.items()}
-        arrays = _arrays(files[_HEAD])
-        head, source_heads = from_arrays(arrays, manifest)
+        files = {
+            name: _read_verified(read, name, digest) for name, digest in manifest.files.items()
+        }
+        arrays = safetensors.numpy.load(files[_HEAD])
+        head, source_heads = _heads_from_arrays(arrays, manifest)
         references = ReferenceInputs.from_arrays(arrays, channels=manifest.preprocessing.shape[0])
     except StoreError:
         raise
+    except SafetensorError as error:
+        raise _damaged(path, f"{_HEAD} is not a safetensors file ({error})") from None
     except BundleError as error:
         raise _damaged(path, str(error)) from None
     backbone = Backbone(
@@ -126,7 +149,7 @@ def read_bundle(path: Path) -> Bundle:
 
 
 def read_manifest(path: Path) -> Manifest:
-    return _manifest(path, file_reader(path))
+    return _parse_manifest(path, file_reader(path))
 
 
 def file_reader(path: Path) -> _Reader:
@@ -144,7 +167,15 @@ def file_reader(path: Path) -> _Reader:
     return read
 
 
-def _manifest(path: Path, read: _Reader) -> Manifest:
+def content_version(record: dict[str, Any]) -> str:
+    """A hash of the manifest, which holds each file's hash. The time of the fit is left out."""
+    content = {key: value for key, value in record.items() if key not in ("version", "created")}
+    if heads := record.get("heads"):
+        content["heads"] = {source: head | {"created": None} for source, head in heads.items()}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def _parse_manifest(path: Path, read: _Reader) -> Manifest:
     record = _read_record(path, read)
     if record["format_version"] > FORMAT_VERSION:
         raise BundleError(
@@ -163,14 +194,6 @@ def _manifest(path: Path, read: _Reader) -> Manifest:
     if manifest.version != content_version(record):
         raise _damaged(path, f"{MANIFEST} was changed after the fit")
     return manifest
-
-
-def content_version(record: dict[str, Any]) -> str:
-    """A hash of the manifest, which holds each file's hash. The time of the fit is left out."""
-    content = {key: value for key, value in record.items() if key not in ("version", "created")}
-    if heads := record.get("heads"):
-        content["heads"] = {source: head | {"created": None} for source, head in heads.items()}
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def _read_record(path: Path, read: _Reader) -> dict[str, Any]:
@@ -194,7 +217,7 @@ def _read_record(path: Path, read: _Reader) -> dict[str, Any]:
     return record
 
 
-def _checked(read: _Reader, name: str, digest: str) -> bytes:
+def _read_verified(read: _Reader, name: str, digest: str) -> bytes:
     try:
         data = read(name)
     except FileNotFoundError:
@@ -208,12 +231,193 @@ def _checked(read: _Reader, name: str, digest: str) -> bytes:
     return data
 
 
-def _arrays(data: bytes) -> dict[str, Any]:
-    try:
-        return safetensors.numpy.load(data)
-    except SafetensorError as error:
-        raise BundleError(f"{_HEAD} is not a safetensors file ({error})") from None
-
-
 def _damaged(path: Path, cause: str) -> BundleError:
     return BundleError(f"The bundle {shown(path)} is damaged: {cause}. {_REMEDY}")
+
+
+def _heads_to_arrays(head: Head, source_heads: Sequence[Head] = ()) -> _Arrays:
+    layer, posterior, signals = head.fit
+    gaussians = signals.features, signals.stages, signals.background
+    arrays = _flat(dict(zip(_OF_THE_FIT, (layer, posterior, signals, *gaussians), strict=True)))
+    arrays |= _calibration_arrays(head)
+    for number, each in enumerate(source_heads):
+        arrays |= {f"heads/{number}/{name}": a for name, a in _calibration_arrays(each).items()}
+    return arrays
+
+
+def _calibration_arrays(head: Head) -> _Arrays:
+    parts = {
+        "head": head,
+        "link": head.predictive,
+        "tails": head.flag.tails,
+        "fusion": head.flag.fusion,
+        "reference": head.flag.reference,
+        "pixels": head.pixel_ranges,
+        "moderation": head.moderation,
+        "update": head.update,
+        "trial": head.trial,
+    }
+    table = {"budgets": np.array(astuple(head.budgets))} if head.budgets else {}
+    return _flat(parts) | table
+
+
+def _flat(parts: dict[str, Any]) -> _Arrays:
+    return {
+        f"{prefix}.{name}": np.ascontiguousarray(array)
+        for prefix, part in parts.items()
+        if part is not None
+        for name, array in array_fields(part).items()
+    }
+
+
+def _heads_from_arrays(arrays: _Arrays, manifest: Manifest) -> tuple[Head, dict[str, Head]]:
+    """The bundle's own head, and those of its sources."""
+    by_head = defaultdict[str, _Arrays](dict)
+    for name, array in arrays.items():
+        if not np.isfinite(array).all():
+            raise BundleError(f"its array {name} holds NaN or infinite values")
+        owner, _, own_name = name.rpartition("/")
+        by_head[owner][own_name] = array
+    try:
+        fit = _assemble_fit(by_head[""], manifest)
+        _check_shapes(by_head[""], _fit_shapes(fit, manifest))
+        sources = {
+            source: _assemble(fit, by_head[f"heads/{number}"], manifest.for_source(source))
+            for number, source in enumerate(sorted(manifest.heads))
+        }
+        return _assemble(fit, by_head[""], manifest), sources
+    except (KeyError, TypeError, ValueError, IndexError) as error:
+        raise BundleError(
+            f"its arrays are not those that the manifest describes ({error})"
+        ) from None
+
+
+def _with_prefix(arrays: _Arrays, prefix: str) -> dict[str, Any]:
+    split = ((name.partition("."), array) for name, array in arrays.items())
+    return {name: array for (start, _, name), array in split if start == prefix}
+
+
+def _assemble_fit(arrays: _Arrays, manifest: Manifest) -> Model:
+    part, used = partial(_with_prefix, arrays), set(manifest.fitted.signals)
+    layer = LastLayer(arrays["layer.weight"], arrays.get("layer.bias"))
+    posterior = posterior_type(manifest.fitted.structure, manifest.settings.damping)(
+        has_bias=layer.bias is not None, **part("posterior")
+    )
+    by_class = used & {"mahalanobis", "relative_mahalanobis"}
+    signals = Signals(
+        layer,
+        features=Gaussians(**part("features")) if by_class else None,
+        stages=Gaussians(**part("stages")) if "stages" in used else None,
+        background=Gaussians(**part("background")) if "relative_mahalanobis" in used else None,
+        **part("signals"),
+    )
+    return Model(layer, posterior, signals)
+
+
+def _assemble(fit: Model, arrays: _Arrays, manifest: Manifest) -> Head:
+    part, settings, fitted = partial(_with_prefix, arrays), manifest.settings, manifest.fitted
+    update = manifest.updated and Update(**part("update"))
+    layer, posterior, signals = update.applied_to(fit) if update else fit
+    predictive = Predictive(
+        replace(posterior, prior=fitted.prior_precision),
+        settings.link,
+        fitted.temperature,
+        fitted.covariance_scale,
+        **part("link"),
+    )
+    tails, fusion = Tails(**part("tails")), Fusion(**part("fusion"))
+    flag = Flag(fitted.signals, signals, tails, fusion, Reference(**part("reference")))
+    threshold = fitted.accept_threshold
+    needs_pixels = settings.shift_aware or "pixels" in fitted.signals
+    head = Head(
+        layer,
+        settings.decision_threshold,
+        predictive,
+        flag,
+        coverage=settings.coverage,
+        pixel_ranges=PixelRanges(**part("pixels")) if part("pixels") or needs_pixels else None,
+        moderation=Moderation(**part("moderation")) if settings.shift_aware else None,
+        acceptance=None if threshold is None else Acceptance(threshold, settings.false_flag_rate),
+        budgets=_read_budgets(arrays),
+        update=update,
+        before_update=update and fit,
+        trial=Trial(**part("trial")) if part("trial") else None,
+        **part("head"),
+    )
+    _check_shapes(arrays, _calibration_shapes(head, manifest))
+    return head
+
+
+def _read_budgets(arrays: _Arrays) -> Budgets | None:
+    if (table := arrays.get("budgets")) is None:
+        return None
+    if table.ndim != 2 or len(table) != 3:
+        raise BundleError(f"its array budgets has shape {table.shape}, not 3 rows")
+    return Budgets(*table)
+
+
+def _check_shapes(arrays: _Arrays, expected: _Shapes) -> None:
+    for part, shapes in expected.items():
+        for key, shape in shapes.items():
+            if (name := f"{part}.{key}") not in arrays:
+                raise BundleError(f"its array {name} is missing")
+            if arrays[name].shape != shape:
+                raise BundleError(f"its array {name} has shape {arrays[name].shape}, not {shape}")
+
+
+def _logit_count(layer: LastLayer, classes: int) -> int:
+    return 1 if classes == 2 and len(layer.weight) == 1 else classes
+
+
+def _fit_shapes(fit: Model, manifest: Manifest) -> _Shapes:
+    layer, posterior, signals = fit
+    classes = len(manifest.classes) - len(manifest.added_classes)
+    logits, (_, width) = _logit_count(layer, classes), layer.weight.shape
+    shapes: _Shapes = {
+        "layer": {"weight": (logits, width)},
+        "posterior": posterior.expected_shapes(logits, width),
+        "signals": {"mean_features": (width,)},
+    }
+    if layer.bias is not None:
+        shapes["layer"]["bias"] = (logits,)
+    if signals.features is not None:
+        shapes["features"] = signals.features.expected_shapes(classes, width)
+    if signals.stages is not None:
+        shapes["stages"] = signals.stages.expected_shapes(1, len(signals.stages.scales))
+    if signals.background is not None:
+        shapes["background"] = signals.background.expected_shapes(1, width)
+    return shapes
+
+
+def _calibration_shapes(head: Head, manifest: Manifest) -> _Shapes:
+    classes, reference, link = len(manifest.classes), head.flag.reference, head.predictive
+    logits = _logit_count(head.layer, classes)
+    shapes: _Shapes = {
+        "head": {"set_thresholds": (classes,)},
+        "link": {},
+        "tails": head.flag.tails.expected_shapes(len(head.flag.names)),
+        "fusion": dict.fromkeys(("weights", "allowances"), (len(head.flag.names),)),
+        "reference": {
+            "scores": (int(reference.group_sizes.sum()),),
+            "group_sizes": (int(reference.class_groups.max()) + 1,),
+            "class_groups": (classes,),
+        },
+    }
+    if reference.predicted is not None:
+        shapes["reference"]["predicted"] = shapes["reference"]["scores"]
+    if head.rank_offsets is not None:
+        shapes["head"]["rank_offsets"] = (classes,)
+    if manifest.settings.class_offsets:
+        shapes["link"]["offsets"] = (logits,)
+    if link.link == "mc":
+        shapes["link"]["draws"] = (0 if link.draws is None else len(link.draws), logits)
+    if head.pixel_ranges is not None:
+        shapes["pixels"] = head.pixel_ranges.expected_shapes()
+    if head.moderation is not None:
+        measures, steps = len(head.flag.names) + len(REASONS) - 1, head.moderation.allowances.size
+        shapes["moderation"] = {"weights": (measures * steps,), "allowances": (steps,)}
+    if head.update is not None:
+        inputs = head.fit.layer.weight.shape[1] + len(head.update.stage_centre)
+        shapes["update"] = link.posterior.expected_shapes(logits, inputs)
+        shapes["update"]["weight"] = (logits, inputs)
+    return shapes

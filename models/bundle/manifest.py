@@ -151,11 +151,8 @@ class Manifest(_Record):
         return self.with_added_classes(max(lists, key=len))
 
     def with_added_classes(self, added: tuple[str, ...]) -> Self:
-        count, ids, aliases = (
-            len(self.classes) - len(self.added_classes),
-            self.class_ids,
-            self.class_aliases,
-        )
+        count = len(self.classes) - len(self.added_classes)
+        ids, aliases = self.class_ids, self.class_aliases
         changes = {
             "classes": self.classes[:count] + added,
             "class_ids": ids and ids[:count] + added,

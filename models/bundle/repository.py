@@ -1,11 +1,9 @@
 """Which bundles a folder holds, found without reading their large files. See docs/serving.md.
 
-The file `active`, which names the bundle that a model serves.
-
-A version on trial. Its bundle is in a hidden folder, which no server ever takes for the newest.
-
-MODEL/candidate.json         {"format_version": 1, "version": "3f9c1a7e", "share": 0.1}
-MODEL/.candidate-3f9c1a7e/   its bundle
+ROOT/MODEL/ANY-NAME/              a bundle; the newest serves, unless there is an `active`
+ROOT/MODEL/active                 the folder's name or the version that serves
+ROOT/MODEL/candidate.json         {"format_version": 1, "version": "3f9c1a7e", "share": 0.1}
+ROOT/MODEL/.candidate-3f9c1a7e/   a version on trial; hidden, so never taken for the newest
 """
 
 import os
@@ -27,62 +25,15 @@ from .manifest import NAME_PATTERN
 
 ACTIVE = "active"
 SPELLINGS = (ACTIVE, "active.txt")  # Notepad and TextEdit add the suffix unasked.
-_MAX_BYTES = 2**16
-
-
-def find_active(model: Path) -> Path | None:
-    found = _active_files(model)
-    return found[0] if found else None
-
-
-def read_active(file: Path) -> str:
-    """A folder's name or a version."""
-    remedy = "Write one folder's name in it, or delete it to serve the newest bundle."
-    try:
-        if file.is_dir():  # `ln -s v1 active`
-            return file.name
-        if not file.is_file() or file.stat().st_size > _MAX_BYTES:
-            raise BundleError(f"{file} is not a short text file. {remedy}")
-        text = decode_text(file.read_bytes(), file, BundleError)
-    except OSError as error:
-        raise BundleError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from None
-    lines = [line.strip(" \ufeff\u200b\x1a") for line in text.splitlines()]
-    lines = [line for line in lines if line and not line.startswith("#")]
-    if len(lines) != 1:
-        raise BundleError(f"{file} has {len(lines)} lines of text. {remedy}")
-    return folder_name(lines[0].split(" #")[0].strip().strip("\"'“”‘’"), file.parent)
-
-
-def folder_name(text: str, model: Path) -> str:
-    """Takes `v1/`, `./v1` and a path through the model's folder as `v1`."""
-    path = PurePosixPath(text.replace("\\", "/"))
-    is_here = len(path.parts) == 1 or path.parent.name == model.absolute().name
-    return path.name if is_here else text
-
-
-def same_name(first: str, second: str) -> bool:
-    # macOS stores an accent apart from its letter.
-    return unicodedata.normalize("NFC", first) == unicodedata.normalize("NFC", second)
-
-
-def write_active(model: Path, choice: str) -> None:
-    """In one step, so that no server reads half of it."""
-    write_file(find_active(model) or model / ACTIVE, os.fsencode(choice) + b"\n", concurrent=True)
-
-
-def clear_active(model: Path) -> None:
-    for file in reversed(_active_files(model)):
-        file.unlink()
-
-
-def _active_files(model: Path) -> list[Path]:
-    files = (file for file in model.iterdir() if file.name.lower() in SPELLINGS)
-    return sorted(files, key=lambda file: (len(file.name), file.name != ACTIVE))
-
+_MAX_ACTIVE_BYTES = 2**16
 
 CANDIDATE = "candidate.json"
 FOLDER_PREFIX = ".candidate-"
-_CANDIDATE_MAX_BYTES = 2**12
+_MAX_CANDIDATE_BYTES = 2**12
+
+# Any one of these makes a folder a bundle: in a copy, the manifest may be the last to arrive.
+_MARKERS = {MANIFEST, "backbone.onnx", "head.safetensors"}
+_CLUTTER = {"lost+found", "__MACOSX", "@eaDir", "#recycle"}
 
 
 class Candidate(BaseModel, frozen=True, extra="forbid"):
@@ -92,28 +43,6 @@ class Candidate(BaseModel, frozen=True, extra="forbid"):
 
     def folder(self, model: Path) -> Path:
         return model / f"{FOLDER_PREFIX}{self.version}"
-
-
-def read_candidate(model: Path) -> Candidate | None:
-    file = model / CANDIDATE
-    try:
-        with file.open("rb") as stream:
-            text = decode_text(stream.read(_CANDIDATE_MAX_BYTES), file, BundleError)
-        return Candidate.model_validate_json(text)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        raise BundleError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from None
-    except (BundleError, ValidationError):
-        raise BundleError(
-            f"{file} is damaged, or from a newer release. Run `laplace-serve withdraw` on its "
-            "folder, and release the bundle again."
-        ) from None
-
-
-# Any one of these makes a folder a bundle: in a copy, the manifest may be the last to arrive.
-_MARKERS = {MANIFEST, "backbone.onnx", "head.safetensors"}
-_CLUTTER = {"lost+found", "__MACOSX", "@eaDir", "#recycle"}
 
 
 class _FileStamp(NamedTuple):
@@ -147,7 +76,7 @@ class ModelFolder:
 
     def named(self, choice: str) -> list[BundleFolder]:
         """The bundles that a folder's name or a version stands for."""
-        found = [each for each in self.bundles if same_name(each.folder.name, choice)]
+        found = [each for each in self.bundles if _is_same_name(each.folder.name, choice)]
         found = found or [each for each in self.bundles if each.version == choice.lower()]
         if not found:
             there = ", ".join(each.folder.name for each in self.bundles[:10]) or "none"
@@ -164,10 +93,6 @@ class ModelFolder:
             return self.named(self.active)
         except BundleError as error:
             raise BundleError(f"{error} Mend or delete the `active` file there.") from None
-
-
-def is_bundle(folder: Path) -> bool:
-    return any(os.path.lexists(folder / name) for name in _MARKERS)
 
 
 def read_repository(root: Path) -> dict[str, ModelFolder]:
@@ -194,25 +119,11 @@ def read_model_folder(folder: Path) -> ModelFolder:
         fault = f"Cannot list {folder}: {error.strerror}. Check its volume."
         return ModelFolder(folder, fault=fault)
     try:
-        found = ModelFolder(folder, tuple(bundles), active_file and read_active(active_file))
+        found = ModelFolder(folder, tuple(bundles), active_file and _read_active(active_file))
     except BundleError as error:
         raise_if_out_of_resources(error)
         found = ModelFolder(folder, tuple(bundles), fault=str(error))
     return _with_candidate(found)
-
-
-def _with_candidate(model: ModelFolder) -> ModelFolder:
-    try:
-        candidate = read_candidate(model.folder)
-    except BundleError as error:
-        raise_if_out_of_resources(error)
-        return replace(model, candidate_fault=str(error))
-    if candidate is None:
-        return model
-    # Halfway through its promotion, it is among the others.
-    places = [read_bundle_folder(candidate.folder(model.folder)), *model.bundles]
-    stored = next((each for each in places if each and each.version == candidate.version), None)
-    return replace(model, candidate=candidate, candidate_bundle=stored)
 
 
 def read_bundle_folder(folder: Path) -> BundleFolder | None:
@@ -236,6 +147,91 @@ def read_bundle_folder(folder: Path) -> BundleFolder | None:
         if files <= stamps.keys():
             stamps = {name: stamps[name] for name in files}
     return BundleFolder(folder, version, created, frozenset(stamps.items()))
+
+
+def is_bundle(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in _MARKERS)
+
+
+def read_candidate(model: Path) -> Candidate | None:
+    file = model / CANDIDATE
+    try:
+        with file.open("rb") as stream:
+            text = decode_text(stream.read(_MAX_CANDIDATE_BYTES), file, BundleError)
+        return Candidate.model_validate_json(text)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise BundleError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from None
+    except (BundleError, ValidationError):
+        raise BundleError(
+            f"{file} is damaged, or from a newer release. Run `laplace-serve withdraw` on its "
+            "folder, and release the bundle again."
+        ) from None
+
+
+def find_active(model: Path) -> Path | None:
+    found = _active_files(model)
+    return found[0] if found else None
+
+
+def write_active(model: Path, choice: str) -> None:
+    """In one step, so that no server reads half of it."""
+    write_file(find_active(model) or model / ACTIVE, os.fsencode(choice) + b"\n", concurrent=True)
+
+
+def clear_active(model: Path) -> None:
+    for file in reversed(_active_files(model)):
+        file.unlink()
+
+
+def folder_name(text: str, model: Path) -> str:
+    """Takes `v1/`, `./v1` and a path through the model's folder as `v1`."""
+    path = PurePosixPath(text.replace("\\", "/"))
+    is_here = len(path.parts) == 1 or path.parent.name == model.absolute().name
+    return path.name if is_here else text
+
+
+def _read_active(file: Path) -> str:
+    """A folder's name or a version."""
+    remedy = "Write one folder's name in it, or delete it to serve the newest bundle."
+    try:
+        if file.is_dir():  # `ln -s v1 active`
+            return file.name
+        if not file.is_file() or file.stat().st_size > _MAX_ACTIVE_BYTES:
+            raise BundleError(f"{file} is not a short text file. {remedy}")
+        text = decode_text(file.read_bytes(), file, BundleError)
+    except OSError as error:
+        raise BundleError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from None
+    lines = [line.strip(" \ufeff\u200b\x1a") for line in text.splitlines()]
+    lines = [line for line in lines if line and not line.startswith("#")]
+    if len(lines) != 1:
+        raise BundleError(f"{file} has {len(lines)} lines of text. {remedy}")
+    return folder_name(lines[0].split(" #")[0].strip().strip("\"'“”‘’"), file.parent)
+
+
+def _is_same_name(first: str, second: str) -> bool:
+    # macOS stores an accent apart from its letter.
+    return unicodedata.normalize("NFC", first) == unicodedata.normalize("NFC", second)
+
+
+def _active_files(model: Path) -> list[Path]:
+    files = (file for file in model.iterdir() if file.name.lower() in SPELLINGS)
+    return sorted(files, key=lambda file: (len(file.name), file.name != ACTIVE))
+
+
+def _with_candidate(model: ModelFolder) -> ModelFolder:
+    try:
+        candidate = read_candidate(model.folder)
+    except BundleError as error:
+        raise_if_out_of_resources(error)
+        return replace(model, candidate_fault=str(error))
+    if candidate is None:
+        return model
+    # Halfway through its promotion, it is among the others.
+    places = [read_bundle_folder(candidate.folder(model.folder)), *model.bundles]
+    stored = next((each for each in places if each and each.version == candidate.version), None)
+    return replace(model, candidate=candidate, candidate_bundle=stored)
 
 
 @lru_cache(maxsize=4096)

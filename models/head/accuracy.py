@@ -1,5 +1,8 @@
 """The accuracy of unlabelled traffic, estimated from its confidence and its predicted classes.
 
+Accuracy is regressed on the fall in confidence, as in Guillory et al. (2021), Predicting with
+confidence on unseen distributions, and on how far the predictions crowd into a few classes.
+
 All that it needs of the traffic is counts and a sum, which add up over windows and replicas.
 docker/prometheus/rules.yml states `estimate` in PromQL, and a test holds the two equal.
 """
@@ -15,7 +18,7 @@ FEWEST_IMAGES = 30
 # With more classes, chance decides their shares among a few dozen copies, or in a short window.
 MOST_CROWDING_CLASSES = 10
 # Crowding counts up to so many times the fall in confidence. A mere change of class mix has none.
-CROWDING_LIMIT = 2
+_CROWDING_LIMIT = 2
 # Damage that the network does not notice only ever lowers the accuracy.
 _REACH_BELOW = 2
 
@@ -76,15 +79,17 @@ class Terms(NamedTuple):
         return {"value": value, "low": max(value - below, 0.0), "high": min(value + above, 1.0)}
 
 
-def crowding(usual_shares: Sequence[float], counts: Mapping[int, int], doubt: float) -> float:
+def crowding(expected_shares: Sequence[float], counts: Mapping[int, int], doubt: float) -> float:
     """The share of predictions that have moved to other classes, as far as `doubt` bears it out.
 
     A network that loses its footing sends many images to a few classes, often with confidence.
     `doubt` is the fall in the mean squared confidence.
     """
     total = max(sum(counts.values()), 1)
-    moved = sum(max(counts.get(at, 0) / total - usual, 0) for at, usual in enumerate(usual_shares))
-    return min(moved, CROWDING_LIMIT * max(doubt, 0))
+    moved = sum(
+        max(counts.get(at, 0) / total - share, 0) for at, share in enumerate(expected_shares)
+    )
+    return min(moved, _CROWDING_LIMIT * max(doubt, 0))
 
 
 def describe(estimate: Estimate) -> str:

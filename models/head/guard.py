@@ -3,16 +3,23 @@
 Two sequential tests. `ChangeTest` needs no labels: it is Page's CUSUM on the rank of each image's
 `ood_score` among the validation images. `is_over_budget` bets against the budget on labelled
 answers. docs/method.md#the-guard has the formulas, and benchmarks/field/guard.py the error rates.
+
+Page (1954), Continuous inspection schemes. Shin, Ramdas and Rinaldo (2022), E-detectors: a
+nonparametric framework for sequential change detection.
 """
 
 import math
 from array import array
 from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from typing_extensions import TypedDict
 
 from ..base.backbone import Bools, Floats
+from ..base.choices import Reason
 from .flag import Reference
 
 # The level at which a stream counts as changed. It may rise to CEILING, and is trusted again at 0.
@@ -24,11 +31,11 @@ CEILING = 8.0
 NEW_NAMES = "\nnew names"  # No source's name has a control character.
 NEW_NAME_LEVEL = 1.0
 
-_FEWEST_OF_A_CLASS = 20
+_MIN_OF_A_CLASS = 20
 _UNIFORM_VARIANCE = 1 / 12
 # How far one class's mean rank lies from a half: among its own images, and among those of all.
 _OWN_BIAS, _POOLED_BIAS = 0.03, 0.125
-_LEAST_ALLOWANCE, _DEVIATIONS = 0.05, 2.5
+_MIN_ALLOWANCE, _DEVIATIONS = 0.05, 2.5
 _REPEAT_MEMORY = 30  # images
 
 # While the budget holds, a stop within n accepted images has a chance of at most n / this.
@@ -36,6 +43,8 @@ _STOPPING_WEALTH = 100_000
 _ONE_BET_WEALTH = 10_000  # The chance is at most 1 / this for each order that it is tried on.
 # Each bet is the best one against errors with so many times the budget's odds.
 _ODDS = np.array([2.5, 5.0, 12.0])
+
+_MAX_DESCRIBED_STOPS = 5
 
 
 @dataclass(slots=True)
@@ -54,7 +63,7 @@ class ChangeTest:
         pooled = array("d", np.sort(reference.scores))
         self._ranked, self._class_variances = [], []
         for own in reference.by_class():
-            is_enough = len(own) >= _FEWEST_OF_A_CLASS
+            is_enough = len(own) >= _MIN_OF_A_CLASS
             self._ranked.append(array("d", own) if is_enough else pooled)
             self._class_variances.append(
                 _UNIFORM_VARIANCE / len(own) + _OWN_BIAS**2 if is_enough else _POOLED_BIAS**2
@@ -63,7 +72,7 @@ class ChangeTest:
         classes = len(self._ranked)
         self._offsets = [0.0] * classes if offsets is None else offsets.tolist()
         # Of two classes, a run of the harder one is labelled about half and half, like a mix.
-        self._usual_repeats = 1 / classes if classes > 2 else 0
+        self._expected_repeats = 1 / classes if classes > 2 else 0
 
     def excess(self, class_index: int, ood_score: float) -> float:
         """How far the score's rank, from 0 to 1, lies above the usual one."""
@@ -82,9 +91,9 @@ class ChangeTest:
         is_repeat = class_index == stream.last_class
         stream.repeats += (is_repeat - stream.repeats) / (_REPEAT_MEMORY * burst)
         stream.last_class = class_index
-        lopsided = max(stream.repeats - self._usual_repeats, 0)
+        lopsided = max(stream.repeats - self._expected_repeats, 0)
         variance = self._variance + lopsided * self._class_variances[class_index]
-        allowance = _LEAST_ALLOWANCE + _DEVIATIONS * math.sqrt(variance)
+        allowance = _MIN_ALLOWANCE + _DEVIATIONS * math.sqrt(variance)
         stream.level = min(max(stream.level + (excess - allowance) / burst, 0.0), CEILING)
         stream.has_changed = stream.level > (0 if stream.has_changed else LIMIT)
         return stream.has_changed
@@ -104,3 +113,65 @@ def is_over_budget(wrong: Bools, budget: float, *, one_bet: bool = False) -> boo
     wealth = totals if one_bet else totals + np.logaddexp.accumulate(gains - totals, axis=0)
     mixed = np.logaddexp.reduce(wealth, axis=1) - math.log(len(_ODDS))
     return bool((mixed >= math.log(_ONE_BET_WEALTH if one_bet else _STOPPING_WEALTH)).any())
+
+
+class Stop(TypedDict):
+    """A stretch of images that the guard found changed. Rows count from 1, in the data's order."""
+
+    first_row: int
+    first_input: str | None
+    last_row: int
+    trusted_again: bool  # after `last_row`
+    ood_reasons: dict[Reason, int]  # its flagged images by their first reason
+
+
+class GuardedRun:
+    """The change test on one pass through a data set, with a record of where it stopped."""
+
+    def __init__(self, test: ChangeTest) -> None:
+        self.stops: list[Stop] = []
+        self._test, self._stream = test, Stream()
+
+    def add(
+        self, row: int, input: str | None, class_index: int, score: float, reasons: Sequence[Reason]
+    ) -> bool:
+        """Whether the stream is in doubt at this image. Only a flagged one has `reasons`."""
+        was_in_doubt = self._stream.has_changed
+        if not self._test.add(self._stream, class_index, score):
+            if was_in_doubt:
+                self.stops[-1]["trusted_again"] = True
+            return False
+        if not was_in_doubt:
+            self.stops.append(
+                Stop(
+                    first_row=row,
+                    first_input=input,
+                    last_row=row,
+                    trusted_again=False,
+                    ood_reasons={},
+                )
+            )
+        stop = self.stops[-1]
+        stop["last_row"] = row
+        for reason in reasons[:1]:
+            stop["ood_reasons"][reason] = stop["ood_reasons"].get(reason, 0) + 1
+        return True
+
+
+def describe_stops(stops: Sequence[Stop], *, decides: bool) -> list[str]:
+    """A sentence a stop. `decides` is whether the bundle has an error budget."""
+    sentences = []
+    for stop in stops[:_MAX_DESCRIBED_STOPS]:
+        name = f" ({stop['first_input']})" if stop["first_input"] else ""
+        where = f"at row {stop['first_row']:,}{name}"
+        start = f"Stopped accepting {where}, because the images changed"
+        commonest = Counter(stop["ood_reasons"]).most_common(1)
+        cause = "".join(f", mostly: {reason.replace('_', ' ')}" for reason, _ in commonest)
+        end = "They are still unusual at the end."
+        if stop["trusted_again"]:
+            end = f"They are usual again after row {stop['last_row']:,}."
+        start = start if decides else f"The images changed {where}"
+        sentences.append(f"{start} (source_changed{cause}). {end}")
+    if more := len(stops) - len(sentences):
+        sentences.append(f"They changed {more:,} more time(s).")
+    return sentences

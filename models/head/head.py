@@ -1,8 +1,9 @@
-"""Everything after the backbone: label, probabilities, flag, set and decision, for a batch.
+"""Everything after the backbone: label, probabilities, flag, prediction set and decision.
 
-Accept or review: which answers may be used without a person looking at them.
+`Head.score` is the path of a batch. A prediction set is split-conformal: it holds the label, and
+every class whose probability reaches a quantile of the held-out true classes' probabilities.
 
-Conformal prediction sets: the label, and every class that is probable enough.
+Sadinle, Lei and Wasserman (2019), Least ambiguous set-valued classifiers with bounded error levels.
 """
 
 import math
@@ -13,7 +14,6 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ..base.backbone import Activations, Bools, Floats, Ints, LastLayer
-from ..base.errors import BundleError
 from .flag import Flag, is_flagged
 from .guard import ChangeTest
 from .links import Moderation, Predictive, class_logits, softmax, unusualness
@@ -23,6 +23,10 @@ from .update import Model, Trial, Update
 
 # The threshold where no promise can be made. No confidence reaches it.
 NEVER = 2.0
+
+# Above any probability: the label alone already gives the coverage.
+_LABEL_ONLY = 2.0
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -41,59 +45,6 @@ class Budgets:
     errors: Floats
     thresholds: Floats
     shares: Floats  # of the images that are accepted
-
-    @classmethod
-    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> Self | None:
-        if (table := arrays.get("budgets")) is None:
-            return None
-        if table.ndim != 2 or len(table) != 3:
-            raise BundleError(f"its array budgets has shape {table.shape}, not 3 rows")
-        return cls(*table)
-
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        return {"budgets": np.array([self.errors, self.thresholds, self.shares])}
-
-
-# Above any probability: the label alone already gives the coverage.
-_LABEL_ONLY = 2.0
-_ROUNDING = 1e-6
-
-
-def set_thresholds(
-    true_probabilities: Floats, truth: Ints, predicted: Ints, class_groups: Ints, coverage: float
-) -> Floats:
-    """For each class, the probability that it needs, from held-out images of its group."""
-    needed = np.where(predicted == truth, _LABEL_ONLY, true_probabilities)
-    groups = class_groups[truth]
-    by_group = [_quantile(needed[groups == g], coverage) for g in range(class_groups.max() + 1)]
-    return np.array(by_group)[class_groups]
-
-
-def members(probabilities: Floats, predicted: Ints, thresholds: Floats) -> Bools:
-    inside = probabilities >= thresholds
-    inside[np.arange(len(inside)), predicted] = True
-    return inside
-
-
-def widened(inside: Bools, before: Floats, after: Floats, coverage: float) -> Bools:
-    """Where moderation took probability out of a set, add the next classes to bring it back.
-
-    Sets only grow, so the coverage still holds. They aim at a mass of `coverage` at most, and a
-    class joins only if that brings its set nearer to the aim.
-    """
-    wanted = np.minimum((before * inside).sum(axis=1), coverage)
-    missing = wanted - (after * inside).sum(axis=1)
-    inside = inside.copy()
-    for row in (missing > _ROUNDING).nonzero()[0].tolist():
-        others = np.sort(after[row, ~inside[row]])[::-1]
-        if count := int((others.cumsum() - others / 2).searchsorted(missing[row])):
-            inside[row] |= after[row] >= others[count - 1]
-    return inside
-
-
-def _quantile(needed: Floats, coverage: float) -> float:
-    rank = math.ceil((len(needed) + 1) * coverage - 1e-9)
-    return 0.0 if rank > len(needed) else float(np.sort(needed)[len(needed) - rank])
 
 
 class Scores(NamedTuple):
@@ -225,3 +176,40 @@ def decide(logits: Floats, threshold: float | None) -> Ints:
     if threshold is None:
         return class_logits(logits).argmax(axis=1)
     return (softmax(logits)[:, 1] > threshold).astype(np.int64)
+
+
+def set_thresholds(
+    true_probabilities: Floats, truth: Ints, predicted: Ints, class_groups: Ints, coverage: float
+) -> Floats:
+    """For each class, the probability that it needs, from held-out images of its group."""
+    needed = np.where(predicted == truth, _LABEL_ONLY, true_probabilities)
+    groups = class_groups[truth]
+    by_group = [_quantile(needed[groups == g], coverage) for g in range(class_groups.max() + 1)]
+    return np.array(by_group)[class_groups]
+
+
+def members(probabilities: Floats, predicted: Ints, thresholds: Floats) -> Bools:
+    inside = probabilities >= thresholds
+    inside[np.arange(len(inside)), predicted] = True
+    return inside
+
+
+def widened(inside: Bools, before: Floats, after: Floats, coverage: float) -> Bools:
+    """Where moderation took probability out of a set, add the next classes to bring it back.
+
+    Sets only grow, so the coverage still holds. They aim at a mass of `coverage` at most, and a
+    class joins only if that brings its set nearer to the aim.
+    """
+    wanted = np.minimum((before * inside).sum(axis=1), coverage)
+    missing = wanted - (after * inside).sum(axis=1)
+    inside = inside.copy()
+    for row in (missing > _ROUNDING).nonzero()[0].tolist():
+        others = np.sort(after[row, ~inside[row]])[::-1]
+        if count := int((others.cumsum() - others / 2).searchsorted(missing[row])):
+            inside[row] |= after[row] >= others[count - 1]
+    return inside
+
+
+def _quantile(needed: Floats, coverage: float) -> float:
+    rank = math.ceil((len(needed) + 1) * coverage - 1e-9)
+    return 0.0 if rank > len(needed) else float(np.sort(needed)[len(needed) - rank])

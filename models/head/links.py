@@ -1,6 +1,12 @@
 """From a Gaussian over the logits to class probabilities.
 
-Shift-aware confidence: the more unusual an image is, the flatter its probabilities become.
+The default `shared` link is softmax(f / √(T² + πv/8)), where v is the variance of a difference of
+two logits. One divisor serves all classes, so the label cannot change. `probit` gives each logit
+its own divisor, and `mc` averages over draws. `Moderation` then raises the divisor of unusual
+images.
+
+MacKay (1992), The evidence framework applied to classification networks.
+Guo, Pleiss, Sun and Weinberger (2017), On calibration of modern neural networks.
 """
 
 from dataclasses import dataclass, replace
@@ -18,36 +24,8 @@ PROBIT_FACTOR = np.pi / 8
 _DRAWS = 256
 _ELEMENTS_AT_ONCE = 4_000_000
 
-
-def class_logits(logits: Floats) -> Floats:
-    """One column a class: a single logit f becomes [0, f]. Never for curvature or variance."""
-    if logits.shape[-1] > 1:
-        return logits
-    return np.concatenate([np.zeros_like(logits), logits], axis=-1)
-
-
-def softmax(logits: Floats) -> Floats:
-    """Class probabilities in float64, where small ones do not round to zero."""
-    scores = class_logits(logits).astype(np.float64)
-    scores -= scores.max(axis=-1, keepdims=True)
-    np.exp(scores, out=scores)
-    scores /= scores.sum(axis=-1, keepdims=True)
-    return scores
-
-
-def fixed_draws(logits: int) -> Floats:
-    """Noise for the `mc` link. All images share it, so its sampling error never averages out.
-
-    Hence the draws are evenly spread, whitened, and each comes with its mirror image.
-    """
-    from scipy.special import ndtri  # Serving has no need of its 10 MB.
-
-    rng, count = np.random.default_rng(0), _DRAWS // 2
-    sizes = ndtri(0.5 + (np.arange(count) + 0.5) / _DRAWS)
-    half = rng.permuted(np.tile(sizes[:, None], logits), axis=0)
-    left, _, right = np.linalg.svd(half * rng.choice([-1, 1], half.shape), full_matrices=False)
-    half = left @ right * max(count, logits) ** 0.5
-    return np.concatenate([half, -half])
+# Nothing that the weights are fitted on says how much a still greater surprise should count.
+_MAX_EXCESS = 50
 
 
 @dataclass(frozen=True)
@@ -94,15 +72,6 @@ class Predictive:
         return self.draws * self.covariance_scale**0.5
 
 
-# Nothing that the weights are fitted on says how much a still greater surprise should count.
-_MOST_EXCESS = 50
-
-
-def unusualness(surprises: Floats, reason_strengths: Floats) -> Floats:
-    """(n, measures): the flag's signals, then the reasons that pixels show, all as surprises."""
-    return np.hstack([surprises, SURPRISE_A_STRENGTH * reason_strengths[:, :-1]])
-
-
 @dataclass(frozen=True)
 class Moderation:
     """The link's divisor is multiplied by exp(Σ weight · log(1 + excess surprise)), so by ≥ 1."""
@@ -112,7 +81,7 @@ class Moderation:
 
     def excess(self, surprises: Floats) -> Floats:
         passed = (surprises[:, :, None] - self.allowances).reshape(-1, len(self.weights))
-        return np.log1p(passed.clip(0, _MOST_EXCESS))
+        return np.log1p(passed.clip(0, _MAX_EXCESS))
 
     def apply(self, probabilities: Floats, surprises: Floats) -> Floats:
         factors = np.exp(self.excess(surprises) @ self.weights)
@@ -122,6 +91,42 @@ class Moderation:
         moderated = probabilities.copy()
         moderated[rows] = softmax(logarithms(probabilities[rows]) / factors[rows, None])
         return moderated
+
+
+def class_logits(logits: Floats) -> Floats:
+    """One column a class: a single logit f becomes [0, f]. Never for curvature or variance."""
+    if logits.shape[-1] > 1:
+        return logits
+    return np.concatenate([np.zeros_like(logits), logits], axis=-1)
+
+
+def softmax(logits: Floats) -> Floats:
+    """Class probabilities in float64, where small ones do not round to zero."""
+    scores = class_logits(logits).astype(np.float64)
+    scores -= scores.max(axis=-1, keepdims=True)
+    np.exp(scores, out=scores)
+    scores /= scores.sum(axis=-1, keepdims=True)
+    return scores
+
+
+def fixed_draws(logits: int) -> Floats:
+    """Noise for the `mc` link. All images share it, so its sampling error never averages out.
+
+    Hence the draws are evenly spread, whitened, and each comes with its mirror image.
+    """
+    from scipy.special import ndtri  # Serving has no need of its 10 MB.
+
+    rng, count = np.random.default_rng(0), _DRAWS // 2
+    sizes = ndtri(0.5 + (np.arange(count) + 0.5) / _DRAWS)
+    half = rng.permuted(np.tile(sizes[:, None], logits), axis=0)
+    left, _, right = np.linalg.svd(half * rng.choice([-1, 1], half.shape), full_matrices=False)
+    half = left @ right * max(count, logits) ** 0.5
+    return np.concatenate([half, -half])
+
+
+def unusualness(surprises: Floats, reason_strengths: Floats) -> Floats:
+    """(n, measures): the flag's signals, then the reasons that pixels show, all as surprises."""
+    return np.hstack([surprises, SURPRISE_A_STRENGTH * reason_strengths[:, :-1]])
 
 
 def logarithms(probabilities: Floats) -> Floats:

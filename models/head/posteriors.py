@@ -1,12 +1,13 @@
-"""Gaussian posteriors over the last layer, one structure a file.
+"""The Laplace approximation of the last layer: N(θ_MAP, (H + τI)⁻¹), in three forms of H.
 
-What every Gaussian posterior over the last layer offers.
+- Full: the exact Hessian, Σₙ (diag pₙ − pₙpₙᵀ) ⊗ φ̃ₙφ̃ₙᵀ.
+- Kronecker factors: B ⊗ A for the weights, and B for the bias.
+- Diagonal: the exact diagonal of the Hessian, or none at all, which leaves the prior alone.
 
-Independent weights: the exact diagonal of the Hessian, or the prior alone.
+Each form has a posterior, and a sum that builds it from batches of features.
 
-The exact Hessian of the last layer: Σₙ (diag pₙ − pₙpₙᵀ) ⊗ φ̃ₙφ̃ₙᵀ.
-
-Kronecker factors: precision B ⊗ A + τI for the weights, and B + τI for the bias.
+Kristiadi, Hein and Hennig (2020), Being Bayesian, even just a bit, fixes overconfidence in ReLU
+networks. Ritter, Botev and Barber (2018), A scalable Laplace approximation for neural networks.
 """
 
 from abc import ABC, abstractmethod
@@ -20,6 +21,12 @@ import numpy as np
 from ..base.backbone import Floats, LastLayer
 from ..base.choices import Damping, Structure
 from ..base.errors import SettingsError
+
+_ELEMENTS_AT_ONCE = 4_000_000
+
+# `full` stores and reads parameters² numbers for each batch: 18 MB here, and 400 MB at the limit.
+_AUTO_FULL_PARAMETERS = 2_100
+_MAX_FULL_PARAMETERS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,84 +96,45 @@ class CurvatureSum(Protocol):
     def posterior(self) -> Posterior: ...
 
 
-def with_constant(features: Floats, has_bias: bool) -> Floats:
-    """φ̃ = [φ, 1], which makes the bias one more weight."""
-    if not has_bias:
-        return features
-    return np.concatenate([features, np.ones((len(features), 1), features.dtype)], axis=1)
+def choose_structure(wanted: Structure | None, damping: Damping, layer: LastLayer) -> Structure:
+    """Check `wanted` against the layer's size, or for None take the best one that is cheap."""
+    parameters = layer.weight.size + (0 if layer.bias is None else layer.bias.size)
+    if damping == "factored" and wanted not in (None, "kron"):
+        raise SettingsError(
+            f"--damping factored applies to Kronecker factors, not to --structure {wanted}. "
+            "Use --structure kron, or leave --damping out."
+        )
+    if wanted == "full" and parameters > _MAX_FULL_PARAMETERS:
+        raise SettingsError(
+            f"--structure full on {parameters:,} weights needs a {8 * parameters**2 / 1e9:,.1f} GB "
+            f"matrix; its limit is {_MAX_FULL_PARAMETERS:,} weights. Use --structure kron."
+        )
+    if wanted is not None:
+        return wanted
+    # With more classes, Kronecker factors allow a far wider prior at the same validation NLL.
+    is_small = layer.class_count == 2 and parameters <= _AUTO_FULL_PARAMETERS
+    return "full" if is_small and damping == "exact" else "kron"
 
 
-def _mean_squared_difference(shifts: Floats, axis: int) -> Floats:
-    """The mean over class pairs of (shiftᵢ − shiftⱼ)², or the square of a single logit's shift."""
-    if shifts.shape[axis] == 1:
-        return np.square(shifts).squeeze(axis)
-    return 2 * np.var(shifts, axis=axis, ddof=1)
+def curvature_sum(structure: Structure, damping: Damping, layer: LastLayer) -> CurvatureSum:
+    logits, features = layer.weight.shape
+    has_bias = layer.bias is not None
+    if structure == "kron":
+        return _KronSum(logits, features, has_bias, factored=damping == "factored")
+    return {
+        "full": _FullSum,
+        "diag": _DiagSum,
+        "isotropic": _IsotropicSum,
+        "feature-covariance": _FeatureCovarianceSum,
+    }[structure](logits, features, has_bias)
 
 
-def margin_of(per_logit: Floats) -> Floats:
-    """The log-odds of a binary model, from an array whose first axis is its one or two logits."""
-    return per_logit[0] if len(per_logit) == 1 else per_logit[1] - per_logit[0]
-
-
-def eigendecompose(matrix: Floats) -> tuple[Floats, Floats]:
-    """Eigenvalues and eigenvectors of a matrix that only rounding can make indefinite."""
-    values, vectors = np.linalg.eigh(matrix)
-    return np.maximum(values, 0), vectors
-
-
-@dataclass(frozen=True, kw_only=True)
-class DiagPosterior(Posterior):
-    curvature: Floats  # (logits, d + has_bias)
-
-    def variance_terms(self, features: Floats) -> Floats:
-        return np.square(with_constant(features, self.has_bias))
-
-    def variance_weights(self) -> Floats:
-        logits_in_pair = min(len(self.curvature), 2)
-        return logits_in_pair * self._variances.mean(axis=0)
-
-    def logit_variances(self, features: Floats) -> Floats:
-        return self.variance_terms(features) @ self._variances.T
-
-    def logit_draws(self, features: Floats, noise: Floats) -> Floats:
-        return np.sqrt(self.logit_variances(features))[:, None, :] * noise
-
-    def precision_eigenvalues(self) -> Floats:
-        return self.curvature.ravel() + self.prior
-
-    def margin_directions(self) -> Floats:
-        return np.eye(self.curvature.shape[1])
-
-    def expected_shapes(self, logits: int, features: int) -> dict[str, tuple[int, ...]]:
-        return {"curvature": (logits, features + self.has_bias)}
-
-    @cached_property
-    def _variances(self) -> Floats:
-        return 1 / (self.curvature + self.prior)
-
-
-class DiagSum:
-    def __init__(self, logits: int, features: int, has_bias: bool) -> None:
-        self._has_bias = has_bias
-        self._curvature = np.zeros((logits, features + has_bias))
-
-    def add(self, features: Floats, probabilities: Floats) -> None:
-        inputs = with_constant(features.astype(np.float64), self._has_bias)
-        self._curvature += (probabilities * (1 - probabilities)).T @ np.square(inputs)
-
-    def merge(self, other: Self) -> None:
-        self._curvature += other._curvature
-
-    def posterior(self) -> DiagPosterior:
-        return DiagPosterior(has_bias=self._has_bias, curvature=self._curvature)
-
-
-class IsotropicSum(DiagSum):
-    def add(self, features: Floats, probabilities: Floats) -> None:
-        """The precision is τI whatever the data."""
-
-
-_ELEMENTS_AT_ONCE = 4_000_000
+def posterior_type(structure: Structure, damping: Damping) -> type[Posterior]:
+    if structure == "full":
+        return FullPosterior
+    if structure in ("diag", "isotropic"):
+        return DiagPosterior
+    return FactoredKronPosterior if damping == "factored" else KronPosterior
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,7 +185,7 @@ class FullPosterior(Posterior):
             yield (inputs[start : start + step] @ flat).reshape(-1, logits, parameters)
 
 
-class FullSum:
+class _FullSum:
     def __init__(self, logits: int, features: int, has_bias: bool) -> None:
         self._has_bias = has_bias
         width = features + has_bias
@@ -316,7 +284,7 @@ class FactoredKronPosterior(KronPosterior):
         )
 
 
-class KronSum:
+class _KronSum:
     def __init__(self, logits: int, features: int, has_bias: bool, factored: bool = False) -> None:
         self._has_bias = has_bias
         self._factored = factored
@@ -353,54 +321,85 @@ class KronSum:
         return np.diag(probabilities.sum(axis=0)) - probabilities.T @ probabilities
 
 
-class FeatureCovarianceSum(KronSum):
+class _FeatureCovarianceSum(_KronSum):
     """Precision Σₙ φₙφₙᵀ + τI for each class alike, which is the case B = N·I."""
 
     def _class_curvature(self, probabilities: Floats) -> Floats:
         return len(probabilities) * np.eye(probabilities.shape[1])
 
 
-# `full` stores and reads parameters² numbers for each batch: 18 MB here, and 400 MB at the limit.
-_AUTO_FULL_PARAMETERS = 2_100
-_MAX_FULL_PARAMETERS = 10_000
+@dataclass(frozen=True, kw_only=True)
+class DiagPosterior(Posterior):
+    curvature: Floats  # (logits, d + has_bias)
+
+    def variance_terms(self, features: Floats) -> Floats:
+        return np.square(with_constant(features, self.has_bias))
+
+    def variance_weights(self) -> Floats:
+        logits_in_pair = min(len(self.curvature), 2)
+        return logits_in_pair * self._variances.mean(axis=0)
+
+    def logit_variances(self, features: Floats) -> Floats:
+        return self.variance_terms(features) @ self._variances.T
+
+    def logit_draws(self, features: Floats, noise: Floats) -> Floats:
+        return np.sqrt(self.logit_variances(features))[:, None, :] * noise
+
+    def precision_eigenvalues(self) -> Floats:
+        return self.curvature.ravel() + self.prior
+
+    def margin_directions(self) -> Floats:
+        return np.eye(self.curvature.shape[1])
+
+    def expected_shapes(self, logits: int, features: int) -> dict[str, tuple[int, ...]]:
+        return {"curvature": (logits, features + self.has_bias)}
+
+    @cached_property
+    def _variances(self) -> Floats:
+        return 1 / (self.curvature + self.prior)
 
 
-def choose_structure(wanted: Structure | None, damping: Damping, layer: LastLayer) -> Structure:
-    """Check `wanted` against the layer's size, or for None take the best one that is cheap."""
-    parameters = layer.weight.size + (0 if layer.bias is None else layer.bias.size)
-    if damping == "factored" and wanted not in (None, "kron"):
-        raise SettingsError(
-            f"--damping factored applies to Kronecker factors, not to --structure {wanted}. "
-            "Use --structure kron, or leave --damping out."
-        )
-    if wanted == "full" and parameters > _MAX_FULL_PARAMETERS:
-        raise SettingsError(
-            f"--structure full on {parameters:,} weights needs a {8 * parameters**2 / 1e9:,.1f} GB "
-            f"matrix; its limit is {_MAX_FULL_PARAMETERS:,} weights. Use --structure kron."
-        )
-    if wanted is not None:
-        return wanted
-    # With more classes, Kronecker factors allow a far wider prior at the same validation NLL.
-    is_small = layer.class_count == 2 and parameters <= _AUTO_FULL_PARAMETERS
-    return "full" if is_small and damping == "exact" else "kron"
+class _DiagSum:
+    def __init__(self, logits: int, features: int, has_bias: bool) -> None:
+        self._has_bias = has_bias
+        self._curvature = np.zeros((logits, features + has_bias))
+
+    def add(self, features: Floats, probabilities: Floats) -> None:
+        inputs = with_constant(features.astype(np.float64), self._has_bias)
+        self._curvature += (probabilities * (1 - probabilities)).T @ np.square(inputs)
+
+    def merge(self, other: Self) -> None:
+        self._curvature += other._curvature
+
+    def posterior(self) -> DiagPosterior:
+        return DiagPosterior(has_bias=self._has_bias, curvature=self._curvature)
 
 
-def curvature_sum(structure: Structure, damping: Damping, layer: LastLayer) -> CurvatureSum:
-    logits, features = layer.weight.shape
-    has_bias = layer.bias is not None
-    if structure == "kron":
-        return KronSum(logits, features, has_bias, factored=damping == "factored")
-    return {
-        "full": FullSum,
-        "diag": DiagSum,
-        "isotropic": IsotropicSum,
-        "feature-covariance": FeatureCovarianceSum,
-    }[structure](logits, features, has_bias)
+class _IsotropicSum(_DiagSum):
+    def add(self, features: Floats, probabilities: Floats) -> None:
+        """The precision is τI whatever the data."""
 
 
-def posterior_type(structure: Structure, damping: Damping) -> type[Posterior]:
-    if structure == "full":
-        return FullPosterior
-    if structure in ("diag", "isotropic"):
-        return DiagPosterior
-    return FactoredKronPosterior if damping == "factored" else KronPosterior
+def margin_of(per_logit: Floats) -> Floats:
+    """The log-odds of a binary model, from an array whose first axis is its one or two logits."""
+    return per_logit[0] if len(per_logit) == 1 else per_logit[1] - per_logit[0]
+
+
+def eigendecompose(matrix: Floats) -> tuple[Floats, Floats]:
+    """Eigenvalues and eigenvectors of a matrix that only rounding can make indefinite."""
+    values, vectors = np.linalg.eigh(matrix)
+    return np.maximum(values, 0), vectors
+
+
+def with_constant(features: Floats, has_bias: bool) -> Floats:
+    """φ̃ = [φ, 1], which makes the bias one more weight."""
+    if not has_bias:
+        return features
+    return np.concatenate([features, np.ones((len(features), 1), features.dtype)], axis=1)
+
+
+def _mean_squared_difference(shifts: Floats, axis: int) -> Floats:
+    """The mean over class pairs of (shiftᵢ − shiftⱼ)², or the square of a single logit's shift."""
+    if shifts.shape[axis] == 1:
+        return np.square(shifts).squeeze(axis)
+    return 2 * np.var(shifts, axis=axis, ddof=1)

@@ -1,7 +1,9 @@
 """A last layer that labels have taught, and its posterior. docs/update.md has the method.
 
 It reads the earlier stages' channel means beside the features, since those still show what a
-network that was trained on other images has learnt to ignore.
+network that was trained on other images has learnt to ignore. Its curvature is the fit set's plus
+the labels', as in Ritter, Botev and Barber (2018), Online structured Laplace approximations for
+overcoming catastrophic forgetting.
 """
 
 import math
@@ -16,13 +18,8 @@ from .signals import Gaussians, Signals
 
 # Decoding the same picture again moves its pixel statistics by less.
 _SAME_PICTURE = 1e-4
-_FEWEST_LABELS = 200
-_FEWEST_FLAGS = 5  # among the validation images, for a threshold to rest on
-
-
-def labels_wanted(false_flag_rate: float) -> int:
-    """Of a random sample, to calibrate a new head well."""
-    return max(_FEWEST_LABELS, math.ceil(_FEWEST_FLAGS / false_flag_rate))
+_MIN_LABELS = 200
+_MIN_FLAGS = 5  # among the validation images, for a threshold to rest on
 
 
 class Model(NamedTuple):
@@ -31,6 +28,42 @@ class Model(NamedTuple):
     layer: LastLayer
     posterior: Posterior
     signals: Signals
+
+
+@dataclass(frozen=True)
+class Update:
+    """All in which an updated model differs from the fit's. A bundle stores it as it is."""
+
+    weight: Floats  # (logits, features + stage means)
+    stage_centre: Floats
+    stage_scales: Floats
+    curvature: Floats
+    # The flag's centres, moved to the labelled images. Their spreads stay the fit set's.
+    mean_features: Floats
+    bias: Floats | None = None
+    class_means: Floats | None = None
+    stage_means: Floats | None = None
+    background_means: Floats | None = None
+
+    def applied_to(self, fit: Model) -> Model:
+        def moved(gaussians: Gaussians | None, means: Floats | None) -> Gaussians | None:
+            return gaussians and replace(gaussians, means=means)
+
+        layer = UpdatedLayer(self.weight, self.bias, self.stage_centre, self.stage_scales)
+        posterior = UpdatedPosterior(
+            has_bias=fit.posterior.has_bias,
+            fit=fit.posterior,
+            width=fit.layer.weight.shape[1],
+            curvature=self.curvature,
+        )
+        signals = Signals(
+            layer,
+            self.mean_features,
+            moved(fit.signals.features, self.class_means),
+            moved(fit.signals.stages, self.stage_means),
+            moved(fit.signals.background, self.background_means),
+        )
+        return Model(layer, posterior, signals)
 
 
 @dataclass(frozen=True)
@@ -85,42 +118,6 @@ class UpdatedPosterior(Posterior):
 
 
 @dataclass(frozen=True)
-class Update:
-    """All in which an updated model differs from the fit's. A bundle stores it as it is."""
-
-    weight: Floats  # (logits, features + stage means)
-    stage_centre: Floats
-    stage_scales: Floats
-    curvature: Floats
-    # The flag's centres, moved to the labelled images. Their spreads stay the fit set's.
-    mean_features: Floats
-    bias: Floats | None = None
-    class_means: Floats | None = None
-    stage_means: Floats | None = None
-    background_means: Floats | None = None
-
-    def applied_to(self, fit: Model) -> Model:
-        def moved(gaussians: Gaussians | None, means: Floats | None) -> Gaussians | None:
-            return gaussians and replace(gaussians, means=means)
-
-        layer = UpdatedLayer(self.weight, self.bias, self.stage_centre, self.stage_scales)
-        posterior = UpdatedPosterior(
-            has_bias=fit.posterior.has_bias,
-            fit=fit.posterior,
-            width=fit.layer.weight.shape[1],
-            curvature=self.curvature,
-        )
-        signals = Signals(
-            layer,
-            self.mean_features,
-            moved(fit.signals.features, self.class_means),
-            moved(fit.signals.stages, self.stage_means),
-            moved(fit.signals.background, self.background_means),
-        )
-        return Model(layer, posterior, signals)
-
-
-@dataclass(frozen=True)
 class Trial:
     """How the head before this one (row 0) and this one (row 1) answered the labelled images.
 
@@ -132,6 +129,11 @@ class Trial:
     confidence: Floats
     flagged: Bools
     accepted: Bools
+
+
+def labels_wanted(false_flag_rate: float) -> int:
+    """Of a random sample, to calibrate a new head well."""
+    return max(_MIN_LABELS, math.ceil(_MIN_FLAGS / false_flag_rate))
 
 
 def same_pictures(statistics: Floats, others: Floats) -> Ints:

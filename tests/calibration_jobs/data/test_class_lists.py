@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from laplace_serve.calibration_jobs.data import ClassList, read_class_list
-from laplace_serve.calibration_jobs.fitting.checks import class_list
+from laplace_serve.calibration_jobs.fitting.settings import class_list
 from laplace_serve.models.base.errors import DataError, SettingsError
 
 NAMES = ("tench, Tinca tinca", "crane", "crane")

@@ -60,6 +60,10 @@ def test_figures_are_those_of_the_served_answers(tiny_bundle, data, odd, tmp_pat
     for method, each in probabilities.items():
         nll = metrics["methods"][method]["nll"]["value"]
         assert nll == pytest.approx(log_loss(LABELS, each), rel=1e-4)
+        wrong = (np.argmax(each, axis=1) != LABELS)[np.argsort(-np.max(each, axis=1))]
+        aurc = metrics["methods"][method]["aurc"]["value"]
+        assert aurc == pytest.approx(np.mean([wrong[:n].mean() for n in range(1, 241)]), rel=1e-2)
+        assert f"<td>{aurc:.4f} <small>" in (tmp_path / "out/report.html").read_text()
 
     flagged = np.array([r["ood"] for r in usual])
     covered = [CLASSES[c] in r["prediction_set"] for c, r in zip(LABELS, usual, strict=True)]
@@ -104,7 +108,7 @@ def test_unlabelled_data_gives_the_rest(tiny_bundle, odd, tmp_path):
         ({"min_auroc": 0.9}, "none was given"),
         ({"max_false_flag_rate": 5}, "from 0 to 1"),
         ({"max_nll": float("nan")}, "0 or more"),
-        ({"max_ec": 0.1}, "Did you mean 'max_ece'"),
+        ({"max_ece": "low"}, "Give a number or None"),
     ],
 )
 def test_a_gate_that_cannot_be_judged_is_an_error(tiny_bundle, odd, tmp_path, gate, cause):

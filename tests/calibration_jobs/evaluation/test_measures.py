@@ -1,3 +1,5 @@
+from itertools import permutations
+
 import numpy as np
 import pytest
 from scipy.stats import binomtest
@@ -54,3 +56,17 @@ def test_risk_does_not_depend_on_the_order_of_tied_images(correct):
     curve = measures.risk_coverage(Outcomes(np.array(correct), *[confidence] * 3))
     assert curve["coverage"] == [0.25, 0.5, 0.75, 1]
     assert curve["risk"] == pytest.approx([0, 1 / 4, 1 / 3, 1 / 2])
+
+
+@pytest.mark.parametrize("confidence", [[0.9, 0.5, 0.7, 0.6, 0.8, 0.4], [0.9, 0.7, 0.7, 1, 1, 0.7]])
+def test_aurc_is_the_mean_risk_over_every_order_that_the_confidence_allows(confidence):
+    confidence, correct = np.array(confidence), np.array([True, False, True, False, True, False])
+    risks = [
+        np.mean(~correct[list(order[:kept])])
+        for order in permutations(range(6))
+        if (np.diff(confidence[list(order)]) <= 0).all()
+        for kept in range(1, 7)
+    ]
+    aurc = measures.bootstrapped(Outcomes(correct, *[confidence] * 3))["aurc"]
+    assert aurc["value"] == pytest.approx(np.mean(risks))
+    assert aurc["interval"][0] < aurc["value"] < aurc["interval"][1]

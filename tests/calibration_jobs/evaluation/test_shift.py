@@ -129,7 +129,7 @@ def test_a_few_dark_images_get_no_estimate_and_none_is_accepted(deciding_bundle,
 
 
 def test_the_gate_is_refused_before_scoring(deciding_bundle, tiny_bundle, evaluated, monkeypatch):
-    monkeypatch.setattr(job, "score_set", pytest.fail)
+    monkeypatch.setattr(job.Run, "of", pytest.fail)
     with pytest.raises(LaplaceServeError, match="needs labels"):
         evaluated(deciding_bundle, {"images": IMAGES}, max_error=0.1)
     with pytest.raises(LaplaceServeError, match=r"makes no decision.*fit --max-error"):

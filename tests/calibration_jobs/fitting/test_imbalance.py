@@ -7,7 +7,7 @@ import torch
 from laplace_serve.calibration_jobs import fit
 from laplace_serve.calibration_jobs.base.metrics import Outcomes
 from laplace_serve.calibration_jobs.base.rows import Rows
-from laplace_serve.calibration_jobs.fitting.advice import (
+from laplace_serve.calibration_jobs.fitting.report import (
     training_image_warnings,
     validation_warnings,
 )

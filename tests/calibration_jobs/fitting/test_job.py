@@ -3,8 +3,8 @@ import pytest
 
 from laplace_serve.calibration_jobs import fit
 from laplace_serve.calibration_jobs.base.rows import Rows
-from laplace_serve.calibration_jobs.fitting.advice import _share_of_copies
 from laplace_serve.calibration_jobs.fitting.features import hold_out
+from laplace_serve.calibration_jobs.fitting.report import _share_of_copies
 from laplace_serve.models import LaplaceServeError, Predictor
 from laplace_serve.models.base.backbone import Activations
 from laplace_serve.models.engines.onnx_runtime import OnnxRuntimeEngine
@@ -179,7 +179,7 @@ def test_expect_stops_the_fit_unless_production_is_reproduced(arguments, tmp_pat
         ({"false_flag_rate": 5}, "--false-flag-rate is 5, and must be less than 1"),
         ({"false_flag_rate": 0.001}, "at least 999 labelled validation images, and there are 200"),
         ({"prior": "best"}, "--prior is 'best', and must be 'nll', 'marglik' or 'mmc', or a"),
-        ({"structur": "kron"}, "Did you mean 'structure'"),
+        ({"structure": "kronecker"}, "--structure is 'kronecker', and must be 'auto', 'full'"),
         ({"name": "a/b"}, "cannot stand in a URL"),
         ({"classes": ["a", "b"]}, "has 2 classes, and the model has 3"),
         ({"decision_threshold": 0.3}, "is for binary models"),

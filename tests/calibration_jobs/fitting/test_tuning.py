@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from laplace_serve.calibration_jobs.fitting.advice import validation_warnings
+from laplace_serve.calibration_jobs.fitting.report import validation_warnings
 from laplace_serve.calibration_jobs.fitting.tuning import Tuner
 from laplace_serve.models import Predictor
 from laplace_serve.models.base.backbone import LastLayer

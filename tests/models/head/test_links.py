@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from laplace_serve.models.bundle.head_arrays import in_float32
+from laplace_serve.models.base.backbone import in_float32
 from laplace_serve.models.head.links import Predictive, fixed_draws, softmax
 from support.layers import posterior_of, random_features, random_layer
 

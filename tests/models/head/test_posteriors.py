@@ -8,9 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laplace_serve.models.base.backbone import LastLayer
+from laplace_serve.models.base.backbone import LastLayer, in_float32
 from laplace_serve.models.base.errors import SettingsError
-from laplace_serve.models.bundle.head_arrays import in_float32
 from laplace_serve.models.head.posteriors import choose_structure
 from support.layers import posterior_of, random_features, random_layer
 

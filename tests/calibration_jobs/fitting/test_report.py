@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from laplace_serve.calibration_jobs.base.rows import Rows
-from laplace_serve.calibration_jobs.fitting.advice import validation_warnings
 from laplace_serve.calibration_jobs.fitting.calibration import calibrate
+from laplace_serve.calibration_jobs.fitting.report import validation_warnings
 from laplace_serve.calibration_jobs.fitting.statistics import fit_statistics
 from laplace_serve.models.bundle.manifest import FitSettings
 from support.layers import World

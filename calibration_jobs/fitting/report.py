@@ -1,9 +1,7 @@
-"""Warnings, from the validation set alone, that a bundle may mislead.
-
-Warn if the validation images look like training images. This needs both sets.
-"""
+"""What a fit tells the user: its figures, and warnings that the bundle may mislead."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from functools import partial
 from typing import Self
 
@@ -11,28 +9,69 @@ import numpy as np
 from scipy.special import bdtrc
 
 from ...models.base.backbone import Activations, Floats, Ints, LastLayer
-from ...models.bundle.manifest import FitSettings
+from ...models.bundle.bundle import Bundle
+from ...models.bundle.manifest import FitSettings, Manifest
 from ...models.head.flag import is_flagged
 from ...models.head.head import NEVER, Head, decide
 from ..base.metrics import chance_margin
-from ..base.rows import Rows, sample_mask
-from .calibration import ValidationResults
+from ..base.progress import Block, Table
+from ..base.rows import Rows, sample_mask, squared_distances
+from .calibration import FittedHead, ValidationResults
+from .features import Split
 
 _FEW_ERRORS = 10
 _LISTED_CLASSES = 5
-_LEAST_ECE_RISE = 0.005
+_MIN_ECE_RISE = 0.005
 _WRONG_SETUP = (
     "The preprocessing (--size, --mean, --std) or the class order (--classes) is probably wrong, "
     "and then so is this bundle. --expect checks both against production."
 )
 
+_COPY_SAMPLE = 256
+_TRAINING_HARM = (
+    "Calibrated on those, the confidence is too high and the flag fires too often on new images. "
+    "Give --val images that the network has never seen."
+)
 
-def near_chance(held_out: ValidationResults, class_count: int) -> str | None:
-    count, accuracy = len(held_out.labels), float(held_out.after.correct.mean())
-    chance = 1 / class_count
-    if accuracy < chance + max(chance_margin(chance), 2 * (chance / count) ** 0.5):
-        return f"Validation accuracy is {accuracy:.1%}, near chance ({chance:.1%}) or below it."
-    return None
+
+def report(bundle: Bundle) -> list[Block]:
+    return [*validation_report(bundle.manifest), *_budget_report(bundle)]
+
+
+def validation_report(manifest: Manifest) -> Iterator[Block]:
+    validation, settings = manifest.validation, manifest.settings
+    figures = {"before (softmax)": validation.before, "after": validation.after}
+    yield Table(
+        [f"{validation.images} validation images", "accuracy", "confidence", "ECE", "NLL"],
+        [
+            [title, f"{q.accuracy:.1%}", f"{q.mean_confidence:.1%}", f"{q.ece:.3f}", f"{q.nll:.3f}"]
+            for title, q in figures.items()
+        ],
+    )
+    low, high = validation.false_flag_interval
+    yield (
+        f"The flag fires on {100 * settings.false_flag_rate:g}% of in-distribution images "
+        f"(95% interval {low:.2%} to {high:.2%})."
+    )
+
+
+def fit_warnings(
+    result: FittedHead,
+    split: Split,
+    settings: FitSettings,
+    classes: Sequence[str],
+    groups: Sequence[str] | None,
+) -> Iterator[str]:
+    """`groups` are those of the data set that the validation images are from."""
+    held_out, validation = result.held_out, split.validation
+    yield from split.warnings
+    yield from training_image_warnings(
+        result.head, split.fit, split.fit_labels, validation.rows, held_out
+    )
+    yield from validation_warnings(held_out, settings, classes)
+    if settings.max_error is not None:
+        kept = groups and [groups[int(position)] for position in split.positions]
+        yield from _dependence_warnings(kept, validation.pixels)
 
 
 def validation_warnings(
@@ -53,7 +92,55 @@ def validation_warnings(
     yield from _worse_calibration(held_out, settings)
 
 
-def dependence_warnings(groups: Sequence[str] | None, pixels: Floats | None) -> Iterator[str]:
+def training_image_warnings(
+    head: Head, fit: Rows, fit_labels: Ints, validation: Rows, held_out: ValidationResults
+) -> Iterator[str]:
+    copies = _share_of_copies(fit, validation)
+    if copies > 0.02:
+        yield (
+            f"The validation images look like training images: about {copies:.0%} of them are "
+            f"also in --data, or nearly so. {_TRAINING_HARM}"
+        )
+    elif _as_easy_as_training(head, fit, fit_labels, held_out):
+        yield (
+            "The validation images look like training images: the network gets "
+            f"{held_out.after.correct.mean():.1%} of them right, and finds them no harder than "
+            f"--data. {_TRAINING_HARM}"
+        )
+
+
+def near_chance(held_out: ValidationResults, class_count: int) -> str | None:
+    count, accuracy = len(held_out.labels), float(held_out.after.correct.mean())
+    chance = 1 / class_count
+    if accuracy < chance + max(chance_margin(chance), 2 * (chance / count) ** 0.5):
+        return f"Validation accuracy is {accuracy:.1%}, near chance ({chance:.1%}) or below it."
+    return None
+
+
+def _budget_report(bundle: Bundle) -> Iterator[Block]:
+    budgets, chosen = bundle.head.budgets, bundle.manifest.settings.max_error
+    if budgets is None:
+        yield "This bundle is older than --max-error: fit it again to see what it could accept."
+        return
+    rows = [
+        [f"{error:g}", "none can be proven" if least == NEVER else f"{least:.4f}", f"{share:.1%}"]
+        for error, least, share in zip(*astuple(budgets), strict=True)
+    ]
+    yield Table(["--max-error", "confidence threshold", "accepted"], rows)
+    if chosen is None and not budgets.shares.any():
+        yield "To decide `accept` or `review`, add validation images, or allow more errors."
+    elif chosen is None:
+        yield "Fit with one of these for each result to say `accept` or `review`."
+    elif share := budgets.shares[budgets.errors == chosen].sum():
+        yield (
+            f"This bundle accepts {share:.1%} of images like the validation set. With 90% "
+            f"certainty, at most {100 * chosen:g}% of those are wrong."
+        )
+    else:
+        yield f"With `fit --max-error {chosen:g}`, this bundle accepts no image."
+
+
+def _dependence_warnings(groups: Sequence[str] | None, pixels: Floats | None) -> Iterator[str]:
     """For --max-error, whose test takes each validation image as new evidence."""
     assert pixels is not None
     count = len(pixels)
@@ -132,7 +219,7 @@ def _calibration_hints(held_out: ValidationResults, settings: FitSettings) -> It
 
 def _worse_calibration(held_out: ValidationResults, settings: FitSettings) -> Iterator[str]:
     before, after = held_out.before, held_out.after
-    if after.ece() - before.ece() < max(after.chance_ece(), _LEAST_ECE_RISE):
+    if after.ece() - before.ece() < max(after.chance_ece(), _MIN_ECE_RISE):
         return
     if settings.max_far_confidence is not None:
         remedy = "That is the cost of --max-far-confidence: raise it, or leave it out."
@@ -147,30 +234,6 @@ def _worse_calibration(held_out: ValidationResults, settings: FitSettings) -> It
         f"Calibration made the ECE worse: {after.ece():.3f}, where the network's own is "
         f"{before.ece():.3f}. {remedy}"
     )
-
-
-_COPY_SAMPLE = 256
-_TRAINING_HARM = (
-    "Calibrated on those, the confidence is too high and the flag fires too often on new images. "
-    "Give --val images that the network has never seen."
-)
-
-
-def training_image_warnings(
-    head: Head, fit: Rows, fit_labels: Ints, validation: Rows, held_out: ValidationResults
-) -> Iterator[str]:
-    copies = _share_of_copies(fit, validation)
-    if copies > 0.02:
-        yield (
-            f"The validation images look like training images: about {copies:.0%} of them are "
-            f"also in --data, or nearly so. {_TRAINING_HARM}"
-        )
-    elif _as_easy_as_training(head, fit, fit_labels, held_out):
-        yield (
-            "The validation images look like training images: the network gets "
-            f"{held_out.after.correct.mean():.1%} of them right, and finds them no harder than "
-            f"--data. {_TRAINING_HARM}"
-        )
 
 
 def _as_easy_as_training(
@@ -193,7 +256,7 @@ def _share_of_copies(fit: Rows, validation: Rows) -> float:
     """Of a validation sample, the share far nearer to a fit image than neighbours usually are."""
     sample = np.hstack(validation.select(sample_mask(len(validation), _COPY_SAMPLE)).load())
     found = fit.accumulate("Looking for validation images in --data", partial(_Nearest, sample))
-    among_sample = _squared_distances(found.sample, found.sample)
+    among_sample = squared_distances(found.sample, found.sample)
     np.fill_diagonal(among_sample, np.inf)
     spacing = among_sample.min(axis=1)
     # In a tight class, such as handwritten ones, different images lie close too.
@@ -225,13 +288,8 @@ class _Nearest:
 
     def add(self, batch: Activations) -> None:
         rows = (np.hstack(batch) - self._centre) / self._spread
-        nearest = _squared_distances(self.sample, rows).min(axis=1)
+        nearest = squared_distances(self.sample, rows).min(axis=1)
         self.distances = np.minimum(self.distances, nearest)
 
     def merge(self, other: Self) -> None:
         self.distances = np.minimum(self.distances, other.distances)
-
-
-def _squared_distances(first: Floats, second: Floats) -> Floats:
-    norms = np.square(first).sum(axis=1)[:, None] + np.square(second).sum(axis=1)
-    return np.maximum(norms - 2 * first @ second.T, 0)
