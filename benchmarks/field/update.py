@@ -17,10 +17,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from sklearn.linear_model import LogisticRegression
 
+from laplace_serve.calibration_jobs.base.metrics import Outcomes
 from laplace_serve.calibration_jobs.base.progress import log
 from laplace_serve.calibration_jobs.base.rows import LabelledRows, Rows, concatenate, select
 from laplace_serve.calibration_jobs.data import Dataset, open_dataset
 from laplace_serve.calibration_jobs.data.dataset import Item
+from laplace_serve.calibration_jobs.evaluation.measures import risk_coverage
 from laplace_serve.calibration_jobs.fitting.features import (
     DatasetFeatures,
     FeatureExtractor,
@@ -154,6 +156,7 @@ class Images(NamedTuple):
             "accuracy": figures.accuracy,
             "gain": figures.accuracy - float(self.answers(self.bundle, rows).correct.mean()),
             "ece": figures.ece,
+            "aurc": risk_coverage(Outcomes(*answers[:4]))["area"],
             "flagged": figures.flagged,
             "holds": float((~answers.correct[accepted]).sum() <= BUDGET * accepted.sum()),
             "accepted": float(accepted.mean()),
@@ -243,6 +246,7 @@ _COLUMNS = {
     "against once": ("Against 200 at once", "+.3f"),
     "learnt": ("Layer changed", ".0%"),
     "ece": ("ECE", ".3f"),
+    "aurc": ("AURC", ".3f"),
     "flagged": ("Flagged", ".1%"),
     "holds": ("Budget holds", ".0%"),
     "accepted": ("Accepted", ".0%"),

@@ -32,6 +32,12 @@ class Answers(NamedTuple):
         correct = (self.predicted == labels).astype(np.int64)
         return float(ECE(bins=_ECE_BINS).measure(self.confidence.astype(np.float64), correct))
 
+    def aurc(self, labels: Ints) -> float:
+        """The mean error rate among the 1, 2, … most confident answers. Ties share their errors."""
+        ties = rankdata(-self.confidence, "dense") - 1
+        errors = (np.bincount(ties, self.predicted != labels) / np.bincount(ties))[np.sort(ties)]
+        return float(np.mean(errors.cumsum() / np.arange(1, len(labels) + 1)))
+
 
 def auroc(usual: Floats, unusual: Floats) -> float:
     """In points out of 100, for a score that is higher on outliers. A tie counts half."""

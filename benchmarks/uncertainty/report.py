@@ -28,6 +28,7 @@ def markdown(results: Results) -> str:
         "Labels that differ": ("labels that differ", 1),
         "NLL": ("NLL", 4),
         "ECE": ("ECE", 4),
+        "AURC": ("AURC", 4),
     }
     verdicts = ([t.claim, "met" if t.met else "**missed**", t.evidence] for t in judge(results))
     return "\n\n".join(

@@ -91,6 +91,7 @@ class Experiment:
             figures[method, "labels that differ"] = float(differing.sum())
             figures[method, "NLL"] = float(answers.losses.mean())
             figures[method, "ECE"] = answers.ece(labels)
+            figures[method, "AURC"] = answers.aurc(labels)
             figures |= {(method, confidence_on(name)): mean for name, mean in means.items()}
 
         fused = {name: outliers[name].ood_score for name in work.ood}
