@@ -176,8 +176,8 @@ async def _receive(
     body = await read_body(request, ticket, settings.body_limit, settings.upload_timeout)
     message = await run(partial(_decode, body))
     del body  # A pinned version can take long to load.
-    route = (await models.offer(message.model_name, message.model_version or None)).route()
-    return route, await run(partial(_read, message, route.usual, settings.image_limit))
+    route = (await models.select(message.model_name, message.model_version or None)).route()
+    return route, await run(partial(_read, message, route.primary, settings.image_limit))
 
 
 def _decode(body: bytes) -> Any:

@@ -90,9 +90,9 @@ async def infer(
     _refuse_query_options(request)
     with scorer.admission.ticket() as ticket:
         path = request.path_params
-        offer = await models.offer(path["name"], path.get("version"))
-        route = offer.route(is_trial=TRIAL_HEADER in request.headers)
-        inference = await _receive(request, settings, ticket, route.usual)
+        selection = await models.select(path["name"], path.get("version"))
+        route = selection.route(is_trial=TRIAL_HEADER in request.headers)
+        inference = await _receive(request, settings, ticket, route.primary)
         return await answer(request, inference, route, ticket, scorer, inference_reply)
 
 

@@ -161,9 +161,9 @@ class _Endpoints:
     ) -> tuple[list[Image], Route, Options]:
         settings, query = self.settings, read_query(request.scope["query_string"])
         model = model_name(query, request.path_params.get("name"))
-        offer = await self.models.offer(model, query.get("version"))
-        route = offer.route(is_trial=TRIAL_HEADER in request.headers)
-        predictor = route.usual
+        selection = await self.models.select(model, query.get("version"))
+        route = selection.route(is_trial=TRIAL_HEADER in request.headers)
+        predictor = route.primary
         options = read_options(query, predictor)  # A bad query is refused before the upload.
 
         body = await read_body(request, ticket, settings.body_limit, settings.upload_timeout)

@@ -33,7 +33,7 @@ class Route(NamedTuple):
     is_canary: bool = False  # whether the candidate answers, and the serving version is the shadow
 
     @property
-    def usual(self) -> Predictor:
+    def primary(self) -> Predictor:
         """The one that answers with no canary. A request is checked against it."""
         return self.shadow if self.is_canary and self.shadow else self.predictor
 
@@ -46,11 +46,11 @@ class Route(NamedTuple):
         candidate = self.predictor if self.is_canary else self.shadow
         least_rate = candidate.for_source(source).head.flag.reference.smallest_rate
         refuses = false_flag_rate is not None and not is_flagged(least_rate, false_flag_rate)
-        misreads = has_pixels and candidate.preprocessing != self.usual.preprocessing
-        return Route(self.usual, self.traffic) if refuses or misreads else self
+        misreads = has_pixels and candidate.preprocessing != self.primary.preprocessing
+        return Route(self.primary, self.traffic) if refuses or misreads else self
 
 
-class Offer(NamedTuple):
+class Selection(NamedTuple):
     """What a model's name and a version stand for, until the repository changes."""
 
     predictor: Predictor
@@ -75,7 +75,7 @@ _REPAIR_SECONDS = 0.25
 class ModelFinder(Protocol):
     """All that the routes which score images need of the registry."""
 
-    async def offer(self, name: str | None = None, version: str | None = None) -> Offer: ...
+    async def select(self, name: str | None = None, version: str | None = None) -> Selection: ...
 
 
 class Models:
@@ -163,15 +163,15 @@ class Models:
             cause = self.public(str(error))
         raise ModelUnavailableError(f"Version {version} of {rollout.name!r} is not loaded. {cause}")
 
-    async def offer(self, name: str | None = None, version: str | None = None) -> Offer:
+    async def select(self, name: str | None = None, version: str | None = None) -> Selection:
         predictor, rollout = await self.find(name, version), self.rollout(name)
         if version is not None and predictor is not rollout.serving:
-            return Offer(predictor, is_pinned=True)
+            return Selection(predictor, is_pinned=True)
         candidate = rollout.candidate
         if not (candidate and candidate.predictor) or self.health.is_down(candidate.predictor):
-            return Offer(predictor)
+            return Selection(predictor)
         # Whoever names the serving version gets that one.
-        return Offer(predictor, False, candidate.predictor, 0 if version else candidate.share)
+        return Selection(predictor, False, candidate.predictor, 0 if version else candidate.share)
 
     def versions(self, name: str | None = None) -> list[str]:
         """The versions that a request may name, the serving one first."""

@@ -37,7 +37,7 @@ from ...inference.capacity import Admission, Capacity, decode_bytes
 from ...inference.guards import Guards
 from ...inference.items import Compared, Comparison, Observer, Options, Outcome, Scored
 from ...inference.scorer import Image, Scorer
-from ...registry.catalog import Offer, Route
+from ...registry.catalog import Selection, Route
 from ...registry.health import Health
 from ...registry.loader import trim_heap, trim_own_heap
 from ...tracing.switch import start_tracing, stop_tracing
@@ -60,7 +60,7 @@ class Lease(NamedTuple):
     is_down: bool
 
 
-class LeasedOffer(NamedTuple):
+class LeasedSelection(NamedTuple):
     generation: int
     predictor: Lease
     is_pinned: bool
@@ -80,20 +80,22 @@ class LeasedModels:
     def __init__(self, parent: Channel, counters: Counters) -> None:
         self._parent, self._counters = parent, counters
         self._generation = -1
-        self._found: dict[tuple[str | None, str | None], Offer] = {}
+        self._found: dict[tuple[str | None, str | None], Selection] = {}
         self._alive = weakref.WeakValueDictionary[int, LeasedPredictor]()
 
-    async def offer(self, name: str | None = None, version: str | None = None) -> Offer:
+    async def select(self, name: str | None = None, version: str | None = None) -> Selection:
         self.forget_outdated()
-        if offer := self._found.get((name, version)):
-            return offer
-        leased: LeasedOffer = await self._parent.call("offer", name, version)
+        if selection := self._found.get((name, version)):
+            return selection
+        leased: LeasedSelection = await self._parent.call("select", name, version)
         candidate = leased.candidate and self.take(leased.candidate)
-        offer = Offer(self.take(leased.predictor), leased.is_pinned, candidate, leased.share)
+        selection = Selection(
+            self.take(leased.predictor), leased.is_pinned, candidate, leased.share
+        )
         self.forget_outdated()
         if leased.generation == self._generation:
-            self._found[name, version] = offer
-        return offer
+            self._found[name, version] = selection
+        return selection
 
     def forget_outdated(self) -> None:
         if self._generation != (generation := self._counters.generation[0]):

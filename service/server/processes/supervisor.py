@@ -37,7 +37,7 @@ from ..app import Backend, build_app
 from ..server import GrpcPort, Server
 from .channel import Channel, Counters, PeerGoneError
 from .engines import Engines, Placement, RemoteEngine, SharedPredictor
-from .front_end import Assignment, Lease, LeasedOffer, run_front_end
+from .front_end import Assignment, Lease, LeasedSelection, run_front_end
 
 # Each of its threads may wait long, for memory or for an engine.
 _waiting = ThreadPoolExecutor(1024, "waiting")
@@ -56,7 +56,7 @@ class FrontEndLink:
     def __init__(self, parent: Parent, assign: Callable[[int, int], Assignment]) -> None:
         self._parent, self._backend = parent, parent.backend
         self.channel, self.is_ready, self.connections_handed = Channel(self), False, 0
-        self.silent_looks = 0  # not seconds, which pass also while the whole server is paused
+        self.missed_checks = 0  # not seconds, which pass also while the whole server is paused
         self._numbers = itertools.count()
         self._leases: dict[int, SharedPredictor] = {}
         self._claims: dict[int, ExitStack] = {}
@@ -103,15 +103,15 @@ class FrontEndLink:
     # Called by the front end.
 
     def heartbeat(self) -> None:
-        self.is_ready, self.silent_looks = True, 0
+        self.is_ready, self.missed_checks = True, 0
 
     async def acknowledge(self) -> None:
         """Its answer shows that all earlier messages have been acted on."""
 
-    async def offer(self, name: str | None, version: str | None) -> LeasedOffer:
+    async def select(self, name: str | None, version: str | None) -> LeasedSelection:
         before = self._parent.generation()
-        predictor, is_pinned, candidate, share = await self._backend.models.offer(name, version)
-        return LeasedOffer(
+        predictor, is_pinned, candidate, share = await self._backend.models.select(name, version)
+        return LeasedSelection(
             before, self.lease(predictor), is_pinned, candidate and self.lease(candidate), share
         )
 
@@ -368,8 +368,8 @@ class Supervisor(Server):
             if self._engines.have_died():  # An idle server must learn of it too.
                 asyncio.get_running_loop().run_in_executor(None, models.examine_all)
             for _, link in self._ready():
-                link.silent_looks += 1
-                if link.silent_looks > _STUCK_SECONDS / _LOOK_SECONDS:
+                link.missed_checks += 1
+                if link.missed_checks > _STUCK_SECONDS / _LOOK_SECONDS:
                     link.child.process.kill()
 
     def _generation(self) -> int:
