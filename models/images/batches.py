@@ -1,8 +1,7 @@
-"""From a batch of images, readable or not, to its pixels. The same on a thread and in a process.
+"""From a batch of images, readable or not, to its pixels: on a thread, or in a process.
 
-What a decoder process does: it is sent a batch, and leaves the pixels in shared memory.
-
-Processes that decode whole batches, out of reach of this one's GIL. Linux only.
+A decoder process is out of reach of this one's GIL. It is sent a whole batch, and leaves the
+pixels in shared memory. Linux only.
 """
 
 import logging
@@ -11,6 +10,7 @@ import mmap
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from queue import LifoQueue
 from typing import NamedTuple
@@ -18,9 +18,20 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base.errors import ImageError
-from ..base.processes import Child, MemoryHandle, SharedMemory
+from ..base.processes import Channel, Child, MemoryHandle, PeerGoneError, SharedMemory
 from .memory import Claim
 from .preprocessing import ImageInput, Preprocessing
+
+logger = logging.getLogger("laplace_serve")
+
+CRASHED = (
+    "Decoding this image ended the decoder's process twice, by a crash or for lack of memory. "
+    "Export it afresh as PNG or JPEG, or scale it down."
+)
+_HEADER_BYTES = 64  # of the shared memory, before the pixels
+_NO_IMAGE = -1
+
+_Layout = tuple[tuple[int, ...], str]  # the shape and type of pixels
 
 
 class Unread(NamedTuple):
@@ -66,120 +77,6 @@ def gather_readable(
     return Decoded(rows, preprocessing.gather(readable) if readable else None)
 
 
-HEADER_BYTES = 64  # before the pixels
-
-
-class Needs(NamedTuple):
-    """Asks for so many bytes of the decoding budget, until the batch ends."""
-
-    size: int
-
-
-class Done(NamedTuple):
-    rows: list[int | ImageError]
-    layout: tuple[tuple[int, ...], str] | None  # the shape and type of the pixels, if there are any
-
-
-def position_in(memory: mmap.mmap) -> np.ndarray:
-    """One number: the image of the batch that is being decoded. It outlasts a crash."""
-    return np.ndarray((), np.int64, memory)
-
-
-def pixels_in(memory: mmap.mmap, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    return np.ndarray(shape, dtype, memory, HEADER_BYTES)
-
-
-def decode_batches(socket: int, handle: MemoryHandle, preprocessing: Preprocessing) -> None:
-    parent = Connection(socket)
-    with suppress(EOFError, OSError):  # The parent has gone, or its memory is closed to us.
-        memory = handle.open()
-        while True:
-            sources = parent.recv()
-            try:
-                reply = _decode(sources, preprocessing, memory, _ParentsClaim(parent))
-            except Exception as error:  # No fault of an image. It ends the run, as on a thread.
-                reply = error
-            parent.send(reply)
-
-
-class _ParentsClaim(Claim):
-    """The budget is the parent's. One claim serves a whole batch, so few images have to ask."""
-
-    def __init__(self, parent: Connection) -> None:
-        super().__init__()
-        self._parent, self._granted = parent, 0
-
-    def reserve(self, size: int) -> None:
-        if size > self._granted:
-            self._granted = size + size // 8  # Files of one camera differ a little in length.
-            self._parent.send(Needs(self._granted))
-            self._parent.recv()
-
-
-def _decode(
-    sources: list[Source], preprocessing: Preprocessing, memory: mmap.mmap, claim: Claim
-) -> Done:
-    position = position_in(memory)
-    slots = pixels_in(memory, (len(sources), *preprocessing.size, preprocessing.shape[0]), "u1")
-
-    def outcomes() -> Iterator[np.ndarray | ImageError]:
-        for index, source in enumerate(sources):
-            position[()] = index
-            outcome = decode_one(preprocessing, source, claim)
-            if isinstance(outcome, np.ndarray) and outcome.dtype == np.uint8:
-                # Kept on the heap, a batch would be paged in anew each time: a tenth more work.
-                slots[index] = outcome
-                outcome = slots[index]
-            yield outcome
-
-    rows, pixels = gather_readable(preprocessing, outcomes())
-    if pixels is None:
-        return Done(rows, None)
-    layout = pixels.shape, pixels.dtype.str
-    pixels_in(memory, *layout)[:] = pixels
-    return Done(rows, layout)
-
-
-logger = logging.getLogger("laplace_serve")
-
-CRASHED = (
-    "Decoding this image ended the decoder's process twice, by a crash or for lack of memory. "
-    "Export it afresh as PNG or JPEG, or scale it down."
-)
-_NO_IMAGE = -1
-
-
-class _Decoder:
-    """One process, which one thread uses at a time."""
-
-    def __init__(self, preprocessing: Preprocessing, batch_size: int) -> None:
-        # Room for float32. Pages that uint8 never touches cost nothing.
-        self._memory = SharedMemory(HEADER_BYTES + 4 * batch_size * math.prod(preprocessing.shape))
-        self.position = position_in(self._memory.buffer)
-        self._socket: Connection
-        self._socket, theirs = Pipe()
-        with theirs:
-            arguments = theirs.fileno(), self._memory.handle, preprocessing
-            self.child = Child("decoder", decode_batches, *arguments, files=[theirs.fileno()])
-
-    def decode(self, sources: list[Source]) -> Decoded | None:
-        """None if the process has ended."""
-        self.position[()] = _NO_IMAGE
-        with Claim() as claim:
-            try:
-                self._socket.send(sources)
-                while isinstance(reply := self._socket.recv(), Needs):
-                    claim.reserve(reply.size)
-                    self._socket.send(None)
-            except (EOFError, OSError):
-                self.child.kill()
-                return None
-        if isinstance(reply, Exception):
-            raise reply
-        pixels = pixels_in(self._memory.buffer, *reply.layout).copy() if reply.layout else None
-        return Decoded(reply.rows, pixels)
-
-
 class DecoderPool:
     """Starts each process when it is first needed, and again after it has died."""
 
@@ -222,7 +119,7 @@ class DecoderPool:
                 sources[position] = ImageError(CRASHED)
         return None
 
-    def _decoder_at(self, place: int) -> _Decoder | None:
+    def _decoder_at(self, place: int) -> "_Decoder | None":
         try:
             with self._lock:
                 if self._is_closed:
@@ -238,3 +135,84 @@ class DecoderPool:
             if not self._has_failed:
                 logger.warning("Decoding on threads, which is slower. Processes fail: %s", cause)
             self._has_failed = True
+
+
+class _Decoder:
+    """One process, which one thread uses at a time."""
+
+    def __init__(self, preprocessing: Preprocessing, batch_size: int) -> None:
+        # Room for float32. Pages that uint8 never touches cost nothing.
+        self._memory = SharedMemory(_HEADER_BYTES + 4 * batch_size * math.prod(preprocessing.shape))
+        self.position, self._claim = _position_in(self._memory.buffer), Claim()
+        ours, theirs = Pipe()
+        self._channel = Channel[_Host](ours, self._claim)
+        with theirs:
+            main = partial(_serve, theirs.fileno(), self._memory.handle, preprocessing)
+            self.child = Child("decoder", main, [theirs.fileno()])
+
+    def decode(self, sources: list[Source]) -> Decoded | None:
+        """None if the process has ended."""
+        self.position[()] = _NO_IMAGE
+        with self._claim:
+            try:
+                rows, layout = self._channel.call(_Host.decode, sources)
+            except PeerGoneError:
+                self.child.kill()
+                return None
+        return Decoded(rows, _pixels_in(self._memory.buffer, *layout).copy() if layout else None)
+
+
+def _serve(socket: int, memory: MemoryHandle, preprocessing: Preprocessing) -> None:
+    with suppress(OSError):  # The parent's memory is closed to us.
+        _Host(Connection(socket), memory.open(), preprocessing).parent.serve()
+
+
+class _Host:
+    """What a decoder process does."""
+
+    def __init__(self, parent: Connection, memory: mmap.mmap, preprocessing: Preprocessing) -> None:
+        self.parent = Channel[Claim](parent, self)
+        self._memory, self._preprocessing = memory, preprocessing
+
+    def decode(self, sources: list[Source]) -> tuple[list[int | ImageError], _Layout | None]:
+        rows, pixels = gather_readable(self._preprocessing, self._decode_each(sources))
+        if pixels is None:
+            return rows, None
+        layout = pixels.shape, pixels.dtype.str
+        _pixels_in(self._memory, *layout)[:] = pixels
+        return rows, layout
+
+    def _decode_each(self, sources: list[Source]) -> Iterator[np.ndarray | ImageError]:
+        preprocessing, claim = self._preprocessing, _ParentsClaim(self.parent)
+        shape = len(sources), *preprocessing.size, preprocessing.shape[0]
+        position, slots = _position_in(self._memory), _pixels_in(self._memory, shape, "u1")
+        for index, source in enumerate(sources):
+            position[()] = index
+            outcome = decode_one(preprocessing, source, claim)
+            if isinstance(outcome, np.ndarray) and outcome.dtype == np.uint8:
+                # Kept on the heap, a batch would be paged in anew each time: a tenth more work.
+                slots[index] = outcome
+                outcome = slots[index]
+            yield outcome
+
+
+class _ParentsClaim(Claim):
+    """The budget is the parent's. One claim serves a whole batch, so few images have to ask."""
+
+    def __init__(self, parent: Channel[Claim]) -> None:
+        super().__init__()
+        self._parent, self._granted = parent, 0
+
+    def reserve(self, size: int) -> None:
+        if size > self._granted:
+            self._granted = size + size // 8  # Files of one camera differ a little in length.
+            self._parent.call(Claim.reserve, self._granted)
+
+
+def _position_in(memory: mmap.mmap) -> np.ndarray:
+    """One number: the image of the batch that is being decoded. It outlasts a crash."""
+    return np.ndarray((), np.int64, memory)
+
+
+def _pixels_in(memory: mmap.mmap, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    return np.ndarray(shape, dtype, memory, _HEADER_BYTES)

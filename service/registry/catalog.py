@@ -1,11 +1,10 @@
-"""The models that are served, by name and version.
-
-Which version answers a request, and which one scores it too, for comparison.
-"""
+"""The models that are served, by name and version, and which of them answers a request."""
 
 import asyncio
 import logging
 import random
+import threading
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -19,14 +18,20 @@ from ..base.errors import EngineDownError, ModelUnavailableError, UnknownModelEr
 from ..base.settings import Settings
 from .health import Health
 from .loader import Opener, release_memory
-from .watcher import Pins, Rollout, Watcher
+from .watcher import Rollout, Watcher
 
-# Only live traffic can start an alert. "pinned" names a version that is not the serving one, and
+logger = logging.getLogger(__name__)
+
+_REPAIR_SECONDS = 0.25
 TRIAL_HEADER = "X-Laplace-Serve-Trial"  # The try-it page and /docs send it, for "trial" traffic.
+
+# Only live traffic can start an alert. "pinned" names a version that is not the serving one.
 Traffic = Literal["live", "pinned", "trial", "job", "shadow"]
 
 
 class Route(NamedTuple):
+    """Which version answers one request, and which scores it too, for comparison."""
+
     predictor: Predictor  # the one that answers
     traffic: Traffic = "live"
     shadow: Predictor | None = None
@@ -67,11 +72,6 @@ class Selection(NamedTuple):
         return Route(self.predictor, "live", self.candidate)
 
 
-logger = logging.getLogger(__name__)
-
-_REPAIR_SECONDS = 0.25
-
-
 class ModelFinder(Protocol):
     """All that the routes which score images need of the registry."""
 
@@ -86,7 +86,7 @@ class Models:
         self._settings, self._open = settings, open
         self._watcher = Watcher(settings, open)
         self.health = Health()
-        self._pins = Pins(settings.max_pinned_versions)
+        self._pins = _Pins(settings.max_pinned_versions)
         # One load at a time bounds the memory and the processors that loading takes.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="loader")
         # Settled now, so that adding a second model does not break the clients of the first.
@@ -104,9 +104,8 @@ class Models:
 
     def loaded(self) -> set[tuple[str, str]]:
         """The name and version of each predictor that serves, is a candidate or is pinned."""
-        return {
-            (each.name, each.version) for each in (*self, *self.candidates())
-        } | self._pins.keys()
+        live = {(each.name, each.version) for each in (*self, *self.candidates())}
+        return live | self._pins.keys()
 
     def candidates(self) -> list[Predictor]:
         on_trial = filter(None, [rollout.candidate for rollout in self.rollouts()])
@@ -144,14 +143,20 @@ class Models:
             repairing.cancel()
 
     async def find(self, name: str | None = None, version: str | None = None) -> Predictor:
-        """As `get`, but loads a stored version that is not in memory."""
-        rollout = self.rollout(name)
+        """No version means the serving one. Loads a stored one that is not in memory."""
         if version is None:
             return self.get(name)
-        if predictor := self._in_memory(rollout, version):
+        rollout = self.rollout(name)
+        for predictor in (rollout.serving, rollout.candidate and rollout.candidate.predictor):
+            if predictor and predictor.version == version:
+                return predictor
+        if predictor := self._pins.get(rollout.name, version):
             return predictor
-        if version not in self.versions(name):
-            raise self._no_version(rollout, version)
+        if version not in (versions := self.versions(name)):
+            raise UnknownModelError(
+                f"The model {rollout.name!r} has no version {quoted(version)} here. "
+                f"It has {', '.join(versions[:20]) or 'none'}."
+            )
         loading = asyncio.wrap_future(self._thread.submit(self._pin, rollout, version))
         try:
             return await asyncio.wait_for(loading, self._settings.request_timeout)
@@ -180,13 +185,11 @@ class Models:
             return rollout.versions()
         return [serving.version] if (serving := rollout.serving) else []
 
-    def get(self, name: str | None = None, version: str | None = None) -> Predictor:
-        """No name means the default model, and no version the one that is serving."""
+    def get(self, name: str | None = None) -> Predictor:
+        """The serving version. No name means the default model."""
         rollout = self.rollout(name)
-        if predictor := self._in_memory(rollout, version):
+        if predictor := rollout.serving:
             return predictor
-        if version is not None:
-            raise self._no_version(rollout, version)
         cause = self.public(" ".join(rollout.errors)) or "It is still loading. Retry in a moment."
         raise ModelUnavailableError(f"The model {rollout.name!r} is not loaded. {cause}")
 
@@ -225,24 +228,6 @@ class Models:
         message = self._watcher.source.named(message)
         return message.encode(errors="backslashreplace").decode()
 
-    def _in_memory(self, rollout: Rollout, version: str | None) -> Predictor | None:
-        serving = rollout.serving
-        if version is None or (serving and serving.version == version):
-            return serving
-        if (
-            (candidate := rollout.candidate)
-            and candidate.predictor
-            and candidate.version == version
-        ):
-            return candidate.predictor
-        return self._pins.get(rollout.name, version)
-
-    def _no_version(self, rollout: Rollout, version: str) -> UnknownModelError:
-        return UnknownModelError(
-            f"The model {rollout.name!r} has no version {quoted(version)} here. "
-            f"It has {', '.join(self.versions(rollout.name)[:20]) or 'none'}."
-        )
-
     def _pin(self, rollout: Rollout, version: str) -> Predictor:
         predictor = rollout.pin(version)
         if predictor is not rollout.serving:
@@ -271,3 +256,34 @@ class Models:
         stored = {(each.name, version) for each in self.rollouts() for version in each.versions()}
         self._pins.keep_only(stored - {(each.name, each.version) for each in self})
         release_memory()
+
+
+class _Pins:
+    """The other versions that requests have named, of all models. The least recently used go."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._lock = threading.Lock()
+        self._predictors = OrderedDict[tuple[str, str], Predictor]()
+
+    def get(self, name: str, version: str) -> Predictor | None:
+        with self._lock:
+            if predictor := self._predictors.get((name, version)):
+                self._predictors.move_to_end((name, version))
+            return predictor
+
+    def add(self, predictor: Predictor) -> None:
+        with self._lock:
+            self._predictors[predictor.name, predictor.version] = predictor
+            is_over = len(self._predictors) > self._limit
+            evicted = self._predictors.popitem(last=False) if is_over else None
+        del evicted  # Freeing a model takes time, which the event loop must not wait for.
+
+    def keep_only(self, keys: set[tuple[str, str]]) -> None:
+        with self._lock:
+            evicted = [self._predictors.pop(key) for key in self._predictors.keys() - keys]
+        del evicted
+
+    def keys(self) -> set[tuple[str, str]]:
+        with self._lock:
+            return set(self._predictors)

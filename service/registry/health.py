@@ -22,8 +22,8 @@ HUNG_SECONDS = 300
 # Nor will a call that takes so many times as long as recent ones, and at least so long.
 _HUNG_FACTOR, _LEAST_HUNG_SECONDS = 20, 30
 _FADING = 0.95  # of a slow batch's time, with each later batch
-_LONGEST_TICK = 2
-_LONGEST_PAUSE = 30
+_LONGEST_TICK = 2  # seconds between two checks; more is taken for a pause of the machine
+_LONGEST_PAUSE = 30  # seconds between two reloads
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Health:
         # When each thread that is in an engine went in, and how long it may stay.
         self._calls: dict[int, tuple[float, float]] = {}
         self._seconds_an_image = weakref.WeakKeyDictionary[Predictor, float]()
-        self._awake, self._looked_at, self._was_hung = 0.0, time.monotonic(), False
+        self._awake, self._checked_at, self._was_hung = 0.0, time.monotonic(), False
 
     def is_down(self, predictor: Predictor) -> bool:
         return predictor in self._outages
@@ -75,8 +75,8 @@ class Health:
         thread, paces = threading.get_ident(), self._seconds_an_image
         with self._lock:
             # By the slowest model, since they share the device. A first call may be a slow one.
-            usual = images * max(paces.values()) if predictor in paces else HUNG_SECONDS
-            self._calls[thread] = self._now(), max(_HUNG_FACTOR * usual, _LEAST_HUNG_SECONDS)
+            expected = images * max(paces.values()) if predictor in paces else HUNG_SECONDS
+            self._calls[thread] = self._now(), max(_HUNG_FACTOR * expected, _LEAST_HUNG_SECONDS)
         try:
             yield
         finally:
@@ -88,8 +88,8 @@ class Health:
 
     def _now(self) -> float:
         """A clock that all but stands still while the process does."""
-        before, self._looked_at = self._looked_at, time.monotonic()
-        self._awake += min(self._looked_at - before, _LONGEST_TICK)
+        before, self._checked_at = self._checked_at, time.monotonic()
+        self._awake += min(self._checked_at - before, _LONGEST_TICK)
         return self._awake
 
     def examine(self, predictor: Predictor) -> bool:

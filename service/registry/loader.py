@@ -1,15 +1,8 @@
-"""Loads one model's bundles, and gives the memory of retired ones back. For one thread only.
+"""Fetches bundles from a folder or an object store, and loads them. For one thread only."""
 
-Where the served bundles come from: a folder, or a copy that follows an object store.
-
-glibc keeps memory that was freed, and a container's limit counts that too.
-"""
-
-import ctypes
 import gc
 import logging
 import shutil
-import sys
 import tempfile
 import threading
 import time
@@ -24,18 +17,142 @@ from typing import NamedTuple, TypeVar
 from filelock import FileLock
 
 from ...models.base.errors import BundleError, LaplaceServeError, raise_if_out_of_resources
+from ...models.base.processes import trim_heap
 from ...models.bundle.bundle import read_bundle
 from ...models.bundle.mirror import Mirror
 from ...models.bundle.repository import BundleFolder, ModelFolder, read_bundle_folder
-from ...models.io.stores import StoreError, url_of
+from ...models.io.stores import StoreError
 from ...models.predictor import Predictor
 from ..base.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_SCRATCH_PREFIX = "laplace-serve-store-"
+# A bundle that failed is not read again until its files change, or until this has passed:
+# the cause may have been the network or a lack of memory.
+_RETRY_SECONDS = 300
+_DOWNLOAD_RETRY_SECONDS = 15
 _KEEP_SECONDS = 600  # A retired version's files stay this long, for a quick way back.
-_RETRY_SECONDS = 15  # after a download has failed
+_SCRATCH_PREFIX = "laplace-serve-store-"
+
+_has_garbage = threading.Event()
+_Read = TypeVar("_Read")
+
+# From a bundle's folder to a predictor that is checked and warmed.
+Opener = Callable[..., Predictor]
+
+
+def opener(settings: Settings) -> Opener:
+    """The one way in which the server opens a bundle."""
+    return partial(
+        Predictor.load,
+        device=settings.device,
+        engine=settings.engine,
+        threads=settings.threads_a_call,
+        precision=settings.precision,
+    )
+
+
+def release_memory() -> None:
+    """Does nothing unless a bundle has been read or freed since the last call."""
+    if not _has_garbage.is_set():
+        return
+    _has_garbage.clear()
+    gc.collect()
+    trim_heap()
+
+
+class StillChangingError(BundleError):
+    """The files changed while they were read, so a failure says nothing about them."""
+
+    def __init__(self, stored: BundleFolder) -> None:
+        super().__init__(f"{stored.folder} is still being written. Retry in a moment.")
+
+
+class _Failure(NamedTuple):
+    message: str
+    retry_at: float
+
+
+class Loader:
+    """Of one model's bundles. It remembers which are whole, and why the others failed."""
+
+    def __init__(self, name: str, open: Opener, source: "Source") -> None:
+        self.successes = self.failures = 0
+        self.is_quiet = False  # while the caller reports failures itself
+        self._name, self._open, self._source = name, open, source
+        # A version that a request or a job still holds is never loaded a second time.
+        self._alive = weakref.WeakValueDictionary[str, Predictor]()
+        self._failed: dict[BundleFolder, _Failure] = {}
+        self._whole: set[BundleFolder] = set()
+
+    def in_memory(self, version: str) -> Predictor | None:
+        """For any thread."""
+        return self._alive.get(version)
+
+    def load(self, stored: BundleFolder) -> Predictor:
+        """Checked and warmed. Raises BundleError."""
+        stored = self._fetch(stored)
+        if predictor := self.in_memory(stored.version or ""):
+            return predictor
+        predictor = self._attempt(stored, self._open)
+        predictor.name = self._name
+        self._alive[predictor.version] = predictor
+        weakref.finalize(predictor, _has_garbage.set)
+        self.successes += 1
+        return predictor
+
+    def check(self, stored: BundleFolder) -> None:
+        """Raises BundleError unless the files are whole. Reads them only if they have changed."""
+        stored = self._fetch(stored)
+        if stored not in self._whole:
+            self._attempt(stored, read_bundle)
+
+    def report(self, message: str) -> None:
+        self.failures += 1
+        if not self.is_quiet:
+            logger.error("Model %s: %s", self._name, self._source.named(message))
+
+    def forget_changed(self, listing: ModelFolder) -> None:
+        """Drop the verdicts on folders that have since changed or gone."""
+        there = {*listing.bundles, listing.candidate_bundle}
+        self._failed = {each: why for each, why in self._failed.items() if each in there}
+        self._whole &= there
+
+    def _fetch(self, stored: BundleFolder) -> BundleFolder:
+        fetched = self._source.fetch(stored)
+        if fetched is None or fetched.version != stored.version:
+            raise StillChangingError(stored)
+        return fetched
+
+    def _attempt(self, stored: BundleFolder, read: Callable[[Path], _Read]) -> _Read:
+        earlier = self._failed.get(stored)
+        if earlier and time.monotonic() < earlier.retry_at:
+            raise BundleError(earlier.message)
+        outcome = _outcome(read, stored.folder)
+        _has_garbage.set()
+        if read_bundle_folder(stored.folder) != stored:
+            raise StillChangingError(stored)
+        if isinstance(outcome, str):
+            self._failed[stored] = _Failure(outcome, time.monotonic() + _RETRY_SECONDS)
+            if not earlier or earlier.message != outcome:
+                self.report(outcome)
+            raise BundleError(outcome)
+        self._whole.add(stored)
+        return outcome
+
+
+def _outcome(read: Callable[[Path], _Read], folder: Path) -> _Read | str:
+    """The error comes as text, since its traceback would hold the bundle's bytes."""
+    try:
+        return read(folder)
+    except Exception as error:  # Engines raise what they like, and the others must go on.
+        raise_if_out_of_resources(error)
+        if isinstance(error, BundleError):
+            return str(error)
+        if isinstance(error, LaplaceServeError):
+            return f"The bundle {folder} does not load. {error}"
+        logger.debug("Loading %s failed", folder, exc_info=True)
+        return f"The bundle {folder} does not run: {type(error).__name__}: {error}"
 
 
 class Source:
@@ -71,7 +188,7 @@ class StoreSource(Source):
         super().__init__(self._mirror.root)
         self._stop = threading.Event()
         self._last_needed: dict[Path, float] = {}
-        self._failed: dict[Path, tuple[str, float]] = {}  # why, and when to try again
+        self._failed: dict[Path, _Failure] = {}
 
     def named(self, message: str) -> str:
         return self._mirror.named(message)
@@ -84,7 +201,7 @@ class StoreSource(Source):
             if cause := self.fault or (time.monotonic() < retry_at and earlier):
                 raise StoreError(cause)
             if cause := self._download(folder):
-                self._failed[folder] = cause, time.monotonic() + _RETRY_SECONDS
+                self._failed[folder] = _Failure(cause, time.monotonic() + _DOWNLOAD_RETRY_SECONDS)
                 if not (earlier or self.fault or self._stop.is_set()):
                     logger.error("%s", cause)
                 raise StoreError(cause)
@@ -149,11 +266,6 @@ class StoreSource(Source):
         )
 
 
-def open_source(settings: Settings) -> Source:
-    url = url_of(settings.bundle)
-    return StoreSource(url, settings.poll_interval) if url else Source(settings.bundle)
-
-
 def _scratch_folder(owner: object) -> Path:
     """It goes with its owner. What a killed server has left goes when the next one starts."""
     for held in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*/held"):
@@ -170,148 +282,3 @@ def _scratch_folder(owner: object) -> Path:
 def _remove(folder: Path, lock: FileLock) -> None:
     lock.release()
     shutil.rmtree(folder, ignore_errors=True)
-
-
-_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
-_lock = threading.Lock()
-
-# From malloc.h, with the values to which glibc raises them itself once large blocks are freed.
-_TRIM_THRESHOLD, _USUAL_TRIM = -1, 64 * 2**20
-_MMAP_THRESHOLD, _USUAL_MMAP = -3, 32 * 2**20
-
-
-def trim_heap() -> None:
-    if trim := getattr(_libc, "malloc_trim", None):
-        trim(0)
-
-
-def trim_own_heap() -> None:
-    """Also the end of this thread's heap, of which `trim_heap` would leave up to 64 MiB."""
-    if _libc is None or not hasattr(_libc, "malloc_trim"):
-        return
-    with _lock:
-        _libc.mallopt(_MMAP_THRESHOLD, _USUAL_MMAP)
-        _libc.mallopt(_TRIM_THRESHOLD, 0)
-        bytearray(2**17)  # Only freeing a block of 64 KiB or more makes glibc look at that end.
-        _libc.mallopt(_TRIM_THRESHOLD, _USUAL_TRIM)
-    trim_heap()
-
-
-# A bundle that failed is not read again until its files change, or until this has passed:
-# the cause may have been the network or a lack of memory.
-_LOADER_RETRY_SECONDS = 300
-
-_has_garbage = threading.Event()
-_Read = TypeVar("_Read")
-
-# From a bundle's folder to a predictor that is checked and warmed.
-Opener = Callable[..., Predictor]
-
-
-def opener(settings: Settings) -> Opener:
-    """The one way in which the server opens a bundle."""
-    return partial(
-        Predictor.load,
-        device=settings.device,
-        engine=settings.engine,
-        threads=settings.threads_a_call,
-        precision=settings.precision,
-    )
-
-
-class StillChangingError(BundleError):
-    """The files changed while they were read, so a failure says nothing about them."""
-
-
-class _Failure(NamedTuple):
-    message: str
-    retry_at: float
-
-
-class Loader:
-    def __init__(self, name: str, open: Opener, source: Source) -> None:
-        self.successes = self.failures = 0
-        self.is_quiet = False  # while the caller reports failures itself
-        self._name, self._open, self._source = name, open, source
-        # A version that a request or a job still holds is never loaded a second time.
-        self._alive = weakref.WeakValueDictionary[str, Predictor]()
-        self._failed: dict[BundleFolder, _Failure] = {}
-        self._whole: set[BundleFolder] = set()
-
-    def in_memory(self, version: str) -> Predictor | None:
-        """For any thread."""
-        return self._alive.get(version)
-
-    def load(self, stored: BundleFolder) -> Predictor:
-        """Checked and warmed. Raises BundleError."""
-        stored = self._fetch(stored)
-        if predictor := self.in_memory(stored.version or ""):
-            return predictor
-        predictor = self._attempt(stored, self._open)
-        predictor.name = self._name
-        self._alive[predictor.version] = predictor
-        weakref.finalize(predictor, _has_garbage.set)
-        self.successes += 1
-        return predictor
-
-    def check(self, stored: BundleFolder) -> None:
-        """Raises BundleError unless the files are whole. Reads them only if they have changed."""
-        stored = self._fetch(stored)
-        if stored not in self._whole:
-            self._attempt(stored, read_bundle)
-
-    def report(self, message: str) -> None:
-        self.failures += 1
-        if not self.is_quiet:
-            logger.error("Model %s: %s", self._name, self._source.named(message))
-
-    def forget_changed(self, listing: ModelFolder) -> None:
-        """Drop the verdicts on folders that have since changed or gone."""
-        there = {*listing.bundles, listing.candidate_bundle}
-        self._failed = {each: why for each, why in self._failed.items() if each in there}
-        self._whole &= there
-
-    def _fetch(self, stored: BundleFolder) -> BundleFolder:
-        fetched = self._source.fetch(stored)
-        if fetched is None or fetched.version != stored.version:
-            raise StillChangingError(f"{stored.folder} is still being written. Retry in a moment.")
-        return fetched
-
-    def _attempt(self, stored: BundleFolder, read: Callable[[Path], _Read]) -> _Read:
-        earlier = self._failed.get(stored)
-        if earlier and time.monotonic() < earlier.retry_at:
-            raise BundleError(earlier.message)
-        outcome = _outcome(read, stored.folder)
-        _has_garbage.set()
-        if read_bundle_folder(stored.folder) != stored:
-            raise StillChangingError(f"{stored.folder} is still being written. Retry in a moment.")
-        if isinstance(outcome, str):
-            self._failed[stored] = _Failure(outcome, time.monotonic() + _LOADER_RETRY_SECONDS)
-            if not earlier or earlier.message != outcome:
-                self.report(outcome)
-            raise BundleError(outcome)
-        self._whole.add(stored)
-        return outcome
-
-
-def _outcome(read: Callable[[Path], _Read], folder: Path) -> _Read | str:
-    """The error comes as text, since its traceback would hold the bundle's bytes."""
-    try:
-        return read(folder)
-    except Exception as error:  # Engines raise what they like, and the others must go on.
-        raise_if_out_of_resources(error)
-        if isinstance(error, BundleError):
-            return str(error)
-        if isinstance(error, LaplaceServeError):
-            return f"The bundle {folder} does not load. {error}"
-        logger.debug("Loading %s failed", folder, exc_info=True)
-        return f"The bundle {folder} does not run: {type(error).__name__}: {error}"
-
-
-def release_memory() -> None:
-    """Does nothing unless a bundle has been read or freed since the last call."""
-    if not _has_garbage.is_set():
-        return
-    _has_garbage.clear()
-    gc.collect()
-    trim_heap()

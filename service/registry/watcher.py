@@ -1,14 +1,11 @@
-"""Keeps the set of models in step with the served folder. For one thread only.
+"""Keeps the loaded models, and the versions of each, in step with the served folder.
 
-Which versions of one model are in memory.
-
-One thread calls `update` and `pin`, which block. The event loop reads the attributes, each of
-which is replaced whole.
+One thread polls and pins, which block. The event loop reads the attributes, each of which is
+replaced whole.
 """
 
 import logging
-import threading
-from collections import Counter, OrderedDict
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,11 +19,113 @@ from ...models.bundle.repository import (
     read_model_folder,
     read_repository,
 )
+from ...models.io.stores import url_of
 from ...models.predictor import Predictor
 from ..base.settings import Settings
-from .loader import Loader, Opener, Source, StillChangingError, open_source
+from .loader import Loader, Opener, Source, StillChangingError, StoreSource
 
 logger = logging.getLogger(__name__)
+
+# How many polls in a row must miss a model's folder, and find another's, before it is unloaded.
+_POLLS_BEFORE_UNLOADING = 30
+
+
+class Watcher:
+    def __init__(self, settings: Settings, open: Opener) -> None:
+        """Load each model. Raises if none can serve."""
+        url = url_of(settings.bundle)
+        self.source = StoreSource(url, settings.poll_interval) if url else Source(settings.bundle)
+        self._root, self._open = self.source.root, open
+        self._misses, self._is_short = Counter[str](), False
+        try:
+            self._only_name = read_manifest(self._root).name if is_bundle(self._root) else None
+            self._start(settings.default_model)
+        except (BundleError, SettingsError) as error:
+            error.args = (self.source.named(str(error)),)
+            raise
+
+    def folder(self, name: str) -> str:
+        """A model's, as a command takes it."""
+        root = self._root.absolute()
+        return self.source.named(str(root if self._only_name else root / name))
+
+    def poll(self) -> None:
+        try:
+            self._follow()
+        except OSError as error:  # A shortage, which says nothing about the bundles.
+            if not self._is_short:
+                logger.warning("Not looking for new bundles for now: %s", error.strerror)
+            self._is_short = True
+        else:
+            self._is_short = False
+
+    def _start(self, default: str | None) -> None:
+        root = self._root
+        if root.is_dir() and not self._only_name and find_active(root):
+            raise BundleError(
+                f"{root} has an `active` file, so it is one model's folder. "
+                f"Serve the repository that holds it, {root.absolute().parent}, "
+                "or delete that file."
+            )
+        if not (root.is_dir() and (listings := _models_in(self._list()))):
+            cause = "it holds no bundle" if root.is_dir() else "there is no such folder"
+            raise BundleError(
+                f"Cannot serve {root}: {cause}. Give a folder that `laplace-serve fit` "
+                "wrote, or one that holds such folders as NAME or NAME/VERSION."
+            )
+        if default is not None and default not in listings:
+            raise SettingsError(
+                f"--default-model is {default!r}, but {root} has {', '.join(listings)}."
+            )
+        self.rollouts = {name: Rollout(name, self._open, self.source) for name in listings}
+        for name, rollout in self.rollouts.items():
+            rollout.start(listings[name])
+        errors = [(name, error) for name, each in self.rollouts.items() for error in each.errors]
+        if not any(each.serving for each in self.rollouts.values()):
+            causes = " ".join(error for _, error in errors)
+            raise BundleError(causes or f"{root} is still being written. Start again later.")
+        for name, error in errors:
+            logger.error("Model %s: %s", name, self.source.named(error))
+
+    def _follow(self) -> None:
+        try:
+            listings = self._list()
+        except OSError as error:
+            raise_if_out_of_resources(error)
+            listings = {}
+        self._unload_removed(listings)
+        for name in _models_in(listings):
+            if name not in self.rollouts:
+                self.rollouts = self.rollouts | {name: Rollout(name, self._open, self.source)}
+        for name, rollout in self.rollouts.items():
+            rollout.update(listings.get(name) or ModelFolder(self._root / name))
+        self.source.tidy(
+            {
+                stored.folder
+                for rollout in self.rollouts.values()
+                for stored in rollout.stored
+                if rollout.loader.in_memory(stored.version or "")
+            }
+        )
+
+    def _list(self) -> dict[str, ModelFolder]:
+        if self._only_name:
+            return {self._only_name: read_model_folder(self._root)}
+        return read_repository(self._root)
+
+    def _unload_removed(self, listings: dict[str, ModelFolder]) -> None:
+        # With no bundle at all, or with the model's folder left empty, a volume may be missing.
+        is_mounted = any(listing.bundles for listing in listings.values())
+        missing = self.rollouts.keys() - listings.keys() if is_mounted else ()
+        self._misses = Counter({name: self._misses[name] + 1 for name in missing})
+        for name in missing:
+            if self._misses[name] >= _POLLS_BEFORE_UNLOADING or not self.rollouts[name].serving:
+                self.rollouts = {key: each for key, each in self.rollouts.items() if key != name}
+                logger.info("Model %s: dropped, because its folder is gone", name)
+
+
+def _models_in(listings: dict[str, ModelFolder]) -> dict[str, ModelFolder]:
+    return {name: each for name, each in listings.items() if each.bundles or each.fault}
 
 
 class LoadedCandidate(NamedTuple):
@@ -37,13 +136,15 @@ class LoadedCandidate(NamedTuple):
 
 
 class Rollout:
+    """Which version of one model serves, and which is its candidate."""
+
     def __init__(self, name: str, open: Opener, source: Source) -> None:
         self.name, self._source = name, source
         self.loader = Loader(name, open, source)
         self.serving: Predictor | None = None
         self.candidate: LoadedCandidate | None = None
         self.errors: tuple[str, ...] = ()  # why what should serve does not
-        self.stored: tuple[BundleFolder, ...] = ()  # as of the last look that found any
+        self.stored: tuple[BundleFolder, ...] = ()  # as of the last poll that found any
         self._before: ModelFolder | None = None
         self._fault: str | None = None
 
@@ -64,16 +165,27 @@ class Rollout:
         self.loader.is_quiet = False
 
     def update(self, listing: ModelFolder) -> None:
-        """Acts only on what two looks in a row agree on: a copy or an edit may be under way."""
+        """Acts only on what two polls in a row agree on: a copy or an edit may be under way."""
         before, self._before = self._before, listing
         self._follow_choice(before, listing)
         self._follow_candidate(before, listing)
+
+    def pin(self, version: str) -> Predictor:
+        """Load a version from any folder that has it whole. Raises BundleError."""
+        cause = f"Version {version} has been removed."
+        for stored in self.stored:
+            if stored.version == version:
+                try:
+                    return self.loader.load(stored)
+                except BundleError as error:
+                    cause = str(error)
+        raise BundleError(cause)
 
     def _follow_candidate(self, before: ModelFolder | None, listing: ModelFolder) -> None:
         wanted, stored, was = listing.candidate, listing.candidate_bundle, self.candidate
         serving = self.serving and self.serving.version
         if not wanted and before and before.candidate and was and was.version != serving:
-            # It answers no more, but stays loaded for one look: it may be about to serve.
+            # It answers no more, but stays loaded for one poll: it may be about to serve.
             self.candidate = was._replace(share=0)
             return
         if self.serving is None or wanted is None or wanted.version == self.serving.version:
@@ -83,9 +195,8 @@ class Rollout:
             try:
                 if stored is None:
                     raise BundleError(f"{listing.folder} has lost its bundle. Release it again.")
-                self.candidate = LoadedCandidate(
-                    wanted.version, wanted.share, self.loader.load(stored)
-                )
+                predictor = self.loader.load(stored)
+                self.candidate = LoadedCandidate(wanted.version, wanted.share, predictor)
             except StillChangingError:
                 pass
             except BundleError as error:
@@ -114,17 +225,6 @@ class Rollout:
         else:
             self._fault = None
             self._choose(choices, settled=before.bundles)
-
-    def pin(self, version: str) -> Predictor:
-        """Load a version from any folder that has it whole. Raises BundleError."""
-        cause = f"Version {version} has been removed."
-        for stored in self.stored:
-            if stored.version == version:
-                try:
-                    return self.loader.load(stored)
-                except BundleError as error:
-                    cause = str(error)
-        raise BundleError(cause)
 
     def _choose(self, choices: list[BundleFolder], settled: tuple[BundleFolder, ...]) -> None:
         errors, serving = [], self.serving
@@ -169,148 +269,3 @@ class Rollout:
         if not self.loader.is_quiet:
             place = self._source.named(str(stored.folder))
             logger.info("Model %s: serving %s from %s", self.name, predictor.version, place)
-
-
-class Pins:
-    """The other versions that requests have named, of all models. The least recently used go."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._lock = threading.Lock()
-        self._predictors = OrderedDict[tuple[str, str], Predictor]()
-
-    def get(self, name: str, version: str) -> Predictor | None:
-        with self._lock:
-            if predictor := self._predictors.get((name, version)):
-                self._predictors.move_to_end((name, version))
-            return predictor
-
-    def add(self, predictor: Predictor) -> None:
-        with self._lock:
-            self._predictors[predictor.name, predictor.version] = predictor
-            is_over = len(self._predictors) > self._limit
-            evicted = self._predictors.popitem(last=False) if is_over else None
-        del evicted  # Freeing a model takes time, which the event loop must not wait for.
-
-    def keep_only(self, keys: set[tuple[str, str]]) -> None:
-        with self._lock:
-            evicted = [self._predictors.pop(key) for key in self._predictors.keys() - keys]
-        del evicted
-
-    def keys(self) -> set[tuple[str, str]]:
-        with self._lock:
-            return set(self._predictors)
-
-
-# How many looks in a row must miss a model's folder, and find another's, before it is unloaded.
-_LOOKS_BEFORE_UNLOADING = 30
-
-
-class Watcher:
-    def __init__(self, settings: Settings, open: Opener) -> None:
-        """Load each model. Raises if none can serve."""
-        self.source = open_source(settings)
-        self._settings, self._root, self._open = settings, self.source.root, open
-        try:
-            self._start()
-        except (BundleError, SettingsError) as error:
-            error.args = (self.source.named(str(error)),)
-            raise
-
-    def _start(self) -> None:
-        self._only_name = read_manifest(self._root).name if is_bundle(self._root) else None
-        self._misses = Counter[str]()
-        self._is_short = False
-        listings = {
-            name: listing for name, listing in self._first_look().items() if _is_model(listing)
-        }
-        self._check(listings)
-        # Replaced whole, because the event loop reads it.
-        self.rollouts = {name: Rollout(name, self._open, self.source) for name in listings}
-        for name, rollout in self.rollouts.items():
-            rollout.start(listings[name])
-        errors = [(name, error) for name, each in self.rollouts.items() for error in each.errors]
-        if not any(each.serving for each in self.rollouts.values()):
-            causes = " ".join(error for _, error in errors)
-            raise BundleError(causes or f"{self._root} is still being written. Start again later.")
-        for name, error in errors:
-            logger.error("Model %s: %s", name, self.source.named(error))
-
-    def folder(self, name: str) -> str:
-        """A model's, as a command takes it."""
-        root = self._root.absolute()
-        return self.source.named(str(root if self._only_name else root / name))
-
-    def poll(self) -> None:
-        try:
-            self._follow()
-        except OSError as error:  # A shortage, which says nothing about the bundles.
-            if not self._is_short:
-                logger.warning("Not looking for new bundles for now: %s", error.strerror)
-            self._is_short = True
-        else:
-            self._is_short = False
-
-    def _follow(self) -> None:
-        try:
-            listings = self._look()
-        except OSError as error:
-            raise_if_out_of_resources(error)
-            listings = {}
-        self._unload_removed(listings)
-        for name, listing in listings.items():
-            if name not in self.rollouts and _is_model(listing):
-                self.rollouts = self.rollouts | {name: Rollout(name, self._open, self.source)}
-        for name, rollout in self.rollouts.items():
-            rollout.update(listings.get(name) or ModelFolder(self._root / name))
-        self.source.tidy(
-            {
-                stored.folder
-                for rollout in self.rollouts.values()
-                for stored in rollout.stored
-                if rollout.loader.in_memory(stored.version or "")
-            }
-        )
-
-    def _look(self) -> dict[str, ModelFolder]:
-        if self._only_name:
-            return {self._only_name: read_model_folder(self._root)}
-        return read_repository(self._root)
-
-    def _first_look(self) -> dict[str, ModelFolder]:
-        if not self._root.is_dir():
-            return {}
-        if not self._only_name and find_active(self._root):
-            raise BundleError(
-                f"{self._root} has an `active` file, so it is one model's folder. "
-                f"Serve the repository that holds it, {self._root.absolute().parent}, "
-                "or delete that file."
-            )
-        return self._look()
-
-    def _check(self, listings: dict[str, ModelFolder]) -> None:
-        if not listings:
-            cause = "it holds no bundle" if self._root.is_dir() else "there is no such folder"
-            raise BundleError(
-                f"Cannot serve {self._root}: {cause}. Give a folder that `laplace-serve fit` "
-                "wrote, or one that holds such folders as NAME or NAME/VERSION."
-            )
-        default = self._settings.default_model
-        if default is not None and default not in listings:
-            raise SettingsError(
-                f"--default-model is {default!r}, but {self._root} has {', '.join(listings)}."
-            )
-
-    def _unload_removed(self, listings: dict[str, ModelFolder]) -> None:
-        # With no bundle at all, or with the model's folder left empty, a volume may be missing.
-        is_mounted = any(listing.bundles for listing in listings.values())
-        missing = self.rollouts.keys() - listings.keys() if is_mounted else ()
-        self._misses = Counter({name: self._misses[name] + 1 for name in missing})
-        for name in missing:
-            if self._misses[name] >= _LOOKS_BEFORE_UNLOADING or not self.rollouts[name].serving:
-                self.rollouts = {key: each for key, each in self.rollouts.items() if key != name}
-                logger.info("Model %s: dropped, because its folder is gone", name)
-
-
-def _is_model(listing: ModelFolder) -> bool:
-    return bool(listing.bundles or listing.fault)

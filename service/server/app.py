@@ -1,8 +1,13 @@
-"""The ASGI application: the routes, and the middleware around them.
+"""The ASGI application, and the wiring of all that a server has once.
 
-The parts that exist once for a server, wired together. No part knows this class.
+A request to score images passes, from the outside in:
 
-Keeps the backend running, also where no lifespan event reaches the application.
+1. `with_middleware`: its trace, id and log line, the count of replies, the API key, the drain.
+2. `Shortcut`, which takes it past FastAPI to one of the `scoring_routes`.
+3. The route, which asks `Backend.models` for a version and gives the images to `Backend.scorer`.
+4. The scorer, which decodes and batches them, and tells `Backend.monitor` the results.
+
+All other requests go on from the shortcut to FastAPI, and to the routers of `build_app`.
 """
 
 import asyncio
@@ -15,19 +20,23 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
+from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ...models.base.processes import MemoryHandle
+from ...models.base.processes import MemoryHandle, trim_own_heap
 from ...models.images.memory import Budget
-from ..api import feedback, flagged, health, jobs, models, oip, pages
-from ..api import models as candidates
-from ..api import models as drift
-from ..api import models as overview
+from ..api import feedback, flagged, health, jobs, models, oip, pages, predict
 from ..base.settings import Settings, load_settings
 from ..base.state import announce_release, find_state_folder, keep_state_folder
-from ..http.access import open_paths, possible_owners, warn_of_exposure
-from ..http.bodies import Drain
-from ..http.middleware import Shortcut
+from ..http.access import (
+    RefuseOtherSites,
+    RequireKey,
+    open_paths,
+    possible_owners,
+    warn_of_exposure,
+)
+from ..http.bodies import Drain, DrainMiddleware
+from ..http.middleware import IS_GRPC, CountRequests, RequestLog, Shortcut, TraceRequests
 from ..http.responses import describe_keys, handle_errors, put_forms_first
 from ..inference.capacity import Admission, Capacity, decode_bytes, uses_gpu
 from ..inference.guards import Guards
@@ -35,13 +44,30 @@ from ..inference.scorer import Scorer
 from ..jobs.manager import Jobs
 from ..jobs.runner import JobScorer
 from ..monitoring.monitor import Monitor
-from ..registry.catalog import Models
-from ..registry.loader import Opener, opener, trim_own_heap
+from ..registry.catalog import ModelFinder, Models
+from ..registry.loader import Opener, opener
 from ..tracing.switch import is_tracing, start_tracing, stop_tracing
-from .middleware import scoring_routes, with_middleware
+
+
+def create_app(bundle: str | os.PathLike[str] | None = None, **options: Any) -> FastAPI:
+    """The service as an ASGI application, to test, to mount or to run with another server.
+
+    `options` are those of `laplace-serve serve`, as in `max_pixels=10**7`. The environment
+    counts as it does there. It runs in this one process.
+    """
+    backend = Backend(load_settings(bundle=bundle, **options))
+    warn_of_exposure(backend.settings)
+    start_tracing(owns_log=False)
+    atexit.register(stop_tracing)
+    app = build_app(backend)
+    assert app.middleware_stack is not None
+    app.middleware_stack = _StartOnFirstRequest(app.middleware_stack, backend.running)
+    return app
 
 
 class Backend:
+    """Makes the parts, and hands each the few that it uses. No part knows this class."""
+
     def __init__(
         self,
         settings: Settings,
@@ -101,10 +127,79 @@ class Backend:
         self.drain.end()
 
 
-class StartOnFirstRequest:
-    """A mounted application gets no such event, nor does that of a TestClient outside `with`.
+def build_app(backend: Backend) -> FastAPI:
+    settings, monitor = backend.settings, backend.monitor
+    app = FastAPI(
+        title="laplace-serve",
+        summary="An image's label, a calibrated confidence and an out-of-distribution flag.",
+        version=version("laplace-serve"),
+        lifespan=lambda _: backend.running(),
+        docs_url=None,
+        redoc_url=None,
+        telemetry={"tracing": not is_tracing()},  # FastAPI's own span would stand in for ours.
+    )
+    scoring = scoring_routes(settings, backend.models, backend.scorer)
+    monitor.requests.watch(route.path for route in scoring)
+    app.router.routes += scoring
+    for router in (
+        oip.metadata_routes(backend.models, backend.drain),
+        models.routes(backend.models),
+        models.drift_routes(backend.models, monitor.drift),
+        models.candidate_routes(backend.models, monitor.candidates),
+        models.overview_routes(settings, monitor.overseer),
+        jobs.routes(settings, backend.models, backend.jobs),
+        feedback.routes(settings, backend.scorer.admission, monitor.feedback),
+        flagged.routes(settings, backend.models, monitor.flagged, backend.budget),
+        pages.routes(),
+        health.routes(backend.models, backend.drain, monitor.prometheus),
+    ):
+        app.router.routes += router.routes
+    put_forms_first(app)
+    if settings.accepted_keys:
+        describe_keys(app, open_paths(settings, pages.site()))
+    handle_errors(app)
+    direct = list(scoring)
+    if settings.grpc_port is not None:
+        from ..api import grpc_routes as grpc
 
-    The backend then runs from the first request until the event loop ends.
+        direct += grpc.metadata_routes(settings, backend.models, backend.drain)
+        direct += grpc.health_routes(settings, backend.models, backend.drain)
+    # Outside FastAPI's own outermost layer, so that its reply to a crash gets the request id too.
+    routed = Shortcut(app.build_middleware_stack(), direct)
+    app.middleware_stack = with_middleware(routed, settings, backend.drain, monitor.requests.count)
+    return app
+
+
+def scoring_routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> list[APIRoute]:
+    routers = (
+        predict.routes(settings, models, scorer),
+        oip.inference_routes(settings, models, scorer),
+    )
+    routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
+    if settings.grpc_port is not None:
+        from ..api import grpc_routes as grpc  # It needs a newer protobuf than onnx does.
+
+        routes.append(grpc.inference_route(settings, models, scorer))
+    return routes
+
+
+def with_middleware(
+    app: ASGIApp, settings: Settings, drain: Drain, count: Callable[[str, int, str | None], None]
+) -> ASGIApp:
+    """Pure ASGI only: Starlette's BaseHTTPMiddleware hides that a client has left."""
+    app = DrainMiddleware(app, drain)
+    if settings.accepted_keys:
+        app = RequireKey(app, settings, pages.site())
+    else:
+        app = RefuseOtherSites(app, settings)
+    app = RequestLog(CountRequests(app, count), settings)
+    return TraceRequests(app, IS_GRPC) if is_tracing() else app
+
+
+class _StartOnFirstRequest:
+    """Runs the backend from the first request on, where no lifespan event has started it.
+
+    A mounted application gets no such event, nor does that of a TestClient outside `with`.
     """
 
     def __init__(
@@ -137,62 +232,3 @@ class StartOnFirstRequest:
                 await asyncio.Future()
         finally:
             self._started.set()
-
-
-def create_app(bundle: str | os.PathLike[str] | None = None, **options: Any) -> FastAPI:
-    """The service as an ASGI application, to test, to mount or to run with another server.
-
-    `options` are those of `laplace-serve serve`, as in `max_pixels=10**7`. The environment
-    counts as it does there. It runs in this one process.
-    """
-    backend = Backend(load_settings(bundle=bundle, **options))
-    warn_of_exposure(backend.settings)
-    start_tracing(owns_log=False)
-    atexit.register(stop_tracing)
-    app = build_app(backend)
-    assert app.middleware_stack is not None
-    app.middleware_stack = StartOnFirstRequest(app.middleware_stack, backend.running)
-    return app
-
-
-def build_app(backend: Backend) -> FastAPI:
-    settings, monitor = backend.settings, backend.monitor
-    app = FastAPI(
-        title="laplace-serve",
-        summary="An image's label, a calibrated confidence and an out-of-distribution flag.",
-        version=version("laplace-serve"),
-        lifespan=lambda _: backend.running(),
-        docs_url=None,
-        redoc_url=None,
-        telemetry={"tracing": not is_tracing()},  # FastAPI's own span would stand in for ours.
-    )
-    scoring = scoring_routes(settings, backend.models, backend.scorer)
-    monitor.requests.watch(route.path for route in scoring)
-    app.router.routes += scoring
-    for router in (
-        oip.metadata_routes(backend.models, backend.drain),
-        models.routes(backend.models),
-        drift.drift_routes(backend.models, monitor.drift),
-        candidates.candidate_routes(backend.models, monitor.candidates),
-        overview.overview_routes(settings, monitor.overseer),
-        jobs.routes(settings, backend.models, backend.jobs),
-        feedback.routes(settings, backend.scorer.admission, monitor.feedback),
-        flagged.routes(settings, backend.models, monitor.flagged, backend.budget),
-        pages.routes(),
-        health.routes(backend.models, backend.drain, monitor.prometheus),
-    ):
-        app.router.routes += router.routes
-    put_forms_first(app)
-    if settings.accepted_keys:
-        describe_keys(app, open_paths(settings, pages.site()))
-    handle_errors(app)
-    direct = list(scoring)
-    if settings.grpc_port is not None:
-        from ..api import grpc_routes as grpc
-
-        direct += grpc.metadata_routes(settings, backend.models, backend.drain)
-        direct += grpc.health_routes(settings, backend.models, backend.drain)
-    # Outside FastAPI's own outermost layer, so that its reply to a crash gets the request id too.
-    routed = Shortcut(app.build_middleware_stack(), direct)
-    app.middleware_stack = with_middleware(routed, settings, backend.drain, monitor.requests.count)
-    return app

@@ -1,41 +1,34 @@
-"""What a connection does outside a request, where the application cannot see it.
-
-The listening socket, and the connections that wait on it.
-"""
+"""From a port to the ASGI application: listening sockets, and Uvicorn with gRPC beside it."""
 
 import asyncio
 import errno
+import gc
 import math
 import re
 import socket
-import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, cast
+from functools import partial
+from typing import Any, Literal, cast
 
 import uvicorn
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from ...models.base.errors import SettingsError
+from ...models.base.errors import SettingsError, require
 from ..base.settings import Settings
 
-BACKLOG = 2048
-_OPEN_FILES = 2**16
-
-
-def allow_more_open_files() -> None:
-    """The usual soft limit, 1024, is below what a full queue's connections take."""
-    if sys.platform == "win32":
-        return
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+_BACKLOG = 2048
+# After the drain: time for the batches in the engine to end and the last replies to leave.
+_LAST_REPLY_SECONDS = 3
+_MAX_HEAD_BYTES = 2**16
+_UPGRADE_HEADER = re.compile(rb"\r\nupgrade:[^\r]*", re.IGNORECASE)
+_REPLY_HEAD = re.compile(rb"HTTP/1.1 [2-5]")
+_HEAD_TOO_LARGE = (
+    b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain\r\nconnection: close\r\n\r\n"
+    b"The request's headers are too large."
+)
 
 
 def listen(host: str, port: int, option: str = "--port") -> socket.socket:
@@ -45,7 +38,7 @@ def listen(host: str, port: int, option: str = "--port") -> socket.socket:
             (host, port),
             family=socket.AF_INET6 if ":" in host else socket.AF_INET,
             dualstack_ipv6=host == "::" and socket.has_dualstack_ipv6(),
-            backlog=BACKLOG,
+            backlog=_BACKLOG,
         )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
@@ -68,48 +61,92 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-async def accept_waiting(listener: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
-    """libuv accepts one for each turn of the loop, and under overload the turns are long.
+class GrpcPort:
+    """Holds the port while the models load, since grpcio takes no socket of ours."""
 
-    New clients, and so every probe, would wait in the kernel for seconds before their answer.
-    """
-    waiting = []
-    try:
-        while len(waiting) < BACKLOG:
-            waiting.append(listener.accept()[0])
-    except OSError:  # There are no more, or no file descriptors for them.
-        pass
-    connect = asyncio.get_running_loop().connect_accepted_socket
-    await asyncio.gather(*(connect(protocol, each) for each in waiting), return_exceptions=True)
+    def __init__(self, host: str, port: int) -> None:
+        require("grpc", extra="grpc", purpose="--grpc-port")
+        self._socket = listen(host, port, "--grpc-port")
+        host, port = self._socket.getsockname()[:2]
+        self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
+    def close(self) -> None:
+        self._socket.close()
 
-# After the drain: time for the batches in the engine to end and the last replies to leave.
-LAST_REPLY_SECONDS = 3
-_MAX_HEAD_BYTES = 2**16
-_UPGRADE_HEADER = re.compile(rb"\r\nupgrade:[^\r]*", re.IGNORECASE)
-_REPLY_HEAD = re.compile(rb"HTTP/1.1 [2-5]")
-_HEAD_TOO_LARGE = (
-    b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain\r\nconnection: close\r\n\r\n"
-    b"The request's headers are too large."
-)
+    def share(self) -> str:
+        """Let front ends listen on the address. A second server, started as this one was, fails."""
+        family, address = self._socket.family, self._socket.getsockname()
+        self._socket.close()
+        self._socket = holder = socket.socket(family)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # past an earlier run's closes
+        holder.bind(address)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        return self.address
 
 
-def uvicorn_config(app: ASGIApp, settings: Settings, **options: Any) -> uvicorn.Config:
-    return uvicorn.Config(
-        app,
-        http=Connection,
-        ws="none",
-        backlog=BACKLOG,
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        timeout_keep_alive=math.ceil(settings.idle_timeout),
-        timeout_graceful_shutdown=math.ceil(settings.drain_timeout) + LAST_REPLY_SECONDS,
-        **options,
-    )
+def tune_garbage_collector() -> None:
+    """For each process that takes requests. What exists by now is never collected."""
+    gc.collect()
+    gc.freeze()  # Full collections need not walk all that was imported.
+    gc.set_threshold(10_000)  # At the usual 700, the requests in flight alone set it off.
 
 
-class Connection(asyncio.Protocol):
+class HttpServer(uvicorn.Server):
+    """What a server of one process and a front end have in common."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, lifespan: Literal["on", "off"]) -> None:
+        self.settings, self._app, self._grpc = settings, app, None
+        self.shutdown_seconds = math.ceil(settings.drain_timeout) + _LAST_REPLY_SECONDS
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            lifespan=lifespan,
+            http=_Connection,
+            ws="none",
+            backlog=_BACKLOG,
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=math.ceil(settings.idle_timeout),
+            timeout_graceful_shutdown=self.shutdown_seconds,
+        )
+        super().__init__(config)
+
+    def protocol(self, on_lost: Callable[[], None] = lambda: None) -> asyncio.Protocol:
+        """For a connection that Uvicorn has not accepted itself."""
+        return _Connection(self.config, on_lost, server_state=self.server_state, app_state={})
+
+    async def accept_waiting(self, listener: socket.socket) -> None:
+        """libuv accepts one for each turn of the loop, and under overload the turns are long.
+
+        New clients, and so every probe, would wait in the kernel for seconds before their answer.
+        """
+        waiting = []
+        with suppress(OSError):  # There are no more, or no file descriptors for them.
+            while len(waiting) < _BACKLOG:
+                waiting.append(listener.accept()[0])
+        connect = partial(asyncio.get_running_loop().connect_accepted_socket, self.protocol)
+        await asyncio.gather(*map(connect, waiting), return_exceptions=True)
+
+    async def start_grpc(self, address: str, *, shared_by: int | None) -> None:
+        from ..api.grpc_server import GrpcServer
+
+        self._grpc = GrpcServer(self._app, self.settings, shared_by=shared_by)
+        await self._grpc.start(address)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._grpc:  # Uvicorn then waits for gRPC's calls as for its own requests.
+            seconds = self.settings.drain_timeout + _LAST_REPLY_SECONDS - 1
+            stopping = asyncio.create_task(self._grpc.stop(seconds))
+            self.server_state.tasks.add(stopping)
+            stopping.add_done_callback(self.server_state.tasks.discard)
+        await super().shutdown(sockets)
+        if self._grpc:
+            await self._grpc.stop(0)  # After a second Ctrl-C, Uvicorn has not waited.
+
+
+class _Connection(asyncio.Protocol):
     """Stands between a socket and Uvicorn's protocol, to which it is the transport.
 
     It calls only the methods of `asyncio.Protocol` on that, and mends these faults of it:

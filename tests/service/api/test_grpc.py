@@ -15,7 +15,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from laplace_serve.models.base.errors import MissingExtraError, SettingsError
 from laplace_serve.service.api.grpc_routes import decode, encode
-from laplace_serve.service.server.server import GrpcPort
+from laplace_serve.service.server.connections import GrpcPort
 from support.server import PATIENCE, wait_until
 from support.unfinished_calls import UnfinishedCalls
 

@@ -24,7 +24,7 @@ from laplace_serve.models.io.stores import Store, StoreError
 from laplace_serve.models.predictor import Predictor
 from laplace_serve.service.base.errors import ModelUnavailableError
 from laplace_serve.service.base.settings import load_settings
-from laplace_serve.service.registry import loader as source
+from laplace_serve.service.registry import loader as loading
 from laplace_serve.service.registry.catalog import Models
 from laplace_serve.service.registry.loader import opener
 from laplace_serve.service.registry.watcher import Watcher
@@ -117,8 +117,8 @@ def test_an_outage_is_reported_once_and_empties_nothing(store, bundles, monkeypa
     monkeypatch.setenv("LAPLACE_SERVE_BUNDLE", "s3://bucket/outage/")
     settings = load_settings(device="cpu", poll_interval=0.05)
     models = Models(settings, opener(settings))
-    monkeypatch.setattr(source.logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(source.logger, "propagate", False)
+    monkeypatch.setattr(loading.logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(loading.logger, "propagate", False)
 
     async def follow():
         async with models.watching():
@@ -173,7 +173,7 @@ def test_the_room_of_retired_versions_and_dead_servers_is_given_back(
     pinned = watcher.rollouts["cats"].pin(next(iter(bundles)))
     alone = watch("s3://bucket/room/cats/v1")
     assert alone.rollouts["toy"].serving.version == list(bundles)[1]
-    monkeypatch.setattr(source, "_KEEP_SECONDS", 0)
+    monkeypatch.setattr(loading, "_KEEP_SECONDS", 0)
     watcher.poll()
     assert copied(scratch) == {"v0", "v1", "v2"}
     del pinned

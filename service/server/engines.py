@@ -1,0 +1,401 @@
+"""Engine processes. Each owns one device, and runs networks on pixels in shared memory.
+
+The parent starts them and loads bundles into them (`Engines`). It and the front ends then use
+them as they would any engine (`RemoteEngine`). In the process, a thread serves each caller, and a
+GPU's engine joins their calls into batches.
+"""
+
+import gc
+import itertools
+import logging
+import os
+import random
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import (
+    Client,
+    Connection,
+    Listener,
+    answer_challenge,
+    deliver_challenge,
+)
+from pathlib import Path
+from queue import SimpleQueue
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models.base.backbone import Activations, Backbone, Normalisation
+from ...models.base.errors import DeviceError, LaplaceServeError
+from ...models.base.machine import gpu_count, gpu_number, is_fatal_to_cuda, parse_device, show_only
+from ...models.base.processes import (
+    Channel,
+    Child,
+    MemoryHandle,
+    PeerGoneError,
+    SharedMemory,
+    SharedObject,
+    trim_heap,
+)
+from ...models.bundle.bundle import Bundle, read_bundle
+from ...models.bundle.load_check import ReferenceInputs, check_engine
+from ...models.engines import Engine, open_engine, run_engine, warmed_sizes
+from ...models.engines.base import DeviceEngine
+from ...models.head.head import Scores
+from ...models.predictor import Predictor
+from ..base.logs import set_up_logging
+from ..base.settings import Settings
+from ..inference.capacity import Capacity
+
+logger = logging.getLogger(__name__)
+
+
+class _Address(NamedTuple):
+    socket: str
+    key: bytes  # Other users can see the socket, and the messages are pickles.
+
+
+class _Network(NamedTuple):
+    """What the load check needs, in the order of its arguments."""
+
+    references: ReferenceInputs | None
+    shape: tuple[int, int, int]
+    normalisation: Normalisation
+
+
+class _Copy(NamedTuple):
+    """Of a network, in one engine process."""
+
+    address: _Address
+    engine: str
+    device: str
+    batch_sizes: list[int]
+
+
+class Placement(NamedTuple):
+    """Where a network is loaded."""
+
+    number: int
+    precision: str
+    copies: list[_Copy]
+
+
+class _EngineGoneError(DeviceError):
+    def __init__(self) -> None:
+        super().__init__("The engine's process has ended. It may have run out of memory.")
+
+
+class Engines:
+    """The parent's engine processes. One that has died is started again by the next `open`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._numbers = settings, itertools.count()
+        self._lock = threading.Lock()
+        self._first = parse_device(settings.device.split(",")[0])
+        self._processes = {"first": _Process(settings, self._first)}  # and the others by device
+        self._have_worked: set[str] = set()
+        self._has_died = self._is_closed = False
+        self._retired = SimpleQueue[Placement]()
+        threading.Thread(target=_keep_unloading, args=[self._retired], daemon=True).start()
+
+    def open(
+        self, folder: Path, *, device: str | None = None, engine: str | None = None
+    ) -> Predictor:
+        """The registry's `Opener`."""
+        bundle, settings = read_bundle(folder), self._settings
+        placement = Placement(next(self._numbers), settings.precision, [])
+        try:
+            self._place(bundle, placement, device or settings.device, engine or settings.engine)
+        except BaseException:
+            self._retired.put(placement)
+            raise
+        remote = RemoteEngine(placement)
+        weakref.finalize(remote, self._retired.put, placement)
+        # "auto" fell back on the CPU, but perhaps only because the first GPU has died.
+        gpus = sorted(self._have_worked - {"first"})
+        if device is None and self._first == "auto" and remote.device == "cpu" and gpus:
+            with suppress(DeviceError):
+                return self.open(folder, device=",".join(gpus), engine=engine)
+        return SharedPredictor(bundle, remote, folder)
+
+    def pids(self) -> list[int]:
+        return [each.child.process.pid for each in list(self._processes.values())]
+
+    def have_died(self) -> bool:
+        """Whether any has since the last call."""
+        with self._lock:
+            self._forget_dead()
+            has_died, self._has_died = self._has_died, False
+        return has_died
+
+    def kill(self, *, for_good: bool = False) -> None:
+        """Waits for nothing: a process that is stuck in the GPU's driver may take long to die."""
+        with self._lock:
+            self._is_closed = for_good
+            for process in self._processes.values():
+                process.child.process.kill()
+
+    def _place(self, bundle: Bundle, placement: Placement, wanted: str, engine: str) -> None:
+        """Add a copy on each of the `wanted` devices."""
+        devices, copies = [parse_device(each) for each in wanted.split(",")], placement.copies
+        if is_auto := devices == ["auto"]:
+            devices += [f"cuda:{index}" for index in range(1, gpu_count())]
+        for index, device in enumerate(devices):
+            is_first = index == 0 and gpu_number(device) == gpu_number(self._first)
+            place = "first" if is_first else device
+            load = partial(self._load, place, placement.number, bundle, engine, device)
+            try:
+                try:
+                    copies.append(load())
+                except _EngineGoneError:  # One death says nothing about the bundle.
+                    copies.append(load())
+            except DeviceError as error:
+                # Each process knows its own GPU as cuda:0.
+                cause = str(error).replace("cuda:0", device) if gpu_number(device) else str(error)
+                # A GPU that dies must not stop the others, but a wrong --device is refused.
+                may_be_left = place in self._have_worked or (is_auto and copies)
+                if not may_be_left or (not copies and index == len(devices) - 1):
+                    raise DeviceError(cause) from None
+                logger.warning("Leaving %s unused. %s", device, cause)
+                continue
+            self._have_worked.add(place)
+            engine = copies[0].engine
+            if is_auto and copies[0].device == "cpu":
+                break
+
+    def _load(self, place: str, number: int, bundle: Bundle, engine: str, device: str) -> _Copy:
+        with self._lock:
+            if self._is_closed:
+                raise _EngineGoneError
+            self._forget_dead()
+            if place not in self._processes:
+                self._processes[place] = _Process(self._settings, device)
+            process = self._processes[place]
+        process.wait_until_it_listens()
+        preprocessing = bundle.manifest.preprocessing
+        network = _Network(
+            bundle.reference_inputs, preprocessing.shape, preprocessing.normalisation
+        )
+        with process.pool.connection() as connection:
+            copy = connection.call(_Host.open, number, bundle.backbone, network, engine, device)
+            connection.call(_Host.tidy)
+        return copy
+
+    def _forget_dead(self) -> None:
+        for place in [place for place, each in self._processes.items() if not each.is_alive()]:
+            code = self._processes.pop(place).child.process.returncode
+            self._has_died = True
+            if not self._is_closed:
+                logger.error("An engine's process ended with status %s. Starting another.", code)
+
+
+class _Process:
+    def __init__(self, settings: Settings, device: str) -> None:
+        address = _Address(f"\0laplace-serve-{secrets.token_hex(16)}", secrets.token_bytes(32))
+        self.child = Child("engine", partial(_serve, settings, address, device))
+        self.pool = _pool_for(address)
+
+    def is_alive(self) -> bool:
+        return self.child.process.poll() is None
+
+    def wait_until_it_listens(self) -> None:
+        while self.is_alive():
+            with suppress(_EngineGoneError), self.pool.connection() as connection:
+                return connection.call(_Host.tidy)
+            time.sleep(0.02)
+        raise _EngineGoneError
+
+
+def _keep_unloading(retired: SimpleQueue[Placement]) -> None:
+    """On a thread, since the last reference to a model may go anywhere, also inside a lock."""
+    while True:
+        number, _, copies = retired.get()
+        for copy in copies:
+            with suppress(DeviceError, OSError), _pool_for(copy.address).connection() as connection:
+                connection.call(_Host.close, number)
+
+
+class RemoteEngine(DeviceEngine):
+    def __init__(self, placement: Placement) -> None:
+        self.placement, self.precision = placement, placement.precision
+        self.name = placement.copies[0].engine
+        self.device = ",".join(copy.device for copy in placement.copies)
+        self._pools = [_pool_for(copy.address) for copy in placement.copies]
+
+    def batch_sizes(self, height: int, width: int) -> list[int]:
+        return self.placement.copies[0].batch_sizes
+
+    def run(self, pixels: np.ndarray, normalisation: Normalisation | None = None) -> Activations:
+        """On the least busy device, whose process knows the normalisation already."""
+        pool = min(self._pools, key=lambda each: len(each.busy) + random.random())
+        return pool.run(self.placement.number, pixels)
+
+    def run_on_each(self, pixels: np.ndarray) -> Activations:
+        """The rows of one device after another."""
+        runs = [pool.run(self.placement.number, pixels) for pool in self._pools]
+        return Activations(*map(np.concatenate, zip(*runs, strict=True)))
+
+    def check(self) -> None:
+        for pool in self._pools:
+            with pool.connection() as connection:
+                connection.call(_Host.check, self.placement.number)
+
+
+class SharedPredictor(Predictor):
+    """The parent's. Front ends copy it from `shared`, and engine processes run its network."""
+
+    def __init__(self, bundle: Bundle, engine: RemoteEngine, folder: Path) -> None:
+        super().__init__(bundle, engine, folder)
+        # The head computes some arrays on first use, which are to be shared too.
+        self.score(np.zeros((1, *self.preprocessing.shape), np.float32))
+        heads = Bundle(bundle.manifest, Backbone(b""), bundle.head, None, bundle.source_heads)
+        self.shared = SharedObject(heads)
+        heads = self.shared.handle.load()
+        self.head, self.source_heads = heads.head, heads.source_heads
+
+    def warm_up(self) -> None:
+        remote_engine(self).check()
+
+    def score(self, pixels: np.ndarray) -> Scores:
+        """The parent scores only to test the engine, and so on every device."""
+        engine = remote_engine(self)
+        repeated = np.concatenate([pixels] * len(engine.placement.copies))
+        return self.score_activations(engine.run_on_each(pixels), repeated)
+
+
+def remote_engine(predictor: Predictor) -> RemoteEngine:
+    assert isinstance(predictor.engine, RemoteEngine)
+    return predictor.engine
+
+
+class _Connection(Channel["_Host"]):
+    memory: SharedMemory | None = None  # for the pixels of its call
+
+
+class _Pool:
+    """Connections to one engine process, for any thread. All models on a device share them."""
+
+    def __init__(self, address: _Address) -> None:
+        self.busy: set[_Connection] = set()
+        self._idle: list[_Connection] = []
+        self._address = address
+
+    def run(self, number: int, pixels: np.ndarray) -> Activations:
+        with self.connection() as connection:
+            if connection.memory is None or connection.memory.handle.size < pixels.nbytes:
+                memory = SharedMemory(2 * pixels.nbytes)  # Only what is written takes memory.
+                connection.call(_Host.attach, memory.handle)
+                connection.memory = memory
+            np.ndarray(pixels.shape, pixels.dtype, connection.memory.buffer)[:] = pixels
+            return connection.call(_Host.run, number, pixels.shape, pixels.dtype.str)
+
+    @contextmanager
+    def connection(self) -> Iterator[_Connection]:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = self._connect()
+        self.busy.add(connection)
+        try:
+            yield connection
+        except PeerGoneError:
+            raise _EngineGoneError from None
+        finally:
+            self.busy.discard(connection)
+            if connection.is_idle:
+                self._idle.append(connection)
+
+    def _connect(self) -> _Connection:
+        try:
+            return _Connection(Client(self._address.socket, "AF_UNIX", self._address.key))
+        except (ConnectionError, EOFError):
+            raise _EngineGoneError from None
+
+
+_pools = weakref.WeakValueDictionary[_Address, _Pool]()
+_pools_lock = threading.Lock()
+
+
+def _pool_for(address: _Address) -> _Pool:
+    with _pools_lock:
+        return _pools.setdefault(address, _Pool(address))
+
+
+def _serve(settings: Settings, address: _Address, device: str) -> None:
+    """An engine process's whole life."""
+    set_up_logging(settings)
+    show_only(device)
+    loaded, cpu_calls = (
+        {},
+        threading.Semaphore(Capacity.plan(settings, on_gpu=False).engine_workers),
+    )
+    with Listener(address.socket, "AF_UNIX", 1024) as listener:
+        while True:
+            with suppress(OSError):
+                serve = _Host(settings, address, loaded, cpu_calls).serve
+                threading.Thread(target=serve, args=[listener.accept()], daemon=True).start()
+
+
+@dataclass
+class _Host:
+    """What an engine process does for one connection."""
+
+    settings: Settings
+    address: _Address
+    loaded: dict[int, tuple[Engine, _Network]]
+    cpu_calls: threading.Semaphore
+
+    def serve(self, connection: Connection) -> None:
+        with connection, suppress(OSError, EOFError, AuthenticationError):
+            deliver_challenge(connection, self.address.key)  # Here, to hold up no other caller.
+            answer_challenge(connection, self.address.key)
+            Channel(connection, self, _map_error).serve()
+
+    def open(
+        self, number: int, backbone: Backbone, network: _Network, engine: str, device: str
+    ) -> _Copy:
+        threads, precision = self.settings.threads_a_call, self.settings.precision
+        here = "cuda:0" if gpu_number(device) else device  # the only GPU that this process sees
+        opened = open_engine(
+            backbone, engine=engine, device=here, threads=threads, precision=precision
+        )
+        check_engine(opened, *network)
+        self.loaded[number] = opened, network
+        sizes = warmed_sizes(opened, *network.shape[1:])
+        return _Copy(self.address, opened.name, opened.device if here == device else device, sizes)
+
+    def check(self, number: int) -> None:
+        engine, network = self.loaded[number]
+        check_engine(engine, *network)
+
+    def attach(self, memory: MemoryHandle) -> None:
+        self._memory = memory.open()
+
+    def run(self, number: int, shape: tuple[int, ...], dtype: str) -> Activations:
+        engine, network = self.loaded[number]
+        with self.cpu_calls if engine.device == "cpu" else nullcontext():
+            return run_engine(engine, np.ndarray(shape, dtype, self._memory), network.normalisation)
+
+    def close(self, number: int) -> None:
+        self.loaded.pop(number, None)
+        self.tidy()
+
+    def tidy(self) -> None:
+        gc.collect()
+        trim_heap()
+
+
+def _map_error(error: Exception) -> Exception:
+    if is_fatal_to_cuda(error):
+        logger.error("This engine's process can no longer use its GPU: %s", error)
+        os._exit(1)  # The parent starts another.
+    if isinstance(error, LaplaceServeError | MemoryError | OSError):
+        return error
+    return DeviceError(f"{type(error).__name__}: {error}")  # An engine's own may not pickle.
