@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 import typer
 from pydantic import ByteSize
 
-from ..service.base.settings import Settings
+from ..service.base.settings import Settings, load_settings
 
 if TYPE_CHECKING:
     from ..service.registry.catalog import Models
@@ -18,10 +18,9 @@ def serve(**options: Any) -> None:
     """Serve a bundle, or a repository of models and versions, over HTTP.
 
     Each option is also an environment variable: --max-pixels is LAPLACE_SERVE_MAX_PIXELS.
+    An option beats its variable. A SIZE takes a unit, as in 20MB or 1GiB.
     """
-    from ..service.base.settings import load_settings
-
-    settings = load_settings(**options)
+    settings = load_settings(**options)  # Before the slow import, to fail early.
 
     from ..service.server.run import run
 
@@ -30,9 +29,8 @@ def serve(**options: Any) -> None:
 
 def _parameters() -> Iterator[Parameter]:
     """One for each setting. All default to None, so that the environment has its turn."""
-    argument = Annotated[
-        Path | None, typer.Argument(help="A bundle, or a repository of them; may be at s3://.")
-    ]
+    help = "Serve this bundle or repository, from a folder or s3://. Or set LAPLACE_SERVE_BUNDLE."
+    argument = Annotated[Path | None, typer.Argument(help=help, show_default=False)]
     yield Parameter("bundle", Parameter.KEYWORD_ONLY, default=None, annotation=argument)
     for name, field in Settings.model_fields.items():
         if isinstance(extra := field.json_schema_extra, dict):

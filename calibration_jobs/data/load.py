@@ -179,7 +179,7 @@ def _opened(url: str) -> Iterator[tuple[Store, str]]:
 
 @cache
 def _store(bucket: str) -> Store:
-    return Store(bucket, patient=True)
+    return Store(bucket, long_job=True)
 
 
 _FORMS = "a folder of images, an image, a CSV file, an .npz file, or a zip or tar archive"

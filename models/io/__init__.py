@@ -1,1 +1,1 @@
-"""Folders, archives, text and settings files, and result writers."""
+"""Files and folders, archives, object stores, text and settings files, and result writers."""

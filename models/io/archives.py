@@ -1,19 +1,12 @@
 """The images in a zip or tar archive, in its own order. Nothing is unpacked to disk.
 
-What the readers of zip and tar archives have in common.
+`tarfile` parses a tar, in one pass. The rest is limits that it lacks, and a check that the archive
+is whole. A zip is parsed here, since `zipfile` (of Python 3.11; each point has a test):
 
-Tar archives, plain or compressed, in one pass from front to back.
-
-`tarfile` parses them. The rest is limits that it lacks, and a check that the archive is whole.
-
-Zip archives, an entry at a time.
-
-`zipfile` cannot be used (measured with Python 3.11; each point has a test):
-
-- It loads the whole directory before a limit can be checked: 16.5 MiB for 30,000 entries, against
-  0.06 MiB here, and a job may have a million.
-- It puts no bound on bzip2 or LZMA: the first KiB of a 179-byte archive took 141 MiB.
-- It fails on the wrapped offsets that macOS writes past 4 GiB.
+- loads the whole directory before a limit can be checked: 16.5 MiB for 30,000 entries, against
+  0.06 MiB here, and a job may have a million;
+- puts no bound on bzip2 or LZMA: the first KiB of a 179-byte archive took 141 MiB;
+- fails on the wrapped offsets that macOS writes past 4 GiB.
 """
 
 import bz2
@@ -34,10 +27,32 @@ from typing import IO, Any, BinaryIO, NamedTuple
 from ..base.errors import ImageError, ImageTooLargeError, LaplaceServeError
 from .files import REFUSALS, file_kind, has_image_suffix, is_clutter
 
-# For the history that an xz or LZMA stream may ask to keep. `xz -9` needs 65 MiB.
-LZMA_MEMORY = 2**27
 # Bare bytes, as in a plain tar. No method of zip has this number.
 UNPACKED = 2**16
+# For the history that an xz or LZMA stream may ask to keep. `xz -9` needs 65 MiB.
+_LZMA_MEMORY = 2**27
+# For all the headers of one entry, which `tarfile` would read into memory whatever their size.
+_TAR_HEADER_BYTES = 2**20
+_SIGNATURE_BYTES = 1024
+_STEP = 2**18
+_UNREAD_FORMATS = {
+    b"7z\xbc\xaf\x27\x1c": "a 7z archive",
+    b"Rar!\x1a\x07": "a RAR archive",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+    b"\x04\x22\x4d\x18": "compressed with LZ4",
+    b"PK\x07\x08": "one part of a split zip",
+}
+
+# The records of a zip.
+_END = struct.Struct("<4sH4xHIIH")
+_END_64 = struct.Struct("<4s28xQQQ20x")  # with the locator that follows it
+_LISTING = struct.Struct("<4s4xHH4xIIIHHH4xII")
+_LOCAL = struct.Struct("<4s22xHH")
+_STORED, _DEFLATE, _BZIP2, _LZMA = 0, 8, 12, 14
+_OTHER_METHODS = {9: "Deflate64", 93: "Zstandard", 95: "xz", 98: "PPMd"}
+_ENCRYPTED, _UTF8 = 0x1, 0x800
+_ZIP64_FIELD, _UNICODE_NAME_FIELD = 0x0001, 0x7075
+_WRAP = 2**32
 
 
 class ArchiveError(LaplaceServeError):
@@ -91,15 +106,74 @@ class Entry(NamedTuple):
     place: Place | None = None
 
 
-def damaged(cause: object) -> ArchiveError:
+def read_entries(path: Path, limits: Limits) -> Generator[Entry, None, None]:
+    """Every entry, image or not. Raises ArchiveError, which may come after the last of them."""
+    with path.open("rb") as file:
+        try:
+            for count, entry in enumerate(_entries(file, limits), 1):
+                limits.check(entries=count)
+                yield entry._replace(name=entry.name.removeprefix("./"))
+        except struct.error:
+            raise _damaged("a header is cut short") from None
+
+
+def is_image(entry: Entry) -> bool:
+    """By its name, so that a broken image is reported, or else by its first bytes."""
+    if entry.is_folder or is_clutter(entry.name):
+        return False
+    if has_image_suffix(entry.name):
+        return True
+    try:
+        return not entry.is_link and file_kind(entry.read(_SIGNATURE_BYTES)) not in REFUSALS
+    except ImageError:
+        return True
+
+
+def read_image(entry: Entry, max_bytes: int) -> bytes | ImageError:
+    if entry.is_link:
+        return ImageError(
+            "This is a link, not the image itself. Pack with tar -h --hard-dereference, "
+            "or with zip and no -y."
+        )
+    if entry.size > max_bytes:
+        return ImageTooLargeError(
+            f"The file has {entry.size} bytes, over the limit of {max_bytes}. "
+            "Reduce the image, or for a job raise `serve --max-body-bytes`."
+        )
+    try:
+        return entry.read(entry.size)
+    except ImageError as error:
+        return ImageError(str(error))  # without the frames that hold its bytes
+
+
+def read_at(file: IO[bytes], place: Place) -> bytes:
+    """An entry's content, in any order. Raises ImageError for damage."""
+    if place.method != UNPACKED:
+        return _zip_content(file, place, place.size)
+    file.seek(place.offset)
+    return file.read(place.size)
+
+
+def _entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
+    start = file.read(_SIGNATURE_BYTES)
+    file.seek(max(file.seek(0, io.SEEK_END) - _END.size, 0))
+    ends_as_zip = file.read(4) == b"PK\x05\x06"  # as the last part of a split one does
+    file.seek(0)
+    if ends_as_zip or start.startswith((b"PK\x03\x04", b"PK00PK")):
+        return _zip_entries(file, limits)
+    for mark, what in _UNREAD_FORMATS.items():
+        if start.startswith(mark):
+            raise ArchiveError(
+                f"This is {what}, which is not read. Send one zip, or a tar that is plain or "
+                "compressed with gzip, bzip2 or xz."
+            )
+    return tar_entries(file, limits)
+
+
+def _damaged(cause: object) -> ArchiveError:
     return ArchiveError(
         f"The archive is truncated or damaged ({cause}). Pack or copy it again, and resend it."
     )
-
-
-# For all the headers of one entry, which `tarfile` would read into memory whatever their size.
-_HEADER_BYTES = 2**20
-_STEP = 2**18
 
 
 def tar_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
@@ -119,7 +193,7 @@ def tar_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
             vars(tar)["members"].clear()
             tar.pax_headers = {}
             if member.size < 0:
-                raise damaged("an entry has a negative size")
+                raise _damaged("an entry has a negative size")
             holes += member.size if member.issparse() else 0
             limits.check(unpacked_bytes=tar.offset + holes)
             is_link = member.issym() or member.islnk()
@@ -132,7 +206,7 @@ def tar_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
                 )
             else:
                 yield Entry(member.name, 0, False, True, bytes)
-            stream.header_bytes_left = _HEADER_BYTES
+            stream.header_bytes_left = _TAR_HEADER_BYTES
         _check_end(stream)
 
 
@@ -157,11 +231,11 @@ class _MemberReader:
 def _check_end(stream: "_LimitedStream") -> None:
     """`tarfile` takes a missing or broken header for the end, and would lose the rest unseen."""
     if stream.last != bytes(tarfile.BLOCKSIZE):
-        raise damaged("it stops before the mark that ends a tar")
+        raise _damaged("it stops before the mark that ends a tar")
     stream.header_bytes_left = math.inf
     while rest := stream.read(_STEP):  # To the end, where the compression has its checksum.
         if rest.strip(b"\0"):
-            raise damaged("more data follows its end")
+            raise _damaged("more data follows its end")
 
 
 @contextmanager
@@ -169,9 +243,9 @@ def _as_archive_errors() -> Iterator[None]:
     try:
         yield
     except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError) as error:
-        raise damaged(error) from None
+        raise _damaged(error) from None
     except (ValueError, IndexError, OverflowError, RecursionError):
-        raise damaged("an entry has a broken header") from None
+        raise _damaged("an entry has a broken header") from None
 
 
 def _decompressed(file: BinaryIO) -> Any:
@@ -192,7 +266,7 @@ class _LimitedStream:
     def __init__(self, stream: BinaryIO, limits: Limits) -> None:
         self._stream, self._limits = stream, limits
         self._position = 0
-        self.header_bytes_left: float = _HEADER_BYTES
+        self.header_bytes_left: float = _TAR_HEADER_BYTES
         self.last = b""
 
     def tell(self) -> int:
@@ -203,14 +277,14 @@ class _LimitedStream:
 
     def seek(self, position: int) -> None:
         if position < self._position:
-            raise damaged("its entries overlap")
+            raise _damaged("its entries overlap")
         while self._position < position and self._advance(min(position - self._position, _STEP)):
             pass
 
     def read(self, count: int) -> bytes:
         self.header_bytes_left -= count
         if count < 0 or self.header_bytes_left < 0:
-            raise damaged("an entry's header is too large")
+            raise _damaged("an entry's header is too large")
         self.last = self._advance(count)
         return self.last
 
@@ -226,7 +300,7 @@ class _LimitedXzReader(io.RawIOBase):
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._unpacker = lzma.LZMADecompressor(memlimit=LZMA_MEMORY)
+        self._unpacker = lzma.LZMADecompressor(memlimit=_LZMA_MEMORY)
 
     def readable(self) -> bool:
         return True
@@ -241,7 +315,7 @@ class _LimitedXzReader(io.RawIOBase):
                     if not (packed := self._file.read(_STEP)):
                         return 0
                     packed = packed.lstrip(b"\0")
-                self._unpacker = lzma.LZMADecompressor(memlimit=LZMA_MEMORY)
+                self._unpacker = lzma.LZMADecompressor(memlimit=_LZMA_MEMORY)
             elif self._unpacker.needs_input and not (packed := self._file.read(_STEP)):
                 raise EOFError("the compressed data stops early")
             data = self._unpacker.decompress(packed, len(buffer))
@@ -249,27 +323,16 @@ class _LimitedXzReader(io.RawIOBase):
         return len(data)
 
 
-_END = struct.Struct("<4sH4xHIIH")
-_END_64 = struct.Struct("<4s28xQQQ20x")  # with the locator that follows it
-_LISTING = struct.Struct("<4s4xHH4xIIIHHH4xII")
-_LOCAL = struct.Struct("<4s22xHH")
-_STORED, _DEFLATE, _BZIP2, _LZMA = 0, 8, 12, 14
-_OTHER_METHODS = {9: "Deflate64", 93: "Zstandard", 95: "xz", 98: "PPMd"}
-_ENCRYPTED, _UTF8 = 0x1, 0x800
-_ZIP64_FIELD, _UNICODE_NAME_FIELD = 0x0001, 0x7075
-_WRAP = 2**32
-
-
-def zip_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
+def _zip_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
     position, end, shift = _find_directory(file, limits)
     # Past 4 GiB, macOS lets offsets wrap around instead of writing Zip64.
     wraps = shift > 0 and shift % _WRAP == 0
     unpacked = offset = 0
     while position < end:  # Not by the stated count, which macOS lets wrap too.
         file.seek(position)
-        mark, flags, method, crc, packed_size, size, *lengths, mode, start = _read(file, _LISTING)
+        mark, flags, method, crc, packed_size, size, *lengths, mode, start = _record(file, _LISTING)
         if mark != b"PK\x01\x02":
-            raise damaged("its list of files is broken")
+            raise _damaged("its list of files is broken")
         raw_name, fields = file.read(lengths[0]), _extra_fields(file.read(lengths[1]))
         position += _LISTING.size + sum(lengths)
         size, packed_size, start = _widened([size, packed_size, start], fields)
@@ -279,7 +342,7 @@ def zip_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
         unpacked += max(size, packed_size)
         limits.check(unpacked_bytes=unpacked)
         place = Place(method, crc, packed_size, size, offset)
-        read = partial(zip_content, file, place)
+        read = partial(_zip_content, file, place)
         yield Entry(name, size, stat.S_ISLNK(mode >> 16), name.endswith("/"), read, place)
 
 
@@ -289,25 +352,25 @@ def _find_directory(file: BinaryIO, limits: Limits) -> tuple[int, int, int]:
     tail = file.read()
     found = tail.rfind(b"PK\x05\x06", 0, len(tail) - _END.size + 4)
     if found < 0:
-        raise damaged("the list of files that ends a zip is missing")
+        raise _damaged("the list of files that ends a zip is missing")
     end = tail_start + found
     _, disk, count, size, start, _ = _END.unpack_from(tail, found)
     if disk not in (0, 0xFFFF):
         raise ArchiveError("This is one part of a split zip. Pack the images as a single file.")
     if end >= _END_64.size:
         file.seek(end - _END_64.size)
-        mark, *wide = _read(file, _END_64)
+        mark, *wide = _record(file, _END_64)
         if mark == b"PK\x06\x06":
             end, (count, size, start) = end - _END_64.size, wide
     limits.check(entries=count)
     shift = end - size - start
     # 4 is for the mark "PK00". With any other, this may be the list of a zip inside a cut one.
     if size > end or shift < 0 or shift % _WRAP not in (0, 4):
-        raise damaged("its list of files is out of place")
+        raise _damaged("its list of files is out of place")
     return end - size, end, shift
 
 
-def _read(file: IO[bytes], layout: struct.Struct) -> tuple[Any, ...]:
+def _record(file: IO[bytes], layout: struct.Struct) -> tuple[Any, ...]:
     return layout.unpack(file.read(layout.size))
 
 
@@ -346,11 +409,11 @@ def _check_readable(name: str, flags: int, method: int) -> None:
         )
 
 
-def zip_content(file: IO[bytes], member: Place, count: int) -> bytes:
+def _zip_content(file: IO[bytes], member: Place, count: int) -> bytes:
     count = min(count, member.size)
     try:
         file.seek(member.offset)
-        mark, *lengths = _read(file, _LOCAL)
+        mark, *lengths = _record(file, _LOCAL)
         file.seek(sum(lengths), io.SEEK_CUR)
         data = _unpack(file, member, count)
         is_right = count < member.size or zlib.crc32(data) == member.crc
@@ -381,81 +444,6 @@ def _unpacker(file: IO[bytes], method: int) -> Any:
     if method == _BZIP2:
         return bz2.BZ2Decompressor()
     # The same five bytes of properties begin an .lzma file, followed there by an unknown size.
-    unpacker = lzma.LZMADecompressor(lzma.FORMAT_ALONE, LZMA_MEMORY)
+    unpacker = lzma.LZMADecompressor(lzma.FORMAT_ALONE, _LZMA_MEMORY)
     unpacker.decompress(file.read(9)[4:] + b"\xff" * 8)
     return unpacker
-
-
-_HEAD_BYTES = 1024
-_ZIP_END_BYTES = 22
-_UNREAD_FORMATS = {
-    b"7z\xbc\xaf\x27\x1c": "a 7z archive",
-    b"Rar!\x1a\x07": "a RAR archive",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
-    b"\x04\x22\x4d\x18": "compressed with LZ4",
-    b"PK\x07\x08": "one part of a split zip",
-}
-
-
-def read_entries(path: Path, limits: Limits) -> Generator[Entry, None, None]:
-    """Every entry, image or not. Raises ArchiveError, which may come after the last of them."""
-    with path.open("rb") as file:
-        try:
-            for count, entry in enumerate(_entries(file, limits), 1):
-                limits.check(entries=count)
-                yield entry._replace(name=entry.name.removeprefix("./"))
-        except struct.error:
-            raise damaged("a header is cut short") from None
-
-
-def is_image(entry: Entry) -> bool:
-    """By its name, so that a broken image is reported, or else by its first bytes."""
-    if entry.is_folder or is_clutter(entry.name):
-        return False
-    if has_image_suffix(entry.name):
-        return True
-    try:
-        return not entry.is_link and file_kind(entry.read(_HEAD_BYTES)) not in REFUSALS
-    except ImageError:
-        return True
-
-
-def read_image(entry: Entry, max_bytes: int) -> bytes | ImageError:
-    if entry.is_link:
-        return ImageError(
-            "This is a link, not the image itself. Pack with tar -h --hard-dereference, "
-            "or with zip and no -y."
-        )
-    if entry.size > max_bytes:
-        return ImageTooLargeError(
-            f"The file has {entry.size} bytes, over the limit of {max_bytes}. "
-            "Reduce the image, or for a job raise `serve --max-body-bytes`."
-        )
-    try:
-        return entry.read(entry.size)
-    except ImageError as error:
-        return ImageError(str(error))  # without the frames that hold its bytes
-
-
-def read_at(file: IO[bytes], place: Place) -> bytes:
-    """An entry's content, in any order. Raises ImageError for damage."""
-    if place.method != UNPACKED:
-        return zip_content(file, place, place.size)
-    file.seek(place.offset)
-    return file.read(place.size)
-
-
-def _entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
-    start = file.read(_HEAD_BYTES)
-    file.seek(max(file.seek(0, io.SEEK_END) - _ZIP_END_BYTES, 0))
-    ends_as_zip = file.read(4) == b"PK\x05\x06"  # as the last part of a split one does
-    file.seek(0)
-    if ends_as_zip or start.startswith((b"PK\x03\x04", b"PK00PK")):
-        return zip_entries(file, limits)
-    for mark, what in _UNREAD_FORMATS.items():
-        if start.startswith(mark):
-            raise ArchiveError(
-                f"This is {what}, which is not read. Send one zip, or a tar that is plain or "
-                "compressed with gzip, bzip2 or xz."
-            )
-    return tar_entries(file, limits)

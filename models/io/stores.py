@@ -56,13 +56,13 @@ def shown(path: str | os.PathLike[str]) -> str:
 class Store:
     """The objects below one URL, by their keys from there. Failures raise StoreError."""
 
-    def __init__(self, url: str, *, patient: bool = False) -> None:
-        """A `patient` one, for long jobs, retries more. Any other gives each request a deadline."""
-        self.url, self._patient = url, patient
+    def __init__(self, url: str, *, long_job: bool = False) -> None:
+        """For a `long_job` it retries more. Otherwise each request has a deadline."""
+        self.url, self._deadline = url, None if long_job else TIMEOUT_SECONDS
         self._scheme, place = url.split("://", 1)
         self._prefix = place.removeprefix("anonymous@")
         with self._explained("open"):
-            self._files = _file_system(self._scheme, self._prefix != place, patient)
+            self._files = _file_system(self._scheme, self._prefix != place, long_job)
 
     def objects(self, folder: str = "", depth: int | None = None) -> dict[str, StoredObject]:
         """By their keys from `folder`."""
@@ -109,10 +109,6 @@ class Store:
         with self._explained(f"delete {key} in"):
             self._files.rm_file(f"{self._prefix}/{key}", timeout=self._deadline)
 
-    @property
-    def _deadline(self) -> float | None:
-        return None if self._patient else TIMEOUT_SECONDS
-
     @contextmanager
     def _explained(self, action: str, seconds: float | None = None) -> Iterator[None]:
         try:
@@ -129,7 +125,7 @@ class Store:
             ) from None
 
 
-def _file_system(scheme: str, anonymous: bool, patient: bool) -> Any:
+def _file_system(scheme: str, anonymous: bool, long_job: bool) -> Any:
     purpose = f"A path at {scheme}://"
     options: dict[str, Any] = {"token": "anon"} if anonymous else {}
     if scheme == "s3":
@@ -141,7 +137,7 @@ def _file_system(scheme: str, anonymous: bool, patient: bool) -> Any:
             "client_kwargs": {"region_name": os.environ.get("AWS_REGION") or None},
             "config_kwargs": {
                 # More attempts would outlast a deadline, and so hide the cause.
-                "retries": {"total_max_attempts": 5 if patient else 2},
+                "retries": {"total_max_attempts": 5 if long_job else 2},
                 "max_pool_connections": READS_AT_ONCE,
             },
         }

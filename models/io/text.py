@@ -1,7 +1,4 @@
-"""The one place where the bytes of a user's file become text.
-
-Small files of named settings, in JSON, TOML or YAML, as people and editors save them.
-"""
+"""A user's text files: how their bytes become text, and settings in JSON, TOML or YAML."""
 
 import contextlib
 import difflib
@@ -15,6 +12,8 @@ from typing import Any
 import yaml
 
 from ..base.errors import LaplaceServeError, SettingsError
+
+_SYNTAX_OF_SUFFIX = {".json": "JSON", ".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}
 
 
 def decode_text(content: bytes, where: object, error: type[LaplaceServeError]) -> str:
@@ -32,21 +31,6 @@ def decode_text(content: bytes, where: object, error: type[LaplaceServeError]) -
     return re.sub(r"\r\r\n|\r\n?", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
 
 
-_SYNTAX_OF_SUFFIX = {".json": "JSON", ".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
-        """YAML would read 032 as 26, 0x10 as 16 and 24:32 as 1472."""
-        try:
-            return int(node.value)
-        except ValueError:
-            return node.value
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
-
-
 def read_settings_file(path: str | Path, *, keys: list[str]) -> dict[str, Any]:
     """The file's settings, under the spelling that `keys` gives their names."""
     path = Path(path).expanduser()
@@ -55,7 +39,13 @@ def read_settings_file(path: str | Path, *, keys: list[str]) -> dict[str, Any]:
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     text = text.replace("\N{NO-BREAK SPACE}", " ").expandtabs(4)
-    syntax = _SYNTAX_OF_SUFFIX.get(path.suffix.lower()) or _guess_syntax(text)
+    # Notepad adds .txt to any name.
+    syntax = _SYNTAX_OF_SUFFIX.get(Path(path.name.lower().removesuffix(".txt")).suffix)
+    if syntax is None:
+        raise SettingsError(
+            f"The name {path} does not say how the file is written. "
+            f"End it in one of {', '.join(_SYNTAX_OF_SUFFIX)}."
+        )
     try:
         pairs = _parse(text, syntax)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
@@ -94,12 +84,6 @@ def _tidy(text: str) -> str | list[float]:
     return text.strip().lower()
 
 
-def _guess_syntax(text: str) -> str:
-    if text.lstrip().startswith("{"):
-        return "JSON"
-    return "TOML" if re.search(r"^\s*[\w-]+\s*=", text, re.MULTILINE) else "YAML"
-
-
 def _parse(text: str, syntax: str) -> list[tuple[Any, Any]]:
     """Pairs rather than a dict, in which a repeated name would win in silence."""
     if syntax == "TOML":
@@ -110,3 +94,15 @@ def _parse(text: str, syntax: str) -> list[tuple[Any, Any]]:
     loader = _Loader(text)
     root = loader.get_single_node()
     return loader.construct_pairs(root, deep=True) if isinstance(root, yaml.MappingNode) else []
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
+        """YAML would read 032 as 26, 0x10 as 16 and 24:32 as 1472."""
+        try:
+            return int(node.value)
+        except ValueError:
+            return node.value
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)

@@ -83,21 +83,24 @@ def csv_lines(rows: Iterable[Row]) -> Iterator[bytes]:
     """The header, then a line a row."""
     buffer = io.StringIO()
     writer = csv.writer(buffer)
-    for cells in chain([CSV_COLUMNS], map(csv_cells, rows)):
+    for cells in chain([CSV_COLUMNS], map(_csv_cells, rows)):
         writer.writerow(cells)
         yield buffer.getvalue().encode("utf-8", "backslashreplace")
         buffer.seek(0)
         buffer.truncate()
 
 
-def _json(value: Any) -> bytes:
-    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
-
-
-def csv_cells(row: Row) -> list[Any]:
-    error = {f"error_{key}": value for key, value in (row.get("error") or {}).items()}
-    flat = {**row, **(row.get("uncertainty") or {}), **error}
-    return [csv_cell(flat.get(column)) for column in CSV_COLUMNS]
+def with_missing_fields(result: Any) -> Any:
+    """A result that an earlier release stored, with the later fields that follow from its own."""
+    if not isinstance(result, dict) or "ood" not in result or "review_reason" in result:
+        return result
+    decision = result.get("decision")
+    reason = "flagged" if result["ood"] else "low_confidence"
+    return result | {
+        "decision": decision,
+        "ood_reasons": result.get("ood_reasons", ["unfamiliar_content"] * bool(result["ood"])),
+        "review_reason": reason if decision == "review" else None,
+    }
 
 
 def csv_cell(value: Any) -> Any:
@@ -105,6 +108,16 @@ def csv_cell(value: Any) -> Any:
         # A spreadsheet would run a file named "=cmd|..." as a formula.
         return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
     return None if value is None else _json(value).decode()
+
+
+def _json(value: Any) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _csv_cells(row: Row) -> list[Any]:
+    error = {f"error_{key}": value for key, value in (row.get("error") or {}).items()}
+    flat = {**row, **(row.get("uncertainty") or {}), **error}
+    return [csv_cell(flat.get(column)) for column in CSV_COLUMNS]
 
 
 def _write_parquet(rows: Iterator[Row], stream: IO[bytes]) -> None:

@@ -48,26 +48,26 @@ _FILE_HEADERS = {
 }
 
 
-class Page(Selection):
+class _Page(Selection):
     limit: int = Field(100, ge=1, le=1000)
     offset: int = Field(0, ge=0)
 
 
-class Who(BaseModel, extra="forbid"):
+class _Labeller(BaseModel, extra="forbid"):
     labeller: Labeller = Field("", description="Each name gets other images.")
 
 
-class LabelsSeen(BaseModel, extra="forbid"):
+class _LabelsSeen(BaseModel, extra="forbid"):
     max_labels: int | None = Field(
         None, ge=0, description="How many labels you saw. If more would go, 409, and nothing does."
     )
 
 
-class Deletion(Selection, LabelsSeen):
+class _Deletion(Selection, _LabelsSeen):
     pass
 
 
-class Turn(Selection, Who):
+class _NextQuery(Selection, _Labeller):
     count: int = Field(1, ge=1, le=100)
 
 
@@ -130,12 +130,14 @@ def routes(settings: Settings, models: Models, flagged: FlaggedImages, budget: B
         return serving.manifest.with_all_classes().classes if serving else ()
 
     @router.get("", summary="List the flagged images")
-    def list_flagged(page: Annotated[Page, Query()], store: Store = current) -> FlaggedList:
+    def list_flagged(page: Annotated[_Page, Query()], store: Store = current) -> FlaggedList:
         entries, total = store.select(page, page.offset, page.limit)
         return FlaggedList(total=total, images=_replies(store, entries))
 
     @router.post("/next", summary="Take the next images to label")
-    def take_next_flagged(turn: Annotated[Turn, Query()], store: Store = current) -> NextImages:
+    def take_next_flagged(
+        turn: Annotated[_NextQuery, Query()], store: Store = current
+    ) -> NextImages:
         """They are held for this labeller for ten minutes. Asking again gives those first."""
         entries, remaining = store.hand_out(turn, turn.labeller, turn.count)
         return NextImages(images=_replies(store, entries), remaining=remaining)
@@ -150,7 +152,7 @@ def routes(settings: Settings, models: Models, flagged: FlaggedImages, budget: B
 
     @router.delete("", summary="Delete all flagged images that match", responses=unseen)
     def delete_all_flagged(
-        deletion: Annotated[Deletion, Query()], store: Store = current
+        deletion: Annotated[_Deletion, Query()], store: Store = current
     ) -> FlaggedDeletion:
         return FlaggedDeletion(deleted=store.delete_all(deletion, deletion.max_labels))
 
@@ -191,13 +193,13 @@ def routes(settings: Settings, models: Models, flagged: FlaggedImages, budget: B
         return replies[0]
 
     @router.post("/{id}/skip", summary="Pass over an image", status_code=204)
-    def skip_flagged(id: str, who: Annotated[Who, Query()], store: Store = current) -> None:
+    def skip_flagged(id: str, who: Annotated[_Labeller, Query()], store: Store = current) -> None:
         """In the random sample, it then widens the intervals."""
         if not store.skip(id, who.labeller):
             raise _unknown(id)
 
     @router.delete("/{id}/skip", summary="Undo a skip", status_code=204)
-    def unskip_flagged(id: str, who: Annotated[Who, Query()], store: Store = current) -> None:
+    def unskip_flagged(id: str, who: Annotated[_Labeller, Query()], store: Store = current) -> None:
         if not store.skip(id, who.labeller, is_skipped=False):
             raise _unknown(id)
 
@@ -221,7 +223,7 @@ def routes(settings: Settings, models: Models, flagged: FlaggedImages, budget: B
 
     @router.delete("/{id}", summary="Delete one flagged image", status_code=204, responses=unseen)
     def delete_flagged(
-        id: str, seen: Annotated[LabelsSeen, Query()], store: Store = current
+        id: str, seen: Annotated[_LabelsSeen, Query()], store: Store = current
     ) -> None:
         if not store.delete(id, seen.max_labels):
             raise _unknown(id)

@@ -1,11 +1,7 @@
-"""The methods, as routes whose bodies are protobuf messages.
+"""The gRPC methods, as routes whose bodies are protobuf messages, answered with the code of `oip`.
 
-The protobuf messages of the protocol and of grpc.health.v1, with the fields that we use.
-
-Only numbers and types reach the wire. Generated code would tie us to one release of protobuf, and
-its names would clash with those of tritonclient in the same process.
-
-ModelInfer: its messages, translated to and from those of oip/.
+The messages are declared here, with the fields that we use. Generated code would tie us to one
+release of protobuf, and its names would clash with those of tritonclient in the same process.
 """
 
 import asyncio
@@ -34,15 +30,35 @@ from ..base.errors import (
     UnknownRouteError,
 )
 from ..base.settings import Settings
-from ..http.bodies import Drain, read_body, stream_body
-from ..http.middleware import HEALTH_SERVICE, INFER, IS_GRPC, SERVICE, WATCH
+from ..http.bodies import read_body, stream_body
+from ..http.middleware import IS_GRPC, Drain
 from ..inference.capacity import Ticket
 from ..inference.items import Outcome
 from ..inference.scorer import Scorer
 from ..registry.catalog import ModelFinder, Models, Route
-from .health import all_can_score, any_can_score
 from .oip import INLINE_BYTES, Inference, answer, describe_model, describe_server, read_inference
 from .oip_tensors import binary_tensor, check_request, output_tensor
+from .status import all_can_score, any_can_score
+
+_SERVICE = "inference.GRPCInferenceService"
+_HEALTH_SERVICE = "grpc.health.v1.Health"
+METHODS = {
+    _SERVICE: (
+        *("ServerLive", "ServerReady", "ServerMetadata"),
+        *("ModelReady", "ModelMetadata", "ModelInfer"),
+    ),
+    _HEALTH_SERVICE: ("Check", "Watch"),
+}
+INFER = f"/{_SERVICE}/ModelInfer"
+WATCH = f"/{_HEALTH_SERVICE}/Watch"  # the one that replies with a stream
+
+
+# Of a message without its tensor's data. Millions of empty fields would take gigabytes once parsed.
+_MAX_FIELD_BYTES = 2**16
+_ONE_TENSOR = "Send one input: 'image' (BYTES) or 'pixels' (FP32)."
+_SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
+_WATCH_SECONDS = 0.2
+_T = TypeVar("_T")
 
 # Each field's number and type. On the wire, a map is a list of entries.
 _MESSAGES = {
@@ -152,25 +168,99 @@ def decode(kind: str, data: bytes) -> Any:
         ) from None
 
 
-T = TypeVar("T")
+def inference_route(settings: Settings, models: ModelFinder, scorer: Scorer) -> APIRoute:
+    async def model_infer(request: Request) -> Response:
+        with scorer.admission.ticket() as ticket:
+            route, inference = await _receive(request, settings, ticket, models)
+            return await answer(request, inference, route, ticket, scorer, _reply)
 
-# Of a message without its tensor's data. Millions of empty fields would take gigabytes once parsed.
-MAX_FIELD_BYTES = 2**16
-_ONE_TENSOR = "Send one input: 'image' (BYTES) or 'pixels' (FP32)."
+    return _Method(INFER, model_infer)
 
 
-async def infer(
-    request: Request, settings: Settings, models: ModelFinder, scorer: Scorer
-) -> Response:
-    with scorer.admission.ticket() as ticket:
-        route, inference = await _receive(request, settings, ticket, models)
-        return await answer(request, inference, route, ticket, scorer, _reply)
+def metadata_routes(settings: Settings, models: Models, drain: Drain) -> list[APIRoute]:
+    async def read(kind: str, request: Request) -> Any:
+        pieces = stream_body(request, _MAX_FIELD_BYTES, settings.upload_timeout)
+        return decode(kind, b"".join([piece async for piece in pieces]))
+
+    async def server_live(request: Request) -> Response:
+        return _yes_or_no(not models.is_beyond_repair())
+
+    async def server_ready(request: Request) -> Response:
+        return _yes_or_no(all_can_score(models) and not drain.has_begun)
+
+    async def server_metadata(request: Request) -> Response:
+        return Response(encode("ServerMetadataResponse", **describe_server().model_dump()))
+
+    async def model_ready(request: Request) -> Response:
+        asked = await read("ModelRequest", request)
+        try:
+            predictor = await models.find(asked.name, asked.version or None)
+        except (UnknownModelError, ModelUnavailableError):  # Over REST, clients say no to these.
+            return _yes_or_no(False)
+        return _yes_or_no(models.can_score(predictor) and not drain.has_begun)
+
+    async def model_metadata(request: Request) -> Response:
+        asked = await read("ModelRequest", request)
+        metadata = describe_model(models, await models.find(asked.name, asked.version or None))
+        fields = metadata.model_dump(exclude={"alternative_inputs"})
+        fields["properties"] = [{"key": k, "value": v} for k, v in metadata.properties.items()]
+        return Response(encode("ModelMetadataResponse", **fields))
+
+    def status_of(service: str) -> int:
+        """For grpc.health.v1, which says what /readyz says."""
+        if service not in ("", _SERVICE):
+            return _SERVICE_UNKNOWN
+        return _SERVING if any_can_score(models) and not drain.has_begun else _NOT_SERVING
+
+    async def changes(service: str) -> AsyncIterator[bytes]:
+        told = None
+        while True:
+            if (status := status_of(service)) != told:
+                told = status
+                yield encode("HealthCheckResponse", status=status)
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    async def check(request: Request) -> Response:
+        service = (await read("HealthCheckRequest", request)).service
+        if (status := status_of(service)) == _SERVICE_UNKNOWN:
+            raise UnknownRouteError(
+                f"There is no service {quoted(service)}. Name none, or {_SERVICE!r}."
+            )
+        return Response(encode("HealthCheckResponse", status=status))
+
+    async def watch(request: Request) -> Response:
+        service = (await read("HealthCheckRequest", request)).service
+        return StreamingResponse(changes(service))
+
+    return [
+        _Method(f"/{_SERVICE}/ServerLive", server_live),
+        _Method(f"/{_SERVICE}/ServerReady", server_ready),
+        _Method(f"/{_SERVICE}/ServerMetadata", server_metadata),
+        _Method(f"/{_SERVICE}/ModelReady", model_ready),
+        _Method(f"/{_SERVICE}/ModelMetadata", model_metadata),
+        _Method(f"/{_HEALTH_SERVICE}/Check", check),
+        _Method(WATCH, watch),
+    ]
+
+
+class _Method(APIRoute):
+    """A route that the HTTP port does not have."""
+
+    def __init__(self, path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> None:
+        super().__init__(path, endpoint, methods=["POST"], include_in_schema=False)
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        return super().matches(scope) if IS_GRPC in scope else (Match.NONE, {})
+
+
+def _yes_or_no(answer: bool) -> Response:
+    return Response(encode("YesOrNo", answer=answer))
 
 
 async def _receive(
     request: Request, settings: Settings, ticket: Ticket, models: ModelFinder
 ) -> tuple[Route, Inference]:
-    async def run(work: Callable[[], T]) -> T:
+    async def run(work: Callable[[], _T]) -> _T:
         return work() if ticket.size <= INLINE_BYTES else await asyncio.to_thread(work)
 
     body = await read_body(request, ticket, settings.body_limit, settings.upload_timeout)
@@ -181,11 +271,11 @@ async def _receive(
 
 
 def _decode(body: bytes) -> Any:
-    if len(body) > MAX_FIELD_BYTES:
+    if len(body) > _MAX_FIELD_BYTES:
         outline = decode("RequestOutline", body)
-        if len(body) - len(outline.raw) - len(outline.input.contents) > MAX_FIELD_BYTES:
+        if len(body) - len(outline.raw) - len(outline.input.contents) > _MAX_FIELD_BYTES:
             raise InvalidRequestError(
-                f"The message has over {MAX_FIELD_BYTES} bytes besides one tensor. {_ONE_TENSOR}"
+                f"The message has over {_MAX_FIELD_BYTES} bytes besides one tensor. {_ONE_TENSOR}"
             )
     return decode("ModelInferRequest", body)
 
@@ -250,98 +340,3 @@ def _reply(
         raw_output_contents=[binary_tensor(each["datatype"], values) for each, values in outputs],
     )
     return Response(message)
-
-
-_SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
-_WATCH_SECONDS = 0.2
-
-
-class _Method(APIRoute):
-    """A route that the HTTP port does not have."""
-
-    def __init__(self, path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> None:
-        super().__init__(path, endpoint, methods=["POST"], include_in_schema=False)
-
-    def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        return super().matches(scope) if IS_GRPC in scope else (Match.NONE, {})
-
-
-def inference_route(settings: Settings, models: ModelFinder, scorer: Scorer) -> APIRoute:
-    async def model_infer(request: Request) -> Response:
-        return await infer(request, settings, models, scorer)
-
-    return _Method(INFER, model_infer)
-
-
-def metadata_routes(settings: Settings, models: Models, drain: Drain) -> list[APIRoute]:
-    async def server_live(request: Request) -> Response:
-        return _yes_or_no(not models.is_beyond_repair())
-
-    async def server_ready(request: Request) -> Response:
-        return _yes_or_no(all_can_score(models) and not drain.has_begun)
-
-    async def server_metadata(request: Request) -> Response:
-        return Response(encode("ServerMetadataResponse", **describe_server().model_dump()))
-
-    async def model_ready(request: Request) -> Response:
-        asked = await _routes_read("ModelRequest", request, settings)
-        try:
-            predictor = await models.find(asked.name, asked.version or None)
-        except (UnknownModelError, ModelUnavailableError):  # Over REST, clients say no to these.
-            return _yes_or_no(False)
-        return _yes_or_no(models.can_score(predictor) and not drain.has_begun)
-
-    async def model_metadata(request: Request) -> Response:
-        asked = await _routes_read("ModelRequest", request, settings)
-        metadata = describe_model(models, await models.find(asked.name, asked.version or None))
-        fields = metadata.model_dump(exclude={"alternative_inputs"})
-        fields["properties"] = [{"key": k, "value": v} for k, v in metadata.properties.items()]
-        return Response(encode("ModelMetadataResponse", **fields))
-
-    return [
-        _Method(f"/{SERVICE}/ServerLive", server_live),
-        _Method(f"/{SERVICE}/ServerReady", server_ready),
-        _Method(f"/{SERVICE}/ServerMetadata", server_metadata),
-        _Method(f"/{SERVICE}/ModelReady", model_ready),
-        _Method(f"/{SERVICE}/ModelMetadata", model_metadata),
-    ]
-
-
-def health_routes(settings: Settings, models: Models, drain: Drain) -> list[APIRoute]:
-    """grpc.health.v1, which says what /readyz says."""
-
-    def status_of(service: str) -> int:
-        if service not in ("", SERVICE):
-            return _SERVICE_UNKNOWN
-        return _SERVING if any_can_score(models) and not drain.has_begun else _NOT_SERVING
-
-    async def changes(service: str) -> AsyncIterator[bytes]:
-        told = None
-        while True:
-            if (status := status_of(service)) != told:
-                told = status
-                yield encode("HealthCheckResponse", status=status)
-            await asyncio.sleep(_WATCH_SECONDS)
-
-    async def check(request: Request) -> Response:
-        service = (await _routes_read("HealthCheckRequest", request, settings)).service
-        if (status := status_of(service)) == _SERVICE_UNKNOWN:
-            raise UnknownRouteError(
-                f"There is no service {quoted(service)}. Name none, or {SERVICE!r}."
-            )
-        return Response(encode("HealthCheckResponse", status=status))
-
-    async def watch(request: Request) -> Response:
-        service = (await _routes_read("HealthCheckRequest", request, settings)).service
-        return StreamingResponse(changes(service))
-
-    return [_Method(f"/{HEALTH_SERVICE}/Check", check), _Method(WATCH, watch)]
-
-
-async def _routes_read(kind: str, request: Request, settings: Settings) -> Any:
-    pieces = stream_body(request, MAX_FIELD_BYTES, settings.upload_timeout)
-    return decode(kind, b"".join([piece async for piece in pieces]))
-
-
-def _yes_or_no(answer: bool) -> Response:
-    return Response(encode("YesOrNo", answer=answer))

@@ -1,9 +1,7 @@
-"""The Open Inference Protocol, version 2, over gRPC.
+"""The gRPC server. Only this module needs grpcio.
 
-`transport.py` hands each call to the ASGI application, as the POST that it is on the wire. So keys,
-limits, metrics, the log and the drain are those of HTTP. `routes.py` answers it there.
-
-The gRPC server, which hands each call to the ASGI application. Only this module needs grpcio.
+It hands each call to the ASGI application, as the POST that it is on the wire. So keys, limits,
+metrics, the log and the drain are those of HTTP. `grpc_routes.py` answers it there.
 """
 
 import asyncio
@@ -22,7 +20,8 @@ from starlette.types import ASGIApp, Message, Scope
 from ...models.base.errors import SettingsError
 from ..base.errors import OverloadedError, ShuttingDownError, internal_error
 from ..base.settings import Settings
-from ..http.middleware import INFER, IS_GRPC, METHODS, WATCH
+from ..http.middleware import IS_GRPC
+from .grpc_routes import INFER, METHODS, WATCH
 
 logger = logging.getLogger(__name__)
 
@@ -42,15 +41,15 @@ _REPLY_HEADERS = (b"x-request-id", b"retry-after")
 _LARGEST_OPTION = 2**31 - 1
 _UNREAD_BYTES = 2**16  # what a client may send of a message that is not being read
 _MOST_WAITING = 1024
-_LOOKS = 4
+_POLLS = 4
 
 
 class GrpcServer:
     def __init__(self, app: ASGIApp, settings: Settings, *, shared_by: int | None) -> None:
         """Call it on the event loop. Processes that share a port get its connections by chance."""
-        places = settings.max_queue_bytes // settings.body_limit // (shared_by or 1)
-        self._images = _Readers(max(places, 2), patience=2)
-        self._others = _Readers(2, patience=0.2)  # So a probe never waits behind an upload.
+        slots = settings.max_queue_bytes // settings.body_limit // (shared_by or 1)
+        self._images = _ReadSlots(max(slots, 2), stall_seconds=2)
+        self._others = _ReadSlots(2, stall_seconds=0.2)  # So a probe never waits behind an upload.
         self._app = app
         self._calls: dict[asyncio.Task[None], _Call] = {}
         options = {
@@ -104,14 +103,14 @@ class GrpcServer:
         return call.finish()
 
 
-class _Readers:
+class _ReadSlots:
     """Bounds the memory of unfinished messages, by reading only so many at once.
 
     grpcio shows a message only when it is whole, so each that is being read counts as the largest.
     """
 
-    def __init__(self, places: int, patience: float) -> None:
-        self._places, self._patience = places, patience
+    def __init__(self, slots: int, stall_seconds: float) -> None:
+        self._slots, self._stall_seconds = slots, stall_seconds
         self._reading: list[asyncio.Future[None]] = []  # Both have the oldest first.
         self._waiting: list[asyncio.Future[None]] = []
 
@@ -121,7 +120,7 @@ class _Readers:
         try:
             self._give_turns()
             await asyncio.shield(turn)
-            return await self._unless_in_the_way(context.read(), turn)
+            return await self._unless_stalled(context.read(), turn)
         finally:
             for turns in (self._reading, self._waiting):
                 if turn in turns:
@@ -130,22 +129,22 @@ class _Readers:
 
     def _give_turns(self) -> None:
         # The newest first, or it would wait for each stalled call to be found out.
-        while self._waiting and len(self._reading) < self._places:
+        while self._waiting and len(self._reading) < self._slots:
             self._reading.append(self._waiting.pop())
             self._reading[-1].set_result(None)
         if len(self._waiting) > _MOST_WAITING:
             self._waiting.pop(0).set_exception(self._refusal())
 
-    async def _unless_in_the_way(
+    async def _unless_stalled(
         self, message: Awaitable[object], turn: "asyncio.Future[None]"
     ) -> object:
         """The older half may take their time, so that a slow network still gets some through."""
         read = asyncio.ensure_future(message)
-        looks = 0  # not seconds, which pass also while the loop is busy
+        polls = 0  # not seconds, which pass also while the loop is busy
         try:
-            while not (await asyncio.wait([read], timeout=self._patience / _LOOKS))[0]:
-                looks += 1
-                if looks >= _LOOKS and self._waiting and turn in self._reading[self._places // 2 :]:
+            while not (await asyncio.wait([read], timeout=self._stall_seconds / _POLLS))[0]:
+                polls += 1
+                if polls >= _POLLS and self._waiting and turn in self._reading[self._slots // 2 :]:
                     raise self._refusal()
             return read.result()
         finally:
@@ -153,7 +152,7 @@ class _Readers:
 
     def _refusal(self) -> OverloadedError:
         return OverloadedError(
-            f"The server reads {self._places} messages at once, and more are slow to arrive. "
+            f"The server reads {self._slots} messages at once, and more are slow to arrive. "
             "Retry in a moment, or send fewer at a time."
         )
 
@@ -161,7 +160,7 @@ class _Readers:
 class _Call:
     """One call, as an ASGI request."""
 
-    def __init__(self, path: str, context: Any, readers: _Readers) -> None:
+    def __init__(self, path: str, context: Any, readers: _ReadSlots) -> None:
         self.is_stream, self.has_left = path == WATCH, asyncio.Event()
         self._scope, self._context = _scope(path, context), context
         self._readers, self._is_read = readers, False

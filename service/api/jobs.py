@@ -1,20 +1,11 @@
-"""The routes under /v1/jobs.
-
-A job's results, streamed from disk.
-
-What clients see of a job.
-
-An uploaded archive, from the request to a file on disk.
-
-The routes under /v1/jobs. Those that are plain functions run on FastAPI's threads.
-"""
+"""The routes under /v1/jobs. Those that are plain functions run on FastAPI's threads."""
 
 import asyncio
 import os
 import shutil
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing, nullcontext
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -29,135 +20,72 @@ from starlette.responses import FileResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ...models.base.errors import MissingExtraError, quoted
-from ...models.io.archives import ArchiveError, ArchiveTooLargeError
-from ...models.io.writers import Row, csv_lines, jsonl_lines, write_results
+from ...models.io.archives import ArchiveTooLargeError
+from ...models.io.writers import Row, csv_lines, jsonl_lines, with_missing_fields, write_results
 from ...models.results import Problem
 from ..base.errors import BodyTooLargeError, InvalidRequestError, SlowUploadError
 from ..base.settings import Settings
-from ..base.state import with_missing_fields
 from ..http import responses
 from ..http.access import key_owner
-from ..http.bodies import interruption, stream_body
+from ..http.bodies import stream_body, wait_for_disconnect
 from ..http.responses import FILE, NDJSON, error_replies, json_response, public_prefix
-from ..http.uploads import FormReader, Part, read_query, starts_as_a_form
+from ..http.uploads import FormReader, Part, read_query
 from ..inference.items import read_options
 from ..jobs.errors import (
     FilesLostError,
     FormatUnavailableError,
     IncompleteJobError,
-    InvalidArchiveError,
-    OversizedArchiveError,
     check_room,
     full_disk_explained,
     shortage_explained,
     sync_file,
 )
-from ..jobs.manager import Jobs, Upload
+from ..jobs.manager import Jobs
 from ..jobs.store import Job, State
 from ..registry.catalog import Models
 
 Format = Literal["jsonl", "csv", "parquet"]
-
 PARQUET = "application/vnd.apache.parquet"
-
 _BLOCK_BYTES = 2**18
+_WRITE_BYTES = 2**20
 _converting = threading.Lock()  # Each conversion holds thousands of rows in memory.
+_HOW_TO_SEND = (
+    'Send one archive, as the body or as the multipart field "file". Options go in the query.'
+)
+_FORMAT = "`jsonl`, unless this or the Accept header asks for `csv` or `parquet`."
+_PARTIAL = "Give the results so far of a job that has not succeeded."
+_UNAVAILABLE = {503: "Jobs are turned off, or the server has no usable state folder."}
+_NO_JOB = error_replies(own={404: "There is no such job, or it belongs to another key."})
 
 
-def accepted_format(accept: str) -> Format:
-    accept = accept.lower()
-    return "csv" if "text/csv" in accept else "parquet" if PARQUET in accept else "jsonl"
-
-
-def open_results(job: Job, path: Path) -> IO[bytes]:
-    try:
-        file = path.open("rb")
-    except FileNotFoundError:
-        raise FilesLostError from None
-    if os.fstat(file.fileno()).st_size < job.result_bytes:
-        file.close()
-        raise FilesLostError
-    return file
-
-
-class ParquetDownload(FileResponse):
-    """Closes `file`. Written to `scratch` first, so that a failure can still be told by status."""
-
-    def __init__(self, job: Job, file: IO[bytes], scratch: Path) -> None:
-        self._scratch, path = scratch, scratch / f"{job.id}.parquet"
-        try:
-            with file, _converting, shortage_explained(), full_disk_explained():
-                check_room(scratch.parent, job.result_bytes)
-                scratch.mkdir()
-                write_results(_rows(_lines(file, job.result_bytes)), path)
-        except BaseException as error:
-            shutil.rmtree(scratch, ignore_errors=True)
-            if isinstance(error, MissingExtraError):
-                raise FormatUnavailableError(
-                    "This server cannot write Parquet. Ask for jsonl or csv, "
-                    "or install the server with the extra `parquet`."
-                ) from None
-            raise
-        super().__init__(path, media_type=PARQUET, filename=path.name)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            shutil.rmtree(self._scratch, ignore_errors=True)
-
-
-class Download(StreamingResponse):
-    """Closes `file`. Since it is open already, deleting the job cannot cut the download short."""
-
-    def __init__(self, job: Job, file: IO[bytes], format: Format) -> None:
-        self._file = file
-        lines = _lines(file, job.result_bytes)
-        headers = {"Content-Disposition": f'attachment; filename="{job.id}.{format}"'}
-        rows = _rows(lines)
-        if format == "csv":
-            lines = csv_lines(rows)
-        elif _lacks_fields(file):
-            lines = jsonl_lines(rows)
-        else:
-            headers["Content-Length"] = str(job.result_bytes)
-        media_type = "text/csv" if format == "csv" else NDJSON
-        super().__init__(_blocks(lines), headers=headers, media_type=media_type)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._file:
-            await super().__call__(scope, receive, send)
-
-
-def _rows(lines: Iterable[bytes]) -> Iterator[Row]:
-    return map(with_missing_fields, map(orjson.loads, lines))
-
-
-def _lacks_fields(file: IO[bytes]) -> bool:
-    """Whether an older release began the job. If not, its lines are sent with no parsing."""
-    first_scored = next((line for line in file if b'"ood":' in line), None)
-    file.seek(0)
-    return first_scored is not None and b'"review_reason":' not in first_scored
-
-
-def _lines(file: IO[bytes], size: int) -> Iterator[bytes]:
-    while size:
-        line = file.readline(size)
-        if not line:
-            raise OSError(f"{file.name} is shorter than the job store says")
-        size -= len(line)
-        yield line
-
-
-def _blocks(lines: Iterable[bytes]) -> Iterator[bytes]:
-    """Each step costs a hand-over between threads, which is too much for one line."""
-    block = bytearray()
-    for line in lines:
-        block += line
-        if len(block) >= _BLOCK_BYTES:
-            yield bytes(block)
-            block.clear()
-    yield bytes(block)
+_CREATION_REPLIES = error_replies(
+    *responses.UPLOAD_ERRORS,
+    own={
+        409: "The model's files have changed since it was loaded.",
+        413: "The archive's size, unpacked size or number of entries is over its limit.",
+        422: "The archive is damaged, encrypted or without images, or a parameter is wrong.",
+        429: "There are too many unfinished jobs. Retry after the seconds in Retry-After.",
+    },
+)
+_CREATION_REPLIES[202] = {
+    "description": "The job is stored, and will outlive a restart.",
+    "headers": {"Location": {"description": "The job's path.", "schema": {"type": "string"}}},
+}
+_RESULT_REPLIES = _NO_JOB | error_replies(
+    own={
+        406: "Parquet was asked for, and the server lacks the extra for it.",
+        409: "The job has not succeeded, and `partial` is not set.",
+        410: "The results were deleted from the server's disk.",
+    }
+)
+_RESULT_REPLIES[200] = {
+    "description": "A line an image, in the order of the archive.",
+    "content": {
+        NDJSON: {"schema": responses.RESULT_LINE},
+        "text/csv": {"schema": {"type": "string"}},
+        PARQUET: {"schema": FILE},
+    },
+}
 
 
 class JobProgress(BaseModel):
@@ -196,157 +124,6 @@ class JobList(BaseModel):
     jobs: list[JobReply] = Field(description="Newest first.")
 
 
-def job_reply(job: Job, retention: float) -> JobReply:
-    error = Problem(code=job.error_code or "", message=job.error_message or "")
-    return JobReply(
-        id=job.id,
-        state=job.state,
-        input=job.input,
-        model=job.model,
-        version=job.version,
-        created=_time(job.created),
-        started=_time(job.started) if job.started else None,
-        finished=_time(job.finished) if job.finished else None,
-        expires=_time(job.finished + retention) if job.finished else None,
-        progress=JobProgress(total=job.images, done=job.done),
-        summary=JobSummary(
-            scored=job.scored,
-            errors=job.errors,
-            skipped=job.skipped,
-            ood=job.flagged,
-            ood_rate=job.flagged / job.scored if job.scored else None,
-            false_flag_rate=job.false_flag_rate,
-            mean_confidence=job.confidence_sum / job.scored if job.scored else None,
-        ),
-        error=error if job.error_code else None,
-    )
-
-
-def _time(seconds: float) -> datetime:
-    last_day = datetime(9999, 12, 31, tzinfo=UTC).timestamp()  # A retention may mean "for ever".
-    return datetime.fromtimestamp(min(seconds, last_day), UTC)
-
-
-_WRITE_BYTES = 2**20
-_HOW_TO_SEND = (
-    'Send one archive, as the body or as the multipart field "file". Options go in the query.'
-)
-
-
-async def receive_archive(request: Request, settings: Settings, path: Path) -> str | None:
-    """Write it to `path`, and return the file name that the client gave, if any."""
-    size = int(request.headers.get("content-length", 0))
-    if size > settings.max_archive_bytes:
-        raise _too_large(settings)
-    check_room(path.parent, size)
-    content_type, parts = request.headers.get("content-type", ""), list[Part]()
-    with full_disk_explained(), path.open("xb") as file:
-        async with aclosing(_upload_blocks(request, settings)) as blocks:
-            async for block in _unwrapped(blocks, content_type, parts):
-                await run_in_threadpool(_write, file, path.parent, block)
-        await run_in_threadpool(sync_file, file)
-    return parts[0].filename or None if parts else None
-
-
-async def _upload_blocks(request: Request, settings: Settings) -> AsyncGenerator[bytes, None]:
-    block = bytearray()
-    stream = stream_body(request, settings.max_archive_bytes, settings.archive_timeout)
-    try:
-        async with aclosing(stream):
-            while True:
-                # A stalled client must not hold a job's place for the whole archive timeout.
-                async with asyncio.timeout(settings.upload_timeout):
-                    piece = await anext(stream, None)
-                if piece is None:
-                    break
-                block += piece
-                if len(block) >= _WRITE_BYTES:
-                    yield bytes(block)
-                    block.clear()
-    except BodyTooLargeError:
-        raise _too_large(settings) from None
-    except TimeoutError:
-        raise SlowUploadError(
-            f"The upload stood still for {settings.upload_timeout:g} s. Send it again."
-        ) from None
-    yield bytes(block)
-
-
-def _write(file: IO[bytes], folder: Path, block: bytes) -> None:
-    check_room(folder, len(block))
-    file.write(block)
-
-
-def _too_large(settings: Settings) -> ArchiveTooLargeError:
-    return ArchiveTooLargeError(
-        f"The archive is over the limit of {settings.max_archive_bytes} bytes. "
-        "Split it, or raise --max-archive-bytes."
-    )
-
-
-async def _unwrapped(
-    blocks: AsyncIterator[bytes], content_type: str, parts: list[Part]
-) -> AsyncIterator[bytes]:
-    """The archive without the form around it, if there is one. Its part is put into `parts`."""
-
-    def accept(part: Part) -> None:
-        if parts:
-            raise InvalidRequestError(f"The form has more than one field. {_HOW_TO_SEND}")
-        if part.name not in ("file", "files"):
-            raise InvalidRequestError(f"The form has a field {quoted(part.name)}. {_HOW_TO_SEND}")
-        parts.append(part)
-
-    block = await anext(blocks)
-    if not block:
-        raise InvalidRequestError(f"The request holds no archive. {_HOW_TO_SEND}")
-    if not (content_type.lower().startswith("multipart/") and starts_as_a_form(block)):
-        yield block
-        async for block in blocks:
-            yield block
-        return
-    with FormReader(content_type, block, accept) as form:
-        while block is not None:
-            form.feed(block)
-            for part in parts:
-                yield b"".join(part.pieces)
-                part.pieces.clear()
-            block = await anext(blocks, None)
-
-
-_FORMAT = "`jsonl`, unless this or the Accept header asks for `csv` or `parquet`."
-_PARTIAL = "Give the results so far of a job that has not succeeded."
-_UNAVAILABLE = {503: "Jobs are turned off, or the server has no usable state folder."}
-_NO_JOB = error_replies(own={404: "There is no such job, or it belongs to another key."})
-_CREATION_REPLIES = error_replies(
-    *responses.UPLOAD_ERRORS,
-    own={
-        409: "The model's files have changed since it was loaded.",
-        413: "The archive's size, unpacked size or number of entries is over its limit.",
-        422: "The archive is damaged, encrypted or without images, or a parameter is wrong.",
-        429: "There are too many unfinished jobs. Retry after the seconds in Retry-After.",
-    },
-)
-_CREATION_REPLIES[202] = {
-    "description": "The job is stored, and will outlive a restart.",
-    "headers": {"Location": {"description": "The job's path.", "schema": {"type": "string"}}},
-}
-_RESULT_REPLIES = _NO_JOB | error_replies(
-    own={
-        406: "Parquet was asked for, and the server lacks the extra for it.",
-        409: "The job has not succeeded, and `partial` is not set.",
-        410: "The results were deleted from the server's disk.",
-    }
-)
-_RESULT_REPLIES[200] = {
-    "description": "A line an image, in the order of the archive.",
-    "content": {
-        NDJSON: {"schema": responses.RESULT_LINE},
-        "text/csv": {"schema": {"type": "string"}},
-        PARQUET: {"schema": FILE},
-    },
-}
-
-
 def routes(settings: Settings, models: Models, jobs: Jobs) -> APIRouter:
     router = APIRouter(
         prefix="/v1/jobs",
@@ -354,7 +131,7 @@ def routes(settings: Settings, models: Models, jobs: Jobs) -> APIRouter:
         responses=error_replies(422, 500, 507, own=_UNAVAILABLE),
         generate_unique_id_function=lambda route: route.name,
     )
-    reply = partial(job_reply, retention=settings.job_retention)
+    reply = partial(_job_reply, retention=settings.job_retention)
 
     def find(request: Request, id: str) -> Job:
         return jobs.store.find(id, key_owner(request.scope))
@@ -363,15 +140,14 @@ def routes(settings: Settings, models: Models, jobs: Jobs) -> APIRouter:
         query = read_query(request.scope["query_string"])
         predictor = await models.find(query.get("model"), query.get("version"))
         options, owner = read_options(query, predictor), key_owner(request.scope)
-        upload = Upload(partial(receive_archive, request, settings), partial(interruption, request))
-        try:
-            job = await jobs.create(
-                upload, predictor, options, owner=owner, input=query.get("input")
-            )
-        except ArchiveTooLargeError as error:
-            raise OversizedArchiveError(str(error)) from None
-        except ArchiveError as error:
-            raise InvalidArchiveError(str(error)) from None
+        job = await jobs.create(
+            predictor,
+            options,
+            save=partial(_receive_archive, request, settings),
+            disconnect=partial(wait_for_disconnect, request),
+            owner=owner,
+            input=query.get("input"),
+        )
         location = f"{public_prefix(request.scope)}/v1/jobs/{job.id}"
         return json_response(reply(job).model_dump(mode="json"), 202, {"Location": location})
 
@@ -423,13 +199,205 @@ def routes(settings: Settings, models: Models, jobs: Jobs) -> APIRouter:
                 "Add ?partial=true for the results so far."
             )
         try:
-            file = open_results(job, store.results(job.id))
+            file = _open_results(job, store.results(job.id))
         except FilesLostError:
             find(request, id)  # 404, if it was deleted just now
             raise
-        format = format or accepted_format(request.headers.get("accept", ""))
+        accept = request.headers.get("accept", "").lower()
+        format = format or (
+            "csv" if "text/csv" in accept else "parquet" if PARQUET in accept else "jsonl"
+        )
         if format == "parquet":
             return ParquetDownload(job, file, store.scratch())
-        return Download(job, file, format)
+        return _TextDownload(job, file, format)
 
     return router
+
+
+def _job_reply(job: Job, retention: float) -> JobReply:
+    error = Problem(code=job.error_code or "", message=job.error_message or "")
+    return JobReply(
+        id=job.id,
+        state=job.state,
+        input=job.input,
+        model=job.model,
+        version=job.version,
+        created=_time(job.created),
+        started=_time(job.started) if job.started else None,
+        finished=_time(job.finished) if job.finished else None,
+        expires=_time(job.finished + retention) if job.finished else None,
+        progress=JobProgress(total=job.images, done=job.done),
+        summary=JobSummary(
+            scored=job.scored,
+            errors=job.errors,
+            skipped=job.skipped,
+            ood=job.flagged,
+            ood_rate=job.flagged / job.scored if job.scored else None,
+            false_flag_rate=job.false_flag_rate,
+            mean_confidence=job.confidence_sum / job.scored if job.scored else None,
+        ),
+        error=error if job.error_code else None,
+    )
+
+
+def _time(seconds: float) -> datetime:
+    last_day = datetime(9999, 12, 31, tzinfo=UTC).timestamp()  # A retention may mean "for ever".
+    return datetime.fromtimestamp(min(seconds, last_day), UTC)
+
+
+async def _receive_archive(request: Request, settings: Settings, path: Path) -> str | None:
+    """Write it to `path`, and return the file name that the client gave, if any."""
+    size = int(request.headers.get("content-length", 0))
+    if size > settings.max_archive_bytes:
+        raise _too_large(settings)
+    check_room(path.parent, size)
+    content_type, parts = request.headers.get("content-type", ""), list[Part]()
+
+    def accept(part: Part) -> None:
+        if parts:
+            raise InvalidRequestError(f"The form has more than one field. {_HOW_TO_SEND}")
+        if part.name not in ("file", "files"):
+            raise InvalidRequestError(f"The form has a field {quoted(part.name)}. {_HOW_TO_SEND}")
+        parts.append(part)
+
+    def write(block: bytes) -> None:
+        if form:
+            form.feed(block)
+            pieces = parts[0].pieces if parts else []
+            block = b"".join(pieces)
+            pieces.clear()
+        check_room(path.parent, len(block))
+        file.write(block)
+
+    is_form = content_type.lower().startswith("multipart/")
+    form = FormReader(content_type, accept) if is_form else None
+    with full_disk_explained(), path.open("xb") as file, form or nullcontext():
+        async with aclosing(_upload_blocks(request, settings)) as blocks:
+            async for block in blocks:
+                await run_in_threadpool(write, block)
+        if not file.tell():
+            raise InvalidRequestError(f"The request holds no archive. {_HOW_TO_SEND}")
+        await run_in_threadpool(sync_file, file)
+    return parts[0].filename or None if parts else None
+
+
+async def _upload_blocks(request: Request, settings: Settings) -> AsyncGenerator[bytes, None]:
+    block = bytearray()
+    stream = stream_body(request, settings.max_archive_bytes, settings.archive_timeout)
+    try:
+        async with aclosing(stream):
+            while True:
+                # A stalled client must not hold a job's place for the whole archive timeout.
+                async with asyncio.timeout(settings.upload_timeout):
+                    piece = await anext(stream, None)
+                if piece is None:
+                    break
+                block += piece
+                if len(block) >= _WRITE_BYTES:
+                    yield bytes(block)
+                    block.clear()
+    except BodyTooLargeError:
+        raise _too_large(settings) from None
+    except TimeoutError:
+        raise SlowUploadError(
+            f"The upload stood still for {settings.upload_timeout:g} s. Send it again."
+        ) from None
+    yield bytes(block)
+
+
+def _too_large(settings: Settings) -> ArchiveTooLargeError:
+    return ArchiveTooLargeError(
+        f"The archive is over the limit of {settings.max_archive_bytes} bytes. "
+        "Split it, or raise --max-archive-bytes."
+    )
+
+
+def _open_results(job: Job, path: Path) -> IO[bytes]:
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:
+        raise FilesLostError from None
+    if os.fstat(file.fileno()).st_size < job.result_bytes:
+        file.close()
+        raise FilesLostError
+    return file
+
+
+class _TextDownload(StreamingResponse):
+    """Closes `file`. Since it is open already, deleting the job cannot cut the download short."""
+
+    def __init__(self, job: Job, file: IO[bytes], format: Format) -> None:
+        self._file = file
+        lines = _lines(file, job.result_bytes)
+        headers = {"Content-Disposition": f'attachment; filename="{job.id}.{format}"'}
+        rows = _rows(lines)
+        if format == "csv":
+            lines = csv_lines(rows)
+        elif _lacks_fields(file):
+            lines = jsonl_lines(rows)
+        else:
+            headers["Content-Length"] = str(job.result_bytes)
+        media_type = "text/csv" if format == "csv" else NDJSON
+        super().__init__(_blocks(lines), headers=headers, media_type=media_type)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._file:
+            await super().__call__(scope, receive, send)
+
+
+class ParquetDownload(FileResponse):
+    """Closes `file`. Written to `scratch` first, so that a failure can still be told by status."""
+
+    def __init__(self, job: Job, file: IO[bytes], scratch: Path) -> None:
+        self._scratch, path = scratch, scratch / f"{job.id}.parquet"
+        try:
+            with file, _converting, shortage_explained(), full_disk_explained():
+                check_room(scratch.parent, job.result_bytes)
+                scratch.mkdir()
+                write_results(_rows(_lines(file, job.result_bytes)), path)
+        except BaseException as error:
+            shutil.rmtree(scratch, ignore_errors=True)
+            if isinstance(error, MissingExtraError):
+                raise FormatUnavailableError(
+                    "This server cannot write Parquet. Ask for jsonl or csv, "
+                    "or install the server with the extra `parquet`."
+                ) from None
+            raise
+        super().__init__(path, media_type=PARQUET, filename=path.name)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _rows(lines: Iterable[bytes]) -> Iterator[Row]:
+    return map(with_missing_fields, map(orjson.loads, lines))
+
+
+def _lacks_fields(file: IO[bytes]) -> bool:
+    """Whether an older release began the job. If not, its lines are sent with no parsing."""
+    first_scored = next((line for line in file if b'"ood":' in line), None)
+    file.seek(0)
+    return first_scored is not None and b'"review_reason":' not in first_scored
+
+
+def _lines(file: IO[bytes], size: int) -> Iterator[bytes]:
+    while size:
+        line = file.readline(size)
+        if not line:
+            raise OSError(f"{file.name} is shorter than the job store says")
+        size -= len(line)
+        yield line
+
+
+def _blocks(lines: Iterable[bytes]) -> Iterator[bytes]:
+    """Each step costs a hand-over between threads, which is too much for one line."""
+    block = bytearray()
+    for line in lines:
+        block += line
+        if len(block) >= _BLOCK_BYTES:
+            yield bytes(block)
+            block.clear()
+    yield bytes(block)

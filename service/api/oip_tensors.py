@@ -1,10 +1,6 @@
-"""An inference request's body: JSON, and then the bytes of a binary tensor.
+"""The messages of the Open Inference Protocol: from a request's body to images, and back.
 
-The JSON messages of the protocol. Requests are checked against these; OpenAPI shows them all.
-
-The images in an input tensor. Nothing is allocated on the word of a shape or a length.
-
-The results of a request as output tensors, with one element an image.
+Nothing is allocated on the word of a shape or a length.
 """
 
 import codecs
@@ -12,7 +8,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import orjson
@@ -30,14 +26,45 @@ from ..base.errors import (
     closest,
 )
 from ..http.responses import json_response
-from ..http.uploads import NOT_SLIPS, from_base64
+from ..http.uploads import GATEWAY_NAMES, from_base64
 from ..inference.items import Outcome
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
-
+# About what a number in JSON takes while it is parsed, as a node, an object and a list entry.
+_BYTES_PER_VALUE = 64
+# Texts, lists and objects weigh more than numbers, and the last two nest without a comma.
+_WEIGHTS = {b",": 1, b'"': 1, b"[": 2, b"{": 4, b":": 4}
+_MAX_FIELDS = 300
+_NOT_FINITE = re.compile(r"-?(NaN|Infinity)")
+# Each output's datatype, and its value for an image that failed: flagged, so never trusted.
+# FP64, so that `ood_p_value <= rate` gives `ood` for the caller too. Lists and objects are JSON.
+_OUTPUTS: dict[str, tuple[str, Any]] = {
+    "id": ("BYTES", ""),
+    "label": ("BYTES", ""),
+    "class_index": ("INT64", -1),
+    "confidence": ("FP64", 0.0),
+    "map_confidence": ("FP64", 0.0),
+    "ood": ("BOOL", True),
+    "ood_p_value": ("FP64", 0.0),
+    "ood_score": ("FP64", 0.0),
+    "ood_signals": ("BYTES", {}),
+    "unusual_signals": ("BYTES", []),
+    "top": ("BYTES", []),
+    "prediction_set": ("BYTES", []),
+    "uncertainty": ("BYTES", {}),
+    "error": ("BYTES", ""),
+    # New outputs go last, since some clients read them by position.
+    "decision": ("BYTES", "review"),
+    "ood_reasons": ("BYTES", []),
+    "review_reason": ("BYTES", ""),
+}
+_NUMPY_TYPES = {"INT64": "<i8", "FP64": "<f8", "BOOL": "?"}
 Size = Annotated[int, Field(ge=0, le=2**53)]
 # Checked as under /v1, by `read_options`.
 Option = Annotated[Any, Field(json_schema_extra={"type": ["number", "string", "null"]})]
+Shape = tuple[int, int, int]
+# An error here spoils this image only.
+Content = bytes | np.ndarray | ImageError
 
 
 class _Strict(BaseModel):
@@ -128,9 +155,100 @@ class ModelReadiness(BaseModel):
     ready: bool
 
 
-Shape = tuple[int, int, int]
-# An error here spoils this image only.
-Content = bytes | np.ndarray | ImageError
+def split_body(body: bytes, header_length: str | None) -> tuple[bytes, memoryview]:
+    """The JSON, and the bytes of the binary tensor that follows it."""
+    if header_length is None:
+        return body, memoryview(b"")
+    if not re.fullmatch(r"[0-9]{1,18}", header_length) or not 0 < int(header_length) <= len(body):
+        raise MalformedBodyError(
+            f"{HEADER_LENGTH} is {quoted(header_length)}, and the body has {len(body)} bytes. "
+            "Give the length of the JSON that starts the body, before any compression."
+        )
+    return body[: int(header_length)], memoryview(body)[int(header_length) :]
+
+
+def parsing_cost(text: bytes, *, max_values: int) -> int:
+    """The bytes that parsing would take. Refuses, unparsed, JSON with too many values."""
+    values = sum(weight * text.count(mark) for mark, weight in _WEIGHTS.items())
+    if values > max_values:
+        raise BodyTooLargeError(
+            f"The JSON holds more than the limit of {max_values} values. Send a binary tensor "
+            f"(with {HEADER_LENGTH}) or fewer images, or raise the server's --max-body-bytes."
+        )
+    return values * _BYTES_PER_VALUE
+
+
+def read_request(text: bytes) -> InferenceRequest:
+    document = _parse(text)
+    if not isinstance(document, dict):
+        raise InvalidRequestError('The JSON body is not an object. Send {"inputs": [...]}.')
+    return check_request(document)
+
+
+def check_request(document: dict[str, Any]) -> InferenceRequest:
+    if _count_fields(document) > _MAX_FIELDS:
+        raise InvalidRequestError(f"The request has more than {_MAX_FIELDS} fields. Send fewer.")
+    try:
+        request = InferenceRequest.model_validate(document)
+    except ValidationError as error:
+        raise InvalidRequestError(_explain(error)) from None
+    for message in _messages(request):
+        _check_extra_fields(message)
+    return request
+
+
+def _parse(text: bytes) -> Any:
+    try:
+        return orjson.loads(text.removeprefix(codecs.BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        # Python's own encoder writes these words, though JSON does not have them.
+        if _NOT_FINITE.match(error.doc, error.pos):
+            raise InvalidRequestError(
+                "The JSON holds NaN or infinity. Check the client's preprocessing."
+            ) from None
+        raise MalformedBodyError(
+            f"The body is not valid JSON: {error}. "
+            f"If a binary tensor follows the JSON, {HEADER_LENGTH} must give the JSON's length."
+        ) from None
+
+
+def _count_fields(value: Any, depth: int = 5) -> int:
+    """Of all that is validated, which leaves out a tensor's data."""
+    if not depth or not isinstance(value, dict | list):
+        return 0
+    if len(value) > _MAX_FIELDS:
+        return len(value)
+    inner = [v for k, v in value.items() if k != "data"] if isinstance(value, dict) else value
+    return len(value) + sum(_count_fields(each, depth - 1) for each in inner)
+
+
+def _explain(error: ValidationError) -> str:
+    fault = error.errors(include_url=False, include_input=False)[0]
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"])
+    problem = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
+    if fault["loc"][0] != "inputs":
+        return f"{path[1:]}: {problem}."
+    return f"{path[1:]}: {problem}. Send one input: 'image' (BYTES) or 'pixels' (FP32)."
+
+
+def _messages(request: InferenceRequest) -> Iterator[BaseModel]:
+    for message in (request, *request.inputs, *(request.outputs or ())):
+        yield message
+        if message.parameters is not None:
+            yield message.parameters
+
+
+def _check_extra_fields(message: BaseModel) -> None:
+    """An unknown field is ignored, unless that would give the caller something else than asked."""
+    for name in message.model_extra or ():
+        if name in ("classification", "shared_memory_region"):
+            raise InvalidRequestError(
+                f"Triton's parameter {name!r} is not supported. "
+                "Send tensors in the body, and ask for the output 'top' to rank the classes."
+            )
+        meant = closest(name, type(message).model_fields)
+        if meant and meant not in message.model_fields_set and name not in GATEWAY_NAMES:
+            raise InvalidRequestError(f"There is no field {quoted(name)}. Did you mean {meant!r}?")
 
 
 def describe_inputs(pixel_shape: Shape) -> list[TensorMetadata]:
@@ -249,40 +367,10 @@ def _unwrapped(element: bytes) -> bytes:
     return element
 
 
-class _Output(NamedTuple):
-    datatype: str
-    # For an image that failed: no class, no confidence, and flagged, so that it is never trusted.
-    stand_in: Any
-
-
-# FP64, so that `ood_p_value <= rate` gives `ood` for the caller too. Lists and objects are JSON.
-_OUTPUTS = {
-    "id": _Output("BYTES", ""),
-    "label": _Output("BYTES", ""),
-    "class_index": _Output("INT64", -1),
-    "confidence": _Output("FP64", 0.0),
-    "map_confidence": _Output("FP64", 0.0),
-    "ood": _Output("BOOL", True),
-    "ood_p_value": _Output("FP64", 0.0),
-    "ood_score": _Output("FP64", 0.0),
-    "ood_signals": _Output("BYTES", {}),
-    "unusual_signals": _Output("BYTES", []),
-    "top": _Output("BYTES", []),
-    "prediction_set": _Output("BYTES", []),
-    "uncertainty": _Output("BYTES", {}),
-    "error": _Output("BYTES", ""),
-    # New outputs go last, since some clients read them by position.
-    "decision": _Output("BYTES", "review"),
-    "ood_reasons": _Output("BYTES", []),
-    "review_reason": _Output("BYTES", ""),
-}
-_NUMPY_TYPES = {"INT64": "<i8", "FP64": "<f8", "BOOL": "?"}
-
-
 def describe_outputs() -> list[TensorMetadata]:
     return [
-        TensorMetadata(name=name, datatype=output.datatype, shape=[-1])
-        for name, output in _OUTPUTS.items()
+        TensorMetadata(name=name, datatype=datatype, shape=[-1])
+        for name, (datatype, _) in _OUTPUTS.items()
     ]
 
 
@@ -324,13 +412,14 @@ def inference_reply(
 
 def output_tensor(name: str, outcomes: Sequence[Outcome]) -> tuple[dict[str, Any], list[Any]]:
     """Its name, datatype and shape, and its values."""
-    tensor = {"name": name, "datatype": _OUTPUTS[name].datatype, "shape": [len(outcomes)]}
-    return tensor, [_element(name, outcome) for outcome in outcomes]
+    datatype, if_failed = _OUTPUTS[name]
+    tensor = {"name": name, "datatype": datatype, "shape": [len(outcomes)]}
+    return tensor, [_element(outcome, name, if_failed) for outcome in outcomes]
 
 
-def _element(name: str, outcome: Outcome) -> Any:
+def _element(outcome: Outcome, name: str, if_failed: Any) -> Any:
     fields = {"error": str(outcome)} if isinstance(outcome, LaplaceServeError) else outcome
-    value = fields.get(name, _OUTPUTS[name].stand_in)
+    value = fields.get(name, if_failed)
     if value is None:  # A tensor has no null.
         return ""
     return orjson.dumps(value).decode() if isinstance(value, list | dict) else value
@@ -341,111 +430,3 @@ def binary_tensor(datatype: str, values: list[Any]) -> bytes:
         return np.array(values, _NUMPY_TYPES[datatype]).tobytes()
     elements = (each.encode() if isinstance(each, str) else each for each in values)
     return b"".join(len(each).to_bytes(4, "little") + each for each in elements)
-
-
-# About what a number in JSON takes while it is parsed, as a node, an object and a list entry.
-_BYTES_PER_VALUE = 64
-# Texts, lists and objects weigh more than numbers, and the last two nest without a comma.
-_WEIGHTS = {b",": 1, b'"': 1, b"[": 2, b"{": 4, b":": 4}
-_MAX_FIELDS = 300
-_NOT_FINITE = re.compile(r"-?(NaN|Infinity)")
-
-
-class Parts(NamedTuple):
-    text: bytes
-    binary: memoryview
-
-
-def split_body(body: bytes, header_length: str | None) -> Parts:
-    if header_length is None:
-        return Parts(body, memoryview(b""))
-    if not re.fullmatch(r"[0-9]{1,18}", header_length) or not 0 < int(header_length) <= len(body):
-        raise MalformedBodyError(
-            f"{HEADER_LENGTH} is {quoted(header_length)}, and the body has {len(body)} bytes. "
-            "Give the length of the JSON that starts the body, before any compression."
-        )
-    return Parts(body[: int(header_length)], memoryview(body)[int(header_length) :])
-
-
-def parsing_cost(text: bytes, *, max_values: int) -> int:
-    """The bytes that parsing would take. Refuses, unparsed, JSON with too many values."""
-    values = sum(weight * text.count(mark) for mark, weight in _WEIGHTS.items())
-    if values > max_values:
-        raise BodyTooLargeError(
-            f"The JSON holds more than the limit of {max_values} values. Send a binary tensor "
-            f"(with {HEADER_LENGTH}) or fewer images, or raise the server's --max-body-bytes."
-        )
-    return values * _BYTES_PER_VALUE
-
-
-def read_request(text: bytes) -> InferenceRequest:
-    document = _parse(text)
-    if not isinstance(document, dict):
-        raise InvalidRequestError('The JSON body is not an object. Send {"inputs": [...]}.')
-    return check_request(document)
-
-
-def check_request(document: dict[str, Any]) -> InferenceRequest:
-    if _count_fields(document) > _MAX_FIELDS:
-        raise InvalidRequestError(f"The request has more than {_MAX_FIELDS} fields. Send fewer.")
-    try:
-        request = InferenceRequest.model_validate(document)
-    except ValidationError as error:
-        raise InvalidRequestError(_explain(error)) from None
-    for message in _messages(request):
-        _check_extra_fields(message)
-    return request
-
-
-def _parse(text: bytes) -> Any:
-    try:
-        return orjson.loads(text.removeprefix(codecs.BOM_UTF8))
-    except orjson.JSONDecodeError as error:
-        # Python's own encoder writes these words, though JSON does not have them.
-        if _NOT_FINITE.match(error.doc, error.pos):
-            raise InvalidRequestError(
-                "The JSON holds NaN or infinity. Check the client's preprocessing."
-            ) from None
-        raise MalformedBodyError(
-            f"The body is not valid JSON: {error}. "
-            f"If a binary tensor follows the JSON, {HEADER_LENGTH} must give the JSON's length."
-        ) from None
-
-
-def _count_fields(value: Any, depth: int = 5) -> int:
-    """Of all that is validated, which leaves out a tensor's data."""
-    if not depth or not isinstance(value, dict | list):
-        return 0
-    if len(value) > _MAX_FIELDS:
-        return len(value)
-    inner = [v for k, v in value.items() if k != "data"] if isinstance(value, dict) else value
-    return len(value) + sum(_count_fields(each, depth - 1) for each in inner)
-
-
-def _explain(error: ValidationError) -> str:
-    fault = error.errors(include_url=False, include_input=False)[0]
-    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"])
-    problem = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
-    if fault["loc"][0] != "inputs":
-        return f"{path[1:]}: {problem}."
-    return f"{path[1:]}: {problem}. Send one input: 'image' (BYTES) or 'pixels' (FP32)."
-
-
-def _messages(request: InferenceRequest) -> Iterator[BaseModel]:
-    for message in (request, *request.inputs, *(request.outputs or ())):
-        yield message
-        if message.parameters is not None:
-            yield message.parameters
-
-
-def _check_extra_fields(message: BaseModel) -> None:
-    """An unknown field is ignored, unless that would give the caller something else than asked."""
-    for name in message.model_extra or ():
-        if name in ("classification", "shared_memory_region"):
-            raise InvalidRequestError(
-                f"Triton's parameter {name!r} is not supported. "
-                "Send tensors in the body, and ask for the output 'top' to rank the classes."
-            )
-        meant = closest(name, type(message).model_fields)
-        if meant and meant not in message.model_fields_set and name not in NOT_SLIPS:
-            raise InvalidRequestError(f"There is no field {quoted(name)}. Did you mean {meant!r}?")

@@ -1,6 +1,6 @@
 """The routes that score images.
 
-The JSON of the predict routes, for OpenAPI. `http/uploads.py` reads it, with kinder errors.
+The models here only describe the JSON for OpenAPI: `http/uploads.py` reads it, with kinder errors.
 """
 
 import asyncio
@@ -44,6 +44,8 @@ from ..inference.items import Item, Options, Outcome, read_options
 from ..inference.scorer import Image, Scorer
 from ..registry.catalog import TRIAL_HEADER, ModelFinder, Route
 
+# Up to here, parsing a body on the event loop is quicker than handing it to a thread.
+_INLINE_BODY_BYTES = 2**19
 _Base64 = Annotated[str, Field(description="The image file in base64, or as a data: URL.")]
 
 
@@ -73,18 +75,14 @@ class BatchReply(BaseModel):
     results: list[Prediction | Failure] = Field(description="In the order of the request.")
 
 
-def documents_image(
+def _documents_image(
     body: Annotated[ImageRequest, Body(examples=[{"image": EXAMPLE_IMAGE}])],
 ) -> None: ...
 
 
-def documents_batch(
+def _documents_batch(
     body: Annotated[BatchRequest, Body(examples=[{"images": [EXAMPLE_IMAGE]}])],
 ) -> None: ...
-
-
-# Up to here, parsing a body on the event loop is quicker than handing it to a thread.
-_INLINE_BODY_BYTES = 2**19
 
 
 def routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> APIRouter:
@@ -104,7 +102,7 @@ def routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> APIRouter
             router,
             f"{prefix}/predict",
             endpoints.predict,
-            [*query, responses.documents_input, documents_image],
+            [*query, responses.documents_input, _documents_image],
             form_of("file", FILE) | {"application/octet-stream": FILE},
             operation_id="predict" + "_with_model" * named,
             summary="Score one image" + " with a named model" * named,
@@ -115,7 +113,7 @@ def routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> APIRouter
             router,
             f"{prefix}/predict/batch",
             endpoints.predict_batch,
-            [*query, documents_batch],
+            [*query, _documents_batch],
             form_of("files", {"type": "array", "items": FILE, "minItems": 1}),
             operation_id="predict_batch" + "_with_model" * named,
             summary="Score several images" + " with a named model" * named,
@@ -149,8 +147,8 @@ class _Endpoints:
                 self.scorer.submit(images, route, options, disconnect=leaves)
             )
             if NDJSON in request.headers.get("accept", "").lower() and await _has_a_line(items):
-                patience = self.settings.request_timeout + self.settings.idle_timeout
-                return _Lines(items, held.pop_all(), patience)
+                seconds = self.settings.request_timeout + self.settings.idle_timeout
+                return _Lines(items, held.pop_all(), seconds)
             outcomes = [await item.outcome for item in items]
         if fault := _server_fault(outcomes):
             return error_response(request.scope, fault)
@@ -204,15 +202,15 @@ def _result(item: Item, outcome: Outcome) -> Any:
 class _Lines(Response):
     """One result a line, in order, each as soon as it is known. Releases `held` at the end."""
 
-    def __init__(self, items: list[Item], held: ExitStack, patience: float) -> None:
-        self._items, self._held, self._patience = items, held, patience
+    def __init__(self, items: list[Item], held: ExitStack, seconds: float) -> None:
+        self._items, self._held, self._seconds = items, held, seconds
         self.background = None
         self.raw_headers = [(b"content-type", NDJSON.encode())]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A client that stops reading must not keep its share of the queue for ever.
         with self._held, suppress(TimeoutError):
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._seconds):
                 await self._send_lines(send)
 
     async def _send_lines(self, send: Send) -> None:

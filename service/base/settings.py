@@ -1,9 +1,4 @@
-"""The server's settings. Each is an option of `serve`, and a variable named LAPLACE_SERVE_*.
-
-API keys, read from the environment and from a file. No message here repeats a key.
-
-Reads the settings from options and the environment, and explains what is wrong with them.
-"""
+"""The server's settings. Each is an option of `serve`, and a variable named LAPLACE_SERVE_*."""
 
 import difflib
 import os
@@ -28,115 +23,12 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from ...models.base.arguments import source_names
 from ...models.base.choices import MAX_PIXELS, EngineName, Precision
 from ...models.base.errors import SettingsError
-from ...models.io.text import decode_text
-
-_MAX_FILE_BYTES = 2**20
-_COMMENT = re.compile(r"(^|\s)#.*")
-_QUOTED = re.compile(r"""(["'])(.*)\1""")
-# Refuses what suggests more than a key: a title, a name beside it, NAME=value, a ruler, a list.
-_KEY = re.compile(r"""(?=.*[A-Za-z0-9])(?!.*(["',;]|=[^=]|:$))[!-~]+""")
-_RULE = "A key is printable ASCII with no space, quote, comma or semicolon, and = only at its end."
-_NOT_A_KEY = re.compile(
-    r"""(?!\{[-\da-fA-F]{36}\}) \$? (\[.*\] | <.*> | \(.*\) | \{.*\})  # in brackets, unless a GUID
-    | (?P<mark>[*`]+ | --+ | __+) [A-Za-z][\w.-]{0,40} (?P=mark) | ```[a-z]*  # Markdown
-    | \$[A-Z_]+ | %[A-Z_]+%  # a variable that was not filled in""",
-    re.VERBOSE,
-)
-# staging, QA, WebTeam, iOS or team1. Each is so narrow that a random key hardly ever fits it.
-_WORD = r"""(?: [A-Z]{1,15}+ | (?:(?:API)?[A-Z]?[a-z]{2,15}+ | [a-z])
-    (?:[A-Z][a-z]{2,15}+ | API | [A-Z]{2,3}(?![A-Za-z])){0,3} ) (?:20\d\d | \d\d?)?"""
-_WORDS = re.compile(
-    rf"""(?!(?i:.*[b-df-hj-np-tv-xz]{{6}})) \W* {_WORD} ([_./-] ({_WORD} | \d{{1,4}})){{0,5}} \W*
-    | [\w.+-]+@[\w-]+\.[a-z.]+  # an email address""",
-    re.VERBOSE,
-)
-_LONGEST_HEADING = 20  # unless it is only two words: a passphrase has more
-_LONG_KEY = 16
-
-
-def keys_in_list(text: str, source: str) -> list[str]:
-    """Separated by commas or line breaks."""
-    entries = [entry for entry in map(str.strip, re.split(r"[,\n]", _unquoted(text))) if entry]
-    if not entries:
-        raise SettingsError(f"{source} holds no key. Give it one, or unset it to serve with none.")
-    return [
-        _checked(_unquoted(entry), f"Entry {number} of {source}", "Separate keys by commas.")
-        for number, entry in enumerate(entries, 1)
-    ]
-
-
-def keys_in_file(path: Path) -> list[str]:
-    """One a line, with comments after #. What is in quotes is never taken for a heading."""
-    keys: list[str] = []
-    heading, is_short = 0, False
-    for number, line in enumerate(_read(path).split("\n"), 1):
-        if not (entry := _COMMENT.sub("", line).strip()):
-            continue
-        key = _unquoted(entry)
-        where, is_quoted = f"Line {number} of {path}", key != entry
-        keys.append(_checked(key, where, "Put any remark after a #.", is_meant=is_quoted))
-        is_word = _is_heading_like(key)
-        if heading and len(key) >= _LONG_KEY and (is_short or not is_word):
-            raise SettingsError(
-                f"Line {heading} of {path} is a word above a long key, like a heading. "
-                "Put a # before it, or quotation marks around it if it is a key."
-            )
-        if is_word and not is_quoted and not is_short:
-            heading, is_short = number, len(key) < _LONG_KEY
-    if not keys:
-        raise SettingsError(
-            f"{path} holds no API key. Write one a line, "
-            "or leave out --api-key-file to serve with none."
-        )
-    return keys
-
-
-def _read(path: Path) -> str:
-    try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise SettingsError(
-            f"Cannot read the API keys in {path}: {error.strerror}. Check that path."
-        ) from None
-    if len(data) > _MAX_FILE_BYTES:
-        raise SettingsError(f"{path} is over 1 MiB, too large for API keys. Check that path.")
-    return decode_text(data, path, SettingsError)
-
-
-def _checked(key: str, where: str, remedy: str, *, is_meant: bool = False) -> str:
-    if not _KEY.fullmatch(key):
-        raise SettingsError(f"{where} is not one key. {remedy} {_RULE}")
-    if not is_meant and (_NOT_A_KEY.fullmatch(key) or _is_empty_assignment(key)):
-        raise SettingsError(
-            f"{where} holds no key, but a heading, a placeholder or a name with no value. Delete "
-            "it, or write the key alone. In a key file, what is in quotation marks is a key."
-        )
-    return key
-
-
-def _is_heading_like(key: str) -> bool:
-    is_brief = len(key) <= _LONGEST_HEADING or len(re.findall("[_/-]", key)) < 2
-    return is_brief and not key.endswith("=") and _WORDS.fullmatch(key) is not None
-
-
-def _is_empty_assignment(key: str) -> bool:
-    """NAME=, as against base64, which is random and is padded to a multiple of four."""
-    if not re.fullmatch(r"[A-Za-z_][\w.-]*=", key):
-        return False
-    is_snake_case = "_" in key and (key.isupper() or key.islower())
-    is_badly_padded = len(key) < _LONG_KEY and len(key) % 4 != 0
-    return is_snake_case or is_badly_padded or _WORDS.fullmatch(key) is not None
-
-
-def _unquoted(text: str) -> str:
-    """Docker's --env-file keeps the quotes that a shell would remove."""
-    quoted = _QUOTED.fullmatch(text)
-    return quoted[2] if quoted and quoted[1] not in quoted[2] else text
-
+from .keys import keys_in_file, keys_in_list
 
 PREFIX = "LAPLACE_SERVE_"
-_WEEK = 7 * 24 * 3600
+# Kubernetes sets these for each Service whose name is, or starts with, laplace-serve.
+_INJECTED_NAME = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)$")
+_INJECTED_VALUE = re.compile(r"(tcp|udp|sctp)://")
 
 
 def _setting(panel: str | None, default: Any, help: str, shown: str = "", **limits: Any) -> Any:
@@ -162,14 +54,14 @@ _Origins = Annotated[
 ]
 
 _common = partial(_setting, None)
-_models = partial(_setting, "Models")
+_models = partial(_setting, "Models and protocols")
 _access = partial(_setting, "Access and logs")
 _metrics = partial(_setting, "Metrics and drift")
-_flagged = partial(_setting, "Flagged images")
+_flagged = partial(_setting, "Stored images")
 _jobs = partial(_setting, "Batch jobs")
-_tuning = partial(_setting, "Tuning: engine, threads and batching")
 _limit = partial(_setting, "Limits", gt=0)
-_seconds = partial(_setting, "Times, in seconds")
+_timeout = partial(_setting, "Timeouts and shutdown")
+_tuning = partial(_setting, "Tuning (the defaults follow the machine)")
 
 
 class Settings(BaseModel):
@@ -179,87 +71,170 @@ class Settings(BaseModel):
     # Never an option: a command line shows in the list of processes.
     api_keys: SecretStr | None = None
 
-    host: str = _common("127.0.0.1", "0.0.0.0 serves other machines too.")
-    port: int = _common(8000, "0 takes any free port.", ge=0, le=65535)
-    grpc_port: int | None = _common(
-        None, "Also serve gRPC here; 0 takes any free port.", "no gRPC", ge=0, le=65535
-    )
-    device: str = _common("auto", "auto, cpu, cuda, cuda:N, or several, as in cuda:0,cuda:1.")
-    processes: int | None = _common(
-        None, "That parse, decode and reply.", "by the CPUs and the device", gt=0, le=256
+    host: str = _common("127.0.0.1", "Listen here. 0.0.0.0 or :: serves other machines too.")
+    port: int = _common(8000, "Serve HTTP on this port. 0 takes any free one.", ge=0, le=65535)
+    device: str = _common(
+        "auto",
+        "Run the network on auto, cpu, cuda (the first GPU), cuda:N, or a list such as "
+        "cuda:0,cuda:1. With several processes, auto takes every GPU.",
     )
     api_key_file: Path | None = _common(
-        None, "One key a line; or set LAPLACE_SERVE_API_KEYS.", "no keys"
+        None,
+        "Require a key from this file, which has one a line and comments after #. "
+        "LAPLACE_SERVE_API_KEYS may list keys too, with commas between them.",
+        "no key is needed",
     )
-    flagged_dir: Path | None = _common(None, "Keep the flagged live images here.", "none are kept")
+    flagged_dir: Path | None = _common(
+        None, "Keep the flagged live images in this folder, for review.", "none are kept"
+    )
+    state_dir: Path | None = _common(
+        None,
+        "Keep batch jobs and the guard's doubts in this folder. Give each server its own.",
+        "under $XDG_STATE_HOME or ~/.local/state",
+    )
 
-    default_model: str | None = _models(None, "The one that /v1/predict uses.", "the only one")
-    poll_interval: float = _models(2, "Seconds between looks for new bundles; 0 never looks.", ge=0)
-    max_pinned_versions: int = _models(2, "Others kept loaded for clients that pin one.", ge=0)
+    default_model: str | None = _models(
+        None, "Answer /v1/predict with this model of a repository.", "the only one at the start"
+    )
+    poll_interval: float = _models(
+        2, "Look for new bundles every so many seconds. 0 never looks.", ge=0
+    )
+    max_pinned_versions: int = _models(
+        2, "Keep so many further versions loaded for ?version=. 0 turns pinning off.", ge=0
+    )
+    grpc_port: int | None = _models(
+        None, "Also serve gRPC on this port. 0 takes any free one.", "no gRPC", ge=0, le=65535
+    )
 
-    open_metrics: bool = _access(False, "/metrics needs no key.", "off")
-    open_docs: bool = _access(False, "The pages and /docs load with no key.", "off")
-    allowed_hosts: _Hosts = _access((), "With no key: its only public names.", "none on loopback")
-    allowed_origins: _Origins = _access((), "With no key: other sites that may post.", "none")
+    open_metrics: bool = _access(False, "Serve /metrics with no API key.", "off")
+    open_docs: bool = _access(
+        False, "Serve the pages and /openapi.json with no API key. Their calls need one.", "off"
+    )
+    allowed_hosts: _Hosts = _access(
+        (),
+        "With no API key, answer to these public names only, as in a.example.com,b.example.com.",
+        "none on loopback, else any",
+    )
+    allowed_origins: _Origins = _access(
+        (), "With no API key, let pages of these sites post, as in https://app.example.com.", "none"
+    )
     log_level: Literal["debug", "info", "warning", "error"] = _access(
-        "info", "debug, info, warning or error."
+        "info", "Log from this level up: debug, info, warning or error."
     )
     log_format: Literal["auto", "json", "text"] = _access(
-        "auto", "json or text.", "text on a terminal, else json"
+        "auto", "Write the log as json, text, or auto: text on a terminal, and else json."
     )
-    access_log: bool = _access(True, "Log a line a request.", "on")
+    access_log: bool = _access(True, "Log a line at level info when each request ends.", "on")
 
     sources: Annotated[tuple[str, ...], BeforeValidator(source_names)] = _metrics(
-        (), "Cameras or clients with series, as in gate,dock.", "the first seen"
+        (),
+        "Give these cameras or clients their own series, as in gate,dock. Set it for replicas.",
+        "the first seen",
     )
-    max_sources: int = _metrics(20, "With no --sources.", ge=0)
-    max_class_series: int = _metrics(100, "A model's first classes, counted by name.", ge=0)
-    drift_burst: float = _metrics(1, "Images that come as one run of near copies.", ge=1)
-    drift_margin: float = _metrics(0, "A share of extra flags that is not drift.", ge=0, lt=1)
+    max_sources: int = _metrics(
+        20, "With no --sources, give so many names series, and count the rest as `other`.", ge=0
+    )
+    max_class_series: int = _metrics(100, "Give each model's first so many classes series.", ge=0)
+    drift_burst: float = _metrics(
+        1, "Count a run of so many near copies as one image: 30 for a second of video.", ge=1
+    )
+    drift_margin: float = _metrics(
+        0, "Allow this share of extra flags before it is drift: 0.02 for two points.", ge=0, lt=1
+    )
 
     sample_rate: float = _flagged(
-        0, "Also keep this random share of live images, and those sent to review.", ge=0, le=1
+        0,
+        "Also keep this random share of live images in --flagged-dir, and those sent to review.",
+        ge=0,
+        le=1,
     )
-    max_flagged_bytes: ByteSize = _flagged("1GiB", "Past this, the oldest with no label go.", gt=0)
-    max_flagged_images: int = _flagged(10_000, "The same.", gt=0)
+    max_flagged_bytes: ByteSize = _flagged(
+        "1GiB", "Past this size, the oldest stored images with no label make room.", gt=0
+    )
+    max_flagged_images: int = _flagged(
+        10_000, "Past this number, the oldest stored images with no label make room.", gt=0
+    )
     flagged_retention: float | None = _flagged(
-        None, "Seconds that an image is kept, even with a label.", "7 days; labelled for ever", gt=0
+        None,
+        "Delete a stored image after so many seconds, even if it has a label.",
+        "7 days, but labelled ones never",
+        gt=0,
     )
 
-    state_dir: Path | None = _jobs(None, "Where jobs are kept.", "in ~/.local/state/laplace-serve")
-    max_archive_bytes: ByteSize = _jobs("8GiB", "Of one upload.", gt=0)
-    max_archive_entries: int = _jobs(1_000_000, "Of one archive.", gt=0)
-    max_unpacked_bytes: ByteSize = _jobs("32GiB", "Of one archive.", gt=0)
-    max_jobs: int = _jobs(100, "Unfinished; 0 turns jobs off.", ge=0)
-    job_retention: float = _jobs(_WEEK, "Seconds that a finished job is kept.", "7 days", gt=0)
-    archive_timeout: float = _jobs(3600, "Seconds for an archive to arrive.", gt=0)
+    max_jobs: int = _jobs(100, "Take at most so many unfinished jobs. 0 turns jobs off.", ge=0)
+    job_retention: float = _jobs(604_800, "Keep a job for so many seconds after it ends.", gt=0)
+    max_archive_bytes: ByteSize = _jobs("8GiB", "Refuse a larger archive.", gt=0)
+    max_unpacked_bytes: ByteSize = _jobs("32GiB", "Refuse an archive that unpacks to more.", gt=0)
+    max_archive_entries: int = _jobs(
+        1_000_000, "Refuse an archive with more files and folders.", gt=0
+    )
+    archive_timeout: float = _jobs(
+        3600, "Give an archive so many seconds to arrive. It may pause for --upload-timeout.", gt=0
+    )
 
-    engine: EngineName = _tuning("auto", "auto, onnxruntime or torch.")
-    precision: Precision = _tuning("float32", "float32, or float16 for a GPU.")
+    max_body_bytes: ByteSize = _limit("64MiB", "Answer 413 to a larger body, as sent or unpacked.")
+    max_pixels: int = _limit(MAX_PIXELS, "Answer 413 to an image with more pixels.")
+    max_batch_images: int = _limit(256, "Answer 413 to a request with more images.")
+    max_queue_images: int = _limit(1024, "Answer 429 while so many images are in progress.")
+    max_queue_bytes: ByteSize = _limit("512MiB", "Answer 429 while bodies in progress fill this.")
+    max_decode_bytes: ByteSize | None = _limit(
+        None,
+        "Decode all images within this memory. Others wait, and one that cannot fit gets 413.",
+        "half of the container's or machine's",
+    )
+
+    upload_timeout: float = _timeout(60, "Answer 408 if a body takes more seconds to arrive.", gt=0)
+    request_timeout: float = _timeout(
+        60, "Answer 504 if scoring takes more seconds, from the end of the upload.", gt=0
+    )
+    # Above the 60 s of most load balancers, which must be the first to close a connection.
+    idle_timeout: float = _timeout(
+        75, "Close a connection after so many idle seconds. Keep it above a load balancer's.", gt=0
+    )
+    # Together within the 30 s that Kubernetes allows.
+    shutdown_grace: float = _timeout(
+        5, "After SIGTERM, serve on for so many seconds while /readyz answers 503.", ge=0
+    )
+    drain_timeout: float = _timeout(
+        20, "After --shutdown-grace, give the requests in progress so many seconds to end.", gt=0
+    )
+
+    engine: EngineName = _tuning(
+        "auto", "Run the network in onnxruntime, torch, or auto: torch only if a GPU needs it."
+    )
+    precision: Precision = _tuning("float32", "Run the network in float32, or float16 on a GPU.")
     # None follows the processors, the device and the model: see inference/capacity.py.
+    processes: int | None = _tuning(
+        None,
+        "Parse, decode and reply in so many processes. Outside Linux there is only one.",
+        "one for 4 CPUs; with a GPU one a CPU, up to 16 a GPU; 512 MiB for each",
+        gt=0,
+        le=256,
+    )
     workers: int | None = _tuning(
-        None, "Threads that decode and score, in each process.", "one a CPU", gt=0
+        None,
+        "Decode and score on so many threads in each process.",
+        "one a CPU, at least 2; with a GPU, the engine workers on top",
+        gt=0,
     )
     engine_workers: int | None = _tuning(
-        None, "Batches in the engine at once.", "one a CPU; fewer on a GPU", gt=0
+        None,
+        "Let so many batches be in the engine at once.",
+        "CPUs / engine threads; with a GPU, a quarter of the CPUs and at least 2",
+        gt=0,
     )
-    engine_threads: int | None = _tuning(None, "For each batch.", "1; all for a lone batch", gt=0)
-    batch_size: int | None = _tuning(None, "Most images in one engine call.", "by model", gt=0)
-
-    max_body_bytes: ByteSize = _limit("64MiB", "Of one request, also once unpacked.")
-    max_pixels: int = _limit(MAX_PIXELS, "Of one image.")
-    max_decode_bytes: ByteSize | None = _limit(None, "Of all being decoded.", "half the memory")
-    max_batch_images: int = _limit(256, "In one request.")
-    max_queue_images: int = _limit(1024, "Of all requests in progress.")
-    max_queue_bytes: ByteSize = _limit("512MiB", "Of all requests in progress.")
-
-    upload_timeout: float = _seconds(60, "For a body to arrive.", gt=0)
-    request_timeout: float = _seconds(60, "From the end of the upload to the answer.", gt=0)
-    # Above the 60 s of most load balancers, which must be the first to close a connection.
-    idle_timeout: float = _seconds(75, "For a connection's next request.", gt=0)
-    # Together within the 30 s that Kubernetes allows.
-    shutdown_grace: float = _seconds(5, "To go on serving, unready, after SIGTERM.", ge=0)
-    drain_timeout: float = _seconds(20, "To finish the requests in progress after that.", gt=0)
+    engine_threads: int | None = _tuning(
+        None,
+        "Run each batch on so many threads. Setting it saves a second copy of the network.",
+        "1, but all CPUs for a lone batch",
+        gt=0,
+    )
+    batch_size: int | None = _tuning(
+        None,
+        "Put at most so many images into one engine call.",
+        "64 on a GPU; on a CPU, from 32 down to 5 for 224 x 224",
+        gt=0,
+    )
 
     # A request that the empty queue could not hold is too large, and not one to retry.
     @property
@@ -267,7 +242,7 @@ class Settings(BaseModel):
         return min(self.max_body_bytes, self.max_queue_bytes)
 
     @property
-    def threads_a_call(self) -> int | None:
+    def threads_per_call(self) -> int | None:
         """None adapts to the load, which torch cannot: it has one setting for the process."""
         return self.engine_threads or (1 if self.engine == "torch" else None)
 
@@ -293,11 +268,6 @@ def variable(setting: str) -> str:
     return PREFIX + setting.upper()
 
 
-# Kubernetes sets these for each Service whose name is, or starts with, laplace-serve.
-_INJECTED_NAME = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)$")
-_INJECTED_VALUE = re.compile(r"(tcp|udp|sctp)://")
-
-
 class _WithEnvironment(Settings, BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix=PREFIX, env_ignore_empty=True, enable_decoding=False
@@ -310,10 +280,10 @@ class _WithEnvironment(Settings, BaseSettings):
         return default if _INJECTED_VALUE.match(str(value)) else value
 
 
-def load_settings(**options: Any) -> Settings:
+def load_settings(**options: object) -> Settings:
     """The options that are not None, then the environment, then the defaults."""
     _refuse_unknown_variables()
-    given = {name: value for name, value in options.items() if value is not None}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     try:
         settings = _WithEnvironment(**given)
     except ValidationError as error:

@@ -1,6 +1,6 @@
 """The folder where one server keeps what must outlive its process.
 
-Results on disk, which may be older than some of their fields.
+The default is a `server-N`, whose `server.json` says who used it last.
 """
 
 import asyncio
@@ -8,10 +8,9 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -20,154 +19,125 @@ from .settings import Settings
 
 logger = logging.getLogger(__name__)
 
+LOCK = "lock"
 _LAST_SERVER = "server.json"
 _STOPPING = "stopping"
-LOCK = "lock"
 
 
 class StateError(LaplaceServeError):
     code = "state_unavailable"
 
 
-class _StillStoppingError(StateError):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(
-            f"The server that has the state folder {folder} is still stopping. "
-            "Retry in a moment: this one then takes its jobs over."
-        )
-        self.folder = folder
+class StateFolder:
+    """`path` is known even while the last server still has it. It is None if there is none."""
 
+    def __init__(self, settings: Settings) -> None:
+        self._given = self.path = settings.state_dir and settings.state_dir.expanduser().absolute()
+        self._lock: FileLock | None = None
+        bundle = str(settings.bundle.absolute())
+        self._server = {"host": settings.host, "port": settings.port, "bundle": bundle}
+        if not self._given:
+            try:
+                self.claim()
+            except StateError as error:
+                if not self.path:
+                    logger.warning("A restart will make the guard forget its doubts. %s", error)
 
-def find_state_folder(settings: Settings) -> Path | None:
-    """For state that needs no lock, so that it can be read while the last server still stops."""
-    if settings.state_dir is not None:
-        return settings.state_dir.expanduser().absolute()
-    try:
-        with claimed_state_folder(settings) as folder:
-            return folder
-    except _StillStoppingError as error:
-        return error.folder
-    except StateError as error:
-        logger.warning("A restart will make the guard forget its doubts. %s", error)
-        return None
-
-
-@contextmanager
-def claimed_state_folder(settings: Settings) -> Iterator[Path]:
-    """A folder that is locked against other servers until the block, or the process, ends."""
-    with ExitStack() as held:
+    def claim(self) -> Path:
+        """The folder, locked against other servers until `release` or the end of the process."""
         try:
-            folder = _claim(settings, held)
+            if self._lock and self.path:
+                return self.path
+            if not self._given:
+                return self._claim_default()
+            if self._try_lock(self._given):
+                return self._given
         except (OSError, RuntimeError) as error:  # The latter: there is no home folder.
             raise StateError(
                 f"The state folder cannot be written ({error}). "
                 "Start the server with --state-dir set to a writable folder."
             ) from None
-        yield folder
-
-
-async def keep_state_folder(settings: Settings) -> None:
-    """Keep other servers out of the default folder until cancelled, where no job store does."""
-    while True:
-        with suppress(StateError), claimed_state_folder(settings):
-            await asyncio.Future()
-        await asyncio.sleep(1)  # The last server is still stopping.
-
-
-def announce_release(folder: Path) -> None:
-    """Tell a successor to wait for this folder, and not to take another."""
-    with suppress(OSError):
-        (folder / _STOPPING).touch()
-
-
-class HeldFiles:
-    """Files that are kept open and never shrink, which someone may delete or empty meanwhile."""
-
-    def __init__(self, *paths: Path) -> None:
-        self._found = {path: path.stat() for path in paths}
-
-    def are_in_place(self) -> bool:
-        try:
-            pairs = [(path.stat(), old) for path, old in self._found.items()]
-        except OSError:
-            return False
-        return all(os.path.samestat(now, old) and now.st_size >= old.st_size for now, old in pairs)
-
-
-def _claim(settings: Settings, held: ExitStack) -> Path:
-    if settings.state_dir is not None:
-        folder = settings.state_dir.expanduser().absolute()
-        if not _lock(folder, held):
-            raise StateError(
-                f"Another server is using the state folder {folder}. "
-                "Stop it, or give each server a --state-dir of its own."
-            )
-        return folder
-    server = {"host": settings.host, "port": settings.port}
-    server["bundle"] = str(settings.bundle.absolute())
-    folder = _first_free(server, held)
-    if _last_server(folder) != server:
-        (folder / _LAST_SERVER).write_text(json.dumps(server))
-    return folder
-
-
-def _first_free(server: dict[str, object], held: ExitStack) -> Path:
-    passed_over, candidates = [], _candidates(server)
-    while not _lock(folder := next(candidates), held):
-        if (folder / _STOPPING).exists():
-            raise _StillStoppingError(folder)
-        passed_over.append(folder)
-    if passed_over and _last_server(folder) != server:
-        logger.warning(
-            "Another server is using %s, so its jobs are not visible here. "
-            "To take them over once it has stopped, give that folder as --state-dir.",
-            passed_over[0],
+        raise StateError(
+            f"Another server is using the state folder {self._given}. "
+            "Stop it, or give each server a --state-dir of its own."
         )
-    return folder
 
+    def announce_release(self) -> None:
+        """Tell a successor to wait for this folder, and not to take another."""
+        if self._lock and self.path:
+            with suppress(OSError):
+                (self.path / _STOPPING).touch()
 
-def _candidates(server: dict[str, object]) -> Iterator[Path]:
-    """The folders that this server may have had before a restart, best first, then new ones."""
-    base = Path(os.environ.get("XDG_STATE_HOME", ""))
-    root = (base if base.is_absolute() else Path.home() / ".local/state") / "laplace-serve"
+    def release(self) -> None:
+        if self._lock:
+            self._lock.release()
+            self._lock = None
 
-    def likeness(folder: Path) -> tuple[bool, ...]:
-        last = _last_server(folder)
-        same_port = server["port"] != 0 and last.get("port") == server["port"]
-        same_address = same_port and last.get("host") == server["host"]
-        return same_port, same_address, last.get("bundle") == server["bundle"]
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        """Keeps other servers out of a default folder, from the moment that it is free."""
 
-    known = [folder for folder in sorted(root.glob("server-*")) if any(likeness(folder))]
-    yield from sorted(known, key=likeness, reverse=True)
-    for number in itertools.count(1):
-        if not (root / f"server-{number}" / _LAST_SERVER).exists():
-            yield root / f"server-{number}"
+        async def claim_once_free() -> None:
+            while not (self._given or self._lock):
+                with suppress(StateError):
+                    self.claim()
+                await asyncio.sleep(1)
+
+        claiming = asyncio.create_task(claim_once_free())
+        try:
+            yield
+        finally:
+            claiming.cancel()
+            self.release()
+
+    def _claim_default(self) -> Path:
+        busy, candidates = [], self._candidates()
+        while not self._try_lock(folder := next(candidates)):
+            if (folder / _STOPPING).exists():
+                self.path = folder
+                raise StateError(
+                    f"The server that has the state folder {folder} is still stopping. "
+                    "Retry in a moment: this one then takes its jobs over."
+                )
+            busy.append(folder)
+        if _last_server(folder) != self._server:
+            (folder / _LAST_SERVER).write_text(json.dumps(self._server))
+            if busy:
+                logger.warning(
+                    "Another server is using %s, so its jobs are not visible here. "
+                    "To take them over once it has stopped, give that folder as --state-dir.",
+                    busy[0],
+                )
+        return folder
+
+    def _candidates(self) -> Iterator[Path]:
+        """The folders last used with this port, then those with this bundle, then new ones."""
+        base = Path(os.environ.get("XDG_STATE_HOME", ""))
+        root = (base if base.is_absolute() else Path.home() / ".local/state") / "laplace-serve"
+
+        def likeness(folder: Path) -> tuple[bool, ...]:
+            host, port, bundle = (_last_server(folder).get(k) == v for k, v in self._server.items())
+            port = port and self._server["port"] != 0
+            return port, port and host, bundle
+
+        known = [folder for folder in sorted(root.glob("server-*")) if any(likeness(folder))]
+        yield from sorted(known, key=likeness, reverse=True)
+        new = (root / f"server-{number}" for number in itertools.count(1))
+        yield from (folder for folder in new if not (folder / _LAST_SERVER).exists())
+
+    def _try_lock(self, folder: Path) -> bool:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = FileLock(folder / LOCK, timeout=0, thread_local=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            return False
+        self.path, self._lock = folder, lock
+        (folder / _STOPPING).unlink(missing_ok=True)
+        return True
 
 
 def _last_server(folder: Path) -> dict[str, object]:
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((folder / _LAST_SERVER).read_bytes()))
     return {}
-
-
-def _lock(folder: Path, held: ExitStack) -> bool:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    try:
-        held.enter_context(FileLock(folder / LOCK, timeout=0, thread_local=False))
-    except Timeout:
-        return False
-    (folder / _STOPPING).unlink(missing_ok=True)
-    return True
-
-
-def with_missing_fields(result: Any) -> Any:
-    """With what follows from the stored fields. The first had no decision and no reasons."""
-    if not isinstance(result, dict) or "ood" not in result or "review_reason" in result:
-        return result
-    decision = result.get("decision")
-    reason = "flagged" if result["ood"] else "low_confidence"
-    return result | {
-        "decision": decision,
-        "ood_reasons": result.get("ood_reasons", ["unfamiliar_content"] * bool(result["ood"])),
-        "review_reason": reason if decision == "review" else None,
-    }

@@ -56,7 +56,7 @@ def key_owner(scope: Scope) -> str | None:
     return scope.get(_OWNER)
 
 
-def is_insider(scope: Scope, settings: Settings) -> bool:
+def may_see_paths(scope: Scope, settings: Settings) -> bool:
     """Whether the caller has a key or is on this machine, and so may learn the server's paths."""
     if settings.accepted_keys:
         return key_owner(scope) is not None
@@ -69,6 +69,23 @@ def possible_owners(settings: Settings) -> Iterator[str | None]:
     yield from (_Key(key).owner for key in settings.accepted_keys)
     if not settings.accepted_keys:
         yield None
+
+
+def warn_of_exposure(settings: Settings) -> None:
+    if not settings.accepted_keys and not _is_loopback(settings.host):
+        logger.warning(
+            "Listening on %s with no API key: anyone who can reach the port can use the server. "
+            "Set %s or --api-key-file.",
+            settings.host,
+            variable("api_keys"),
+        )
+    if short := sum(len(key) < _SHORT_KEY for key in settings.accepted_keys):
+        logger.warning(
+            "API keys with fewer than %d characters can be guessed, and this server has %d. "
+            "Make a better one with: openssl rand -hex 24",
+            _SHORT_KEY,
+            short,
+        )
 
 
 class _Key:
@@ -217,23 +234,6 @@ def _offered_keys(scope: Scope) -> list[bytes]:
 def _slow_hash(secret: str, purpose: bytes) -> str:
     """Slow, so that whoever reads a log or the job store cannot cheaply try guesses against it."""
     return hashlib.pbkdf2_hmac("sha256", secret.encode(), purpose, 50_000, 16).hex()
-
-
-def warn_of_exposure(settings: Settings) -> None:
-    if not settings.accepted_keys and not _is_loopback(settings.host):
-        logger.warning(
-            "Listening on %s with no API key: anyone who can reach the port can use the server. "
-            "Set %s or --api-key-file.",
-            settings.host,
-            variable("api_keys"),
-        )
-    if short := sum(len(key) < _SHORT_KEY for key in settings.accepted_keys):
-        logger.warning(
-            "API keys with fewer than %d characters can be guessed, and this server has %d. "
-            "Make a better one with: openssl rand -hex 24",
-            _SHORT_KEY,
-            short,
-        )
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,17 +1,12 @@
-"""Request bodies, read within limits on their size and time.
-
-The end of a server's life, in which clients are moved to another replica.
-"""
+"""Request bodies, read within limits on their size and time."""
 
 import asyncio
 import zlib
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
-from functools import partial
+from contextlib import aclosing
 
 from starlette.requests import Request
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message
 
 from ...models.base.errors import quoted
 from ..base.errors import (
@@ -24,65 +19,10 @@ from ..base.errors import (
     UnsupportedEncodingError,
 )
 from ..inference.capacity import Ticket
-from .responses import error_response
 
 CUT_OFF = "laplace_serve.cut_off"  # in the disconnect message of one who has outlasted the drain
-
-
-@dataclass
-class Drain:
-    has_begun: bool = False  # Requests are still answered, but /readyz fails.
-    has_ended: bool = False
-    _waits: set[asyncio.Timeout] = field(default_factory=set)
-
-    def end(self) -> None:
-        """Wake the requests that wait for their client, to be turned away."""
-        self.has_ended = True
-        while self._waits:
-            self._waits.pop().reschedule(0)
-
-    async def receive(self, receive: Receive) -> Message:
-        if not self.has_ended:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(None) as wait:
-                    self._waits.add(wait)
-                    try:
-                        return await receive()
-                    finally:
-                        self._waits.discard(wait)
-        return {"type": "http.disconnect", CUT_OFF: True}
-
-
-@dataclass
-class DrainMiddleware:
-    app: ASGIApp
-    drain: Drain
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self.app(scope, receive, send)
-        has_replied = False
-
-        async def send_reply(message: Message) -> None:
-            nonlocal has_replied
-            if message["type"] == "http.response.start":
-                has_replied = True
-                if self.drain.has_begun:
-                    message["headers"] = [*message["headers"], (b"connection", b"close")]
-            await send(message)
-
-        # Uploads only: a download may use the seconds that are left for the last replies.
-        upload = partial(self.drain.receive, receive) if scope["method"] == "POST" else receive
-        try:
-            return await self.app(scope, upload, send_reply)
-        except asyncio.CancelledError:  # Uvicorn's last resort, which it would answer with 500.
-            if not self.drain.has_begun:
-                raise
-            if not has_replied:
-                await error_response(scope, ShuttingDownError())(scope, receive, send_reply)
-
-
 _INFLATE_STEP = 2**18
+_GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
 
 
 async def read_body(request: Request, ticket: Ticket, limit: int, seconds: float) -> bytes:
@@ -130,7 +70,7 @@ async def stream_body(request: Request, limit: int, seconds: float) -> AsyncGene
         raise MalformedBodyError("The compressed body is cut short. Send it again.")
 
 
-async def interruption(request: Request) -> ServiceError:
+async def wait_for_disconnect(request: Request) -> ServiceError:
     """Once the body is read: waits until the client leaves or the drain ends."""
     while (message := await request.receive())["type"] != "http.disconnect":
         pass
@@ -139,7 +79,7 @@ async def interruption(request: Request) -> ServiceError:
 
 async def until_client_leaves(request: Request) -> None:
     """Outlasts the drain, since what is in the engine at its end still gets its answer."""
-    if isinstance(await interruption(request), ShuttingDownError):
+    if isinstance(await wait_for_disconnect(request), ShuttingDownError):
         await asyncio.Future()
 
 
@@ -148,41 +88,30 @@ def _disconnect_error(message: Message) -> ServiceError:
 
 
 class _Inflater:
-    """gzip of one or more members, and deflate with or without the zlib wrapper."""
+    """gzip of one or more members, or deflate."""
 
     def __init__(self) -> None:
-        self._stream = None
-        self._pending = b""
+        self._stream = zlib.decompressobj(_GZIP_OR_DEFLATE)
 
     @property
     def is_whole(self) -> bool:
-        return self._stream is not None and self._stream.eof
+        return self._stream.eof
 
-    def feed(self, chunk: bytes) -> Iterator[bytes]:
-        self._pending += chunk
+    def feed(self, packed: bytes) -> Iterator[bytes]:
         while True:
-            if self._stream is None or self._stream.eof:
-                if len(self._pending) < 2:
-                    return
-                self._stream = zlib.decompressobj(_window_bits(self._pending))
+            if self._stream.eof and packed:
+                self._stream = zlib.decompressobj(_GZIP_OR_DEFLATE)
             try:
-                piece = self._stream.decompress(self._pending, _INFLATE_STEP)
+                piece = self._stream.decompress(packed, _INFLATE_STEP)
             except zlib.error as error:
                 raise MalformedBodyError(
-                    f"The body does not unpack as its Content-Encoding says ({error})."
+                    f"The body does not unpack as its Content-Encoding says ({error}). "
+                    "Send gzip, or deflate with its zlib header."
                 ) from None
-            ended = self._stream.eof
-            self._pending = self._stream.unused_data if ended else self._stream.unconsumed_tail
-            if not (piece or self._pending):
+            packed = self._stream.unused_data if self._stream.eof else self._stream.unconsumed_tail
+            if not (piece or packed):
                 return
             yield piece
-
-
-def _window_bits(start: bytes) -> int:
-    if start.startswith(b"\x1f\x8b"):
-        return 16 + zlib.MAX_WBITS
-    has_zlib_header = start[0] & 0x0F == 8 and int.from_bytes(start[:2]) % 31 == 0
-    return zlib.MAX_WBITS if has_zlib_header else -zlib.MAX_WBITS
 
 
 def _inflater_for(encoding: str) -> _Inflater | None:

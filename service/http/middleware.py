@@ -1,17 +1,4 @@
-"""What the whole application and a front end's part of it have in common.
-
-Tells the metrics of each reply: its route, status and error code.
-
-Each request's id, and its line in the log.
-
-Each request's span. In the stack only while traces are on.
-
-Calls the endpoints that score images directly.
-
-FastAPI's own layers do nothing for them, and would double the cost of refusing a request.
-
-The names of the methods, and the mark by which the application knows a call of one.
-"""
+"""The layers that every request passes: its trace, its log line, its count and the drain."""
 
 import asyncio
 import random
@@ -20,8 +7,9 @@ import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 from urllib.parse import quote
 
 import orjson
@@ -31,55 +19,64 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...models.base.errors import LaplaceServeError
-from ..base.errors import ServiceError, UnauthorizedError, internal_error
+from ..base.errors import ServiceError, ShuttingDownError, UnauthorizedError, internal_error
 from ..base.logs import request_id, timestamp, trace_id, wants_json
 from ..base.settings import Settings
-from ..tracing.switch import traced_request
+from ..tracing import Trace, traced_request
 from .access import HEALTH_PATHS, key_owner
+from .bodies import CUT_OFF
 from .responses import error_code, error_response, route_path
 
-if TYPE_CHECKING:
-    from ..tracing.spans import Trace
-
-_NOT_COUNTED = HEALTH_PATHS | {"/metrics"}
+IS_GRPC = "laplace_serve.is_grpc"  # in the scope of a call that came over gRPC
+_PROBE_PATHS = HEALTH_PATHS | {"/metrics"}
+_PATH_CHARACTERS = 200
+_VALID_ID = re.compile(rb"[\w.:+/=@|-]{1,128}")
 
 
 @dataclass
-class CountRequests:
+class TraceRequests:
+    """Makes each request's span. It is in the stack only while traces are on."""
+
     app: ASGIApp
-    count: Callable[[str, int, str | None], None]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or route_path(scope) in _NOT_COUNTED:
+        if scope["type"] != "http" or route_path(scope) in _PROBE_PATHS:
+            trace_id.set(None)  # A task can inherit it from the connection's last request.
             return await self.app(scope, receive, send)
-        scope.pop("route", None)  # that of a user's app, in which ours is mounted
-        is_counted = False
+        status = 500
 
-        # Before the reply leaves, so that whoever has it finds it in the next scrape.
-        def count_and_send(message: Message) -> Awaitable[None]:
-            nonlocal is_counted
-            if not is_counted:
-                is_counted = True
-                self._count(scope, message["status"])
-            return send(message)
+        async def note_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
 
-        try:
-            return await self.app(scope, receive, count_and_send)
-        finally:
-            if not is_counted:
-                self._count(scope, ServiceError.status)
+        headers = ((k.decode("latin-1"), v.decode("latin-1")) for k, v in scope["headers"])
+        with traced_request(scope["method"], headers) as trace:
+            try:
+                return await self.app(scope, receive, note_status)
+            finally:
+                if trace and trace.is_sampled:
+                    self._describe(trace, scope, status)
 
-    def _count(self, scope: Scope, status: int) -> None:
-        route = getattr(scope.get("route"), "path", "unmatched")  # The template, never the path.
-        if route.endswith(("/ready", "/ModelReady")):  # A model's own health check.
-            return
-        # The sign-in page is the one refusal that is not an error reply.
-        fallback = UnauthorizedError if status == UnauthorizedError.status else ServiceError
-        self.count(route, status, (error_code(scope) or fallback.code) if status >= 400 else None)
-
-
-_PATH_CHARACTERS = 200
-_SANE = re.compile(rb"[\w.:+/=@|-]{1,128}")
+    def _describe(self, trace: Trace, scope: Scope, status: int) -> None:
+        if IS_GRPC in scope:
+            name = scope["path"].removeprefix("/")
+            attributes = {"rpc.system.name": "grpc", "rpc.method": name}
+        else:
+            # The template, never the path or the query, where callers put keys.
+            route = getattr(scope.get("route"), "path", None)
+            name = route and f"{scope['method']} {route}"
+            attributes = {
+                "http.request.method": scope["method"],
+                "http.route": route,
+                "http.response.status_code": status,
+            }
+        code = attributes["laplace_serve.error_code"] = error_code(scope) or ""
+        trace.describe(
+            {key: value for key, value in attributes.items() if value},
+            name=name,
+            fault=(code or "internal_error") if status >= 500 else None,
+        )
 
 
 class RequestLog:
@@ -147,81 +144,104 @@ class RequestLog:
             sys.stderr.write("".join(lines))
 
 
-def _json_line(line: dict[str, Any]) -> str:
-    return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE).decode()
+@dataclass
+class CountRequests:
+    """Tells the metrics of each reply: its route, status and error code."""
 
+    app: ASGIApp
+    count: Callable[[str, int, str | None], None]
 
-def _text_line(line: dict[str, Any]) -> str:
-    key = f" key {line['key_id']}" if "key_id" in line else ""
-    trace = f" trace {line['trace_id']}" if "trace_id" in line else ""
-    return (
-        f"{line['time']} INFO {line['method']} {quote(line['path'])} {line['status']} "
-        f"{line['duration_ms']:.1f} ms {quote(str(line['client']), ':')}{key}{trace} "
-        f"[{line['request_id']}]\n"
-    )
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or route_path(scope) in _PROBE_PATHS:
+            return await self.app(scope, receive, send)
+        scope.pop("route", None)  # that of a user's app, in which ours is mounted
+        is_counted = False
 
+        # Before the reply leaves, so that whoever has it finds it in the next scrape.
+        def count_and_send(message: Message) -> Awaitable[None]:
+            nonlocal is_counted
+            if not is_counted:
+                is_counted = True
+                self._count(scope, message["status"])
+            return send(message)
 
-def _identify(scope: Scope) -> bytes:
-    """The caller's own id if it is fit for a log, and otherwise a new one."""
-    headers = dict(scope["headers"])
-    given = headers.get(b"x-request-id")
-    if given and _SANE.fullmatch(given):
-        token = headers.get(b"authorization", b"").rpartition(b" ")[2]
-        if given not in (token, headers.get(b"x-api-key")):
-            return given
-    return b"%032x" % random.getrandbits(128)  # Unique, not secret: this needs no system call.
+        try:
+            return await self.app(scope, receive, count_and_send)
+        finally:
+            if not is_counted:
+                self._count(scope, ServiceError.status)
 
-
-_NOT_TRACED = HEALTH_PATHS | {"/metrics"}
+    def _count(self, scope: Scope, status: int) -> None:
+        route = getattr(scope.get("route"), "path", "unmatched")  # The template, never the path.
+        if route.endswith(("/ready", "/ModelReady")):  # A model's own health check.
+            return
+        # The sign-in page is the one refusal that is not an error reply.
+        fallback = UnauthorizedError if status == UnauthorizedError.status else ServiceError
+        self.count(route, status, (error_code(scope) or fallback.code) if status >= 400 else None)
 
 
 @dataclass
-class TraceRequests:
+class Drain:
+    """The end of a server's life, in which clients are moved to another replica."""
+
+    has_begun: bool = False  # Requests are still answered, but /readyz fails.
+    has_ended: bool = False
+    _waits: set[asyncio.Timeout] = field(default_factory=set)
+
+    def end(self) -> None:
+        """Wake the requests that wait for their client, to be turned away."""
+        self.has_ended = True
+        while self._waits:
+            self._waits.pop().reschedule(0)
+
+    async def receive(self, receive: Receive) -> Message:
+        if not self.has_ended:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as wait:
+                    self._waits.add(wait)
+                    try:
+                        return await receive()
+                    finally:
+                        self._waits.discard(wait)
+        return {"type": "http.disconnect", CUT_OFF: True}
+
+
+@dataclass
+class DrainMiddleware:
     app: ASGIApp
-    grpc_mark: str  # in the scope of a call that came over gRPC
+    drain: Drain
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or route_path(scope) in _NOT_TRACED:
-            trace_id.set(None)  # A task can inherit it from the connection's last request.
+        if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        status = 500
+        has_replied = False
 
-        async def note_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
+        async def send_reply(message: Message) -> None:
+            nonlocal has_replied
+            if message["type"] == "http.response.start":
+                has_replied = True
+                if self.drain.has_begun:
+                    message["headers"] = [*message["headers"], (b"connection", b"close")]
             await send(message)
 
-        headers = ((k.decode("latin-1"), v.decode("latin-1")) for k, v in scope["headers"])
-        with traced_request(scope["method"], headers) as trace:
-            try:
-                return await self.app(scope, receive, note_status)
-            finally:
-                if trace and trace.is_sampled:
-                    self._describe(trace, scope, status)
-
-    def _describe(self, trace: "Trace", scope: Scope, status: int) -> None:
-        if self.grpc_mark in scope:
-            name = scope["path"].removeprefix("/")
-            attributes = {"rpc.system.name": "grpc", "rpc.method": name}
-        else:
-            # The template, never the path or the query, where callers put keys.
-            route = getattr(scope.get("route"), "path", None)
-            name = route and f"{scope['method']} {route}"
-            attributes = {
-                "http.request.method": scope["method"],
-                "http.route": route,
-                "http.response.status_code": status,
-            }
-        code = attributes["laplace_serve.error_code"] = error_code(scope) or ""
-        trace.describe(
-            {key: value for key, value in attributes.items() if value},
-            name=name,
-            fault=(code or "internal_error") if status >= 500 else None,
-        )
+        # Uploads only: a download may use the seconds that are left for the last replies.
+        upload = partial(self.drain.receive, receive) if scope["method"] == "POST" else receive
+        try:
+            return await self.app(scope, upload, send_reply)
+        except asyncio.CancelledError:  # Uvicorn's last resort, which it would answer with 500.
+            if not self.drain.has_begun:
+                raise
+            if not has_replied:
+                await error_response(scope, ShuttingDownError())(scope, receive, send_reply)
 
 
 @dataclass
 class Shortcut:
+    """Calls the endpoints that score images directly.
+
+    FastAPI's own layers do nothing for them, and would double the cost of refusing a request.
+    """
+
     app: ASGIApp  # for all other requests
     routes: Sequence[APIRoute]
 
@@ -249,20 +269,26 @@ def match(routes: Sequence[APIRoute], scope: Scope) -> APIRoute | None:
     return None
 
 
-SERVICE = "inference.GRPCInferenceService"
-HEALTH_SERVICE = "grpc.health.v1.Health"
+def _json_line(line: dict[str, Any]) -> str:
+    return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE).decode()
 
-METHODS = {
-    SERVICE: (
-        "ServerLive",
-        "ServerReady",
-        "ServerMetadata",
-        "ModelReady",
-        "ModelMetadata",
-        "ModelInfer",
-    ),
-    HEALTH_SERVICE: ("Check", "Watch"),
-}
-INFER = f"/{SERVICE}/ModelInfer"
-WATCH = f"/{HEALTH_SERVICE}/Watch"  # the one that replies with a stream
-IS_GRPC = "laplace_serve.is_grpc"  # in the ASGI scope
+
+def _text_line(line: dict[str, Any]) -> str:
+    key = f" key {line['key_id']}" if "key_id" in line else ""
+    trace = f" trace {line['trace_id']}" if "trace_id" in line else ""
+    return (
+        f"{line['time']} INFO {line['method']} {quote(line['path'])} {line['status']} "
+        f"{line['duration_ms']:.1f} ms {quote(str(line['client']), ':')}{key}{trace} "
+        f"[{line['request_id']}]\n"
+    )
+
+
+def _identify(scope: Scope) -> bytes:
+    """The caller's own id if it is fit for a log, and otherwise a new one."""
+    headers = dict(scope["headers"])
+    given = headers.get(b"x-request-id")
+    if given and _VALID_ID.fullmatch(given):
+        token = headers.get(b"authorization", b"").rpartition(b" ")[2]
+        if given not in (token, headers.get(b"x-api-key")):
+            return given
+    return b"%032x" % random.getrandbits(128)  # Unique, not secret: this needs no system call.

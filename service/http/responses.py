@@ -1,7 +1,4 @@
-"""JSON replies, and the shapes that errors take.
-
-What the routes share in their OpenAPI description, which FastAPI writes.
-"""
+"""JSON replies and errors, and what the routes share in their OpenAPI description."""
 
 import re
 from collections.abc import Callable, Collection, Coroutine, Mapping
@@ -33,7 +30,45 @@ from ..base.errors import (
     status_of,
 )
 
+NDJSON = "application/x-ndjson"
+FILE = {"type": "string", "format": "binary"}
+RESULT_LINE = {"anyOf": [{"$ref": f"#/components/schemas/{n}"} for n in ("Prediction", "Failure")]}
+# A grey PNG, so that the examples of /docs work as they stand.
+EXAMPLE_IMAGE = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAAAAADhZOFXAAAA"
+    "EElEQVR42mNsYIAAJgaKGAAmCACQtTEKkQAAAABJRU5ErkJggg=="
+)
+UPLOAD_ERRORS = (400, 404, 408, 413, 415, 422, 429, 500)
 _CODE = "laplace_serve.error_code"
+_ERRORS = {
+    400: "The JSON, the multipart form, the binary tensor or the compression is broken.",
+    404: "There is no such model or version.",
+    408: "The upload was too slow.",
+    413: "The body, an image or the number of images is over its limit.",
+    415: "The Content-Encoding is not gzip or deflate.",
+    422: "A parameter or a field is wrong, or the upload cannot be read.",
+    429: "The queue is full. Retry after the seconds in Retry-After.",
+    500: "The server failed.",
+    503: "The model is not loaded, its engine has failed, or the server is shutting down.",
+    504: "The deadline passed before an image was scored.",
+    507: "The server's disk is full.",
+}
+_KEY_SCHEMES = {
+    "bearer": {"type": "http", "scheme": "bearer", "description": "An API key."},
+    "header": {"type": "apiKey", "in": "header", "name": "X-API-Key", "description": "An API key."},
+}
+TopK = Annotated[int, Field(ge=0, description="How many classes `top` lists.")]
+FalseFlagRate = Annotated[
+    Annotated[float, Field(gt=0, lt=1)] | SkipJsonSchema[None],
+    Field(description="The share of usual images to flag, in place of the bundle's."),
+]
+Source = Annotated[
+    str, Field(max_length=MAX_SOURCE_LENGTH, description="The camera or client, for the metrics.")
+]
+Input = Annotated[
+    str | None, Field(description="Your name for the upload, which the reply repeats.")
+]
+_Name = Annotated[str, Field(min_length=1)] | SkipJsonSchema[None]
 
 
 def route_path(scope: Scope) -> str:
@@ -49,11 +84,6 @@ def public_prefix(scope: Scope) -> str:
     # Uvicorn's --root-path names the proxy's prefix too.
     is_new = is_a_path and not f"{mount}/".startswith(f"{stripped}/")
     return stripped + mount if is_new else mount
-
-
-def has_plain_errors(path: str) -> bool:
-    """Clients of the Open Inference Protocol read an error only as plain text."""
-    return f"{path}/".startswith("/v2/")
 
 
 def json_response(
@@ -75,6 +105,11 @@ def error_code(scope: Scope) -> str | None:
 def handle_errors(app: FastAPI) -> None:
     for kind in (LaplaceServeError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _respond)
+
+
+def _has_plain_errors(path: str) -> bool:
+    """Clients of the Open Inference Protocol read an error only as plain text."""
+    return f"{path}/".startswith("/v2/")
 
 
 async def _respond(request: Request, error: Exception) -> Response:
@@ -109,7 +144,7 @@ def _allowed_methods(request: Request) -> str:
 def _error(
     scope: Scope, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
 ) -> Response:
-    is_plain = has_plain_errors(route_path(scope))
+    is_plain = _has_plain_errors(route_path(scope))
     problem = message if is_plain else {"code": code, "message": message}
     response = _ErrorResponse(orjson.dumps({"error": problem}), status, headers, "application/json")
     response.code = code
@@ -122,49 +157,6 @@ class _ErrorResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[_CODE] = self.code
         await super().__call__(scope, receive, send)
-
-
-NDJSON = "application/x-ndjson"
-FILE = {"type": "string", "format": "binary"}
-RESULT_LINE = {"anyOf": [{"$ref": f"#/components/schemas/{n}"} for n in ("Prediction", "Failure")]}
-# A grey PNG, so that the examples of /docs work as they stand.
-EXAMPLE_IMAGE = (
-    "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAAAAADhZOFXAAAA"
-    "EElEQVR42mNsYIAAJgaKGAAmCACQtTEKkQAAAABJRU5ErkJggg=="
-)
-
-TopK = Annotated[int, Field(ge=0, description="How many classes `top` lists.")]
-FalseFlagRate = Annotated[
-    Annotated[float, Field(gt=0, lt=1)] | SkipJsonSchema[None],
-    Field(description="The share of usual images to flag, in place of the bundle's."),
-]
-Source = Annotated[
-    str, Field(max_length=MAX_SOURCE_LENGTH, description="The camera or client, for the metrics.")
-]
-Input = Annotated[
-    str | None, Field(description="Your name for the upload, which the reply repeats.")
-]
-_Name = Annotated[str, Field(min_length=1)] | SkipJsonSchema[None]
-
-_ERRORS = {
-    400: "The JSON, the multipart form, the binary tensor or the compression is broken.",
-    404: "There is no such model or version.",
-    408: "The upload was too slow.",
-    413: "The body, an image or the number of images is over its limit.",
-    415: "The Content-Encoding is not gzip or deflate.",
-    422: "A parameter or a field is wrong, or the upload cannot be read.",
-    429: "The queue is full. Retry after the seconds in Retry-After.",
-    500: "The server failed.",
-    503: "The model is not loaded, its engine has failed, or the server is shutting down.",
-    504: "The deadline passed before an image was scored.",
-    507: "The server's disk is full.",
-}
-UPLOAD_ERRORS = (400, 404, 408, 413, 415, 422, 429, 500)
-
-_KEY_SCHEMES = {
-    "bearer": {"type": "http", "scheme": "bearer", "description": "An API key."},
-    "header": {"type": "apiKey", "in": "header", "name": "X-API-Key", "description": "The same."},
-}
 
 
 class ErrorReply(BaseModel):
@@ -237,37 +229,27 @@ def error_replies(
     return {status: {"model": model, "description": texts[status]} for status in sorted(texts)}
 
 
-def put_forms_first(app: FastAPI) -> None:
-    """/docs opens on a route's first media type, and only a form lets its reader pick a file."""
+def complete_openapi(app: FastAPI, open_paths: Collection[str] | None) -> None:
+    """Add what FastAPI does not know. All but `open_paths` need an API key, unless it is None."""
     describe = app.openapi
 
-    def describe_in_order() -> dict[str, Any]:
+    def describe_fully() -> dict[str, Any]:
         description = describe()
-        for path in description["paths"].values():
-            content = path.get("post", {}).get("requestBody", {}).get("content", {})
+        for path, operations in description["paths"].items():
+            # /docs opens on the first media type, and only a form lets its reader pick a file.
+            content = operations.get("post", {}).get("requestBody", {}).get("content", {})
             if "multipart/form-data" in content and "application/json" in content:
                 content["application/json"] = content.pop("application/json")
+            if open_paths is not None and path not in open_paths:
+                description["components"]["securitySchemes"] = _KEY_SCHEMES
+                reply = PlainError if _has_plain_errors(path) else ErrorReply
+                schema = {"$ref": f"#/components/schemas/{reply.__name__}"}
+                for operation in operations.values():
+                    operation["security"] = [{scheme: []} for scheme in _KEY_SCHEMES]
+                    operation["responses"]["401"] = {
+                        "description": "The API key is missing or wrong.",
+                        "content": {"application/json": {"schema": schema}},
+                    }
         return description
 
-    app.openapi = describe_in_order
-
-
-def describe_keys(app: FastAPI, open_paths: Collection[str]) -> None:
-    """Mark the routes that need an API key. FastAPI knows nothing of what middleware checks."""
-    describe = app.openapi
-
-    def describe_with_keys() -> dict[str, Any]:
-        description = describe()
-        description["components"]["securitySchemes"] = _KEY_SCHEMES
-        for path in description["paths"].keys() - open_paths:
-            reply = PlainError if has_plain_errors(path) else ErrorReply
-            schema = {"$ref": f"#/components/schemas/{reply.__name__}"}
-            for operation in description["paths"][path].values():
-                operation["security"] = [{scheme: []} for scheme in _KEY_SCHEMES]
-                operation["responses"]["401"] = {
-                    "description": "The API key is missing or wrong.",
-                    "content": {"application/json": {"schema": schema}},
-                }
-        return description
-
-    app.openapi = describe_with_keys
+    app.openapi = describe_fully

@@ -1,11 +1,4 @@
-"""The images in a request body: raw, multipart or JSON.
-
-multipart/form-data, parsed as it arrives.
-
-Starlette's own reader spools large files to disk through a thread, with no limit on their size.
-
-Query strings. None of their parameters is ever passed over in silence.
-"""
+"""What a request holds: its query, and the images in its body, which is raw, multipart or JSON."""
 
 import binascii
 import codecs
@@ -28,127 +21,69 @@ from ..base.errors import InvalidRequestError, MalformedBodyError, TooManyImages
 from ..inference.items import Options
 from ..inference.scorer import Image
 
-_FIRST_BOUNDARY = re.compile(rb"\s{0,8}--([ -~]{1,200})\r\n")
-_PARAMETER = re.compile(r';\s*([\w*-]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^;]*))')
-# Older clients escape with a backslash, and browsers and curl with a percent sign.
-_ESCAPE = re.compile(r'\\([\\"])|%(22|0A|0D)')
-
 # A broken form is told to its client, who must not be able to fill the log.
 logging.getLogger("python_multipart").setLevel(logging.ERROR)
 
-
-class Part(NamedTuple):
-    name: str
-    filename: str | None
-    pieces: list[bytes]  # of its content, added as they arrive
-
-
-def starts_as_a_form(body: bytes) -> bool:
-    return _FIRST_BOUNDARY.match(body) is not None
-
-
-class FormReader:
-    def __init__(self, content_type: str, start: bytes, on_part: Callable[[Part], None]) -> None:
-        """`start` is the body's first block. `on_part` gets each part, and may refuse it."""
-        self._on_part = on_part
-        self._headers = bytearray()
-        self._pieces: list[bytes] = []
-        self._is_whole = False
-        try:
-            self._parser = MultipartParser(
-                _boundary(content_type, start),
-                {
-                    "on_header_field": self._add_to_headers,
-                    "on_header_value": self._add_to_headers,
-                    "on_header_end": lambda: self._headers.extend(b"\n"),
-                    "on_headers_finished": self._begin_part,
-                    "on_part_data": lambda data, start, end: self._pieces.append(data[start:end]),
-                    "on_end": self._end,
-                },
-            )
-        except FormParserError:
-            raise _broken() from None
-
-    def feed(self, block: bytes) -> None:
-        try:
-            self._parser.write(block)
-        except FormParserError:
-            raise _broken() from None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error: object, *_: object) -> None:
-        del self._parser  # Its callbacks close a cycle that would keep the upload in memory.
-        if error is None and not self._is_whole:
-            raise _broken()
-
-    def _add_to_headers(self, data: bytes, start: int, end: int) -> None:
-        self._headers += data[start:end]
-
-    def _begin_part(self) -> None:
-        lines = self._headers.decode(errors="replace").split("\n")
-        found = (line for line in lines if line.lower().startswith("content-disposition"))
-        parameters = _parameters(next(found, ""))
-        self._headers.clear()
-        self._pieces = []
-        self._on_part(Part(parameters.get("name", ""), _filename(parameters), self._pieces))
-
-    def _end(self) -> None:
-        self._is_whole = True
-
-
-def _boundary(content_type: str, start: bytes) -> bytes:
-    if boundary := _parameters(content_type).get("boundary"):
-        return boundary.encode("latin-1", errors="replace")
-    # Callers who set Content-Type themselves lose the boundary that their library chose.
-    if first_line := _FIRST_BOUNDARY.match(start):
-        return first_line[1]
-    raise MalformedBodyError(
-        "The multipart body has no boundary. Let the HTTP client set Content-Type itself."
-    )
-
-
-def _parameters(header: str) -> dict[str, str]:
-    """By hand: python-multipart cuts the folders off a Windows path and knows no `filename*`, and
-    the standard library's `email` takes quadratic time (180 ms for a header of 16 kB).
-    """
-    return {
-        name.lower(): _ESCAPE.sub(_unescape, in_quotes) or bare.strip()
-        for name, in_quotes, bare in _PARAMETER.findall(header)
-    }
-
-
-def _unescape(escape: re.Match[str]) -> str:
-    return escape[1] or chr(int(escape[2], 16))
-
-
-def _filename(parameters: dict[str, str]) -> str | None:
-    extended = parameters.get("filename*", "")
-    if extended.lower().startswith("utf-8'"):
-        return unquote(extended.split("'", 2)[-1])
-    return parameters.get("filename")
-
-
-def _broken() -> MalformedBodyError:
-    return MalformedBodyError(
-        "The multipart body is cut short, or does not use the boundary in its Content-Type."
-    )
-
-
-_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,256}\{")
-_URL_START = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]{0,20}://")
-_DATA_URL_START = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
-_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+GATEWAY_NAMES = {"resource", "mode"}  # close to ours, yet no typos
+_QUERY_NAMES = (*Options._fields, "input", "model", "version")
 _FILE_FIELDS = ("file", "files", "files[]")
 _IMAGE_KEYS = ("image", "input", "id")
 _SPARE_FIELDS = 64
 _OPTION_BYTES = 1024  # More than any valid value has.
-
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,256}\{")
+_URL_START = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]{0,20}://")
+_DATA_URL_START = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_PARAMETER = re.compile(r';\s*([\w*-]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^;]*))')
+# Older clients escape with a backslash, and browsers and curl with a percent sign.
+_ESCAPE = re.compile(r'\\([\\"])|%(22|0A|0D)')
 _HOW_TO_SEND_ONE = (
     'Send the image as the body, as the multipart field "file", or as JSON {"image": base64}.'
 )
 _HOW_TO_SEND_MANY = 'Send multipart fields named "files", or JSON {"images": [base64, …]}.'
+
+
+def read_query(query_string: bytes) -> dict[str, str]:
+    """None of its parameters is ever passed over in silence."""
+    if not query_string:
+        return {}
+    pairs = parse_qsl(query_string.decode(errors="replace"), keep_blank_values=True)
+    _refuse_repeats(name for name, _ in pairs if name in _QUERY_NAMES)
+    for name in ("model", "version"):
+        if (name, "") in pairs:  # An unset variable must not quietly choose another model.
+            raise InvalidRequestError(f"{name} is empty. Give one, or leave the parameter out.")
+    query = {name: value for name, value in pairs if value}
+    # Gateways add parameters of their own, so only what looks like a typo is refused.
+    for name in query.keys() - _QUERY_NAMES - GATEWAY_NAMES:
+        meant = "model" if closest(name, ["model_name"]) else closest(name, _QUERY_NAMES)
+        if meant:
+            raise InvalidRequestError(
+                f"There is no query parameter {quoted(name)}. Did you mean {meant!r}?"
+            )
+    return query
+
+
+async def each_parameter_once(request: Request) -> None:
+    """A dependency, for routes whose query FastAPI reads: it would take the last."""
+    _refuse_repeats(name for name, _ in request.query_params.multi_items())
+
+
+def model_name(query: dict[str, str], in_path: str | None) -> str | None:
+    name = query.get("model", in_path)
+    if in_path not in (None, name):
+        raise InvalidRequestError(
+            f"The path names the model {quoted(in_path)}, and the query {quoted(name)}. Give one."
+        )
+    return name
+
+
+def _refuse_repeats(names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InvalidRequestError(
+                f"The query has {quoted(name)} {count} times. Give it once, and make a request "
+                "for each value."
+            )
 
 
 class Contents(NamedTuple):
@@ -178,6 +113,22 @@ def read_contents(body: bytes, content_type: str, *, batch: bool, max_images: in
     return contents
 
 
+def from_base64(text: Any) -> bytes | ImageError:
+    if not isinstance(text, str):
+        return ImageError("An image in JSON must be text: the file's bytes in base64.")
+    if _URL_START.match(text):
+        return ImageError("The server fetches no URL. Send the file's bytes in base64.")
+    if prefix := _DATA_URL_START.match(text):
+        text = text[prefix.end() :]
+    with suppress(ValueError):
+        return binascii.a2b_base64(text, strict_mode=True)
+    # Encoders also break lines, leave the padding out, or use the URL-safe alphabet.
+    with suppress(ValueError):
+        plain = text.encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n")
+        return binascii.a2b_base64(plain + b"=" * (-len(plain) % 4), strict_mode=True)
+    return ImageError("The image is not valid base64. Encode the file's bytes, not its path.")
+
+
 def _from_multipart(body: bytes, content_type: str, batch: bool, max_images: int) -> Contents:
     files: list[Part] = []
     fields: list[Part] = []
@@ -191,7 +142,7 @@ def _from_multipart(body: bytes, content_type: str, batch: bool, max_images: int
         if len(files) > max_images or len(fields) > _SPARE_FIELDS:
             raise _too_many(max_images)
 
-    with FormReader(content_type, body, add) as form:
+    with FormReader(content_type, add) as form:
         form.feed(body)
     uploads = [(part.filename or None, b"".join(part.pieces)) for part in files]
     options = {
@@ -239,22 +190,6 @@ def _from_json_entry(entry: Any) -> Image:
     return Image(None if name is None else str(name), image)
 
 
-def from_base64(text: Any) -> bytes | ImageError:
-    if not isinstance(text, str):
-        return ImageError("An image in JSON must be text: the file's bytes in base64.")
-    if _URL_START.match(text):
-        return ImageError("The server fetches no URL. Send the file's bytes in base64.")
-    if prefix := _DATA_URL_START.match(text):
-        text = text[prefix.end() :]
-    with suppress(ValueError):
-        return binascii.a2b_base64(text, strict_mode=True)
-    # Encoders also break lines, leave the padding out, or use the URL-safe alphabet.
-    with suppress(ValueError):
-        plain = text.encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n")
-        return binascii.a2b_base64(plain + b"=" * (-len(plain) % 4), strict_mode=True)
-    return ImageError("The image is not valid base64. Encode the file's bytes, not its path.")
-
-
 def _unknown_key(fields: dict[str, Any], known: Collection[str]) -> str | None:
     for name in fields:
         if name not in known:
@@ -279,47 +214,94 @@ def _too_many(max_images: int) -> TooManyImagesError:
     )
 
 
-_QUERY_NAMES = (*Options._fields, "input", "model", "version")
-NOT_SLIPS = {"resource", "mode"}  # Close to ours, but words that gateways use.
+class Part(NamedTuple):
+    name: str
+    filename: str | None
+    pieces: list[bytes]  # of its content, added as they arrive
 
 
-def read_query(query_string: bytes) -> dict[str, str]:
-    if not query_string:
-        return {}
-    pairs = parse_qsl(query_string.decode(errors="replace"), keep_blank_values=True)
-    _refuse_repeats(name for name, _ in pairs if name in _QUERY_NAMES)
-    for name in ("model", "version"):
-        if (name, "") in pairs:  # An unset variable must not quietly choose another model.
-            raise InvalidRequestError(f"{name} is empty. Give one, or leave the parameter out.")
-    query = {name: value for name, value in pairs if value}
-    # Gateways add parameters of their own, so only what looks like a slip is refused.
-    for name in query.keys() - _QUERY_NAMES - NOT_SLIPS:
-        meant = "model" if closest(name, ["model_name"]) else closest(name, _QUERY_NAMES)
-        if meant:
-            raise InvalidRequestError(
-                f"There is no query parameter {quoted(name)}. Did you mean {meant!r}?"
+class FormReader:
+    """multipart/form-data, parsed as it arrives.
+
+    Starlette's own reader spools large files to disk through a thread, with no limit on their size.
+    """
+
+    def __init__(self, content_type: str, on_part: Callable[[Part], None]) -> None:
+        """`on_part` gets each part, and may refuse it."""
+        if not (boundary := _parameters(content_type).get("boundary")):
+            raise MalformedBodyError(
+                "The multipart body has no boundary. Let the HTTP client set Content-Type itself."
             )
-    return query
-
-
-async def each_parameter_once(request: Request) -> None:
-    """A dependency, for routes whose query FastAPI reads: it would take the last."""
-    _refuse_repeats(name for name, _ in request.query_params.multi_items())
-
-
-def _refuse_repeats(names: Iterable[str]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise InvalidRequestError(
-                f"The query has {quoted(name)} {count} times. Give it once, and make a request "
-                "for each value."
+        self._on_part = on_part
+        self._headers = bytearray()
+        self._pieces: list[bytes] = []
+        self._is_whole = False
+        try:
+            self._parser = MultipartParser(
+                boundary.encode("latin-1", errors="replace"),
+                {
+                    "on_header_field": self._add_to_headers,
+                    "on_header_value": self._add_to_headers,
+                    "on_header_end": lambda: self._headers.extend(b"\n"),
+                    "on_headers_finished": self._begin_part,
+                    "on_part_data": lambda data, start, end: self._pieces.append(data[start:end]),
+                    "on_end": self._end,
+                },
             )
+        except FormParserError:
+            raise _broken_form() from None
+
+    def feed(self, block: bytes) -> None:
+        try:
+            self._parser.write(block)
+        except FormParserError:
+            raise _broken_form() from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        del self._parser  # Its callbacks close a cycle that would keep the upload in memory.
+        if error is None and not self._is_whole:
+            raise _broken_form()
+
+    def _add_to_headers(self, data: bytes, start: int, end: int) -> None:
+        self._headers += data[start:end]
+
+    def _begin_part(self) -> None:
+        lines = self._headers.decode(errors="replace").split("\n")
+        found = (line for line in lines if line.lower().startswith("content-disposition"))
+        parameters = _parameters(next(found, ""))
+        self._headers.clear()
+        self._pieces = []
+        self._on_part(Part(parameters.get("name", ""), _filename(parameters), self._pieces))
+
+    def _end(self) -> None:
+        self._is_whole = True
 
 
-def model_name(query: dict[str, str], in_path: str | None) -> str | None:
-    name = query.get("model", in_path)
-    if in_path not in (None, name):
-        raise InvalidRequestError(
-            f"The path names the model {quoted(in_path)}, and the query {quoted(name)}. Give one."
-        )
-    return name
+def _parameters(header: str) -> dict[str, str]:
+    """By hand: python-multipart cuts the folders off a Windows path and knows no `filename*`, and
+    the standard library's `email` takes quadratic time (180 ms for a header of 16 kB).
+    """
+    return {
+        name.lower(): _ESCAPE.sub(_unescape, in_quotes) or bare.strip()
+        for name, in_quotes, bare in _PARAMETER.findall(header)
+    }
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    return escape[1] or chr(int(escape[2], 16))
+
+
+def _filename(parameters: dict[str, str]) -> str | None:
+    extended = parameters.get("filename*", "")
+    if extended.lower().startswith("utf-8'"):
+        return unquote(extended.split("'", 2)[-1])
+    return parameters.get("filename")
+
+
+def _broken_form() -> MalformedBodyError:
+    return MalformedBodyError(
+        "The multipart body is cut short, or does not use the boundary in its Content-Type."
+    )

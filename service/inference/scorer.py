@@ -24,14 +24,14 @@ from ..base.errors import ClientLeftError, DeadlineError, ServiceError
 from ..base.settings import Settings
 from ..registry.catalog import Route
 from ..registry.health import Health
-from ..tracing.switch import current_trace
+from ..tracing import current_trace
 from .capacity import Admission, Capacity
 from .guards import Guards, SourceKey
 from .items import Answer, Compared, Comparison, Item, Options, Outcome, Pair, Recorder
 from .scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from ..tracing.spans import Attributes, Trace
+    from ..tracing import Attributes, Trace
 
 _MOST_IMAGES = 8  # of one request, with up to four spans each
 

@@ -1,7 +1,4 @@
-"""Why a request about jobs is refused, or a job fails.
-
-Writes that last, and a disk that may be full.
-"""
+"""Why a request about jobs is refused or a job fails, and how the disk's faults become those."""
 
 import errno
 import os
@@ -14,8 +11,9 @@ from pathlib import Path
 from typing import IO, ClassVar
 
 from ...models.base.errors import find_resource_error
-from ...models.io.archives import ArchiveError, ArchiveTooLargeError
 from ..base.errors import ServiceError
+
+_FREE_MARGIN_BYTES = 64 * 2**20
 
 
 class UnknownJobError(ServiceError):
@@ -47,16 +45,6 @@ class FormatUnavailableError(ServiceError):
 class BundleChangedError(ServiceError):
     code = "bundle_changed"
     status = 409
-
-
-class OversizedArchiveError(ServiceError):
-    code = ArchiveTooLargeError.code
-    status = 413
-
-
-class InvalidArchiveError(ServiceError):
-    code = ArchiveError.code
-    status = 422
 
 
 class TooManyJobsError(ServiceError):
@@ -105,9 +93,6 @@ class DiskFullError(ServiceError):
         )
 
 
-_MARGIN = 64 * 2**20
-
-
 def is_disk_full(error: Exception) -> bool:
     if isinstance(error, OSError):
         return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -145,7 +130,7 @@ def shortage_explained() -> Iterator[None]:
 def check_room(folder: Path, size: int) -> None:
     """New jobs leave a margin, for the results of those that were accepted before."""
     total, _, free = shutil.disk_usage(folder)
-    if total and free - size < min(_MARGIN, total // 10):  # Some mounts report no size.
+    if total and free - size < min(_FREE_MARGIN_BYTES, total // 10):  # Some mounts report no size.
         raise DiskFullError
 
 

@@ -1,17 +1,14 @@
-"""Batch jobs as a part of the running server: opening the store, and taking jobs in.
-
-Reads an uploaded archive to its end, so that only a whole one is accepted.
-"""
+"""Batch jobs as a part of the running server: opening the store, and taking jobs in."""
 
 import asyncio
 import logging
+import os
 import sqlite3
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 from pathlib import Path
-from typing import NamedTuple
 
 from anyio.to_thread import run_sync
 
@@ -20,35 +17,12 @@ from ...models.io.archives import ArchiveError, Limits, is_image, read_entries
 from ...models.predictor import Predictor
 from ..base.errors import ServiceError
 from ..base.settings import Settings
-from ..base.state import LOCK, HeldFiles, announce_release, claimed_state_folder
+from ..base.state import LOCK, StateFolder
 from ..inference.items import Options
 from ..registry.catalog import Models
 from .errors import JobsUnavailableError, StoreLostError, TooManyJobsError, shortage_explained
 from .runner import JobScorer, Runner
 from .store import STATES, Job, State, Store
-
-
-class FileCounts(NamedTuple):
-    images: int
-    skipped: int
-
-
-def count_files(path: Path, limits: Limits, abandoned: threading.Event) -> FileCounts | None:
-    """None if abandoned."""
-    images, skipped, example = 0, 0, ""
-    with closing(read_entries(path, limits)) as entries:
-        for entry in entries:
-            if abandoned.is_set():
-                return None
-            if is_image(entry):
-                images += 1
-            elif not entry.is_folder:
-                skipped += 1
-                example = example or f", only other or hidden files such as {quoted(entry.name)}"
-    if not images:
-        raise ArchiveError(f"The archive holds no image{example}. Pack the image files themselves.")
-    return FileCounts(images, skipped)
-
 
 logger = logging.getLogger(__name__)
 
@@ -56,22 +30,18 @@ _REOPEN_SECONDS = 2
 _POLL_SECONDS = 0.5
 
 
-class Upload(NamedTuple):
-    save: Callable[[Path], Awaitable[str | None]]  # gives the client's name for the file, if any
-    interruption: Callable[[], Awaitable[ServiceError]]  # returns once nobody waits for the job
-
-
 class Jobs:
     def __init__(
         self,
         settings: Settings,
+        state: StateFolder,
         models: Models,
         scorer: JobScorer,
         owners: Callable[[], Iterable[str | None]],
     ) -> None:
         """`owners` gives all who can ask this server for a job."""
         self._settings, self._models, self._scorer, self._owners = settings, models, scorer, owners
-        self._is_draining = False
+        self._state, self._is_draining = state, False
         self._store: Store | None = None
         self._why_unavailable = "Jobs are turned off. Start the server with --max-jobs above 0."
         self._held_files = HeldFiles()
@@ -108,22 +78,22 @@ class Jobs:
 
     def begin_drain(self) -> None:
         self._is_draining = True
-        if self._store:
-            announce_release(self._store.folder.parent)
 
     async def create(
         self,
-        upload: Upload,
         predictor: Predictor,
         options: Options,
         *,
+        save: Callable[[Path], Awaitable[str | None]],
+        disconnect: Callable[[], Awaitable[ServiceError]],
         owner: str | None,
         input: str | None,
     ) -> Job:
+        """`save` writes the upload and gives its file name. `disconnect` waits for the client."""
         store = self.store
         async with self._draft(store, predictor) as id:
-            filename = await upload.save(store.archive(id))
-            counts = await self._check(upload, store.archive(id))
+            filename = await save(store.archive(id))
+            images, skipped = await self._count_files(store.archive(id), disconnect)
             job = Job(
                 id=id,
                 owner=owner,
@@ -133,8 +103,8 @@ class Jobs:
                 top_k=options.top_k,
                 false_flag_rate=options.false_flag_rate or predictor.false_flag_rate,
                 source=options.source,
-                images=counts.images,
-                skipped=counts.skipped,
+                images=images,
+                skipped=skipped,
                 created=time.time(),
             )
             await run_sync(store.accept, job)
@@ -144,10 +114,8 @@ class Jobs:
     @asynccontextmanager
     async def _draft(self, store: Store, predictor: Predictor) -> AsyncIterator[str]:
         counts, limit = self.counts(), self._settings.max_jobs
-        if (
-            counts["queued"] + counts["running"] - len(store.unfinished_orphans) + self._arriving
-            >= limit
-        ):
+        unfinished = counts["queued"] + counts["running"] - len(store.unfinished_orphans)
+        if unfinished + self._arriving >= limit:
             raise TooManyJobsError(
                 f"The server has its limit of {limit} unfinished jobs. "
                 "Retry when one has ended, or raise --max-jobs."
@@ -168,15 +136,17 @@ class Jobs:
         finally:
             self._arriving -= 1
 
-    async def _check(self, upload: Upload, path: Path) -> FileCounts:
+    async def _count_files(
+        self, path: Path, disconnect: Callable[[], Awaitable[ServiceError]]
+    ) -> tuple[int, int]:
         settings, abandoned = self._settings, threading.Event()
         limits = Limits(settings.max_archive_entries, settings.max_unpacked_bytes)
-        interrupted = asyncio.ensure_future(upload.interruption())
+        interrupted = asyncio.ensure_future(disconnect())
         interrupted.add_done_callback(lambda _: abandoned.set())
         try:
             async with self._check_slots:
                 path.stat()  # The reader would blame the archive for having been deleted.
-                counts = await run_sync(count_files, path, limits, abandoned)
+                counts = await run_sync(_count_files, path, limits, abandoned)
             if counts is None or interrupted.done():
                 raise interrupted.result()
             return counts
@@ -186,7 +156,7 @@ class Jobs:
     def _open(self, held: AsyncExitStack) -> None:
         try:
             with ExitStack() as opened:
-                folder = opened.enter_context(claimed_state_folder(self._settings))
+                folder = self._state.claim()
                 store = Store(folder / "jobs")
                 opened.callback(store.table.close)
                 held_files = HeldFiles(folder / LOCK, store.table_file)
@@ -230,6 +200,7 @@ class Jobs:
                 self._store, self._why_unavailable = None, str(StoreLostError())
                 await held.aclose()
             if not self._is_draining:
+                self._state.release()  # Its lock file may be among the deleted.
                 self._open(held)
 
     async def _expire_old_jobs(self, store: Store) -> None:
@@ -244,3 +215,34 @@ class Jobs:
                 except (LaplaceServeError, OSError, sqlite3.Error) as error:
                     logger.warning("Old jobs could not be removed: %s", error)
             await asyncio.sleep(min(pause, _POLL_SECONDS))
+
+
+class HeldFiles:
+    """Files that are kept open and never shrink, which someone may delete or empty meanwhile."""
+
+    def __init__(self, *paths: Path) -> None:
+        self._found = {path: path.stat() for path in paths}
+
+    def are_in_place(self) -> bool:
+        try:
+            pairs = [(path.stat(), old) for path, old in self._found.items()]
+        except OSError:
+            return False
+        return all(os.path.samestat(now, old) and now.st_size >= old.st_size for now, old in pairs)
+
+
+def _count_files(path: Path, limits: Limits, abandoned: threading.Event) -> tuple[int, int] | None:
+    """Images and other files, or None if abandoned. Only an archive that is whole passes."""
+    images, skipped, example = 0, 0, ""
+    with closing(read_entries(path, limits)) as entries:
+        for entry in entries:
+            if abandoned.is_set():
+                return None
+            if is_image(entry):
+                images += 1
+            elif not entry.is_folder:
+                skipped += 1
+                example = example or f", only other or hidden files such as {quoted(entry.name)}"
+    if not images:
+        raise ArchiveError(f"The archive holds no image{example}. Pack the image files themselves.")
+    return images, skipped

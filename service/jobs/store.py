@@ -7,10 +7,6 @@
 
 Files are written before the row that counts them and removed after it, so that a crash leaves
 only surplus, which the next start sweeps away.
-
-The SQLite table of jobs. Safe to share between threads.
-
-A bundle's files, kept for the jobs that began with it.
 """
 
 import hashlib
@@ -44,7 +40,12 @@ from .errors import (
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 STATES: tuple[State, ...] = get_args(State)
-UNFINISHED = "state IN ('queued', 'running')"
+_UNFINISHED = "state IN ('queued', 'running')"
+
+
+_RESERVE_BYTES = 2**18
+_JOB_FOLDER = re.compile(r"[0-9a-f]{32}")
+_SNAPSHOT_FOLDER = re.compile(r"[0-9a-f]{8}\.(bundle|partial)")
 
 # Step n leads from schema version n to n + 1. Add steps, and never change one that was released.
 _MIGRATIONS = (
@@ -68,7 +69,6 @@ _MIGRATIONS = (
     ALTER TABLE jobs ADD COLUMN stream TEXT NOT NULL DEFAULT '{}';
     """,
 )
-_RESERVE_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -108,155 +108,12 @@ class Job:
         return self.scored + self.errors
 
 
-class JobTable:
-    def __init__(self, path: Path) -> None:
-        self._lock = threading.Lock()
-        self._is_closed = False
-        self._reserve = path.with_name("reserve")
-        self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        self._db.row_factory = sqlite3.Row
-        try:
-            self._migrate(path)
-            self._count()
-        except BaseException:
-            self._db.close()
-            raise
-        with suppress(OSError):
-            self._keep_reserve()
-
-    def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            self._db.close()
-
-    def select(self, clauses: str, *values: object) -> list[Job]:
-        with self._in_use(), shortage_explained():
-            rows = self._db.execute(f"SELECT * FROM jobs WHERE {clauses}", values)
-            return [Job(**row) for row in rows]
-
-    def insert(self, job: Job) -> None:
-        with full_disk_explained():
-            self._keep_reserve()
-        row = asdict(job)
-        marks = ", ".join("?" * len(row))
-        self._write(f"INSERT INTO jobs ({', '.join(row)}) VALUES ({marks})", *row.values())
-
-    def update(self, id: str, **changes: Any) -> bool:
-        """False, and no change, if the job has ended or is gone."""
-        columns = ", ".join(f"{name} = ?" for name in changes)
-        statement = f"UPDATE jobs SET {columns} WHERE id = ? AND {UNFINISHED}"
-        return self._write(statement, *changes.values(), id, recount="state" in changes)
-
-    def delete(self, id: str) -> None:
-        self._write("DELETE FROM jobs WHERE id = ?", id)
-
-    @contextmanager
-    def _in_use(self) -> Iterator[None]:
-        with self._lock:
-            if self._is_closed:  # A request that began before the store was opened again.
-                raise StoreLostError
-            yield
-
-    def _write(self, statement: str, *values: object, recount: bool = True) -> bool:
-        with self._in_use(), shortage_explained(), full_disk_explained():
-            try:
-                cursor = self._db.execute(statement, values)
-            except sqlite3.OperationalError as error:
-                if not is_disk_full(error):
-                    raise
-                self._reserve.unlink(missing_ok=True)
-                cursor = self._db.execute(statement, values)
-            if recount:
-                self._count()
-            return cursor.rowcount > 0
-
-    def _keep_reserve(self) -> None:
-        """Space to give up on a full disk, where even deleting a job takes a write."""
-        if not self._reserve.exists() or self._reserve.stat().st_size < _RESERVE_BYTES:
-            self._reserve.write_bytes(bytes(_RESERVE_BYTES))
-
-    def _count(self) -> None:
-        found = self._db.execute("SELECT state, count(*) FROM jobs GROUP BY state")
-        self.counts: dict[State, int] = dict.fromkeys(STATES, 0) | dict(found.fetchall())
-
-    def _migrate(self, path: Path) -> None:
-        (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        if version > len(_MIGRATIONS):
-            raise JobsUnavailableError(
-                f"The job store {path} has schema version {version}, and this laplace-serve reads "
-                f"up to {len(_MIGRATIONS)}. Upgrade laplace-serve, or give another --state-dir."
-            )
-        # Unlike a write-ahead log, this journal works on network disks. It keeps its space.
-        self._db.executescript("PRAGMA journal_mode = PERSIST; PRAGMA synchronous = FULL")
-        for number, step in enumerate(_MIGRATIONS[version:], version + 1):
-            self._db.executescript(f"BEGIN; {step} PRAGMA user_version = {number}; COMMIT")
-
-
-def take_snapshot(predictor: Predictor, target: Path, others: Sequence[Path] = ()) -> None:
-    """From its own folder, or else from the first of the others that has the version whole."""
-    for source in dict.fromkeys([predictor.folder, *others]):
-        try:
-            return _copy(predictor, source, target)
-        except (FileNotFoundError, NotADirectoryError, BundleError) as error:
-            raise_if_out_of_resources(error)
-    raise BundleChangedError(
-        f"The files of {predictor.name!r} {predictor.version} have changed or gone since it "
-        "was loaded, so a job could not outlive a restart. If a new version is on its way, retry "
-        "once it serves. Otherwise put a whole copy back in the model's folder."
-    )
-
-
-def has_all_files(predictor: Predictor, folder: Path) -> bool:
-    return all((folder / name).exists() for name in (MANIFEST, *predictor.manifest.files))
-
-
-def _copy(predictor: Predictor, source: Path, target: Path) -> None:
-    """All or nothing, and checked to be the version that the predictor holds in memory."""
-    staging = target.with_suffix(".partial")
-    try:
-        staging.mkdir(parents=True)
-        for name in (MANIFEST, *predictor.manifest.files):
-            _keep(source / name, staging / name)
-        _verify(staging, predictor)
-        sync_folders(staging)
-        staging.rename(target)
-        sync_folders(target.parent)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-def _keep(source: Path, target: Path) -> None:
-    status = source.stat()
-    # `cp` over a writable file changes its content in place, and so that of every hard link.
-    if not status.st_mode & 0o222:
-        with suppress(OSError):
-            target.hardlink_to(source.resolve())
-            return
-    check_room(target.parent, status.st_size)
-    shutil.copyfile(source, target)
-    with target.open("r+b") as file:
-        os.fsync(file.fileno())
-
-
-def _verify(folder: Path, predictor: Predictor) -> None:
-    if read_manifest(folder).version != predictor.version:
-        raise BundleError("another version")
-    for name, digest in predictor.manifest.files.items():
-        with (folder / name).open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-                raise BundleError("another file")
-
-
-_JOB_FOLDER = re.compile(r"[0-9a-f]{32}")
-_SNAPSHOT_FOLDER = re.compile(r"[0-9a-f]{8}\.(bundle|partial)")
-
-
 class Store:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
         self.folder = folder
         self.table_file = folder / "jobs.sqlite"
-        self.table = JobTable(self.table_file)
+        self.table = _JobTable(self.table_file)
         self._snapshot_lock = threading.Lock()
         self._drafts: dict[str, str] = {}  # the version of each job that is still arriving
         self.unfinished_orphans: set[str] = set()  # unfinished jobs that no key can ask for
@@ -314,7 +171,7 @@ class Store:
 
     def next_to_run(self) -> Job | None:
         oldest = self.table.select(
-            f"{UNFINISHED} ORDER BY created LIMIT ?", len(self.unfinished_orphans) + 1
+            f"{_UNFINISHED} ORDER BY created LIMIT ?", len(self.unfinished_orphans) + 1
         )
         return next((job for job in oldest if job.id not in self.unfinished_orphans), None)
 
@@ -323,7 +180,7 @@ class Store:
         id = uuid.uuid4().hex
         with self._snapshot_lock, full_disk_explained():
             snapshot = self.snapshot(predictor.version)
-            if not has_all_files(predictor, snapshot):
+            if not all((snapshot / n).exists() for n in (MANIFEST, *predictor.manifest.files)):
                 shutil.rmtree(snapshot, ignore_errors=True)
                 take_snapshot(predictor, snapshot, copies)
             (self.folder / id).mkdir()
@@ -363,7 +220,10 @@ class Store:
 
     def _drop_unused_snapshots(self) -> None:
         with self._snapshot_lock:
-            versions = {*self._drafts.values(), *(j.version for j in self.table.select(UNFINISHED))}
+            versions = {
+                *self._drafts.values(),
+                *(j.version for j in self.table.select(_UNFINISHED)),
+            }
             for path in set(self.folder.iterdir()) - set(map(self.snapshot, versions)):
                 if _SNAPSHOT_FOLDER.fullmatch(path.name):
                     # Renamed first: half a snapshot must never pass for a whole one.
@@ -372,3 +232,134 @@ class Store:
                         shutil.rmtree(doomed, ignore_errors=True)
                         path.rename(doomed)
                     shutil.rmtree(doomed, ignore_errors=True)
+
+
+class _JobTable:
+    def __init__(self, path: Path) -> None:
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._reserve = path.with_name("reserve")
+        self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        self._db.row_factory = sqlite3.Row
+        try:
+            self._migrate(path)
+            self._count()
+        except BaseException:
+            self._db.close()
+            raise
+        with suppress(OSError):
+            self._keep_reserve()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._db.close()
+
+    def select(self, clauses: str, *values: object) -> list[Job]:
+        with self._in_use(), shortage_explained():
+            rows = self._db.execute(f"SELECT * FROM jobs WHERE {clauses}", values)
+            return [Job(**row) for row in rows]
+
+    def insert(self, job: Job) -> None:
+        with full_disk_explained():
+            self._keep_reserve()
+        row = asdict(job)
+        marks = ", ".join("?" * len(row))
+        self._write(f"INSERT INTO jobs ({', '.join(row)}) VALUES ({marks})", *row.values())
+
+    def update(self, id: str, **changes: Any) -> bool:
+        """False, and no change, if the job has ended or is gone."""
+        columns = ", ".join(f"{name} = ?" for name in changes)
+        statement = f"UPDATE jobs SET {columns} WHERE id = ? AND {_UNFINISHED}"
+        return self._write(statement, *changes.values(), id, recount="state" in changes)
+
+    def delete(self, id: str) -> None:
+        self._write("DELETE FROM jobs WHERE id = ?", id)
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_closed:  # A request that began before the store was opened again.
+                raise StoreLostError
+            yield
+
+    def _write(self, statement: str, *values: object, recount: bool = True) -> bool:
+        with self._in_use(), shortage_explained(), full_disk_explained():
+            try:
+                cursor = self._db.execute(statement, values)
+            except sqlite3.OperationalError as error:
+                if not is_disk_full(error):
+                    raise
+                self._reserve.unlink(missing_ok=True)
+                cursor = self._db.execute(statement, values)
+            if recount:
+                self._count()
+            return cursor.rowcount > 0
+
+    def _keep_reserve(self) -> None:
+        """Space to give up on a full disk, where even deleting a job takes a write."""
+        if not self._reserve.exists() or self._reserve.stat().st_size < _RESERVE_BYTES:
+            self._reserve.write_bytes(bytes(_RESERVE_BYTES))
+
+    def _count(self) -> None:
+        found = self._db.execute("SELECT state, count(*) FROM jobs GROUP BY state")
+        self.counts: dict[State, int] = dict.fromkeys(STATES, 0) | dict(found.fetchall())
+
+    def _migrate(self, path: Path) -> None:
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version > len(_MIGRATIONS):
+            raise JobsUnavailableError(
+                f"The job store {path} has schema version {version}, and this laplace-serve reads "
+                f"up to {len(_MIGRATIONS)}. Upgrade laplace-serve, or give another --state-dir."
+            )
+        # Unlike a write-ahead log, this journal works on network disks. It keeps its space.
+        self._db.executescript("PRAGMA journal_mode = PERSIST; PRAGMA synchronous = FULL")
+        for number, step in enumerate(_MIGRATIONS[version:], version + 1):
+            self._db.executescript(f"BEGIN; {step} PRAGMA user_version = {number}; COMMIT")
+
+
+def take_snapshot(predictor: Predictor, target: Path, others: Sequence[Path] = ()) -> None:
+    """From its own folder, or else from the first of the others that has the version whole."""
+    for source in dict.fromkeys([predictor.folder, *others]):
+        try:
+            return _copy_bundle(predictor, source, target)
+        except (FileNotFoundError, NotADirectoryError, BundleError) as error:
+            raise_if_out_of_resources(error)
+    raise BundleChangedError(
+        f"The files of {predictor.name!r} {predictor.version} have changed or gone since it "
+        "was loaded, so a job could not outlive a restart. If a new version is on its way, retry "
+        "once it serves. Otherwise put a whole copy back in the model's folder."
+    )
+
+
+def _copy_bundle(predictor: Predictor, source: Path, target: Path) -> None:
+    """All or nothing, and checked to be the version that the predictor holds in memory."""
+    staging = target.with_suffix(".partial")
+    try:
+        staging.mkdir(parents=True)
+        _link_or_copy(source / MANIFEST, staging / MANIFEST)
+        if read_manifest(staging).version != predictor.version:
+            raise BundleError("another version")
+        for name, digest in predictor.manifest.files.items():
+            _link_or_copy(source / name, staging / name)
+            with (staging / name).open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+                    raise BundleError("another file")
+        sync_folders(staging)
+        staging.rename(target)
+        sync_folders(target.parent)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    status = source.stat()
+    # `cp` over a writable file changes its content in place, and so that of every hard link.
+    if not status.st_mode & 0o222:
+        with suppress(OSError):
+            target.hardlink_to(source.resolve())
+            return
+    check_room(target.parent, status.st_size)
+    shutil.copyfile(source, target)
+    with target.open("r+b") as file:
+        os.fsync(file.fileno())

@@ -47,7 +47,7 @@ def opener(settings: Settings) -> Opener:
         Predictor.load,
         device=settings.device,
         engine=settings.engine,
-        threads=settings.threads_a_call,
+        threads=settings.threads_per_call,
         precision=settings.precision,
     )
 

@@ -1,5 +1,5 @@
 """The process and its wiring: settings, the application, sockets and shutdown."""
 
-from ..tracing.switch import drop_missing_plugins
+from ..tracing import drop_missing_plugins
 
 drop_missing_plugins()  # Before any module here imports FastAPI.

@@ -12,12 +12,10 @@ All other requests go on from the shortcut to FastAPI, and to the routers of `bu
 
 import asyncio
 import atexit
-import os
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from importlib.metadata import version
-from typing import Any
 
 from fastapi import FastAPI
 from fastapi.routing import APIRoute
@@ -25,9 +23,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...models.base.processes import MemoryHandle, trim_own_heap
 from ...models.images.memory import Budget
-from ..api import feedback, flagged, health, jobs, models, oip, pages, predict
-from ..base.settings import Settings, load_settings
-from ..base.state import announce_release, find_state_folder, keep_state_folder
+from ..api import feedback, flagged, jobs, oip, pages, predict, status
+from ..base.settings import Settings
+from ..base.state import StateFolder
 from ..http.access import (
     RefuseOtherSites,
     RequireKey,
@@ -35,9 +33,15 @@ from ..http.access import (
     possible_owners,
     warn_of_exposure,
 )
-from ..http.bodies import Drain, DrainMiddleware
-from ..http.middleware import IS_GRPC, CountRequests, RequestLog, Shortcut, TraceRequests
-from ..http.responses import describe_keys, handle_errors, put_forms_first
+from ..http.middleware import (
+    CountRequests,
+    Drain,
+    DrainMiddleware,
+    RequestLog,
+    Shortcut,
+    TraceRequests,
+)
+from ..http.responses import complete_openapi, handle_errors
 from ..inference.capacity import Admission, Capacity, decode_bytes, uses_gpu
 from ..inference.guards import Guards
 from ..inference.scorer import Scorer
@@ -46,16 +50,13 @@ from ..jobs.runner import JobScorer
 from ..monitoring.monitor import Monitor
 from ..registry.catalog import ModelFinder, Models
 from ..registry.loader import Opener, opener
-from ..tracing.switch import is_tracing, start_tracing, stop_tracing
+from ..tracing import is_tracing, start_tracing, stop_tracing
 
 
-def create_app(bundle: str | os.PathLike[str] | None = None, **options: Any) -> FastAPI:
-    """The service as an ASGI application, to test, to mount or to run with another server.
-
-    `options` are those of `laplace-serve serve`, as in `max_pixels=10**7`. The environment
-    counts as it does there. It runs in this one process.
-    """
-    backend = Backend(load_settings(bundle=bundle, **options))
+def embedded_app(settings: Settings) -> FastAPI:
+    """For `create_app`: the application as another server runs it."""
+    backend = Backend(settings)
+    backend.state.release()  # Until it runs: `uvicorn.run("main:app")` builds one that never does.
     warn_of_exposure(backend.settings)
     start_tracing(owns_log=False)
     atexit.register(stop_tracing)
@@ -82,12 +83,9 @@ class Backend:
         self.settings = settings
         self.models = models = Models(settings, open or opener(settings))
         admission = admission or Admission(settings)
-        self.guards = Guards(find_state_folder(settings), settings.drift_burst, guard_table)
+        self.state = StateFolder(settings)
+        self.guards = Guards(self.state.path, settings.drift_burst, guard_table)
         self.guards.restore()
-        # With jobs on, their store holds the folder.
-        self._kept_folder = (
-            None if settings.max_jobs or settings.state_dir else self.guards.state_folder
-        )
         self.monitor = Monitor(
             settings, models, admission, self.guards, lambda: self.jobs.counts(), children
         )
@@ -98,29 +96,25 @@ class Backend:
         )
         self._scores_here = job_scorer is None
         owners = partial(possible_owners, settings)
-        self.jobs = Jobs(settings, models, job_scorer or self.scorer, owners)
+        self.jobs = Jobs(settings, self.state, models, job_scorer or self.scorer, owners)
         self.drain = Drain()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         if self._scores_here:
             self.scorer.scheduler.start()
-        keeper = self._kept_folder and asyncio.create_task(keep_state_folder(self.settings))
-        try:
-            async with self.models.watching(), self.jobs.running():
-                yield
-        finally:
-            await self.scorer.scheduler.stop()
-            await self.monitor.flagged.catch_up()
-            if keeper:
-                keeper.cancel()
-                await asyncio.wait([keeper])
+        async with self.state.held():
+            try:
+                async with self.models.watching(), self.jobs.running():
+                    yield
+            finally:
+                await self.scorer.scheduler.stop()
+                await self.monitor.flagged.catch_up()
 
     def begin_drain(self) -> None:
         self.drain.has_begun = True
         self.jobs.begin_drain()
-        if self._kept_folder:
-            announce_release(self._kept_folder)
+        self.state.announce_release()
 
     def end_drain(self) -> None:
         self.scorer.scheduler.close()
@@ -143,27 +137,21 @@ def build_app(backend: Backend) -> FastAPI:
     app.router.routes += scoring
     for router in (
         oip.metadata_routes(backend.models, backend.drain),
-        models.routes(backend.models),
-        models.drift_routes(backend.models, monitor.drift),
-        models.candidate_routes(backend.models, monitor.candidates),
-        models.overview_routes(settings, monitor.overseer),
+        status.model_routes(settings, backend.models, monitor),
         jobs.routes(settings, backend.models, backend.jobs),
         feedback.routes(settings, backend.scorer.admission, monitor.feedback),
         flagged.routes(settings, backend.models, monitor.flagged, backend.budget),
         pages.routes(),
-        health.routes(backend.models, backend.drain, monitor.prometheus),
+        status.health_routes(backend.models, backend.drain, monitor.prometheus),
     ):
         app.router.routes += router.routes
-    put_forms_first(app)
-    if settings.accepted_keys:
-        describe_keys(app, open_paths(settings, pages.site()))
+    complete_openapi(app, open_paths(settings, pages.site()) if settings.accepted_keys else None)
     handle_errors(app)
     direct = list(scoring)
     if settings.grpc_port is not None:
         from ..api import grpc_routes as grpc
 
         direct += grpc.metadata_routes(settings, backend.models, backend.drain)
-        direct += grpc.health_routes(settings, backend.models, backend.drain)
     # Outside FastAPI's own outermost layer, so that its reply to a crash gets the request id too.
     routed = Shortcut(app.build_middleware_stack(), direct)
     app.middleware_stack = with_middleware(routed, settings, backend.drain, monitor.requests.count)
@@ -193,7 +181,7 @@ def with_middleware(
     else:
         app = RefuseOtherSites(app, settings)
     app = RequestLog(CountRequests(app, count), settings)
-    return TraceRequests(app, IS_GRPC) if is_tracing() else app
+    return TraceRequests(app) if is_tracing() else app
 
 
 class _StartOnFirstRequest:

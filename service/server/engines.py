@@ -361,7 +361,7 @@ class _Host:
     def open(
         self, number: int, backbone: Backbone, network: _Network, engine: str, device: str
     ) -> _Copy:
-        threads, precision = self.settings.threads_a_call, self.settings.precision
+        threads, precision = self.settings.threads_per_call, self.settings.precision
         here = "cuda:0" if gpu_number(device) else device  # the only GPU that this process sees
         opened = open_engine(
             backbone, engine=engine, device=here, threads=threads, precision=precision

@@ -43,15 +43,14 @@ from ..base.errors import internal_error
 from ..base.logs import set_up_logging
 from ..base.settings import Settings
 from ..http.access import HEALTH_PATHS
-from ..http.bodies import Drain
-from ..http.middleware import Shortcut, match
+from ..http.middleware import Drain, Shortcut, match
 from ..inference.capacity import Admission, Capacity, decode_bytes
 from ..inference.guards import Guards
 from ..inference.items import Compared, Comparison, Observer, Options, Outcome, Scored, notify
 from ..inference.scorer import Image, Scorer
 from ..registry.catalog import Route, Selection
 from ..registry.health import Health
-from ..tracing.switch import note_export, start_tracing, stop_tracing
+from ..tracing import start_tracing, stop_tracing
 from .app import scoring_routes, with_middleware
 from .connections import HttpServer, tune_garbage_collector
 from .engines import Placement, RemoteEngine, SharedPredictor, remote_engine
@@ -129,7 +128,7 @@ class FrontEnd(HttpServer):
         self._assignment, self._row, self._connections = assignment, row, connections
         settings, capacity = assignment.settings, assignment.capacity
         self._parent = parent = _Parent(self, _map_error)
-        start_tracing(tell_parent=partial(parent.notify_from_thread, FrontEndLink.note_export))
+        start_tracing()
         self._counters = Counters(assignment.counters.open(), assignment.front_ends)
         self._models, self._health = _LeasedModels(parent, self._counters), _ParentsHealth(parent)
         self._reports, self._drain = _Reports(parent), Drain()
@@ -426,9 +425,6 @@ class FrontEndLink:
         works = await asyncio.wrap_future(_waiting.submit(health.examine, predictor))
         self._supervisor.generation()
         return remote_engine(predictor).placement if works else None
-
-    def note_export(self, fault: str | None) -> None:
-        note_export(fault)
 
     def restart_engines(self) -> None:
         self._supervisor.engines.kill()

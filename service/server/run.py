@@ -22,7 +22,7 @@ from ..base.settings import Settings
 from ..http.access import warn_of_exposure
 from ..inference.capacity import front_end_count
 from ..registry.catalog import Models
-from ..tracing.switch import start_tracing, stop_tracing
+from ..tracing import start_tracing, stop_tracing
 from .app import Backend, build_app
 from .connections import GrpcPort, HttpServer, listen, tune_garbage_collector, url_of
 

@@ -157,7 +157,7 @@ def test_otlp_shows_where_a_request_ran_out_of_time(start_gated, images, monkeyp
     assert spans[-1].end_time_unix_nano - spans[-1].start_time_unix_nano > 0.2e9
 
 
-def test_a_silent_collector_delays_nothing_and_is_reported_once(tiny_bundle, images):
+def test_a_silent_collector_delays_nothing_and_is_reported(tiny_bundle, images):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         env = {
@@ -172,9 +172,23 @@ def test_a_silent_collector_delays_nothing_and_is_reported_once(tiny_bundle, ima
                 )
                 assert reply.is_success
             assert stop(server) < 10
-            [warning] = warnings(server)
-            assert f"do not reach the collector at http://{address}" in warning
+            of_each_front_end = warnings(server)
+            assert len(of_each_front_end) == 2
+            assert all("did not reach the collector" in each for each in of_each_front_end)
             assert "secret" not in server.output()
+
+
+def test_a_collector_that_is_down_does_not_fill_the_log(tiny_bundle, images):
+    env = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://user:secret@{free_addresses(1)[0]}",
+        "OTEL_EXPORTER_OTLP_TIMEOUT": "0.01",
+        "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "1",
+    }
+    with running_server(tiny_bundle, env=env) as server:
+        assert all(server.client.post("/v1/predict", content=each).is_success for each in images)
+        stop(server)
+        assert 1 <= len(warnings(server)) <= 3
+        assert "secret" not in server.output()
 
 
 MOUNTED = """

@@ -1,4 +1,4 @@
-"""What a browser loads: the try-it page, /review, /flagged and /docs. None needs another host."""
+"""What a browser loads: the pages, their scripts and their styles. None needs another host."""
 
 import base64
 import hashlib

@@ -12,10 +12,9 @@ from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Fiel
 
 from ....models.base.choices import Decision
 from ....models.io.files import file_kind
-from ....models.io.writers import csv_cell
+from ....models.io.writers import csv_cell, with_missing_fields
 from ....models.results import Prediction, read_id
 from ...base.errors import ServiceError
-from ...base.state import with_missing_fields
 
 
 class StoreOffError(ServiceError):

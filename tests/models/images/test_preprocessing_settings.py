@@ -35,6 +35,7 @@ def test_letter_case_dashes_and_pasted_tuples_are_understood(tmp_path):
         ("rule.json", '{\n"size" 32}', "not valid JSON.*line 2"),
         ("rule.toml", "resize = crop", "not valid TOML.*line 1"),
         ("rule.yaml", "size: [32\nstd: 1", "not valid YAML.*line 1"),
+        ("rule.cfg", "size: 32", "End it in one of .json"),
         ("rule.yaml", None, "Cannot read"),
     ],
 )

@@ -24,10 +24,6 @@ WAYS_TO_SEND = {
         "headers": {"Content-Type": "multipart/form-data"},
     },
     "multipart": lambda image: {"files": {"file": image}},
-    "multipart with the boundary lost": lambda image: {
-        "files": {"file": image},
-        "headers": {"Content-Type": "multipart/form-data"},
-    },
     "JSON": lambda image: {"json": {"image": encoded(image)}},
     "unlabelled JSON": lambda image: {"content": json.dumps({"image": encoded(image)})},
     "data URL": lambda image: {"json": {"image": "data:image/png;base64," + encoded(image)}},
@@ -212,3 +208,10 @@ def test_a_form_with_only_text_in_place_of_files_is_refused(server):
     response = server.client.post("/v1/predict/batch", files={"files": (None, "cat.jpg")})
     assert response.status_code == 422
     assert "@FILE" in response.text
+
+
+def test_a_form_whose_boundary_was_lost_gets_the_remedy(server, images):
+    headers = {"Content-Type": "multipart/form-data"}
+    response = server.client.post("/v1/predict", files={"file": images[0]}, headers=headers)
+    assert response.status_code == 400
+    assert "Let the HTTP client set Content-Type" in response.text

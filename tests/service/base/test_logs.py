@@ -17,7 +17,7 @@ from support.server import running_server, wait_until
 FAULTY = """
 import warnings
 from laplace_serve.cli.main import main
-from laplace_serve.service.api.models import ModelDescription
+from laplace_serve.service.api.status import ModelDescription
 
 def fail(*_):
     warnings.warn("About to fail")

@@ -1,9 +1,11 @@
+import json
 import os
+from contextlib import contextmanager
 
 import pytest
 
 from laplace_serve.service.base.settings import Settings
-from laplace_serve.service.base.state import claimed_state_folder, find_state_folder
+from laplace_serve.service.base.state import StateFolder
 from support.jobs import ended, numbered, refusal, submit
 from support.server import running_server, wait_until
 
@@ -17,8 +19,20 @@ def sharing_server(bundle, *options):
     return running_server(bundle, *options, env={"XDG_STATE_HOME": os.environ["XDG_STATE_HOME"]})
 
 
+@contextmanager
 def claim(bundle, port):
-    return claimed_state_folder(Settings(bundle=bundle, port=port))
+    state = StateFolder(Settings(bundle=bundle, port=port))
+    yield state.path
+    state.release()
+
+
+def test_the_folder_of_a_release_is_found(tmp_path):
+    folder = tmp_path / "state/laplace-serve/server-3"
+    folder.mkdir(parents=True)
+    last = {"host": "127.0.0.1", "port": 8000, "bundle": "/models"}
+    (folder / "server.json").write_text(json.dumps(last))
+    with claim("/models", 8000) as found:
+        assert found == folder
 
 
 def test_a_server_finds_its_folder_again_by_port_or_else_by_bundle():
@@ -55,16 +69,16 @@ def test_a_server_with_no_jobs_hands_its_folder_on_too(tiny_bundle, tmp_path):
         [folder] = tmp_path.glob("state/*/server-*")
         old.process.terminate()
         wait_until((folder / "stopping").exists)
-        assert find_state_folder(Settings(bundle=tiny_bundle)) == folder
+        assert StateFolder(Settings(bundle=tiny_bundle)).path == folder
         old.process.terminate()
 
 
 def test_a_server_takes_over_a_folder_once_the_other_lets_go(tiny_bundle, tmp_path):
-    other = claimed_state_folder(Settings(bundle=tiny_bundle, state_dir=tmp_path))
-    other.__enter__()
+    other = StateFolder(Settings(bundle=tiny_bundle, state_dir=tmp_path))
+    other.claim()
     with running_server(tiny_bundle, "--state-dir", tmp_path) as server:
         assert "Another server is using" in server.client.get("/v1/jobs").text
-        other.__exit__(None, None, None)
+        other.release()
         wait_until(lambda: server.client.get("/v1/jobs").status_code == 200)
 
 

@@ -21,7 +21,6 @@ def refusal(response):
         ("gzip", gzip.compress),
         ("gzip", lambda data: gzip.compress(data[:50]) + gzip.compress(data[50:])),
         ("deflate", zlib.compress),
-        ("deflate", lambda data: zlib.compress(data, wbits=-15)),
     ],
 )
 def test_compressed_bodies_are_unpacked(server, images, assert_answers, encoding, pack):
@@ -41,6 +40,7 @@ def test_compressed_bodies_are_unpacked(server, images, assert_answers, encoding
         ("gzip", lambda: gzip.compress(bytes(LIMIT + 1)), (413, "body_too_large")),
         ("gzip", lambda: gzip.compress(b"abc" * 99)[:-4], (400, "malformed_body")),
         ("gzip", lambda: b"\xff" * 9, (400, "malformed_body")),
+        ("deflate", lambda: zlib.compress(b"abc", wbits=-15), (400, "malformed_body")),
         ("br", lambda: b"abc", (415, "unsupported_encoding")),
     ],
 )

@@ -13,7 +13,7 @@ def form(parameters, content=b"x"):
 
 def read(*blocks):
     parts = []
-    with FormReader('multipart/form-data; boundary="edge"', blocks[0], parts.append) as reader:
+    with FormReader('multipart/form-data; boundary="edge"', parts.append) as reader:
         for block in blocks:
             reader.feed(block)
     return [(name, filename, b"".join(pieces)) for name, filename, pieces in parts]

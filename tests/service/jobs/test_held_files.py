@@ -1,6 +1,6 @@
 import pytest
 
-from laplace_serve.service.base.state import HeldFiles
+from laplace_serve.service.jobs.manager import HeldFiles
 from laplace_serve.service.jobs.store import Store
 
 

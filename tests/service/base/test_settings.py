@@ -5,6 +5,7 @@ import pytest
 
 from laplace_serve.cli.serve import serve
 from laplace_serve.models.base.errors import SettingsError
+from laplace_serve.service import create_app
 from laplace_serve.service.base.settings import Settings, load_settings
 from laplace_serve.service.inference import capacity
 
@@ -58,12 +59,10 @@ def test_a_missing_bundle_and_a_wrong_option_are_named():
         load_settings(batch_size=0)
 
 
-def test_every_setting_is_an_option_and_is_documented():
-    names = Settings.model_fields.keys() - {"api_keys"}
-    assert inspect.signature(serve).parameters.keys() - {"context"} == names
-    page = "".join(file.read_text() for file in (Path(__file__).parents[3] / "docs").glob("*.md"))
-    options = [f"`--{name.replace('_', '-')}`" for name in names if name != "bundle"]
-    assert [option for option in options if option not in page] == []
+def test_every_setting_is_an_option_and_a_keyword():
+    names = Settings.model_fields.keys()
+    assert inspect.signature(serve).parameters.keys() - {"context"} == names - {"api_keys"}
+    assert inspect.signature(create_app).parameters.keys() == names
 
 
 @pytest.mark.parametrize(

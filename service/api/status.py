@@ -1,28 +1,34 @@
-"""The routes that say which models are served.
-
-The drift verdict, for users with no Prometheus.
-
-The verdict on a model's candidate.
-
-All that the page /overview shows.
-"""
+"""The routes that say how the server and its models are doing. None waits for a worker."""
 
 from datetime import datetime
 from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Query
+from prometheus_client import CollectorRegistry
+from prometheus_client.exposition import choose_encoder
 from pydantic import BaseModel, Field
 from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
 
 from ...models.predictor import Predictor
 from ..base.settings import Settings
-from ..http.access import is_insider
+from ..http.access import may_see_paths
+from ..http.middleware import Drain
 from ..http.responses import error_replies, public_prefix
-from ..monitoring.candidates import CandidateMonitor, CandidateReport
-from ..monitoring.drift import DriftMonitor, DriftReport
+from ..monitoring.candidates import CandidateReport
+from ..monitoring.drift import DriftReport
 from ..monitoring.drift_window import WINDOW_SECONDS, window_seconds
-from ..monitoring.overview import Overseer, Overview
+from ..monitoring.monitor import Monitor
+from ..monitoring.overview import Overview
 from ..registry.catalog import Models
+
+_WINDOW = Query(description="Seconds, or a time such as 15m or 1h, up to 7d. By default 5m.")
+_SERVER = Query(
+    description="This server's address, for the commands. By default as the request names it.",
+    pattern=r"^https?://[!-~]+$",
+    max_length=2000,
+)
+_LIMIT = Query(description="The most sources of each model.", ge=1, le=1000)
 
 
 class HeadDescription(BaseModel):
@@ -80,10 +86,30 @@ class ModelList(BaseModel):
     unavailable: list[UnavailableModel] = Field(description="Models with no version loaded.")
 
 
-def routes(models: Models) -> APIRouter:
-    router = APIRouter(tags=["models"])
+class Liveness(BaseModel):
+    live: bool
 
-    @router.get("/v1/models", operation_id="list_models")
+
+class Readiness(BaseModel):
+    ready: bool
+
+
+def any_can_score(models: Models) -> bool:
+    return any(map(models.can_score, models))
+
+
+def all_can_score(models: Models) -> bool:
+    return all(models.can_score(rollout.serving) for rollout in models.rollouts())
+
+
+def model_routes(settings: Settings, models: Models, monitor: Monitor) -> APIRouter:
+    router = APIRouter(tags=["models"], generate_unique_id_function=lambda route: route.name)
+    of_a_model = error_replies(404, 422, 503)
+    of_a_candidate = error_replies(
+        422, own={404: "There is no such model, or it has no candidate."}
+    )
+
+    @router.get("/v1/models")
     async def list_models() -> ModelList:
         listed = ModelList(models=[], unavailable=[])
         for rollout in models.rollouts():
@@ -94,57 +120,25 @@ def routes(models: Models) -> APIRouter:
                 listed.unavailable.append(UnavailableModel(name=rollout.name, load_errors=errors))
         return listed
 
-    @router.get(
-        "/v1/models/{name}", operation_id="describe_model", responses=error_replies(404, 422, 503)
-    )
+    @router.get("/v1/models/{name}", responses=of_a_model)
     async def describe_model(name: str, version: str | None = None) -> ModelDescription:
         return ModelDescription.of(await models.find(name, version or None), models)
 
-    return router
-
-
-_WINDOW = Query(description="Seconds, or a time such as 15m or 1h, up to 7d. By default 5m.")
-
-
-def drift_routes(models: Models, drift: DriftMonitor) -> APIRouter:
-    router = APIRouter(tags=["models"], responses=error_replies(404, 422, 503))
-
-    @router.get("/v1/models/{name}/drift", operation_id="judge_drift")
+    @router.get("/v1/models/{name}/drift", responses=of_a_model)
     async def judge_drift(
         name: str, version: str | None = None, window: Annotated[str | None, _WINDOW] = None
     ) -> DriftReport:
         """Whether this replica's live traffic has changed: guard, flags, classes and accuracy."""
         seconds = window_seconds(window) if window else WINDOW_SECONDS
-        return drift.report(await models.find(name, version or None), seconds)
+        return monitor.drift.report(await models.find(name, version or None), seconds)
 
-    return router
-
-
-def candidate_routes(models: Models, candidates: CandidateMonitor) -> APIRouter:
-    errors = error_replies(422, own={404: "There is no such model, or it has no candidate."})
-    router = APIRouter(tags=["models"], responses=errors)
-
-    @router.get("/v1/models/{name}/candidate", operation_id="judge_candidate")
+    @router.get("/v1/models/{name}/candidate", responses=of_a_candidate)
     async def judge_candidate(name: str) -> CandidateReport:
         """How the candidate compares with the serving version, on this replica's live images."""
-        await candidates.read_stored_labels()
-        return candidates.report(models.rollout(name))
+        await monitor.candidates.read_stored_labels()
+        return monitor.candidates.report(models.rollout(name))
 
-    return router
-
-
-_SERVER = Query(
-    description="This server's address, for the commands. By default as the request names it.",
-    pattern=r"^https?://[!-~]+$",
-    max_length=2000,
-)
-_LIMIT = Query(description="The most sources of each model.", ge=1, le=1000)
-
-
-def overview_routes(settings: Settings, overseer: Overseer) -> APIRouter:
-    router = APIRouter(tags=["models"], responses=error_replies(422))
-
-    @router.get("/v1/overview", operation_id="get_overview")
+    @router.get("/v1/overview", responses=error_replies(422))
     async def get_overview(
         request: Request,
         server: Annotated[str | None, _SERVER] = None,
@@ -152,7 +146,46 @@ def overview_routes(settings: Settings, overseer: Overseer) -> APIRouter:
     ) -> Overview:
         """How each source of each model is doing on this replica, and what to do next."""
         own = f"{request.url.scheme}://{request.url.netloc}{public_prefix(request.scope)}"
-        tells_folders = is_insider(request.scope, settings)
-        return await overseer.overview(server or own, limit, tells_folders=tells_folders)
+        tells_folders = may_see_paths(request.scope, settings)
+        return await monitor.overseer.overview(server or own, limit, tells_folders=tells_folders)
+
+    return router
+
+
+def health_routes(models: Models, drain: Drain, registry: CollectorRegistry) -> APIRouter:
+    router = APIRouter(tags=["health"])
+    not_live = error_replies(own={503: "Only a restart can mend the engine."}, model=Liveness)
+    not_ready = error_replies(own={503: "Shutting down, or unable to score."}, model=Readiness)
+
+    def readiness(response: Response, can_score: bool) -> Readiness:
+        is_ready = can_score and not drain.has_begun
+        response.status_code = 200 if is_ready else 503
+        return Readiness(ready=is_ready)
+
+    @router.head("/healthz", include_in_schema=False)
+    @router.get("/v2/health/live", operation_id="v2_server_live", responses=not_live)
+    @router.get("/healthz", operation_id="health", responses=not_live)
+    async def health(response: Response) -> Liveness:
+        """Whether the process should be left running."""
+        is_live = not models.is_beyond_repair()
+        response.status_code = 200 if is_live else 503
+        return Liveness(live=is_live)
+
+    @router.head("/readyz", include_in_schema=False)
+    @router.get("/readyz", operation_id="readiness", responses=not_ready)
+    async def ready(response: Response) -> Readiness:
+        """Whether to send traffic here. One working model is enough, even with a full queue."""
+        return readiness(response, any_can_score(models))
+
+    @router.get("/v2/health/ready", operation_id="v2_server_ready", responses=not_ready)
+    async def all_ready(response: Response) -> Readiness:
+        """Whether all models are ready, as the Open Inference Protocol has it."""
+        return readiness(response, all_can_score(models))
+
+    @router.get("/metrics", operation_id="metrics", response_class=PlainTextResponse)
+    async def metrics(request: Request) -> Response:
+        """Prometheus metrics."""
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(registry), headers={"Content-Type": content_type})
 
     return router
