@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from laplace_serve.calibration_jobs.data import open_dataset
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.models.base.backbone import Activations
 from laplace_serve.models.bundle.bundle import read_bundle
 from laplace_serve.models.bundle.load_check import ReferenceInputs, expand

@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from laplace_serve.calibration_jobs.base.metrics import Outcomes, auroc
-from laplace_serve.calibration_jobs.data import ClassList, class_indices, open_dataset
+from laplace_serve.calibration_jobs.data.class_lists import ClassList
+from laplace_serve.calibration_jobs.data.labels import class_indices
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.calibration_jobs.fitting.features import FeatureExtractor, default_cache
 from laplace_serve.models.base.backbone import Activations
 from laplace_serve.models.bundle.bundle import read_bundle

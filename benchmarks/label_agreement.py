@@ -18,7 +18,8 @@ import torch
 import transformers
 from PIL import Image, ImageOps
 
-from laplace_serve.calibration_jobs.sources import Network, load_network
+from laplace_serve.calibration_jobs.sources.load import load_network
+from laplace_serve.calibration_jobs.sources.network import Network
 from laplace_serve.models.engines import open_engine
 
 SOURCES = ("timm:resnet18.a1_in1k", "hf:microsoft/resnet-50")

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from laplace_serve.calibration_jobs.base.progress import log
-from laplace_serve.calibration_jobs.data import open_dataset
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.calibration_jobs.fitting.features import FeatureExtractor
-from laplace_serve.calibration_jobs.sources import load_network
+from laplace_serve.calibration_jobs.sources.load import load_network
 from laplace_serve.models.base.backbone import Activations
 from laplace_serve.models.bundle.bundle import read_manifest
 from laplace_serve.models.engines import Engine, available_cpus, open_engine

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image, ImageChops, ImageOps
 
 from laplace_serve.calibration_jobs.base.progress import progress
-from laplace_serve.calibration_jobs.data import open_dataset
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.models import Predictor
 
 from .markdown import table

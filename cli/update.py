@@ -15,7 +15,7 @@ from .release import check_is_model, opened
 
 if TYPE_CHECKING:
     from ..calibration_jobs import Recalibration, Update
-    from ..calibration_jobs.data import Dataset
+    from ..calibration_jobs.data.dataset import Dataset
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import torch
 from onnx.numpy_helper import to_array
 
 from laplace_serve.calibration_jobs import train
-from laplace_serve.calibration_jobs.data import Dataset
+from laplace_serve.calibration_jobs.data.dataset import Dataset
 from laplace_serve.models.base.errors import ImageError
 from laplace_serve.models.images.preprocessing import Preprocessing
 

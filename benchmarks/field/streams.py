@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from laplace_serve.calibration_jobs.base.metrics import estimate_accuracy
-from laplace_serve.calibration_jobs.data import class_indices, open_dataset
 from laplace_serve.calibration_jobs.data.class_lists import ClassList
+from laplace_serve.calibration_jobs.data.labels import class_indices
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.calibration_jobs.fitting.decision import Ranking
 from laplace_serve.models import Predictor
 from laplace_serve.models.base.backbone import Bools, Floats, Ints

@@ -20,8 +20,8 @@ from sklearn.linear_model import LogisticRegression
 from laplace_serve.calibration_jobs.base.metrics import Outcomes
 from laplace_serve.calibration_jobs.base.progress import log
 from laplace_serve.calibration_jobs.base.rows import LabelledRows, Rows, concatenate, select
-from laplace_serve.calibration_jobs.data import Dataset, open_dataset
-from laplace_serve.calibration_jobs.data.dataset import Item
+from laplace_serve.calibration_jobs.data.dataset import Dataset, Item
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.calibration_jobs.evaluation.measures import risk_coverage
 from laplace_serve.calibration_jobs.fitting.features import (
     DatasetFeatures,

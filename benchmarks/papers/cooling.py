@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from laplace_serve.calibration_jobs.base.metrics import Outcomes
 from laplace_serve.calibration_jobs.base.progress import log
 from laplace_serve.calibration_jobs.fitting.tuning import Likelihood
-from laplace_serve.calibration_jobs.sources import load_network
+from laplace_serve.calibration_jobs.sources.load import load_network
 from laplace_serve.calibration_jobs.training.loop import Epoch
 from laplace_serve.models.base.choices import Schedule
 from laplace_serve.models.head.links import softmax

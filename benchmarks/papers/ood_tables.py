@@ -8,7 +8,7 @@ import numpy as np
 
 from laplace_serve.calibration_jobs import fit
 from laplace_serve.calibration_jobs.base.metrics import auroc
-from laplace_serve.calibration_jobs.sources import load_network
+from laplace_serve.calibration_jobs.sources.load import load_network
 from laplace_serve.models import Predictor
 from laplace_serve.models.base.backbone import Floats
 from laplace_serve.models.head.links import softmax

@@ -15,7 +15,7 @@ import torch
 
 from laplace_serve.calibration_jobs import train
 from laplace_serve.calibration_jobs.base.progress import log
-from laplace_serve.calibration_jobs.sources import Network
+from laplace_serve.calibration_jobs.sources.network import Network
 from laplace_serve.calibration_jobs.training.loop import Epoch
 from laplace_serve.models.base.backbone import Floats
 from laplace_serve.models.base.errors import DivergenceError

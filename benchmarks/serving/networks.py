@@ -17,7 +17,7 @@ from PIL import Image
 
 from laplace_serve.calibration_jobs import fit
 from laplace_serve.calibration_jobs.base.progress import log
-from laplace_serve.calibration_jobs.data import open_dataset
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.calibration_jobs.fitting.features import default_cache
 from laplace_serve.models import LaplaceServeError
 

@@ -26,7 +26,7 @@ from ..cluster.workers import (
     map_shards,
 )
 from ..data.dataset import Dataset, Item
-from ..sources import Network
+from ..sources.network import Network
 from .features import DatasetFeatures, ImageFeatures, collect_batch, report_skipped
 
 # Why an image has no row, and the pixel statistics of those that have one.

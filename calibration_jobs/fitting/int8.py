@@ -21,9 +21,9 @@ from ...models.head.links import class_logits
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
 from ..base.rows import concatenate
-from ..data import Dataset
-from ..sources import Network
+from ..data.dataset import Dataset
 from ..sources.graph.quantise import Quantiser
+from ..sources.network import Network
 from .spoiled_copies import CopyPlan, SpoiledCopies, preprocessing_of_copies
 
 _OBSERVED_IMAGES, _OBSERVED_COPIES = 96, 60

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ...models.base.errors import DataError, ModelError, require
-from ..data import ClassList, classes_from_value
+from ..data.class_lists import ClassList, classes_from_value
 from ..data.tables import whole_number
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from ...models.base.backbone import Backbone, LastLayer
 from ...models.base.errors import ModelError, SettingsError
 from ...models.images.preprocessing import Preprocessing, build_preprocessing
 from ...models.networks import ARCHITECTURES
-from ..data import ClassList
+from ..data.class_lists import ClassList
 
 
 @dataclass(frozen=True)

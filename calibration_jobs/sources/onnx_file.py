@@ -10,7 +10,7 @@ import onnx
 from ...models.base.backbone import Backbone
 from ...models.base.errors import ModelError, SettingsError
 from ...models.images.preprocessing import Preprocessing
-from ..data import ClassList
+from ..data.class_lists import ClassList
 from .class_names import declared_classes
 from .graph.dataflow import read_onnx
 from .graph.inputs import InputLayout, input_layout

@@ -21,7 +21,7 @@ from torch import nn
 
 from ...models.base.backbone import Activations
 from ...models.networks.recipe import Architecture, HookPoint, as_features, as_peak, as_stage
-from ..data import ClassList
+from ..data.class_lists import ClassList
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 from ...models.base.errors import ModelError
 from ...models.networks import DESCRIPTION_FILE
 from ...models.networks.weights import GRAPH_FILE, WEIGHTS_FILE, Description, read_description
-from ..data import ClassList
+from ..data.class_lists import ClassList
 from .checkpoint import read_checkpoint
 from .convert import convert
 from .network import Network, model_name, resolve_preprocessing, usable_classes

@@ -27,7 +27,7 @@ from ...models.images.decoding import decode_image, read_picture
 from ...models.images.inputs import image_content, is_tensor
 from ...models.images.preprocessing import Preprocessing, build_preprocessing
 from ..base.progress import log
-from ..data import Dataset
+from ..data.dataset import Dataset
 from ..data.in_memory import MemoryDataset, OwnCode, sample_positions
 from .network import Network
 

@@ -17,7 +17,7 @@ from ...models.base.errors import DataError, ImageError, SettingsError
 from ...models.engines.pipeline import run_in_order
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
-from ..data import Dataset
+from ..data.dataset import Dataset
 from ..fitting.features import report_skipped
 
 # 16 bits hold each level of an 8-bit or 16-bit image exactly, in half the room of floats.

@@ -25,7 +25,8 @@ from ...models.networks import ARCHITECTURES, build_network
 from ...models.networks.recipe import Architecture
 from ...models.networks.weights import Description, input_channels, save_trained
 from ..base.progress import log, progress
-from ..data import ClassList, Dataset
+from ..data.class_lists import ClassList
+from ..data.dataset import Dataset
 from ..data.labels import ClassFinder
 from ..sources.convert import convert, sample_images
 from ..sources.export import ScoresOnly, export_onnx, run_module

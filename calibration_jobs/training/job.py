@@ -29,7 +29,9 @@ from ..base.options import (
     preprocessing_settings,
 )
 from ..base.progress import log, shown_in_notebook
-from ..data import ClassList, Dataset, class_indices
+from ..data.class_lists import ClassList
+from ..data.dataset import Dataset
+from ..data.labels import class_indices
 from ..data.load import check_local, open_data
 from ..fitting.features import check_groups_apart
 from ..fitting.settings import Classes, class_list

@@ -13,9 +13,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from ...models.base.choices import Augmentation, CoolingMode, Objective, Optimizer, Schedule
 from ...models.base.errors import DataError, ImageError, SettingsError
 from ...models.images.decoding import decode_image
-from ..data import ClassList, Dataset, classes_from_data
-from ..data.dataset import Item
-from ..data.labels import class_labels, refuse_gap_words
+from ..data.class_lists import ClassList
+from ..data.dataset import Dataset, Item
+from ..data.labels import class_labels, classes_from_data, refuse_gap_words
 from ..data.npz import NpzDataset
 
 DEFAULT_PERIOD = 10

@@ -15,8 +15,9 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from laplace_serve.calibration_jobs import Evaluation, evaluate, fit, recalibrate, score
-from laplace_serve.calibration_jobs.data import ClassList, class_indices
+from laplace_serve.calibration_jobs.data.class_lists import ClassList
 from laplace_serve.calibration_jobs.data.in_memory import open_in_memory
+from laplace_serve.calibration_jobs.data.labels import class_indices
 from laplace_serve.calibration_jobs.data.load import open_data
 from laplace_serve.models import LaplaceServeError, Predictor
 from laplace_serve.models.images.decoding import decode_image

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from laplace_serve.calibration_jobs.sources import load_network
+from laplace_serve.calibration_jobs.sources.load import load_network
 from laplace_serve.models.engines import open_engine
 from support.release import FIXTURES, assert_holds, cases, network_answers, recorded, train
 from support.self_labelled import self_labelled

@@ -3,7 +3,7 @@
 import numpy as np
 
 from laplace_serve.calibration_jobs.data.load import open_data
-from laplace_serve.calibration_jobs.sources import load_network
+from laplace_serve.calibration_jobs.sources.load import load_network
 from laplace_serve.models.engines import open_engine
 from laplace_serve.models.head.links import softmax
 

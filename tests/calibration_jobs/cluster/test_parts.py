@@ -16,7 +16,7 @@ from laplace_serve.calibration_jobs.cluster.workers import (
     make_shards,
     plan_workers,
 )
-from laplace_serve.calibration_jobs.data import open_dataset
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.calibration_jobs.fitting.statistics import fit_statistics
 from laplace_serve.models.base.choices import Structure
 from laplace_serve.models.base.errors import LaplaceServeError

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from laplace_serve.calibration_jobs.data import files as archives
-from laplace_serve.calibration_jobs.data import open_dataset
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.models.base.errors import DataError, ImageError
 from laplace_serve.models.io.archives import Limits
 from support.archives import tar_of, zip_of

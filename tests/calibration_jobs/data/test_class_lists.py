@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from laplace_serve.calibration_jobs.data import ClassList, read_class_list
+from laplace_serve.calibration_jobs.data.class_lists import ClassList, read_class_list
 from laplace_serve.calibration_jobs.fitting.settings import class_list
 from laplace_serve.models.base.errors import DataError, SettingsError
 

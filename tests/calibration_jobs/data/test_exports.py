@@ -1,7 +1,6 @@
 import pytest
 
-from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.calibration_jobs.data.load import text_at_top, with_export_labels
+from laplace_serve.calibration_jobs.data.load import open_dataset, text_at_top, with_export_labels
 from laplace_serve.models.base.errors import DataError
 from support.archives import tar_of, zip_of
 

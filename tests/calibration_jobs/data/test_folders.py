@@ -2,12 +2,9 @@ import os
 
 import pytest
 
-from laplace_serve.calibration_jobs.data import (
-    ClassList,
-    class_indices,
-    classes_from_data,
-    open_dataset,
-)
+from laplace_serve.calibration_jobs.data.class_lists import ClassList
+from laplace_serve.calibration_jobs.data.labels import class_indices, classes_from_data
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.models.base.errors import DataError, ImageError
 from support.archives import zip_of
 

@@ -5,14 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laplace_serve.calibration_jobs.data import (
-    ClassList,
-    class_indices,
-    classes_from_data,
-    open_dataset,
-    read_class_list,
-)
+from laplace_serve.calibration_jobs.data.class_lists import ClassList, read_class_list
 from laplace_serve.calibration_jobs.data.files import FileDataset
+from laplace_serve.calibration_jobs.data.labels import class_indices, classes_from_data
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.models.base.errors import DataError
 
 CLASSES = ClassList(

@@ -3,8 +3,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from laplace_serve.calibration_jobs.data import open_dataset
 from laplace_serve.calibration_jobs.data.dataset import PackedStrings
+from laplace_serve.calibration_jobs.data.load import open_dataset
 
 
 def test_packed_texts_read_like_the_list_that_they_came_from():

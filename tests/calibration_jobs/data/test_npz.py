@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laplace_serve.calibration_jobs.data import ClassList, class_indices, open_dataset
+from laplace_serve.calibration_jobs.data.class_lists import ClassList
+from laplace_serve.calibration_jobs.data.labels import class_indices
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.models.base.errors import DataError
 
 IMAGES = np.arange(3 * 4 * 5, dtype=np.uint8).reshape(3, 4, 5)

@@ -4,7 +4,8 @@ import socket
 
 import pytest
 
-from laplace_serve.calibration_jobs.data import load, open_dataset
+from laplace_serve.calibration_jobs.data import load
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.models.base.errors import DataError, ImageTooLargeError
 from laplace_serve.models.io import stores
 from laplace_serve.models.io.stores import Store

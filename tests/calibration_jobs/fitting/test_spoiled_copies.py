@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laplace_serve.calibration_jobs.data import open_dataset
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.calibration_jobs.fitting.features import FeatureExtractor
 from laplace_serve.calibration_jobs.fitting.spoiled_copies import (
     KINDS,

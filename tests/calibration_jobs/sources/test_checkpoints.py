@@ -7,8 +7,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from laplace_serve.calibration_jobs.sources import load_network
 from laplace_serve.calibration_jobs.sources.checkpoint import read_checkpoint
+from laplace_serve.calibration_jobs.sources.load import load_network
 from laplace_serve.models.base.errors import ModelError, SettingsError
 from laplace_serve.models.engines import open_engine
 from laplace_serve.models.images.preprocessing import build_preprocessing

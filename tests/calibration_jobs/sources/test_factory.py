@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from laplace_serve.calibration_jobs.sources import load_network
+from laplace_serve.calibration_jobs.sources.load import load_network
 from laplace_serve.models.base.errors import ModelError
 from laplace_serve.models.networks import build_network
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from laplace_serve.calibration_jobs.sources import load_network
+from laplace_serve.calibration_jobs.sources.load import load_network
 from laplace_serve.models import LaplaceServeError
 
 SETTINGS = {"size": 8, "mean": 0.5, "std": 0.25}

@@ -6,7 +6,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from laplace_serve.calibration_jobs.sources import load_network
+from laplace_serve.calibration_jobs.sources.load import load_network
 from laplace_serve.calibration_jobs.sources.network import resolve_preprocessing
 from laplace_serve.models.base.errors import ModelError, SettingsError
 from laplace_serve.models.engines import open_engine
@@ -122,7 +122,7 @@ def test_an_onnx_file_takes_no_weights(write_model, tmp_path):
 def test_an_onnx_file_needs_no_torch_and_other_sources_say_how_to_get_it(write_model):
     script = f"""
 import sys
-from laplace_serve.calibration_jobs.sources import load_network
+from laplace_serve.calibration_jobs.sources.load import load_network
 load_network({write_model()!r}, preprocessing={UNIT})
 assert "torch" not in sys.modules
 sys.modules["torch"] = None

@@ -8,7 +8,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from laplace_serve.calibration_jobs.sources import load_network
+from laplace_serve.calibration_jobs.sources.load import load_network
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "label_agreement.py"))
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from laplace_serve.calibration_jobs import fit
-from laplace_serve.calibration_jobs.data import class_indices, open_dataset
+from laplace_serve.calibration_jobs.data.labels import class_indices
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from support.self_labelled import self_labelled
 from support.toy import write_toy
 

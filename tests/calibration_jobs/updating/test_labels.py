@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from laplace_serve.calibration_jobs.data import open_dataset
-from laplace_serve.calibration_jobs.data.load import with_export_labels
+from laplace_serve.calibration_jobs.data.load import open_dataset, with_export_labels
 from laplace_serve.calibration_jobs.updating.labels import judge_sampling, read_labels
 from laplace_serve.models import LaplaceServeError
 from laplace_serve.models.bundle.bundle import read_manifest

@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 import torch
 
-from laplace_serve.calibration_jobs.sources import load_network
+from laplace_serve.calibration_jobs.sources.load import load_network
 from laplace_serve.models.base.errors import BundleError, DeviceError
 from laplace_serve.models.engines import open_engine
 from laplace_serve.models.networks import build_network

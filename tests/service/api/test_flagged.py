@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from laplace_serve.calibration_jobs.data import open_dataset
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.models.results import make_id
 from laplace_serve.service.monitoring.flagged.images import MAX_TASKS
 from support import jobs

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from laplace_serve.calibration_jobs import evaluate
-from laplace_serve.calibration_jobs.data import open_dataset
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.models.bundle.bundle import read_bundle, write_bundle
 from support.jobs import refusal
 from support.repository import write_version

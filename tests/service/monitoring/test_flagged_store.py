@@ -18,7 +18,10 @@ import numpy as np
 import pytest
 
 from laplace_serve.calibration_jobs import update
-from laplace_serve.calibration_jobs.data import ClassList, class_indices, image_tables, open_dataset
+from laplace_serve.calibration_jobs.data import image_tables
+from laplace_serve.calibration_jobs.data.class_lists import ClassList
+from laplace_serve.calibration_jobs.data.labels import class_indices
+from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.models import results
 from laplace_serve.models.head.guard import is_over_budget
 from laplace_serve.models.results import make_id
