@@ -22,7 +22,8 @@ from .base.options import PathLike, head_name, public_job
 from .base.progress import log, progress
 from .cluster.connection import check_reachable, connect
 from .data.dataset import Dataset, Item
-from .data.load import Data, check_local, is_in_store, open_data
+from .data.load import Data, open_data
+from .data.object_store import check_local, is_in_store
 from .sources.transforms import check_own_transforms
 
 if TYPE_CHECKING:

@@ -1,8 +1,7 @@
-"""Files that list a model's classes: names a line, tables, and JSON, YAML or Python values.
+"""A model's classes in the order of its outputs, from the files and values that list them.
 
-A model's classes, in the order of its outputs.
-
-Class lists that are tables, with columns for name, index and id.
+A file is a value in JSON, Python or YAML, or else a table, or else a name a line. What could be
+read in two ways is refused.
 """
 
 import ast
@@ -28,58 +27,6 @@ from .tables import (
 )
 
 WORDNET_ID = re.compile(r"n\d{8}", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class ClassList:
-    """Names may repeat: ImageNet has a bird and a machine called "crane"."""
-
-    names: tuple[str, ...]
-    # What data sets call the classes, such as WordNet ids.
-    ids: tuple[str, ...] | None = None
-    aliases: tuple[tuple[str, ...], ...] | None = None
-    # Whether its file put a number beside each name, and no id.
-    is_numbered: bool = field(default=False, compare=False)
-
-
-def are_indices(numbers: Sequence[str]) -> bool:
-    """Whether the numbers count from 0 or from 1, in any order, with no gap."""
-    values = set(map(whole_number, numbers))
-    return values in (set(range(len(numbers))), set(range(1, len(numbers) + 1)))
-
-
-def in_index_order(
-    path: Path | str,
-    indices: Sequence[str],
-    names: Sequence[str],
-    ids: Sequence[str] | None = None,
-    lines: Sequence[int] | None = None,
-) -> ClassList:
-    """The classes of a file, sorted by their indices, which count from 0 or from 1."""
-    values = [whole_number(index) for index in indices]
-    first = 1 if len(values) in values and 0 not in values else 0
-    positions: dict[int, int] = {}
-    for at, value in enumerate(values):
-        if value is None or value in positions or not 0 <= value - first < len(values):
-            where = f"{path}, line {lines[at]}" if lines else path
-            remedy = (
-                "If this line is a header, write 'index' and 'name' in it."
-                if lines and at == 0 and value is None
-                else "List every class of the model, with its own index."
-            )
-            raise DataError(
-                f"{where}: {names[at]!r} has the index {indices[at]!r}, but {len(values)} classes "
-                f"need each of {first} to {first + len(values) - 1} once. {remedy}"
-            )
-        positions[value] = at
-    order = [positions[value] for value in sorted(positions)]
-    is_numbered = ids is None
-    if is_numbered and first == 1:  # Labels that go with this list count from 1 too.
-        ids = [str(value) for value in values]
-    ordered_ids = tuple(ids[at] for at in order) if ids else None
-    return ClassList(tuple(names[at] for at in order), ordered_ids, is_numbered=is_numbered)
-
-
 _NAME_TITLES = (
     *("name", "classname", "labelname", "displayname", "categoryname", "label", "class"),
     *("category", "names", "classnames", "labels", "classes", "description", "words"),
@@ -88,110 +35,6 @@ _INDEX_TITLES = ("index", "idx", "classindex", "classidx", "labelindex", "number
 _ID_TITLES = ("wnid", "wordnetid", "synset", "id", "classid", "labelid", "categoryid", "code")
 _TITLES = {*_NAME_TITLES, *_INDEX_TITLES, *_ID_TITLES}
 _HEADER_WITHIN_ROWS = 5
-
-
-def classes_from_table(path: Path, rows: list[Row]) -> ClassList | None:
-    """None unless there is a header, or a column of numbers or WordNet ids beside the names."""
-    # numpy.savetxt writes its header as a comment.
-    rows = [row for row in rows if not row.is_comment or _title_count(row) > 1]
-    if len(rows) > 1 and _is_pandas_header(*rows[:2]):
-        rows = rows[1:]
-    header, rows = _split_off_header(path, rows)
-    rows = [row for row in rows if row.cells != header]
-    width = max((len(row.cells) for row in rows), default=0)
-    columns = {at: cells for at in range(width) if any(cells := [row.cell(at) for row in rows])}
-    # By majority, so that one bad index is reported and does not turn the table into a list.
-    keys = [at for at, cells in columns.items() if sum(map(_is_key, cells)) > len(cells) / 2]
-    if not header and (len(columns) < 2 or not keys):
-        return None
-    if not rows:
-        return ClassList(())
-    name, index, identifier = _choose_columns(header, columns, keys)
-    for row in rows:
-        if not row.cell(name):
-            raise DataError(f"{path}, line {row.line}: the class has no name. Fill it in.")
-    names = columns[name]
-    # Without quotes, "tench, Tinca tinca" spills into the cells on its right.
-    is_last = name == len(header) - 1 if header else name > max(keys)
-    if is_last and len({len(row.cells) for row in rows}) > 1:
-        names = [", ".join(row.cells[name:]) for row in rows]
-    ids = None if identifier is None else columns.get(identifier)
-    if index is None:
-        return ClassList(tuple(names), tuple(ids) if ids else None)
-    indices = [row.cell(index) for row in rows]
-    return in_index_order(path, indices, names, ids, [row.line for row in rows])
-
-
-def _choose_columns(
-    header: list[str], columns: dict[int, list[str]], keys: list[int]
-) -> tuple[int, int | None, int | None]:
-    """The columns of name, index and id: by their titles, or else by what they hold."""
-    wordnet = [at for at in keys if any(map(WORDNET_ID.fullmatch, columns[at]))]
-    index = find_column(header, _INDEX_TITLES)
-    identifier = _first(*wordnet, find_column(header, _ID_TITLES))
-    words = [at for at in columns if at not in (*keys, index, identifier)]
-    # In "label,description", it is the label that holds the numbers.
-    word_titles = [title if at in words else "" for at, title in enumerate(header)]
-    titled = find_column(word_titles, _NAME_TITLES), find_column(header, _NAME_TITLES)
-    name = _first(*titled, *words, identifier)
-    if name is None:
-        name = max(columns)
-    if index is None:
-        numbers = [at for at in keys if at not in (name, *wordnet)]
-        if header:  # Such a table may have other numbers, and ids need not count.
-            numbers = [at for at in numbers if are_indices(columns[at])]
-            numbers = [at for at in numbers if at == identifier or not _is_count_column(header, at)]
-        index = _first(*numbers)
-    return name, index, None if identifier == index else identifier
-
-
-def _is_count_column(header: list[str], column: int) -> bool:
-    """Whether a column to the right, with a title of no known meaning, is a count of something."""
-    return 0 < column < len(header) and header_key(header[column]) not in _TITLES
-
-
-def _split_off_header(path: Path, rows: list[Row]) -> tuple[list[str], list[Row]]:
-    """The header, if there is one, and the rows below it. Titles above it are dropped."""
-    keyed = [len(row.cells) > 1 and any(map(_is_key, row.cells)) for row in rows]
-    first = keyed.index(True) if any(keyed) else len(rows)
-    is_table = path.suffix.lower() in (".csv", ".tsv")
-    for at, row in enumerate(rows[: min(first, _HEADER_WITHIN_ROWS)]):
-        if any(keyed):
-            is_header = len(row.cells) > 1 and _title_count(row) > 0
-        else:
-            # In the middle of a plain list, "label" or "name" is a class like any other.
-            is_set_apart = row.line > rows[at - 1].line + 1 if at else is_table
-            is_header = is_set_apart and find_column(row.cells, _NAME_TITLES) is not None
-        if is_header or _title_count(row) > 1:
-            return row.cells, rows[at + 1 :]
-    if first == 0 or first > _HEADER_WITHIN_ROWS or sum(keyed) < 2 or not all(keyed[first:]):
-        return [], rows
-    above = rows[first - 1].cells
-    if len(above) == 1:
-        return [], rows[first:]
-    # Above a list that starts at 1, unknown words may as well be class 0 with a bad index.
-    starts_at_one = 1 in map(whole_number, rows[first].cells)
-    return ([], rows[first - 1 :]) if starts_at_one else (above, rows[first:])
-
-
-def _is_pandas_header(first: Row, second: Row) -> bool:
-    """Above more numbers, "0,1" is a class with its index."""
-    is_class = first.cells[0] and all(map(_is_key, second.cells))
-    return is_numbered_header(first.cells) and not is_class
-
-
-def _title_count(row: Row) -> int:
-    return sum(header_key(cell) in _TITLES for cell in row.cells)
-
-
-def _is_key(cell: str) -> bool:
-    return whole_number(cell) is not None or WORDNET_ID.fullmatch(cell) is not None
-
-
-def _first(*columns: int | None) -> int | None:
-    return next((column for column in columns if column is not None), None)
-
-
 _NAMES_FIRST, _INDICES_FIRST = ("label2id", "class_to_idx"), ("id2label", "idx_to_class")
 _LIST_KEYS = (*_INDICES_FIRST, *_NAMES_FIRST, "classes", "labels", "names", "class_names")
 # Comments and `classes =` may stand before it. "[0] cat" and "(none)" are lines.
@@ -213,6 +56,19 @@ _INDEX_LAST = re.compile(rf"(?!\d+:\d+$)(?P<name>.*?\S){_MARK.format('')}(?P<ind
 _WORDNET_LINE = re.compile(r"(n\d{8})[ :]+(?:- )?([^\t]+)", re.IGNORECASE)
 _BULLET = re.compile(r"[-*•]\s+")
 _QUOTED = re.compile(r"""(?:'([^']+)'|"([^"]+)"|[“‘](.+)[”’]),?""")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+
+
+@dataclass(frozen=True)
+class ClassList:
+    """Names may repeat: ImageNet has a bird and a machine called "crane"."""
+
+    names: tuple[str, ...]
+    # What data sets call the classes, such as WordNet ids.
+    ids: tuple[str, ...] | None = None
+    aliases: tuple[tuple[str, ...], ...] | None = None
+    # Whether its file put a number beside each name, and no id.
+    is_numbered: bool = field(default=False, compare=False)
 
 
 def read_class_list(path: str | Path) -> ClassList:
@@ -230,26 +86,82 @@ def read_class_list(path: str | Path) -> ClassList:
     return classes
 
 
-def _from_text(path: Path, text: str) -> ClassList:
-    lines = [line.strip() for line in text.split("\n")]
-    lines = [line for line in lines if line and not line.startswith("# ")]
-    if wordnet := _from_wordnet_lines(lines):
-        return wordnet
-    rows = list(parse_rows(text, path))
-    if table := classes_from_table(path, rows):
-        return table
-    filled = [list(filter(None, row.cells)) for row in rows if not row.is_comment]
-    if len(filled) == 1:  # "cat,dog,bird"
-        lines = filled[0]
-    elif all(len(cells) == 1 for cells in filled):
-        if path.suffix.lower() in (".csv", ".tsv") or all(x[-1] in ",;" for x in lines[:-1]):
-            lines = [cells[0] for cells in filled]  # Without a spreadsheet's quotes and gaps.
-    elif any("\t" in line for line in lines):
-        raise DataError(
-            f"{path} has several columns, and it is unclear which holds the class names. "
-            "Add a header line with 'name' and, if wanted, 'index' and 'id'."
-        )
-    return _from_lines(path, lines) if lines else ClassList(())
+def classes_from_value(origin: Path | str, content: Any, key: str = "") -> ClassList:
+    """From a list or a mapping. The `key` that it stood under may say which side is the index."""
+    if isinstance(content, Mapping):
+        for inner in _LIST_KEYS:
+            if isinstance(content.get(inner), Mapping | list):
+                return classes_from_value(origin, content[inner], inner)
+        keys, values = [str(each).strip() for each in content], list(content.values())
+        are_numbers = all(isinstance(value, Real) for value in values)
+        if key in _INDICES_FIRST or not (are_numbers or key in _NAMES_FIRST):
+            if None not in map(whole_number, keys):
+                return _in_index_order(origin, keys, *_entries(origin, values))
+            if all(map(WORDNET_ID.fullmatch, keys)):
+                return ClassList(_entries(origin, values)[0], tuple(keys))
+        if are_numbers or None not in map(whole_number, map(str, values)):
+            return _in_index_order(origin, list(map(str, values)), *_entries(origin, keys))
+    elif isinstance(content, list | tuple):
+        return ClassList(*_entries(origin, content))
+    raise DataError(
+        f'{origin} holds no class list. Write ["cat", "dog"], {{"0": "cat", "1": "dog"}} '
+        'or {"cat": 0, "dog": 1}.'
+    )
+
+
+def _entries(
+    origin: Path | str, entries: Sequence[Any]
+) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
+    """Names and ids, from plain names or from Keras' pairs of id and name."""
+    if entries and all(isinstance(entry, list | tuple) and len(entry) == 2 for entry in entries):
+        ids, names = zip(*entries, strict=True)
+        return _entries(origin, names)[0], _entries(origin, ids)[0]
+    for entry in entries:
+        if not isinstance(entry, str | Real) or not str(entry).strip():
+            raise DataError(f"{origin}: {entry!r:.60} is not a class name. Write each as text.")
+    return tuple(str(entry).strip() for entry in entries), None
+
+
+def _in_index_order(
+    path: Path | str,
+    indices: Sequence[str],
+    names: Sequence[str],
+    ids: Sequence[str] | None = None,
+    lines: Sequence[int] | None = None,
+) -> ClassList:
+    """The classes of a file, sorted by their indices, which count from 0 or from 1."""
+    values = [whole_number(index) for index in indices]
+    first = 1 if len(values) in values and 0 not in values else 0
+    seen: set[int] = set()
+    for at, value in enumerate(values):
+        if value is None or value in seen or not 0 <= value - first < len(values):
+            where = f"{path}, line {lines[at]}" if lines else path
+            remedy = (
+                "If this line is a header, write 'index' and 'name' in it."
+                if lines and at == 0 and value is None
+                else "List every class of the model, with its own index."
+            )
+            raise DataError(
+                f"{where}: {names[at]!r} has the index {indices[at]!r}, but {len(values)} classes "
+                f"need each of {first} to {first + len(values) - 1} once. {remedy}"
+            )
+        seen.add(value)
+    order = _order_of(indices)
+    is_numbered = ids is None
+    if is_numbered and first == 1:  # Labels that go with this list count from 1 too.
+        ids = [str(value) for value in values]
+    ordered_ids = tuple(ids[at] for at in order) if ids else None
+    return ClassList(tuple(names[at] for at in order), ordered_ids, is_numbered=is_numbered)
+
+
+def _are_indices(numbers: Sequence[str]) -> bool:
+    """Whether the numbers count from 0 or from 1, in any order, with no gap."""
+    values = set(map(whole_number, numbers))
+    return values in (set(range(len(numbers))), set(range(1, len(numbers) + 1)))
+
+
+def _order_of(numbers: Sequence[str]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(numbers)), key=lambda at: whole_number(numbers[at]) or 0))
 
 
 def _parse_json(path: Path, text: str, start: int) -> Any:
@@ -282,47 +194,123 @@ def _parse_yaml(path: Path, text: str) -> Any:
     return content if isinstance(content, list | dict) else None
 
 
-def classes_from_value(origin: Path | str, content: Any, key: str = "") -> ClassList:
-    """From a list or a mapping. The `key` that it stood under may say which side is the index."""
-    if isinstance(content, Mapping):
-        for inner in _LIST_KEYS:
-            if isinstance(content.get(inner), Mapping | list):
-                return classes_from_value(origin, content[inner], inner)
-        keys, values = [str(each).strip() for each in content], list(content.values())
-        are_numbers = all(isinstance(value, Real) for value in values)
-        if key in _INDICES_FIRST or not (are_numbers or key in _NAMES_FIRST):
-            if None not in map(whole_number, keys):
-                return in_index_order(origin, keys, *_entries(origin, values))
-            if all(map(WORDNET_ID.fullmatch, keys)):
-                return ClassList(_entries(origin, values)[0], tuple(keys))
-        if are_numbers or None not in map(whole_number, map(str, values)):
-            return in_index_order(origin, list(map(str, values)), *_entries(origin, keys))
-    elif isinstance(content, list | tuple):
-        return ClassList(*_entries(origin, content))
-    raise DataError(
-        f'{origin} holds no class list. Write ["cat", "dog"], {{"0": "cat", "1": "dog"}} '
-        'or {"cat": 0, "dog": 1}.'
+def _from_text(path: Path, text: str) -> ClassList:
+    lines = [line.strip() for line in text.split("\n")]
+    lines = [line for line in lines if line and not line.startswith("# ")]
+    wordnet = [match for line in lines if (match := _WORDNET_LINE.fullmatch(line))]
+    if len(wordnet) == len(lines):
+        return ClassList(tuple(match[2] for match in wordnet), tuple(match[1] for match in wordnet))
+    rows = list(parse_rows(text, path))
+    if table := _from_table(path, rows):
+        return table
+    filled = [list(filter(None, row.cells)) for row in rows if not row.is_comment]
+    if len(filled) == 1:  # "cat,dog,bird"
+        lines = filled[0]
+    elif all(len(cells) == 1 for cells in filled):
+        if path.suffix.lower() in _TABLE_SUFFIXES or all(x[-1] in ",;" for x in lines[:-1]):
+            lines = [cells[0] for cells in filled]  # Without a spreadsheet's quotes and gaps.
+    elif any("\t" in line for line in lines):
+        raise _unclear_columns(path)
+    return _from_lines(path, lines) if lines else ClassList(())
+
+
+def _from_table(path: Path, rows: list[Row]) -> ClassList | None:
+    """None unless there is a header, or a column of numbers or WordNet ids beside the names."""
+    header, rows = _split_off_header(path, rows)
+    if not rows:
+        return ClassList(())
+    width = max(len(row.cells) for row in rows)
+    columns = {at: cells for at in range(width) if any(cells := [row.cell(at) for row in rows])}
+    # By majority, so that one bad index is reported and does not turn the table into a list.
+    keys = [at for at, cells in columns.items() if sum(map(_is_key, cells)) > len(cells) / 2]
+    if not header and (len(columns) < 2 or not keys):
+        return None
+    if width > len(header) if header else len(columns) > len(keys) + 1:
+        raise _unclear_columns(path)
+    name, index, identifier = _choose_columns(path, header, columns, keys)
+    for row in rows:
+        if not row.cell(name):
+            raise DataError(f"{path}, line {row.line}: the class has no name. Fill it in.")
+    ids = None if identifier is None else columns.get(identifier)
+    if index is None:
+        return ClassList(tuple(columns[name]), tuple(ids) if ids else None)
+    indices = [row.cell(index) for row in rows]
+    return _in_index_order(path, indices, columns[name], ids, [row.line for row in rows])
+
+
+def _split_off_header(path: Path, rows: list[Row]) -> tuple[list[str], list[Row]]:
+    """The header, if there is one, and the rows below it. Titles above it are dropped."""
+    # numpy.savetxt writes its header as a comment.
+    rows = [row for row in rows if not row.is_comment or _title_count(row) > 1]
+    if len(rows) > 1 and is_numbered_header(rows[0].cells):
+        # Above more numbers, "0,1" is a class with its index.
+        return [], rows if rows[0].cells[0] and all(map(_is_key, rows[1].cells)) else rows[1:]
+    first = next((at for at, row in enumerate(rows) if _has_key(row)), len(rows))
+
+    def is_header(at: int) -> bool:
+        # In a plain list, "label" or "name" is a class like any other.
+        row, is_table = rows[at], path.suffix.lower() in _TABLE_SUFFIXES
+        is_set_apart = is_table and (at == 0 or row.line > rows[at - 1].line + 1)
+        is_above_keys = len(row.cells) > 1 and first < len(rows)
+        has_name = find_column(row.cells, _NAME_TITLES) is not None
+        return has_name and (is_set_apart or is_above_keys or _title_count(row) > 1)
+
+    if not (headers := list(filter(is_header, range(min(first, _HEADER_WITHIN_ROWS))))):
+        return [], rows
+    at = max(headers, key=lambda at: len(rows[at].cells))
+    return rows[at].cells, [row for row in rows[at + 1 :] if row.cells != rows[at].cells]
+
+
+def _choose_columns(
+    path: Path, header: list[str], columns: dict[int, list[str]], keys: list[int]
+) -> tuple[int, int | None, int | None]:
+    """The columns of name, index and id: by their titles, or else by what they hold."""
+    wordnet = [at for at in keys if any(map(WORDNET_ID.fullmatch, columns[at]))]
+    identifier = _first(*wordnet, find_column(header, _ID_TITLES))
+    # In "label,description", it is the label that holds the numbers.
+    word_titles = ["" if at in keys else title for at, title in enumerate(header)]
+    titled = find_column(word_titles, _NAME_TITLES), find_column(header, _NAME_TITLES)
+    name = _first(*titled, *(at for at in columns if at not in keys), identifier, max(columns)) or 0
+    if (index := find_column(header, _INDEX_TITLES)) is not None:
+        return name, index, identifier
+    numbers = [at for at in keys if at not in (name, *wordnet)]
+    counting = [at for at in numbers if _are_indices(columns[at])]
+    if header:  # Such a table may have other numbers, and ids need not count.
+        numbers = [at for at in counting if at == 0 or header_key(header[at]) in _TITLES]
+    index = _first(*numbers)
+    orders = {_order_of(columns[at]) for at in counting}
+    if index is None and orders:  # The rows then give the order.
+        orders.add(tuple(range(len(columns[counting[0]]))))
+    if len(orders) > 1:
+        raise DataError(
+            f"{path}: it is unclear which column, if any, numbers the model's outputs. Head that "
+            "one 'index', and the names 'name', or delete the columns of other numbers."
+        )
+    return name, index, None if identifier == index else identifier
+
+
+def _unclear_columns(path: Path) -> DataError:
+    return DataError(
+        f"{path} has several columns, and it is unclear which holds the class names. Add a header "
+        "line with 'name' and a title for each other column, and put quotation marks around names "
+        "that hold the delimiter."
     )
 
 
-def _entries(
-    origin: Path | str, entries: Sequence[Any]
-) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
-    """Names and ids, from plain names or from Keras' pairs of id and name."""
-    if entries and all(isinstance(entry, list | tuple) and len(entry) == 2 for entry in entries):
-        ids, names = zip(*entries, strict=True)
-        return _entries(origin, names)[0], _entries(origin, ids)[0]
-    for entry in entries:
-        if not isinstance(entry, str | Real) or not str(entry).strip():
-            raise DataError(f"{origin}: {entry!r:.60} is not a class name. Write each as text.")
-    return tuple(str(entry).strip() for entry in entries), None
+def _title_count(row: Row) -> int:
+    return sum(header_key(cell) in _TITLES for cell in row.cells)
 
 
-def _from_wordnet_lines(lines: list[str]) -> ClassList | None:
-    matches = [match for line in lines if (match := _WORDNET_LINE.fullmatch(line))]
-    if len(matches) < len(lines):
-        return None
-    return ClassList(tuple(match[2] for match in matches), tuple(match[1] for match in matches))
+def _has_key(row: Row) -> bool:
+    return len(row.cells) > 1 and any(map(_is_key, row.cells))
+
+
+def _is_key(cell: str) -> bool:
+    return whole_number(cell) is not None or WORDNET_ID.fullmatch(cell) is not None
+
+
+def _first(*columns: int | None) -> int | None:
+    return next((column for column in columns if column is not None), None)
 
 
 def _from_lines(path: Path, lines: list[str]) -> ClassList:
@@ -341,7 +329,7 @@ def _from_lines(path: Path, lines: list[str]) -> ClassList:
                 cause = f"the number in {lines[-1]!r} may be an index or part of the name"
                 raise _unclear(path, cause)
             names = _unquoted([match["name"] for match in matches])
-            return in_index_order(path, [match["index"] for match in matches], names)
+            return _in_index_order(path, [match["index"] for match in matches], names)
     return ClassList(_unquoted(lines))
 
 
@@ -357,7 +345,7 @@ def _looks_numbered(matches: list[re.Match[str]], count: int) -> bool:
         return False  # "1 star", "2 stars"
     # "0 cat", "2 dog" lacks a class, while "20 km/h", "5 t" and "4:3", "1:1" are names.
     are_small = sum(len(n) < 9 and int(n) <= count for n in numbers) > len(numbers) / 2
-    return are_indices(numbers) or (are_small and not any(name[0].isdigit() for name in names))
+    return _are_indices(numbers) or (are_small and not any(name[0].isdigit() for name in names))
 
 
 def _is_certainly_numbered(matches: list[re.Match[str]]) -> bool:

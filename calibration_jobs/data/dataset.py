@@ -1,9 +1,4 @@
-"""The interface of a data set, whatever its format.
-
-Sequences of strings that hold a million file names in little memory.
-
-Data sets whose labels come as an array: numbers, names or one-hot rows.
-"""
+"""The interface of a data set, whatever its format, and what its readers share."""
 
 from abc import ABC, abstractmethod
 from array import array
@@ -19,6 +14,10 @@ from ...models.images.batches import Source
 from ...models.images.decoding import ImageInput
 
 Item = ImageInput | ImageError
+UNLABELLED = -1
+MINUS_ONE_FAULT = (
+    "has the labels -1 and 1, but -1 stands for an unlabelled image. Number two classes 0 and 1."
+)
 
 
 class Dataset(ABC):
@@ -62,50 +61,6 @@ class Dataset(ABC):
     def locate(self, index: int) -> str:
         """Where the user finds an item, for messages."""
         return f"{self.path}, {self.names[index]}"
-
-
-@dataclass(frozen=True, eq=False)
-class LazyStrings(Sequence[str]):
-    """A read-only sequence that computes each string on access."""
-
-    length: int
-    string_at: Callable[[int], str]
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __iter__(self) -> Iterator[str]:
-        return map(self.string_at, range(self.length))
-
-    def __getitem__(self, index: Any) -> Any:
-        at = range(self.length)[index]
-        return list(map(self.string_at, at)) if isinstance(at, range) else self.string_at(at)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, LazyStrings | list) and list(self) == list(other)
-
-
-class PackedStrings:
-    """An append-only list of strings, stored in one byte buffer."""
-
-    def __init__(self) -> None:
-        self._bytes, self._ends = bytearray(), array("Q", [0])
-
-    def append(self, text: str) -> None:
-        self._bytes += text.encode("utf-8", "surrogatepass")
-        self._ends.append(len(self._bytes))
-
-    def strings(self) -> LazyStrings:
-        return LazyStrings(len(self._ends) - 1, self._string_at)
-
-    def _string_at(self, at: int) -> str:
-        return self._bytes[self._ends[at] : self._ends[at + 1]].decode("utf-8", "surrogatepass")
-
-
-UNLABELLED = -1
-MINUS_ONE_FAULT = (
-    "has the labels -1 and 1, but -1 stands for an unlabelled image. Number two classes 0 and 1."
-)
 
 
 class NumberedDataset(Dataset):
@@ -168,3 +123,41 @@ def as_strings(values: np.ndarray) -> list[str]:
         (value.decode("utf-8", "replace") if isinstance(value, bytes) else str(value)).strip()
         for value in values.tolist()
     ]
+
+
+@dataclass(frozen=True, eq=False)
+class LazyStrings(Sequence[str]):
+    """A read-only sequence that computes each string on access."""
+
+    length: int
+    string_at: Callable[[int], str]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.string_at, range(self.length))
+
+    def __getitem__(self, index: Any) -> Any:
+        at = range(self.length)[index]
+        return list(map(self.string_at, at)) if isinstance(at, range) else self.string_at(at)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LazyStrings | list) and list(self) == list(other)
+
+
+class PackedStrings:
+    """An append-only list of strings, stored in one byte buffer."""
+
+    def __init__(self) -> None:
+        self._bytes, self._ends = bytearray(), array("Q", [0])
+
+    def append(self, text: str) -> None:
+        self._bytes += text.encode("utf-8", "surrogatepass")
+        self._ends.append(len(self._bytes))
+
+    def strings(self) -> LazyStrings:
+        return LazyStrings(len(self._ends) - 1, self._string_at)
+
+    def _string_at(self, at: int) -> str:
+        return self._bytes[self._ends[at] : self._ends[at + 1]].decode("utf-8", "surrogatepass")

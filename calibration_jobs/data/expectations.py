@@ -41,10 +41,9 @@ def read_expectations(path: str | Path, classes: ClassList) -> Expectations:
     """Read a table of paths with labels, logits or both."""
     table = ImageTable.read(Path(path))
     count = len(classes.names)
-    if table.header is None:
-        label_column, logit_columns = _columns_by_position(table, count)
-    else:
-        label_column, logit_columns = _columns_by_title(table, table.header, classes)
+    label_column, logit_columns = (
+        _columns_by_title(table, classes) if table.header else _columns_by_position(table, count)
+    )
     if logit_columns and len(logit_columns) not in ((1, 2) if count == 2 else (count,)):
         raise DataError(
             f"{path} has {len(logit_columns)} column(s) of logits, but the model has {count} "
@@ -66,24 +65,18 @@ def read_expectations(path: str | Path, classes: ClassList) -> Expectations:
 
 
 def _columns_by_position(table: ImageTable, class_count: int) -> tuple[int | None, list[int]]:
+    """The label comes before the logits, if there is one."""
     columns = table.other_columns
-
-    def holds_labels(column: int) -> bool:
-        cells = [row.cell(column) for row in table.sample if row.cell(column)]
-        return not holds_numbers(table.sample, column) or None not in map(whole_number, cells)
-
-    if class_count == 2 or len(columns) != class_count:
-        for label in columns[:1] + columns[-1:]:
-            if holds_labels(label):
-                return label, [column for column in columns if column != label]
+    if columns and (class_count == 2 or len(columns) != class_count):
+        cells = filter(None, (row.cell(columns[0]) for row in table.sample))
+        if not holds_numbers(table.sample, columns[0]) or None not in map(whole_number, cells):
+            return columns[0], columns[1:]
     return None, columns
 
 
-def _columns_by_title(
-    table: ImageTable, header: Sequence[str], classes: ClassList
-) -> tuple[int | None, list[int]]:
+def _columns_by_title(table: ImageTable, classes: ClassList) -> tuple[int | None, list[int]]:
     label = table.column((*_PREDICTION_TITLES, *LABEL_TITLES))
-    titles = {column: header[column] for column in table.other_columns if column != label}
+    titles = {column: table.header[column] for column in table.other_columns if column != label}
     # The part of each title that says whose logit it is: "3" in "logit_3".
     owners = {
         column: match[1] or match[2] or ""

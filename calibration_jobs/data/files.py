@@ -1,9 +1,4 @@
-"""Data sets that keep each image in a file of its own.
-
-A folder of class folders, or a flat folder of unlabelled images.
-
-A zip or tar archive, read as the folder that it would unpack to.
-"""
+"""Images that are files: in class folders, in a flat folder, or in an archive of either."""
 
 import hashlib
 import os
@@ -47,6 +42,15 @@ _IMAGE_SIGNATURE = re.compile(
     | P[1-6]\s+[\#\d] | .{128}DICM""",
     re.DOTALL | re.VERBOSE,
 )
+# What a server's export of its random sample says about itself.
+SAMPLE_NOTE = "sample.json"
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+# For archives: the defaults of batch jobs.
+_LIMITS = Limits(entries=1_000_000, unpacked_bytes=32 << 30)
+_LARGEST_IMAGE_BYTES = 64 << 20
+# Whether the image is in the temporary copy, and its Place.
+_RECORD = struct.Struct("<?5Q")
+_UNPACK = "Unpack it with another tool, and give the folder."
 
 
 @dataclass(eq=False, repr=False)
@@ -82,57 +86,6 @@ class FileDataset(Dataset):
         return f"{self.path}, line {self.lines[index]}"
 
 
-def file_status(file: str) -> os.stat_result | None:
-    """The status of a regular file, or None for anything else."""
-    try:
-        status = os.stat(file)  # noqa: PTH116 - three times as fast as through Path
-    except (OSError, ValueError):
-        return None
-    return status if stat.S_ISREG(status.st_mode) else None
-
-
-def starts_like_image(file: str) -> bool:
-    if file_status(file) is None:  # Opening a pipe would wait for ever.
-        return False
-    try:
-        with Path(file).open("rb") as stream:
-            return _IMAGE_SIGNATURE.match(stream.read(_SIGNATURE_BYTES)) is not None
-    except OSError:
-        return False
-
-
-def printable(name: str) -> str:
-    """A file name with bytes that are not UTF-8 spelled out, so that JSON can hold it."""
-    return name if name.isascii() else os.fsencode(name).decode("utf-8", "backslashreplace")
-
-
-def missing_image(file: str) -> ImageError:
-    return ImageError(f"There is no file at {file}. Restore it or mend the path.")
-
-
-def oversized_image(size: int) -> ImageError:
-    return ImageTooLargeError(f"This file of {size >> 20} MB is too large. Reduce the image.")
-
-
-def _read(file: str) -> bytes | ImageError:
-    status = file_status(file)
-    if status is None:
-        return missing_image(printable(file))
-    if status.st_size > _UNCHECKED_BYTES and not starts_like_image(file):
-        return ImageError(f"This file of {status.st_size >> 20} MB is not an image. Leave it out.")
-    if status.st_size > MAX_FILE_BYTES:
-        return oversized_image(status.st_size)
-    try:
-        return Path(file).read_bytes()
-    except OSError as error:
-        return ImageError(f"Cannot read {printable(file)}: {error.strerror}.")
-
-
-# What a server's export of its random sample says about itself.
-SAMPLE_NOTE = "sample.json"
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
-
-
 def open_folder(path: Path) -> FileDataset:
     root = path.resolve()
     above = frozenset(_identity(folder) for folder in root.parents)
@@ -162,81 +115,6 @@ def folder_dataset(
         return FileDataset(path, names, files, ignored=ignored)
     fault = _label_fault(path, names, labels)
     return FileDataset(path, names, files, labels, ignored=ignored, label_fault=fault)
-
-
-def _walk(folder: Path, prefix: str, above: frozenset[tuple[int, int]]) -> Iterator[str]:
-    """The relative name of every file but hidden and system files, in sorted order."""
-    names = []
-    try:
-        identity = _identity(folder)
-        if identity in above:  # A link that leads back up.
-            return
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                name = entry.name + "/" if _is_folder(entry) else entry.name
-                if not is_system_file(name):
-                    names.append(name)
-    except OSError as error:
-        raise DataError(
-            f"Cannot list {printable(str(folder))}: {error.strerror}. "
-            "Make it readable, or move it out of the data."
-        ) from error
-    for name in sorted(names):
-        if name.endswith("/"):
-            yield from _walk(folder / name, prefix + name, above | {identity})
-        else:
-            yield prefix + name
-
-
-def _identity(folder: Path) -> tuple[int, int]:
-    status = folder.stat()
-    return status.st_dev, status.st_ino
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # A link to itself.
-        return False
-
-
-def is_system_file(relative_path: str) -> bool:
-    return is_clutter(relative_path) or relative_path.rpartition("/")[2].lower() == SAMPLE_NOTE
-
-
-def _label_fault(
-    path: Path | str, names: Sequence[str], labels: Sequence[str | None]
-) -> str | None:
-    """Why the top folders cannot be taken as classes, if there is a reason."""
-    folders = {label for label in labels if label}
-    splits = sorted(folder for folder in folders if folder.lower() in _SPLIT_NAMES)
-    # One such name among others is a class: CIFAR-100 has "train".
-    wraps_class_folders = len(folders) == 1 and any(name.count("/") > 1 for name in names)
-    if len(splits) > 1 or (splits and wraps_class_folders):
-        # No path leads into an archive.
-        example = f"its folder {splits[-1]}" if Path(path).is_file() else f"{path}/{splits[-1]}"
-        return (
-            f"{path} holds the splits of a data set ({', '.join(splits)}), not class folders. "
-            f"Give one split, such as {example}. "
-            "If these really are classes, list the images in a CSV file."
-        )
-    loose = [name for name, label in zip(names, labels, strict=True) if label is None]
-    if not loose:
-        return None
-    folder = next(label for label in labels if label)
-    return (
-        f"{path} holds both folders (such as {folder}) and {len(loose)} loose image(s) (such as "
-        f"{loose[0]}), so its labels are unclear. Move each image into its class folder, "
-        "or list the images in a CSV file."
-    )
-
-
-# The defaults of batch jobs.
-_LIMITS = Limits(entries=1_000_000, unpacked_bytes=32 << 30)
-_LARGEST_IMAGE_BYTES = 64 << 20
-# Whether the image is in the temporary copy, and its Place.
-_RECORD = struct.Struct("<?5Q")
-_UNPACK = "Unpack it with another tool, and give the folder."
 
 
 class ArchiveDataset(Dataset):
@@ -330,3 +208,116 @@ class ArchiveDataset(Dataset):
         file = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as the data set.
         weakref.finalize(self, file.close)
         return file
+
+
+def file_status(file: str) -> os.stat_result | None:
+    """The status of a regular file, or None for anything else."""
+    try:
+        status = os.stat(file)  # noqa: PTH116 - three times as fast as through Path
+    except (OSError, ValueError):
+        return None
+    return status if stat.S_ISREG(status.st_mode) else None
+
+
+def starts_like_image(file: str) -> bool:
+    if file_status(file) is None:  # Opening a pipe would wait for ever.
+        return False
+    try:
+        with Path(file).open("rb") as stream:
+            return _IMAGE_SIGNATURE.match(stream.read(_SIGNATURE_BYTES)) is not None
+    except OSError:
+        return False
+
+
+def is_system_file(relative_path: str) -> bool:
+    return is_clutter(relative_path) or relative_path.rpartition("/")[2].lower() == SAMPLE_NOTE
+
+
+def printable(name: str) -> str:
+    """A file name with bytes that are not UTF-8 spelled out, so that JSON can hold it."""
+    return name if name.isascii() else os.fsencode(name).decode("utf-8", "backslashreplace")
+
+
+def missing_image(file: str) -> ImageError:
+    return ImageError(f"There is no file at {file}. Restore it or mend the path.")
+
+
+def oversized_image(size: int) -> ImageError:
+    return ImageTooLargeError(f"This file of {size >> 20} MB is too large. Reduce the image.")
+
+
+def _read(file: str) -> bytes | ImageError:
+    status = file_status(file)
+    if status is None:
+        return missing_image(printable(file))
+    if status.st_size > _UNCHECKED_BYTES and not starts_like_image(file):
+        return ImageError(f"This file of {status.st_size >> 20} MB is not an image. Leave it out.")
+    if status.st_size > MAX_FILE_BYTES:
+        return oversized_image(status.st_size)
+    try:
+        return Path(file).read_bytes()
+    except OSError as error:
+        return ImageError(f"Cannot read {printable(file)}: {error.strerror}.")
+
+
+def _walk(folder: Path, prefix: str, above: frozenset[tuple[int, int]]) -> Iterator[str]:
+    """The relative name of every file but hidden and system files, in sorted order."""
+    names = []
+    try:
+        identity = _identity(folder)
+        if identity in above:  # A link that leads back up.
+            return
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                name = entry.name + "/" if _is_folder(entry) else entry.name
+                if not is_system_file(name):
+                    names.append(name)
+    except OSError as error:
+        raise DataError(
+            f"Cannot list {printable(str(folder))}: {error.strerror}. "
+            "Make it readable, or move it out of the data."
+        ) from error
+    for name in sorted(names):
+        if name.endswith("/"):
+            yield from _walk(folder / name, prefix + name, above | {identity})
+        else:
+            yield prefix + name
+
+
+def _identity(folder: Path) -> tuple[int, int]:
+    status = folder.stat()
+    return status.st_dev, status.st_ino
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link to itself.
+        return False
+
+
+def _label_fault(
+    path: Path | str, names: Sequence[str], labels: Sequence[str | None]
+) -> str | None:
+    """Why the top folders cannot be taken as classes, if there is a reason."""
+    folders = {label for label in labels if label}
+    splits = sorted(folder for folder in folders if folder.lower() in _SPLIT_NAMES)
+    # One such name among others is a class: CIFAR-100 has "train".
+    wraps_class_folders = len(folders) == 1 and any(name.count("/") > 1 for name in names)
+    if len(splits) > 1 or (splits and wraps_class_folders):
+        # No path leads into an archive.
+        example = f"its folder {splits[-1]}" if Path(path).is_file() else f"{path}/{splits[-1]}"
+        return (
+            f"{path} holds the splits of a data set ({', '.join(splits)}), not class folders. "
+            f"Give one split, such as {example}. "
+            "If these really are classes, list the images in a CSV file."
+        )
+    loose = [name for name, label in zip(names, labels, strict=True) if label is None]
+    if not loose:
+        return None
+    folder = next(label for label in labels if label)
+    return (
+        f"{path} holds both folders (such as {folder}) and {len(loose)} loose image(s) (such as "
+        f"{loose[0]}), so its labels are unclear. Move each image into its class folder, "
+        "or list the images in a CSV file."
+    )

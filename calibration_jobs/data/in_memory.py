@@ -1,16 +1,8 @@
 """Data that a Python program holds: arrays, torch data sets and Hugging Face data sets.
 
-What each kind of data in memory is brought to.
-
-(images, labels): arrays, tensors or lists.
-
-Examples in memory, as a data set.
-
-A data set of Hugging Face's `datasets`, read as the files that it stores.
-
-A torch Dataset, or any other sequence of examples: its stored images, with its own labels.
-
-Open data in memory with the reader for its kind, and import no library to find it out.
+Each gives its images as they are stored, since a server gets those and no loader. What the data
+set's own code makes of them is kept as `OwnCode`, for `sources/transforms.py` to check.
+No library is imported to find out what kind of data it is.
 """
 
 import copy
@@ -45,6 +37,10 @@ _SAMPLES = 16
 _IMAGE_KEYS = ("image", "img", "pixel_values")
 _LABEL_KEYS = ("label", "labels", "target")
 _ROW_KEYS = ("id", "idx", "index")
+_TRANSFORM_NAMES = ("transform", "transforms")
+_TRANSFORM_MODULES = ("torchvision.transforms", "timm.data", "albumentations.")
+_FOLDERS = "torchvision.datasets.folder"
+_FORMS = "a path, a torch Dataset, a Hugging Face dataset, or (images, labels)"
 
 
 @dataclass(frozen=True)
@@ -59,7 +55,9 @@ class OwnCode:
 
 
 @dataclass(frozen=True)
-class Examples:
+class _Examples:
+    """What each kind of data is brought to."""
+
     count: int
     # An image as it is stored, and its label or None. A costly label comes as a function.
     read: Callable[[int], tuple[Any, Any]]
@@ -68,97 +66,14 @@ class Examples:
     own_code: tuple[OwnCode, ...] = ()
 
 
-def sample_positions(count: int) -> list[int]:
-    """A few, spread from the first to the last."""
-    return np.linspace(0, count - 1, min(count, _SAMPLES)).astype(int).tolist()
-
-
-def plain_label(label: Any) -> Any:
-    label = label() if callable(label) else label
-    return label.tolist() if hasattr(label, "tolist") else label
-
-
-def pair(example: Any, first: str = "image") -> tuple[Any, Any]:
-    """The image and the label of an item. `first` is the key that its image is looked for under."""
-    if isinstance(example, Mapping):
-        image = next((example[key] for key in (first, *_IMAGE_KEYS) if key in example), None)
-        if image is None:
-            raise KeyError(f"it has none of {', '.join(_IMAGE_KEYS)}")
-        whole = [
-            key
-            for key, value in example.items()
-            if not getattr(value, "ndim", 0) and isinstance(plain_label(value), int)
-        ]
-        keys = [key for key in _LABEL_KEYS if key in example] or only_label(whole)
-        return image, example[keys[0]] if keys else None
-    if isinstance(example, tuple | list):
-        return example[0], example[1] if len(example) > 1 else None
-    return example, None
-
-
-def only_label(whole_numbers: Iterable[str]) -> list[str]:
-    """Of the fields that hold whole numbers, the one that can be the label, or none."""
-    keys = [key for key in whole_numbers if key not in _ROW_KEYS]
-    return keys if len(keys) == 1 else []
-
-
-def renumbered(
-    classes: tuple[str, ...], stored: Iterable[Any], given: Callable[[int], Any]
-) -> tuple[str, ...] | None:
-    """`classes` names the `stored` labels. This is their order for those that the items give."""
-    numbers: dict[int, Any] = {}
-    for index, label in enumerate(stored):
-        if isinstance(label, int) and label >= len(classes):  # They are not what it names.
-            return classes
-        if isinstance(label, int) and label >= 0 and label not in numbers:
-            with suppress(Exception):  # A damaged file is reported later, with the others.
-                own = plain_label(given(index))
-                numbers[label] = int(np.argmax(own)) if np.size(own) > 1 else own
-        if len(numbers) == len(classes):
-            break
-    if all(np.ravel(own)[0] == label for label, own in numbers.items()):
-        return classes
-    names = {np.ravel(own)[0]: classes[label] for label, own in numbers.items()}
-    is_whole = names.keys() == set(range(len(classes)))
-    return tuple(names[at] for at in range(len(classes))) if is_whole else None
-
-
-def array_examples(title: str, images: Any, labels: Any) -> Examples:
-    images, labels = _by_position(images), _by_position(labels)
-    shape = tuple(getattr(images, "shape", ()))
-    if len(shape) == 2 or (len(shape) == 3 and shape[2] == 3) or len(shape) > 4:
-        raise DataError(
-            f"The images of {title} have the shape {shape}, not (N, height, width) or "
-            "(N, height, width, channels). Reshape them; for one image, give images[None]."
-        )
-    if not _is_sequence(images) or not (labels is None or _is_sequence(labels)):
-        raise DataError(
-            f"{title} is a pair of {type(images).__name__} and {type(labels).__name__}. Give "
-            "(images, labels) as two arrays or lists, or many images in a list."
-        )
-    if labels is not None and len(labels) != len(images):
-        raise DataError(
-            f"{title} has {len(images)} images and {len(labels)} labels. Give one label for each."
-        )
-    return Examples(len(images), lambda at: (images[at], None if labels is None else labels[at]))
-
-
-def _by_position(values: Any) -> Any:
-    """A pandas column is indexed by its row names, which a shuffle or a split leaves behind."""
-    return values.tolist() if hasattr(values, "iloc") and values.ndim == 1 else values
-
-
-def _is_sequence(values: Any) -> bool:
-    if isinstance(values, str | bytes | Mapping) or getattr(values, "ndim", 1) == 0:
-        return False
-    return isinstance(values, Sized) and hasattr(values, "__getitem__")
-
-
 class MemoryDataset(NumberedDataset):
     """Lives for one job, since what it wraps may change before the next."""
 
-    def __init__(self, title: str, examples: Examples) -> None:
-        self.path, self._examples = title, examples
+    def __init__(self, data: Any, argument: str) -> None:
+        """`argument` is what the caller named it, for messages."""
+        title = f"{argument} ({'arrays' if isinstance(data, tuple) else type(data).__name__})"
+        self.path = title
+        self._examples = examples = _examples(title, data)
         self.names = LazyStrings(examples.count, examples.name)
         self.class_names, self.own_code = examples.classes, examples.own_code
         if not examples.count:
@@ -208,7 +123,7 @@ class MemoryDataset(NumberedDataset):
             if isinstance(image, Image.Image):
                 image.load()
             content = image_content(image)
-            label = plain_label(label) if labelled else None
+            label = _plain_label(label) if labelled else None
         except Exception as error:  # the user's code may raise anything
             return ImageError(f"Reading it failed with {type(error).__name__}: {error}"), None
         if not isinstance(content, bytes | np.ndarray | Image.Image | ImageError):
@@ -237,16 +152,80 @@ class MemoryDataset(NumberedDataset):
             raise DataError(f"The images of {self.path} cannot be used. {faults[0]}")
 
 
+def sample_positions(count: int) -> list[int]:
+    """A few, spread from the first to the last."""
+    return np.linspace(0, count - 1, min(count, _SAMPLES)).astype(int).tolist()
+
+
 def _are_equal(first: Item, second: Item) -> bool:
     if isinstance(first, bytes):
         return isinstance(second, bytes) and first == second
     return np.array_equal(np.asarray(first), np.asarray(second))
 
 
-_LABEL_COLUMNS = ("label", "labels")
+def _examples(title: str, data: Any) -> _Examples:
+    if _is_a(data, "datasets", "Dataset"):
+        return _huggingface_examples(title, data)
+    if _is_a(data, "torch.utils.data", "DataLoader"):
+        raise DataError(
+            f"{title} shuffles and batches. Give its .dataset; if its sampler picks some of the "
+            "images, give a torch.utils.data.Subset of those."
+        )
+    if _is_a(data, "datasets", "DatasetDict"):
+        raise DataError(f"{title} has the splits {', '.join(data)}. Give one of them.")
+    if any(_is_a(data, module, "IterableDataset") for module in ("datasets", "torch.utils.data")):
+        raise DataError(
+            f"{title} is a stream, and the images are read more than once. Give a data set that "
+            "can be indexed, or a list of its examples."
+        )
+    if isinstance(data, tuple) and len(data) == 2:
+        return _array_examples(title, *data)
+    if not _is_sequence(data) or isinstance(data, tuple) or hasattr(data, "columns"):
+        raise DataError(f"{title} cannot be read as images. Give {_FORMS}.")
+    if hasattr(data, "dtype"):
+        return _array_examples(title, data, None)
+    return _torch_examples(title, data)
 
 
-def huggingface_examples(title: str, dataset: Any) -> Examples:
+def _is_a(value: Any, module: str, name: str) -> bool:
+    # A user's own datasets.py may have a class of that name, but has no version.
+    library = sys.modules.get(module.partition(".")[0])
+    kind = getattr(sys.modules.get(module), name, ())
+    return hasattr(library, "__version__") and isinstance(value, kind)
+
+
+def _array_examples(title: str, images: Any, labels: Any) -> _Examples:
+    images, labels = _by_position(images), _by_position(labels)
+    shape = tuple(getattr(images, "shape", ()))
+    if len(shape) == 2 or (len(shape) == 3 and shape[2] == 3) or len(shape) > 4:
+        raise DataError(
+            f"The images of {title} have the shape {shape}, not (N, height, width) or "
+            "(N, height, width, channels). Reshape them; for one image, give images[None]."
+        )
+    if not _is_sequence(images) or not (labels is None or _is_sequence(labels)):
+        raise DataError(
+            f"{title} is a pair of {type(images).__name__} and {type(labels).__name__}. Give "
+            "(images, labels) as two arrays or lists, or many images in a list."
+        )
+    if labels is not None and len(labels) != len(images):
+        raise DataError(
+            f"{title} has {len(images)} images and {len(labels)} labels. Give one label for each."
+        )
+    return _Examples(len(images), lambda at: (images[at], None if labels is None else labels[at]))
+
+
+def _by_position(values: Any) -> Any:
+    """A pandas column is indexed by its row names, which a shuffle or a split leaves behind."""
+    return values.tolist() if hasattr(values, "iloc") and values.ndim == 1 else values
+
+
+def _is_sequence(values: Any) -> bool:
+    if isinstance(values, str | bytes | Mapping) or getattr(values, "ndim", 1) == 0:
+        return False
+    return isinstance(values, Sized) and hasattr(values, "__getitem__")
+
+
+def _huggingface_examples(title: str, dataset: Any) -> _Examples:
     datasets = importlib.import_module("datasets")
     features = dataset.features
     pictures = [name for name, kind in features.items() if isinstance(kind, datasets.Image)]
@@ -256,10 +235,10 @@ def huggingface_examples(title: str, dataset: Any) -> Examples:
             f"{', '.join(features)}. Mark one with cast_column(NAME, datasets.Image()), or drop "
             "the others with remove_columns()."
         )
-    labelled = [name for name in _LABEL_COLUMNS if name in features] or [
+    labelled = [name for name in ("label", "labels") if name in features] or [
         name for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)
     ]
-    labelled = labelled or only_label(
+    labelled = labelled or _only_label(
         name for name, kind in features.items() if "int" in str(getattr(kind, "dtype", ""))
     )
     if len(labelled) > 1:
@@ -278,41 +257,34 @@ def huggingface_examples(title: str, dataset: Any) -> Examples:
 
     names = tuple(getattr(features.get(label), "names", ())) or None
     if not (transform := dataset.format["format_kwargs"].get("transform")):
-        return Examples(len(dataset), read, names)
+        return _Examples(len(dataset), read, names)
 
     def image(index: int) -> Any:
         return read(index)[0]
 
     def after(index: int) -> Any:
         row = dataset[index]
-        return pair(row, "pixel_values" if "pixel_values" in row else picture)[0]
+        return _pair(row, "pixel_values" if "pixel_values" in row else picture)[0]
 
     def own_label(index: int) -> Any:
         """The transform may renumber the labels too."""
         row = dataset[index]
-        own = row[label] if label in row else pair({**row, "image": ""})[1]
+        own = row[label] if label in row else _pair({**row, "image": ""})[1]
         return read(index)[1] if own is None else own
 
-    return Examples(
+    return _Examples(
         len(dataset),
         lambda index: (image(index), partial(own_label, index)),
-        names and renumbered(names, stored[label], own_label),
+        names and _renumbered(names, stored[label], own_label),
         own_code=(OwnCode([transform], len(dataset), image, image, after),),
     )
 
 
-_TRANSFORM_NAMES = ("transform", "transforms")
-_TRANSFORM_MODULES = ("torchvision.transforms", "timm.data", "albumentations.")
-_FOLDERS = "torchvision.datasets.folder"
-
-Opener = Callable[[Any], Examples]  # for data of any kind
-
-
-def torch_examples(title: str, dataset: Any, open_part: Opener) -> Examples:
+def _torch_examples(title: str, dataset: Any) -> _Examples:
     if _reads_like(dataset, "torch.utils.data", "Subset"):
-        return _subset(open_part(dataset.dataset), list(map(int, dataset.indices)))
+        return _subset(_examples(title, dataset.dataset), list(map(int, dataset.indices)))
     if _reads_like(dataset, "torch.utils.data", "ConcatDataset"):
-        return _joined(title, list(map(open_part, dataset.datasets)))
+        return _joined(title, [_examples(title, part) for part in dataset.datasets])
 
     attributes = getattr(dataset, "__dict__", {})
     transforms = {name: value for name, value in attributes.items() if _is_transform(name, value)}
@@ -324,14 +296,14 @@ def torch_examples(title: str, dataset: Any, open_part: Opener) -> Examples:
     is_folder = _reads_like(dataset, _FOLDERS, "DatasetFolder")
 
     def before(index: int) -> Any:
-        return pair(plain[index])[0]
+        return _pair(plain[index])[0]
 
     def own_label(index: int) -> Any:
         if is_folder:  # with no decoding
             return (dataset.target_transform or _unchanged)(dataset.samples[index][1])
-        return pair(dataset[index])[1]
+        return _pair(dataset[index])[1]
 
-    store = _store(dataset, before, open_part)
+    store = _store(dataset, before)
 
     if store is None and _reads_bgr(before):
         raise DataError(
@@ -342,7 +314,7 @@ def torch_examples(title: str, dataset: Any, open_part: Opener) -> Examples:
 
     def read(index: int) -> tuple[Any, Any]:
         if store is None:
-            return pair(plain[index])
+            return _pair(plain[index])
         return store.read(index)[0], partial(own_label, index)
 
     def name(index: int) -> str:
@@ -354,10 +326,94 @@ def torch_examples(title: str, dataset: Any, open_part: Opener) -> Examples:
         len(dataset),
         stored=lambda index: read(index)[0],
         before=before,
-        after=lambda index: pair(dataset[index], "pixel_values")[0],
+        after=lambda index: _pair(dataset[index], "pixel_values")[0],
     )
     classes = _classes(dataset, store, own_label)
-    return Examples(len(dataset), read, classes, name, (own,) if store or transforms else ())
+    return _Examples(len(dataset), read, classes, name, (own,) if store or transforms else ())
+
+
+def _subset(whole: _Examples, indices: list[int]) -> _Examples:
+    return replace(
+        whole,
+        count=len(indices),
+        read=lambda index: whole.read(indices[index]),
+        name=lambda index: whole.name(indices[index]),
+    )
+
+
+def _joined(title: str, parts: list[_Examples]) -> _Examples:
+    classes = max((part.classes or () for part in parts), key=len)
+    if not all(set(part.classes or ()) <= set(classes) for part in parts):
+        raise DataError(
+            f"The parts of {title} have different classes, and none has them all. Join data sets "
+            "whose `classes` are the same."
+        )
+    starts = [0, *accumulate(part.count for part in parts)]
+
+    def by_name(label: Any, names: tuple[str, ...]) -> Any:
+        label = _plain_label(label)
+        number = int(np.argmax(label)) if np.size(label) > 1 else label
+        return classes.index(names[int(number)]) if number in range(len(names)) else label
+
+    def read(index: int) -> tuple[Any, Any]:
+        index = range(starts[-1])[index]  # A Subset may count from the end.
+        part = parts[at := bisect_right(starts, index) - 1]
+        image, label = part.read(index - starts[at])
+        is_other = part.classes and part.classes != classes
+        return image, partial(by_name, label, part.classes or ()) if is_other else label
+
+    own_code = tuple(each for part in parts for each in part.own_code)
+    return _Examples(starts[-1], read, classes or None, own_code=own_code)
+
+
+def _plain_label(label: Any) -> Any:
+    label = label() if callable(label) else label
+    return label.tolist() if hasattr(label, "tolist") else label
+
+
+def _pair(example: Any, first: str = "image") -> tuple[Any, Any]:
+    """The image and the label of an item. `first` is the key that its image is looked for under."""
+    if isinstance(example, Mapping):
+        image = next((example[key] for key in (first, *_IMAGE_KEYS) if key in example), None)
+        if image is None:
+            raise KeyError(f"it has none of {', '.join(_IMAGE_KEYS)}")
+        whole = [
+            key
+            for key, value in example.items()
+            if not getattr(value, "ndim", 0) and isinstance(_plain_label(value), int)
+        ]
+        keys = [key for key in _LABEL_KEYS if key in example] or _only_label(whole)
+        return image, example[keys[0]] if keys else None
+    if isinstance(example, tuple | list):
+        return example[0], example[1] if len(example) > 1 else None
+    return example, None
+
+
+def _only_label(whole_numbers: Iterable[str]) -> list[str]:
+    """Of the fields that hold whole numbers, the one that can be the label, or none."""
+    keys = [key for key in whole_numbers if key not in _ROW_KEYS]
+    return keys if len(keys) == 1 else []
+
+
+def _renumbered(
+    classes: tuple[str, ...], stored: Iterable[Any], given: Callable[[int], Any]
+) -> tuple[str, ...] | None:
+    """`classes` names the `stored` labels. This is their order for those that the items give."""
+    numbers: dict[int, Any] = {}
+    for index, label in enumerate(stored):
+        if isinstance(label, int) and label >= len(classes):  # They are not what it names.
+            return classes
+        if isinstance(label, int) and label >= 0 and label not in numbers:
+            with suppress(Exception):  # A damaged file is reported later, with the others.
+                own = _plain_label(given(index))
+                numbers[label] = int(np.argmax(own)) if np.size(own) > 1 else own
+        if len(numbers) == len(classes):
+            break
+    if all(np.ravel(own)[0] == label for label, own in numbers.items()):
+        return classes
+    names = {np.ravel(own)[0]: classes[label] for label, own in numbers.items()}
+    is_whole = names.keys() == set(range(len(classes)))
+    return tuple(names[at] for at in range(len(classes))) if is_whole else None
 
 
 def _reads_like(dataset: Any, module: str, name: str) -> bool:
@@ -379,10 +435,10 @@ def _unchanged(*values: Any, **named: Any) -> Any:
     return named or (values[0] if len(values) == 1 else values)
 
 
-def _store(dataset: Any, before: Callable[[int], Any], open_part: Opener) -> Examples | None:
+def _store(dataset: Any, before: Callable[[int], Any]) -> _Examples | None:
     """The files or raw images that the items are made from. A server gets those, and no loader."""
-    held = list(_columns(dataset, open_part))
-    files = Examples(len(dataset), lambda at: (_named_file(before, at) or before(at), None))
+    held = list(_columns(dataset))
+    files = _Examples(len(dataset), lambda at: (_named_file(before, at) or before(at), None))
     has_files = _pixels(partial(_named_file, before), len(dataset) - 1) is not None
     changed = []
     for store in held + [files] * has_files:
@@ -400,12 +456,12 @@ def _store(dataset: Any, before: Callable[[int], Any], open_part: Opener) -> Exa
     return changed[0] if changed else None
 
 
-def _columns(dataset: Any, open_part: Opener) -> Iterator[Examples]:
+def _columns(dataset: Any) -> Iterator[_Examples]:
     """Whatever it holds with one entry an item."""
     for value in getattr(dataset, "__dict__", {}).values():
         with suppress(Exception):  # It may hold any object.
             if value is not dataset and len(value) == len(dataset):
-                yield open_part((value, None) if hasattr(value, "dtype") else value)
+                yield _examples("", (value, None) if hasattr(value, "dtype") else value)
 
 
 def _named_file(read: Callable[[int], Any], index: int) -> str | None:
@@ -445,7 +501,7 @@ def _pixels(read: Callable[[int], Any], index: int) -> np.ndarray | None:
 
 
 def _classes(
-    dataset: Any, store: Examples | None, own_label: Callable[[int], Any]
+    dataset: Any, store: _Examples | None, own_label: Callable[[int], Any]
 ) -> tuple[str, ...] | None:
     """The name of each number that the items give."""
     names, numbers = getattr(dataset, "classes", None), getattr(dataset, "class_to_idx", None)
@@ -454,97 +510,24 @@ def _classes(
     if not isinstance(names, list | tuple):
         if store is None or store.classes is None:
             return None
-        return renumbered(store.classes, map(partial(_label, store), range(store.count)), own_label)
+        return _renumbered(
+            store.classes, map(partial(_label, store), range(store.count)), own_label
+        )
     if not names or not all(isinstance(x, str) for x in names) or len(set(names)) < len(names):
         return None
     if isinstance(dataset, getattr(sys.modules.get(_FOLDERS), "DatasetFolder", ())):
         # Whoever renumbers its samples seldom updates all of `classes`, `class_to_idx`, `targets`.
-        labels = [plain_label(sample[1]) for sample in dataset.samples]
+        labels = [_plain_label(sample[1]) for sample in dataset.samples]
         folders = (Path(sample[0]).parent.name for sample in dataset.samples)
         counts = Counter(zip(map(str, labels), folders, strict=True))
-        usual = dict(sorted(counts, key=counts.__getitem__))  # each label's commonest folder
-        found = [usual.get(str(at), "") for at in range(len(names))]
-        return renumbered(tuple(found if set(found) == set(names) else names), labels, own_label)
+        commonest = dict(sorted(counts, key=counts.__getitem__))  # each label's folder
+        found = [commonest.get(str(at), "") for at in range(len(names))]
+        return _renumbered(tuple(found if set(found) == set(names) else names), labels, own_label)
     if hasattr(dataset, "targets"):  # In torchvision, these are what `classes` names.
-        return renumbered(tuple(names), map(plain_label, dataset.targets), own_label)
+        return _renumbered(tuple(names), map(_plain_label, dataset.targets), own_label)
     return None if getattr(dataset, "target_transform", None) else tuple(names)
 
 
-def _label(examples: Examples, index: int) -> Any:
+def _label(examples: _Examples, index: int) -> Any:
     with suppress(Exception):  # A damaged file is reported later, with the others.
-        return plain_label(examples.read(index)[1])
-
-
-def _subset(whole: Examples, indices: list[int]) -> Examples:
-    return replace(
-        whole,
-        count=len(indices),
-        read=lambda index: whole.read(indices[index]),
-        name=lambda index: whole.name(indices[index]),
-    )
-
-
-def _joined(title: str, parts: list[Examples]) -> Examples:
-    classes = max((part.classes or () for part in parts), key=len)
-    if not all(set(part.classes or ()) <= set(classes) for part in parts):
-        raise DataError(
-            f"The parts of {title} have different classes, and none has them all. Join data sets "
-            "whose `classes` are the same."
-        )
-    starts = [0, *accumulate(part.count for part in parts)]
-
-    def by_name(label: Any, names: tuple[str, ...]) -> Any:
-        label = plain_label(label)
-        number = int(np.argmax(label)) if np.size(label) > 1 else label
-        return classes.index(names[int(number)]) if number in range(len(names)) else label
-
-    def read(index: int) -> tuple[Any, Any]:
-        index = range(starts[-1])[index]  # A Subset may count from the end.
-        part = parts[at := bisect_right(starts, index) - 1]
-        image, label = part.read(index - starts[at])
-        is_other = part.classes and part.classes != classes
-        return image, partial(by_name, label, part.classes or ()) if is_other else label
-
-    own_code = tuple(each for part in parts for each in part.own_code)
-    return Examples(starts[-1], read, classes or None, own_code=own_code)
-
-
-_FORMS = "a path, a torch Dataset, a Hugging Face dataset, or (images, labels)"
-
-
-def open_in_memory(data: Any, argument: str) -> MemoryDataset:
-    """`argument` is what the caller named it, for messages."""
-    title = f"{argument} ({'arrays' if isinstance(data, tuple) else type(data).__name__})"
-    return MemoryDataset(title, _examples(title, data))
-
-
-def _examples(title: str, data: Any) -> Examples:
-    if _is_a(data, "datasets", "Dataset"):
-        return huggingface_examples(title, data)
-    if _is_a(data, "torch.utils.data", "DataLoader"):
-        raise DataError(
-            f"{title} shuffles and batches. Give its .dataset; if its sampler picks some of the "
-            "images, give a torch.utils.data.Subset of those."
-        )
-    if _is_a(data, "datasets", "DatasetDict"):
-        raise DataError(f"{title} has the splits {', '.join(data)}. Give one of them.")
-    if any(_is_a(data, module, "IterableDataset") for module in ("datasets", "torch.utils.data")):
-        raise DataError(
-            f"{title} is a stream, and the images are read more than once. Give a data set that "
-            "can be indexed, or a list of its examples."
-        )
-    if isinstance(data, tuple) and len(data) == 2:
-        return array_examples(title, *data)
-    is_sequence = isinstance(data, Sized) and hasattr(data, "__getitem__")
-    if not is_sequence or isinstance(data, bytes | tuple | Mapping) or hasattr(data, "columns"):
-        raise DataError(f"{title} cannot be read as images. Give {_FORMS}.")
-    if hasattr(data, "dtype"):
-        return array_examples(title, data, None)
-    return torch_examples(title, data, lambda part: _examples(title, part))
-
-
-def _is_a(value: Any, module: str, name: str) -> bool:
-    # A user's own datasets.py may have a class of that name, but has no version.
-    library = sys.modules.get(module.partition(".")[0])
-    kind = getattr(sys.modules.get(module), name, ())
-    return hasattr(library, "__version__") and isinstance(value, kind)
+        return _plain_label(examples.read(index)[1])

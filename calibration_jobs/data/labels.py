@@ -39,9 +39,8 @@ class ClassFinder:
 
     def by_id(self, label: str) -> list[int]:
         wordnet = WORDNET_ID.match(label)  # Also the start of "n02085620-Chihuahua".
-        return self._ids.get(_normalise(label)) or self._ids.get(
-            _normalise(wordnet[0]) if wordnet else "", []
-        )
+        found = self._ids.get(_normalise(label), [])
+        return found or (self._ids.get(_normalise(wordnet[0]), []) if wordnet else [])
 
     def has_name(self, label: str) -> bool:
         return _normalise(label) in self._plain_names
@@ -54,8 +53,7 @@ class ClassFinder:
             or self._plain_names.get(plain)
             or self.by_id(label)
             or self._first_synonyms.get(plain)
-            or self._synonyms.get(plain)
-            or self._plain_names.get(_synonyms(label)[0], [])
+            or self._synonyms.get(plain, [])
         )
 
 
@@ -90,35 +88,6 @@ def class_indices(dataset: Dataset, classes: ClassList, remedy: str = _LIST_THEM
     return np.fromiter(indices, np.int64, len(dataset))
 
 
-def gap_words(dataset: Dataset) -> set[str]:
-    """The labels of a table, such as NA, that may stand for no label."""
-    return set(GAP_WORDS.intersection(dataset.labels or ())) if dataset.lines else set()
-
-
-def gap_labels(dataset: Dataset, classes: ClassList) -> set[str]:
-    """Those that do, since no class is called so."""
-    gaps = gap_words(dataset) - {*classes.names, *(classes.ids or ())}
-    for word in sorted(gaps):
-        if alike := [name for name in classes.names if name.casefold() == word.casefold()]:
-            raise DataError(
-                f"{_locate(dataset, word)}: it is unclear whether {word!r} is the class "
-                f"{alike[0]!r} or stands for no label. Write {alike[0]!r}, or leave the cell empty."
-            )
-    return gaps
-
-
-def refuse_gap_words(datasets: Sequence[Dataset]) -> None:
-    """For where no classes are known. Among indices, such a word is no class."""
-    if None not in map(whole_number, class_labels(datasets) or [""]):
-        return
-    for dataset in datasets:
-        if word := min(gap_words(dataset), default=None):
-            raise DataError(
-                f"{_locate(dataset, word)}: it is unclear whether {word!r} is a class or stands "
-                f"for no label. List the classes with --classes FILE, with {word} if it is one."
-            )
-
-
 def classes_from_data(
     datasets: Sequence[Dataset], class_count: int
 ) -> tuple[ClassList, str] | None:
@@ -129,7 +98,7 @@ def classes_from_data(
         if isinstance(dataset, NumberedDataset) and len(dataset.class_names or ()) == class_count:
             assumed = f"Class names are taken from 'classes' in {dataset.path}, in that order."
             return ClassList(dataset.class_names or ()), assumed
-    labels, table = class_labels(datasets), _table_with_minus_one(datasets)
+    labels, table = _class_labels(datasets), _table_with_minus_one(datasets)
     if table and labels and set(labels) == set(_numbered(class_count - 1)):
         raise DataError(
             f"{_locate(table, _MINUS_ONE)}: it is unclear whether -1 is a class or stands for an "
@@ -147,7 +116,7 @@ def classes_from_data(
             )
         return ClassList(_numbered(class_count)), assumed
     if len(labels) < class_count:
-        refuse_gap_words(datasets)
+        _refuse_gap_words(datasets)
     if len(labels) != class_count:
         return None
     listed = ", ".join(f"{at} = {label}" for at, label in enumerate(labels[:_LISTED_LABELS]))
@@ -160,7 +129,47 @@ def classes_from_data(
     return ClassList(tuple(labels), None if None in numbers else tuple(labels)), assumed
 
 
-def class_labels(datasets: Sequence[Dataset]) -> list[str]:
+def infer_classes(dataset: Dataset) -> ClassList:
+    """Classes for a network that is still to be trained."""
+    _refuse_gap_words([dataset])
+    named = dataset.class_names if isinstance(dataset, NumberedDataset) else None
+    count = len(named or _class_labels([dataset]))
+    found = classes_from_data([dataset], count)
+    if found is None or not count:
+        raise DataError(f"The labels of {dataset.path} do not show its classes. Give --classes.")
+    return found[0]
+
+
+def gap_words(dataset: Dataset) -> set[str]:
+    """The labels of a table, such as NA, that may stand for no label."""
+    return set(GAP_WORDS.intersection(dataset.labels or ())) if dataset.lines else set()
+
+
+def gap_labels(dataset: Dataset, classes: ClassList) -> set[str]:
+    """Those that do, since no class is called so."""
+    gaps = gap_words(dataset) - {*classes.names, *(classes.ids or ())}
+    for word in sorted(gaps):
+        if alike := [name for name in classes.names if name.casefold() == word.casefold()]:
+            raise DataError(
+                f"{_locate(dataset, word)}: it is unclear whether {word!r} is the class "
+                f"{alike[0]!r} or stands for no label. Write {alike[0]!r}, or leave the cell empty."
+            )
+    return gaps
+
+
+def _refuse_gap_words(datasets: Sequence[Dataset]) -> None:
+    """For where no classes are known. Among indices, such a word is no class."""
+    if None not in map(whole_number, _class_labels(datasets) or [""]):
+        return
+    for dataset in datasets:
+        if word := min(gap_words(dataset), default=None):
+            raise DataError(
+                f"{_locate(dataset, word)}: it is unclear whether {word!r} is a class or stands "
+                f"for no label. List the classes with --classes FILE, with {word} if it is one."
+            )
+
+
+def _class_labels(datasets: Sequence[Dataset]) -> list[str]:
     """In sorted order. -1 is among them on a scale with signs, such as -1, 1 or -2 to 2."""
     labels = {x for each in datasets for x in set(each.labels or ()) - gap_words(each) if x}
     has_signs = labels == {_MINUS_ONE, "1"} or min(map(_number, labels), default=0) < -1
@@ -209,10 +218,9 @@ def _by_name(
 
 
 def _by_id(labels: Sequence[str], classes: ClassList) -> dict[str, int] | None:
-    finder = ClassFinder(classes)
-    if any(len(finder.by_id(label)) != 1 for label in labels):
-        return None
-    return {label: finder.by_id(label)[0] for label in labels}
+    found = dict(zip(labels, map(ClassFinder(classes).by_id, labels), strict=True))
+    is_clear = all(len(each) == 1 for each in found.values())
+    return {label: each[0] for label, each in found.items()} if is_clear else None
 
 
 def _by_number(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> dict[str, int]:

@@ -45,19 +45,21 @@ def read_text(path: Path) -> str:
     try:
         with path.open("rb") as stream:
             head = stream.read(_HEAD_BYTES)
-            _check_is_no_workbook(head, path)
             if b"\0" in head:  # What is no text is refused unread.
-                decode_text(head, path, DataError)
+                text_of(head, path)
             if path.stat().st_size > _LARGEST_TEXT_BYTES:
                 raise DataError(f"{path} is larger than 1 GB. Split it into several files.")
-            content = head + stream.read()
+            return text_of(head + stream.read(), path)
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    return text_of(content, path)
 
 
 def text_of(content: bytes, path: Path | str) -> str:
-    _check_is_no_workbook(content, path)
+    if content.startswith(_WORKBOOK_SIGNATURES):
+        raise DataError(
+            f"{path} is a workbook or an archive, not text. "
+            "Save the sheet as CSV, or unpack the archive, and give that."
+        )
     return _CODE_FENCE.sub("", decode_text(content, path, DataError))
 
 
@@ -110,14 +112,6 @@ def whole_number(text: str) -> int | None:
         return None
     number = Decimal(text.replace(",", "."))
     return int(number) if number == int(number) else None
-
-
-def _check_is_no_workbook(head: bytes, path: Path | str) -> None:
-    if head.startswith(_WORKBOOK_SIGNATURES):
-        raise DataError(
-            f"{path} is a workbook or an archive, not text. "
-            "Save the sheet as CSV, or unpack the archive, and give that."
-        )
 
 
 def _lines(text: str) -> Iterator[str]:

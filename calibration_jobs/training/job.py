@@ -31,8 +31,9 @@ from ..base.options import (
 from ..base.progress import log, shown_in_notebook
 from ..data.class_lists import ClassList
 from ..data.dataset import Dataset
-from ..data.labels import class_indices
-from ..data.load import check_local, open_data
+from ..data.labels import class_indices, infer_classes
+from ..data.load import open_data
+from ..data.object_store import check_local
 from ..fitting.features import check_groups_apart
 from ..fitting.settings import Classes, class_list
 from ..sources.torch_source import located
@@ -40,7 +41,7 @@ from .examples import Examples, read_examples
 from .initial_network import initialise_head, open_initial_network
 from .loop import Epoch, Trainer, seeded
 from .run_folder import RunFolder, lock_folder
-from .settings import TrainSettings, infer_classes
+from .settings import TrainSettings
 
 
 @contextmanager

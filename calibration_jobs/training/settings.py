@@ -11,15 +11,12 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from ...models.base.choices import Augmentation, CoolingMode, Objective, Optimizer, Schedule
-from ...models.base.errors import DataError, ImageError, SettingsError
+from ...models.base.errors import ImageError, SettingsError
 from ...models.images.decoding import decode_image
-from ..data.class_lists import ClassList
 from ..data.dataset import Dataset, Item
-from ..data.labels import class_labels, classes_from_data, refuse_gap_words
 from ..data.npz import NpzDataset
 
 DEFAULT_PERIOD = 10
-
 _Count = Annotated[int, Field(ge=1)]
 _USUAL_RATES = {"adam": 1e-3, "sgd": 1e-2}
 # Each schedule takes the share of the steps after warm-up that are done.
@@ -31,6 +28,9 @@ _CURVES: dict[Schedule, Callable[[float], float]] = {
     "exponential-slow": lambda done: 1e-2**done,
     "linear": lambda done: 1 - done,
 }
+_SAMPLED_FILES = 32
+# The built-in networks are made for small images.
+_SIDES = (16, 64)
 
 
 class TrainSettings(BaseModel):
@@ -71,22 +71,6 @@ def rate_share(schedule: Schedule, step: int, steps: int, warmup_steps: int) -> 
     if step < warmup_steps:
         return (step + 1) / warmup_steps
     return _CURVES[schedule]((step - warmup_steps) / (steps - warmup_steps))
-
-
-_SAMPLED_FILES = 32
-# The built-in networks are made for small images.
-_SIDES = (16, 64)
-
-
-def infer_classes(dataset: Dataset) -> ClassList:
-    refuse_gap_words([dataset])
-    count = len(class_labels([dataset]))
-    if isinstance(dataset, NpzDataset) and dataset.class_names:
-        count = len(dataset.class_names)
-    found = classes_from_data([dataset], count)
-    if found is None or not count:
-        raise DataError(f"The labels of {dataset.path} do not show its classes. Give --classes.")
-    return found[0]
 
 
 def infer_image_format(dataset: Dataset) -> dict[str, Any]:

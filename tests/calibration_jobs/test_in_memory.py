@@ -16,7 +16,7 @@ from torchvision.datasets import ImageFolder
 
 from laplace_serve.calibration_jobs import Evaluation, evaluate, fit, recalibrate, score
 from laplace_serve.calibration_jobs.data.class_lists import ClassList
-from laplace_serve.calibration_jobs.data.in_memory import open_in_memory
+from laplace_serve.calibration_jobs.data.in_memory import MemoryDataset
 from laplace_serve.calibration_jobs.data.labels import class_indices
 from laplace_serve.calibration_jobs.data.load import open_data
 from laplace_serve.models import LaplaceServeError, Predictor
@@ -192,7 +192,7 @@ def test_a_data_set_may_reuse_one_object_for_its_images_and_labels():
             self.image[:] = IMAGES[index]
             return self.image, self.label.fill_(LABELS[index])
 
-    data = open_in_memory(Refilled(), "data")
+    data = MemoryDataset(Refilled(), "data")
     data.read_labels()
     assert np.array_equal(list(data.items()), IMAGES)
     assert class_indices(data, ClassList(CLASSES)).tolist() == LABELS.tolist()

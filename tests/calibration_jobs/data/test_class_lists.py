@@ -28,11 +28,10 @@ def read(tmp_path):
         (".txt", "{0: 'tench, Tinca tinca',\n 1: 'crane',\n 2: 'crane'}"),
         (".csv", '"tench, Tinca tinca",,\ncrane,,\ncrane,,\n'),
         (".csv", 'Name\n"tench, Tinca tinca"\ncrane\ncrane\n'),
-        (".csv", "name;count\ntench, Tinca tinca;3\ncrane;1\ncrane;2\n"),
+        (".csv", "name;count\ntench, Tinca tinca;30\ncrane;1\ncrane;2\n"),
         (".csv", "Classes\n\nID;Class name\n2;crane\n0;tench, Tinca tinca\n1.0;crane\n"),
-        (".csv", "Nummer;Klasse\n0;tench, Tinca tinca\n1;crane\n2;crane\n"),
-        (".csv", "label,description\n0,tench, Tinca tinca\n1,crane\n2,crane\n"),
-        (".csv", "0,tench, Tinca tinca\n1,crane\n2,crane\n"),
+        (".csv", 'label,description\n0,"tench, Tinca tinca"\n1,crane\n2,crane\n'),
+        (".csv", '0,"tench, Tinca tinca"\n1,crane\n2,crane\n'),
         (".csv", ',name\n0,"tench, Tinca tinca"\n1,crane\n2,crane\n'),
         (".csv", '"tench, Tinca tinca",crane,crane\n'),
         (".tsv", "crane\t1\ntench, Tinca tinca\t0\ncrane\t2\n"),
@@ -103,6 +102,10 @@ def test_bullets_indices_and_quotes_are_no_part_of_a_name(read, text):
 )
 def test_yaml_leaves_names_as_they_are_written(read, text):
     assert read(text, ".yaml").names == ("007", "no")
+
+
+def test_a_class_after_an_empty_line_is_no_header(read):
+    assert read("cat\ndog\n\nlabel\nbox\n", ".txt").names == ("cat", "dog", "label", "box")
 
 
 def test_an_index_with_a_colon_keeps_any_name_whole(read):
@@ -205,6 +208,12 @@ def test_no_is_a_class_and_not_the_title_of_a_column_of_numbers(read, text):
         (".txt", "names = [cat,\n dog]", "looks like code"),
         (".yaml", "names: [cat, dog\n", "not valid YAML"),
         pytest.param(".json", "[" * 5000, "not valid JSON", id="deep"),
+        (".csv", "Nummer;Klasse\n0;cat\n1;dog\n", "line 1.*If this line is a header"),
+        (".csv", "0,cat,Katze\n1,dog,Hund\n", "unclear which holds the class names"),
+        (".csv", "index,name\n0,tench, Tinca tinca\n1,crane\n", "quotation marks"),
+        (".csv", "name,position\ndog,1\ncat,0\n", "unclear which column.*Head that one 'index'"),
+        (".csv", ",0,1\n0,1,dog\n1,0,cat\n", "unclear which column"),
+        (".csv", "0,label\n1,box\n3,name\n", "line 3: 'name' has the index '3'"),
         (".tsv", "cat\tKatze\ndog\tHund\n", "Add a header"),
         (".json", '["cat",\n dog]', "line 2.*not valid JSON"),
         (".json", '["cat", null]', "None is not a class name"),

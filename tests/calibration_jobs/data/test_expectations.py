@@ -60,7 +60,6 @@ def test_logits_alone_come_in_class_order(read, text):
     ("text", "classes", "indices", "logits"),
     [
         ("a.png,1,0.5,2,1", PETS, [1], [0.5, 2, 1]),
-        ("a.png,0.5,2,1,dog", PETS, [1], [0.5, 2, 1]),
         ("path,label,logit\na.png,bad,0.5", BINARY, [1], [0.5]),
         ("a.png,1,0.5", BINARY, [1], [0.5]),
         ("a.png,0.5", BINARY, None, [0.5]),
@@ -87,6 +86,7 @@ def test_the_tolerance_covers_the_rounding(read, logits, form):
     [
         ("path\na.png", "neither labels nor logits"),
         ("path,logit_0,logit_1\na.png,1,2", "2 column.*3 classes"),
+        ("a.png,0.5,2,1,dog", "4 column.*3 classes"),
         ("path,logit_0,logit_1,logit_7\na.png,1,2,3", "unclear whose logit"),
         ("a.png,1.5,2,3\na.png,1.5,nan,3", "line 2, column 3: 'nan'"),
         ("a.png,1.5,2,3\na.png,1.5,2", "line 2, column 4: ''"),

@@ -33,7 +33,6 @@ def labelled(*labels):
         ("tench", 0),
         ("Tinca tinca", 0),
         ("crane_bird", 1),
-        ("café table, small table", 5),
         ("n00000002", 2),
         ("n00000002-crane", 2),
         ("02", 2),
@@ -55,6 +54,8 @@ def test_absent_classes_shift_nothing(names, indices):
     ("labels", "cause"),
     [
         (["tench", "crane"], r"line 3.*'crane' fits the classes 1 \(n00000001\) and 2"),
+        (["tench, cardigan"], "labels name none of the model's classes"),
+        (["café table, cardigan"], "labels name none of the model's classes"),
         (["CARDIGAN"], "fits the classes 3"),
         (["tench", "tensh"], "line 3: 1 of 2.*did you mean 'tench, Tinca tinca'.*--classes FILE"),
         (["1", "oops", "2"], "line 3.*classes: 'oops'"),

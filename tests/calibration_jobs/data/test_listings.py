@@ -6,9 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laplace_serve.calibration_jobs.data.class_lists import ClassList
-from laplace_serve.calibration_jobs.data.labels import class_indices, classes_from_data
+from laplace_serve.calibration_jobs.data.labels import (
+    class_indices,
+    classes_from_data,
+    infer_classes,
+)
 from laplace_serve.calibration_jobs.data.load import open_dataset
-from laplace_serve.calibration_jobs.training.settings import infer_classes
 from laplace_serve.models.base.errors import DataError, ImageError
 
 CLEAN = "path,label,group\ncats/a.jpg,café,p1\ndogs/b é.jpg,3,p2\n"
@@ -56,7 +59,6 @@ SAVED_FORMS = {
     "backslashes": CLEAN.replace("/", "\\"),
     "other case": CLEAN.replace("cats/a.jpg", "Cats\\A.JPG"),
     "decomposed accent": CLEAN.replace("b é", "b e\u0301"),
-    "drive": CLEAN.replace("cats/", "C:\\my\\cats\\").replace("dogs/", "C:\\my\\dogs\\"),
     "shuffled": ",group,note,label,path\n0,p1,x,café,cats/a.jpg\n1,p2,,3,dogs/b é.jpg\n",
 }
 
@@ -168,11 +170,6 @@ def test_a_missing_file_is_an_error_in_its_place(listing):
     assert found == FILES[0]
 
 
-def test_a_missing_windows_path_does_not_borrow_a_file_of_the_same_name(listing):
-    _, gone = listing("C:\\d\\cats\\a.jpg,cat\nC:\\d\\dogs\\a.jpg,dog\n").items()
-    assert isinstance(gone, ImageError)
-
-
 def test_gaps_are_unlabelled_and_share_no_group(listing):
     data = listing("path,label,group\na.jpg,,\ncats/a.jpg,NA,\ndogs/b é.jpg,None,p\n")
     assert class_indices(data, ClassList(("Some", "None"))).tolist() == [-1, -1, 1]
@@ -187,10 +184,6 @@ def test_a_list_of_paths_is_unlabelled_even_with_a_comma_in_one(listing):
 def test_an_unknown_column_is_not_taken_for_labels(listing, caplog):
     assert listing("path,fold\na.jpg,1\n").labels is None
     assert "fold" in caplog.text
-
-
-def test_two_columns_in_another_language_are_path_and_label(listing):
-    assert list(listing("Datei;Klasse\na.jpg;Katze\n").labels) == ["Katze"]
 
 
 def test_the_fingerprint_follows_the_order_but_not_the_labels(listing):
@@ -210,6 +203,8 @@ def test_the_fingerprint_follows_the_order_but_not_the_labels(listing):
         ('path,label\na.jpg,"cat\na.jpg,dog\n', "line 2.*never closed"),
         ("path,label,Label\na.jpg,cat,dog\n", "several columns"),
         ("0,a.jpg,cat\n", "Add a header"),
+        ("Datei;Klasse\na.jpg;Katze\n", "line 1.*head the columns 'path', 'label'"),
+        ("C:\\d\\dogs\\a.jpg,dog\n", "None of the 1 paths.*relative to the table's folder"),
         (b"PK\x03\x04workbook", "Save the sheet as CSV"),
         (bytes(range(256)), "not a text file"),
     ],

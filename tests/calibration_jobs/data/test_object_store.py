@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from laplace_serve.calibration_jobs.data import load
+from laplace_serve.calibration_jobs.data import object_store
 from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.models.base.errors import DataError, ImageTooLargeError
 from laplace_serve.models.io import stores
@@ -75,7 +75,7 @@ def test_a_file_of_any_size_is_read_whole_and_a_small_one_in_one_request(s3, siz
 
 def test_large_files_are_refused(url, monkeypatch):
     monkeypatch.setattr(stores, "_PART_BYTES", 4)
-    monkeypatch.setattr(load, "MAX_FILE_BYTES", 5)
+    monkeypatch.setattr(object_store, "MAX_FILE_BYTES", 5)
     assert isinstance(open_dataset(f"{url}/dog/2.png", stores=True).item(0), ImageTooLargeError)
     with pytest.raises(DataError, match="Split it into several files"):
         open_dataset(f"{url}/list.csv", stores=True)
