@@ -27,7 +27,8 @@ from .data.object_store import check_local, is_in_store
 from .sources.transforms import check_own_transforms
 
 if TYPE_CHECKING:
-    from .cluster.workers import Cluster, ProcessShard, Shard
+    from .cluster.connection import Cluster
+    from .cluster.workers import ProcessShard, Shard
 
 _LISTED = 10
 

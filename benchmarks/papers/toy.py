@@ -13,8 +13,7 @@ from laplace_serve.calibration_jobs.fitting.calibration import calibrate
 from laplace_serve.calibration_jobs.fitting.statistics import fit_statistics
 from laplace_serve.calibration_jobs.training.classifier import Classifier
 from laplace_serve.calibration_jobs.training.examples import Examples, to_levels
-from laplace_serve.calibration_jobs.training.loop import Trainer, seeded
-from laplace_serve.calibration_jobs.training.settings import TrainSettings
+from laplace_serve.calibration_jobs.training.loop import Trainer, TrainSettings, seeded
 from laplace_serve.models.base.backbone import Activations, Floats, Ints, LastLayer
 from laplace_serve.models.bundle.manifest import FitSettings
 from laplace_serve.models.head.flag import is_flagged

@@ -89,7 +89,7 @@ def prepare(
 
 
 def _write(name: str, data: Path, folder: Path) -> None:
-    from laplace_serve.calibration_jobs.sources.export import ScoresOnly, export_onnx
+    from laplace_serve.calibration_jobs.sources.torch_source import ScoresOnly, export_onnx
 
     recipe = recipe_of(name)
     if name == "waste":

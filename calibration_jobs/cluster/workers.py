@@ -1,10 +1,6 @@
-"""Run a function over the shards of a data set with Ray Data.
+"""Run a function over the shards of a data set with Ray Data, and sum what stays in the cluster.
 
-A data set split into ranges of images, which workers read for themselves.
-
-What a cluster offers, and whether its nodes can do the work.
-
-Activations that stay in the cluster's object store, and are summed there.
+A shard is a range of images, which a worker reads for itself.
 """
 
 import os
@@ -12,7 +8,6 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar, cast
@@ -21,17 +16,13 @@ import numpy as np
 import ray
 import ray.data
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...models.base.backbone import Activations, Bools
 from ...models.base.errors import (
     DataError,
-    DeviceError,
     ImageError,
     LaplaceServeError,
-    SettingsError,
 )
-from ...models.base.machine import parse_device
 from ...models.engines import Engine
 from ...models.engines.pipeline import Batching
 from ...models.io.stores import PLACE_VARIABLES
@@ -40,21 +31,26 @@ from ..base.rows import Rows, Sums
 from ..data.dataset import Dataset, Item
 from ..data.files import FileDataset
 from ..data.npz import NpzDataset
-from .connection import ClusterError
+from .connection import Cluster
 
 # A multiple of the usual batch sizes, so that batches are those of a single process.
 _STEP = 128
 _MOST_STEPS = 8
 # So that workers end at about the same time, and one that dies loses little.
 _SHARDS_A_WORKER = 8
-
-SHARE_THE_DATA = (
+_SHARE_THE_DATA = (
     "Every node needs the data at the same path: use a shared disk, or an s3:// or gs:// path."
 )
+# Machines come and go, but an image that kills every worker must end the job.
+_ATTEMPTS = 4
+_COLUMN = "pickled"
+# Each part sends the driver a few d × d matrices.
+_MOST_PARTS = 64
+_Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class NpzFile:
+class _NpzFile:
     path: Path
     fingerprint: str
 
@@ -63,7 +59,7 @@ class NpzFile:
 class Shard:
     start: int
     names: list[str]
-    source: FileDataset | NpzFile  # this shard's files alone, or the file of all shards
+    source: FileDataset | _NpzFile  # this shard's files alone, or the file of all shards
 
 
 def make_shards(dataset: Dataset, workers: int) -> Iterator[Shard]:
@@ -74,7 +70,7 @@ def make_shards(dataset: Dataset, workers: int) -> Iterator[Shard]:
         if isinstance(dataset, FileDataset):
             source = type(dataset)(dataset.path, names, [dataset.files[i] for i in indices])
         else:
-            source = NpzFile(Path(dataset.path).resolve(), dataset.fingerprint)
+            source = _NpzFile(Path(dataset.path).resolve(), dataset.fingerprint)
         yield Shard(start, names, source)
 
 
@@ -97,95 +93,12 @@ class ShardReader:
                 yield image
 
 
-def _open_npz(file: NpzFile) -> NpzDataset:
+def _open_npz(file: _NpzFile) -> NpzDataset:
     dataset = NpzDataset(file.path) if file.path.exists() else None
     if dataset is None or dataset.fingerprint != file.fingerprint:
-        raise DataError(f"{file.path} is missing or is another file. {SHARE_THE_DATA}")
+        raise DataError(f"{file.path} is missing or is another file. {_SHARE_THE_DATA}")
     return dataset
 
-
-# To decode images for one GPU.
-_MOST_CPUS_A_GPU = 8
-
-
-@dataclass(frozen=True)
-class Cluster:
-    """A worker has one CPU, or one GPU and some CPUs."""
-
-    cpus: int
-    workers: int
-    device: str  # as a worker names it
-    cpus_each: int
-    gpus_each: int
-
-
-def inspect_cluster(device: str) -> Cluster:
-    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
-    cluster = plan_workers([node["Resources"] for node in nodes], device)
-    _check_installed(nodes)
-    kind = "GPU" if cluster.gpus_each else "CPU"
-    log.info("Using Ray: %d node(s), with %d %s worker(s)", len(nodes), cluster.workers, kind)
-    return cluster
-
-
-def plan_workers(resources: list[dict[str, float]], device: str) -> Cluster:
-    device = parse_device(device)
-    if device not in ("auto", "cpu", "cuda:0"):
-        raise SettingsError(f"Ray picks each worker's GPU. Give --device cuda, not {device}.")
-    sizes = [(int(node["CPU"]), int(node.get("GPU", 0))) for node in resources]
-    cpus = sum(cpus for cpus, _ in sizes)
-    if not cpus:
-        raise ClusterError("No node of the Ray cluster offers a CPU. Start a worker node first.")
-    with_gpus = [(cpus, gpus) for cpus, gpus in sizes if gpus]
-    if device == "cuda:0" and not with_gpus:
-        raise DeviceError(
-            "No node of the Ray cluster offers a GPU. Add one that does, or use --device cpu."
-        )
-    if device == "cpu" or not with_gpus:
-        return Cluster(cpus, workers=cpus, device="cpu", cpus_each=1, gpus_each=0)
-    each = max(min(_MOST_CPUS_A_GPU, *(cpus // gpus for cpus, gpus in with_gpus)), 1)
-    workers = sum(min(gpus, cpus // each) for cpus, gpus in with_gpus)
-    return Cluster(cpus, workers, device, cpus_each=each, gpus_each=1)
-
-
-def _check_installed(nodes: list[dict[str, Any]]) -> None:
-    ask: Any = ray.remote(num_cpus=0)(_installed_version())
-    answers = [
-        ask.options(
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        ).remote()
-        for node in nodes
-    ]
-    ours = version("laplace-serve")
-    for node, answer in zip(nodes, answers, strict=True):
-        try:
-            theirs = ray.get(answer)
-        except RayError:  # The node has just left, and so will get no work.
-            continue
-        if theirs != ours:
-            raise ClusterError(
-                f"The Ray node {node['NodeManagerAddress']} lacks laplace-serve {ours} (it "
-                f'reports: {theirs}). On every node, run: pip install ".[ray]"'
-            )
-
-
-def _installed_version() -> Callable[[], str]:
-    # An inner function travels as code, and so runs where this package is missing.
-    def report() -> str:
-        import importlib.metadata
-
-        try:
-            importlib.import_module("laplace_serve.calibration_jobs.cluster.workers")
-            return importlib.metadata.version("laplace-serve")
-        except ImportError as error:
-            return str(error)
-
-    return report
-
-
-# Machines come and go, but an image that kills every worker must end the job.
-ATTEMPTS = 4
-_COLUMN = "pickled"
 
 # For a shard and its images: a note for the driver, and a product that stays in the cluster.
 ProcessShard = Callable[[Shard, Iterator[Item]], tuple[Any, Any]]
@@ -228,7 +141,7 @@ def map_shards(
                 yield report.note, product
         except RayError:
             failures += 1
-            if failures == ATTEMPTS:
+            if failures == _ATTEMPTS:
                 raise
             log.warning("A Ray worker failed. Going on from %s", dataset.locate(shards[done].start))
 
@@ -262,10 +175,10 @@ def _attempt(
     bundles = cast(Iterator[Any], outputs.iter_internal_ref_bundles())
     blocks = (block for bundle in bundles for block in bundle.block_refs)
     for report, product in zip(blocks, blocks, strict=True):
-        yield unpickle_block(ray.get(report)), product
+        yield _unpickle_block(ray.get(report)), product
 
 
-def unpickle_block(block: Any) -> Any:
+def _unpickle_block(block: Any) -> Any:
     (cell,) = block[_COLUMN]
     return pickle.loads(cell.as_buffer())
 
@@ -277,7 +190,7 @@ def _check(report: _Report, dataset: Dataset) -> None:
         if not isinstance(dataset.item(index), ImageError):
             raise DataError(
                 f"The Ray node {report.node} cannot open {dataset.locate(index)}, which this "
-                f"machine can. {SHARE_THE_DATA}"
+                f"machine can. {_SHARE_THE_DATA}"
             )
 
 
@@ -301,7 +214,7 @@ class _Worker:
         return f"{engine.device} with {engine.name}", self._setup.prepare(engine, batching)
 
     def __call__(self, batch: Any) -> Iterator[dict[str, list[bytes]]]:
-        shard: Shard = unpickle_block(batch)
+        shard: Shard = _unpickle_block(batch)
         report, product = _Report(ray.util.get_node_ip_address()), None
 
         def items() -> Iterator[Item]:
@@ -317,12 +230,6 @@ class _Worker:
             report.error = error
         for part in (report, product):
             yield {_COLUMN: [pickle.dumps(part)]}
-
-
-# Each part sends the driver a few d × d matrices.
-_MOST_PARTS = 64
-
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -381,8 +288,8 @@ class ClusterRows(Rows):
         masks = np.split(self.kept, np.cumsum([len(block) for block in self.blocks])[:-1])
         return [(block, mask) for block, mask in zip(self.blocks, masks, strict=True) if mask.any()]
 
-    def _retry(self, work: Callable[[], Result]) -> Result:
-        for _ in range(ATTEMPTS - 1):
+    def _retry(self, work: Callable[[], _Result]) -> _Result:
+        for _ in range(_ATTEMPTS - 1):
             try:
                 return work()
             except RayError:
@@ -404,13 +311,13 @@ class ClusterRows(Rows):
 
 
 def _read(references: Sequence[ray.ObjectRef]) -> Iterator[Activations]:
-    return (unpickle_block(ray.get(reference)) for reference in references)
+    return (_unpickle_block(ray.get(reference)) for reference in references)
 
 
 def _fetch(block: Block, mask: Bools) -> Activations:
     """Only the kept rows travel: a held-out set shares its blocks with the fit set."""
     if mask.all():
-        return unpickle_block(ray.get(block.reference))
+        return _unpickle_block(ray.get(block.reference))
     return ray.get(_select.remote(block.reference, mask))
 
 
@@ -429,7 +336,7 @@ def _check_exists(block: Any) -> None:
 
 @ray.remote
 def _select(block: Any, mask: Bools) -> Activations:
-    return Activations(*(part[mask] for part in unpickle_block(block)))
+    return Activations(*(part[mask] for part in _unpickle_block(block)))
 
 
 @ray.remote

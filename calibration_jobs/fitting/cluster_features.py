@@ -15,9 +15,9 @@ from ...models.engines.pipeline import Batching, run_in_order
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
 from ..base.rows import concatenate
+from ..cluster.connection import Cluster
 from ..cluster.workers import (
     Block,
-    Cluster,
     ClusterRows,
     ProcessShard,
     Shard,

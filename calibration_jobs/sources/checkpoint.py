@@ -21,10 +21,10 @@ from .class_names import checkpoint_classes
 from .torch_source import TorchSource, summary
 
 # Where training scripts put the weights, most usual first.
-WRAPPERS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "module")
+_WRAPPERS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "module")
 # Plain values that are often saved beside the weights: arguments, and a NumPy best accuracy.
 _NUMPY_SCALAR: Any = np.float64(0).__reduce__()[0]
-PLAIN_VALUES: list[Any] = [
+_PLAIN_VALUES: list[Any] = [
     argparse.Namespace,
     _NUMPY_SCALAR,
     (_NUMPY_SCALAR, "numpy.core.multiarray.scalar"),  # its name in NumPy 1
@@ -32,8 +32,8 @@ PLAIN_VALUES: list[Any] = [
     *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64")),
 ]
 # DataParallel and torch.compile, which may wrap the network or any part of it.
-WRAPPER_MODULES = re.compile(r"(?<![^.])(module|_orig_mod)\.")
-OLD_DENSENET_LAYER = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])\.")
+_WRAPPER_MODULES = re.compile(r"(?<![^.])(module|_orig_mod)\.")
+_OLD_DENSENET_LAYER = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])\.")
 _EMA_NAME = re.compile(r"(?<![a-z])(ema|swa|averaged)(?![a-z])", re.IGNORECASE)
 
 
@@ -71,9 +71,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise ModelError(
             f"{path.name} holds no state dict. Save one: torch.save(network.state_dict(), FILE)"
         )
-    chosen = next((place for place in WRAPPERS if place in found), next(iter(found)))
+    chosen = next((place for place in _WRAPPERS if place in found), next(iter(found)))
     others = [place for place in found if place != chosen]
-    if others and chosen not in WRAPPERS:
+    if others and chosen not in _WRAPPERS:
         raise ModelError(
             f"{path.name} holds several sets of weights ({', '.join(found)}). "
             "Save the deployed one in a file of its own."
@@ -90,26 +90,6 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if averages and not _is_ema(chosen):
         notes.append(_ema_note(averages))
     return Checkpoint(path, weights, checkpoint_classes(record), tuple(notes))
-
-
-def _align_keys(weights: Weights, expected: Collection[str]) -> Weights:
-    """`weights` under the names in `expected`, as far as they differ only by wrappers."""
-
-    def plain(key: str) -> str:
-        return OLD_DENSENET_LAYER.sub(r"\1\2.", WRAPPER_MODULES.sub("", key))
-
-    names = {plain(key): key for key in expected}
-    keys = [plain(key) for key in weights]
-    # A training harness keeps the network in an attribute: "model.", "net.", "backbone.".
-    prefixes = {"".join(f"{part}." for part in key.split(".")[:n]) for key in keys for n in (1, 2)}
-    prefix = max(
-        ["", *sorted(prefixes)],
-        key=lambda prefix: len(names.keys() & {key.removeprefix(prefix) for key in keys}),
-    )
-    bare = [key.removeprefix(prefix) for key in keys]
-    aligned = dict(zip((names.get(key, key) for key in bare), weights.values(), strict=True))
-    # Two tensors under one name would hide one of them from the check for unexpected keys.
-    return aligned if len(aligned) == len(weights) else weights
 
 
 def require_safe_torch() -> None:
@@ -139,7 +119,7 @@ def _read(path: Path) -> tuple[Any, Any]:
                 return safetensors.torch.load(path.read_bytes()), opened.metadata()
         with (
             warnings.catch_warnings(action="ignore"),
-            torch.serialization.safe_globals(PLAIN_VALUES),
+            torch.serialization.safe_globals(_PLAIN_VALUES),
         ):
             content = torch.load(path, map_location="cpu", weights_only=True)
             return content, content
@@ -175,15 +155,34 @@ def _find_weights(content: Any, place: str = "") -> dict[str, Mapping[str, torch
     return found
 
 
+def _align_keys(weights: Weights, expected: Collection[str]) -> Weights:
+    """`weights` under the names in `expected`, as far as they differ only by wrappers."""
+
+    def plain(key: str) -> str:
+        return _OLD_DENSENET_LAYER.sub(r"\1\2.", _WRAPPER_MODULES.sub("", key))
+
+    names = {plain(key): key for key in expected}
+    keys = [plain(key) for key in weights]
+    # A training harness keeps the network in an attribute: "model.", "net.", "backbone.".
+    prefixes = {"".join(f"{part}." for part in key.split(".")[:n]) for key in keys for n in (1, 2)}
+    prefix = max(
+        ["", *sorted(prefixes)],
+        key=lambda prefix: len(names.keys() & {key.removeprefix(prefix) for key in keys}),
+    )
+    bare = [key.removeprefix(prefix) for key in keys]
+    aligned = dict(zip((names.get(key, key) for key in bare), weights.values(), strict=True))
+    # Two tensors under one name would hide one of them from the check for unexpected keys.
+    return aligned if len(aligned) == len(weights) else weights
+
+
 def _is_ema(name: str) -> bool:
     return bool(_EMA_NAME.search(name))
 
 
 def _ema_keys(content: Any) -> list[str]:
     """The keys of moving averages (EMA) of the weights, which may be saved as a bare list."""
-    if not isinstance(content, Mapping):
-        return []
-    return [str(key) for key in content if _is_ema(str(key)) and _holds_weights(content[key])]
+    entries = content.items() if isinstance(content, Mapping) else ()
+    return [str(key) for key, value in entries if _is_ema(str(key)) and _holds_weights(value)]
 
 
 def _holds_weights(value: Any) -> bool:

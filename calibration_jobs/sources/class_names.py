@@ -1,7 +1,4 @@
-"""The class names that come with a network: in its file's metadata, or ImageNet's.
-
-Check a class list against the order that the model itself records.
-"""
+"""The class names that come with a network, and whether another list keeps their order."""
 
 import ast
 import json
@@ -37,7 +34,7 @@ def checkpoint_classes(record: Any) -> ClassList | None:
     """Stricter, since a checkpoint may keep anything under these keys, such as a batch's labels."""
     for names in _lists_in(record):
         # Distinct, but for a few duplicates in a long list, such as ImageNet's two cranes.
-        if len(set(names)) > 0.99 * len(names) and not are_placeholders(names):
+        if len(set(names)) > 0.99 * len(names) and not _are_placeholders(names):
             return ClassList(names)
     return None
 
@@ -55,7 +52,82 @@ def configured_classes(module: Any, title: str) -> ClassList | None:
     return None if labels == placeholders else classes_from_labels(labels)
 
 
-def are_placeholders(names: Sequence[str]) -> bool:
+def imagenet_classes(subset: str = "imagenet-1k") -> ClassList:
+    """Each class under its first synonym, with the others as aliases."""
+    info = require("timm.data", extra="torch", purpose="ImageNet's class list").ImageNetInfo(subset)
+    ids = tuple(info.label_names())
+    descriptions: list[str] = info.label_descriptions()
+    synonyms = [[word.strip() for word in text.split(",")] for text in descriptions]
+    # A label must name one class, and "crane" is both a bird and a machine.
+    uses = Counter(words[0] for words in synonyms)
+    names = tuple(
+        words[0] if uses[words[0]] == 1 else f"{words[0]} ({wordnet_id})"
+        for words, wordnet_id in zip(synonyms, ids, strict=True)
+    )
+    aliases = tuple(
+        tuple(word for word in dict.fromkeys([*words, text]) if word != name)
+        for name, words, text in zip(names, synonyms, descriptions, strict=True)
+    )
+    return ClassList(names, ids, aliases)
+
+
+def classes_from_labels(labels: Sequence[str]) -> ClassList:
+    """ImageNet's classes if `labels` are those, in its order; else the labels as they are."""
+    if len(labels) == 1000:
+        imagenet = imagenet_classes()
+        known = zip(imagenet.names, imagenet.ids or (), imagenet.aliases or (), strict=True)
+        if all(_names_class(label, *each) for label, each in zip(labels, known, strict=True)):
+            return imagenet
+    return ClassList(tuple(labels))
+
+
+def matched_by_id(given: ClassList, recorded: ClassList, origin: str) -> ClassList | None:
+    """The list in the model's order, if the model's names are numbers and those are its ids."""
+    wanted = list(map(whole_number, recorded.names))
+    if None in wanted or len(set(wanted)) < len(wanted) or _are_placeholders(recorded.names):
+        return None
+    if given.ids is None:
+        counted = list(range(len(wanted)))
+        if given.is_numbered and wanted != counted and set(wanted) == set(counted):
+            raise DataError(
+                f"The model's classes are named by numbers, in another order than its outputs, so "
+                f"the numbers in {origin} may mean either. Give a CSV file with the columns index "
+                "(the output), id (the model's name for it) and name."
+            )
+        return None
+    places = {whole_number(identifier): at for at, identifier in enumerate(given.ids)}
+    if places.keys() != set(wanted):
+        return None
+    order = [places[number] for number in wanted]
+    return ClassList(
+        tuple(given.names[at] for at in order),
+        tuple(given.ids[at] for at in order),
+        given.aliases and tuple(given.aliases[at] for at in order),
+    )
+
+
+def check_same_order(given: ClassList, recorded: ClassList, origin: str, remedy: str) -> None:
+    """Other names may replace the model's, but none of its own may move to another output."""
+    if _are_placeholders(recorded.names) and set(given.names) != set(recorded.names):
+        return  # They say nothing of a list such as 1 to 5.
+    ours, theirs = _spellings(given), _spellings(recorded)
+    aliases = recorded.aliases or [()] * len(theirs)
+    agrees = [
+        bool(own & (other | set(map(_normalise, more))))
+        for own, other, more in zip(ours, theirs, aliases, strict=True)
+    ]
+    # A name that is also in its right place is a duplicate, and has not moved.
+    places = {name: at for at, names in enumerate(theirs) if not agrees[at] for name in names}
+    for at, names in enumerate(ours):
+        if not agrees[at] and (moved := sorted(names & places.keys())):
+            raise DataError(
+                f"{origin} has {given.names[at]!r} as output {at}, but the model's own list has it "
+                f"as output {places[moved[0]]}, and {recorded.names[at]!r} as {at}. {remedy} "
+                "If the model's list is the wrong one, save the model without it."
+            )
+
+
+def _are_placeholders(names: Sequence[str]) -> bool:
     """Whether the names only count the outputs: 0, LABEL_0 or class0, and so on."""
     bare = [re.sub(r"(?i)^(label|class)[ _-]?|\.0$", "", name) for name in names]
     return bare == list(map(str, range(len(names))))
@@ -88,85 +160,10 @@ def _parse(text: str) -> Any:
     return names if len(names) > 1 else None
 
 
-def imagenet_classes(subset: str = "imagenet-1k") -> ClassList:
-    """Each class under its first synonym, with the others as aliases."""
-    info = require("timm.data", extra="torch", purpose="ImageNet's class list").ImageNetInfo(subset)
-    ids = tuple(info.label_names())
-    descriptions: list[str] = info.label_descriptions()
-    synonyms = [[word.strip() for word in text.split(",")] for text in descriptions]
-    # A label must name one class, and "crane" is both a bird and a machine.
-    uses = Counter(words[0] for words in synonyms)
-    names = tuple(
-        words[0] if uses[words[0]] == 1 else f"{words[0]} ({wordnet_id})"
-        for words, wordnet_id in zip(synonyms, ids, strict=True)
-    )
-    aliases = tuple(
-        tuple(word for word in dict.fromkeys([*words, text]) if word != name)
-        for name, words, text in zip(names, synonyms, descriptions, strict=True)
-    )
-    return ClassList(names, ids, aliases)
-
-
-def classes_from_labels(labels: Sequence[str]) -> ClassList:
-    """ImageNet's classes if `labels` are those, in its order; else the labels as they are."""
-    if len(labels) == 1000:
-        imagenet = imagenet_classes()
-        known = zip(imagenet.names, imagenet.ids or (), imagenet.aliases or (), strict=True)
-        if all(_names_class(label, *each) for label, each in zip(labels, known, strict=True)):
-            return imagenet
-    return ClassList(tuple(labels))
-
-
 def _names_class(label: str, name: str, wordnet_id: str, aliases: Sequence[str]) -> bool:
     if name.endswith(f"({wordnet_id})") and label.startswith(aliases[0]):
         return True  # libraries tell duplicate names apart in their own ways: "crane bird"
     return label.partition(",")[0].strip() in (name, wordnet_id, *aliases)
-
-
-def matched_by_id(given: ClassList, recorded: ClassList, origin: str) -> ClassList | None:
-    """The list in the model's order, if the model's names are numbers and those are its ids."""
-    wanted = list(map(whole_number, recorded.names))
-    if None in wanted or len(set(wanted)) < len(wanted) or are_placeholders(recorded.names):
-        return None
-    if given.ids is None:
-        counted = list(range(len(wanted)))
-        if given.is_numbered and wanted != counted and set(wanted) == set(counted):
-            raise DataError(
-                f"The model's classes are named by numbers, in another order than its outputs, so "
-                f"the numbers in {origin} may mean either. Give a CSV file with the columns index "
-                "(the output), id (the model's name for it) and name."
-            )
-        return None
-    places = {whole_number(identifier): at for at, identifier in enumerate(given.ids)}
-    if places.keys() != set(wanted):
-        return None
-    order = [places[number] for number in wanted]
-    return ClassList(
-        tuple(given.names[at] for at in order),
-        tuple(given.ids[at] for at in order),
-        given.aliases and tuple(given.aliases[at] for at in order),
-    )
-
-
-def check_same_order(given: ClassList, recorded: ClassList, origin: str, remedy: str) -> None:
-    """Other names may replace the model's, but none of its own may move to another output."""
-    if are_placeholders(recorded.names) and set(given.names) != set(recorded.names):
-        return  # They say nothing of a list such as 1 to 5.
-    ours, theirs = _spellings(given), _spellings(recorded)
-    aliases = recorded.aliases or [()] * len(theirs)
-    agrees = [
-        bool(own & (other | set(map(_normalise, more))))
-        for own, other, more in zip(ours, theirs, aliases, strict=True)
-    ]
-    # A name that is also in its right place is a duplicate, and has not moved.
-    places = {name: at for at, names in enumerate(theirs) if not agrees[at] for name in names}
-    for at, names in enumerate(ours):
-        if not agrees[at] and (moved := sorted(names & places.keys())):
-            raise DataError(
-                f"{origin} has {given.names[at]!r} as output {at}, but the model's own list has it "
-                f"as output {places[moved[0]]}, and {recorded.names[at]!r} as {at}. {remedy} "
-                "If the model's list is the wrong one, save the model without it."
-            )
 
 
 def _spellings(classes: ClassList) -> list[set[str]]:

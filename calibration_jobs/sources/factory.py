@@ -1,7 +1,4 @@
-"""file.py:factory and package.module:factory: a network that the user's own code builds.
-
-A torch module that the caller holds. All work is done on a copy.
-"""
+"""A network of the user's own code: built by file.py:factory, or a module that the caller holds."""
 
 import copy
 import importlib
@@ -27,7 +24,8 @@ from .network import did_you_mean, exported_program, similar_sources
 from .torch_source import TorchSource, located, summary
 
 # Stands in as the package of a file that is in none, so that its relative imports work.
-LOOSE_FILES = "_laplace_serve_factory"
+_LOOSE_FILES = "_laplace_serve_factory"
+_BY_FACTORY = 'or save its weights, and give model="file.py:factory" with weights='
 
 
 @contextmanager
@@ -53,6 +51,18 @@ def open_factory(source: str, weights: Path | None) -> Iterator[TorchSource]:
             yield with_checkpoint(TorchSource(network, title=title, name=name), weights)
 
 
+@contextmanager
+def open_module(module: nn.Module) -> Iterator[TorchSource]:
+    """All work is done on a copy."""
+    inner = getattr(module, "_orig_mod", module)
+    if isinstance(inner, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        inner = getattr(inner.module, "_orig_mod", inner.module)
+    title = type(inner).__name__
+    copied = _ready_for_export(title, _copy_on_cpu(title, inner))
+    with _never_called(title, module):
+        yield TorchSource(copied, title=title, name=title.lower())
+
+
 def _locate(file: Path) -> tuple[str, list[Path]]:
     """The file's module name, and the folders in which its imports may start."""
     root = file.parent
@@ -60,7 +70,7 @@ def _locate(file: Path) -> tuple[str, list[Path]]:
         root = root.parent
     parts = file.relative_to(root).with_suffix("").parts
     if root == file.parent:
-        parts = (LOOSE_FILES, *parts)
+        parts = (_LOOSE_FILES, *parts)
     return ".".join(parts).removesuffix(".__init__"), [root, file.parent, Path.cwd()]
 
 
@@ -78,9 +88,9 @@ def _importable(folders: list[Path]) -> Iterator[None]:
     """Put `folders` on the import path, and afterwards forget what was imported from them."""
     path_before, modules_before = list(sys.path), set(sys.modules)
     sys.path[:0] = map(str, folders)
-    package = ModuleSpec(LOOSE_FILES, None, is_package=True)
+    package = ModuleSpec(_LOOSE_FILES, None, is_package=True)
     package.submodule_search_locations = [str(folders[0])]
-    sys.modules[LOOSE_FILES] = module_from_spec(package)
+    sys.modules[_LOOSE_FILES] = module_from_spec(package)
     importlib.invalidate_caches()
     try:
         yield
@@ -88,7 +98,7 @@ def _importable(folders: list[Path]) -> Iterator[None]:
         imported = set(sys.modules) - modules_before
         own = {name for name in imported if "." not in name and _is_imported_from(name, folders)}
         for name in imported:
-            if name.partition(".")[0] in own | {LOOSE_FILES}:
+            if name.partition(".")[0] in own | {_LOOSE_FILES}:
                 del sys.modules[name]
         sys.path[:] = path_before
 
@@ -100,7 +110,7 @@ def _is_imported_from(name: str, folders: list[Path]) -> bool:
 
 
 def _find(module_name: str, attribute: str) -> Any:
-    shown = module_name.removeprefix(f"{LOOSE_FILES}.")
+    shown = module_name.removeprefix(f"{_LOOSE_FILES}.")
     try:
         found = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
@@ -144,10 +154,10 @@ def _build(title: str, factory: Any) -> nn.Module:
         raise ModelError(exported_program(f"{title} gives"))
     if not isinstance(network, nn.Module):
         raise ModelError(f"{title} gives a {type(network).__name__}. Return a torch.nn.Module.")
-    return ready_for_export(title, network)
+    return _ready_for_export(title, network)
 
 
-def ready_for_export(title: str, network: nn.Module) -> nn.Module:
+def _ready_for_export(title: str, network: nn.Module) -> nn.Module:
     try:
         network.eval()
     except NotImplementedError as error:  # as such a program's module() does, at any depth
@@ -157,20 +167,6 @@ def ready_for_export(title: str, network: nn.Module) -> nn.Module:
     # Neither torch.compile's wrapper nor DataParallel can be exported.
     network = getattr(network, "_orig_mod", network)
     return network.module if isinstance(network, nn.DataParallel) else network
-
-
-_BY_FACTORY = 'or save its weights, and give model="file.py:factory" with weights='
-
-
-@contextmanager
-def open_module(module: nn.Module) -> Iterator[TorchSource]:
-    inner = getattr(module, "_orig_mod", module)
-    if isinstance(inner, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        inner = getattr(inner.module, "_orig_mod", inner.module)
-    title = type(inner).__name__
-    copied = ready_for_export(title, _copy_on_cpu(title, inner))
-    with _never_called(title, module):
-        yield TorchSource(copied, title=title, name=title.lower())
 
 
 def _copy_on_cpu(title: str, module: nn.Module) -> nn.Module:

@@ -11,19 +11,27 @@ from typing import TYPE_CHECKING, Any
 
 from ...models.base.errors import ModelError, SettingsError, require
 from ...models.networks import ARCHITECTURES, CHECKPOINT_FILE, DESCRIPTION_FILE
+from ..data.class_lists import ClassList
 from .class_names import configured_classes
-from .network import Network, exported_program, similar_sources
+from .network import (
+    Network,
+    exported_program,
+    model_name,
+    resolve_preprocessing,
+    similar_sources,
+    usable_classes,
+)
 
 if TYPE_CHECKING:
     from torch import nn
 
     from .torch_source import TorchSource
 
-LIBRARIES = ("timm", "torchvision", "hf")
-CHECKPOINT_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".tar", ".pkl")
-FOREIGN_SUFFIXES = (".h5", ".keras", ".pb", ".tflite", ".engine", ".plan", ".mlmodel")
-FACTORY = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
-FORMS = (
+_LIBRARIES = ("timm", "torchvision", "hf")
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".tar", ".pkl")
+_FOREIGN_SUFFIXES = (".h5", ".keras", ".pb", ".tflite", ".engine", ".plan", ".mlmodel")
+_FACTORY = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
+_FORMS = (
     "A model is one of: timm:NAME, torchvision:NAME, hf:REPOSITORY, file.py:factory, a trained "
     f"network's folder, {', '.join(ARCHITECTURES)} or, to fit, model.onnx."
 )
@@ -41,29 +49,31 @@ def load_network(
 
     `class_count`, or else its lower bound `at_least`, tells the logits from other outputs.
     """
-    settings = preprocessing or {}
-    if not isinstance(source, str):
-        from .convert import convert
-        from .factory import open_module
+    from .onnx_file import load_onnx
 
+    settings = preprocessing or {}
+    kind, name = _classify(source, weights) if isinstance(source, str) else ("module", "")
+    if kind == "onnx":
+        return load_onnx(Path(name), settings)
+    require("torch", extra="torch", purpose=f"The model {source}" if name else "A module")
+    from ...models.networks.recipe import GRAPH_FILE, read_description
+    from .architectures import described_by_folder
+    from .convert import convert
+    from .factory import open_module
+
+    if not isinstance(source, str):
         if weights is not None:
             raise SettingsError("A module holds its own weights. Leave out weights=.")
         with open_module(source) as opened:
             named = replace(opened, classes=configured_classes(opened.module, opened.title))
             return convert(named, settings, class_count, at_least)
-    kind, name = _classify(source)
-    weights = _checked_weights(source, kind, weights)
-    if kind == "onnx":
-        from .onnx_file import load_onnx
-
-        return load_onnx(Path(name), settings)
-
-    require("torch", extra="torch", purpose=f"The model {source}")
-    from .convert import convert
-    from .trained import described_by_folder, load_trained
-
-    if kind == "folder":
-        return load_trained(Path(name), settings)
+    if kind == "folder" and (saved := read_description(Path(name))).architecture is None:
+        title = Path(name).resolve().name
+        chosen, notes = resolve_preprocessing(title, saved.preprocessing, settings)
+        network = load_onnx(Path(name, GRAPH_FILE), chosen.model_dump())
+        listed = ClassList(saved.classes, saved.class_ids, saved.class_aliases)
+        classes, note = usable_classes(title, listed, network.last_layer)
+        return replace(network, classes=classes, name=model_name(title), notes=(*notes, note))
     with open_torch_source(source, weights) as opened:
         named = replace(opened, classes=described_by_folder(opened).classes)
         return convert(named, settings, class_count, at_least)
@@ -85,10 +95,10 @@ def as_source(model: Any) -> "str | nn.Module":
 @contextmanager
 def open_torch_source(source: str, weights: Path | None) -> Iterator["TorchSource"]:
     """The source's own torch module. It may need the user's code until the block ends."""
-    from . import architectures, factory, huggingface, trained
+    from . import architectures, factory
 
-    kind, name = _classify(source)
-    weights = _checked_weights(source, kind, weights)
+    kind, name = _classify(source, weights)
+    weights = weights and Path(weights).expanduser()
     if kind == "onnx":
         raise ModelError(f"{source} is an ONNX file, and cannot be trained. Name a torch network.")
     if kind == "factory":
@@ -97,7 +107,7 @@ def open_torch_source(source: str, weights: Path | None) -> Iterator["TorchSourc
     elif kind == "checkpoint":
         yield architectures.open_checkpoint(Path(name))
     elif kind == "folder":
-        yield trained.open_trained(Path(name))
+        yield architectures.open_trained(Path(name))
     elif kind == "builtin":
         yield architectures.open_builtin(name, weights)
     elif kind == "timm":
@@ -105,39 +115,35 @@ def open_torch_source(source: str, weights: Path | None) -> Iterator["TorchSourc
     elif kind == "torchvision":
         yield architectures.open_torchvision(name, weights)
     else:
-        yield huggingface.open_huggingface(name, weights)
+        yield architectures.open_huggingface(name, weights)
 
 
-def _checked_weights(source: str, kind: str, weights: Path | None) -> Path | None:
-    if weights is None:
-        return None
-    weights = Path(weights).expanduser()
-    if kind in ("onnx", "checkpoint", "folder"):
-        raise SettingsError(f"{source} holds its own weights. Leave out --weights.")
-    if not weights.is_file():
-        raise ModelError(f"There is no file {weights}. Pass a checkpoint file to --weights.")
-    if weights.suffix.lower() == ".pt2":
-        raise ModelError(exported_program(f"{weights.name} is"))
-    return weights
-
-
-def _classify(source: str) -> tuple[str, str]:
-    """The kind of source, and its name or path."""
+def _classify(source: str, weights: Path | None) -> tuple[str, str]:
+    """The kind of source, and its name or path. It refuses weights that cannot go with it."""
     prefix, _, name = source.partition(":")
-    if prefix in LIBRARIES and name:
-        return prefix, name
     path = Path(source).expanduser()
-    if (path / DESCRIPTION_FILE).is_file():
-        return "folder", str(path)
-    if source in ARCHITECTURES:
-        return "builtin", source
-    if source and path.is_dir():
+    if prefix in _LIBRARIES and name:
+        kind = prefix
+    elif (path / DESCRIPTION_FILE).is_file():
+        kind, name = "folder", str(path)
+    elif source in ARCHITECTURES:
+        kind, name = "builtin", source
+    elif source and path.is_dir():
         raise ModelError(f"{source} is a folder, but not a trained network's. {_folder_hint(path)}")
-    if path.is_file():
-        return _file_kind(path), str(path)
-    if FACTORY.fullmatch(source):
-        return "factory", source
-    raise ModelError(f"There is no model or file {source!r}.{similar_sources(source)} {FORMS}")
+    elif path.is_file():
+        kind, name = _file_kind(path), str(path)
+    elif _FACTORY.fullmatch(source):
+        kind, name = "factory", source
+    else:
+        raise ModelError(f"There is no model or file {source!r}.{similar_sources(source)} {_FORMS}")
+    if weights is not None:
+        if kind in ("onnx", "checkpoint", "folder"):
+            raise SettingsError(f"{source} holds its own weights. Leave out --weights.")
+        if not (weights := Path(weights).expanduser()).is_file():
+            raise ModelError(f"There is no file {weights}. Pass a checkpoint file to --weights.")
+        if weights.suffix.lower() == ".pt2":
+            raise ModelError(exported_program(f"{weights.name} is"))
+    return kind, name
 
 
 def _file_kind(path: Path) -> str:
@@ -146,9 +152,9 @@ def _file_kind(path: Path) -> str:
         raise ModelError(f"Name the function that builds the network: --model {path}:FUNCTION")
     if suffix == ".pt2":
         raise ModelError(exported_program(f"{path.name} is"))
-    if suffix in FOREIGN_SUFFIXES:
+    if suffix in _FOREIGN_SUFFIXES:
         raise ModelError(f"{suffix} files cannot be read. Export {path.name} to ONNX first.")
-    return "checkpoint" if suffix in CHECKPOINT_SUFFIXES else "onnx"
+    return "checkpoint" if suffix in _CHECKPOINT_SUFFIXES else "onnx"
 
 
 def _folder_hint(folder: Path) -> str:
@@ -160,4 +166,4 @@ def _folder_hint(folder: Path) -> str:
         return f"Did you mean {graphs[0]}?"
     if (folder / "config.json").is_file():
         return f"Did you mean hf:{folder}?"
-    return FORMS
+    return _FORMS

@@ -1,9 +1,4 @@
-"""The result of loading a source: backbone, last layer, preprocessing and classes.
-
-Combine the preprocessing that a source declares with the settings that the user gives.
-
-What a user may have meant. Each function gives a sentence to append, or nothing.
-"""
+"""The result of loading a source, and what all sources share: names, preprocessing and hints."""
 
 import difflib
 import importlib
@@ -18,6 +13,15 @@ from ...models.base.errors import ModelError, SettingsError
 from ...models.images.preprocessing import Preprocessing, build_preprocessing
 from ...models.networks import ARCHITECTURES
 from ..data.class_lists import ClassList
+
+_HOW_TO_NORMALISE = (
+    "Mean and std apply to pixels scaled to 0–1: for ImageNet's, pass --mean 0.485,0.456,0.406 "
+    "--std 0.229,0.224,0.225; for plain 0–1 pixels, --mean 0 --std 1; for 0–255 pixels, "
+    "--mean 0 --std 0.00392156863 (that is 1/255)."
+)
+_SPELLINGS = {"timm": "timm", "torchvision": "torchvision", "tv": "torchvision"}
+_SPELLINGS |= dict.fromkeys(("hf", "huggingface", "transformers"), "hf")
+_IMAGENET_NETWORK = re.compile(r"resnet(18|34|50|101|152)|(densenet|resnext|wide_resnet)\d\w+")
 
 
 @dataclass(frozen=True)
@@ -59,15 +63,8 @@ def versions(*libraries: str) -> dict[str, str]:
     }
 
 
-HOW_TO_NORMALISE = (
-    "Mean and std apply to pixels scaled to 0–1: for ImageNet's, pass --mean 0.485,0.456,0.406 "
-    "--std 0.229,0.224,0.225; for plain 0–1 pixels, --mean 0 --std 1; for 0–255 pixels, "
-    "--mean 0 --std 0.00392156863 (that is 1/255)."
-)
-
-
 def resolve_preprocessing(
-    title: str, *, declared: dict[str, Any], given: dict[str, Any], channels: int | None
+    title: str, declared: dict[str, Any], given: dict[str, Any], channels: int | None = None
 ) -> tuple[Preprocessing, list[str]]:
     """Override `declared` with `given`, for a network that takes `channels`.
 
@@ -83,7 +80,7 @@ def resolve_preprocessing(
         flags = " and ".join(f"--{key}" for key in missing)
         raise SettingsError(
             f"{title} does not say how its images are prepared. Pass {flags} as in training, "
-            "or a --preprocess file." + ("" if missing == ["size"] else f" {HOW_TO_NORMALISE}")
+            "or a --preprocess file." + ("" if missing == ["size"] else f" {_HOW_TO_NORMALISE}")
         )
     preprocessing = build_preprocessing(settings)
     if channels not in (None, preprocessing.shape[0]):
@@ -125,36 +122,28 @@ def _origins(
     return notes
 
 
-SPELLINGS = {
-    "timm": "timm",
-    "torchvision": "torchvision",
-    "tv": "torchvision",
-    "hf": "hf",
-    "huggingface": "hf",
-    "transformers": "hf",
-}
-IMAGENET_NETWORK = re.compile(r"resnet(18|34|50|101|152)|(densenet|resnext|wide_resnet)\d\w+")
-
-
 def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str:
-    return _offer(prefix + match for match in difflib.get_close_matches(name, list(known)))
+    return _suggestion(prefix + match for match in difflib.get_close_matches(name, list(known)))
 
 
 def similar_sources(source: str) -> str:
+    """A sentence to append to an error, or nothing."""
     prefix, colon, name = source.partition(":")
     if colon:
-        close = difflib.get_close_matches(prefix.lower(), SPELLINGS, n=1) if name else []
-        return _offer(f"{SPELLINGS[spelling]}:{name}" for spelling in close)
-    if IMAGENET_NETWORK.fullmatch(source):
-        return _offer([f"torchvision:{source}", f"timm:{source}"])
+        close = difflib.get_close_matches(prefix.lower(), _SPELLINGS, n=1) if name else []
+        return _suggestion(f"{_SPELLINGS[spelling]}:{name}" for spelling in close)
+    if _IMAGENET_NETWORK.fullmatch(source):
+        return _suggestion([f"torchvision:{source}", f"timm:{source}"])
     path = Path(source)
     if re.fullmatch(r"[\w-]+/[\w-]+", source) and not path.parent.is_dir():
-        return _offer([f"hf:{source}"])
+        return _suggestion([f"hf:{source}"])
     files = difflib.get_close_matches(path.name, [file.name for file in path.parent.glob("*")])
-    return did_you_mean(source, ARCHITECTURES) or _offer(str(path.parent / file) for file in files)
+    return did_you_mean(source, ARCHITECTURES) or _suggestion(
+        str(path.parent / file) for file in files
+    )
 
 
-def _offer(names: Iterable[str]) -> str:
+def _suggestion(names: Iterable[str]) -> str:
     choice = " or ".join(names)
     return f" Did you mean {choice}?" if choice else ""
 

@@ -13,15 +13,14 @@ from ...models.images.preprocessing import Preprocessing
 from ..data.class_lists import ClassList
 from .class_names import declared_classes
 from .graph.dataflow import read_onnx
-from .graph.inputs import InputLayout, input_layout
+from .graph.inputs import input_layout
 from .graph.split import split_model
 from .network import Network, model_name, resolve_preprocessing, usable_classes, versions
 
-_FORMAT, _RANGE, _GAMMA = (
-    "Image.BitmapPixelFormat",
-    "Image.NominalPixelRange",
-    "Image.ColorSpaceGamma",
-)
+# ONNX's standard metadata for images.
+_FORMAT = "Image.BitmapPixelFormat"
+_RANGE = "Image.NominalPixelRange"
+_GAMMA = "Image.ColorSpaceGamma"
 _CHANNELS = {"gray8": "gray", "rgb8": "rgb", "bgr8": "bgr", "rgba8": "rgb", "bgra8": "bgr"}
 # The values of black and white.
 _RANGES = {
@@ -32,6 +31,15 @@ _RANGES = {
 }
 # Standardising changes the scale by about four. Mistaking 0–1 for 0–255 does so by far more.
 _MOST_RESCALING = 10
+_UNUSED_BECAUSE = {
+    _FORMAT: "it is no format of the model's input",
+    _RANGE: "it is no range of the model's input",
+    _GAMMA: "pixels are fed as the image files hold them",
+}
+_OR_MEND_THE_FILE = (
+    "(--preprocess and --like may set this too). "
+    "If the metadata is wrong, delete that entry from the file's metadata_props."
+)
 
 
 def load_onnx(path: Path, given: dict[str, Any]) -> Network:
@@ -59,15 +67,37 @@ def _preprocessing(
     title: str, model: onnx.ModelProto, given: dict[str, Any]
 ) -> tuple[Preprocessing, list[str]]:
     layout = input_layout(model)
-    metadata = ImageMetadata(title, model, layout)
-    size = (layout.height, layout.width)
-    declared = metadata.settings | ({} if None in size else {"size": size})
-    takes_bytes = layout.dtype == np.uint8
+    size, takes_bytes = (layout.height, layout.width), layout.dtype == np.uint8
+    found = {entry.key.lower(): entry.value.strip() for entry in model.metadata_props}
+    entries = {key: found[key.lower()] for key in _UNUSED_BECAUSE if found.get(key.lower())}
+    says = {key: f"The metadata of {title} says {key}={value}" for key, value in entries.items()}
+    form, span, gamma = (entries.get(key, "").lower() for key in (_FORMAT, _RANGE, _GAMMA))
+
+    declared: dict[str, Any] = {} if None in size else {"size": size}
+    if form in _CHANNELS and layout.channels in (None, 1 if form == "gray8" else 3):
+        declared["channels"] = _CHANNELS[form]
+    if takes_bytes and span == "nominalrange_16_235":
+        raise ModelError(
+            f"{says[_RANGE]}, and uint8 pixels can be fed only from 0 to 255. "
+            "Export it with a float input."
+        )
     if takes_bytes:
         declared |= {"mean": 0, "std": 1}  # the backbone turns 0–1 back into bytes
-    preprocessing, notes = resolve_preprocessing(
-        title, declared=declared, given=given, channels=layout.channels
-    )
+    elif span in _RANGES:
+        black, white = _RANGES[span]
+        declared |= {"mean": -black / (white - black), "std": 1 / (white - black)}
+    preprocessing, notes = resolve_preprocessing(title, declared, given, layout.channels)
+    is_used = {
+        _FORMAT: "channels" in declared,
+        _RANGE: span == "nominalrange_0_255" if takes_bytes else span in _RANGES,
+        _GAMMA: gamma == "srgb",
+    }
+    notes += [
+        f"{says[key]}, which is not used: {_UNUSED_BECAUSE[key]}. Check with --expect."
+        for key in entries
+        if not is_used[key]
+    ]
+
     if any(fixed not in (None, side) for fixed, side in zip(size, preprocessing.size, strict=True)):
         fixed = "×".join(str(side or "any") for side in size)
         raise SettingsError(
@@ -78,73 +108,24 @@ def _preprocessing(
         raise SettingsError(
             f"{title} takes uint8 pixels and normalises them itself. Leave out --mean and --std."
         )
-    metadata.check(preprocessing)
-    return preprocessing, [*notes, *metadata.notes]
-
-
-class ImageMetadata:
-    """The preprocessing settings in ONNX's standard Image.* metadata."""
-
-    def __init__(self, title: str, model: onnx.ModelProto, layout: InputLayout) -> None:
-        found = {entry.key.lower(): entry.value.strip() for entry in model.metadata_props}
-        keys = (key for key in (_FORMAT, _RANGE, _GAMMA) if found.get(key.lower()))
-        self.title, self.entries = title, {key: found[key.lower()] for key in keys}
-        self.settings: dict[str, Any] = {}
-        self.notes: list[str] = []
-        self._read_format(layout.channels)
-        self._read_range(takes_bytes=layout.dtype == np.uint8)
-        if self._value(_GAMMA) not in ("", "srgb"):
-            self._note_ignored(_GAMMA, "pixels are fed as the image files hold them")
-
-    def check(self, preprocessing: Preprocessing) -> None:
-        """Stop if the user's settings contradict the file."""
-        if (channels := self.settings.get("channels")) not in (None, preprocessing.channels):
-            raise self._contradiction(
-                _FORMAT, f"channels is {preprocessing.channels}", f"Set channels to {channels}"
-            )
-        if "std" not in self.settings:
-            return
-        mean, std = np.broadcast_arrays(preprocessing.mean, preprocessing.std)
-        fed = (np.array([0, 1]) - mean[:, None]) / std[:, None]  # black and white, by channel
-        matched = [name for name, ends in _RANGES.items() if np.allclose(fed, ends, atol=1e-2)]
-        if matched == [self._value(_RANGE)]:
-            return
-        span = f"--mean and --std give pixels from {fed.min():.3g} to {fed.max():.3g}"
-        if matched or np.abs(np.log(std / self.settings["std"])).max() > np.log(_MOST_RESCALING):
-            raise self._contradiction(_RANGE, span, "Leave out --mean and --std")
-        self.notes.append(f"{self._says(_RANGE)}. Your {span} instead.")
-
-    def _read_format(self, channel_count: int | None) -> None:
-        channels = _CHANNELS.get(self._value(_FORMAT))
-        if channels and channel_count in (None, 1 if channels == "gray" else 3):
-            self.settings["channels"] = channels
-        elif _FORMAT in self.entries:
-            self._note_ignored(_FORMAT, "it is no format of the model's input")
-
-    def _read_range(self, takes_bytes: bool) -> None:
-        ends = _RANGES.get(self._value(_RANGE))
-        if takes_bytes and ends == (16, 235):
-            raise ModelError(
-                f"{self._says(_RANGE)}, and uint8 pixels can be fed only from 0 to 255. "
-                "Export it with a float input."
-            )
-        if ends and not takes_bytes:
-            black, white = ends
-            self.settings |= {"mean": -black / (white - black), "std": 1 / (white - black)}
-        elif _RANGE in self.entries and ends != (0, 255):
-            self._note_ignored(_RANGE, "it is no range of the model's input")
-
-    def _value(self, key: str) -> str:
-        return self.entries.get(key, "").lower()
-
-    def _says(self, key: str) -> str:
-        return f"The metadata of {self.title} says {key}={self.entries[key]}"
-
-    def _note_ignored(self, key: str, cause: str) -> None:
-        self.notes.append(f"{self._says(key)}, which is not used: {cause}. Check with --expect.")
-
-    def _contradiction(self, key: str, fact: str, remedy: str) -> SettingsError:
-        return SettingsError(
-            f"{self._says(key)}, but {fact}. {remedy} (--preprocess and --like may set this too). "
-            "If the metadata is wrong, delete that entry from the file's metadata_props."
+    if (channels := declared.get("channels")) not in (None, preprocessing.channels):
+        raise SettingsError(
+            f"{says[_FORMAT]}, but channels is {preprocessing.channels}. "
+            f"Set channels to {channels} {_OR_MEND_THE_FILE}"
         )
+    if span in _RANGES and not takes_bytes:
+        notes += _check_range(preprocessing, span, says[_RANGE])
+    return preprocessing, notes
+
+
+def _check_range(preprocessing: Preprocessing, span: str, says: str) -> list[str]:
+    """Stop if mean and std contradict the file's range of pixels. If they only differ, say so."""
+    mean, std = np.broadcast_arrays(preprocessing.mean, preprocessing.std)
+    fed = (np.array([0, 1]) - mean[:, None]) / std[:, None]  # black and white, by channel
+    matched = [name for name, ends in _RANGES.items() if np.allclose(fed, ends, atol=1e-2)]
+    if matched == [span]:
+        return []
+    fact = f"--mean and --std give pixels from {fed.min():.3g} to {fed.max():.3g}"
+    if matched or np.abs(np.log(std * np.ptp(_RANGES[span]))).max() > np.log(_MOST_RESCALING):
+        raise SettingsError(f"{says}, but {fact}. Leave out --mean and --std {_OR_MEND_THE_FILE}")
+    return [f"{says}. Your {fact} instead."]

@@ -1,12 +1,7 @@
-"""Preprocessing from a torchvision or timm transform: read, and then checked on real images.
+"""Preprocessing from the user's own transform or data set, to which the bundle is then held.
 
-The steps of a transform, and which of them serving can repeat.
-
-From the steps of a transform to preprocessing settings.
-
-A few real images, each with what the user's own code makes of it.
-
-Read the preprocessing from the user's own code, and hold the bundle to that code.
+The steps of torchvision, timm and albumentations are read into settings. A few real images then go
+through both that code and serving's, so that a step that was misread or unknown stops the job.
 """
 
 import io
@@ -14,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,339 +38,10 @@ _REPEATABLE = (
 )
 _RANDOM_WORDS = ("Rand", "Augment", "AugMix", "Jitter", "Noise", "Elastic")
 _LIBRARIES = ("torchvision.transforms.", "timm.data.", "torch.nn.", "albumentations.")
-
-
-def steps_of(transform: Any) -> list[Any]:
-    if isinstance(transform, list | tuple) or kind_of(transform) == "Sequential":
-        return [step for part in transform for step in steps_of(part)]
-    return steps_of(transform.transforms) if kind_of(transform) == "Compose" else [transform]
-
-
-def kind_of(step: Any) -> str | None:
-    """The name of a library's class. A user's own may do anything, whatever it is called."""
-    return type(step).__name__ if type(step).__module__.startswith(_LIBRARIES) else None
-
-
-def name_of(step: Any) -> str:
-    if hasattr(step, "__name__"):
-        return f"the function {step.__name__}"
-    kind = type(step)
-    return kind.__name__ if kind_of(step) else f"{kind.__module__}.{kind.__name__}"
-
-
-def unknown_steps(transform: Any) -> list[str]:
-    return [name_of(step) for step in steps_of(transform) if kind_of(step) not in _REPEATABLE]
-
-
-def random_steps(transform: Any) -> list[str]:
-    return [
-        name
-        for step in steps_of(transform)
-        for name in [type(step).__name__]
-        if any(word in name for word in _RANDOM_WORDS) or (is_albumentation(step) and step.p < 1)
-    ]
-
-
-def is_albumentation(step: Any) -> bool:
-    return type(step).__module__.startswith("albumentations.")
-
-
-def applied(step: Any, image: Any) -> Any:
-    return step(image=np.asarray(image))["image"] if is_albumentation(step) else step(image)
-
-
 _SCALING = ("ToTensor", "MaybeToTensor", "ConvertImageDtype", "ToPILImage", "ToFloat")
-
-
-def read_settings(transform: Any, stored: Any, image: Any, title: str) -> dict[str, Any]:
-    """Runs each step on `image`, since what a step does depends on what it is handed.
-
-    An unknown step is taken to change nothing. The check on real images shows whether it does.
-    """
-    reader, steps = _Reader(title), steps_of(transform)
-    if len(unknown_steps(transform)) == len(steps):
-        return {}
-    if image is None or is_float(image):
-        image = decode_image(stored)
-    for step in steps:
-        try:
-            result = applied(step, image)
-        except Exception:  # The data set calls it in a way of its own.
-            return {}
-        reader.read(step, image, result)
-        image = result
-    return reader.finished(image)
-
-
-@dataclass
-class _Reader:
-    title: str
-    settings: dict[str, Any] = field(default_factory=dict)
-    # The values so far are (pixels in 0–1 − mean) / std. They start as 0–255.
-    mean: np.ndarray = field(default_factory=lambda: np.zeros(1))
-    std: np.ndarray = field(default_factory=lambda: np.full(1, 1 / 255))
-    is_cropped: bool = False
-
-    def read(self, step: Any, image: Any, result: Any) -> None:
-        kind = kind_of(step)
-        if kind == "ImageClassification":
-            self._resize(step, step.resize_size, image)
-            self._crop()
-            self.std = self.std * (1 if is_float(image) else 255)
-            self._normalise(step)
-        elif kind == "SmallestMaxSize":
-            self._resize(step, step.max_size, image)
-        elif kind == "Resize" and is_albumentation(step):
-            self._resize(step, (step.height, step.width), image)
-        elif kind == "Resize":
-            self._resize(step, step.size, image)
-        elif kind == "CenterCrop":
-            self._crop()
-        elif kind == "Normalize":
-            self.std = self.std * getattr(step, "max_pixel_value", 1)
-            self._normalise(step)
-        elif kind == "Grayscale" and step.num_output_channels == 3:
-            if not _is_grey(image):
-                raise self._refusal("Grayscale to three channels, on colour images")
-        elif kind in _SCALING or getattr(step, "scale", False):
-            self.std = self.std * 255.0 ** (is_float(result) - is_float(image))
-
-    def finished(self, output: Any) -> dict[str, Any]:
-        channels, height, width = as_planes(output).shape
-        settings = self.settings | {"size": (height, width)}
-        settings["channels"] = "gray" if channels == 1 else "rgb"
-        resized = settings.get("resize_to")
-        if isinstance(resized, int) and not self.is_cropped and height != width:
-            raise self._refusal(
-                f"Resize({resized}) with no CenterCrop, so its output has no fixed size"
-            )
-        if resized is None or (isinstance(resized, tuple) and not self.is_cropped):
-            settings |= {"resize": "stretch", "resize_to": None}
-        if not is_float(output):  # The scaling happens elsewhere, so the user must name it.
-            return settings
-        # Seven digits are all that float32 holds.
-        return settings | {
-            name: tuple(float(f"{value:.7g}") for value in values)
-            for name, values in (("mean", self.mean), ("std", self.std))
-        }
-
-    def _resize(self, step: Any, size: Any, image: Any) -> None:
-        if self.settings:
-            raise self._refusal("a second Resize")
-        if kind_of(step) == "Resize" and getattr(step, "max_size", None) is not None:
-            raise self._refusal("Resize with max_size")
-        mode = getattr(step.interpolation, "value", step.interpolation)
-        if is_albumentation(step):
-            if mode != 1:
-                raise self._refusal("an interpolation other than cv2.INTER_LINEAR")
-            mode = "opencv-bilinear"
-        mode = Image.Resampling(mode).name.lower() if isinstance(mode, int) else mode
-        if is_tensor(image) and mode == "nearest":
-            raise self._refusal("Resize of a tensor with NEAREST, which is not NEAREST_EXACT")
-        if is_tensor(image) and mode == "bilinear" and not step.antialias:
-            mode = "opencv-bilinear"
-        sides = np.ravel(size).tolist()
-        self.settings = {
-            "resize": "crop",
-            "resize_to": sides[0] if len(sides) == 1 else tuple(sides),
-            "filter": mode.removesuffix("-exact"),
-        }
-
-    def _crop(self) -> None:
-        if not self.settings:
-            raise self._refusal("CenterCrop with no Resize before it")
-        self.is_cropped = True
-
-    def _normalise(self, step: Any) -> None:
-        mean, std = (
-            np.array(each.tolist() if is_tensor(each) else each, float).ravel()
-            for each in (step.mean, step.std)
-        )
-        self.mean, self.std = self.mean + mean * self.std, self.std * std
-
-    def _refusal(self, what: str) -> SettingsError:
-        return SettingsError(
-            f"{self.title} has {what}. Serving cannot repeat that: it resizes once, and may then "
-            "crop the centre. Give preprocess= a transform of that form, or a settings file."
-        )
-
-
-def as_planes(image: Any) -> np.ndarray:
-    """CHW, from a tensor, an array or a Pillow image."""
-    if is_tensor(image):
-        return image.detach().cpu().float().numpy().reshape(-1, *image.shape[-2:])
-    pixels = np.atleast_3d(np.asarray(image, np.float32))
-    return pixels if pixels.shape[2] > 4 else pixels.transpose(2, 0, 1)
-
-
-def is_float(image: Any) -> bool:
-    return "float" in str(getattr(image, "dtype", ""))
-
-
-def _is_grey(image: Any) -> bool:
-    planes = as_planes(image)
-    return bool((planes == planes[:1]).all())
-
-
 # In levels of 0–255. Torch resizes tensors with other rounding and clipping than Pillow.
 _MEAN_GAP, _COMMON_GAP = 1.0, 4.0
 _SEARCH_SECONDS = 2
-
-
-class Sample(NamedTuple):
-    stored: Any  # as a server would get it
-    image: Any  # as the transform gets it, or None
-    output: Any
-
-
-def own_samples(own: OwnCode, title: str, *, transformed: bool = True) -> list[Sample] | None:
-    """What a data set itself gives, or hands to its transform. None if that is random."""
-    samples, failure = [], None
-    give = own.after if transformed else own.before
-    for index in dict.fromkeys(sample_positions(own.count) + _unusual_files(own)):
-        try:
-            stored: Any = image_content(own.stored(index))
-            read_picture(stored)
-            image, output = None, _copied(give(index))
-            if not np.array_equal(_values(output), _values(give(index))):
-                return None
-            with suppress(Exception):  # Its code may need what the transform makes.
-                image = _copied(own.before(index))
-            samples.append(Sample(stored, image, output))
-        except Exception as error:  # A damaged file is reported later, with the others.
-            failure = error
-    if failure and transformed and not samples:
-        raise DataError(f"{title} fails with {failure!r:.300}. Check that its items can be read.")
-    return samples if transformed else [each for each in samples if not is_float(each.output)]
-
-
-def _unusual_files(own: OwnCode) -> list[int]:
-    """One of each mode, orientation and transparency, since loaders differ on those."""
-    kinds: dict[Any, int] = {}
-    deadline = time.monotonic() + _SEARCH_SECONDS
-    for index in np.random.default_rng(0).permutation(own.count).tolist():
-        with suppress(Exception):  # A damaged file is reported later, with the others.
-            file = own.stored(index)
-            with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
-                shows_through = image.has_transparency_data and (
-                    np.asarray(image.convert("RGBA"))[..., 3].mean() < 255 - _MEAN_GAP
-                )
-                kinds.setdefault((image.mode, exif_orientation(image), shows_through), index)
-        if time.monotonic() > deadline:
-            break
-    return list(kinds.values())
-
-
-def samples_through(transform: Any, dataset: Dataset) -> list[Sample]:
-    """The transform is handed Pillow images or else uint8 tensors, whichever it takes."""
-    pictures: list[Image.Image] = []
-    for item in dataset.items_at(sample_positions(len(dataset))):
-        with suppress(ImageError):
-            pictures += [] if isinstance(item, ImageError) else [decode_image(item)]
-    if not pictures:
-        raise DataError(f"No image of {dataset.path} can be read, to check preprocess= on it.")
-    modes = ("L", "RGB") if all(picture.mode == "L" for picture in pictures) else ("RGB",)
-    forms: tuple[Callable[[Image.Image], Any], ...] = (lambda picture: picture, _as_tensor)
-    failures = []
-    for mode in modes:
-        for form in forms:
-            try:
-                images = [form(picture.convert(mode)) for picture in pictures]
-                outputs = [_through(transform, image) for image in images]
-                return list(map(Sample, pictures, images, outputs))
-            except Exception as error:
-                failures.append(error)
-    raise SettingsError(
-        f"preprocess= fails on the images of {dataset.path} with {failures[0]!r:.300}. Give a "
-        "transform that takes a Pillow image or a uint8 tensor."
-    )
-
-
-def own_input(preprocessing: Preprocessing, sample: Sample) -> np.ndarray:
-    """What the user's code gives the network, in 0–1. Serving finishes what is still a picture."""
-    if is_float(sample.output):
-        planes = as_planes(sample.output)
-        if planes.shape != preprocessing.shape:
-            return planes
-        mean, std = (np.reshape(x, (-1, 1, 1)) for x in (preprocessing.mean, preprocessing.std))
-        return planes * std + mean
-    picture: Any = image_content(sample.output)
-    readings: list[np.ndarray] = [preprocessing.scaled(picture)]
-    if preprocessing.channels == "bgr":  # It may be in the network's order already.
-        readings.append(readings[0][::-1])
-    if not isinstance(picture, bytes) and as_planes(picture).shape == preprocessing.shape:
-        readings.append(as_planes(picture) / 255)  # or resized already
-    served = preprocessing.scaled(sample.stored)
-    return min(readings, key=lambda each: np.abs(each - served).mean())
-
-
-def disagreement(preprocessing: Preprocessing, samples: list[Sample]) -> str | None:
-    """How serving's input to the network differs from that of the user's code, if it does."""
-    for sample in samples:
-        try:
-            theirs, served = own_input(preprocessing, sample), preprocessing.scaled(sample.stored)
-        except (ImageError, TypeError, ValueError):
-            return f"it gives a {type(sample.output).__name__} that is not one image"
-        if theirs.shape != served.shape:
-            return f"it gives an image of shape {theirs.shape}, and serving {served.shape}"
-        if not _is_close(theirs, served):
-            gap = 255 * np.abs(theirs - served).mean()
-            cause = _cause(sample, theirs, served)
-            return f"an image's pixels differ by {gap:.1f} of 255 levels on average{cause}"
-    return None
-
-
-def swaps_channels(preprocessing: Preprocessing, samples: list[Sample]) -> bool:
-    """Whether only the other order of the channels gives what the user's code gives."""
-    swapped = preprocessing.model_copy(update={"channels": "bgr"})
-    is_wrong = preprocessing.channels == "rgb" and disagreement(preprocessing, samples)
-    return bool(is_wrong) and not disagreement(swapped, samples)
-
-
-def _is_close(theirs: np.ndarray, served: np.ndarray) -> bool:
-    gaps = 255 * np.abs(theirs - served)
-    return bool(gaps.mean() <= _MEAN_GAP and np.quantile(gaps, 0.95) <= _COMMON_GAP)
-
-
-def _cause(sample: Sample, theirs: np.ndarray, served: np.ndarray) -> str:
-    if _is_close(theirs[::-1], served):
-        return ", since red and blue are swapped (`channels` in a settings file sets their order)"
-    with suppress(Exception):
-        loaded: Any = image_content(sample.image)
-        loaded = np.asarray(loaded) if isinstance(loaded, Image.Image) else loaded
-        pictures = (decode_image(each).convert("RGB") for each in (loaded, sample.stored))
-        if not _is_close(*(as_planes(each) / 255 for each in pictures)):
-            return (
-                ", and already before the transform: the data set changes the stored image, or "
-                "passes over its EXIF orientation or transparency, which serving shows upright and "
-                "on white"
-            )
-    return ""
-
-
-def _values(image: Any) -> np.ndarray:
-    return as_planes(image) if is_tensor(image) else np.asarray(image)
-
-
-def _copied(image: Any) -> Any:
-    """A data set may put its next image into the same object."""
-    if is_tensor(image):
-        return image.clone()
-    return image.copy() if isinstance(image, np.ndarray | Image.Image) else image
-
-
-def _through(transform: Any, image: Any) -> Any:
-    for step in steps_of(transform):
-        image = applied(step, image)
-    return image
-
-
-def _as_tensor(picture: Image.Image) -> Any:
-    import torch
-
-    return torch.tensor(np.atleast_3d(np.asarray(picture))).permute(2, 0, 1)
-
-
 # Of the largest logit: on the same pixels, and on pixels that are rounded in another way.
 _ENGINE_GAP, _ROUNDING_GAP = 0.01, 0.1
 _AS_SENT = "give the images as the server will get them, as (images or paths, labels)"
@@ -386,10 +53,18 @@ _FOR_FIT = (
 _FOR_A_BUNDLE = f"The bundle prepares images itself, so {_AS_SENT}."
 
 
+class _Sample(NamedTuple):
+    stored: Any  # as a server would get it
+    image: Any  # as the transform gets it, or None
+    output: Any
+
+
 class _Trial(NamedTuple):
+    """A few real images, each with what the user's own code makes of it."""
+
     title: str
     transforms: list[Any]  # those that the samples went through
-    samples: list[Sample]
+    samples: list[_Sample]
 
 
 @dataclass(frozen=True)
@@ -406,20 +81,20 @@ class Transforms:
 
     def check_module(self, module: Any, network: Network, engine: Engine, val: Dataset) -> None:
         """The user's own items through their module, and the same images through the bundle."""
-        from .export import ScoresOnly, call_module, tensors_in
         from .factory import open_module
+        from .torch_source import ScoresOnly, call_module, tensors_in
 
         preprocessing = _in_full(network.preprocessing)
         samples = [each for trial in self.trials[-2:] for each in trial.samples]
         if not samples:
             for item in val.items_at(sample_positions(len(val))):
-                if not disagreement(preprocessing, [sample := Sample(item, item, item)]):
+                if not _disagreement(preprocessing, [sample := _Sample(item, item, item)]):
                     samples.append(sample)
         if not samples:
             return
         served = np.stack([preprocessing.prepare(each.stored) for each in samples])
         ours = network.last_layer.logits(engine.run(served).features)
-        own = preprocessing.normalise(np.stack([own_input(preprocessing, x) for x in samples]))
+        own = preprocessing.normalise(np.stack([_own_input(preprocessing, x) for x in samples]))
         with open_module(module) as opened:
             for pixels, allowed in ((served, _ENGINE_GAP), (own, _ROUNDING_GAP)):
                 gaps = [
@@ -460,29 +135,27 @@ def read_transforms(
         )
         for own in _own_code(dataset):
             title = f"The code of {dataset.path}"
-            is_replaced = callable(preprocess) and repr(own.transforms) not in (
-                "[]",
-                repr([preprocess]),
-            )
+            is_same = not own.transforms or repr(own.transforms) == repr([preprocess])
+            is_replaced = callable(preprocess) and not is_same
             if not is_replaced and (trial := _trial(title, own)):
                 trials.append(trial)
             elif not may_be_random:
                 remedy = "Give preprocess= the transform that you evaluate with."
                 raise _randomness(title, own.transforms, remedy)
-            elif samples := own_samples(own, title, transformed=False):
+            elif samples := _own_samples(own, title, transformed=False):
                 trials.append(_Trial(title, [], samples))
     if callable(preprocess):
-        if random_steps(preprocess):
+        if _random_steps(preprocess):
             raise _randomness("preprocess=", preprocess, "Give the one that you evaluate with.")
         trials.append(
-            _Trial("preprocess=", [preprocess], samples_through(preprocess, datasets[-1]))
+            _Trial("preprocess=", [preprocess], _samples_through(preprocess, datasets[-1]))
         )
     if is_file or not trials:
         return Transforms({}, trials)
     title, transforms, samples = trials[-1]
-    settings = read_settings(transforms, samples[0].stored, samples[0].image, title)
+    settings = _read_settings(transforms, samples[0].stored, samples[0].image, title)
     with suppress(SettingsError):  # What is missing is asked for later.
-        if swaps_channels(_in_full(build_preprocessing(settings | (given or {}))), samples):
+        if _swaps_channels(_in_full(build_preprocessing(settings | (given or {}))), samples):
             log.info("%s gives the channels as BGR, and so will the bundle.", title)
             settings |= {"channels": "bgr"}
     return Transforms(settings, trials)
@@ -509,12 +182,12 @@ def _own_code(dataset: Dataset) -> Sequence[OwnCode]:
 
 def _trial(title: str, own: OwnCode) -> _Trial | None:
     """None for random code. A rare step shows only by its name."""
-    samples = None if random_steps(own.transforms) else own_samples(own, title)
+    samples = None if _random_steps(own.transforms) else _own_samples(own, title)
     return _Trial(title, own.transforms, samples) if samples else None
 
 
 def _randomness(title: str, transforms: Any, remedy: str) -> SettingsError:
-    steps = " and ".join(random_steps(transforms))
+    steps = " and ".join(_random_steps(transforms))
     fault = f"has the random step {steps}" if steps else "gives another image each time"
     return SettingsError(
         f"{title} {fault}, and serving must give an image the same answer each time. {remedy}"
@@ -522,8 +195,8 @@ def _randomness(title: str, transforms: Any, remedy: str) -> SettingsError:
 
 
 def _check(preprocessing: Preprocessing, trial: _Trial, remedy: str) -> None:
-    if fault := disagreement(_in_full(preprocessing), trial.samples):
-        unknown = " and ".join(unknown_steps(trial.transforms))
+    if fault := _disagreement(_in_full(preprocessing), trial.samples):
+        unknown = " and ".join(_unknown_steps(trial.transforms))
         raise SettingsError(
             f"{trial.title} does not do what serving will ({preprocessing.describe()}): {fault}. "
             + (f"It uses {unknown}, which serving cannot repeat. " if unknown else "")
@@ -539,3 +212,311 @@ def _gap(theirs: np.ndarray, ours: np.ndarray) -> float:
     if ((theirs >= 0) & (theirs <= 1)).all():
         gaps.append(np.abs(theirs - probabilities).max())
     return float(min(gaps))
+
+
+def _steps_of(transform: Any) -> list[Any]:
+    if isinstance(transform, list | tuple) or _kind_of(transform) == "Sequential":
+        return [step for part in transform for step in _steps_of(part)]
+    return _steps_of(transform.transforms) if _kind_of(transform) == "Compose" else [transform]
+
+
+def _kind_of(step: Any) -> str | None:
+    """The name of a library's class. A user's own may do anything, whatever it is called."""
+    return type(step).__name__ if type(step).__module__.startswith(_LIBRARIES) else None
+
+
+def _name_of(step: Any) -> str:
+    if hasattr(step, "__name__"):
+        return f"the function {step.__name__}"
+    kind = type(step)
+    return kind.__name__ if _kind_of(step) else f"{kind.__module__}.{kind.__name__}"
+
+
+def _unknown_steps(transform: Any) -> list[str]:
+    return [_name_of(step) for step in _steps_of(transform) if _kind_of(step) not in _REPEATABLE]
+
+
+def _random_steps(transform: Any) -> list[str]:
+    return [
+        name
+        for step in _steps_of(transform)
+        for name in [type(step).__name__]
+        if any(word in name for word in _RANDOM_WORDS) or (_is_albumentation(step) and step.p < 1)
+    ]
+
+
+def _is_albumentation(step: Any) -> bool:
+    return type(step).__module__.startswith("albumentations.")
+
+
+def _applied(image: Any, step: Any) -> Any:
+    return step(image=np.asarray(image))["image"] if _is_albumentation(step) else step(image)
+
+
+def _read_settings(transform: Any, stored: Any, image: Any, title: str) -> dict[str, Any]:
+    """Runs each step on `image`, since what a step does depends on what it is handed.
+
+    An unknown step is taken to change nothing. The check on real images shows whether it does.
+    """
+    reader, steps = _Reader(title), _steps_of(transform)
+    if len(_unknown_steps(transform)) == len(steps):
+        return {}
+    if image is None or _is_float(image):
+        image = decode_image(stored)
+    for step in steps:
+        try:
+            result = _applied(image, step)
+        except Exception:  # The data set calls it in a way of its own.
+            return {}
+        reader.read(step, image, result)
+        image = result
+    return reader.finished(image)
+
+
+@dataclass
+class _Reader:
+    """The settings that the steps so far amount to."""
+
+    title: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    # The values so far are (pixels in 0–1 − mean) / std. They start as 0–255.
+    mean: np.ndarray = field(default_factory=lambda: np.zeros(1))
+    std: np.ndarray = field(default_factory=lambda: np.full(1, 1 / 255))
+    is_cropped: bool = False
+
+    def read(self, step: Any, image: Any, result: Any) -> None:
+        kind = _kind_of(step)
+        if kind == "ImageClassification":
+            self._resize(step, step.resize_size, image)
+            self._crop()
+            self.std = self.std * (1 if _is_float(image) else 255)
+            self._normalise(step)
+        elif kind == "SmallestMaxSize":
+            self._resize(step, step.max_size, image)
+        elif kind == "Resize" and _is_albumentation(step):
+            self._resize(step, (step.height, step.width), image)
+        elif kind == "Resize":
+            self._resize(step, step.size, image)
+        elif kind == "CenterCrop":
+            self._crop()
+        elif kind == "Normalize":
+            self.std = self.std * getattr(step, "max_pixel_value", 1)
+            self._normalise(step)
+        elif kind == "Grayscale" and step.num_output_channels == 3:
+            if np.ptp(_as_planes(image), axis=0).any():
+                raise self._refusal("Grayscale to three channels, on colour images")
+        elif kind in _SCALING or getattr(step, "scale", False):
+            self.std = self.std * 255.0 ** (_is_float(result) - _is_float(image))
+
+    def finished(self, output: Any) -> dict[str, Any]:
+        channels, height, width = _as_planes(output).shape
+        settings = self.settings | {"size": (height, width)}
+        settings["channels"] = "gray" if channels == 1 else "rgb"
+        resized = settings.get("resize_to")
+        if isinstance(resized, int) and not self.is_cropped and height != width:
+            raise self._refusal(
+                f"Resize({resized}) with no CenterCrop, so its output has no fixed size"
+            )
+        if resized is None or (isinstance(resized, tuple) and not self.is_cropped):
+            settings |= {"resize": "stretch", "resize_to": None}
+        if not _is_float(output):  # The scaling happens elsewhere, so the user must name it.
+            return settings
+        # Seven digits are all that float32 holds.
+        return settings | {
+            name: tuple(float(f"{value:.7g}") for value in values)
+            for name, values in (("mean", self.mean), ("std", self.std))
+        }
+
+    def _resize(self, step: Any, size: Any, image: Any) -> None:
+        if self.settings:
+            raise self._refusal("a second Resize")
+        if _kind_of(step) == "Resize" and getattr(step, "max_size", None) is not None:
+            raise self._refusal("Resize with max_size")
+        mode = getattr(step.interpolation, "value", step.interpolation)
+        if _is_albumentation(step):
+            if mode != 1:
+                raise self._refusal("an interpolation other than cv2.INTER_LINEAR")
+            mode = "opencv-bilinear"
+        mode = Image.Resampling(mode).name.lower() if isinstance(mode, int) else mode
+        if is_tensor(image) and mode == "nearest":
+            raise self._refusal("Resize of a tensor with NEAREST, which is not NEAREST_EXACT")
+        if is_tensor(image) and mode == "bilinear" and not step.antialias:
+            mode = "opencv-bilinear"
+        sides = np.ravel(size).tolist()
+        self.settings = {
+            "resize": "crop",
+            "resize_to": sides[0] if len(sides) == 1 else tuple(sides),
+            "filter": mode.removesuffix("-exact"),
+        }
+
+    def _crop(self) -> None:
+        if not self.settings:
+            raise self._refusal("CenterCrop with no Resize before it")
+        self.is_cropped = True
+
+    def _normalise(self, step: Any) -> None:
+        mean, std = (
+            np.array(each.tolist() if is_tensor(each) else each, float).ravel()
+            for each in (step.mean, step.std)
+        )
+        self.mean, self.std = self.mean + mean * self.std, self.std * std
+
+    def _refusal(self, what: str) -> SettingsError:
+        return SettingsError(
+            f"{self.title} has {what}. Serving cannot repeat that: it resizes once, and may then "
+            "crop the centre. Give preprocess= a transform of that form, or a settings file."
+        )
+
+
+def _as_planes(image: Any) -> np.ndarray:
+    """CHW, from a tensor, an array or a Pillow image."""
+    if is_tensor(image):
+        return image.detach().cpu().float().numpy().reshape(-1, *image.shape[-2:])
+    pixels = np.atleast_3d(np.asarray(image, np.float32))
+    return pixels if pixels.shape[2] > 4 else pixels.transpose(2, 0, 1)
+
+
+def _is_float(image: Any) -> bool:
+    return "float" in str(getattr(image, "dtype", ""))
+
+
+def _own_samples(own: OwnCode, title: str, *, transformed: bool = True) -> list[_Sample] | None:
+    """What a data set itself gives, or hands to its transform. None if that is random."""
+    samples, failure = [], None
+    give = own.after if transformed else own.before
+    for index in dict.fromkeys(sample_positions(own.count) + _unusual_files(own)):
+        try:
+            stored: Any = image_content(own.stored(index))
+            read_picture(stored)
+            image, output = None, _copied(give(index))
+            if not np.array_equal(_values(output), _values(give(index))):
+                return None
+            with suppress(Exception):  # Its code may need what the transform makes.
+                image = _copied(own.before(index))
+            samples.append(_Sample(stored, image, output))
+        except Exception as error:  # A damaged file is reported later, with the others.
+            failure = error
+    if failure and transformed and not samples:
+        raise DataError(f"{title} fails with {failure!r:.300}. Check that its items can be read.")
+    return samples if transformed else [each for each in samples if not _is_float(each.output)]
+
+
+def _unusual_files(own: OwnCode) -> list[int]:
+    """One of each mode, orientation and transparency, since loaders differ on those."""
+    kinds: dict[Any, int] = {}
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    for index in np.random.default_rng(0).permutation(own.count).tolist():
+        with suppress(Exception):  # A damaged file is reported later, with the others.
+            file = own.stored(index)
+            with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
+                shows_through = image.has_transparency_data and (
+                    np.asarray(image.convert("RGBA"))[..., 3].mean() < 255 - _MEAN_GAP
+                )
+                kinds.setdefault((image.mode, exif_orientation(image), shows_through), index)
+        if time.monotonic() > deadline:
+            break
+    return list(kinds.values())
+
+
+def _samples_through(transform: Any, dataset: Dataset) -> list[_Sample]:
+    """The transform is handed Pillow images or else uint8 tensors, whichever it takes."""
+    pictures: list[Image.Image] = []
+    for item in dataset.items_at(sample_positions(len(dataset))):
+        with suppress(ImageError):
+            pictures += [] if isinstance(item, ImageError) else [decode_image(item)]
+    if not pictures:
+        raise DataError(f"No image of {dataset.path} can be read, to check preprocess= on it.")
+    modes = ("L", "RGB") if all(picture.mode == "L" for picture in pictures) else ("RGB",)
+    forms: tuple[Callable[[Image.Image], Any], ...] = (lambda picture: picture, _as_tensor)
+    failures = []
+    for mode in modes:
+        for form in forms:
+            try:
+                images = [form(picture.convert(mode)) for picture in pictures]
+                outputs = [reduce(_applied, _steps_of(transform), image) for image in images]
+                return list(map(_Sample, pictures, images, outputs))
+            except Exception as error:
+                failures.append(error)
+    raise SettingsError(
+        f"preprocess= fails on the images of {dataset.path} with {failures[0]!r:.300}. Give a "
+        "transform that takes a Pillow image or a uint8 tensor."
+    )
+
+
+def _own_input(preprocessing: Preprocessing, sample: _Sample) -> np.ndarray:
+    """What the user's code gives the network, in 0–1. Serving finishes what is still a picture."""
+    if _is_float(sample.output):
+        planes = _as_planes(sample.output)
+        if planes.shape != preprocessing.shape:
+            return planes
+        mean, std = (np.reshape(x, (-1, 1, 1)) for x in (preprocessing.mean, preprocessing.std))
+        return planes * std + mean
+    picture: Any = image_content(sample.output)
+    readings: list[np.ndarray] = [preprocessing.scaled(picture)]
+    if preprocessing.channels == "bgr":  # It may be in the network's order already.
+        readings.append(readings[0][::-1])
+    if not isinstance(picture, bytes) and _as_planes(picture).shape == preprocessing.shape:
+        readings.append(_as_planes(picture) / 255)  # or resized already
+    served = preprocessing.scaled(sample.stored)
+    return min(readings, key=lambda each: np.abs(each - served).mean())
+
+
+def _disagreement(preprocessing: Preprocessing, samples: list[_Sample]) -> str | None:
+    """How serving's input to the network differs from that of the user's code, if it does."""
+    for sample in samples:
+        try:
+            theirs, served = _own_input(preprocessing, sample), preprocessing.scaled(sample.stored)
+        except (ImageError, TypeError, ValueError):
+            return f"it gives a {type(sample.output).__name__} that is not one image"
+        if theirs.shape != served.shape:
+            return f"it gives an image of shape {theirs.shape}, and serving {served.shape}"
+        if not _is_close(theirs, served):
+            gap = 255 * np.abs(theirs - served).mean()
+            cause = _cause(sample, theirs, served)
+            return f"an image's pixels differ by {gap:.1f} of 255 levels on average{cause}"
+    return None
+
+
+def _swaps_channels(preprocessing: Preprocessing, samples: list[_Sample]) -> bool:
+    """Whether only the other order of the channels gives what the user's code gives."""
+    swapped = preprocessing.model_copy(update={"channels": "bgr"})
+    is_wrong = preprocessing.channels == "rgb" and _disagreement(preprocessing, samples)
+    return bool(is_wrong) and not _disagreement(swapped, samples)
+
+
+def _is_close(theirs: np.ndarray, served: np.ndarray) -> bool:
+    gaps = 255 * np.abs(theirs - served)
+    return bool(gaps.mean() <= _MEAN_GAP and np.quantile(gaps, 0.95) <= _COMMON_GAP)
+
+
+def _cause(sample: _Sample, theirs: np.ndarray, served: np.ndarray) -> str:
+    if _is_close(theirs[::-1], served):
+        return ", since red and blue are swapped (`channels` in a settings file sets their order)"
+    with suppress(Exception):
+        loaded: Any = image_content(sample.image)
+        loaded = np.asarray(loaded) if isinstance(loaded, Image.Image) else loaded
+        pictures = (decode_image(each).convert("RGB") for each in (loaded, sample.stored))
+        if not _is_close(*(_as_planes(each) / 255 for each in pictures)):
+            return (
+                ", and already before the transform: the data set changes the stored image, or "
+                "passes over its EXIF orientation or transparency, which serving shows upright and "
+                "on white"
+            )
+    return ""
+
+
+def _values(image: Any) -> np.ndarray:
+    return _as_planes(image) if is_tensor(image) else np.asarray(image)
+
+
+def _copied(image: Any) -> Any:
+    """A data set may put its next image into the same object."""
+    if is_tensor(image):
+        return image.clone()
+    return image.copy() if isinstance(image, np.ndarray | Image.Image) else image
+
+
+def _as_tensor(picture: Image.Image) -> Any:
+    import torch
+
+    return torch.tensor(np.atleast_3d(np.asarray(picture))).permute(2, 0, 1)

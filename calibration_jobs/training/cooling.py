@@ -1,7 +1,14 @@
-"""Cooling: temperature scaling after each epoch, folded into the network that goes on training."""
+"""Cooling: temperature scaling after each epoch, folded into the network that goes on training.
+
+Distributed Cooling turns the activation ρ after layer i into sρ(·/s), with s = βⁱ. Here layer i
+divides its output by s, and layer i + 1 multiplies its input by s. All that lies between them
+then sees the values that it saw before, be it tanh, batch norm or a skip connection.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, get_args
 
 import torch
@@ -10,16 +17,8 @@ from torch import Tensor, nn
 from ...models.base.choices import CoolingMode
 from ...models.base.errors import DataError, DivergenceError, ModelError, SettingsError
 from ..fitting.tuning import Likelihood, minimise_positive
-from .classifier import (
-    ActivationScales,
-    has_scales,
-    layers_in_order,
-    multiplies_logits,
-    multiply_all_layers,
-    multiply_layer,
-    scales_cancel,
-)
-from .settings import DEFAULT_PERIOD
+from ..sources.torch_source import scores_in
+from .classifier import Layer, centred, evaluating, layers_in_order
 
 # Activation scales are kept well inside float32. Beyond this, the last layer takes the factor.
 _MOST_SPREAD = 1e4
@@ -28,6 +27,11 @@ _GAIN_BY_CHANCE = 1.92
 # The least product of τ over a stretch of epochs that do no better than that.
 _LEAST_BY_CHANCE = 0.5
 _STATE = ("steps", "pending", "spread", "by_chance", "norm")
+DEFAULT_PERIOD = 10
+# A buffer, so that it is saved with the weights, and a network without it refuses them.
+_BUFFER = "cooling_scales"
+# As a share of the largest logit. A layer that does not scale is off by far more.
+_TOLERANCE = 1e-2
 
 
 class Cooling:
@@ -39,8 +43,18 @@ class Cooling:
             cooling.step(held_out_logits, held_out_labels)
         cooling.finish()
 
-    `example` is a small batch on the network's device. It is run to find the layers, and to
-    check that they scale the logits exactly; if they do not, LaplaceServeError says why.
+    Args:
+        network: The network in training. Its weights are changed in place.
+        example: A small batch of images on the network's device. It is run to find the layers,
+            and to check that they scale the logits exactly.
+        mode: Where τ goes: into the "last-layer", "distributed" over all layers, or into the last
+            layer with a "periodic" spread over all.
+        period: The steps between two spreads of periodic Cooling.
+        limits: The lowest and the highest τ of one step.
+
+    Raises:
+        LaplaceServeError: An argument is invalid, the network already has a Cooling, or scaling
+            its layers would not scale its logits.
     """
 
     def __init__(
@@ -58,7 +72,7 @@ class Cooling:
             raise SettingsError("Give a period of 1 or more, and finite limits 0 < low ≤ 1 ≤ high.")
         if not isinstance(example, Tensor):
             raise SettingsError("Give as the example one tensor of images, without their labels.")
-        if has_scales(network):
+        if any(hasattr(module, _BUFFER) for module in network.modules()):
             raise ModelError("This network already has a Cooling. Use that one, or finish() it.")
         self._mode, self._period, self._limits = mode, period, limits
         self._steps = 0
@@ -67,20 +81,31 @@ class Cooling:
         self._by_chance = 1.0  # over the latest stretch of epochs that did not beat guessing
         self._finished = False
         self._layers = layers_in_order(network, example)
-        self._scales: ActivationScales | None = None
+        self._scales: _ActivationScales | None = None
         if mode == "last-layer":
             del self._layers[:-1]
-        elif not scales_cancel(network, example, self._layers):
-            self._scales = ActivationScales(self._layers)
+        elif not _scales_cancel(network, example, self._layers):
+            self._scales = _ActivationScales(self._layers)
         self._check_scaling(network, example)
         self._norm = self._last_norm()  # as the latest spread left it
 
     def step(self, logits: Tensor, labels: Tensor) -> float:
-        """Multiply the network's logits by the τ that suits these held-out ones, and return τ."""
+        """Multiply the network's logits by the τ that suits these held-out ones.
+
+        Args:
+            logits: A row for each held-out image. One logit a row means two classes.
+            labels: The class index of each.
+
+        Returns:
+            τ, which is below 1 for an overconfident network.
+
+        Raises:
+            LaplaceServeError: These are not finite logits with their labels, or it has finished.
+        """
         if self._finished:
             raise SettingsError("This Cooling has finished. Make a new one to train on.")
         tau = self._choose(_likelihood(logits, labels))
-        multiply_layer(self._layers[-1], tau, tau)
+        _multiply_layer(self._layers[-1], tau, tau)
         self._steps += 1
         if self._mode != "last-layer":
             self._pending *= tau
@@ -95,10 +120,22 @@ class Cooling:
         self._scales, self._finished = None, True
 
     def state_dict(self) -> dict[str, Any]:
-        """To save beside the network's own, which holds the activation scales."""
+        """The state to save beside the network's own, which holds the activation scales.
+
+        Returns:
+            Plain numbers, for `load_state_dict`.
+        """
         return {name: getattr(self, f"_{name}") for name in _STATE}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved state.
+
+        Args:
+            state: What `state_dict` returned, of a Cooling with the same arguments.
+
+        Raises:
+            KeyError: It is not the state of a Cooling.
+        """
         for name in _STATE:
             setattr(self, f"_{name}", state[name])
 
@@ -111,7 +148,7 @@ class Cooling:
         if self._scales is not None:
             total = _between(self._spread * factor, 1 / _MOST_SPREAD, _MOST_SPREAD)
             factor, self._spread = total / self._spread, total
-        multiply_layer(self._layers[-1], 1 / factor, 1 / factor)
+        _multiply_layer(self._layers[-1], 1 / factor, 1 / factor)
         self._multiply_all(factor)
         self._norm = self._last_norm()
 
@@ -119,9 +156,13 @@ class Cooling:
         return self._layers[-1].weight.detach().norm().item()
 
     def _multiply_all(self, factor: float) -> None:
-        multiply_all_layers(self._layers, factor)
+        """Wᵢ ← βWᵢ and bᵢ ← βⁱbᵢ, for β = factor^(1/L)."""
+        count = len(self._layers)
+        beta = factor ** (1 / count)
+        for depth, layer in enumerate(self._layers, 1):
+            _multiply_layer(layer, beta, beta**depth)
         if self._scales is not None:
-            self._scales.follow(factor)
+            self._scales.multiply([factor ** (depth / count) for depth in range(1, count)])
 
     def _choose(self, likelihood: Likelihood) -> float:
         def loss(factor: float) -> float:
@@ -140,7 +181,11 @@ class Cooling:
         return tau
 
     def _check_scaling(self, network: nn.Module, example: Tensor) -> None:
-        if multiplies_logits(network, example, self._multiply_all):
+        with _without_zero_tensors(network):
+            expected = _logits(network, example) / 4
+            self._multiply_all(1 / 4)
+            error = (_logits(network, example) - expected).abs().max()
+        if error <= _TOLERANCE * expected.abs().max():
             return
         if self._scales is not None:
             self._scales.discard()
@@ -160,7 +205,6 @@ def _between(value: float, one_end: float, other_end: float) -> float:
 
 
 def _likelihood(logits: Tensor, labels: Tensor) -> Likelihood:
-    """One logit a row means two classes."""
     remedy = "Give one tensor with a row of logits for each held-out image, and one of its labels."
     try:
         values = torch.as_tensor(logits).detach().cpu().double()
@@ -179,3 +223,86 @@ def _likelihood(logits: Tensor, labels: Tensor) -> Likelihood:
     if values.min() >= 0 and (values.sum(dim=1) - 1).abs().max() < 1e-4:
         raise DataError("These are probabilities. Give the logits, from before the softmax.")
     return Likelihood(values.numpy(), targets.long().numpy())
+
+
+@torch.no_grad()
+def _multiply_layer(layer: Layer, weight_factor: float, bias_factor: float) -> None:
+    layer.weight.mul_(weight_factor)
+    if layer.bias is not None:
+        layer.bias.mul_(bias_factor)
+
+
+class _ActivationScales:
+    """The scale s between each layer and the next. All start at 1."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self._layers = layers
+        self._hooks = []
+        for layer in layers:
+            layer.register_buffer(_BUFFER, layer.weight.new_ones(2))  # of its input and its output
+            self._hooks.append(layer.register_forward_pre_hook(_scale_input))
+            self._hooks.append(layer.register_forward_hook(_unscale_output, prepend=True))
+
+    def multiply(self, factors: Sequence[float]) -> None:
+        for (layer, following), factor in zip(pairwise(self._layers), factors, strict=True):
+            layer.get_buffer(_BUFFER)[1] *= factor
+            following.get_buffer(_BUFFER)[0] *= factor
+
+    def fold(self) -> None:
+        """Move the scales into the weights, which leaves the function as it is."""
+        for layer in self._layers:
+            of_input, of_output = layer.get_buffer(_BUFFER).tolist()
+            _multiply_layer(layer, of_input / of_output, 1 / of_output)
+        self.discard()
+
+    def discard(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for layer in self._layers:
+            delattr(layer, _BUFFER)
+
+
+def _scale_input(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return inputs[0] * layer.get_buffer(_BUFFER)[0], *inputs[1:]
+
+
+def _unscale_output(layer: nn.Module, _: Any, output: Tensor) -> Tensor:
+    return output / layer.get_buffer(_BUFFER)[1]
+
+
+def _scales_cancel(network: nn.Module, example: Tensor, layers: list[Layer]) -> bool:
+    """Whether sρ(·/s) = ρ throughout, as in a chain of ReLU layers. No scales are needed then."""
+    with _without_zero_tensors(network):
+        before = _logits(network, example)
+        scales = _ActivationScales(layers)
+        # Powers of two cause no rounding. These drive any bounded activation to its bound, and
+        # differ so that a skip connection shows.
+        scales.multiply([2.0 ** -(10 + depth % 23) for depth in range(1, len(layers))])
+        try:
+            return torch.equal(_logits(network, example), before)
+        finally:
+            scales.discard()
+
+
+@contextmanager
+def _without_zero_tensors(network: nn.Module) -> Iterator[None]:
+    """The network with no tensor of zeros, and afterwards as it was.
+
+    A new last layer, residual branch or batch norm may start at zero, and would pass any test.
+    """
+    tensors = [each.detach() for each in (*network.parameters(), *network.buffers())]
+    saved = [tensor.clone() for tensor in tensors]
+    generator = torch.Generator().manual_seed(0)
+    try:
+        for tensor in tensors:
+            if tensor.is_floating_point() and not tensor.any():
+                tensor.copy_(0.1 * torch.rand(tensor.shape, generator=generator))
+        yield
+    finally:
+        for tensor, value in zip(tensors, saved, strict=True):
+            tensor.copy_(value)
+
+
+def _logits(network: nn.Module, example: Tensor) -> Tensor:
+    with evaluating(network):
+        return centred(scores_in(network(example)).reshape(len(example), -1).double())

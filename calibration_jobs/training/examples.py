@@ -4,8 +4,10 @@ import hashlib
 import math
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,14 +17,19 @@ from ...models.base.backbone import Floats, Ints
 from ...models.base.choices import Augmentation
 from ...models.base.errors import DataError, ImageError, SettingsError
 from ...models.engines.pipeline import run_in_order
+from ...models.images.decoding import decode_image
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
 from ..data.dataset import Dataset
+from ..data.npz import NpzDataset
 from ..fitting.features import report_skipped
 
 # 16 bits hold each level of an 8-bit or 16-bit image exactly, in half the room of floats.
 _WHITE = 65535
 _STATISTICS_IMAGES = 2000
+_SAMPLED_FILES = 32
+# The built-in networks are made for small images.
+_SIDES = (16, 64)
 
 
 @dataclass(frozen=True)
@@ -46,10 +53,6 @@ class Examples:
         mean, square = np.mean([(x.mean((1, 2)), (x * x).mean((1, 2))) for x in images], axis=0)
         std = np.sqrt(np.maximum(square - mean**2, 1e-4))
         return {"mean": tuple(mean.round(4).tolist()), "std": tuple(std.round(4).tolist())}
-
-
-def to_levels(pixels: Floats) -> np.ndarray:
-    return np.rint(pixels * _WHITE).astype(np.uint16)
 
 
 def read_examples(
@@ -85,6 +88,26 @@ def read_examples(
     if unlabelled := int((labels < 0).sum()):
         log.warning("Left out %d image(s) of %s with no label", unlabelled, dataset.path)
     return Examples(levels, labels[usable], digest.hexdigest())
+
+
+def infer_image_format(dataset: Dataset) -> dict[str, Any]:
+    """The median size of the images, within limits, and whether all of a sample are grey."""
+    # All images of an .npz file have one form, and only the first is quick to reach.
+    count = 1 if isinstance(dataset, NpzDataset) else min(len(dataset), _SAMPLED_FILES)
+    sizes, colour = [], False
+    for item in map(dataset.item, np.linspace(0, len(dataset) - 1, count).astype(int).tolist()):
+        with suppress(ImageError):  # It is reported when all images are read.
+            if not isinstance(item, ImageError):
+                image = decode_image(item)
+                sizes.append(image.size[::-1])
+                colour = colour or image.mode != "L"
+    size = np.median(sizes, axis=0) if sizes else np.array(_SIDES[1:] * 2)
+    size = np.maximum(size * min(1, _SIDES[1] / size.max()), _SIDES[0]).round().astype(int)
+    return {"size": tuple(size.tolist()), "channels": "rgb" if colour or not sizes else "gray"}
+
+
+def to_levels(pixels: Floats) -> np.ndarray:
+    return np.rint(pixels * _WHITE).astype(np.uint16)
 
 
 def augmented(pixels: Tensor, augmentation: Augmentation) -> Tensor:

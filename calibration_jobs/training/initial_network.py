@@ -1,11 +1,5 @@
-"""The network that a run starts from: a new built-in one, or any torch source.
+"""The network that a run starts from: a new built-in one, or any torch source."""
 
-First weights for a new last layer on a trained body: logistic regression on its features.
-
-From random ones, a small data set has too few steps to learn it, and its errors disturb the body.
-"""
-
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,86 +8,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.optim.swa_utils import update_bn
 
 from ...models.base.errors import ModelError, SettingsError
 from ...models.engines import open_engine
 from ...models.head.links import class_logits
 from ...models.images.preprocessing import Preprocessing
 from ...models.networks import ARCHITECTURES, build_network
-from ...models.networks.recipe import Architecture
-from ...models.networks.weights import Description, input_channels, save_trained
-from ..base.progress import log, progress
+from ...models.networks.recipe import Architecture, Description, save_trained
+from ...models.networks.weights import input_channels
+from ..base.progress import log
 from ..data.class_lists import ClassList
 from ..data.dataset import Dataset
 from ..data.labels import ClassFinder
-from ..sources.convert import convert, sample_images
-from ..sources.export import ScoresOnly, export_onnx, run_module
+from ..sources.architectures import described_by_folder
+from ..sources.convert import agree, convert, sample_images, with_one_output
 from ..sources.load import open_torch_source
 from ..sources.network import resolve_preprocessing
-from ..sources.outputs import with_one_output
-from ..sources.torch_source import TorchSource, agree, located
-from ..sources.trained import described_by_folder
-from .classifier import Classifier, as_class_logits, centred, evaluating
-from .examples import Examples
-from .settings import infer_image_format
-
-_MOST_IMAGES = 5000
-# For features scaled to a mean square of 1.
-_PRIOR_PRECISION = 10.0
-
-
-def initialise_head(
-    classifier: Classifier, examples: Examples, batch_size: int, device: str
-) -> None:
-    rows = torch.randperm(len(examples))[:_MOST_IMAGES]
-    batches = rows.tensor_split(math.ceil(len(rows) / batch_size))
-    head, pieces = classifier.to(device).head, []
-
-    def pixels(description: str) -> Iterator[Tensor]:
-        with progress(description, len(rows)) as advance:
-            for batch in batches:
-                yield examples.batch(batch.numpy(), device)[0]
-                advance(len(batch))
-
-    # The steps use the statistics of these images. A short run would not catch up with them.
-    update_bn(pixels("Measuring batch norm's statistics"), classifier)
-    with (
-        head.register_forward_pre_hook(lambda _, inputs: pieces.append(inputs[0].flatten(1).cpu())),
-        evaluating(classifier),
-    ):
-        for batch in pixels("Fitting the new last layer"):
-            classifier(batch)
-    features = torch.cat(pieces)
-    centre = features.mean(dim=0) * (head.bias is not None)
-    scale = (features - centre).square().mean().sqrt().clamp(min=1e-12)
-    labels = torch.from_numpy(examples.labels)[rows]
-    weight, bias = _regress((features - centre) / scale, labels, len(head.weight))
-    with torch.no_grad():
-        head.weight.copy_((weight / scale).view_as(head.weight))
-        if head.bias is not None:
-            head.bias.copy_(bias - weight / scale @ centre)
-
-
-def _regress(features: Tensor, labels: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
-    weight = torch.zeros(outputs, features.shape[1], requires_grad=True)
-    bias = torch.zeros(outputs, requires_grad=True)
-    search = torch.optim.LBFGS(
-        [weight, bias], 1, 100, history_size=10, line_search_fn="strong_wolfe"
-    )
-
-    def loss() -> Tensor:
-        search.zero_grad()
-        logits = as_class_logits(nn.functional.linear(features, weight, bias))
-        penalty = _PRIOR_PRECISION * weight.square().sum() + bias.square().sum()
-        value = nn.functional.cross_entropy(logits, labels) + penalty / (2 * len(labels))
-        value.backward()
-        return value
-
-    search.step(loss)
-    return weight.detach(), bias.detach()
-
+from ..sources.torch_source import ScoresOnly, TorchSource, export_onnx, located, run_module
+from .classifier import Classifier, centred, evaluating
+from .examples import Examples, infer_image_format
 
 _UNNORMALISED = {"mean": 0, "std": 1}
 _FACTORY_NOTE = (
@@ -186,17 +119,6 @@ class InitialNetwork:
         save_trained(folder, network, description, graph)
 
 
-def _positions(wanted: ClassList, offered: ClassList | None) -> list[int] | None:
-    """Where each wanted class is among the offered ones, if each is there once."""
-    if offered is None:
-        return None
-    if wanted.names == offered.names:
-        return list(range(len(wanted.names)))
-    found = list(map(ClassFinder(offered).find, wanted.names))
-    rows = [each[0] for each in found if len(each) == 1]
-    return rows if len(set(rows)) == len(found) else None
-
-
 @contextmanager
 def open_initial_network(
     arch: str,
@@ -212,7 +134,7 @@ def open_initial_network(
         form = infer_image_format(dataset) | _UNNORMALISED
         if any(np.size(given.get(key, 0)) == 3 for key in _UNNORMALISED):
             form["channels"] = "rgb"
-        preprocessing, _ = resolve_preprocessing(arch, declared=form, given=given, channels=None)
+        preprocessing, _ = resolve_preprocessing(arch, form, given)
         module = build_network(
             arch,
             class_count=len(classes.names),
@@ -233,17 +155,14 @@ def open_initial_network(
         for note in source.notes if pretrained else (_FACTORY_NOTE,):
             log.info("%s", note)
         channels = input_channels(source.module)
-        declared = (
-            source.preprocessing if pretrained else infer_image_format(dataset) | _UNNORMALISED
-        )
-        if not pretrained and channels in (1, 3):
-            declared["channels"] = "gray" if channels == 1 else "rgb"
-        preprocessing, _ = resolve_preprocessing(
-            source.checkpoint.name if weights and source.checkpoint else source.title,
-            declared=declared,
-            given=given,
-            channels=channels if channels in (1, 3) else None,
-        )
+        channels = channels if channels in (1, 3) else None
+        declared = source.preprocessing
+        if not pretrained:
+            declared = infer_image_format(dataset) | _UNNORMALISED
+            if channels:
+                declared["channels"] = "gray" if channels == 1 else "rgb"
+        title = source.checkpoint.name if weights and source.checkpoint else source.title
+        preprocessing, _ = resolve_preprocessing(title, declared, given, channels)
         told = len(source.notes)
         hint = len((source.classes or classes).names)
         source = with_one_output(source, sample_images(preprocessing), hint)
@@ -252,3 +171,14 @@ def open_initial_network(
         yield InitialNetwork(
             source, preprocessing, classes, pretrained, () if pretrained else unmeasured
         )
+
+
+def _positions(wanted: ClassList, offered: ClassList | None) -> list[int] | None:
+    """Where each wanted class is among the offered ones, if each is there once."""
+    if offered is None:
+        return None
+    if wanted.names == offered.names:
+        return list(range(len(wanted.names)))
+    found = list(map(ClassFinder(offered).find, wanted.names))
+    rows = [each[0] for each in found if len(each) == 1]
+    return rows if len(set(rows)) == len(found) else None

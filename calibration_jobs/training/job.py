@@ -1,7 +1,4 @@
-"""The training job: from labelled images to a folder that `fit` takes.
-
-Turn failures inside torch or the user's network into errors that name a remedy.
-"""
+"""The training job: from labelled images to a folder that `fit` takes."""
 
 import hashlib
 import os
@@ -9,18 +6,20 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
 
 from ...models.base.arguments import check_types
 from ...models.base.backbone import Ints
+from ...models.base.choices import Augmentation, CoolingMode, Objective, Optimizer, Schedule
 from ...models.base.errors import DataError, DeviceError, ModelError, SettingsError
 from ...models.base.machine import available_cpus, parse_device
 from ...models.engines.pytorch import check_cuda
 from ...models.networks import ARCHITECTURES
-from ...models.networks.weights import WEIGHTS_FILE, serialise_weights
+from ...models.networks.recipe import WEIGHTS_FILE
+from ...models.networks.weights import serialise_weights
 from ..base.options import (
     PathLike,
     option_name,
@@ -37,46 +36,15 @@ from ..data.object_store import check_local
 from ..fitting.features import check_groups_apart
 from ..fitting.settings import Classes, class_list
 from ..sources.torch_source import located
+from .classifier import initialise_head
 from .examples import Examples, read_examples
-from .initial_network import initialise_head, open_initial_network
-from .loop import Epoch, Trainer, seeded
+from .initial_network import open_initial_network
+from .loop import Epoch, Trainer, TrainSettings, seeded
 from .run_folder import RunFolder, lock_folder
-from .settings import TrainSettings
 
-
-@contextmanager
-def explain_errors() -> Iterator[None]:
-    """For the whole job."""
-    try:
-        yield
-    except ModelError as error:
-        # The readers of networks word their remedies for `fit`.
-        raise ModelError(str(error).replace("--model ", "--arch ")) from error
-    except (MemoryError, RuntimeError) as error:
-        if not _is_out_of_memory(error):
-            raise
-        raise DeviceError(
-            "Training ran out of memory. Lower --batch-size, --size or --width."
-        ) from error
-
-
-@contextmanager
-def explain_network_errors() -> Iterator[None]:
-    """For the epochs, which run the user's code in training mode for the first time."""
-    try:
-        yield
-    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
-        if _is_out_of_memory(error):
-            raise
-        raise ModelError(
-            f"The network failed in training with {located(error)}. Check that it takes batches "
-            "of this --batch-size and --size in training mode, and has weights to train."
-        ) from error
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # On a CPU, torch raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error)
+# TrainSettings checks these, and also takes 3.0 and "3", as a configuration file may give them.
+_Whole = Annotated[int, "a setting"]
+_Number = Annotated[float, "a setting"]
 
 
 @check_types
@@ -87,7 +55,7 @@ def train(
     val: PathLike,
     *,
     out: PathLike,
-    epochs: Annotated[int, "left to TrainSettings, which also takes 3.0 and '3'"],
+    epochs: _Whole,
     weights: PathLike | None = None,
     width: int | None = None,
     size: int | tuple[int, int] | None = None,
@@ -97,14 +65,59 @@ def train(
     classes: Classes | None = None,
     device: str = "auto",
     restart: bool = False,
-    **settings: Any,
+    seed: _Whole = 0,
+    optimizer: Optimizer = "adam",
+    learning_rate: _Number | None = None,
+    schedule: Schedule = "cosine",
+    warmup: _Number = 0.0,
+    batch_size: _Whole | None = None,
+    weight_decay: _Number = 0.0,
+    augment: Augmentation = "none",
+    objective: Objective = "plain",
+    cooling: Literal["none", CoolingMode] = "none",
+    cooling_period: _Whole | None = None,
 ) -> list[Epoch]:
-    """Train or fine-tune `arch`, write its folder to `out`, and return a dict for each epoch.
+    """Train a network or fine-tune one, and write a folder that `fit` takes.
 
-    The arguments are the options of `laplace-serve train`, with `cooling`, `learning_rate` and
-    their like among `settings`. Raises LaplaceServeError on bad input and on divergence.
+    Args:
+        arch: A built-in network such as "resnet20"; or, to fine-tune, "timm:NAME",
+            "torchvision:NAME", "hf:REPOSITORY", "file.py:factory" or a trained network's folder.
+        data: The training images: class folders, an archive, a table with labels or an .npz file.
+        val: Other labelled images, to validate and cool on.
+        out: The folder to write. The same call resumes an unfinished run in it.
+        epochs: Passes over the training images, in all.
+        weights: A checkpoint to start from.
+        width: Units or filters in the first layer of mlp, lenet or vgg.
+        size: The network's input, as a side or (height, width). Like `mean` and `std`, it comes by
+            default from a trained network, or for a new one from the images.
+        mean: For pixels scaled to 0–1: one value, or one for each channel.
+        std: The standard deviation, given like `mean`.
+        preprocess: A file of preprocessing settings.
+        classes: The class names in the order wanted, or a file of them. By default, the labels.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        restart: Replace a finished or different run in `out`.
+        seed: For the first weights and all that is random.
+        optimizer: "adam", or "sgd" with a momentum of 0.9.
+        learning_rate: At its peak. By default 0.001 for Adam and 0.01 for SGD, or a tenth of
+            that to fine-tune.
+        schedule: How the learning rate falls.
+        warmup: Epochs over which the learning rate first rises.
+        batch_size: Images a step. By default 64, or 32 to fine-tune.
+        weight_decay: The L2 penalty.
+        augment: "crop" for random shifts, or "crop-flip" for mirror images too.
+        objective: "ceda" and "acet" also train for low confidence on noise.
+        cooling: How the logits are rescaled on `val` after each epoch; see `Cooling`.
+        cooling_period: Epochs between two spreads of periodic Cooling. By default 10.
+
+    Returns:
+        A dict for each epoch, as in the folder's history.jsonl.
+
+    Raises:
+        LaplaceServeError: An argument, the data or `out` cannot be used, or training diverged.
     """
-    chosen = parse_settings("train", TrainSettings, settings | {"epochs": epochs})
+    arguments = locals()
+    settings = {name: arguments[name] for name in TrainSettings.model_fields}
+    chosen = parse_settings("train", TrainSettings, settings)
     chosen.check()
     if width is not None and width < 1:
         raise SettingsError(f"--width is {width}, and must be 1 or more.")
@@ -118,7 +131,7 @@ def train(
 
     arch, weights = os.fspath(arch), optional_path(weights)
     with (
-        explain_errors(),
+        _explain_errors(),
         lock_folder(folder),
         seeded(chosen.seed, 0),
         open_initial_network(arch, weights, width, given, datasets[0], model_classes) as initial,
@@ -147,7 +160,7 @@ def train(
             *(initial.source.title, len(training), len(model_classes.names), device),
             *(chosen.optimizer, chosen.learning_rate, chosen.schedule),
         )
-        with explain_network_errors():
+        with _explain_network_errors():
             if initial.pretrained and classifier.head_is_new and not run.history:
                 initialise_head(classifier, training, chosen.batch_size, device)
             trainer = Trainer(classifier, training, validation, chosen, device)
@@ -235,3 +248,38 @@ def _warn_if_nothing_was_learnt(last: Epoch, validation: Examples, settings: Tra
             "Cooling left the last epoch as it was: its accuracy on --val could be chance. "
             "Give more images, with the classes in the same shares in --data and --val."
         )
+
+
+@contextmanager
+def _explain_errors() -> Iterator[None]:
+    """For the whole job."""
+    try:
+        yield
+    except ModelError as error:
+        # The readers of networks word their remedies for `fit`.
+        raise ModelError(str(error).replace("--model ", "--arch ")) from error
+    except (MemoryError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise DeviceError(
+            "Training ran out of memory. Lower --batch-size, --size or --width."
+        ) from error
+
+
+@contextmanager
+def _explain_network_errors() -> Iterator[None]:
+    """For the epochs, which run the user's code in training mode for the first time."""
+    try:
+        yield
+    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+        if _is_out_of_memory(error):
+            raise
+        raise ModelError(
+            f"The network failed in training with {located(error)}. Check that it takes batches "
+            "of this --batch-size and --size in training mode, and has weights to train."
+        ) from error
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # On a CPU, torch raises a plain RuntimeError.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error)

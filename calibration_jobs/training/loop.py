@@ -1,79 +1,79 @@
-"""One epoch of training: the steps, the validation after them, and Cooling.
+"""The epochs of a run: their settings, steps, validation and Cooling.
 
-The loss of a batch: cross-entropy, alone or with CEDA's or ACET's term (Hein et al. 2019).
-
-The record of a run: a line of JSON for each epoch, and a plot of them.
+The loss is the cross-entropy, alone or with the term of CEDA or ACET (Hein et al. 2019).
 """
 
-import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypedDict
+from functools import partial
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict
 
 import numpy as np
 import torch
-from markupsafe import Markup
+from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 
-from ...models.base.choices import Objective
-from ...models.base.errors import DivergenceError
+from ...models.base.choices import Augmentation, CoolingMode, Objective, Optimizer, Schedule
+from ...models.base.errors import DivergenceError, SettingsError
 from ...models.head.links import softmax
 from ...models.networks.weights import Weights
-from ..base.charts import Axis, Series, Style, chart, linear_axis, log_axis
 from ..base.metrics import Outcomes
 from ..base.progress import progress
 from .classifier import Classifier, evaluating
-from .cooling import Cooling
+from .cooling import DEFAULT_PERIOD, Cooling
 from .examples import Examples, augmented
-from .settings import TrainSettings, rate_share
 
 _ATTACK_STEPS = 10
 _ATTACK_STEP_SIZE = 0.0075
 _ATTACK_RADIUS = 0.3
+_MOMENTUM = 0.9
+# Times the loss of guessing. Ordinary spikes stay far below it.
+_DIVERGED = 1000
+_Count = Annotated[int, Field(ge=1)]
+_DEFAULT_RATES = {"adam": 1e-3, "sgd": 1e-2}
+# Each schedule takes the share of the steps after warm-up that are done.
+_CURVES: dict[Schedule, Callable[[float], float]] = {
+    "none": lambda _: 1.0,
+    "piecewise": lambda done: 0.1 ** sum(done >= drop for drop in (0.5, 0.75, 0.95)),
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "exponential-fast": lambda done: 1e-3**done,
+    "exponential-slow": lambda done: 1e-2**done,
+    "linear": lambda done: 1 - done,
+}
 
 
-class Loss(NamedTuple):
-    total: Tensor
-    cross_entropy: Tensor
-    logits: Tensor  # of the labelled images
+class TrainSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    epochs: _Count
+    batch_size: _Count = 64
+    optimizer: Optimizer = "adam"
+    learning_rate: Annotated[float, Field(gt=0, le=1e12)] = _DEFAULT_RATES["adam"]
+    weight_decay: Annotated[float, Field(ge=0, le=1)] = 0.0
+    schedule: Schedule = "cosine"
+    warmup: Annotated[float, Field(ge=0)] = 0.0  # in epochs
+    augment: Augmentation = "none"
+    objective: Objective = "plain"
+    cooling: Literal["none", CoolingMode] = "none"
+    cooling_period: _Count = DEFAULT_PERIOD
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
-def batch_loss(classifier: nn.Module, pixels: Tensor, labels: Tensor, objective: Objective) -> Loss:
-    """`pixels` go from 0 to 1, and so does the noise."""
-    if objective != "plain":
-        noise = torch.rand_like(pixels)
-        if objective == "acet":
-            noise = most_confident_near(classifier, noise)
-        # In one batch, or batch norm would scale the noise in a way that it cannot when serving.
-        pixels = torch.cat([pixels, noise])
-    logits = classifier(pixels)
-    labelled, of_noise = logits[: len(labels)], logits[len(labels) :]
-    cross_entropy = nn.functional.cross_entropy(labelled, labels)
-    penalty = _log_confidence(of_noise).mean() if len(of_noise) else 0
-    return Loss(cross_entropy + penalty, cross_entropy, labelled)
+    def check(self) -> None:
+        if self.warmup > self.epochs:
+            raise SettingsError(
+                f"--warmup counts epochs, and {self.warmup:g} is more than --epochs. Lower it."
+            )
+        if "cooling_period" in self.model_fields_set and self.cooling != "periodic":
+            raise SettingsError("--cooling-period is for --cooling periodic. Leave it out.")
 
-
-def most_confident_near(classifier: nn.Module, noise: Tensor) -> Tensor:
-    """Projected gradient ascent on the confidence, within a box around each image."""
-    lowest, highest = (noise - _ATTACK_RADIUS).clamp(min=0), (noise + _ATTACK_RADIUS).clamp(max=1)
-    was_training = classifier.training
-    classifier.eval()  # The search must leave batch norm's statistics alone.
-    for _ in range(_ATTACK_STEPS):
-        noise = noise.detach().requires_grad_()
-        (slope,) = torch.autograd.grad(_log_confidence(classifier(noise)).sum(), noise)
-        noise = (noise.detach() + _ATTACK_STEP_SIZE * slope.sign()).clamp(lowest, highest)
-    classifier.train(was_training)
-    return noise
-
-
-def _log_confidence(logits: Tensor) -> Tensor:
-    return logits.log_softmax(dim=1).amax(dim=1)
-
-
-_PANEL = (420, 260)
-_COLUMNS = 3
-_MAIN, _OTHER = Style("#0072b2"), Style("#d55e00", "6 4")
+    def with_defaults(self, *, pretrained: bool) -> Self:
+        """With the defaults that depend on other choices, where the user gave no value."""
+        defaults = {"learning_rate": _DEFAULT_RATES[self.optimizer] / (10 if pretrained else 1)}
+        if pretrained:
+            defaults["batch_size"] = 32
+        unset = {key: value for key, value in defaults.items() if key not in self.model_fields_set}
+        return self.model_copy(update=unset)
 
 
 class Epoch(TypedDict):
@@ -91,77 +91,6 @@ class Epoch(TypedDict):
     learning_rate: float
 
 
-def as_lines(history: Sequence[Epoch]) -> str:
-    return "".join(json.dumps(epoch) + "\n" for epoch in history)
-
-
-def as_plot(history: Sequence[Epoch]) -> str:
-    """An SVG file."""
-    eces = {"val_ece": "validation"}
-    if any(epoch["tau"] != 1 for epoch in history):
-        eces = {"val_ece": "validation, cooled", "val_ece_before_cooling": "before Cooling"}
-    panels = [
-        _panel(history, "accuracy", {"val_accuracy": "validation", "train_accuracy": "training"}),
-        _panel(history, "NLL", {"val_nll": "validation", "train_loss": "training"}),
-        _panel(history, "ECE", eces),
-        _panel(history, "gradient norm", {"grad_norm": "mean over the steps"}, logarithmic=True),
-        _panel(history, "tau", {"tau": "Cooling's factor on the logits"}),
-        # Its long numbers leave no room for a title.
-        _panel(history, "", {"learning_rate": "learning rate at the epoch's end"}),
-    ]
-    width, height = _PANEL
-    place = Markup('<svg x="{}" y="{}" width="{}" height="{}">{}</svg>')
-    placed = (
-        place.format(at % _COLUMNS * width, 8 + at // _COLUMNS * (height + 8), *_PANEL, panel)
-        for at, panel in enumerate(panels)
-    )
-    return Markup(
-        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {} {}" font-family="sans-serif" '
-        'font-size="12" fill="#39424e"><rect width="100%" height="100%" fill="#fff"/>{}</svg>\n'
-    ).format(
-        _COLUMNS * width,
-        8 + math.ceil(len(panels) / _COLUMNS) * (height + 8),
-        Markup().join(placed),
-    )
-
-
-def _panel(
-    history: Sequence[Epoch], title: str, names: dict[str, str], logarithmic: bool = False
-) -> Markup:
-    dots = [2.5] * len(history) if len(history) <= 30 else None
-    series = [
-        Series(name, style, [(epoch["epoch"], epoch[key]) for epoch in history], dots)
-        for (key, name), style in zip(names.items(), (_MAIN, _OTHER), strict=False)
-    ]
-    values = [value for each in series for _, value in each.points]
-    y = (log_axis if logarithmic and min(values) > 0 else linear_axis)(title, values)
-    last = max(len(history), 2)
-    ticks = [
-        tick for tick in linear_axis("", [1, last]).ticks if tick % 1 == 0 and 1 <= tick <= last
-    ]
-    return chart(title, Axis("epoch", 1, last, ticks), y, series, _PANEL)
-
-
-_MOMENTUM = 0.9
-# Times the loss of guessing. Ordinary spikes stay far below it.
-_DIVERGED = 1000
-
-
-@contextmanager
-def seeded(seed: int, stream: int, device: str = "cpu") -> Iterator[None]:
-    """Random numbers that depend only on the two numbers. The caller's own go on afterwards."""
-    gpus = [] if device == "cpu" else [torch.device(device).index]
-    with torch.random.fork_rng(gpus):
-        start = int(np.random.SeedSequence([seed, stream]).generate_state(1)[0])
-        for generator in (
-            torch.default_generator,
-            *(torch.cuda.default_generators[i] for i in gpus),
-        ):
-            generator.manual_seed(start)
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-            yield
-
-
 class Trainer:
     def __init__(
         self,
@@ -175,7 +104,9 @@ class Trainer:
         self._train, self._validation = train, validation
         self._settings, self._device = settings, device
         self._steps_an_epoch = math.ceil(len(train) / settings.batch_size)
-        self._optimizer = _optimizer(classifier, settings)
+        sgd = partial(torch.optim.SGD, momentum=_MOMENTUM)
+        optimizer = torch.optim.Adam if settings.optimizer == "adam" else sgd
+        self._optimizer = optimizer(classifier.parameters(), weight_decay=settings.weight_decay)
         self._cooling = None
         if settings.cooling != "none":
             example, _ = train.batch(np.array([0, -1]), device)
@@ -236,21 +167,16 @@ class Trainer:
         settings, count = self._settings, self._steps_an_epoch
         # Batches of even size: batch norm cannot work on a last one of a single image.
         batches = np.array_split(torch.randperm(len(self._train)).numpy(), count)
-        sums = np.zeros(3)
+        sums, warmup = np.zeros(3), round(settings.warmup * count)
         self._classifier.train()
         with progress(f"Epoch {epoch}/{settings.epochs}", len(self._train)) as advance:
             for step, rows in enumerate(batches, (epoch - 1) * count):
-                self._set_rate(step)
+                share = rate_share(settings.schedule, step, settings.epochs * count, warmup)
+                self._optimizer.param_groups[0]["lr"] = settings.learning_rate * share
                 sums += len(rows) * np.array(self._step(rows, epoch))
                 advance(len(rows))
         loss, accuracy, grad_norm = (sums / len(self._train)).tolist()
         return loss, accuracy, grad_norm
-
-    def _set_rate(self, step: int) -> None:
-        settings, count = self._settings, self._steps_an_epoch
-        steps, warmup = settings.epochs * count, round(settings.warmup * count)
-        rate = settings.learning_rate * rate_share(settings.schedule, step, steps, warmup)
-        self._optimizer.param_groups[0]["lr"] = rate
 
     def _step(self, rows: np.ndarray, epoch: int) -> list[float]:
         pixels, labels = self._train.batch(rows, self._device)
@@ -294,8 +220,61 @@ class Trainer:
         )
 
 
-def _optimizer(classifier: Classifier, settings: TrainSettings) -> torch.optim.Optimizer:
-    parameters = classifier.parameters()
-    if settings.optimizer == "adam":
-        return torch.optim.Adam(parameters, weight_decay=settings.weight_decay)
-    return torch.optim.SGD(parameters, momentum=_MOMENTUM, weight_decay=settings.weight_decay)
+@contextmanager
+def seeded(seed: int, stream: int, device: str = "cpu") -> Iterator[None]:
+    """Random numbers that depend only on the two numbers. The caller's own go on afterwards."""
+    gpus = [] if device == "cpu" else [torch.device(device).index]
+    with torch.random.fork_rng(gpus):
+        start = int(np.random.SeedSequence([seed, stream]).generate_state(1)[0])
+        for generator in (
+            torch.default_generator,
+            *(torch.cuda.default_generators[i] for i in gpus),
+        ):
+            generator.manual_seed(start)
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            yield
+
+
+def rate_share(schedule: Schedule, step: int, steps: int, warmup_steps: int) -> float:
+    """The learning rate as a share of its peak, for the step with this index, counted from 0."""
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    return _CURVES[schedule]((step - warmup_steps) / (steps - warmup_steps))
+
+
+class Loss(NamedTuple):
+    total: Tensor
+    cross_entropy: Tensor
+    logits: Tensor  # of the labelled images
+
+
+def batch_loss(classifier: nn.Module, pixels: Tensor, labels: Tensor, objective: Objective) -> Loss:
+    """`pixels` go from 0 to 1, and so does the noise."""
+    if objective != "plain":
+        noise = torch.rand_like(pixels)
+        if objective == "acet":
+            noise = most_confident_near(classifier, noise)
+        # In one batch, or batch norm would scale the noise in a way that it cannot when serving.
+        pixels = torch.cat([pixels, noise])
+    logits = classifier(pixels)
+    labelled, of_noise = logits[: len(labels)], logits[len(labels) :]
+    cross_entropy = nn.functional.cross_entropy(labelled, labels)
+    penalty = _log_confidence(of_noise).mean() if len(of_noise) else 0
+    return Loss(cross_entropy + penalty, cross_entropy, labelled)
+
+
+def most_confident_near(classifier: nn.Module, noise: Tensor) -> Tensor:
+    """Projected gradient ascent on the confidence, within a box around each image."""
+    lowest, highest = (noise - _ATTACK_RADIUS).clamp(min=0), (noise + _ATTACK_RADIUS).clamp(max=1)
+    was_training = classifier.training
+    classifier.eval()  # The search must leave batch norm's statistics alone.
+    for _ in range(_ATTACK_STEPS):
+        noise = noise.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(_log_confidence(classifier(noise)).sum(), noise)
+        noise = (noise.detach() + _ATTACK_STEP_SIZE * slope.sign()).clamp(lowest, highest)
+    classifier.train(was_training)
+    return noise
+
+
+def _log_confidence(logits: Tensor) -> Tensor:
+    return logits.log_softmax(dim=1).amax(dim=1)

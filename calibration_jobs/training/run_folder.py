@@ -1,28 +1,35 @@
-"""The folder of a training run, from which the same command goes on after a kill."""
+"""The folder of a training run: its history, and all that the same command needs after a kill."""
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from markupsafe import Markup
 from safetensors import SafetensorError, safe_open
 
 from ...models.base.errors import SettingsError
 from ...models.bundle.bundle import MANIFEST
 from ...models.io.files import write_file
 from ...models.networks import CHECKPOINT_FILE, DESCRIPTION_FILE
-from ...models.networks.weights import GRAPH_FILE, WEIGHTS_FILE, serialise_tensors
-from .loop import Epoch, Trainer, as_lines, as_plot
+from ...models.networks.recipe import GRAPH_FILE, WEIGHTS_FILE
+from ...models.networks.weights import serialise_tensors
+from ..base.charts import Axis, Series, Style, chart, linear_axis, log_axis
+from .loop import Epoch, Trainer
 
-HISTORY_FILE = "history.jsonl"
-PLOT_FILE = "history.svg"
+_HISTORY_FILE = "history.jsonl"
+_PLOT_FILE = "history.svg"
 _LOCK_FILE = ".lock"
 _FORMAT_VERSION = 1
 # The description comes first: without it, a folder that is half cleared does not load.
 _NETWORK_FILES = (DESCRIPTION_FILE, WEIGHTS_FILE, GRAPH_FILE)
 _REMEDY = "Give another --out, or --restart to replace what is there."
+_PANEL = (420, 260)
+_COLUMNS = 3
+_MAIN, _OTHER = Style("#0072b2"), Style("#d55e00", "6 4")
 
 
 @contextmanager
@@ -100,8 +107,9 @@ class RunFolder:
         self._write_history()
 
     def _write_history(self) -> None:
-        write_file(self._path / HISTORY_FILE, as_lines(self.history).encode())
-        write_file(self._path / PLOT_FILE, as_plot(self.history).encode())
+        lines = "".join(json.dumps(epoch) + "\n" for epoch in self.history)
+        write_file(self._path / _HISTORY_FILE, lines.encode())
+        write_file(self._path / _PLOT_FILE, _as_plot(self.history).encode())
 
     def _refuse_or_restart(self, cause: str) -> None:
         if not self._restart:
@@ -111,7 +119,7 @@ class RunFolder:
     def _refuse_other_contents(self) -> None:
         if self._checkpoint.exists() or (self._path / DESCRIPTION_FILE).exists():
             return
-        for name in (*_NETWORK_FILES, HISTORY_FILE, PLOT_FILE, MANIFEST):
+        for name in (*_NETWORK_FILES, _HISTORY_FILE, _PLOT_FILE, MANIFEST):
             if (self._path / name).exists():
                 raise SettingsError(
                     f"{self._path} holds {name}, and is not a training run. Give another --out."
@@ -136,3 +144,50 @@ class RunFolder:
                 f"{self._checkpoint} is damaged or from a newer release."
             )
         return saved
+
+
+def _as_plot(history: Sequence[Epoch]) -> str:
+    """An SVG file."""
+    eces = {"val_ece": "validation"}
+    if any(epoch["tau"] != 1 for epoch in history):
+        eces = {"val_ece": "validation, cooled", "val_ece_before_cooling": "before Cooling"}
+    panels = [
+        _panel(history, "accuracy", {"val_accuracy": "validation", "train_accuracy": "training"}),
+        _panel(history, "NLL", {"val_nll": "validation", "train_loss": "training"}),
+        _panel(history, "ECE", eces),
+        _panel(history, "gradient norm", {"grad_norm": "mean over the steps"}, logarithmic=True),
+        _panel(history, "tau", {"tau": "Cooling's factor on the logits"}),
+        # Its long numbers leave no room for a title.
+        _panel(history, "", {"learning_rate": "learning rate at the epoch's end"}),
+    ]
+    width, height = _PANEL
+    place = Markup('<svg x="{}" y="{}" width="{}" height="{}">{}</svg>')
+    placed = (
+        place.format(at % _COLUMNS * width, 8 + at // _COLUMNS * (height + 8), *_PANEL, panel)
+        for at, panel in enumerate(panels)
+    )
+    return Markup(
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {} {}" font-family="sans-serif" '
+        'font-size="12" fill="#39424e"><rect width="100%" height="100%" fill="#fff"/>{}</svg>\n'
+    ).format(
+        _COLUMNS * width,
+        8 + math.ceil(len(panels) / _COLUMNS) * (height + 8),
+        Markup().join(placed),
+    )
+
+
+def _panel(
+    history: Sequence[Epoch], title: str, names: dict[str, str], logarithmic: bool = False
+) -> Markup:
+    dots = [2.5] * len(history) if len(history) <= 30 else None
+    series = [
+        Series(name, style, [(epoch["epoch"], epoch[key]) for epoch in history], dots)
+        for (key, name), style in zip(names.items(), (_MAIN, _OTHER), strict=False)
+    ]
+    values = [value for each in series for _, value in each.points]
+    y = (log_axis if logarithmic and min(values) > 0 else linear_axis)(title, values)
+    last = max(len(history), 2)
+    ticks = [
+        tick for tick in linear_axis("", [1, last]).ticks if tick % 1 == 0 and 1 <= tick <= last
+    ]
+    return chart(title, Axis("epoch", 1, last, ticks), y, series, _PANEL)

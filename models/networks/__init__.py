@@ -1,6 +1,6 @@
 """Torch networks. This module names the built-in ones without importing torch."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ..base.errors import ModelError, SettingsError, require
 
@@ -10,19 +10,9 @@ if TYPE_CHECKING:
 DESCRIPTION_FILE = "network.json"  # marks the folder of a trained network
 CHECKPOINT_FILE = "checkpoint.safetensors"  # all that a run of `train` needs to go on
 
-
-class _Plain(NamedTuple):
-    width: int
-    smallest_side: int
-
-
 _RESNET_BLOCKS = {f"resnet{6 * blocks + 2}": blocks for blocks in (1, 3, 5, 7, 9, 18)}
-_PLAIN = {
-    "mlp": _Plain(width=256, smallest_side=1),
-    "lenet": _Plain(width=32, smallest_side=16),
-    "vgg": _Plain(width=32, smallest_side=8),
-    "vgg-crelu": _Plain(width=32, smallest_side=8),
-}
+# The default width, and the smallest side of an image.
+_PLAIN = {"mlp": (256, 1), "lenet": (32, 16), "vgg": (32, 8), "vgg-crelu": (32, 8)}
 RESNETS = (*_RESNET_BLOCKS, "preact-resnet20")
 # Bundles refer to these names.
 ARCHITECTURES = (*RESNETS, *_PLAIN)
@@ -52,8 +42,10 @@ def build_network(
         return builtin.CifarResNet(blocks, class_count=class_count, channels=channels)
     if architecture == "preact-resnet20":
         return builtin.PreActivationResNet(3, class_count=class_count, channels=channels)
-    usual_width, side = _PLAIN[architecture]
+    default_width, side = _PLAIN[architecture]
     if min(size) < side:
         raise SettingsError(f"{architecture} needs {side} pixels a side. Give --size {side}.")
     build = getattr(builtin, architecture.replace("-", "_"))
-    return build(class_count=class_count, channels=channels, size=size, width=width or usual_width)
+    return build(
+        class_count=class_count, channels=channels, size=size, width=width or default_width
+    )

@@ -1,8 +1,6 @@
-"""Networks that are one chain of layers, with no normalisation: MLP, LeNet and VGG.
+"""The built-in networks: CIFAR ResNets (He et al. 2016, section 4.2), and MLP, LeNet and VGG.
 
-The CIFAR ResNets of He et al. 2016, section 4.2, and their pre-activation form.
-
-The layers are named as in the widely shared checkpoints, so that those load as they are.
+The ResNets' layers are named as in the widely shared checkpoints, so that those load as they are.
 """
 
 from collections.abc import Mapping
@@ -12,11 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-
-def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
-    layer = nn.Conv2d(inputs, outputs, kernel_size=3, stride=stride, padding=1, bias=False)
-    nn.init.kaiming_normal_(layer.weight)
-    return layer
+_MLP_DEPTH = 5
 
 
 class ResidualBlock(nn.Module):
@@ -51,6 +45,12 @@ class PreActivationBlock(ResidualBlock):
     def forward(self, maps: Tensor) -> Tensor:
         residual = self.conv2(self.bn2(self.conv1(self.bn1(maps).relu())).relu())
         return residual + self.shortcut(maps)
+
+
+def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
+    layer = nn.Conv2d(inputs, outputs, kernel_size=3, stride=stride, padding=1, bias=False)
+    nn.init.kaiming_normal_(layer.weight)
+    return layer
 
 
 def _stage(
@@ -91,16 +91,6 @@ class PreActivationResNet(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         maps = self.bn(self.layer3(self.layer2(self.layer1(self.conv1(pixels))))).relu()
         return self.linear(functional.adaptive_avg_pool2d(maps, 1).flatten(1))
-
-
-_MLP_DEPTH = 5
-
-
-class CReLU(nn.Module):
-    """Keeps the positive and the negative part, which doubles the channels."""
-
-    def forward(self, values: Tensor) -> Tensor:
-        return torch.cat([values, -values], dim=1).relu_()
 
 
 class PlainNetwork(nn.Sequential):
@@ -153,6 +143,13 @@ def vgg(
 
 
 vgg_crelu = partial(vgg, crelu=True)
+
+
+class CReLU(nn.Module):
+    """Keeps the positive and the negative part, which doubles the channels."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return torch.cat([values, -values], dim=1).relu_()
 
 
 def _he(layer: nn.Linear | nn.Conv2d) -> nn.Module:

@@ -1,27 +1,16 @@
-"""Putting weights into a network: all of them, or none.
+"""Saving a network's weights, and loading them into one: all of them, or none."""
 
-The folder that holds a trained network: its weights, and a description in JSON.
-"""
-
-from codecs import BOM_UTF8
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Literal
 
 import safetensors.torch
 import torch
-from pydantic import BaseModel, ValidationError
 from torch import nn
 
 from ..base.errors import ModelError
-from ..io.files import write_file
-from . import DESCRIPTION_FILE
 from .builtin import PlainNetwork
-from .recipe import Architecture
 
 Weights = dict[str, torch.Tensor]
-
-FACTORY_REMEDY = "build the network in a function of your own and pass --model file.py:factory"
+_FACTORY_REMEDY = "build the network in a function of your own and pass --model file.py:factory"
 
 
 def serialise_weights(network: nn.Module) -> bytes:
@@ -104,7 +93,7 @@ def _unwrap_head(name: str, weights: Weights) -> list[str]:
     if len(positions) > 1:
         raise ModelError(
             f"The checkpoint's head has several layers ({_some(keys)}), and weights do not record "
-            f"the activations between them. To load it, {FACTORY_REMEDY}."
+            f"the activations between them. To load it, {_FACTORY_REMEDY}."
         )
     (position,) = positions
     for key in keys:
@@ -142,51 +131,9 @@ def _check_match(expected: Weights, weights: Weights) -> None:
     if found:
         raise ModelError(
             f"The weights do not fit the network. Tensors: {'; '.join(found)}. "
-            f"Name the architecture that was trained, or {FACTORY_REMEDY}."
+            f"Name the architecture that was trained, or {_FACTORY_REMEDY}."
         )
 
 
 def _some(keys: Sequence[str]) -> str:
     return ", ".join(keys[:3]) + (", …" if len(keys) > 3 else "")
-
-
-WEIGHTS_FILE = "weights.safetensors"
-GRAPH_FILE = "model.onnx"
-
-
-class Description(BaseModel):
-    format_version: Literal[1] = 1
-    # None where only the user's code or another library can build it. The graph then stands in.
-    architecture: Architecture | None
-    preprocessing: dict[str, Any]
-    classes: tuple[str, ...]
-    class_ids: tuple[str, ...] | None = None
-    class_aliases: tuple[tuple[str, ...], ...] | None = None
-
-
-def save_trained(
-    folder: Path, network: nn.Module, description: Description, graph: bytes | None = None
-) -> None:
-    """Write the files that `fit --model FOLDER` reads."""
-    folder.mkdir(parents=True, exist_ok=True)
-    # The description goes last, so that a save that is cut short leaves no folder that loads.
-    (folder / DESCRIPTION_FILE).unlink(missing_ok=True)
-    write_file(folder / WEIGHTS_FILE, serialise_weights(network))
-    if graph is not None:
-        write_file(folder / GRAPH_FILE, graph)
-    write_file(folder / DESCRIPTION_FILE, description.model_dump_json(indent=2).encode())
-
-
-def read_description(folder: Path) -> Description:
-    path = folder / DESCRIPTION_FILE
-    try:
-        return Description.model_validate_json(path.read_bytes().removeprefix(BOM_UTF8))
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValidationError as error:
-        fault = error.errors()[0]
-        cause = ": ".join([*map(str, fault["loc"]), fault["msg"]])
-        raise ModelError(
-            f"{path} is damaged or from a newer release ({cause}). "
-            "Copy the folder again, or upgrade laplace-serve."
-        ) from error

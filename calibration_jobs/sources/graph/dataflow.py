@@ -1,7 +1,4 @@
-"""An index over an ONNX graph: what feeds what, and models made of its parts.
-
-Load an ONNX file, with its external data.
-"""
+"""An ONNX file read whole, and an index over its graph: what feeds what, and its parts."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,6 +16,27 @@ from ....models.base.errors import ModelError
 from ....models.engines.onnx_runtime import open_session
 
 OWN_PREFIX = "laplace_serve/"
+MAX_BYTES = 2**31 - 1  # protobuf's limit on one message
+
+
+def read_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
+    """Load a model together with the weights that it keeps in side files."""
+    path = Path(path)
+    try:
+        _check_size(path, path.stat().st_size)
+        _refuse_lfs_pointer(path)
+        model = onnx.load_model_from_string(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.node or not model.opset_import:
+        raise ModelError(
+            f"{path} is not an ONNX model, or is cut short. Copy or export it again. "
+            "A torch checkpoint goes to --weights, with its architecture as --model."
+        )
+    _load_external_data(model, path)
+    return model
 
 
 class Dataflow:
@@ -26,7 +44,7 @@ class Dataflow:
         self.model = model
         self.outputs = [value.name for value in model.graph.output]
         self.initializers = {tensor.name: tensor for tensor in model.graph.initializer}
-        self.nodes = nodes_leading_to(self.outputs, model.graph.node)
+        self.nodes = _nodes_leading_to(self.outputs, model.graph.node)
         self.producer = {name: node for node in self.nodes for name in node.output if name}
         # Tensors that change with the pixels, and those that change at least with their shape.
         self.varying = {value.name for value in model.graph.input}
@@ -80,7 +98,7 @@ class Dataflow:
 
         onnx's own extractor needs inferred types, which many exported graphs do not yield.
         """
-        kept = nodes_leading_to([value.name for value in outputs], [*self.nodes, *nodes])
+        kept = _nodes_leading_to([value.name for value in outputs], [*self.nodes, *nodes])
         used = {name for node in kept for name in inputs_of(node)}
         model = onnx.ModelProto(
             ir_version=self.model.ir_version, opset_import=self.model.opset_import
@@ -112,22 +130,14 @@ class NodeBuilder:
         return self.add("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
 
 
-def nodes_leading_to(
-    outputs: Sequence[str], nodes: Iterable[onnx.NodeProto]
-) -> list[onnx.NodeProto]:
-    """Sorted afresh, since float16 converters and graph editors leave nodes out of order."""
-    nodes = list(nodes)
-    position = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    parents: dict[int, list[int]] = {}
-    pending = [position[name] for name in outputs if name in position]
-    while pending:
-        if (index := pending.pop()) not in parents:
-            parents[index] = [position[n] for n in inputs_of(nodes[index]) if n in position]
-            pending += parents[index]
-    try:
-        return [nodes[index] for index in TopologicalSorter(parents).static_order()]
-    except CycleError as error:
-        raise ModelError("The model's graph has a cycle. Export it again.") from error
+def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
+    found = (helper.get_attribute_value(entry) for entry in node.attribute if entry.name == name)
+    return next(found, default)
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    standard = (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    return max(standard, default=0)
 
 
 def inputs_of(node: onnx.NodeProto) -> list[str]:
@@ -145,41 +155,26 @@ def walk_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
             yield from walk_graphs(subgraph)
 
 
+def _nodes_leading_to(
+    outputs: Sequence[str], nodes: Iterable[onnx.NodeProto]
+) -> list[onnx.NodeProto]:
+    """Sorted afresh, since float16 converters and graph editors leave nodes out of order."""
+    nodes = list(nodes)
+    position = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    parents: dict[int, list[int]] = {}
+    pending = [position[name] for name in outputs if name in position]
+    while pending:
+        if (index := pending.pop()) not in parents:
+            parents[index] = [position[n] for n in inputs_of(nodes[index]) if n in position]
+            pending += parents[index]
+    try:
+        return [nodes[index] for index in TopologicalSorter(parents).static_order()]
+    except CycleError as error:
+        raise ModelError("The model's graph has a cycle. Export it again.") from error
+
+
 def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
-def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
-    found = (helper.get_attribute_value(entry) for entry in node.attribute if entry.name == name)
-    return next(found, default)
-
-
-def opset_of(model: onnx.ModelProto) -> int:
-    standard = (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-    return max(standard, default=0)
-
-
-MAX_BYTES = 2**31 - 1  # protobuf's limit on one message
-
-
-def read_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
-    """Load a model together with the weights that it keeps in side files."""
-    path = Path(path)
-    try:
-        _check_size(path, path.stat().st_size)
-        _refuse_lfs_pointer(path)
-        model = onnx.load_model_from_string(path.read_bytes())
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except DecodeError:
-        model = onnx.ModelProto()
-    if not model.graph.node or not model.opset_import:
-        raise ModelError(
-            f"{path} is not an ONNX model, or is cut short. Copy or export it again. "
-            "A torch checkpoint goes to --weights, with its architecture as --model."
-        )
-    _load_external_data(model, path)
-    return model
 
 
 def _load_external_data(model: onnx.ModelProto, path: Path) -> None:

@@ -1,7 +1,4 @@
-"""Find a classifier's last linear layer, by walking back from its outputs.
-
-Read W and b from the nodes that spell out a linear layer.
-"""
+"""Find a classifier's last linear layer by walking back from its outputs, and read W and b."""
 
 import re
 from collections.abc import Callable
@@ -16,13 +13,174 @@ from ....models.base.backbone import LastLayer
 from ....models.base.errors import ModelError
 from .dataflow import Dataflow, attribute
 
-LINEAR_OPS = ("Gemm", "MatMul", "Conv")
+_LINEAR_OPS = ("Gemm", "MatMul", "Conv")
+# The ops that may follow the logits, and what each computes. None stands for no op.
+FINAL_OPS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
+    None: np.asarray,
+    "Softmax": partial(special.softmax, axis=1),
+    "LogSoftmax": partial(special.log_softmax, axis=1),
+    "Sigmoid": special.expit,
+}
+_RESHAPING_OPS = (
+    *("Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose"),
+    *("Identity", "Dropout", "Cast", "CastLike"),
+)
+# A mean over positions commutes with a linear layer that is applied at each of them.
+_AVERAGING_OPS = ("GlobalAveragePool", "AveragePool", "ReduceMean")
+_QUANTISED_OP = re.compile(r"QLinear|QGemm|Integer|QuantizeLinear|Dequantize|Quantize|NBits")
+
+
+@dataclass(frozen=True)
+class GraphHead:
+    linear: onnx.NodeProto
+    last_layer: LastLayer
+    final_op: str | None
+    features: str  # the tensor that the linear node takes
+    logits: str  # the tensor that should equal Wφ + b
+    output: str  # the same after the final op
+
+
+def find_head(flow: Dataflow) -> GraphHead:
+    heads, faults = output_heads(flow)
+    if not (heads := final_heads(flow, heads)):
+        raise faults[0] if faults else ModelError("The model has no output. Export it again.")
+    head = _only_classifier(heads)
+    _check_single_label(head)
+    return head
+
+
+def output_heads(flow: Dataflow) -> tuple[list[GraphHead], list[ModelError]]:
+    """The linear layer of each output that has one, and why each of the others has none."""
+    heads: list[GraphHead] = []
+    faults: list[ModelError] = []
+    for output in flow.outputs:
+        try:
+            heads.append(_head_of(flow, output))
+        except ModelError as fault:
+            faults.append(fault)
+    return heads, faults
+
+
+def final_heads(flow: Dataflow, heads: list[GraphHead]) -> list[GraphHead]:
+    """An embedding may come out of a linear layer too, but not out of the last one."""
+    hidden: set[str] = set()  # the tensors that lead to a layer
+    for node in reversed(flow.nodes):
+        if _is_layer(node) or hidden.intersection(node.output):
+            hidden.update(flow.varying_inputs(node))
+    return [head for head in heads if head.linear.output[0] not in hidden]
+
+
+def takes_columns(flow: Dataflow, linear: onnx.NodeProto) -> bool:
+    """Whether a matrix of features reaches this node as (d, n)."""
+    if _operand_position(flow, linear) == 0:
+        return bool(attribute(linear, "transA", 0))
+    return not attribute(linear, "transB", 0)
+
+
+def _head_of(flow: Dataflow, output: str) -> GraphHead:
+    def step_back(tensor: str, *op_types: str) -> str:
+        while (node := flow.producer.get(tensor)) and node.op_type in op_types:
+            tensor = node.input[0]
+        return tensor
+
+    def op_of(tensor: str) -> str | None:
+        return flow.producer[tensor].op_type if tensor in flow.producer else None
+
+    scores = output
+    if op_of(label := step_back(output, *_RESHAPING_OPS)) == "ArgMax":
+        scores = flow.producer[label].input[0]
+    last = step_back(scores, *_RESHAPING_OPS)
+    final_op, logits = None, scores
+    if last in flow.producer and op_of(last) in FINAL_OPS:
+        final_op, logits = op_of(last), flow.producer[last].input[0]
+    elif op_of(last) == "Log" and op_of(inner := flow.producer[last].input[0]) == "Softmax":
+        final_op, logits = "LogSoftmax", flow.producer[inner].input[0]
+
+    affine: list[onnx.NodeProto] = []
+    tensor = step_back(logits, *_RESHAPING_OPS, *_AVERAGING_OPS)
+    while (node := flow.producer.get(tensor)) and _is_affine(flow, node):
+        affine.insert(0, node)
+        tensor = step_back(flow.varying_inputs(node)[0], *_RESHAPING_OPS, *_AVERAGING_OPS)
+    layer = read_linear(flow, node) if node else None
+    if node is None or layer is None:
+        raise _no_head(flow, output, node)
+    for after in affine:
+        layer = _fold(flow, layer, after)
+    return GraphHead(
+        node, _as_float32(layer), final_op, flow.varying_inputs(node)[0], logits, scores
+    )
+
+
+def _only_classifier(heads: list[GraphHead]) -> GraphHead:
+    named = [head for head in heads if head.output.lower() == "logits"]
+    normalised = [head for head in heads if head.final_op in ("Softmax", "LogSoftmax")]
+    for group in (heads, named, normalised):
+        if len({head.linear.output[0] for head in group}) == 1:
+            # Where both logits and probabilities are outputs, the latter tell the final op.
+            same_layer = [head for head in heads if head.linear is group[0].linear]
+            return next((head for head in same_layer if head.final_op), group[0])
+    raise ModelError(
+        f"The model has several heads ({', '.join(head.output for head in heads)}), and a bundle "
+        "calibrates one. Keep only its output, for instance with onnx.utils.extract_model."
+    )
+
+
+def _check_single_label(head: GraphHead) -> None:
+    count = len(head.last_layer.weight)
+    if head.final_op == "Sigmoid" and count > 1:
+        raise ModelError(
+            f"The model ends in a Sigmoid over {count} logits, so it is multi-label, and only "
+            "models that choose one class can be calibrated. If it does choose one, export it "
+            "without the Sigmoid."
+        )
+    if head.final_op in ("Softmax", "LogSoftmax") and count == 1:
+        raise ModelError(
+            f"The model ends in a {head.final_op} over one logit, which gives the same answer to "
+            "every image. Export it with a Sigmoid, or with nothing after the logit."
+        )
+
+
+def _no_head(flow: Dataflow, output: str, obstacle: onnx.NodeProto | None) -> ModelError:
+    for node in reversed(flow.varying_nodes(output)):
+        if _QUANTISED_OP.search(node.op_type):
+            return ModelError(
+                f"The model's last layer is quantised to integers ({node.op_type}), so its logits "
+                "are not linear in its features. Use the float model, or leave the last layer "
+                "out of the quantisation (nodes_to_exclude)."
+            )
+        if _is_layer(node):
+            break
+    if obstacle and _follows_a_linear_layer(flow, obstacle):
+        step = obstacle.op_type
+        return ModelError(
+            f"The model's output {output!r} comes from {step}, which follows its last linear "
+            "layer, as ReLU does in SqueezeNet. So its scores are not linear in any features, and "
+            f"the Laplace approximation needs that. If the {step} only rescales finished logits, "
+            "leave it out. Otherwise fine-tune the network with pooling and then a linear layer "
+            "as its last steps."
+        )
+    source = f"comes from {obstacle.op_type}" if obstacle else "is not computed"
+    return ModelError(
+        f"The model's output {output!r} {source}, not from a last linear layer (Gemm, MatMul or "
+        "1×1 convolution, with constant weights). Detectors, segmenters and feature extractors "
+        "cannot be calibrated. If this is a classifier, export it so that it ends at its logits."
+    )
+
+
+def _follows_a_linear_layer(flow: Dataflow, node: onnx.NodeProto) -> bool:
+    """With at most a bias, batch norm or other steps of one input between them."""
+    while not _is_layer(node) and len(inputs := set(flow.varying_inputs(node))) == 1:
+        if (before := flow.producer.get(inputs.pop())) is None:
+            return False
+        if _is_layer(node := before):
+            return read_linear(flow, node) is not None
+    return False
 
 
 def read_linear(flow: Dataflow, node: onnx.NodeProto) -> LastLayer | None:
     """The layer that one node applies, in float64; None if it is not a linear layer."""
     position = _operand_position(flow, node)
-    if node.op_type not in LINEAR_OPS or position not in (0, 1):
+    if node.op_type not in _LINEAR_OPS or position not in (0, 1):
         return None
     weight = _value(flow, node.input[1 - position])
     bias = _value(flow, node.input[2]) if len(node.input) > 2 and node.input[2] else None
@@ -42,14 +200,7 @@ def read_linear(flow: Dataflow, node: onnx.NodeProto) -> LastLayer | None:
     return LastLayer(weight, bias)
 
 
-def takes_columns(flow: Dataflow, linear: onnx.NodeProto) -> bool:
-    """Whether a matrix of features reaches this node as (d, n)."""
-    if _operand_position(flow, linear) == 0:
-        return bool(attribute(linear, "transA", 0))
-    return not attribute(linear, "transB", 0)
-
-
-def is_affine(flow: Dataflow, node: onnx.NodeProto) -> bool:
+def _is_affine(flow: Dataflow, node: onnx.NodeProto) -> bool:
     """Whether a node only scales or shifts its input by constants."""
     position = _operand_position(flow, node)
     if node.op_type in ("Add", "Sub", "Mul"):
@@ -57,7 +208,7 @@ def is_affine(flow: Dataflow, node: onnx.NodeProto) -> bool:
     return node.op_type in ("Div", "BatchNormalization") and position == 0
 
 
-def fold(flow: Dataflow, layer: LastLayer, node: onnx.NodeProto) -> LastLayer:
+def _fold(flow: Dataflow, layer: LastLayer, node: onnx.NodeProto) -> LastLayer:
     """The layer that equals `layer` followed by an affine node."""
     count = len(layer.weight)
     constants = [name for name in node.input if flow.is_constant(name)]
@@ -115,166 +266,10 @@ def _per_logit(values: np.ndarray, count: int) -> np.ndarray:
     )
 
 
-# The ops that may follow the logits, and what each computes. None stands for no op.
-FINAL_OPS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
-    None: np.asarray,
-    "Softmax": partial(special.softmax, axis=1),
-    "LogSoftmax": partial(special.log_softmax, axis=1),
-    "Sigmoid": special.expit,
-}
-_RESHAPING_OPS = (
-    *("Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose"),
-    *("Identity", "Dropout", "Cast", "CastLike"),
-)
-# A mean over positions commutes with a linear layer that is applied at each of them.
-_AVERAGING_OPS = ("GlobalAveragePool", "AveragePool", "ReduceMean")
-_QUANTISED_OP = re.compile(r"QLinear|QGemm|Integer|QuantizeLinear|Dequantize|Quantize|NBits")
-
-
-@dataclass(frozen=True)
-class GraphHead:
-    linear: onnx.NodeProto
-    last_layer: LastLayer
-    final_op: str | None
-    features: str  # the tensor that the linear node takes
-    logits: str  # the tensor that should equal Wφ + b
-    output: str  # the same after the final op
-
-
-def find_head(flow: Dataflow) -> GraphHead:
-    heads, faults = output_heads(flow)
-    if not (heads := final_heads(flow, heads)):
-        raise faults[0] if faults else ModelError("The model has no output. Export it again.")
-    head = _only_classifier(heads)
-    _check_single_label(head)
-    return head
-
-
-def output_heads(flow: Dataflow) -> tuple[list[GraphHead], list[ModelError]]:
-    """The linear layer of each output that has one, and why each of the others has none."""
-    heads: list[GraphHead] = []
-    faults: list[ModelError] = []
-    for output in flow.outputs:
-        try:
-            heads.append(_head_of(flow, output))
-        except ModelError as fault:
-            faults.append(fault)
-    return heads, faults
-
-
-def final_heads(flow: Dataflow, heads: list[GraphHead]) -> list[GraphHead]:
-    """An embedding may come out of a linear layer too, but not out of the last one."""
-    hidden: set[str] = set()  # the tensors that lead to a layer
-    for node in reversed(flow.nodes):
-        if _is_layer(node) or hidden.intersection(node.output):
-            hidden.update(flow.varying_inputs(node))
-    return [head for head in heads if head.linear.output[0] not in hidden]
-
-
-def _head_of(flow: Dataflow, output: str) -> GraphHead:
-    def step_back(tensor: str, *op_types: str) -> str:
-        while (node := flow.producer.get(tensor)) and node.op_type in op_types:
-            tensor = node.input[0]
-        return tensor
-
-    def op_of(tensor: str) -> str | None:
-        return flow.producer[tensor].op_type if tensor in flow.producer else None
-
-    scores = output
-    if op_of(label := step_back(output, *_RESHAPING_OPS)) == "ArgMax":
-        scores = flow.producer[label].input[0]
-    last = step_back(scores, *_RESHAPING_OPS)
-    final_op, logits = None, scores
-    if last in flow.producer and op_of(last) in FINAL_OPS:
-        final_op, logits = op_of(last), flow.producer[last].input[0]
-    elif op_of(last) == "Log" and op_of(inner := flow.producer[last].input[0]) == "Softmax":
-        final_op, logits = "LogSoftmax", flow.producer[inner].input[0]
-
-    affine: list[onnx.NodeProto] = []
-    tensor = step_back(logits, *_RESHAPING_OPS, *_AVERAGING_OPS)
-    while (node := flow.producer.get(tensor)) and is_affine(flow, node):
-        affine.insert(0, node)
-        tensor = step_back(flow.varying_inputs(node)[0], *_RESHAPING_OPS, *_AVERAGING_OPS)
-    layer = read_linear(flow, node) if node else None
-    if node is None or layer is None:
-        raise _no_head(flow, output, node)
-    for after in affine:
-        layer = fold(flow, layer, after)
-    return GraphHead(
-        node, _as_float32(layer), final_op, flow.varying_inputs(node)[0], logits, scores
-    )
-
-
 def _as_float32(layer: LastLayer) -> LastLayer:
     bias = None if layer.bias is None else np.ascontiguousarray(layer.bias, np.float32)
     return LastLayer(np.ascontiguousarray(layer.weight, np.float32), bias)
 
 
 def _is_layer(node: onnx.NodeProto) -> bool:
-    return any(op_type in node.op_type for op_type in LINEAR_OPS)  # MatMulInteger, QGemm, …
-
-
-def _only_classifier(heads: list[GraphHead]) -> GraphHead:
-    named = [head for head in heads if head.output.lower() == "logits"]
-    normalised = [head for head in heads if head.final_op in ("Softmax", "LogSoftmax")]
-    for group in (heads, named, normalised):
-        if len({head.linear.output[0] for head in group}) == 1:
-            # Where both logits and probabilities are outputs, the latter tell the final op.
-            same_layer = [head for head in heads if head.linear is group[0].linear]
-            return next((head for head in same_layer if head.final_op), group[0])
-    raise ModelError(
-        f"The model has several heads ({', '.join(head.output for head in heads)}), and a bundle "
-        "calibrates one. Keep only its output, for instance with onnx.utils.extract_model."
-    )
-
-
-def _check_single_label(head: GraphHead) -> None:
-    count = len(head.last_layer.weight)
-    if head.final_op == "Sigmoid" and count > 1:
-        raise ModelError(
-            f"The model ends in a Sigmoid over {count} logits, so it is multi-label, and only "
-            "models that choose one class can be calibrated. If it does choose one, export it "
-            "without the Sigmoid."
-        )
-    if head.final_op in ("Softmax", "LogSoftmax") and count == 1:
-        raise ModelError(
-            f"The model ends in a {head.final_op} over one logit, which gives the same answer to "
-            "every image. Export it with a Sigmoid, or with nothing after the logit."
-        )
-
-
-def _follows_a_linear_layer(flow: Dataflow, node: onnx.NodeProto) -> bool:
-    """With at most a bias, batch norm or other steps of one input between them."""
-    while not _is_layer(node) and len(inputs := set(flow.varying_inputs(node))) == 1:
-        if (before := flow.producer.get(inputs.pop())) is None:
-            return False
-        if _is_layer(node := before):
-            return read_linear(flow, node) is not None
-    return False
-
-
-def _no_head(flow: Dataflow, output: str, obstacle: onnx.NodeProto | None) -> ModelError:
-    for node in reversed(flow.varying_nodes(output)):
-        if _QUANTISED_OP.search(node.op_type):
-            return ModelError(
-                f"The model's last layer is quantised to integers ({node.op_type}), so its logits "
-                "are not linear in its features. Use the float model, or leave the last layer "
-                "out of the quantisation (nodes_to_exclude)."
-            )
-        if _is_layer(node):
-            break
-    if obstacle and _follows_a_linear_layer(flow, obstacle):
-        step = obstacle.op_type
-        return ModelError(
-            f"The model's output {output!r} comes from {step}, which follows its last linear "
-            "layer, as ReLU does in SqueezeNet. So its scores are not linear in any features, and "
-            f"the Laplace approximation needs that. If the {step} only rescales finished logits, "
-            "leave it out. Otherwise fine-tune the network with pooling and then a linear layer "
-            "as its last steps."
-        )
-    source = f"comes from {obstacle.op_type}" if obstacle else "is not computed"
-    return ModelError(
-        f"The model's output {output!r} {source}, not from a last linear layer (Gemm, MatMul or "
-        "1×1 convolution, with constant weights). Detectors, segmenters and feature extractors "
-        "cannot be calibrated. If this is a classifier, export it so that it ends at its logits."
-    )
+    return any(op_type in node.op_type for op_type in _LINEAR_OPS)  # MatMulInteger, QGemm, …

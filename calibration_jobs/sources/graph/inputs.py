@@ -1,7 +1,4 @@
-"""How a model takes its images, and the nodes that feed it from float32 NCHW.
-
-Remove the differences between exporters that do not change what a model computes.
-"""
+"""How a model takes its images, and a copy of it that takes the backbone's float32 NCHW."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +13,9 @@ from .dataflow import OWN_PREFIX, NodeBuilder, attribute, opset_of, walk_graphs
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _PIXEL_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.UINT8)
+_OLDEST_OPSET = 7  # that ONNX Runtime runs
+_OLDEST_IR_VERSION = 4  # before it, every initializer had to be an input
+_MOVED = "source/"
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,8 @@ class InputLayout:
     batch: int | None = None
 
 
-def image_input(model: onnx.ModelProto) -> onnx.ValueInfoProto:
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in model.graph.input if value.name not in weights]
-    if len(inputs) != 1:
-        raise ModelError(
-            f"The model has {len(inputs)} inputs ({', '.join(value.name for value in inputs)}), "
-            "and only an image can be given to it. Export it with the image as its only input."
-        )
-    return inputs[0]
-
-
 def input_layout(model: onnx.ModelProto) -> InputLayout:
-    value = image_input(model)
+    value = _image_input(model)
     tensor = value.type.tensor_type
     if tensor.elem_type not in _PIXEL_TYPES:
         raise ModelError(
@@ -52,9 +41,10 @@ def input_layout(model: onnx.ModelProto) -> InputLayout:
         )
     sizes = [dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim] or [None] * 4
     if len(sizes) != 4:
+        sides = "×".join(str(size or "any") for size in sizes)
         raise ModelError(
-            f"The model's input {value.name!r} has {len(sizes)} axes ({_describe(sizes)}). Export "
-            "it to take a batch of images: (n, channels, height, width), or with channels last."
+            f"The model's input {value.name!r} has {len(sizes)} axes ({sides}). Export it to take "
+            "a batch of images: (n, channels, height, width), or with channels last."
         )
     dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
     batch, first, middle, last = sizes
@@ -65,29 +55,6 @@ def input_layout(model: onnx.ModelProto) -> InputLayout:
     if channels_last:
         return InputLayout(last, first, middle, True, dtype, batch)
     return InputLayout(first, middle, last, False, dtype, batch)
-
-
-def _moves_channels_first(model: onnx.ModelProto) -> bool:
-    """Whether the image is transposed from NHWC before its first convolution."""
-    for node in model.graph.node:
-        if node.op_type == "Conv":
-            break
-        if node.op_type == "Transpose" and attribute(node, "perm") == [0, 3, 1, 2]:
-            return True
-    return False
-
-
-def check_fits(layout: InputLayout, shape: tuple[int, int, int]) -> None:
-    declared = [layout.channels, layout.height, layout.width]
-    if any(size not in (None, given) for size, given in zip(declared, shape, strict=True)):
-        raise ModelError(
-            f"The model takes images of {_describe(declared)} (channels × height × width), but "
-            f"the preprocessing makes {_describe(list(shape))}. Change --size or --preprocess."
-        )
-
-
-def _describe(sizes: list[int | None]) -> str:
-    return "×".join("any" if size is None else str(size) for size in sizes)
 
 
 def input_adapter(model: onnx.ModelProto, layout: InputLayout) -> list[onnx.NodeProto]:
@@ -102,18 +69,13 @@ def input_adapter(model: onnx.ModelProto, layout: InputLayout) -> list[onnx.Node
             pixels = new.add("Clip", pixels, min=0.0, max=255.0)
         else:
             pixels = new.add("Clip", pixels, *(new.constant(end, np.float32) for end in (0, 255)))
-    own = image_input(model)
+    own = _image_input(model)
     new.add("Cast", pixels, output=own.name, to=own.type.tensor_type.elem_type)
     return new.nodes
 
 
 def pixels_input(batch: int | None, shape: tuple[int | None, ...]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, [batch or "n", *shape])
-
-
-_OLDEST_OPSET = 7  # that ONNX Runtime runs
-_OLDEST_IR_VERSION = 4  # before it, every initializer had to be an input
-_MOVED = "source/"
 
 
 def normalised_copy(source: onnx.ModelProto) -> onnx.ModelProto:
@@ -124,7 +86,7 @@ def normalised_copy(source: onnx.ModelProto) -> onnx.ModelProto:
         model = inliner.inline_local_functions(model, convert_version=True)
     model.ir_version = max(model.ir_version, _OLDEST_IR_VERSION)
     del model.graph.input[:]
-    model.graph.input.append(image_input(source))
+    model.graph.input.append(_image_input(source))
     for graph in walk_graphs(model.graph):
         # Recorded shapes repeat the batch size of the export.
         del graph.value_info[:]
@@ -137,6 +99,27 @@ def normalised_copy(source: onnx.ModelProto) -> onnx.ModelProto:
             node.output[:] = map(_unreserved, list(node.output))
             _clear_metadata(node)
     return model
+
+
+def _image_input(model: onnx.ModelProto) -> onnx.ValueInfoProto:
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name not in weights]
+    if len(inputs) != 1:
+        raise ModelError(
+            f"The model has {len(inputs)} inputs ({', '.join(value.name for value in inputs)}), "
+            "and only an image can be given to it. Export it with the image as its only input."
+        )
+    return inputs[0]
+
+
+def _moves_channels_first(model: onnx.ModelProto) -> bool:
+    """Whether the image is transposed from NHWC before its first convolution."""
+    for node in model.graph.node:
+        if node.op_type == "Conv":
+            break
+        if node.op_type == "Transpose" and attribute(node, "perm") == [0, 3, 1, 2]:
+            return True
+    return False
 
 
 def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:

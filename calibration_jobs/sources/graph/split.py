@@ -1,9 +1,4 @@
-"""Cut a classifier into a backbone and its last linear layer.
-
-Run the whole model on sample images, to learn its tensor shapes and its outputs.
-
-Check that a backbone and its last layer give the source's answers, in any batch.
-"""
+"""Cut a classifier into a backbone and its last linear layer, and check both on trial images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,7 +17,6 @@ from .dataflow import Dataflow, NodeBuilder, attribute
 from .head import FINAL_OPS, GraphHead, final_heads, find_head, output_heads, takes_columns
 from .inputs import (
     InputLayout,
-    check_fits,
     input_adapter,
     input_layout,
     normalised_copy,
@@ -31,170 +25,9 @@ from .inputs import (
 from .stages import find_stages, possible_taps, stage_nodes
 
 _IMAGE_COUNT = 4
-
-
-@dataclass(frozen=True)
-class TrialRun:
-    batch: int  # images a run, at which `shapes` were seen
-    pixels: np.ndarray
-    values: dict[str, np.ndarray]  # one flat row an image
-    shapes: dict[str, tuple[int, ...]]
-
-
-def run_trial(
-    flow: Dataflow,
-    layout: InputLayout,
-    shape: tuple[int, int, int],
-    *,
-    values: Sequence[str],
-    shapes: Sequence[str],
-    alone: bool = False,
-) -> TrialRun:
-    """Shapes are measured, as inference loses them at the first computed Pad or Reshape.
-
-    With `alone`, each batch is filled with copies of one image.
-    """
-    new = NodeBuilder("trial")
-    names = [new.add("Identity", name) for name in values]
-    names += [new.add("Shape", name) for name in shapes]
-    graph = flow.extract(
-        # The declared sizes, so that a size that does not fit is a failed run, not a bad graph.
-        [pixels_input(layout.batch, (layout.channels, layout.height, layout.width))],
-        [onnx.ValueInfoProto(name=name) for name in names],
-        [*input_adapter(flow.model, layout), *new.nodes],
-    )
-    session = open_session(graph, device="cpu", threads=available_cpus())
-
-    failure = None
-    # A batch axis may be declared free while the graph works for one image only.
-    for batch in [layout.batch] if layout.batch else [2, 1]:
-        copies = batch if alone else 1
-        run_count = -(-_IMAGE_COUNT * copies // batch)
-        pixels = _images(run_count * batch // copies, shape)
-        pieces = np.split(pixels.repeat(copies, axis=0), run_count)
-        try:
-            runs = [session.run(names, {INPUT: piece}) for piece in pieces]
-            rows = {
-                name: np.concatenate([np.reshape(np.asarray(run[i]), (batch, -1)) for run in runs])
-                for i, name in enumerate(values)
-            }
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
-            failure = error
-            continue
-        sizes = [tuple(np.asarray(size).tolist()) for size in runs[0][len(values) :]]
-        rows = {name: each[::copies] for name, each in rows.items()}
-        return TrialRun(batch, pixels, rows, dict(zip(shapes, sizes, strict=True)))
-    raise ModelError(
-        f"The model does not run on images of {'×'.join(map(str, shape))} (channels × height × "
-        f"width). Set --size or --preprocess to what it was trained on. The cause: {failure}"
-    ) from failure
-
-
-def _images(count: int, shape: tuple[int, int, int]) -> np.ndarray:
-    """Noise in 0–1, each with its own colour and contrast: pure noise all looks alike."""
-    random = np.random.default_rng(0)
-    colour = random.random((count, shape[0], 1, 1), np.float32)
-    contrast = random.uniform(0.1, 0.9, (count, 1, 1, 1)).astype(np.float32)
-    return (1 - contrast) * colour + contrast * random.random((count, *shape), np.float32)
-
-
 _EXPORT_IN_EVAL_MODE = "Export the model in evaluation mode, so that it ends at its logits."
 # The batch's size and the image's place in it stay the same, and so does all rounding.
 _BATCH_TOLERANCE = 1e-6
-
-
-def tolerance_for(flow: Dataflow) -> float:
-    """Relative to the logits: taps change which nodes are fused, and so how they round."""
-    is_coarse = any(
-        tensor.data_type == TensorProto.FLOAT16 for tensor in flow.initializers.values()
-    ) or any(
-        "quantize" in node.op_type.lower() or attribute(node, "to") == TensorProto.FLOAT16
-        for node in flow.nodes
-    )
-    return 2e-2 if is_coarse else 2e-4
-
-
-def check_answers(head: GraphHead, trial: TrialRun) -> None:
-    """Stop unless the source gives one finite row of class scores an image."""
-    logits, output = trial.values[head.logits], trial.values[head.output]
-    count = len(head.last_layer.weight)
-    if logits.shape[1] != count:
-        raise ModelError(
-            f"The model gives {logits.shape[1]} values an image from a last layer of {count}, so "
-            "it scores positions, as a segmenter or detector does. Only a classifier of whole "
-            "images can be calibrated."
-        )
-    if not np.isfinite(logits).all():
-        raise ModelError(
-            "The model's logits are not finite on test images. Check its weights for NaN; "
-            "if it is float16, export it in float32."
-        )
-    expected = FINAL_OPS[head.final_op](logits.astype(np.float64))
-    if head.final_op == "LogSoftmax":  # The tolerances are for probabilities.
-        output, expected = np.exp(output), np.exp(expected)
-    if not np.allclose(output, expected, rtol=5e-3, atol=5e-3):
-        raise ModelError(
-            f"The model's output {head.output!r} is not the {head.final_op or 'value'} of each "
-            "image's logits. Check the axis and type of its last nodes, or export it so that it "
-            "ends at its logits."
-        )
-
-
-def check_backbone(graph: bytes, head: GraphHead, trial: TrialRun, tolerance: float) -> None:
-    """Compare before the final op, where a saturated softmax cannot hide a difference."""
-    engine = _engine(graph, trial.pixels)
-    try:
-        # In other batches than the source's, to expose a graph that mixes its images.
-        parts = [engine.run(pixels) for pixels in (trial.pixels[:1], trial.pixels[1:4])]
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
-        raise ModelError(
-            f"The model does not run without its last layer: {error}. {_EXPORT_IN_EVAL_MODE}"
-        ) from error
-    if [(len(part.features), len(part.stages)) for part in parts] != [(1, 1), (3, 3)]:
-        raise ModelError(
-            "The model's last layer does not take one feature vector an image. Export it with "
-            "the pooling before that layer."
-        )
-    features = np.concatenate([part.features for part in parts]).astype(np.float64)
-    expected = trial.values[head.logits][:4].astype(np.float64)
-    difference = np.abs(head.last_layer.logits(features) - expected).max()
-    # The terms of a sum set its rounding error, even where they cancel.
-    terms = np.sqrt(features**2 @ head.last_layer.weight.T.astype(np.float64) ** 2)
-    if not difference <= tolerance * max(np.abs(expected).max(), terms.max()):
-        raise ModelError(
-            f"The last layer that was found does not reproduce the model's logits: they differ "
-            f"by up to {difference:.3g}. The model may be random, mix the images of a batch, or "
-            f"rearrange its logits. {_EXPORT_IN_EVAL_MODE}"
-        )
-
-
-def depends_on_batch(graph: bytes, images: np.ndarray) -> bool:
-    """Whether an image's output depends on the rest of its batch. Takes two or more, in 0–1."""
-    image, other = images[:2]
-    engine = _engine(graph, images)
-
-    def output_beside(neighbour: np.ndarray) -> np.ndarray:
-        return np.hstack(engine.run(np.stack([neighbour, image, neighbour])))[1]
-
-    expected = output_beside(image)
-    limit = _BATCH_TOLERANCE * np.abs(expected).max()
-
-    def is_changed_by(neighbour: np.ndarray) -> bool:
-        try:
-            return not np.allclose(output_beside(neighbour), expected, rtol=0, atol=limit)
-        except Exception:  # A graph that looks pixels up in a table takes none out of range.
-            return False
-
-    # One image of the usual range, and one beyond it at both ends, as after any normalisation.
-    return is_changed_by(other) or is_changed_by(255 * (other - other.mean()))
-
-
-def _engine(graph: bytes, images: np.ndarray) -> OnnxRuntimeEngine:
-    return OnnxRuntimeEngine(
-        Backbone(graph), device="cpu", threads=available_cpus(), piece_pixels=images.size
-    )
-
-
 _ONE_A_CALL = (
     "The images of a batch would change each other's answers, as with dynamic quantisation. "
     "So the network runs one image a call, here and wherever the bundle is loaded."
@@ -214,21 +47,28 @@ class SplitModel:
         return (_ONE_A_CALL,) if self.one_image_a_call else ()
 
 
+@dataclass(frozen=True)
+class _TrialRun:
+    batch: int  # images a run, at which `shapes` were seen
+    pixels: np.ndarray
+    values: dict[str, np.ndarray]  # one flat row an image
+    shapes: dict[str, tuple[int, ...]]
+
+
 def split_model(model: onnx.ModelProto, shape: tuple[int, int, int]) -> SplitModel:
     """Split for images of `shape` (c, h, w), and verify that Wφ + b gives the model's answers.
 
     The same model and shape always give the same bytes, and `model` is left as it is.
     """
     layout = input_layout(model)
-    check_fits(layout, shape)
     flow = Dataflow(normalised_copy(model))
     head = find_head(flow)
     taps = possible_taps(flow, head.features)
     measured = [head.features, *(tap.tensor for tap in taps)]
     values = [head.logits, head.output]
-    trial_run = partial(run_trial, flow, layout, shape, values=values, shapes=measured)
+    trial_run = partial(_run_trial, flow, layout, shape, values=values, shapes=measured)
     trial = trial_run()
-    check_answers(head, trial)
+    _check_answers(head, trial)
 
     stages = find_stages(taps, trial.shapes)
     stage_shapes = [tap.shape(trial.shapes) for tap in stages]
@@ -246,8 +86,8 @@ def split_model(model: onnx.ModelProto, shape: tuple[int, int, int]) -> SplitMod
         ]
         return flow.extract([pixels_input(batch, shape)], outputs, [*nodes, *replacements])
 
-    def verified(graph: bytes, against: TrialRun) -> bytes:
-        check_backbone(graph, head, against, tolerance_for(flow))
+    def verified(graph: bytes, against: _TrialRun) -> bytes:
+        _check_backbone(graph, head, against, _tolerance_for(flow))
         return graph
 
     was_traced_fixed = layout.batch is not None or trial.batch == 1
@@ -259,7 +99,7 @@ def split_model(model: onnx.ModelProto, shape: tuple[int, int, int]) -> SplitMod
         except ModelError:
             # The batch size is written in too deeply; the engine feeds such a graph in pieces.
             graph = verified(backbone(trial.batch, []), trial)
-        mixes = depends_on_batch(graph, trial.pixels)
+        mixes = _depends_on_batch(graph, trial.pixels)
     if mixes:
         try:
             graph = verified(backbone(1, freed if trial.batch > 1 else []), trial_run(alone=True))
@@ -309,3 +149,152 @@ def _dynamic_batch_reshapes(flow: Dataflow, features: str, batch: int) -> list[o
         target = new.constant([0 if -1 in rest else -1, *rest], np.int64)
         new.add("Reshape", node.input[0], target, output=node.output[0])
     return new.nodes
+
+
+def _run_trial(
+    flow: Dataflow,
+    layout: InputLayout,
+    shape: tuple[int, int, int],
+    *,
+    values: Sequence[str],
+    shapes: Sequence[str],
+    alone: bool = False,
+) -> _TrialRun:
+    """Shapes are measured, as inference loses them at the first computed Pad or Reshape.
+
+    With `alone`, each batch is filled with copies of one image.
+    """
+    new = NodeBuilder("trial")
+    names = [new.add("Identity", name) for name in values]
+    names += [new.add("Shape", name) for name in shapes]
+    graph = flow.extract(
+        # The declared sizes, so that a size that does not fit is a failed run, not a bad graph.
+        [pixels_input(layout.batch, (layout.channels, layout.height, layout.width))],
+        [onnx.ValueInfoProto(name=name) for name in names],
+        [*input_adapter(flow.model, layout), *new.nodes],
+    )
+    session = open_session(graph, device="cpu", threads=available_cpus())
+
+    failure = None
+    # A batch axis may be declared free while the graph works for one image only.
+    for batch in [layout.batch] if layout.batch else [2, 1]:
+        copies = batch if alone else 1
+        run_count = -(-_IMAGE_COUNT * copies // batch)
+        pixels = _images(run_count * batch // copies, shape)
+        pieces = np.split(pixels.repeat(copies, axis=0), run_count)
+        try:
+            runs = [session.run(names, {INPUT: piece}) for piece in pieces]
+            rows = {
+                name: np.concatenate([np.reshape(np.asarray(run[i]), (batch, -1)) for run in runs])
+                for i, name in enumerate(values)
+            }
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            failure = error
+            continue
+        sizes = [tuple(np.asarray(size).tolist()) for size in runs[0][len(values) :]]
+        rows = {name: each[::copies] for name, each in rows.items()}
+        return _TrialRun(batch, pixels, rows, dict(zip(shapes, sizes, strict=True)))
+    raise ModelError(
+        f"The model does not run on images of {'×'.join(map(str, shape))} (channels × height × "
+        f"width). Set --size or --preprocess to what it was trained on. The cause: {failure}"
+    ) from failure
+
+
+def _images(count: int, shape: tuple[int, int, int]) -> np.ndarray:
+    """Noise in 0–1, each with its own colour and contrast: pure noise all looks alike."""
+    random = np.random.default_rng(0)
+    colour = random.random((count, shape[0], 1, 1), np.float32)
+    contrast = random.uniform(0.1, 0.9, (count, 1, 1, 1)).astype(np.float32)
+    return (1 - contrast) * colour + contrast * random.random((count, *shape), np.float32)
+
+
+def _tolerance_for(flow: Dataflow) -> float:
+    """Relative to the logits: taps change which nodes are fused, and so how they round."""
+    is_coarse = any(
+        tensor.data_type == TensorProto.FLOAT16 for tensor in flow.initializers.values()
+    ) or any(
+        "quantize" in node.op_type.lower() or attribute(node, "to") == TensorProto.FLOAT16
+        for node in flow.nodes
+    )
+    return 2e-2 if is_coarse else 2e-4
+
+
+def _check_answers(head: GraphHead, trial: _TrialRun) -> None:
+    """Stop unless the source gives one finite row of class scores an image."""
+    logits, output = trial.values[head.logits], trial.values[head.output]
+    count = len(head.last_layer.weight)
+    if logits.shape[1] != count:
+        raise ModelError(
+            f"The model gives {logits.shape[1]} values an image from a last layer of {count}, so "
+            "it scores positions, as a segmenter or detector does. Only a classifier of whole "
+            "images can be calibrated."
+        )
+    if not np.isfinite(logits).all():
+        raise ModelError(
+            "The model's logits are not finite on test images. Check its weights for NaN; "
+            "if it is float16, export it in float32."
+        )
+    expected = FINAL_OPS[head.final_op](logits.astype(np.float64))
+    if head.final_op == "LogSoftmax":  # The tolerances are for probabilities.
+        output, expected = np.exp(output), np.exp(expected)
+    if not np.allclose(output, expected, rtol=5e-3, atol=5e-3):
+        raise ModelError(
+            f"The model's output {head.output!r} is not the {head.final_op or 'value'} of each "
+            "image's logits. Check the axis and type of its last nodes, or export it so that it "
+            "ends at its logits."
+        )
+
+
+def _check_backbone(graph: bytes, head: GraphHead, trial: _TrialRun, tolerance: float) -> None:
+    """Compare before the final op, where a saturated softmax cannot hide a difference."""
+    engine = _engine(graph, trial.pixels)
+    try:
+        # In other batches than the source's, to expose a graph that mixes its images.
+        parts = [engine.run(pixels) for pixels in (trial.pixels[:1], trial.pixels[1:4])]
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise ModelError(
+            f"The model does not run without its last layer: {error}. {_EXPORT_IN_EVAL_MODE}"
+        ) from error
+    if [(len(part.features), len(part.stages)) for part in parts] != [(1, 1), (3, 3)]:
+        raise ModelError(
+            "The model's last layer does not take one feature vector an image. Export it with "
+            "the pooling before that layer."
+        )
+    features = np.concatenate([part.features for part in parts]).astype(np.float64)
+    expected = trial.values[head.logits][:4].astype(np.float64)
+    difference = np.abs(head.last_layer.logits(features) - expected).max()
+    # The terms of a sum set its rounding error, even where they cancel.
+    terms = np.sqrt(features**2 @ head.last_layer.weight.T.astype(np.float64) ** 2)
+    if not difference <= tolerance * max(np.abs(expected).max(), terms.max()):
+        raise ModelError(
+            f"The last layer that was found does not reproduce the model's logits: they differ "
+            f"by up to {difference:.3g}. The model may be random, mix the images of a batch, or "
+            f"rearrange its logits. {_EXPORT_IN_EVAL_MODE}"
+        )
+
+
+def _depends_on_batch(graph: bytes, images: np.ndarray) -> bool:
+    """Whether an image's output depends on the rest of its batch. Takes two or more, in 0–1."""
+    image, other = images[:2]
+    engine = _engine(graph, images)
+
+    def output_beside(neighbour: np.ndarray) -> np.ndarray:
+        return np.hstack(engine.run(np.stack([neighbour, image, neighbour])))[1]
+
+    expected = output_beside(image)
+    limit = _BATCH_TOLERANCE * np.abs(expected).max()
+
+    def is_changed_by(neighbour: np.ndarray) -> bool:
+        try:
+            return not np.allclose(output_beside(neighbour), expected, rtol=0, atol=limit)
+        except Exception:  # A graph that looks pixels up in a table takes none out of range.
+            return False
+
+    # One image of the usual range, and one beyond it at both ends, as after any normalisation.
+    return is_changed_by(other) or is_changed_by(255 * (other - other.mean()))
+
+
+def _engine(graph: bytes, images: np.ndarray) -> OnnxRuntimeEngine:
+    return OnnxRuntimeEngine(
+        Backbone(graph), device="cpu", threads=available_cpus(), piece_pixels=images.size
+    )

@@ -10,12 +10,8 @@ import pytest
 
 from laplace_serve.calibration_jobs import score
 from laplace_serve.calibration_jobs.base.rows import Rows
-from laplace_serve.calibration_jobs.cluster.workers import (
-    Cluster,
-    ShardReader,
-    make_shards,
-    plan_workers,
-)
+from laplace_serve.calibration_jobs.cluster.connection import Cluster, plan_workers
+from laplace_serve.calibration_jobs.cluster.workers import ShardReader, make_shards
 from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.calibration_jobs.fitting.statistics import fit_statistics
 from laplace_serve.models.base.choices import Structure

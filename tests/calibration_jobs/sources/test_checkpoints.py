@@ -13,7 +13,7 @@ from laplace_serve.models.base.errors import ModelError, SettingsError
 from laplace_serve.models.engines import open_engine
 from laplace_serve.models.images.preprocessing import build_preprocessing
 from laplace_serve.models.networks import build_network
-from laplace_serve.models.networks.weights import Description, save_trained
+from laplace_serve.models.networks.recipe import Description, save_trained
 
 
 @pytest.fixture

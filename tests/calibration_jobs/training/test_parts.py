@@ -11,8 +11,7 @@ from laplace_serve.calibration_jobs.data.labels import infer_classes
 from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.calibration_jobs.training.classifier import Classifier
 from laplace_serve.calibration_jobs.training.examples import augmented, read_examples
-from laplace_serve.calibration_jobs.training.loop import batch_loss, most_confident_near
-from laplace_serve.calibration_jobs.training.settings import rate_share
+from laplace_serve.calibration_jobs.training.loop import batch_loss, most_confident_near, rate_share
 from laplace_serve.models.images.preprocessing import build_preprocessing
 
 

@@ -8,13 +8,8 @@ import torch
 from laplace_serve.models.base.errors import ModelError
 from laplace_serve.models.networks import build_network
 from laplace_serve.models.networks.builtin import CReLU
-from laplace_serve.models.networks.weights import (
-    Description,
-    load_weights,
-    read_description,
-    save_trained,
-    serialise_weights,
-)
+from laplace_serve.models.networks.recipe import Description, read_description, save_trained
+from laplace_serve.models.networks.weights import load_weights, serialise_weights
 
 
 @pytest.mark.parametrize("depth", [8, 20, 32, 44, 56, 110])

@@ -33,7 +33,7 @@ def test_the_layout_is_read_from_the_input(inputs, before, expected, build):
         ("float[n,3,8,8] x, float[n,2] age", r"2 inputs \(x, age\)"),
         ("float[n,784] x", "2 axes"),
         ("string[n] x", "of type string"),
-        ("float[n,3,h,16] x", "takes images of 3×any×16.*makes 3×8×8"),
+        ("float[n,3,h,16] x", "does not run on images of 3×8×8"),
     ],
 )
 def test_an_input_that_cannot_take_the_images_is_refused(inputs, cause, build):
