@@ -1,7 +1,6 @@
 """Figures 1, 3 and 4 of the Laplace paper: points in the plane, from two or four Gaussians."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from laplace_serve.calibration_jobs.fitting.statistics import fit_statistics
 from laplace_serve.calibration_jobs.training.classifier import Classifier
 from laplace_serve.calibration_jobs.training.examples import Examples, to_levels
 from laplace_serve.calibration_jobs.training.loop import Trainer, TrainSettings, seeded
-from laplace_serve.models.base.backbone import Activations, Floats, Ints, LastLayer
+from laplace_serve.models.base.backbone import Activations, Floats, LastLayer
 from laplace_serve.models.bundle.manifest import FitSettings
 from laplace_serve.models.head.flag import is_flagged
 from laplace_serve.models.head.head import Scores
@@ -24,7 +23,7 @@ from laplace_serve.models.networks import build_network
 
 from ..markdown import table
 from .runs import Options
-from .toy_pictures import NEAR, Panel, confidence_panel, draw, entropy_panel
+from .toy_pictures import NEAR, Panel, Points, Predict, confidence_panel, draw, entropy_panel
 
 _CENTRES = {2: [(-1.2, -1.2), (1.2, 1.2)], 4: [(-2, -2), (2, -2), (-2, 2), (2, 2)]}
 _SPREAD = 0.75
@@ -40,22 +39,15 @@ _POSTERIORS = {
 }
 _DEFAULT = "Ours"
 
-Predict = Callable[[Floats], Floats]  # from points to class probabilities
+
+def _drawn(class_count: int, seed: int) -> Points:
+    labels = np.arange(class_count).repeat(_POINTS_A_CLASS)
+    scatter = np.random.default_rng(seed).normal(0, _SPREAD, (len(labels), 2))
+    return Points(np.array(_CENTRES[class_count])[labels] + scatter, labels)
 
 
-@dataclass(frozen=True)
-class Points:
-    places: Floats
-    labels: Ints
-
-    @classmethod
-    def drawn(cls, class_count: int, seed: int) -> "Points":
-        labels = np.arange(class_count).repeat(_POINTS_A_CLASS)
-        scatter = np.random.default_rng(seed).normal(0, _SPREAD, (len(labels), 2))
-        return cls(np.array(_CENTRES[class_count])[labels] + scatter, labels)
-
-    def examples(self) -> Examples:
-        return Examples(to_levels(_as_pixels(self.places).numpy().clip(0, 1)), self.labels)
+def _examples(points: Points) -> Examples:
+    return Examples(to_levels(_as_pixels(points.places).numpy().clip(0, 1)), points.labels)
 
 
 class Problem:
@@ -66,7 +58,7 @@ class Problem:
         # The mean decides where the network's origin lies: in a corner, or among the clusters.
         pixels = {"size": (1, 2), "channels": "gray", "mean": 0.5 if centred else 0, "std": 0.25}
         self._preprocessing = build_preprocessing(pixels)
-        self.train, self.val, self.test = (Points.drawn(class_count, seed) for seed in range(3))
+        self.train, self.val, self.test = (_drawn(class_count, seed) for seed in range(3))
         self._class_count, self._epochs = class_count, epochs
         plain = self._trained("MAP")
         self.scorers = {
@@ -98,7 +90,7 @@ class Problem:
         objective = "acet" if method == "ACET" else "plain"
         settings = TrainSettings(epochs=self._epochs, weight_decay=5e-4, objective=objective)
         classifier = Classifier(network, self._preprocessing)
-        trainer = Trainer(classifier, self.train.examples(), self.val.examples(), settings)
+        trainer = Trainer(classifier, _examples(self.train), _examples(self.val), settings)
         for epoch in range(1, self._epochs + 1):
             trainer.run_epoch(epoch)
         return classifier.eval()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,32 +11,36 @@ from matplotlib.figure import Figure
 from scipy.special import entr
 
 from laplace_serve.calibration_jobs.base.progress import log
-from laplace_serve.models.base.backbone import Floats
-
-if TYPE_CHECKING:
-    from .toy import Points, Predict
+from laplace_serve.models.base.backbone import Floats, Ints
 
 NEAR = 10  # half the side of the near view
 _GRID = 200
 _CLASS_COLOURS = np.array(["#e69f00", "#009e73", "#cc79a7", "#f0e442"])
 
+Predict = Callable[[Floats], Floats]  # from points to class probabilities
+
+
+class Points(NamedTuple):
+    places: Floats
+    labels: Ints
+
 
 class Panel(NamedTuple):
     title: str
     shade: Callable[[Floats], Floats]
-    points: "Points"
+    points: Points
     reach: float
     scale: str | None = None  # what the shade measures; None for yes or no
     limits: tuple[float, float] | None = None
-    predict: "Predict | None" = None  # for the decision boundary
+    predict: Predict | None = None  # for the decision boundary
 
 
-def confidence_panel(title: str, predict: "Predict", points: "Points", reach: float) -> Panel:
+def confidence_panel(title: str, predict: Predict, points: Points, reach: float) -> Panel:
     limits = (1 / (points.labels.max() + 1), 1)
     return Panel(title, lambda x: predict(x).max(1), points, reach, "confidence", limits, predict)
 
 
-def entropy_panel(title: str, predict: "Predict", points: "Points", reach: float) -> Panel:
+def entropy_panel(title: str, predict: Predict, points: Points, reach: float) -> Panel:
     limits = (0, np.log(points.labels.max() + 1))
     return Panel(
         title, lambda x: entr(predict(x)).sum(1), points, reach, "entropy", limits, predict
