@@ -9,6 +9,7 @@ COPY cli cli
 COPY client client
 COPY models models
 COPY service service
+COPY src src
 RUN python -m pip wheel --no-deps --wheel-dir /wheels .
 
 

@@ -10,7 +10,7 @@ NEWEST_TESTS := tests/calibration_jobs/data tests/calibration_jobs/fitting/test_
 	--ignore tests/calibration_jobs/data/test_object_store.py
 
 # Some of every layer, in about a minute on two cores.
-FAST_TESTS := tests/test_docs.py tests/test_layout.py tests/cli/test_activate.py \
+FAST_TESTS := tests/test_docs.py tests/cli/test_activate.py \
 	$(addprefix tests/models/,bundle io test_predictor.py head/test_posteriors.py \
 		head/test_conformal.py images/test_decoding.py engines/test_pipeline.py) \
 	$(addprefix tests/calibration_jobs/,data/test_folders.py data/test_labels.py \
@@ -89,7 +89,7 @@ image-base: .image-base/rootfs.tar .image-base/.wheels
 	mv $(@D)/partial.tar $@
 
 .image-base/.wheels: pyproject.toml | $(BIN)/python
-	$(BIN)/pip download --dest $(@D)/wheels --python-version 3.11 --only-binary :all: ".[s3]" setuptools
+	$(BIN)/pip download --dest $(@D)/wheels --python-version 3.11 --only-binary :all: ".[s3]" hatchling
 	touch $@
 
 # Each stamp is named after the extra that it installs.

@@ -23,7 +23,7 @@ def repository_of_the_working_tree(folder):
     for source in (dockerfile.ROOT / rule[1:] for rule in rules if rule.startswith("!")):
         if source.is_dir():
             caches = shutil.ignore_patterns("__pycache__")
-            shutil.copytree(source, folder / source.name, ignore=caches)
+            shutil.copytree(source, folder / source.name, symlinks=True, ignore=caches)
         else:
             shutil.copy(source, folder)
     for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"]):

@@ -29,7 +29,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: fit
-          image: registry.example.com/laplace-serve:0.1.0-fit
+          image: registry.example.com/laplace-serve:0.2.0-fit
           args:
             - fit
             - --model=/data/model.onnx

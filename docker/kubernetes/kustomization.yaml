@@ -13,7 +13,7 @@ components:
 images:
   - name: laplace-serve
     newName: registry.example.com/laplace-serve
-    newTag: 0.1.0-cpu
+    newTag: 0.2.0-cpu
 # Settings of both Deployments. A change here restarts their pods.
 configMapGenerator:
   - name: laplace-serve

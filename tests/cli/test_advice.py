@@ -47,8 +47,8 @@ NOT_SHOWN = {
 def parse(module):
     """What the module defines, by name, and the module and name of what it imports."""
     path = ROOT.joinpath(*module.split(".")[1:])
-    file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
-    if not file.is_file():
+    files = (path / "__init__.pyi", path / "__init__.py", path.with_suffix(".py"))
+    if not (file := next(filter(Path.is_file, files), None)):
         return {}, {}
     tree, defined, imported = ast.parse(file.read_text()), {}, {}
     for node in tree.body:

@@ -8,7 +8,7 @@ from support.surface import REQUIRED, assert_kept
 RELEASED = {fact for facts in recorded("surface", LATEST).values() for fact in facts}
 CHANGELOG = """# Changelog
 
-## Unreleased
+## 0.2.0
 
 ### What users gain
 
@@ -17,6 +17,9 @@ CHANGELOG = """# Changelog
 ### Upgrade steps
 
 - Upgrade the servers first, then run `fit` and `score` again.
+
+#### A group
+
 - {step}
 
 ## 0.1.0

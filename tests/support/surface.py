@@ -213,9 +213,9 @@ def rule_facts():
 
 
 def upgrade_steps(changelog=CHANGELOG):
-    """For each step since the latest release, the words that it has in backticks."""
-    unreleased = changelog.read_text("utf-8").partition("\n## Unreleased\n")[2].split("\n## ")[0]
-    steps = unreleased.partition("\n### Upgrade steps\n")[2].split("\n#")[0]
+    """For each step of the newest section, the words that it has in backticks."""
+    newest = changelog.read_text("utf-8").split("\n## ")[1]
+    steps = newest.partition("\n### Upgrade steps\n")[2].split("\n### ")[0]
     return [
         set(_words(" ".join(re.findall(r"`([^`]+)`", step))))
         for step in re.split(r"^- ", steps, flags=re.MULTILINE)[1:]

@@ -1,0 +1,11 @@
+from .evaluation.job import evaluate as evaluate
+from .evaluation.measures import Evaluation as Evaluation
+from .fitting.job import fit as fit
+from .scoring import ScoreSummary as ScoreSummary
+from .scoring import score as score
+from .training.cooling import Cooling as Cooling
+from .training.job import train as train
+from .updating.job import Recalibration as Recalibration
+from .updating.job import Update as Update
+from .updating.job import recalibrate as recalibrate
+from .updating.job import update as update
