@@ -1,6 +1,7 @@
 """Maps of the plane, shaded by what a method says of each point."""
 
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ class Points(NamedTuple):
 
 class Panel(NamedTuple):
     title: str
-    shade: Callable[[Floats], Floats]
+    shade: Callable[[Floats], Floats]  # of what `predict` gives, or with none of the places
     points: Points
     reach: float
     scale: str | None = None  # what the shade measures; None for yes or no
@@ -37,14 +38,12 @@ class Panel(NamedTuple):
 
 def confidence_panel(title: str, predict: Predict, points: Points, reach: float) -> Panel:
     limits = (1 / (points.labels.max() + 1), 1)
-    return Panel(title, lambda x: predict(x).max(1), points, reach, "confidence", limits, predict)
+    return Panel(title, lambda p: p.max(1), points, reach, "confidence", limits, predict)
 
 
 def entropy_panel(title: str, predict: Predict, points: Points, reach: float) -> Panel:
     limits = (0, np.log(points.labels.max() + 1))
-    return Panel(
-        title, lambda x: entr(predict(x)).sum(1), points, reach, "entropy", limits, predict
-    )
+    return Panel(title, lambda p: entr(p).sum(1), points, reach, "entropy", limits, predict)
 
 
 def draw(rows: list[list[Panel]], path: Path) -> None:
@@ -63,10 +62,16 @@ def draw(rows: list[list[Panel]], path: Path) -> None:
     log.info("Wrote %s", path)
 
 
+@cache  # The figures share panels.
+def _on_grid(function: Callable[[Floats], Floats], reach: float) -> Floats:
+    side = np.linspace(-reach, reach, _GRID)
+    return function(np.stack(np.meshgrid(side, side), axis=-1).reshape(-1, 2))
+
+
 def _draw_panel(axes: Axes, panel: Panel) -> ContourSet:
     side = np.linspace(-panel.reach, panel.reach, _GRID)
-    places = np.stack(np.meshgrid(side, side), axis=-1).reshape(-1, 2)
-    shade = panel.shade(places).reshape(_GRID, _GRID)
+    values = _on_grid(panel.predict or panel.shade, panel.reach)
+    shade = (panel.shade(values) if panel.predict else values).reshape(_GRID, _GRID)
     if panel.scale is None:
         shading = axes.contourf(side, side, shade, [-1, 0.5, 2], colors=["white", "#f4b8a0"])
     else:
@@ -74,7 +79,7 @@ def _draw_panel(axes: Axes, panel: Panel) -> ContourSet:
         shade = shade.clip(*panel.limits) if panel.limits else shade
         shading = axes.contourf(side, side, shade, levels, cmap="Blues")
     if panel.predict:
-        labels = panel.predict(places).argmax(axis=1).reshape(_GRID, _GRID)
+        labels = values.argmax(axis=1).reshape(_GRID, _GRID)
         for label in np.unique(labels)[1:]:
             axes.contour(side, side, labels == label, [0.5], colors="black", linewidths=0.9)
     colours = _CLASS_COLOURS[panel.points.labels]
