@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NEWEST_PYTHON ?= python3.14
+# The tests start hundreds of processes, and without bytecode each would compile all that it imports.
+export PYTHONDONTWRITEBYTECODE :=
+PYTEST := pytest -n auto --maxprocesses 4 --dist loadfile
 IMAGE_TESTS := tests/deployment/test_image.py
 # Quick, with no need of torch, and through every part that leans on the standard library.
 NEWEST_TESTS := tests/calibration_jobs/data tests/calibration_jobs/fitting/test_job.py \
@@ -19,8 +22,8 @@ FAST_TESTS := tests/test_docs.py tests/cli/test_activate.py \
 	$(addprefix tests/service/,base/test_keys.py registry/test_watcher.py \
 		inference/test_scheduler.py monitoring/test_drift_route.py jobs/test_jobs.py \
 		http/test_limits.py api/test_predict.py api/test_oip.py server/test_app.py)
-# Those of them that need no torch, Ray or browser. Archives lean on the standard library alone.
-LOWEST_TESTS := $(filter-out %/test_posteriors.py %/test_onnx_source.py %/test_parts.py \
+# Those of them that need no torch, Ray or browser. Docs and archives lean on no dependency.
+LOWEST_TESTS := $(filter-out %/test_docs.py %/test_posteriors.py %/test_onnx_source.py %/test_parts.py \
 	%/evaluation/test_job.py %/test_arguments.py,$(FAST_TESTS)) --ignore tests/models/io/test_archives.py
 TEST_TOOLS := --editable ".[parquet]" hypothesis psutil pytest-xdist "scikit-learn<1.10"
 
@@ -30,22 +33,20 @@ demo: $(VENV)/.demo
 	$(BIN)/laplace-serve demo $(DEMO_OPTIONS)
 
 test: install
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --ignore $(IMAGE_TESTS) $(PYTEST_OPTIONS)
+	$(BIN)/$(PYTEST) --ignore $(IMAGE_TESTS) $(PYTEST_OPTIONS)
 
 test-fast: $(VENV)/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(FAST_TESTS) $(PYTEST_OPTIONS)
+	$(BIN)/$(PYTEST) $(FAST_TESTS) $(PYTEST_OPTIONS)
 
 # Needs root, and so leaves no cache in the checkout.
 test-image: $(VENV)/.dev image-base
 	$(BIN)/python -B -m pytest -p no:cacheprovider $(IMAGE_TESTS) $(PYTEST_OPTIONS)
 
 test-newest: .venv-newest/.ready
-	.venv-newest/bin/pytest -n auto --maxprocesses 4 --dist loadfile $(NEWEST_TESTS) $(PYTEST_OPTIONS)
+	.venv-newest/bin/$(PYTEST) $(NEWEST_TESTS) $(PYTEST_OPTIONS)
 
-# uv compiles nothing, so each server would start slowly unless Python may keep its bytecode.
 test-lowest: .venv-lowest/.ready
-	PYTHONDONTWRITEBYTECODE= .venv-lowest/bin/pytest -n auto --maxprocesses 4 --dist loadfile \
-		$(LOWEST_TESTS) $(PYTEST_OPTIONS)
+	.venv-lowest/bin/$(PYTEST) $(LOWEST_TESTS) $(PYTEST_OPTIONS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -65,12 +66,12 @@ $(BIN)/python:
 # kserve's pins conflict with the project's own environment.
 .venv-clients/.ready: tests/clients/requirements.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --requirement $<
+	$(@D)/bin/pip install --no-compile --requirement $<
 	touch $@
 
 .venv-newest/.ready: pyproject.toml
 	$(NEWEST_PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install $(TEST_TOOLS)
+	$(@D)/bin/pip install --no-compile $(TEST_TOOLS)
 	touch $@
 
 .venv-lowest/.ready: pyproject.toml | $(VENV)/.dev
@@ -88,11 +89,12 @@ image-base: .image-base/rootfs.tar .image-base/.wheels
 		--include=libstdc++6,python3-pip,python3-venv,python-is-python3 bookworm $(@D)/partial.tar
 	mv $(@D)/partial.tar $@
 
-.image-base/.wheels: pyproject.toml | $(BIN)/python
+.image-base/.wheels: pyproject.toml | $(VENV)/.dev
 	$(BIN)/pip download --dest $(@D)/wheels --python-version 3.11 --only-binary :all: ".[s3]" hatchling
 	touch $@
 
-# Each stamp is named after the extra that it installs.
+# Each stamp is named after the extra that it installs. Most of what that brings is never imported,
+# so it is compiled on first use.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --editable ".[$*]"
+	$(BIN)/pip install --no-compile --editable ".[$*]"
 	touch $@

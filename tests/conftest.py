@@ -16,7 +16,10 @@ settings.load_profile("quick")
 # They start first, so that no core idles at the end while another runs one of them.
 SLOW_FILES = {
     f"test_{name}"
-    for name in ("ray", "papers", "cifar", "install", "demo", "train", "pretrained", "tutorial")
+    for name in (
+        *("ray", "papers", "cifar", "install", "demo", "train", "pretrained", "tutorial"),
+        *("packaging", "example_notebook", "store_pages", "object_store", "recovery"),
+    )
 }
 
 
