@@ -2,12 +2,13 @@
 
 from .client import Client
 from .connection import ServerError, UnreachableError
-from .replies import Candidate, Drift, Job, Receipt, StoredImage
+from .replies import Candidate, Drift, Filters, Job, Receipt, StoredImage
 
 __all__ = [
     "Candidate",
     "Client",
     "Drift",
+    "Filters",
     "Job",
     "Receipt",
     "ServerError",

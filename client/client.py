@@ -1,9 +1,4 @@
-"""The calls of the client.
-
-Images as the files that are sent.
-
-Any number of images, in requests that the server takes.
-"""
+"""`Client`: a method for each route of a server, and the batching of images into requests."""
 
 import io
 import itertools
@@ -26,110 +21,40 @@ from .replies import Candidate, Drift, Filters, Job, Receipt, StoredImage
 if TYPE_CHECKING:
     from ..models.images.inputs import AnyImage
 
+_JOBS_A_PAGE = _IMAGES_A_PAGE = 1000
+_SLOWEST_POLL_SECONDS = 2
+# What a server that restarts, or a proxy before it, answers meanwhile.
+_TRANSIENT_STATUSES = (429, 502, 503, 504)
+# Errors in place of an image that are no fault of that image.
+_TRANSIENT_CODES = ("shutting_down", "model_unavailable", "deadline_exceeded")
 
-class Upload(NamedTuple):
+
+class _Upload(NamedTuple):
     input: str | None
     content: bytes | ImageError
 
 
-def read_upload(image: "AnyImage") -> Upload:
-    """A file goes as it is, and pixels as PNG, which loses nothing at 8 bits."""
-    # Late, since they import NumPy and Pillow.
-    from ..models.images.decoding import decode_image
-    from ..models.images.inputs import image_content, image_name
-
-    name, content = image_name(image), image_content(image)
-    if isinstance(content, bytes | ImageError):
-        return Upload(name, content)
-    file = io.BytesIO()
-    try:
-        decode_image(content).save(file, "PNG", compress_level=1)
-    except ImageError as error:
-        return Upload(name, error)
-    return Upload(name, file.getvalue())
-
-
-def sendable(name: str | None) -> str | None:
-    """As valid UTF-8, and short enough for a header."""
-    return name and name[-255:].encode(errors="replace").decode()
-
-
-Result = Prediction | Failure
-Send = Callable[[list[Upload]], list[Result]]
-
-# Errors in place of an image that are no fault of that image.
-_PASSING = ("shutting_down", "model_unavailable", "deadline_exceeded")
-
-
-class Batcher:
-    """The server does not publish its limits. They are learned from its refusals, and kept."""
-
-    def __init__(self) -> None:
-        self._max_images, self._max_bytes = 64, 8 * 2**20
-
-    def score(self, uploads: Iterable[Upload], send: Send) -> Iterator[Result]:
-        batch, size = list[Upload](), 0
-        for upload in uploads:
-            if batch and (len(batch) >= self._max_images or size + _size(upload) > self._max_bytes):
-                yield from self._score_batch(batch, send)
-                batch, size = [], 0
-            batch.append(upload)
-            size += _size(upload)
-        yield from self._score_batch(batch, send)
-
-    def _score_batch(self, batch: list[Upload], send: Send) -> Iterator[Result]:
-        results = self._request([each for each in batch if isinstance(each.content, bytes)], send)
-        for name, content in batch:
-            result = failure(name, content) if isinstance(content, ImageError) else next(results)
-            result["input"] = name  # The server has only what a header can hold.
-            yield result
-
-    def _request(self, files: list[Upload], send: Send) -> Iterator[Result]:
-        try:
-            results = send(files) if files else []
-        except ServerError as error:
-            if error.code == "invalid_image" or (error.status == 413 and len(files) == 1):
-                yield from (failure(each.input, error) for each in files)
-                return
-            if error.code == "too_many_images":
-                self._max_images = len(files) // 2
-            elif error.status == 413:  # the server's limit on bytes, or a proxy's
-                self._max_bytes = sum(map(_size, files)) // 2
-            else:
-                raise
-            yield from self.score(files, send)
-            return
-        missed = [each for each, result in zip(files, results, strict=True) if _is_missed(result)]
-        if len(missed) == len(files):  # Only progress bounds the rounds.
-            yield from results
-            return
-        again = self._request(missed, send)  # Lazy, so that its failure costs no earlier result.
-        for result in results:
-            yield next(again) if _is_missed(result) else result
-
-
-def _size(upload: Upload) -> int:
-    """With room for its part's headers."""
-    return len(upload.content) + 256 if isinstance(upload.content, bytes) else 0
-
-
-def _is_missed(result: Result) -> bool:
-    return "error" in result and result["error"]["code"] in _PASSING
-
-
-_JOBS_A_PAGE = _IMAGES_A_PAGE = 1000
-_SLOWEST_POLL_SECONDS = 2
-# What a server that restarts, or a proxy before it, answers meanwhile.
-_PASSING_STATUSES = (429, 502, 503, 504)
+_Result = Prediction | Failure
+_Send = Callable[[list[_Upload]], list[_Result]]
 
 
 class Client:
-    """A server at `url`, which may end in a path prefix. Threads and processes may share one.
+    """A laplace-serve server. Threads and processes may share one, and its pickle holds its key.
 
-    `model`, `version` and `source` go with every image, and are the store's default filters.
-    A server may be silent for `timeout` seconds, and a request that it refuses with Retry-After is
-    repeated for `retry_for` seconds.
-    Calls raise ServerError for an error reply, and UnreachableError for none.
+    Every call raises ServerError for an error reply, and UnreachableError if no reply comes.
+
+    Args:
+        url: The address, which may end in a path prefix.
+        api_key: One of the server's keys, if it has any.
+        model: The model that scores the images. The default is the server's.
+        version: The version that scores them. The default is the serving one.
+        source: The camera or client that they come from. `model`, `version` and `source` are also
+            the default filters of stored images.
+        timeout: How many seconds the server may be silent.
+        retry_for: For how many seconds to repeat a request that is refused with Retry-After.
+
+    Raises:
+        SettingsError: The address, the key or a time is not valid.
     """
 
     @check_types
@@ -146,9 +71,10 @@ class Client:
     ) -> None:
         self._connection = Connection(url, api_key, timeout, retry_for)
         self._query = {"model": model, "version": version, "source": source}
-        self._batcher = Batcher()
+        self._batcher = _Batcher()
 
     def close(self) -> None:
+        """End the connections, as the end of a `with` block does."""
         self._connection.close()
 
     def __enter__(self) -> Self:
@@ -160,14 +86,27 @@ class Client:
     def predict(
         self, image: "AnyImage", *, top_k: int | None = None, false_flag_rate: float | None = None
     ) -> Prediction:
-        """Score a path, an open file, bytes, a Pillow image, or a uint8 array or tensor."""
-        name, content = read_upload(image)
+        """Score one image.
+
+        Args:
+            image: A path, an open file, bytes, a Pillow image, or a uint8 array or tensor. A file
+                is sent as it is, and pixels as 8-bit PNG.
+            top_k: How many classes `top` lists. The default is the server's.
+            false_flag_rate: The share of ordinary images to flag. The default is the bundle's.
+
+        Returns:
+            The label, its confidence, the flag and the decision.
+
+        Raises:
+            ImageError: The image cannot be read here.
+            ServerError: The server cannot read it (`invalid_image`).
+        """
+        name, content = _read_upload(image)
         if isinstance(content, ImageError):
             raise content
-        query = self._options(top_k, false_flag_rate) | {"input": sendable(name)}
-        return self._connection.call("POST", "/v1/predict", query, content=content) | {
-            "input": name
-        }
+        query = self._options(top_k, false_flag_rate) | {"input": _header_safe(name)}
+        result = self._connection.call("POST", "/v1/predict", query, content=content)
+        return result | {"input": name}
 
     def predict_batch(
         self,
@@ -176,23 +115,32 @@ class Client:
         top_k: int | None = None,
         false_flag_rate: float | None = None,
     ) -> list[Prediction | Failure]:
-        """Results in order, with `{"input", "error"}` in place of a bad image.
+        """Score any number of images, which are read and sent a batch at a time.
 
-        Images are read and sent a batch at a time, so there may be any number. If the server
-        fails part-way, the error's `results` are those of the first images.
+        Args:
+            images: Each is as `predict` takes it.
+            top_k: How many classes `top` lists. The default is the server's.
+            false_flag_rate: The share of ordinary images to flag. The default is the bundle's.
+
+        Returns:
+            The results in order, with `{"input", "error"}` in place of a bad image.
+
+        Raises:
+            ServerError, UnreachableError: The server failed part-way. The error's `results` are
+                those of the first images.
         """
         from ..models.images.inputs import check_many  # Late, since it imports NumPy.
 
         check_many(images)
         query = self._options(top_k, false_flag_rate)
 
-        def send(uploads: list[Upload]) -> list[Result]:
-            files = [("files", (sendable(name), content)) for name, content in uploads]
+        def send(uploads: list[_Upload]) -> list[_Result]:
+            files = [("files", (_header_safe(name), content)) for name, content in uploads]
             return self._connection.call("POST", "/v1/predict/batch", query, files=files)["results"]
 
-        results: list[Result] = []
+        results: list[_Result] = []
         try:
-            for result in self._batcher.score(map(read_upload, images), send):
+            for result in self._batcher.score(map(_read_upload, images), send):
                 results.append(result)
         except CallError as error:
             if results:
@@ -213,10 +161,23 @@ class Client:
         labeller: str | None = None,
         overwrite: bool = True,
     ) -> Receipt:
-        """Give the true class of the prediction `id`, or say that its image has none of them.
+        """Give the true class of a scored image, in one of three ways.
 
-        With `new_class`, `label` may be a class that the model lacks, for `update` to teach it.
-        Without `overwrite`, a label that the stored image already has raises `label_conflict`.
+        Args:
+            id: The `id` of its result.
+            label: The name of the class.
+            class_index: The index of the class.
+            none_of_these: Whether the image shows none of the classes.
+            new_class: Whether `label` may be a class that the model lacks, for `update` to teach.
+            labeller: Who gives the label.
+            overwrite: Whether to replace a label that the stored image already has.
+
+        Returns:
+            What the server counted and stored.
+
+        Raises:
+            ServerError: The id or the class is unknown, or a label may not be overwritten
+                (`label_conflict`).
         """
         index = None if class_index is None else int(class_index)  # JSON takes no NumPy number.
         fields = {
@@ -233,7 +194,18 @@ class Client:
     def stored_images(
         self, *, limit: int | None = None, **filters: Unpack[Filters]
     ) -> list[StoredImage]:
-        """All that match, or the newest `limit`. `input=NAME` looks one up by your own name."""
+        """List the images that the server keeps. `input=NAME` finds one by your own name.
+
+        Args:
+            limit: The most to list. The default is all.
+            **filters: Which images, by the keys of `Filters`.
+
+        Returns:
+            The images with their results and labels, newest first.
+
+        Raises:
+            ServerError: The server keeps no images (`flagged_store_off`), or refuses a filter.
+        """
         query, found = self._filters(filters), dict[str, StoredImage]()
         while (wanted := _IMAGES_A_PAGE if limit is None else limit - len(found)) > 0:
             query["limit"] = min(wanted, _IMAGES_A_PAGE)
@@ -249,24 +221,66 @@ class Client:
     def next_images(
         self, labeller: str, count: int = 1, **filters: Unpack[Filters]
     ) -> list[StoredImage]:
-        """Unlabelled images, which no other labeller gets for some minutes. Empty at the end."""
+        """Take unlabelled images, which no other labeller gets for some minutes.
+
+        Args:
+            labeller: Who is to label them.
+            count: The most to take.
+            **filters: Which images, by the keys of `Filters`.
+
+        Returns:
+            The images, or an empty list when none is left.
+
+        Raises:
+            ServerError: The server keeps no images (`flagged_store_off`), or refuses a filter.
+        """
         query = self._filters(filters) | {"labeller": labeller, "count": count}
         return self._connection.call("POST", "/v1/flagged/next", query)["images"]
 
     @check_types
     def skip_image(self, id: str, *, labeller: str | None = None) -> None:
-        """Nobody is given it again. In the random sample, it counts as unknown."""
+        """Take a stored image out of the queue. In the random sample, it counts as unknown.
+
+        Args:
+            id: The `id` of its result.
+            labeller: Who skips it.
+
+        Raises:
+            ServerError: The store lacks the image (`flagged_not_found`).
+        """
         self._connection.call("POST", f"{_image_path(id)}/skip", {"labeller": labeller})
 
     def image_file(self, id: str) -> bytes:
-        """As it was uploaded."""
+        """Download a stored image.
+
+        Args:
+            id: The `id` of its result.
+
+        Returns:
+            The file as it was uploaded.
+
+        Raises:
+            ServerError: The store lacks the image (`flagged_not_found`).
+        """
         file = io.BytesIO()
         kinds = "image/", "application/octet-stream"
         self._connection.download(f"{_image_path(id)}/image", {}, kinds, file)
         return file.getvalue()
 
     def export_images(self, path: str | os.PathLike[str], **filters: Unpack[Filters]) -> Path:
-        """Write a zip that `update`, `evaluate` and `train` read. It is whole, or absent."""
+        """Download stored images and their labels, as `update`, `evaluate` and `train` read them.
+
+        Args:
+            path: The zip to write. It is written whole or not at all.
+            **filters: Which images, by the keys of `Filters`.
+
+        Returns:
+            That path.
+
+        Raises:
+            DataError: The file cannot be written.
+            ServerError: No image matches (`flagged_not_found`).
+        """
         path, query = Path(path), self._filters(filters)
         try:
             with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
@@ -277,24 +291,65 @@ class Client:
             raise DataError(f"Cannot write {path}: {error.strerror}. Give another file.") from None
         return path
 
-    def delete_image(self, id: str) -> None:
-        """For good, with its label."""
-        self._connection.call("DELETE", _image_path(id))
+    @check_types
+    def delete_image(self, id: str, *, max_labels: int | None = 0) -> None:
+        """Delete a stored image for good.
 
-    def delete_images(self, **filters: Unpack[Filters]) -> int:
-        """Delete all that match for good, with their labels. Gives how many."""
+        Args:
+            id: The `id` of its result.
+            max_labels: Give 1 or None to delete it even if it has a label.
+
+        Raises:
+            ServerError: The store lacks the image (`flagged_not_found`), or it has a label that may
+                not go (`label_conflict`).
+        """
+        self._connection.call("DELETE", _image_path(id), {"max_labels": max_labels})
+
+    def delete_images(self, *, max_labels: int | None = 0, **filters: Unpack[Filters]) -> int:
+        """Delete the stored images that match, for good.
+
+        Args:
+            max_labels: How many labels may go with them, such as the number that you exported, so
+                that none that came since is lost. None allows any number.
+            **filters: Which images, by the keys of `Filters`. For all, give `kept_for="any"`.
+
+        Returns:
+            How many were deleted.
+
+        Raises:
+            SettingsError: There is no filter.
+            ServerError: More labels would go (`label_conflict`), so nothing was deleted.
+        """
         if not filters:
             raise SettingsError('Give a filter. To delete every image, give kept_for="any".')
-        return self._connection.call("DELETE", "/v1/flagged", self._filters(filters))["deleted"]
+        query = self._filters(filters) | {"max_labels": max_labels}
+        return self._connection.call("DELETE", "/v1/flagged", query)["deleted"]
 
     @check_types
     def drift(self, window: str | int | None = None) -> Drift:
-        """The verdict on live traffic, by source too. `window` is seconds, or like "1h" or "7d"."""
+        """Ask whether the model's live traffic has changed.
+
+        Args:
+            window: How far back to look, in seconds or like "1h" or "7d".
+
+        Returns:
+            The verdict and its figures, for the whole model and for each source.
+
+        Raises:
+            SettingsError: Neither the client nor the server names a model.
+        """
         query = {"window": window, "version": self._query["version"]}
         return self._connection.call("GET", f"{self._model_path()}/drift", query)
 
     def candidate(self) -> Candidate:
-        """The verdict on the model's shadow or canary. With none, it raises `no_candidate`."""
+        """Ask how the model's shadow or canary compares with the serving version.
+
+        Returns:
+            The verdict, its reasons, and the figures of both versions.
+
+        Raises:
+            ServerError: The model has no candidate (`no_candidate`).
+        """
         return self._connection.call("GET", f"{self._model_path()}/candidate")
 
     @check_types
@@ -305,20 +360,47 @@ class Client:
         top_k: int | None = None,
         false_flag_rate: float | None = None,
     ) -> Job:
-        """Upload a zip or tar of images, to be scored in the background."""
+        """Upload an archive of images, to be scored in the background.
+
+        Args:
+            archive: The path of a zip or tar.
+            top_k: How many classes `top` lists. The default is the server's.
+            false_flag_rate: The share of ordinary images to flag. The default is the bundle's.
+
+        Returns:
+            The new job, whose `id` the other calls take.
+
+        Raises:
+            DataError: The file cannot be read.
+        """
         path, query = Path(archive), self._options(top_k, false_flag_rate)
         try:
             with path.open("rb") as file:
-                files = {"file": (sendable(path.name), file)}
+                files = {"file": (_header_safe(path.name), file)}
                 return self._connection.call("POST", "/v1/jobs", query, files=files)
         except OSError as error:
             raise DataError(f"Cannot read {path}: {error.strerror}. Give a zip or tar.") from None
 
     def job(self, id: str) -> Job:
+        """Look a job up.
+
+        Args:
+            id: The job's `id`.
+
+        Returns:
+            Its state, progress and summary.
+
+        Raises:
+            ServerError: There is no such job (`job_not_found`).
+        """
         return self._connection.call("GET", _job_path(id))
 
     def jobs(self) -> list[Job]:
-        """Those of this API key, newest first."""
+        """List the jobs of this API key.
+
+        Returns:
+            All of them, newest first.
+        """
         found: dict[str, Job] = {}  # A new job shifts the pages.
         for offset in itertools.count(0, _JOBS_A_PAGE):
             query = {"limit": _JOBS_A_PAGE, "offset": offset}
@@ -330,9 +412,20 @@ class Client:
 
     @check_types
     def wait_for_job(self, id: str, *, timeout: float | None = None) -> Job:
-        """The job once it has ended, in whichever state. Raises TimeoutError after `timeout`.
+        """Wait until a job has ended.
 
         A job outlasts a restart, so the server may be away for `retry_for` seconds at a time.
+
+        Args:
+            id: The job's `id`.
+            timeout: The most seconds to wait. The default is no limit.
+
+        Returns:
+            The job, whose `state` says whether it succeeded.
+
+        Raises:
+            TimeoutError: It has not ended after `timeout`.
+            ServerError: There is no such job (`job_not_found`).
         """
         deadline, pause = time.monotonic() + (float("inf") if timeout is None else timeout), 0.05
         away_since = None
@@ -341,7 +434,9 @@ class Client:
                 job, away_since = self.job(id), None
             except CallError as error:
                 away_since = away_since or time.monotonic()
-                is_final = isinstance(error, ServerError) and error.status not in _PASSING_STATUSES
+                is_final = (
+                    isinstance(error, ServerError) and error.status not in _TRANSIENT_STATUSES
+                )
                 if is_final or time.monotonic() - away_since >= self._connection.retry_for:
                     raise
                 state, cause = "out of reach", error
@@ -355,7 +450,18 @@ class Client:
             pause = min(1.5 * pause, _SLOWEST_POLL_SECONDS)
 
     def job_results(self, id: str, *, partial: bool = False) -> Iterator[Prediction | Failure]:
-        """In the archive's order. `partial` gives those of a job that has not succeeded."""
+        """Download a job's results.
+
+        Args:
+            id: The job's `id`.
+            partial: Whether to take those so far of a job that has not succeeded.
+
+        Returns:
+            An iterator of them, in the order of the archive.
+
+        Raises:
+            ServerError: There is no such job, or it has not succeeded and `partial` is off.
+        """
         path = f"{_job_path(id)}/results"
         # Through a file, since the server hangs up on a reader that pauses for long.
         with tempfile.TemporaryFile() as file:
@@ -364,10 +470,28 @@ class Client:
             yield from map(json.loads, file)
 
     def cancel_job(self, id: str) -> Job:
-        """Stop it, and keep its results so far."""
+        """Stop a job, and keep its results so far.
+
+        Args:
+            id: The job's `id`.
+
+        Returns:
+            The job as it now stands.
+
+        Raises:
+            ServerError: There is no such job (`job_not_found`).
+        """
         return self._connection.call("POST", f"{_job_path(id)}/cancel")
 
     def delete_job(self, id: str) -> None:
+        """Delete a job and its results.
+
+        Args:
+            id: The job's `id`.
+
+        Raises:
+            ServerError: There is no such job (`job_not_found`).
+        """
         self._connection.call("DELETE", _job_path(id))
 
     def _options(self, top_k: int | None, false_flag_rate: float | None) -> dict[str, Any]:
@@ -379,7 +503,7 @@ class Client:
             if not isinstance(value, str | datetime):  # A None must not widen a deletion.
                 raise SettingsError(f"The filter {name} is {value!r}. Give text, or leave it out.")
             query[name] = value.isoformat() if isinstance(value, datetime) else value
-        query["input"] = sendable(query.get("input"))  # as `predict` sent it
+        query["input"] = _header_safe(query.get("input"))  # as `predict` sent it
         return query
 
     def _model_path(self) -> str:
@@ -402,3 +526,83 @@ def _path(route: str, id: str, complaint: str) -> str:
     if not (isinstance(id, str) and id.strip(".")):  # It would name another route.
         raise SettingsError(complaint)
     return f"{route}/{quote(id, safe='')}"
+
+
+def _read_upload(image: "AnyImage") -> _Upload:
+    """A file goes as it is, and pixels as PNG, which loses nothing at 8 bits."""
+    # Late, since they import NumPy and Pillow.
+    from ..models.images.decoding import decode_image
+    from ..models.images.inputs import image_content, image_name
+
+    name, content = image_name(image), image_content(image)
+    if isinstance(content, bytes | ImageError):
+        return _Upload(name, content)
+    file = io.BytesIO()
+    try:
+        decode_image(content).save(file, "PNG", compress_level=1)
+    except ImageError as error:
+        return _Upload(name, error)
+    return _Upload(name, file.getvalue())
+
+
+def _header_safe(name: str | None) -> str | None:
+    """As valid UTF-8, and short enough for a header."""
+    return name and name[-255:].encode(errors="replace").decode()
+
+
+class _Batcher:
+    """The server does not publish its limits. They are learned from its refusals, and kept."""
+
+    def __init__(self) -> None:
+        self._max_images, self._max_bytes = 64, 8 * 2**20
+
+    def score(self, uploads: Iterable[_Upload], send: _Send) -> Iterator[_Result]:
+        batch, size = list[_Upload](), 0
+        for upload in uploads:
+            if batch and (len(batch) >= self._max_images or size + _size(upload) > self._max_bytes):
+                yield from self._score_batch(batch, send)
+                batch, size = [], 0
+            batch.append(upload)
+            size += _size(upload)
+        yield from self._score_batch(batch, send)
+
+    def _score_batch(self, batch: list[_Upload], send: _Send) -> Iterator[_Result]:
+        results = self._request([each for each in batch if isinstance(each.content, bytes)], send)
+        for name, content in batch:
+            result = failure(name, content) if isinstance(content, ImageError) else next(results)
+            result["input"] = name  # The server has only what a header can hold.
+            yield result
+
+    def _request(self, files: list[_Upload], send: _Send) -> Iterator[_Result]:
+        try:
+            results = send(files) if files else []
+        except ServerError as error:
+            if error.code == "invalid_image" or (error.status == 413 and len(files) == 1):
+                yield from (failure(each.input, error) for each in files)
+                return
+            if error.code == "too_many_images":
+                self._max_images = len(files) // 2
+            elif error.status == 413:  # the server's limit on bytes, or a proxy's
+                self._max_bytes = sum(map(_size, files)) // 2
+            else:
+                raise
+            yield from self.score(files, send)
+            return
+        unscored = [
+            each for each, result in zip(files, results, strict=True) if _is_transient(result)
+        ]
+        if len(unscored) == len(files):  # Only progress bounds the rounds.
+            yield from results
+            return
+        again = self._request(unscored, send)  # Lazy, so that its failure costs no earlier result.
+        for result in results:
+            yield next(again) if _is_transient(result) else result
+
+
+def _size(upload: _Upload) -> int:
+    """With room for its part's headers."""
+    return len(upload.content) + 256 if isinstance(upload.content, bytes) else 0
+
+
+def _is_transient(result: _Result) -> bool:
+    return "error" in result and result["error"]["code"] in _TRANSIENT_CODES

@@ -1,7 +1,4 @@
-"""Requests to one server: its key, time limits, retries and error replies.
-
-Why a call to a server failed.
-"""
+"""Requests to one server: its key, time limits, retries and error replies."""
 
 import json
 import os
@@ -18,8 +15,13 @@ import httpx
 from ..models.base.errors import LaplaceServeError, SettingsError
 from ..models.results import Failure, Prediction
 
+_CONNECT_SECONDS = 5
+_SHORTEST_RETRY_SECONDS = 0.1
+
 
 class CallError(LaplaceServeError):
+    """A call to a server failed."""
+
     # From `predict_batch`: those of the first images, which were finished before it failed.
     results: Sequence[Prediction | Failure] = ()
 
@@ -40,10 +42,6 @@ class UnreachableError(CallError):
     """No whole reply came."""
 
     code = "unreachable"
-
-
-_CONNECT_SECONDS = 5
-_SHORTEST_WAIT = 0.1
 
 
 class Connection:
@@ -194,4 +192,4 @@ def _retry_after(reply: httpx.Response) -> float | None:
         )
     except (ValueError, OverflowError):
         return None
-    return max(wait, _SHORTEST_WAIT)
+    return max(wait, _SHORTEST_RETRY_SECONDS)

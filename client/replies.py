@@ -10,7 +10,11 @@ KeptFor = Literal["flagged", "sample", "review"]
 
 
 class Filters(TypedDict, total=False):
-    """Which stored images a call is about. A time needs its zone."""
+    """Which stored images a call is about.
+
+    `kept_for` is "any" by default, and `model`, `version` and `source` are the client's own.
+    A time needs its zone.
+    """
 
     kept_for: KeptFor | Literal["any"]
     model: str

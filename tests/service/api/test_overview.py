@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import zipfile
 from datetime import UTC, datetime
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -218,5 +219,12 @@ def test_the_client_works_off_a_queue(served, tmp_path, monkeypatch):
         with pytest.raises(SettingsError):
             client.delete_images(**filters)
     client.delete_image(mine["id"])
-    assert client.delete_images(kept_for="any") == 11
+    for unseen in (
+        partial(client.delete_image, anas["id"]),
+        partial(client.delete_images, kept_for="any"),
+    ):
+        with pytest.raises(ServerError) as refusal:
+            unseen()
+        assert refusal.value.code == "label_conflict"
+    assert client.delete_images(kept_for="any", max_labels=1) == 11
     assert len(client.stored_images(source="not the client's")) == 1
