@@ -1,0 +1,1 @@
+"""The command line: arguments and printing. Each command imports its job late, for a quick help."""

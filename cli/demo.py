@@ -1,3 +1,5 @@
+"""The `demo` command: what it prints of the demo's model, and the server that it leaves running."""
+
 import shlex
 import shutil
 import threading
@@ -6,11 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from ..models.base.errors import LaplaceServeError
-from .options import Device
-from .output import command_line, print_table, print_validation
+from .options import Device, option
+from .output import command_line, print_blocks, print_table
 
 if TYPE_CHECKING:
     from ..calibration_jobs.demo import Demo
@@ -22,23 +22,23 @@ _GIVEN_LABELS, _AT_ONCE = 180, 20  # for each camera
 
 def demo(
     out: Annotated[
-        Path, typer.Option(help="The folder to work in. A second run reuses its model.")
+        Path, option("Work in this folder. A second run reuses the model in it.")
     ] = Path("laplace-demo"),
-    host: Annotated[str, typer.Option(help="The address to serve on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="The port to serve on.")] = 8000,
-    device: Device = "auto",
+    host: Annotated[str, option("Listen on this address.")] = "127.0.0.1",
+    port: Annotated[int, option("Listen on this port.")] = 8000,
     keep_serving: Annotated[
-        bool, typer.Option("--serve/--no-serve", help="Leave the server running at the end.")
+        bool, option("Leave the server running at the end.", "--serve/--no-serve")
     ] = True,
+    device: Device = "auto",
 ) -> None:
     """Train a small ResNet on digits, fit it, stop and repair a changed camera, and serve."""
     from ..calibration_jobs.demo import prepare_demo
+    from ..calibration_jobs.fitting.report import validation_report
     from ..models.predictor import Predictor
 
     made = prepare_demo(out, device)
     predictor = Predictor.load(made.bundle, device=device)
-    print()
-    print_validation(made.manifest)
+    print_blocks(validation_report(made.manifest))
     print()
     _print_examples(predictor, made)
     print("\nWhen the light fails, the estimate needs no labels to show it:\n")
@@ -48,7 +48,7 @@ def demo(
     if not keep_serving:
         print(f"\nNext:\n\n  {command_line('serve', made.bundle)}")
         return
-    _serve(made, out, host=host, port=port, device=device)
+    _serve(made, out, host, port, device)
 
 
 def _print_examples(predictor: "Predictor", made: "Demo") -> None:
@@ -117,7 +117,7 @@ def _print_repair(made: "Demo", device: str) -> None:
         print("\nWith that head, the camera is trusted again.")
 
 
-def _serve(made: "Demo", out: Path, **options: object) -> None:
+def _serve(made: "Demo", out: Path, host: str, port: int, device: str) -> None:
     from ..service.base.settings import load_settings
     from ..service.server.run import run
 
@@ -127,9 +127,11 @@ def _serve(made: "Demo", out: Path, **options: object) -> None:
         model.parent.mkdir(exist_ok=True)
         draft.rename(model)
     kept = {"flagged_dir": out / "store", "state_dir": out / "state", "sample_rate": 1}
-    settings = load_settings(bundle=model.parent, access_log=False, **kept, **options)
+    settings = load_settings(
+        bundle=model.parent, host=host, port=port, device=device, access_log=False, **kept
+    )
 
-    def begin(url: str) -> None:
+    def when_ready(url: str) -> None:
         try:
             _send_cameras(made, url, next(iter(settings.accepted_keys), None))
         except LaplaceServeError as error:
@@ -138,11 +140,14 @@ def _serve(made: "Demo", out: Path, **options: object) -> None:
         upload = shlex.quote(f"file=@{made.examples[-1].absolute()}")
         print(f"\nOr from another terminal:\n\n  curl -F {upload} {url}/v1/predict\n", flush=True)
 
-    run(settings, lambda url, *_: threading.Thread(target=begin, args=[url], daemon=True).start())
+    run(
+        settings,
+        lambda url, *_: threading.Thread(target=when_ready, args=[url], daemon=True).start(),
+    )
 
 
 def _send_cameras(made: "Demo", url: str, api_key: str | None) -> None:
-    """A usual camera and the askew one, with so many true labels that few are left to give."""
+    """An upright camera and the askew one, with so many true labels that few are left to give."""
     from ..calibration_jobs.demo import CAMERA
     from ..client import Client
 

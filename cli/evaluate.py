@@ -1,4 +1,7 @@
+"""The commands that run a bundle over a data set: `evaluate` and `score`."""
+
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -6,49 +9,90 @@ import typer
 
 from ..models.base.choices import Precision
 from ..models.base.errors import SettingsError
-from .options import DATA_FORMS, HARDWARE, BundleArgument, Device, Engine, Ray, Source, in_panel
+from .options import DATA_FORMS, HARDWARE, BundleArgument, Device, Engine, Ray, Source, option
 from .output import hide_ray_output, print_table
 
 # 1 is an error and 2 a wrong command line, so CI can tell a poor model from a broken job.
 GATE_MISSED = 3
 
-
-def _gate(words: str, *names: str) -> Any:
-    panel = f"Gates (exit status {GATE_MISSED} if missed)"
-    return typer.Option(*names, help=words, rich_help_panel=panel)
+_gate = partial(option, panel="Gates")
 
 
 def evaluate(
     context: typer.Context,
     bundle: BundleArgument,
-    data: Annotated[Path, typer.Option(help=f"Images that the fit did not use: {DATA_FORMS}.")],
-    out: Annotated[Path, typer.Option(help="The folder for metrics.json and report.html.")],
+    data: Annotated[
+        Path,
+        option(
+            "Measure on these ordinary images, which neither training nor the fit used: "
+            f"{DATA_FORMS}. Without labels, the accuracy is only estimated, and calibration and "
+            "coverage are not measured."
+        ),
+    ],
+    out: Annotated[
+        Path,
+        option(
+            "Write metrics.json and report.html to this folder. Only an earlier evaluation's "
+            "files are replaced. The report holds thumbnails and file names."
+        ),
+    ],
     ood: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=DATA", help="Images that should be flagged. May be repeated."),
+        option(
+            "Also measure on this named set of images that should be flagged. Its labels are "
+            "ignored. The option may be repeated.",
+            metavar="NAME=DATA",
+        ),
     ] = None,
-    baseline: Annotated[Path | None, typer.Option(help="An older bundle to compare with.")] = None,
+    baseline: Annotated[
+        Path | None,
+        option("Score the same images with this older bundle, and show what got worse."),
+    ] = None,
     source: Source = None,
     no_worse: Annotated[
-        bool, _gate("No figure may be worse than --baseline's, beyond noise.", "--no-worse")
+        bool, _gate("Require that no figure is worse than --baseline's beyond noise.", "--no-worse")
     ] = False,
-    min_accuracy: Annotated[float | None, _gate("Lowest accuracy, from 0 to 1.")] = None,
-    max_ece: Annotated[float | None, _gate("Highest expected calibration error.")] = None,
-    max_nll: Annotated[float | None, _gate("Highest negative log-likelihood.")] = None,
-    max_brier: Annotated[float | None, _gate("Highest Brier score.")] = None,
-    min_coverage: Annotated[float | None, _gate("Lowest coverage of the prediction sets.")] = None,
-    max_error: Annotated[
-        float | None, _gate("Highest share of errors among accepted images.")
+    min_accuracy: Annotated[
+        float | None, _gate("Require at least this accuracy. It needs labels.")
     ] = None,
-    max_false_flag_rate: Annotated[float | None, _gate("Highest share of --data flagged.")] = None,
-    min_auroc: Annotated[float | None, _gate("Lowest AUROC on each --ood set, 0 to 1.")] = None,
+    max_ece: Annotated[
+        float | None, _gate("Allow at most this expected calibration error. It needs labels.")
+    ] = None,
+    max_nll: Annotated[
+        float | None, _gate("Allow at most this negative log-likelihood. It needs labels.")
+    ] = None,
+    max_brier: Annotated[
+        float | None, _gate("Allow at most this Brier score, from 0 to 2. It needs labels.")
+    ] = None,
+    min_coverage: Annotated[
+        float | None,
+        _gate("Require that this share of prediction sets holds the true class. It needs labels."),
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        _gate(
+            "Allow at most this share of accepted images to be wrong. It needs labels, and a "
+            "bundle from `fit --max-error`."
+        ),
+    ] = None,
+    max_false_flag_rate: Annotated[
+        float | None, _gate("Allow at most this share of --data to be flagged.")
+    ] = None,
+    min_auroc: Annotated[
+        float | None,
+        _gate("Require at least this AUROC on each --ood set. The built-in sets do not count."),
+    ] = None,
     max_far_confidence: Annotated[
-        float | None, _gate("Highest mean confidence on noise × 2000.")
+        float | None, _gate("Allow at most this mean confidence on noise that is scaled by 2000.")
     ] = None,
     device: Device = "auto",
     engine: Engine = "auto",
 ) -> None:
-    """Measure a bundle on new data, and write metrics.json and an HTML report."""
+    """Measure a bundle on new data, and write metrics.json and an HTML report.
+
+    The exit status is 3 if a gate is missed, 1 for an error, and 2 for a wrong command line.
+    Shares run from 0 to 1. A gate judges the value and not its interval, so leave room for noise.
+    """
     from ..calibration_jobs import evaluate as evaluate_bundle
     from ..calibration_jobs.evaluation.gates import as_typed
 
@@ -75,12 +119,12 @@ def evaluate(
         raise typer.Exit(GATE_MISSED)
 
 
-def _named_sets(options: list[str]) -> dict[str, Path]:
+def _named_sets(pairs: list[str]) -> dict[str, Path]:
     sets: dict[str, Path] = {}
-    for option in options:
-        name, _, path = option.partition("=")
+    for pair in pairs:
+        name, _, path = pair.partition("=")
         if not name or not path:
-            raise SettingsError(f"--ood is {option!r}. Write NAME=DATA, such as pets=images/pets.")
+            raise SettingsError(f"--ood is {pair!r}. Write NAME=DATA, such as pets=images/pets.")
         if name in sets:
             raise SettingsError(f"Two --ood sets are named {name!r}. Give each its own name.")
         sets[name] = Path(path)
@@ -127,19 +171,30 @@ def _print_figures(metrics: Mapping[str, Any]) -> None:
 def score(
     context: typer.Context,
     bundle: BundleArgument,
-    data: Annotated[Path, typer.Argument(help=f"One image, {DATA_FORMS}.")],
-    out: Annotated[Path, typer.Option(help="A .jsonl, .csv or .parquet file.")],
-    top_k: Annotated[int, typer.Option(help="How many classes `top` lists.")] = 5,
+    data: Annotated[Path, typer.Argument(help=f"Score one image, or {DATA_FORMS}.")],
+    out: Annotated[
+        Path,
+        option(
+            "Write the results to this .jsonl, .csv or .parquet file. Parquet needs the extra "
+            "`parquet`."
+        ),
+    ],
+    top_k: Annotated[int, option("List this many of the likeliest classes in `top`.")] = 5,
     false_flag_rate: Annotated[
-        float | None, typer.Option(help="Flag at this rate in place of the bundle's.")
+        float | None, option("Flag this share of ordinary images.", default="the bundle's")
     ] = None,
     source: Source = None,
     device: Device = "auto",
     engine: Engine = "auto",
-    precision: Annotated[Precision, in_panel(HARDWARE, "float16 is for a GPU.", True)] = "float32",
+    precision: Annotated[
+        Precision, option("Run the network in this precision; float16 needs a GPU.", panel=HARDWARE)
+    ] = "float32",
     ray: Ray = None,
 ) -> None:
-    """Score images into a file, one row each, in input order."""
+    """Score images into a file, one row each, in input order.
+
+    The fields are those of the HTTP answer. An unreadable image gets a row with `error`.
+    """
     from ..calibration_jobs import score as score_data
     from ..models.head.accuracy import describe
     from ..models.head.guard import describe_stops

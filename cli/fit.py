@@ -1,156 +1,229 @@
+"""The commands that make a model, `fit` and `train`, and `inspect`, which shows what was made."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from ..models.base.choices import (
-    Augmentation,
-    CoolingMode,
-    Damping,
-    Link,
-    Objective,
-    OodScore,
-    Optimizer,
-    Schedule,
-    Structure,
-)
+from ..models.base import choices
 from ..models.io.stores import shown
 from ..models.networks import ARCHITECTURES
 from . import options
-from .options import (
-    DATA_FORMS,
-    HARDWARE,
-    PREPROCESSING,
-    BundleArgument,
-    Device,
-    PerChannel,
-    Preprocess,
-    Size,
-    in_panel,
-    job_arguments,
-)
-from .output import command_line, hide_ray_output, print_report, print_table
+from .options import DATA_FORMS, HARDWARE, PREPROCESSING, BundleArgument, job_arguments, option
+from .output import command_line, hide_ray_output, print_blocks, print_table
 
 if TYPE_CHECKING:
     from ..models.bundle.manifest import Manifest
 
 _DEPLOYED = "Matching a deployed model"
-_TUNING = "Tuning: flag, prediction sets and labels"
+_TUNING = "The flag, prediction sets and labels"
 _RESEARCH = "Research: the posterior and the flag's signals"
+_START, _STEPS = "The network to start from", "Optimisation"
+_CALIBRATION = "Research: calibration in training"
+_LISTED_CLASSES = 10
 
 
 def fit(
     context: typer.Context,
     model: Annotated[
         str,
-        typer.Option(
-            help="model.onnx, timm:NAME, torchvision:NAME, hf:REPOSITORY, a built-in "
-            "architecture, file.py:factory, or a trained network's folder."
+        option(
+            "Fit this network: model.onnx, timm:NAME, torchvision:NAME, hf:REPOSITORY, a built-in "
+            "architecture, file.py:factory, or a folder that `train` wrote."
         ),
     ],
-    data: Annotated[Path, typer.Option(help=f"Training images: {DATA_FORMS}.")],
-    out: Annotated[Path, typer.Option(help="The bundle folder to write; may be at s3://.")],
+    data: Annotated[
+        Path,
+        option(
+            f"Sum the curvature on these training images, or others like them: {DATA_FORMS}. "
+            "They need no labels. Some thousands are best, and one a class works."
+        ),
+    ],
+    out: Annotated[Path, option("Write the bundle to this folder, which may be at s3://.")],
     val: Annotated[
-        Path | None, typer.Option(help="Labelled images that the network was not trained on.")
+        Path | None,
+        option(
+            "Calibrate on these labelled images, which are like production's and which the "
+            "network was not trained on. Give some hundreds or more. Without them, 30% of --data "
+            "is held out, which is sound only if the network was not trained on that."
+        ),
     ] = None,
-    weights: Annotated[Path | None, typer.Option(help="A checkpoint for a torch model.")] = None,
-    classes: Annotated[Path | None, typer.Option(help="Class names in the model's order.")] = None,
+    weights: Annotated[Path | None, option("Load this checkpoint into a torch model.")] = None,
+    classes: Annotated[
+        Path | None,
+        option(
+            "Read the class names from this file, in the order of the network's outputs. They may "
+            "rename the model's own names, but not reorder them.",
+            default="the model's, else the data's",
+        ),
+    ] = None,
     max_error: Annotated[
         float | None,
-        typer.Option(
-            help="Decide `accept` or `review`, so that at most this share of accepted images "
-            "is wrong, such as 0.02."
+        option(
+            "Decide `accept` or `review` for each image, so that at most this share of accepted "
+            "images is wrong, such as 0.02."
         ),
     ] = None,
     int8: Annotated[
         bool | None,
-        typer.Option(help="Serve faster on a CPU: run in int8, and close answers again in float."),
+        option(
+            "Serve faster on a CPU: the network runs in int8, and again in float for an image "
+            "whose answer is close. A GPU still runs the float network.",
+            default="off",
+        ),
     ] = None,
     size: options.Size = None,
-    mean: options.PerChannel = None,
-    std: options.PerChannel = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
     preprocess: options.Preprocess = None,
     reduced_jpeg: Annotated[
         bool | None,
-        in_panel(PREPROCESSING, "Decode large JPEGs at a smaller size, which is faster."),
+        option(
+            "Decode large JPEGs at a smaller size, which is faster, in fitting and serving alike.",
+            panel=PREPROCESSING,
+            default="off",
+        ),
     ] = None,
     name: Annotated[
-        str | None, in_panel(_DEPLOYED, "The model's name in URLs and metrics.")
+        str | None,
+        option(
+            "Give the model this name in URLs, results and metrics.",
+            panel=_DEPLOYED,
+            default="from --model",
+        ),
     ] = None,
     expect: Annotated[
         Path | None,
-        in_panel(_DEPLOYED, "A CSV of paths with production's labels or logits, to be reproduced."),
+        option(
+            "Stop unless the bundle reproduces production's labels or logits, which this CSV "
+            "lists beside the paths of their images.",
+            panel=_DEPLOYED,
+        ),
     ] = None,
     like: Annotated[
-        Path | None, in_panel(_DEPLOYED, "Take name, classes and settings from this bundle.")
+        Path | None,
+        option(
+            "After retraining, reuse this bundle's name, classes, preprocessing and settings. "
+            "Options that you give win, and the prior and the temperature are tuned again.",
+            panel=_DEPLOYED,
+        ),
+    ] = None,
+    false_flag_rate: Annotated[
+        float | None,
+        option(
+            "Flag this share of ordinary images. A lower rate misses more near outliers, and "
+            "--val must have at least 1/rate − 1 images.",
+            panel=_TUNING,
+            default="0.05",
+        ),
+    ] = None,
+    coverage: Annotated[
+        float | None,
+        option(
+            "Make `prediction_set` hold the true class at least this often. At or below the "
+            "accuracy, each set is just the label.",
+            panel=_TUNING,
+            default="0.9",
+        ),
+    ] = None,
+    per_class: Annotated[
+        bool | None,
+        option(
+            "Hold the false-flag rate and the coverage for each class. Small classes are pooled.",
+            panel=_TUNING,
+            default="off",
+        ),
+    ] = None,
+    class_offsets: Annotated[
+        bool | None,
+        option(
+            "Correct the probabilities of a network that was trained with class weights or "
+            "resampling.",
+            panel=_TUNING,
+            default="off",
+        ),
+    ] = None,
+    decision_threshold: Annotated[
+        float | None,
+        option(
+            "Make a binary model answer class 1 when the network's own probability is above this.",
+            panel=_TUNING,
+            default="0.5",
+        ),
+    ] = None,
+    max_far_confidence: Annotated[
+        float | None,
+        option(
+            "Cap a binary model's confidence at this, however far the input is from the data.",
+            panel=_TUNING,
+        ),
     ] = None,
     device: options.Device = "auto",
     engine: options.Engine = "auto",
     ray: options.Ray = None,
     cache: Annotated[
-        Path | None, in_panel(HARDWARE, "Where features are kept.", "~/.cache/laplace-serve")
-    ] = None,
-    false_flag_rate: Annotated[
-        float | None, in_panel(_TUNING, "The share of ordinary images to flag.", "0.05")
-    ] = None,
-    coverage: Annotated[
-        float | None, in_panel(_TUNING, "How often the set holds the true class.", "0.9")
-    ] = None,
-    per_class: Annotated[
-        bool | None, in_panel(_TUNING, "Hold the rate and the coverage for each class.")
-    ] = None,
-    class_offsets: Annotated[
-        bool | None, in_panel(_TUNING, "Correct for class weights in training.")
-    ] = None,
-    decision_threshold: Annotated[
-        float | None, in_panel(_TUNING, "Binary models: say class 1 above this plain probability.")
-    ] = None,
-    max_far_confidence: Annotated[
-        float | None, in_panel(_TUNING, "Binary models: cap the confidence far from the data.")
+        Path | None,
+        option(
+            "Keep the network's features in this folder, so that a second fit skips the network. "
+            "The default follows XDG_CACHE_HOME.",
+            panel=HARDWARE,
+            default="~/.cache/laplace-serve/features",
+        ),
     ] = None,
     shift_aware: Annotated[
         bool | None,
-        in_panel(
-            _RESEARCH,
-            "Lower the confidence in unusual images, as learnt from spoiled copies of --val.",
-            "on, with the default link and prior",
+        option(
+            "Learn from spoiled copies of --val to lower the confidence in unusual images, and to "
+            "estimate the accuracy without labels.",
+            panel=_RESEARCH,
+            default="on, with the default --link and --prior",
         ),
     ] = None,
     structure: Annotated[
-        Literal["auto", Structure] | None, in_panel(_RESEARCH, "Of the covariance.", "auto")
-    ] = None,
-    damping: Annotated[
-        Damping | None, in_panel(_RESEARCH, "How kron adds the prior.", "exact")
+        Literal["auto", choices.Structure] | None,
+        option("Give the posterior's covariance this structure.", panel=_RESEARCH, default="auto"),
     ] = None,
     link: Annotated[
-        Link | None, in_panel(_RESEARCH, "From logits to probabilities.", "shared")
+        choices.Link | None,
+        option(
+            "Choose how the logits and their variance become probabilities: by one shared scale "
+            "with a temperature, by the probit approximation, or by Monte Carlo sampling.",
+            panel=_RESEARCH,
+            default="shared",
+        ),
     ] = None,
     prior: Annotated[
-        str | None, in_panel(_RESEARCH, "nll, marglik, mmc, or the prior precision.", "nll")
+        str | None,
+        option(
+            "Tune the prior precision by the NLL on --val (nll), the marginal likelihood (marglik) "
+            "or a small drop in the mean confidence (mmc), or give it as a number.",
+            panel=_RESEARCH,
+            default="nll",
+        ),
     ] = None,
     ood_score: Annotated[
-        OodScore | None, in_panel(_RESEARCH, "All signals fused, or one alone.", "fused")
+        choices.OodScore | None,
+        option("Flag by all signals fused, or by one alone.", panel=_RESEARCH, default="fused"),
     ] = None,
 ) -> None:
     """Fit a posterior and a flag for a deployed network, and write a bundle."""
-    from ..calibration_jobs.fitting.job import fit as fit_bundle
+    from ..calibration_jobs import fit as fit_bundle
+    from ..calibration_jobs.fitting.report import report
     from ..models.bundle.bundle import read_bundle
 
     with hide_ray_output(ray):
-        manifest = fit_bundle(**options.job_arguments(context))
-    print_report(read_bundle(out))
+        manifest = fit_bundle(**job_arguments(context))
+    print_blocks(report(read_bundle(out)))
     print(f"\nWrote {shown(out)} (model {manifest.name}, version {manifest.version}). Next:")
     print(f"\n  {command_line('serve', out)}")
 
 
-_LISTED_CLASSES = 10
-
-
 def inspect(
     bundle: BundleArgument,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the manifest.")] = False,
+    as_json: Annotated[bool, option("Print the whole manifest as JSON instead.", "--json")] = False,
 ) -> None:
     """Check a bundle's files, and show what it holds."""
+    from ..calibration_jobs.fitting.report import report
     from ..models.bundle.bundle import read_bundle
 
     opened = read_bundle(bundle)
@@ -188,7 +261,7 @@ def inspect(
     if manifest.updated:
         facts["Last layer"] += f", since taught by {manifest.updated.labels} labels"
     print_table(["", ""], facts.items())
-    print_report(opened)
+    print_blocks(report(opened))
     for warning in manifest.validation.warnings:
         print(f"Warning from the fit: {warning}")
     if manifest.heads:
@@ -217,75 +290,144 @@ def _print_heads(manifest: "Manifest") -> None:
             print(f"Warning for {source!r}: {warning}")
 
 
-_STEPS, _CALIBRATION = "Tuning: size and optimisation", "Research: calibration in training"
-
-
 def train(
     context: typer.Context,
     arch: Annotated[
         str,
-        typer.Option(
-            help=f"{', '.join(ARCHITECTURES)}; or, to fine-tune, timm:NAME, torchvision:NAME, "
-            "hf:REPOSITORY, file.py:factory or a trained network's folder."
+        option(
+            f"Train a new {', '.join(ARCHITECTURES)}. Or fine-tune timm:NAME, torchvision:NAME, "
+            "hf:REPOSITORY, file.py:factory or a folder that `train` wrote."
         ),
     ],
     data: Annotated[
         Path,
-        typer.Option(help="Class folders or an archive of them, a CSV with labels, or an .npz."),
+        option(
+            "Train on these labelled images: class folders or an archive of them, a CSV of path "
+            "and label, an .npz, or a server's export."
+        ),
     ],
-    val: Annotated[Path, typer.Option(help="Labelled images to validate and cool on.")],
-    epochs: Annotated[int, typer.Option(help="Passes over the training images, in all.")],
-    out: Annotated[Path, typer.Option(help="The folder to write. The same command resumes it.")],
-    weights: Annotated[Path | None, typer.Option(help="A checkpoint to start from.")] = None,
-    classes: Annotated[Path | None, typer.Option(help="Class names, in the order wanted.")] = None,
+    val: Annotated[Path, option("Validate and cool on these labelled images after each epoch.")],
+    epochs: Annotated[
+        int, option("Pass over the training images this often. A larger number extends a run.")
+    ],
+    out: Annotated[
+        Path, option("Write the network to this folder. The same command resumes a stopped run.")
+    ],
     restart: Annotated[
-        bool, typer.Option("--restart", help="Replace a finished or different run in --out.")
+        bool, option("Replace a run in --out that has finished or that differs.", "--restart")
     ] = False,
-    size: Size = None,
-    mean: PerChannel = None,
-    std: PerChannel = None,
-    preprocess: Preprocess = None,
-    device: Device = "auto",
-    width: Annotated[
-        int | None, in_panel(_STEPS, "Units or filters in the first layer of mlp, lenet or vgg.")
+    weights: Annotated[
+        Path | None, option("Start from the weights in this checkpoint.", panel=_START)
     ] = None,
-    seed: Annotated[
-        int, in_panel(_STEPS, "For the first weights and all that is random.", True)
-    ] = 0,
+    classes: Annotated[
+        Path | None,
+        option(
+            "Read the class names from this file, in the order wanted.",
+            panel=_START,
+            default="those of --data",
+        ),
+    ] = None,
+    width: Annotated[
+        int | None,
+        option(
+            "Give each layer of mlp this many units, or the first of lenet or vgg this many "
+            "filters.",
+            panel=_START,
+            default="256 units, or 32 filters",
+        ),
+    ] = None,
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    preprocess: options.Preprocess = None,
     optimizer: Annotated[
-        Optimizer | None, in_panel(_STEPS, "SGD has a momentum of 0.9.", "adam")
+        choices.Optimizer | None,
+        option("Use Adam, or SGD with a momentum of 0.9.", panel=_STEPS, default="adam"),
     ] = None,
     learning_rate: Annotated[
         float | None,
-        typer.Option(
+        option(
+            "Let the learning rate peak at this.",
             "--learning-rate",
             "--lr",
-            help="At its peak. Fine-tuning takes a tenth of the default.",
-            rich_help_panel=_STEPS,
-            show_default="0.001 for Adam, 0.01 for SGD",
+            panel=_STEPS,
+            default="0.001 for Adam and 0.01 for SGD, or a tenth of that to fine-tune",
         ),
     ] = None,
-    schedule: Annotated[Schedule | None, in_panel(_STEPS, "How the rate falls.", "cosine")] = None,
+    schedule: Annotated[
+        choices.Schedule | None,
+        option(
+            "Choose how the learning rate falls. With cosine and linear it falls to zero, with "
+            "exponential-slow and exponential-fast to 1/100 and 1/1000, and with piecewise to a "
+            "tenth at each of 50%, 75% and 95% of the steps.",
+            panel=_STEPS,
+            default="cosine",
+        ),
+    ] = None,
     warmup: Annotated[
-        float | None, in_panel(_STEPS, "Epochs over which the rate first rises.", "0")
+        float | None,
+        option(
+            "Raise the learning rate from zero over this many epochs, before the schedule starts.",
+            panel=_STEPS,
+            default="0",
+        ),
     ] = None,
     batch_size: Annotated[
-        int | None, in_panel(_STEPS, "Images a step.", "64, or 32 to fine-tune")
+        int | None,
+        option(
+            "Take at most this many images in a step.",
+            panel=_STEPS,
+            default="64, or 32 to fine-tune",
+        ),
     ] = None,
-    weight_decay: Annotated[float | None, in_panel(_STEPS, "The L2 penalty.", "0")] = None,
+    weight_decay: Annotated[
+        float | None, option("Put this L2 penalty on all parameters.", panel=_STEPS, default="0")
+    ] = None,
     augment: Annotated[
-        Augmentation | None, in_panel(_STEPS, "Random shifts, and mirror images.", "none")
+        choices.Augmentation | None,
+        option(
+            "Vary the training images: crop shifts each by up to an eighth of its sides, over "
+            "black, and crop-flip also mirrors half of them.",
+            panel=_STEPS,
+            default="none",
+        ),
     ] = None,
+    seed: Annotated[
+        int,
+        option(
+            "Seed all that is random. On a CPU, the same seed, machine and number of threads give "
+            "the same weights.",
+            panel=_STEPS,
+        ),
+    ] = 0,
+    device: options.Device = "auto",
     cooling: Annotated[
-        Literal["none", CoolingMode] | None,
-        in_panel(_CALIBRATION, "Rescale the logits on --val after each epoch.", "none"),
+        Literal["none", choices.CoolingMode] | None,
+        option(
+            "Calibrate the logits on --val after each epoch. Start with last-layer, which scales "
+            "that layer; distributed spreads the factor over all layers, and periodic does so "
+            "every --cooling-period epochs.",
+            panel=_CALIBRATION,
+            default="none",
+        ),
     ] = None,
     cooling_period: Annotated[
-        int | None, in_panel(_CALIBRATION, "Epochs between two spreads of periodic Cooling.", "10")
+        int | None,
+        option(
+            "With --cooling periodic, spread the factors once in this many epochs.",
+            panel=_CALIBRATION,
+            default="10",
+        ),
     ] = None,
     objective: Annotated[
-        Objective | None,
-        in_panel(_CALIBRATION, "ceda and acet also train for low confidence on noise.", "plain"),
+        choices.Objective | None,
+        option(
+            "Also train for low confidence on noise: ceda uses uniform noise, and acet first makes "
+            "it as convincing as it can, by 10 signed gradient steps of 0.0075 within 0.3 of it. "
+            "They take about two and eight times as long as plain.",
+            panel=_CALIBRATION,
+            default="plain",
+        ),
     ] = None,
 ) -> None:
     """Train a network or fine-tune one, and write a folder that `fit` takes."""

@@ -1,11 +1,12 @@
-"""The `laplace-serve` command."""
+"""The `laplace-serve` command: its subcommands, its help, and how errors end it."""
 
 import signal
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from ..models.base.errors import LaplaceServeError
 from .demo import demo
@@ -16,28 +17,37 @@ from .release import activate, promote, release, withdraw
 from .serve import serve
 from .update import recalibrate, update
 
+_COMMANDS = (
+    *(demo, fit, serve, score, evaluate, inspect),
+    *(update, recalibrate, release, promote, withdraw, activate, train),
+)
+
+
+class _PanelledCommand(TyperCommand):
+    """Puts each text under its option. Rich's tables leave it a third of a narrow terminal."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        panels: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for each in self.get_params(ctx):
+            unnamed = "Arguments" if each.param_type_name == "argument" else "Options"
+            if row := each.get_help_record(ctx):
+                panels.setdefault(getattr(each, "rich_help_panel", None) or unnamed, []).append(row)
+        for title, rows in panels.items():
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows, col_max=2)
+
+
 app = typer.Typer(
-    help="Calibrated confidence and an out-of-distribution flag for a deployed image classifier.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
-for command in (
-    demo,
-    fit,
-    update,
-    recalibrate,
-    serve,
-    activate,
-    release,
-    promote,
-    withdraw,
-    score,
-    evaluate,
-    inspect,
-    train,
-):
-    app.command()(command)
+for command in _COMMANDS:
+    # Click would cut the summary off at the end of the line.
+    summary = (command.__doc__ or "").partition("\n")[0]
+    app.command(cls=_PanelledCommand, short_help=summary)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -49,9 +59,13 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def _root(
     _: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
+    """Give a deployed image classifier a calibrated confidence and an out-of-distribution flag.
+
+    Start with `demo`, or with `fit` and then `serve`. Each command has its own --help.
+    """
     show_logs()
 
 

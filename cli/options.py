@@ -1,4 +1,7 @@
-"""Options that several commands share."""
+"""The options that several commands share, and how their text becomes a job's arguments.
+
+Each help text is a whole sentence, since the manual leaves the options to `--help`.
+"""
 
 import re
 from pathlib import Path
@@ -15,28 +18,79 @@ DATA_FORMS = (
 PREPROCESSING, HARDWARE = "Preprocessing", "Where it runs"
 
 
-def in_panel(panel: str, text: str, default: str | bool = False) -> Any:
-    return typer.Option(help=text, rich_help_panel=panel, show_default=default)
+def option(
+    text: str,
+    *names: str,
+    panel: str | None = None,
+    default: str | bool = True,
+    metavar: str | None = None,
+) -> Any:
+    """`default` is the text to show where the job, not the command, holds the default value."""
+    return typer.Option(
+        *names, help=text, rich_help_panel=panel, show_default=default, metavar=metavar
+    )
 
 
-BundleArgument = Annotated[Path, typer.Argument(help="A folder that `fit` wrote.")]
-Device = Annotated[str, in_panel(HARDWARE, "auto, cpu or cuda[:N].", True)]
-Source = Annotated[
-    str | None, typer.Option(help="The camera or client that the images are from, for its head.")
+BundleArgument = Annotated[
+    Path, typer.Argument(help="Read this bundle, a folder that `fit` or `update` wrote.")
 ]
-Ray = Annotated[
+Source = Annotated[
     str | None,
-    typer.Option(
-        metavar="ADDRESS",
-        help="Run on the Ray cluster at HOST:PORT, or auto. Images may then be at s3:// or gs://.",
-        rich_help_panel=HARDWARE,
+    option(
+        "Name the camera or client that the images come from, so that its own head answers, if "
+        "the bundle has one.",
+        metavar="NAME",
     ),
 ]
-Engine = Annotated[EngineName, in_panel(HARDWARE, "What runs the network.", True)]
-Size = Annotated[str | None, in_panel(PREPROCESSING, "N or HEIGHTxWIDTH; no crop.")]
-PerChannel = Annotated[str | None, in_panel(PREPROCESSING, "R,G,B, of pixels scaled to 0–1.")]
+Size = Annotated[
+    str | None,
+    option(
+        "Resize each image to N or HEIGHTxWIDTH pixels, with no crop.",
+        panel=PREPROCESSING,
+        metavar="N|HxW",
+    ),
+]
+Mean = Annotated[
+    str | None,
+    option(
+        "Subtract this mean from pixels that are scaled to 0–1. Give one number, or one a channel.",
+        panel=PREPROCESSING,
+        metavar="R,G,B",
+    ),
+]
+Std = Annotated[
+    str | None,
+    option(
+        "Divide the pixels by this after --mean is subtracted. Give one number, or one a channel.",
+        panel=PREPROCESSING,
+        metavar="R,G,B",
+    ),
+]
 Preprocess = Annotated[
-    Path | None, in_panel(PREPROCESSING, "A JSON, TOML or YAML file for crop, filter and the rest.")
+    Path | None,
+    option(
+        "Read the crop, the resize filter, the channel order and the rest of the preprocessing "
+        "from this JSON, TOML or YAML file.",
+        panel=PREPROCESSING,
+    ),
+]
+Device = Annotated[
+    str,
+    option(
+        "Run the network on cpu, cuda or cuda:N. With auto, a GPU is used if there is one.",
+        panel=HARDWARE,
+        metavar="DEVICE",
+    ),
+]
+Engine = Annotated[EngineName, option("Choose the library that runs the network.", panel=HARDWARE)]
+Ray = Annotated[
+    str | None,
+    option(
+        "Run on the Ray cluster whose head is at HOST:PORT, or give auto on one of its nodes. "
+        "The images may then be at s3:// or gs://.",
+        panel=HARDWARE,
+        metavar="ADDRESS",
+    ),
 ]
 
 
@@ -56,12 +110,12 @@ def _parse_size(text: str | None) -> tuple[int, int] | None:
     return int(match[1]), int(match[2] or match[1])
 
 
-def _parse_numbers(option: str, text: str | None) -> list[float] | None:
+def _parse_numbers(flag: str, text: str | None) -> list[float] | None:
     if text is None:
         return None
     try:
         return [float(part) for part in re.split(r"[,\s]+", text.strip("[]() "))]
     except ValueError:
         raise SettingsError(
-            f"{option} is {text!r}. Give one number, or one a channel, as 0.485,0.456,0.406."
+            f"{flag} is {text!r}. Give one number, or one a channel, as 0.485,0.456,0.406."
         ) from None

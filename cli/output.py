@@ -1,7 +1,4 @@
-"""What the commands print. Results go to standard output, and progress to standard error.
-
-Prints how two versions compare.
-"""
+"""What the commands print. Results go to standard output, and progress to standard error."""
 
 import io
 import logging
@@ -18,10 +15,7 @@ from rich.table import Table
 from ..models.io.stores import shown
 
 if TYPE_CHECKING:
-    from ..calibration_jobs import Recalibration
     from ..calibration_jobs.base.progress import Block
-    from ..models.bundle.bundle import Bundle
-    from ..models.bundle.manifest import Manifest
 
 
 class _StderrHandler(logging.Handler):
@@ -67,33 +61,10 @@ def command_line(*words: object) -> str:
     return shlex.join(["laplace-serve", *texts])
 
 
-def print_validation(manifest: "Manifest") -> None:
-    from ..calibration_jobs.fitting.report import validation_report
-
-    _print_blocks(validation_report(manifest))
-
-
-def print_report(bundle: "Bundle") -> None:
-    from ..calibration_jobs.fitting.report import report
-
-    print()
-    _print_blocks(report(bundle))
-
-
-def _print_blocks(blocks: Iterable["Block"]) -> None:
-    for number, block in enumerate(blocks):
-        if number:
-            print()
-        if isinstance(block, str):
-            print(block)
-        else:
-            print_table(*block)
-
-
-def print_comparison(result: "Recalibration") -> None:
-    for at, block in enumerate(result.describe()):
-        if at:
-            print()
+def print_blocks(blocks: Iterable["Block"]) -> None:
+    """A job's report: sentences and tables, each after an empty line."""
+    for block in blocks:
+        print()
         if isinstance(block, str):
             print(block)
         else:

@@ -1,9 +1,4 @@
-"""laplace-serve release, promote and withdraw
-
-Lets the commands that change a model's folder work on one in an object store.
-
-laplace-serve activate
-"""
+"""The commands that change which bundle serves: `release`, `promote`, `withdraw` and `activate`."""
 
 import io
 import tempfile
@@ -18,54 +13,157 @@ import typer
 
 from ..models.base.errors import BundleError, LaplaceServeError, SettingsError
 from ..models.io.stores import shown, url_of
+from .options import option
 from .output import command_line, print_table
 
 if TYPE_CHECKING:
     from ..models.bundle.repository import BundleFolder, ModelFolder
 
+_NOT_PROMOTED = 3  # the exit status
+_Model = Annotated[
+    Path, typer.Argument(help="Work on this model's folder, ROOT/NAME, which may be at s3://.")
+]
+_FIGURES = {
+    "ood_rate": "flagged",
+    "review_rate": "sent to review",
+    "mean_confidence": "mean confidence",
+    "accuracy": "accuracy",
+    "ece": "calibration error",
+}
 # Makes sure that a bundle's folder has its large files.
 Fetch = Callable[[Path], None]
 
 
-@contextmanager
-def opened(model: Path) -> Iterator[tuple[Path, Fetch]]:
-    """The folder itself, or a copy of it whose changes are uploaded if the block succeeds."""
-    from ..models.bundle.mirror import Mirror
+def release(
+    bundle: Annotated[Path, typer.Argument(help="Try this bundle as the model's candidate.")],
+    model_folder: _Model,
+    shadow: Annotated[
+        bool, option("Let the candidate score live images, but answer none.", "--shadow")
+    ] = False,
+    canary: Annotated[
+        float | None,
+        option("Let the candidate answer this share of requests, such as 0.1.", metavar="SHARE"),
+    ] = None,
+) -> None:
+    """Try a bundle on live traffic, beside the version that serves."""
+    from ..models.bundle import releasing
 
-    if not (url := url_of(model)):
-        yield model, lambda _: None
-        return
-    with tempfile.TemporaryDirectory(prefix="laplace-serve-") as scratch:
-        mirror, printed = Mirror(url, Path(scratch)), io.StringIO()
-        mirror.refresh()
-        try:
-            with redirect_stdout(printed):  # Nothing is called done before it is in the store.
-                yield mirror.root, mirror.fill
-        except BaseException as error:
-            print(mirror.named(printed.getvalue()), end="")
-            if isinstance(error, LaplaceServeError):
-                error.args = (mirror.named(str(error)),)
-            raise
-        mirror.push()
-        print(mirror.named(printed.getvalue()), end="")
+    if shadow == (canary is not None):
+        raise SettingsError("Give one of --shadow and --canary SHARE.")
+    if canary is not None and not 0 < canary < 1:
+        raise SettingsError(
+            f"--canary is {canary:g}. Give a share between 0 and 1, such as 0.1 for 10%."
+        )
+    with local_folder(model_folder) as (folder, _):
+        check_is_model(folder)
+        candidate = releasing.release(bundle, folder, canary or 0)
+    role = f"a canary for {canary * 100:g}% of requests" if canary else "a shadow"
+    print(f"Version {candidate.version} is now {role}.")
+    print("Its verdict takes 1,000 live images, unless its own labels vouch for it. Run one of:\n")
+    print(f"  {command_line('promote', model_folder, '--server', 'http://localhost:8000')}")
+    print(f"  {command_line('withdraw', model_folder)}")
+
+
+def promote(
+    model_folder: _Model,
+    server: Annotated[
+        str | None,
+        option("Ask this server, which has seen the traffic, for the verdict.", metavar="URL"),
+    ] = None,
+    force: Annotated[bool, option("Promote without asking for the verdict.", "--force")] = False,
+) -> None:
+    """Give all traffic to a model's candidate, if its verdict is `pass`.
+
+    Otherwise nothing changes, and the exit status is 3. An API key is read from
+    LAPLACE_SERVE_API_KEYS or LAPLACE_SERVE_API_KEY_FILE.
+    """
+    with local_folder(model_folder) as (folder, fetch):
+        _promote(folder, server, force, fetch)
+
+
+def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) -> None:
+    from ..models.bundle import releasing
+    from ..models.bundle.repository import find_active, read_candidate, read_model_folder
+    from .server import fetch_verdict
+
+    check_is_model(model_folder)
+    if (candidate := read_candidate(model_folder)) is None:
+        if releasing.finish_promotion(model_folder):
+            print("The candidate already serves. What its promotion had left behind is removed.")
+            return
+        raise BundleError(
+            f"{model_folder} has no candidate: it was promoted or withdrawn, or never released. "
+            "`laplace-serve activate` on that folder shows what serves."
+        )
+    # Then an earlier run got its verdict, and was cut off.
+    earlier = read_model_folder(model_folder).choices()[0].version
+    serves_already = earlier == candidate.version
+    if not (force or serves_already):
+        if server is None:
+            raise SettingsError("Give --server URL to ask for the verdict, or --force.")
+        report = fetch_verdict(server, model_folder, candidate.version)
+        _print_verdict(report)
+        if report["verdict"] != "pass":
+            print("\nNothing was changed. --force promotes it all the same.")
+            raise typer.Exit(_NOT_PROMOTED)
+    folder = releasing.promote(model_folder, candidate, fetch)
+    print(f"Version {candidate.version} now serves, from {folder}.")
+    if earlier and not serves_already:
+        print(f"To go back:\n\n  {command_line('activate', model_folder, earlier)}")
+    if find_active(model_folder):
+        print("\nThe `active` file names it, so bundles that are dropped in later will wait.")
+
+
+def _print_verdict(report: dict[str, Any]) -> None:
+    if report.get("images"):
+        sides = report["serving"], report["candidate"]
+        rows = [
+            [title, *("-" if side[key] is None else f"{side[key]:.1%}" for side in sides)]
+            for key, title in _FIGURES.items()
+        ]
+        images = f"{report['images']} images, {report['labelled']} labelled"
+        print_table(
+            [images, f"serving {sides[0]['version']}", f"candidate {sides[1]['version']}"], rows
+        )
+        print()
+    print(f"Verdict: {report['verdict']}")
+    for sentence in (*report["reasons"], *report.get("notes", ())):
+        print(f"- {sentence}")
+
+
+def withdraw(model_folder: _Model) -> None:
+    """Remove a model's candidate. The serving version answers all requests again."""
+    from ..models.bundle import releasing
+    from ..models.bundle.repository import CANDIDATE
+
+    with local_folder(model_folder) as (folder, _):
+        check_is_model(folder)
+        serves = releasing.finish_promotion(folder)
+        had_one = (folder / CANDIDATE).exists()
+        releasing.withdraw(folder)
+    place = shown(model_folder)
+    if serves:  # Only now, since an error would keep the changes from a store.
+        raise BundleError(
+            f"The candidate of {place} already serves: its promotion was cut off at the end. "
+            f"Choose another version from the list of `{command_line('activate', model_folder)}`."
+        )
+    print(f"The candidate of {place} is withdrawn." if had_one else f"{place} has no candidate.")
 
 
 def activate(
-    model: Annotated[Path, typer.Argument(help="A model's folder in a repository: ROOT/NAME.")],
+    model: _Model,
     bundle: Annotated[
-        str | None, typer.Argument(help="The folder or version that is to serve.")
+        str | None, typer.Argument(help="Serve the bundle with this folder name or version.")
     ] = None,
-    previous: Annotated[
-        bool, typer.Option("--previous", help="Roll back to the next older bundle.")
-    ] = False,
+    previous: Annotated[bool, option("Roll back to the next older bundle.", "--previous")] = False,
     newest: Annotated[
-        bool, typer.Option("--newest", help="Serve the newest bundle again, now and in future.")
+        bool, option("Serve the newest bundle again, now and in future.", "--newest")
     ] = False,
 ) -> None:
     """Choose which of a model's bundles serves. With no choice, list them."""
     if (bundle is not None) + previous + newest > 1:
         raise SettingsError("Give only one of a bundle, --previous and --newest.")
-    with opened(model) as (folder, fetch):
+    with local_folder(model) as (folder, fetch):
         _activate(folder, bundle, previous, newest, fetch)
 
 
@@ -80,14 +178,14 @@ def _activate(model: Path, bundle: str | None, previous: bool, newest: bool, fet
     )
 
     found = read_model_folder(model)
-    _check_is_model(found)
+    _check_has_versions(found)
     if newest or previous or bundle is not None:
         finish_promotion(model)
     if newest:
         clear_active(model)
         print(f"The newest whole bundle in {model} serves.")
     elif previous or bundle is not None:
-        check_is_no_repository(found)
+        _check_is_no_repository(found)
         if bundle is None:
             chosen = _previous(found, fetch)
         else:
@@ -101,10 +199,10 @@ def _activate(model: Path, bundle: str | None, previous: bool, newest: bool, fet
         print(f"\n  {command_line('activate', model, '--newest')}")
         print(f"\nThis holds for servers of the repository {model.absolute().parent}.")
     else:
-        _list(found, fetch)
+        _print_bundles(found, fetch)
 
 
-def _check_is_model(found: "ModelFolder") -> None:
+def _check_has_versions(found: "ModelFolder") -> None:
     from ..models.bundle.repository import read_repository
 
     folder = found.folder
@@ -117,36 +215,6 @@ def _check_is_model(found: "ModelFolder") -> None:
     if [each.folder for each in found.bundles] == [folder]:
         command = command_line("activate", folder.absolute().parent, folder.absolute().name)
         raise BundleError(f"{folder} is one bundle. If it is a version of a model, run: {command}")
-
-
-def check_is_no_repository(found: "ModelFolder") -> None:
-    """ROOT/NAME and NAME/VERSION are laid out alike, so only the bundles can tell them apart."""
-    from ..models.bundle.bundle import read_manifest
-    from ..models.bundle.repository import ACTIVE, find_active, is_bundle, read_repository
-
-    folder, manifests = found.folder, {}
-    for stored in found.bundles:
-        with suppress(BundleError):
-            manifests[stored.folder.name] = read_manifest(stored.folder)
-    names = {each.name for each in manifests.values()}
-    if not manifests or find_active(folder) or names == {folder.absolute().name}:
-        return
-    classes = [set(each.classes) for each in manifests.values()]
-    if any(
-        each.bundles and not is_bundle(each.folder) for each in read_repository(folder).values()
-    ):
-        sign = "it holds a folder of versions"
-    elif all(name == each.name for name, each in manifests.items()):
-        sign = "each bundle's folder has its model's name"
-    elif any(2 * len(a & b) < min(len(a), len(b)) for a, b in combinations(classes, 2)):
-        sign = "its bundles have different classes"
-    else:
-        return
-    raise BundleError(
-        f"{folder} looks like a repository, since {sign}, and a server refuses one that has an "
-        "`active` file. Give a model's folder, ROOT/NAME, or choose among models with "
-        f"`serve --default-model`. If it is one model's, write the choice in {folder / ACTIVE}."
-    )
 
 
 def _previous(found: "ModelFolder", fetch: Fetch) -> "BundleFolder":
@@ -175,7 +243,7 @@ def _first_whole(bundles: "list[BundleFolder]", fetch: Fetch) -> "BundleFolder |
     return None
 
 
-def _list(found: "ModelFolder", fetch: Fetch) -> None:
+def _print_bundles(found: "ModelFolder", fetch: Fetch) -> None:
     try:
         choices, fault = found.choices(), None
     except BundleError as error:
@@ -210,111 +278,27 @@ def _list(found: "ModelFolder", fetch: Fetch) -> None:
         raise fault
 
 
-_REFUSED = 3
-_Model = Annotated[Path, typer.Argument(help="A model's folder in a repository: ROOT/NAME.")]
-_FIGURES = {
-    "ood_rate": "flagged",
-    "review_rate": "sent to review",
-    "mean_confidence": "mean confidence",
-    "accuracy": "accuracy",
-    "ece": "calibration error",
-}
+@contextmanager
+def local_folder(model: Path) -> Iterator[tuple[Path, Fetch]]:
+    """The folder itself, or a copy of one in an object store, uploaded if the block succeeds."""
+    from ..models.bundle.mirror import Mirror
 
-
-def release(
-    bundle: Annotated[Path, typer.Argument(help="The new version.")],
-    model_folder: _Model,
-    shadow: Annotated[
-        bool, typer.Option("--shadow", help="It scores live images, but answers none.")
-    ] = False,
-    canary: Annotated[
-        float | None, typer.Option(help="It answers this share of requests, such as 0.1.")
-    ] = None,
-) -> None:
-    """Try a bundle on live traffic, beside the version that serves."""
-    from ..models.bundle import releasing
-
-    if shadow == (canary is not None):
-        raise SettingsError("Give one of --shadow and --canary SHARE.")
-    if canary is not None and not 0 < canary < 1:
-        raise SettingsError(
-            f"--canary is {canary:g}. Give a share between 0 and 1, such as 0.1 for 10%."
-        )
-    with opened(model_folder) as (folder, _):
-        check_is_model(folder)
-        candidate = releasing.release(bundle, folder, canary or 0)
-    role = f"a canary for {canary * 100:g}% of requests" if canary else "a shadow"
-    print(f"Version {candidate.version} is now {role}.")
-    print("Its verdict takes 1,000 live images, unless its own labels vouch for it. Run one of:\n")
-    print(f"  {command_line('promote', model_folder, '--server', 'http://localhost:8000')}")
-    print(f"  {command_line('withdraw', model_folder)}")
-
-
-def promote(
-    model_folder: _Model,
-    server: Annotated[
-        str | None, typer.Option(help="The URL of a server that has seen the traffic.")
-    ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Whatever the verdict.")] = False,
-) -> None:
-    """Give all traffic to the candidate, if its verdict is `pass`. Otherwise exit with status 3.
-
-    An API key is read from LAPLACE_SERVE_API_KEYS or LAPLACE_SERVE_API_KEY_FILE.
-    """
-    with opened(model_folder) as (folder, fetch):
-        _promote(folder, server, force, fetch)
-
-
-def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) -> None:
-    from ..models.bundle import releasing
-    from ..models.bundle.repository import find_active, read_candidate, read_model_folder
-    from .server import fetch_verdict
-
-    check_is_model(model_folder)
-    if (candidate := read_candidate(model_folder)) is None:
-        if releasing.finish_promotion(model_folder):
-            print("The candidate already serves. What its promotion had left behind is removed.")
-            return
-        raise BundleError(
-            f"{model_folder} has no candidate: it was promoted or withdrawn, or never released. "
-            "`laplace-serve activate` on that folder shows what serves."
-        )
-    # Then an earlier run got its verdict, and was cut off.
-    earlier = read_model_folder(model_folder).choices()[0].version
-    serves_already = earlier == candidate.version
-    if not (force or serves_already):
-        if server is None:
-            raise SettingsError("Give --server URL to ask for the verdict, or --force.")
-        report = fetch_verdict(server, model_folder, candidate.version)
-        _print_report(report)
-        if report["verdict"] != "pass":
-            print("\nNothing was changed. --force promotes it all the same.")
-            raise typer.Exit(_REFUSED)
-    folder = releasing.promote(model_folder, candidate, fetch)
-    print(f"Version {candidate.version} now serves, from {folder}.")
-    if earlier and not serves_already:
-        print(f"To go back:\n\n  {command_line('activate', model_folder, earlier)}")
-    if find_active(model_folder):
-        print("\nThe `active` file names it, so bundles that are dropped in later will wait.")
-
-
-def withdraw(model_folder: _Model) -> None:
-    """Remove a model's candidate. The serving version answers all requests again."""
-    from ..models.bundle import releasing
-    from ..models.bundle.repository import CANDIDATE
-
-    with opened(model_folder) as (folder, _):
-        check_is_model(folder)
-        serves = releasing.finish_promotion(folder)
-        had_one = (folder / CANDIDATE).exists()
-        releasing.withdraw(folder)
-    place = shown(model_folder)
-    if serves:  # Only now, since an error would keep the changes from a store.
-        raise BundleError(
-            f"The candidate of {place} already serves: its promotion was cut off at the end. "
-            f"Choose another version from the list of `{command_line('activate', model_folder)}`."
-        )
-    print(f"The candidate of {place} is withdrawn." if had_one else f"{place} has no candidate.")
+    if not (url := url_of(model)):
+        yield model, lambda _: None
+        return
+    with tempfile.TemporaryDirectory(prefix="laplace-serve-") as scratch:
+        mirror, printed = Mirror(url, Path(scratch)), io.StringIO()
+        mirror.refresh()
+        try:
+            with redirect_stdout(printed):  # Nothing is called done before it is in the store.
+                yield mirror.root, mirror.fill
+        except BaseException as error:
+            print(mirror.named(printed.getvalue()), end="")
+            if isinstance(error, LaplaceServeError):
+                error.args = (mirror.named(str(error)),)
+            raise
+        mirror.push()
+        print(mirror.named(printed.getvalue()), end="")
 
 
 def check_is_model(folder: Path) -> None:
@@ -328,27 +312,38 @@ def check_is_model(folder: Path) -> None:
             "folder, ROOT/NAME. A model's first bundle is simply copied there."
         )
     if not is_bundle(folder):
-        return check_is_no_repository(found)
-    place = folder.absolute()
-    if read_manifest(folder).name == place.parent.name != place.name:
+        _check_is_no_repository(found)
+    elif read_manifest(folder).name == (place := folder.absolute()).parent.name != place.name:
         raise BundleError(
             f"{folder} is one version of a model. Give the model's folder, {place.parent}."
         )
-    return None
 
 
-def _print_report(report: dict[str, Any]) -> None:
-    if report.get("images"):
-        sides = report["serving"], report["candidate"]
-        rows = [
-            [title, *("-" if side[key] is None else f"{side[key]:.1%}" for side in sides)]
-            for key, title in _FIGURES.items()
-        ]
-        images = f"{report['images']} images, {report['labelled']} labelled"
-        print_table(
-            [images, f"serving {sides[0]['version']}", f"candidate {sides[1]['version']}"], rows
-        )
-        print()
-    print(f"Verdict: {report['verdict']}")
-    for sentence in (*report["reasons"], *report.get("notes", ())):
-        print(f"- {sentence}")
+def _check_is_no_repository(found: "ModelFolder") -> None:
+    """ROOT/NAME and NAME/VERSION are laid out alike, so only the bundles can tell them apart."""
+    from ..models.bundle.bundle import read_manifest
+    from ..models.bundle.repository import ACTIVE, find_active, is_bundle, read_repository
+
+    folder, manifests = found.folder, {}
+    for stored in found.bundles:
+        with suppress(BundleError):
+            manifests[stored.folder.name] = read_manifest(stored.folder)
+    names = {each.name for each in manifests.values()}
+    if not manifests or find_active(folder) or names == {folder.absolute().name}:
+        return
+    classes = [set(each.classes) for each in manifests.values()]
+    if any(
+        each.bundles and not is_bundle(each.folder) for each in read_repository(folder).values()
+    ):
+        sign = "it holds a folder of versions"
+    elif all(name == each.name for name, each in manifests.items()):
+        sign = "each bundle's folder has its model's name"
+    elif any(2 * len(a & b) < min(len(a), len(b)) for a, b in combinations(classes, 2)):
+        sign = "its bundles have different classes"
+    else:
+        return
+    raise BundleError(
+        f"{folder} looks like a repository, since {sign}, and a server refuses one that has an "
+        "`active` file. Give a model's folder, ROOT/NAME, or choose among models with "
+        f"`serve --default-model`. If it is one model's, write the choice in {folder / ACTIVE}."
+    )

@@ -1,4 +1,4 @@
-"""laplace-serve update and recalibrate"""
+"""The commands that repair a bundle from labels: `update` and `recalibrate`."""
 
 import logging
 import tempfile
@@ -9,9 +9,9 @@ import typer
 
 from ..models.base.errors import BundleError, DataError, SettingsError
 from ..models.io.stores import shown
-from .options import BundleArgument, Device
-from .output import command_line, print_comparison
-from .release import check_is_model, opened
+from .options import BundleArgument, Device, option
+from .output import command_line, print_blocks
+from .release import check_is_model, local_folder
 
 if TYPE_CHECKING:
     from ..calibration_jobs import Recalibration, Update
@@ -19,43 +19,54 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_DATA = "a server's export, class folders, a CSV of path and label, or an .npz."
-_OUT = "The new bundle's folder, outside any served model's folder."
+_LABELLED_FORMS = "a server's export, class folders, a CSV of path and label, or an .npz"
+_OUT_HELP = (
+    "Write the new bundle to this folder. Keep it outside a served model's folder, where it would "
+    "take all traffic at once."
+)
 _Source = Annotated[
     str | None,
-    typer.Option(
-        help="Change only this camera's or client's answers.",
-        show_default="the only source of an export",
+    option(
+        "Change only the answers to this camera or client, which gets a head of its own. With '', "
+        "change the bundle's own head, which answers every source that has none.",
+        default="the sources that a server's labels are from, else ''",
+        metavar="NAME",
     ),
 ]
 
 
 def update(
     bundle: Annotated[
-        Path, typer.Argument(help="A bundle, or with --server a model's folder: ROOT/NAME.")
+        Path,
+        typer.Argument(help="Update this bundle, or with --server this model's folder, ROOT/NAME."),
     ],
     labels: Annotated[
-        Path | None, typer.Option(help=f"Labelled images of today's traffic: {_DATA}")
+        Path | None,
+        option(
+            f"Learn from these labelled images: {_LABELLED_FORMS}. All but an export are taken "
+            "for a random sample of today's traffic. About 200 are enough."
+        ),
     ] = None,
-    out: Annotated[Path | None, typer.Option(help=_OUT)] = None,
+    out: Annotated[Path | None, option(_OUT_HELP)] = None,
     server: Annotated[
         str | None,
-        typer.Option(
+        option(
+            "Take the labels from this server's store, and release the result as a shadow. It "
+            "stands in for --labels and --out.",
             metavar="URL",
-            help="In place of --labels and --out: take the labels from this server's store, and "
-            "release the result as a shadow.",
         ),
     ] = None,
     source: _Source = None,
     new_class: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Teach a class that the model lacks. May be repeated."),
+        option("Teach a class that the model lacks. The option may be repeated.", metavar="NAME"),
     ] = None,
     device: Device = "auto",
 ) -> None:
     """Teach a bundle's last layer from a few labels, and calibrate it on them.
 
-    An API key is read from LAPLACE_SERVE_API_KEYS or LAPLACE_SERVE_API_KEY_FILE.
+    The exit status is 0 whenever a bundle is written, even one that accepts nothing yet. An API key
+    is read from LAPLACE_SERVE_API_KEYS or LAPLACE_SERVE_API_KEY_FILE.
     """
     if server is not None:
         if labels or out:
@@ -91,10 +102,10 @@ def _update_served(
 
     source = source and checked_source(source)
     with tempfile.TemporaryDirectory(prefix="laplace-serve-") as scratch:
-        with opened(model) as (folder, fetch), tempfile.TemporaryFile() as file:
+        with local_folder(model) as (folder, fetch), tempfile.TemporaryFile() as file:
             check_is_model(folder)
             releasing.finish_promotion(folder)
-            old = read_manifest(bundle := _serving(folder))
+            old = read_manifest(bundle := _serving_bundle(folder))
             address = fetch_labels(server, folder, old.version, source, file)
             labels = DownloadedExport(file, f"the store of {address}")
             sources = labelled_sources(labels, old, new_classes)
@@ -104,13 +115,16 @@ def _update_served(
                     "Label images with their classes, or name a new class."
                 )
             if len(sources) > 1:
-                _leave_the_shared_head(sources)
+                _drop_unnamed_source(sources)
             releasing.replaceable_candidate(folder, old, sources)
             fetch(bundle)
             drafts = Path(scratch, folder.resolve().name)  # A bundle goes by its model's folder.
             bundle, results = _update_each(bundle, labels, sources, drafts, device)
-        with opened(model) as (folder, _):  # Again, since somebody may have changed it meanwhile.
-            if read_manifest(_serving(folder)).version != old.version:
+        with local_folder(model) as (
+            folder,
+            _,
+        ):  # Again, since somebody may have changed it meanwhile.
+            if read_manifest(_serving_bundle(folder)).version != old.version:
                 raise BundleError(f"Another version now serves in {folder}. Run the command again.")
             earlier = releasing.replaceable_candidate(folder, old, sources)
             candidate = releasing.release(bundle, folder, 0, replacing=earlier)
@@ -125,14 +139,14 @@ def _update_served(
     print(f"  {command_line('promote', model, '--server', address)}")
 
 
-def _serving(model: Path) -> Path:
+def _serving_bundle(model: Path) -> Path:
     from ..models.bundle.repository import read_model_folder
 
     return read_model_folder(model).choices()[0].folder
 
 
-def _leave_the_shared_head(sources: dict[str, list[str]]) -> None:
-    """It also answers the sources that nobody has labelled."""
+def _drop_unnamed_source(sources: dict[str, list[str]]) -> None:
+    """Its head also answers the sources that nobody has labelled."""
     log.info(
         "The labels are from %d sources. Each is updated by its own labels, and no other source's "
         "answers change",
@@ -178,9 +192,10 @@ def _update_each(
 def recalibrate(
     bundle: BundleArgument,
     val: Annotated[
-        Path, typer.Option(help=f"A labelled random sample of today's traffic: {_DATA}")
+        Path,
+        option(f"Calibrate on this labelled random sample of today's traffic: {_LABELLED_FORMS}."),
     ],
-    out: Annotated[Path, typer.Option(help=_OUT)],
+    out: Annotated[Path, option(_OUT_HELP)],
     source: _Source = None,
     device: Device = "auto",
 ) -> None:
@@ -206,8 +221,7 @@ def _print_update(result: "Update") -> None:
 
 
 def _print_result(result: "Recalibration") -> None:
-    print()
-    print_comparison(result)
+    print_blocks(result.describe())
     if result.source:
         print(f"\nOnly the answers to the source {result.source!r} change.")
     if count := len(result.manifest.validation.warnings):

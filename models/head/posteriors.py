@@ -101,8 +101,8 @@ def choose_structure(wanted: Structure | None, damping: Damping, layer: LastLaye
     parameters = layer.weight.size + (0 if layer.bias is None else layer.bias.size)
     if damping == "factored" and wanted not in (None, "kron"):
         raise SettingsError(
-            f"--damping factored applies to Kronecker factors, not to --structure {wanted}. "
-            "Use --structure kron, or leave --damping out."
+            f"Factored damping applies to Kronecker factors, not to --structure {wanted}. "
+            "Use --structure kron, or leave out `damping` and the --like bundle that has it."
         )
     if wanted == "full" and parameters > _MAX_FULL_PARAMETERS:
         raise SettingsError(

@@ -82,8 +82,7 @@ def _arguments(title, function):
 
 def command_facts():
     def help_of(*commands):
-        plain = os.environ | {"TYPER_USE_RICH": "0"}
-        done = run("-Pc", _EACH_HELP, COMMAND, *commands, command=sys.executable, env=plain)
+        done = run("-Pc", _EACH_HELP, COMMAND, *commands, command=sys.executable)
         return done.stdout.split("\0")[:-1]
 
     (root,) = help_of("")
@@ -93,9 +92,10 @@ def command_facts():
         yield from _flags(command, text)
 
 
-def _entries(text, section):
-    body = text.partition(f"\n{section}:\n")[2].partition("\n\n")[0]
-    return re.split(r"^  (?=\S)", body, flags=re.MULTILINE)[1:]
+def _entries(text, titles):
+    """Those of each panel whose title matches."""
+    panels = re.findall(rf"^(?=\S)(?:{titles}):\n((?:  .*\n)+)", text, flags=re.MULTILINE)
+    return re.split(r"^  (?=\S)", "".join(panels), flags=re.MULTILINE)[1:]
 
 
 def _flags(command, text):
@@ -104,7 +104,7 @@ def _flags(command, text):
         yield f"{command} argument {at}"
         if "required]" in entry:
             yield f"{command} argument {at}{REQUIRED}"
-    for entry in _entries(text, "Options"):
+    for entry in _entries(text, "(?!Arguments|Commands).+"):
         head = re.split(r"\s{2,}", entry)[0]
         flags = re.findall(r"(?<!\S)--?[\w-]+", head)
         yield from (f"{command} {flag}" for flag in flags)
