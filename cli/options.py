@@ -47,7 +47,7 @@ Size = Annotated[
     option(
         "Resize each image to N or HEIGHTxWIDTH pixels, with no crop.",
         panel=PREPROCESSING,
-        metavar="N|HxW",
+        metavar="PIXELS",
     ),
 ]
 Mean = Annotated[
