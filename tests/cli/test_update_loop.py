@@ -138,18 +138,25 @@ def test_a_changed_source_is_stopped_labelled_and_repaired_and_the_other_never_n
     first_version = Predictor.load(model / "first", device="cpu", threads=1)
     check_dock()
     images, names = dimmed(300, 1)
-    results = predict(server, images, "gate")
+    # Apart, since the images of one request reach the store in any order, and the labels must not
+    # have gaps there.
+    predict(server, images[:100], "gate")
+    results = predict(server, images[100:], "gate")
     assert guards(server)["gate"] == "source_changed"
     assert {each["decision"] for each in results[-100:]} == {"review"}
     refuses(r"no labelled image of the source 'gate'.*/review\?model=toy&source=gate", *update)
     label(server, results[-3:], names[-3:])
     refuses("needs at least .* Label more", *update)
-    label(server, results[-200:], names[-200:])
+    label(server, results, names[100:])
 
     # A real kill, while it has the images.
     env = os.environ | {"LAPLACE_SERVE_API_KEYS": KEY, "TMPDIR": str(scratch)}
     with subprocess.Popen([COMMAND, *update], stderr=subprocess.PIPE, env=env) as process:
-        assert any(b"running the network" in line for line in process.stderr)
+        said = b""
+        while b"running the network" not in said:
+            line = process.stderr.readline()
+            assert line, said.decode()
+            said += line
         process.kill()
     assert [file for file in scratch.rglob("*") if file.is_file()] == []
 
