@@ -16,9 +16,8 @@ from ..base.settings import Settings
 from ..http.responses import FILE, error_replies
 from ..http.uploads import each_parameter_once
 from ..monitoring.feedback import Labeller
-from ..monitoring.flagged import summaries
 from ..monitoring.flagged.export import PREVIEW_TYPES, export, export_name, preview
-from ..monitoring.flagged.images import FlaggedImages
+from ..monitoring.flagged.images import FlaggedImages, StoreState
 from ..monitoring.flagged.records import (
     MEDIA_TYPES,
     NONE_OF_THESE,
@@ -29,8 +28,7 @@ from ..monitoring.flagged.records import (
     StoreUnavailableError,
     UnknownImageError,
 )
-from ..monitoring.flagged.store import Store
-from ..monitoring.flagged.summaries import FlaggedSummary, StoreState
+from ..monitoring.flagged.store import FlaggedSummary, Store
 from ..registry.catalog import Models
 
 _ERRORS = {
@@ -176,13 +174,13 @@ def routes(settings: Settings, models: Models, flagged: FlaggedImages, budget: B
     def summarise_flagged(
         selection: Annotated[Selection, Query()], store: Store = current
     ) -> FlaggedSummary:
-        return summaries.summary(store, selection)
+        return store.summary(selection)
 
     @router.get("/new-classes", summary="The classes that only labels have so far")
     def list_new_classes(
         selection: Annotated[Selection, Query()], store: Store = current
     ) -> NewClasses:
-        named = summaries.new_classes(store, selection)
+        named = store.new_classes(selection)
         lacking = {name for model, name in named if name not in serving_classes(model)}
         return NewClasses(classes=sorted(lacking))
 
@@ -237,14 +235,13 @@ def _file_reply(media_types: Iterable[str]) -> dict[int | str, dict[str, Any]]:
 
 
 def _stored_file(store: Store, id: str) -> tuple[Record, bytes]:
-    entry = store.get(id)
-    if not (entry and (record := store.record(entry)) and (image := store.image(entry, record))):
+    if not (file := store.file(id)):
         raise _unknown(id)
-    return record, image
+    return file
 
 
 def _replies(store: Store, entries: Iterable[Entry]) -> list[FlaggedImage]:
-    return [_reply(store, entry, record) for entry in entries if (record := store.record(entry))]
+    return [_reply(store, each, found) for each in entries if (found := store.folder.record(each))]
 
 
 def _reply(store: Store, entry: Entry, record: Record) -> FlaggedImage:

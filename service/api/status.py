@@ -15,11 +15,11 @@ from ..base.settings import Settings
 from ..http.access import may_see_paths
 from ..http.middleware import Drain
 from ..http.responses import error_replies, public_prefix
+from ..monitoring import Monitor
 from ..monitoring.candidates import CandidateReport
 from ..monitoring.drift import DriftReport
-from ..monitoring.drift_window import WINDOW_SECONDS, window_seconds
-from ..monitoring.monitor import Monitor
 from ..monitoring.overview import Overview
+from ..monitoring.windows import WINDOW_SECONDS, window_seconds
 from ..registry.catalog import Models
 
 _WINDOW = Query(description="Seconds, or a time such as 15m or 1h, up to 7d. By default 5m.")
@@ -147,7 +147,7 @@ def model_routes(settings: Settings, models: Models, monitor: Monitor) -> APIRou
         """How each source of each model is doing on this replica, and what to do next."""
         own = f"{request.url.scheme}://{request.url.netloc}{public_prefix(request.scope)}"
         tells_folders = may_see_paths(request.scope, settings)
-        return await monitor.overseer.overview(server or own, limit, tells_folders=tells_folders)
+        return await monitor.overview.build(server or own, limit, tells_folders=tells_folders)
 
     return router
 

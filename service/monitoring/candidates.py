@@ -1,23 +1,16 @@
-"""How a candidate compares with the serving version, on the same live images.
-
-Both versions' answers to the latest images, with their labels, and sums over all images.
-
-Whether to promote a candidate. docs/serving.md#the-verdict explains each rule.
+"""Whether to promote a candidate, by how it compares with the serving version on live images.
 
 `models.comparison` says what is worse. This adds how much evidence each changed head needs.
-
-What GET /v1/models/{name}/candidate answers.
-
-Keeps a tally for each model's candidate, and reports it in JSON and as metrics.
+docs/serving.md#the-verdict explains each rule.
 """
 
 import asyncio
 import math
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple, Self, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from prometheus_client.core import Metric
@@ -25,7 +18,6 @@ from prometheus_client.registry import Collector
 from pydantic import BaseModel, Field
 from scipy.special import ndtri
 
-from ...models.base.backbone import Ints
 from ...models.bundle.manifest import Manifest
 from ...models.comparison import (
     NO_CLASS,
@@ -56,6 +48,19 @@ from ..registry.watcher import Rollout
 from .flagged.images import FlaggedImages
 from .metrics import OTHER, SourceLabels, counter, gauge
 
+Verdict = Literal["pass", "fail", "not_enough_traffic"]
+
+_ENOUGH_IMAGES = 1000
+_ENOUGH_LABELS = 100
+_IMAGES_OF_A_SOURCE = 100
+# A trial does not say which sources it was of, so one head for several must meet them live.
+_IMAGES_OF_A_SHARED_HEAD = 200
+_LABELS_OF_A_CLASS = 10
+_SIGNIFICANCE = 0.01
+_MOST_OTHER_LABELS = 0.05
+_MOST_CONFIDENCE_GAIN = 0.1
+_MORE_REVIEWS = 0.1
+_MOST_REASONS = 10
 # Feedback counts if it comes within so many images. Each takes about 300 bytes.
 _REMEMBERED = 50_000
 _MOST_OLDER_LABELS = 10_000
@@ -72,11 +77,57 @@ _ROW = np.dtype(
         ("source", "i8"),  # the hash of its name
     ]
 )
+_LABELS = ("model", "version", "candidate")
+_METRICS = (
+    (gauge, "verdict", ["verdict"], "1 for this replica's verdict."),
+    (counter, "images", [], "Live images that both versions scored."),
+    (counter, "dropped", [], "Live images that were not compared."),
+    (counter, "differences", ["field"], "Compared images on which the versions differ."),
+    (counter, "flags", ["role"], "Compared images that a version flagged."),
+    (counter, "reviews", ["role"], "Compared images that it sent to review."),
+    (counter, "confidence", ["role"], "The sum of its confidences in them."),
+    (gauge, "labelled_images", [], "Compared images with feedback."),
+    (gauge, "correct_images", ["role"], "Labelled ones that it got right."),
+    (gauge, "squared_error", ["role"], "The sum of its Brier scores on those."),
+)
+
+
+class VersionFigures(BaseModel):
+    """On the compared images. A figure is null where there are none, or no labels."""
+
+    version: str | None
+    ood_rate: float | None = None
+    review_rate: float | None = None
+    mean_confidence: float | None = None
+    accuracy: float | None = None
+    ece: float | None = None
+
+
+class Differences(BaseModel):
+    """The shares of images on which the two versions differ."""
+
+    labels: float | None
+    flags: float | None
+    decisions: float | None
+
+
+class CandidateReport(BaseModel):
+    model: str
+    verdict: Verdict
+    reasons: list[str] = Field(description="Why the verdict is not `pass`.")
+    notes: list[str] = Field(description="What to know before promoting it, all the same.")
+    share: float = Field(description="Of requests that the candidate answers; 0 for a shadow.")
+    images: int = Field(description="That both versions have scored, on this replica.")
+    dropped: int = Field(description="Images that were not compared, to spare the server.")
+    labelled: int = Field(description="Compared images with feedback, which did not teach it.")
+    serving: VersionFigures
+    candidate: VersionFigures
+    differences: Differences
 
 
 @dataclass
-class Side:
-    """Sums of one version."""
+class _Sums:
+    """Of one version, over all compared images."""
 
     flags: int = 0
     reviews: int = 0
@@ -84,7 +135,10 @@ class Side:
 
 
 class Tally:
-    """Classes are numbered in one list: the candidate's, and then those that it lacks."""
+    """Both versions' answers to the latest images, with their labels, and sums over all images.
+
+    Classes are numbered in one list: the candidate's, and then those that it lacks.
+    """
 
     def __init__(self, serving: Manifest, candidate: Manifest) -> None:
         self.changed_heads = changed_heads(serving, candidate)
@@ -94,7 +148,7 @@ class Tally:
         self._of_serving: list[int] = of_old.tolist()
         self._by_name = {name: at for at, name in reversed(list(enumerate(self.classes)))}
         self.images = self.dropped = self.failed = 0
-        self.serving, self.candidate = Side(), Side()
+        self.serving, self.candidate = _Sums(), _Sums()
         self.differences = Counter(labels=0, flags=0, decisions=0)
         # A ring of the latest images, and behind it one of older images that have a label.
         self._rows = np.zeros(_REMEMBERED + _MOST_OLDER_LABELS, _ROW)
@@ -142,11 +196,9 @@ class Tally:
                 self._early.popitem(last=False)
         elif not self._rows["has_taught"][place]:  # That one counts through the trial.
             # By index where that agrees with the name, since two classes may have one name.
-            agrees = class_index is not None and self.classes[class_index : class_index + 1] == [
-                name
-            ]
-            truth = class_index if agrees else self._by_name.get(name or "", NO_CLASS)
-            self._rows["label"][place] = truth
+            if class_index is None or self.classes[class_index : class_index + 1] != [name]:
+                class_index = self._by_name.get(name or "", NO_CLASS)
+            self._rows["label"][place] = class_index
 
     def unlabel(self, id: str) -> None:
         self._early.pop(id, None)
@@ -196,21 +248,6 @@ class Tally:
         self._places[id] = place
 
 
-Verdict = Literal["pass", "fail", "not_enough_traffic"]
-
-ENOUGH_IMAGES = 1000
-ENOUGH_LABELS = 100
-_IMAGES_OF_A_SOURCE = 100
-# A trial does not say which sources it was of, so one head for several must meet them live.
-_IMAGES_OF_A_SHARED_HEAD = 200
-_LABELS_OF_A_CLASS = 10
-_SIGNIFICANCE = 0.01
-_MOST_OTHER_LABELS = 0.05
-_MOST_CONFIDENCE_GAIN = 0.1
-_MORE_REVIEWS = 0.1
-_MOST_REASONS = 10
-
-
 class Sources(NamedTuple):
     """What the server knows of the serving version's sources."""
 
@@ -225,48 +262,17 @@ class Judgement(NamedTuple):
     notes: list[str]
 
 
-def fails_often(tally: Tally) -> bool:
-    return tally.failed >= max(10, tally.images / 100)
-
-
 def judge(tally: Tally, trials: Mapping[str, Trial | None], sources: Sources) -> Judgement:
     """`trials` are those of the candidate's heads, by source."""
-    reasons, notes, vouched = [], [], dict[str, TrialResult]()
-    doubted = set[str]()
-    for key, (old, new) in tally.changed_heads.items():
-        reasons += [_sentence(each.phrase) for each in losses(key or None, old, new)]
-        if (trial := trials.get(key)) is None or new.previous_head != old.version_of_head():
-            continue
-        has_changed, is_stopped = (
-            key in map(tally.head_of, each) for each in (sources.changed, sources.stopped)
-        )
-        result = judge_trial(trial, old, new, has_changed=has_changed, is_stopped=is_stopped)
-        labels = f"{len(trial.labels)} labels that made {_head(key)}"
-        if result.faults and has_random_sample(new):
-            reasons += [f"On the {labels}, {fault}." for fault in result.faults]
-        elif result.doubt:
-            if not only_recalibrates(trial, new):
-                doubted.add(key)
-            notes.append(f"The {labels} are no evidence, as {result.doubt}.")
-        else:
-            vouched[key] = result
-            figures = [
-                each.phrase for each in result.findings if each.figure == "accuracy" and each.gain
-            ]
-            figures += [each.phrase for each in [nearly_worse(result.findings)] if each]
-            told = "".join(f"; {each}" for each in dict.fromkeys(figures))
-            notes.append(f"On the {labels}, each held out, nothing is clearly worse{told}.")
-            if result.caution:
-                notes.append(f"Look at some of the {labels}, as {result.caution}.")
-
+    reasons, notes, proven, doubted = _judge_trials(tally, trials, sources)
     is_shared = any(source and not tally.head_of(source) for source in sources.named)
     samples = [
         (key, each._replace(is_stopped=True))
-        if key in vouched and vouched[key].old_is_over_budget and (key or not is_shared)
+        if key in proven and proven[key].old_is_over_budget and (key or not is_shared)
         else (key, each)
         for key, each in tally.samples(sources.stopped)
     ]
-    waiting = list(_missing_traffic(tally, samples, vouched, is_shared))
+    waiting = list(_missing_traffic(tally, samples, proven, is_shared))
     if waiting and not reasons:
         return Judgement("not_enough_traffic", waiting[:_MOST_REASONS], notes)
     if not waiting:
@@ -277,9 +283,9 @@ def judge(tally: Tally, trials: Mapping[str, Trial | None], sources: Sources) ->
             # A stale candidate would answer a repaired source with a head that never saw it.
             is_calibrated = key in trials and key not in doubted and has_random_sample(new)
             own = [each for head, each in samples if head == key]
-            if key in vouched:
+            if key in proven:
                 own = [each for each in own if is_shared and not (key or each.is_stopped)]
-            rules = partial(_unproven, tally.classes, key in vouched, is_calibrated)
+            rules = partial(_unproven, tally.classes, key in proven, is_calibrated)
             found = [reason for each in own for reason in rules(each, live)]
             if len(own) > 1 and not found:  # Many small sources show together what none does alone.
                 found = rules(whole := pooled(own), [whole])
@@ -288,22 +294,53 @@ def judge(tally: Tally, trials: Mapping[str, Trial | None], sources: Sources) ->
         reasons[_MOST_REASONS:] = [f"There are {len(reasons) - _MOST_REASONS} more."]
     if reasons:
         return Judgement("fail", reasons, notes)
-    return Judgement("pass", [], notes + list(_notes(tally, samples, vouched)))
+    return Judgement("pass", [], notes + list(_notes(tally, samples, proven)))
+
+
+def _judge_trials(
+    tally: Tally, trials: Mapping[str, Trial | None], sources: Sources
+) -> tuple[list[str], list[str], dict[str, TrialResult], set[str]]:
+    """With no live image: reasons, notes, the heads that their trial proves, and the doubtful."""
+    reasons, notes, proven, doubted = [], [], {}, set()
+    for key, (old, new) in tally.changed_heads.items():
+        phrases = [each.phrase for each in losses(key or None, old, new)]
+        reasons += [f"{phrase[0].upper()}{phrase[1:]}." for phrase in phrases]
+        if (trial := trials.get(key)) is None or new.previous_head != old.version_of_head():
+            continue
+        has_changed = key in map(tally.head_of, sources.changed)
+        is_stopped = key in map(tally.head_of, sources.stopped)
+        result = judge_trial(trial, old, new, has_changed=has_changed, is_stopped=is_stopped)
+        labels = f"{len(trial.labels)} labels that made {_head(key)}"
+        if result.faults and has_random_sample(new):
+            reasons += [f"On the {labels}, {fault}." for fault in result.faults]
+        elif result.doubt:
+            if not only_recalibrates(trial, new):
+                doubted.add(key)
+            notes.append(f"The {labels} are no evidence, as {result.doubt}.")
+        else:
+            proven[key] = result
+            gains = [each for each in result.findings if each.figure == "accuracy" and each.gain]
+            phrases = [each.phrase for each in (*gains, nearly_worse(result.findings)) if each]
+            told = "".join(f"; {each}" for each in dict.fromkeys(phrases))
+            notes.append(f"On the {labels}, each held out, nothing is clearly worse{told}.")
+            if result.caution:
+                notes.append(f"Look at some of the {labels}, as {result.caution}.")
+    return reasons, notes, proven, doubted
 
 
 def _missing_traffic(
-    tally: Tally, samples: Sequence[tuple[str, Sample]], vouched: Collection[str], is_shared: bool
+    tally: Tally, samples: Sequence[tuple[str, Sample]], proven: Collection[str], is_shared: bool
 ) -> Iterator[str]:
     counts = dict.fromkeys(tally.changed_heads, 0)
     for key, sample in samples:
         counts[key] += len(sample.labels)
-    unproven = {key: count for key, count in counts.items() if key not in vouched}
-    if unproven and (images := sum(unproven.values())) < ENOUGH_IMAGES:
+    unproven = {key: count for key, count in counts.items() if key not in proven}
+    if unproven and (images := sum(unproven.values())) < _ENOUGH_IMAGES:
         whose = "" if images == tally.images else " on the heads that need it"
-        yield f"{images} images have been compared{whose}, and it takes {ENOUGH_IMAGES}."
+        yield f"{images} images have been compared{whose}, and it takes {_ENOUGH_IMAGES}."
         return
     wanted = dict.fromkeys(unproven, _IMAGES_OF_A_SOURCE)
-    if is_shared and "" in vouched:
+    if is_shared and "" in proven:
         wanted[""] = _IMAGES_OF_A_SHARED_HEAD
     for key, least in wanted.items():
         if counts[key] < least:
@@ -312,7 +349,7 @@ def _missing_traffic(
 
 def _unproven(
     classes: Sequence[str],
-    is_vouched: bool,
+    is_proven: bool,
     is_calibrated: bool,
     sample: Sample,
     live: Sequence[Sample],
@@ -329,16 +366,18 @@ def _unproven(
         )
     # Each source needs its share of the labels, and at least a few.
     share = images / sum(len(each.labels) for each in live)
-    wanted = max(math.ceil(ENOUGH_LABELS * share / 2), _LABELS_OF_A_CLASS)
+    wanted = max(math.ceil(_ENOUGH_LABELS * share / 2), _LABELS_OF_A_CLASS)
     named = sum(int((each.labels >= 0).sum()) for each in live)
     relabelled = old.predicted != new.predicted
-    if named < ENOUGH_LABELS or (sample.labels >= 0).sum() < wanted:
-        wanted = ENOUGH_LABELS if named < ENOUGH_LABELS else wanted
+    if named < _ENOUGH_LABELS or (sample.labels >= 0).sum() < wanted:
+        wanted = _ENOUGH_LABELS if named < _ENOUGH_LABELS else wanted
         remedy = f"Send feedback for {wanted} of these images to show that it is right."
         # On a source that is as it was, a repair can mend no more than the old head gets wrong.
-        mended = (1 - sample.old_head.validation.after.accuracy) * is_vouched
+        mended = (1 - sample.old_head.validation.after.accuracy) * is_proven
         allowed = min(_MOST_OTHER_LABELS + mended, 1)
-        if is_too_many(int(relabelled.sum()), images, allowed, _risk(live)):
+        # All of one stream must simply keep to a limit. Each of several gets room for chance.
+        risk = 0.5 if len(live) == 1 else _SIGNIFICANCE / len(live)
+        if is_too_many(int(relabelled.sum()), images, allowed, risk):
             yield f"It gives another label to {relabelled.mean():.0%} of {these}. {remedy}"
             return
         gain = float(np.mean(new.confidence - old.confidence))
@@ -350,19 +389,13 @@ def _unproven(
     )
     suspects = np.flatnonzero((2 * moved > said) & (checked < _LABELS_OF_A_CLASS)).tolist()
     for at in suspects:
-        if is_too_many(
-            int(moved[at]), int(said[at]), 0.5, _SIGNIFICANCE / len(suspects) / len(live)
-        ):
+        risk = _SIGNIFICANCE / len(suspects) / len(live)
+        if is_too_many(int(moved[at]), int(said[at]), 0.5, risk):
             yield (
                 f"It gives another label to {moved[at] / said[at]:.0%} of {these} that are now "
                 f"{classes[at]!r}. Send feedback for {_LABELS_OF_A_CLASS} of those to show that it "
                 "is right."
             )
-
-
-def _risk(live: Sequence[Sample]) -> float:
-    """All of one stream must simply keep to a limit. Each of several gets room for chance."""
-    return 0.5 if len(live) == 1 else _SIGNIFICANCE / len(live)
 
 
 def _drops_flags(sample: Sample, sources: int) -> bool:
@@ -381,7 +414,7 @@ def _drops_flags(sample: Sample, sources: int) -> bool:
 
 
 def _notes(
-    tally: Tally, samples: Sequence[tuple[str, Sample]], vouched: Collection[str]
+    tally: Tally, samples: Sequence[tuple[str, Sample]], proven: Collection[str]
 ) -> Iterator[str]:
     if any(_drops_flags(sample, len(samples)) for _, sample in samples):
         yield (
@@ -392,78 +425,12 @@ def _notes(
     if new - old > _MORE_REVIEWS:
         yield f"It sends {new:.0%} of the images to review, against {old:.0%} now."
     labelled = sum(int((each.labels != UNLABELLED).sum()) for _, each in samples)
-    if labelled < ENOUGH_LABELS and tally.changed_heads.keys() - set(vouched):
+    if labelled < _ENOUGH_LABELS and tally.changed_heads.keys() - set(proven):
         yield f"With {labelled} labels, little is known of its accuracy."
 
 
 def _head(key: str) -> str:
     return f"the head of {key!r}" if key else "the bundle's own head"
-
-
-def _sentence(phrase: str) -> str:
-    return f"{phrase[0].upper()}{phrase[1:]}."
-
-
-class VersionFigures(BaseModel):
-    """On the compared images. A figure is null where there are none, or no labels."""
-
-    version: str | None
-    ood_rate: float | None = None
-    review_rate: float | None = None
-    mean_confidence: float | None = None
-    accuracy: float | None = None
-    ece: float | None = None
-
-    @classmethod
-    def of(
-        cls,
-        version: str | None,
-        side: Side,
-        images: int,
-        labelled: Answers,
-        labels: Ints,
-        *,
-        decides: bool,
-    ) -> Self:
-        correct = labelled.predicted == labels
-        return cls(
-            version=version,
-            ood_rate=share(side.flags, images),
-            review_rate=share(side.reviews, images) if decides else None,
-            mean_confidence=share(side.confidence, images),
-            accuracy=share(int(correct.sum()), len(labels)),
-            ece=share(float(ece_terms(labelled.confidence, correct).sum()), len(labels)),
-        )
-
-
-class Differences(BaseModel):
-    """The shares of images on which the two versions differ."""
-
-    labels: float | None
-    flags: float | None
-    decisions: float | None
-
-
-class CandidateReport(BaseModel):
-    model: str
-    verdict: Verdict
-    reasons: list[str] = Field(description="Why the verdict is not `pass`.")
-    notes: list[str] = Field(description="What to know before promoting it, all the same.")
-    share: float = Field(description="Of requests that the candidate answers; 0 for a shadow.")
-    images: int = Field(description="That both versions have scored, on this replica.")
-    dropped: int = Field(description="Images that were not compared, to spare the server.")
-    labelled: int = Field(description="Compared images with feedback, which did not teach it.")
-    serving: VersionFigures
-    candidate: VersionFigures
-    differences: Differences
-
-
-def share(part: float, whole: int) -> float | None:
-    return part / whole if whole else None
-
-
-_LABELS = ("model", "version", "candidate")
-_ROLES = ("serving", "candidate")
 
 
 class CandidateMonitor(Collector):
@@ -503,6 +470,89 @@ class CandidateMonitor(Collector):
             await asyncio.shield(self._reading)
         await asyncio.shield(self._start_reading())
 
+    def report(self, rollout: Rollout) -> CandidateReport:
+        serving, on_trial = rollout.serving, rollout.candidate
+        if not (serving and on_trial):
+            raise NoCandidateError(
+                f"The model {rollout.name!r} has no candidate on this server. Bring one in with "
+                "`laplace-serve release`, and allow a few seconds."
+            )
+        compared = Compared(rollout.name, serving.version, on_trial.version or "")
+        candidate = on_trial.predictor
+        tally = self._follow_models().get(compared) or Tally(serving.manifest, serving.manifest)
+        if on_trial.error:
+            error = self._models.public(on_trial.error)
+            judgement = Judgement("fail", [f"It does not load. {error}"], [])
+        elif candidate is None:
+            judgement = Judgement("not_enough_traffic", ["It is still being loaded."], [])
+        else:
+            judgement = self._judge(tally, serving, candidate)
+        old, new, labels = tally.labelled()
+
+        def figures(
+            version: str | None, predictor: Predictor | None, sums: _Sums, answers: Answers
+        ) -> VersionFigures:
+            correct = answers.predicted == labels
+            decides = predictor and predictor.manifest.settings.max_error
+            return VersionFigures(
+                version=version,
+                ood_rate=_share(sums.flags, tally.images),
+                review_rate=_share(sums.reviews, tally.images) if decides else None,
+                mean_confidence=_share(sums.confidence, tally.images),
+                accuracy=_share(correct.sum(), len(labels)),
+                ece=_share(ece_terms(answers.confidence, correct).sum(), len(labels)),
+            )
+
+        differences = {name: _share(n, tally.images) for name, n in tally.differences.items()}
+        return CandidateReport(
+            model=rollout.name,
+            **judgement._asdict(),
+            share=on_trial.share,
+            images=tally.images,
+            dropped=tally.dropped,
+            labelled=len(labels),
+            serving=figures(serving.version, serving, tally.serving, old),
+            candidate=figures(on_trial.version, candidate, tally.candidate, new),
+            differences=Differences(**differences),
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        if tallies := self._follow_models():
+            self._start_reading()  # for the next scrape, since this one must not wait for a disk
+        values = defaultdict[str, dict[tuple[str, ...], float]](dict)
+        for rollout in self._models.rollouts():
+            if rollout.serving and rollout.candidate:
+                key = rollout.name, rollout.serving.version, rollout.candidate.version or ""
+                verdict = self.report(rollout).verdict
+                values["verdict"] |= {(*key, each): each == verdict for each in get_args(Verdict)}
+        for key, tally in tallies.items():
+            old, new, labels = tally.labelled()
+            values["images"][key], values["dropped"][key] = tally.images, tally.dropped
+            values["labelled_images"][key] = len(labels)
+            values["differences"] |= {(*key, name): n for name, n in tally.differences.items()}
+            sides = ("serving", tally.serving, old), ("candidate", tally.candidate, new)
+            for role, sums, answers in sides:
+                correct = answers.predicted == labels
+                errors = np.square(answers.confidence - correct).sum()
+                found = vars(sums) | {"correct_images": correct.sum(), "squared_error": errors}
+                for name, value in found.items():
+                    values[name][*key, role] = float(value)
+        for kind, name, more_labels, help in _METRICS:
+            yield kind(f"candidate_{name}", help, (*_LABELS, *more_labels), values[name])
+
+    def _judge(self, tally: Tally, serving: Predictor, candidate: Predictor) -> Judgement:
+        if self._models.health.is_down(candidate):
+            return Judgement("fail", [str(EngineDownError(candidate))], [])
+        if tally.failed >= max(10, tally.images / 100):
+            reason = f"It failed on {tally.failed} images. The server's log may have the cause."
+            return Judgement("fail", [reason], [])
+        stopped = self._guards.doubts(serving)
+        changed = [s for s in stopped if self._guards.changed_since(SourceKey.of(serving, s))]
+        named = {*self._sources.labels, *stopped} - {OTHER}
+        heads = {"": candidate.head} | dict(candidate.source_heads)
+        trials = {source: head.trial for source, head in heads.items()}
+        return judge(tally, trials, Sources(named, stopped, changed))
+
     def _start_reading(self) -> "asyncio.Task[None]":
         self._reading = self._reading or asyncio.create_task(self._read())
         return self._reading
@@ -523,99 +573,6 @@ class CandidateMonitor(Collector):
         if self._reading:
             self._labelled_meanwhile.add(id)
 
-    def report(self, rollout: Rollout) -> CandidateReport:
-        serving, on_trial = rollout.serving, rollout.candidate
-        if not (serving and on_trial):
-            raise NoCandidateError(
-                f"The model {rollout.name!r} has no candidate on this server. Bring one in with "
-                "`laplace-serve release`, and allow a few seconds."
-            )
-        compared = Compared(rollout.name, serving.version, on_trial.version or "")
-        candidate = on_trial.predictor
-        tally = self._follow_models().get(compared) or Tally(serving.manifest, serving.manifest)
-        if on_trial.error:
-            error = self._models.public(on_trial.error)
-            judgement = Judgement("fail", [f"It does not load. {error}"], [])
-        elif candidate is None:
-            judgement = Judgement("not_enough_traffic", ["It is still being loaded."], [])
-        else:
-            judgement = self._judge(tally, serving, candidate)
-        decides = [bool(each and each.manifest.settings.max_error) for each in (serving, candidate)]
-        old, new, labels = tally.labelled()
-        return CandidateReport(
-            model=rollout.name,
-            **judgement._asdict(),
-            share=on_trial.share,
-            images=tally.images,
-            dropped=tally.dropped,
-            labelled=len(labels),
-            serving=VersionFigures.of(
-                serving.version, tally.serving, tally.images, old, labels, decides=decides[0]
-            ),
-            candidate=VersionFigures.of(
-                on_trial.version, tally.candidate, tally.images, new, labels, decides=decides[1]
-            ),
-            differences=Differences(
-                **{k: share(n, tally.images) for k, n in tally.differences.items()}
-            ),
-        )
-
-    def _judge(self, tally: Tally, serving: Predictor, candidate: Predictor) -> Judgement:
-        if self._models.health.is_down(candidate):
-            return Judgement("fail", [str(EngineDownError(candidate))], [])
-        if fails_often(tally):
-            reason = f"It failed on {tally.failed} images. The server's log may have the cause."
-            return Judgement("fail", [reason], [])
-        stopped = self._guards.doubts(serving)
-        changed = [s for s in stopped if self._guards.changed_since(SourceKey.of(serving, s))]
-        named = {*self._sources.labels, *stopped} - {OTHER}
-        heads = {"": candidate.head} | dict(candidate.source_heads)
-        trials = {source: head.trial for source, head in heads.items()}
-        return judge(tally, trials, Sources(named, stopped, changed))
-
-    def collect(self) -> Iterator[Metric]:
-        if tallies := self._follow_models():
-            self._start_reading()  # for the next scrape, since this one must not wait for a disk
-        reports = [
-            self.report(each) for each in self._models.rollouts() if each.serving and each.candidate
-        ]
-        verdicts: dict[tuple[str, ...], float] = {
-            (
-                each.model,
-                each.serving.version or "",
-                each.candidate.version or "",
-                name,
-            ): each.verdict == name
-            for each in reports
-            for name in get_args(Verdict)
-        }
-        yield gauge(
-            "candidate_verdict", "1 for this replica's verdict.", (*_LABELS, "verdict"), verdicts
-        )
-        for kind, name, help, field in (
-            (counter, "images_total", "Live images that both versions scored.", "images"),
-            (counter, "dropped_total", "Live images that were not compared.", "dropped"),
-        ):
-            values = {tuple(key): getattr(tally, field) for key, tally in tallies.items()}
-            yield kind(f"candidate_{name}", help, _LABELS, values)
-        yield counter(
-            "candidate_differences_total",
-            "Compared images on which the versions differ.",
-            (*_LABELS, "field"),
-            {(*key, k): n for key, tally in tallies.items() for k, n in tally.differences.items()},
-        )
-        sides = {
-            (*key, role): getattr(tally, role) for key, tally in tallies.items() for role in _ROLES
-        }
-        for name, help in (
-            ("flags", "Compared images that a version flagged."),
-            ("reviews", "Compared images that it sent to review."),
-            ("confidence", "The sum of its confidences in them."),
-        ):
-            values = {key: getattr(side, name) for key, side in sides.items()}
-            yield counter(f"candidate_{name}_total", help, (*_LABELS, "role"), values)
-        yield from _of_labels(tallies)
-
     def _follow_models(self) -> dict[Compared, Tally]:
         earlier, self._tallies = self._tallies, {}
         for rollout in self._models.rollouts():
@@ -626,18 +583,5 @@ class CandidateMonitor(Collector):
         return self._tallies
 
 
-def _of_labels(tallies: dict[Compared, Tally]) -> Iterator[Metric]:
-    images, correct, squares = (dict[tuple[str, ...], float]() for _ in range(3))
-    for key, tally in tallies.items():
-        old, new, labels = tally.labelled()
-        images[key] = len(labels)
-        for role, answers in zip(_ROLES, (old, new), strict=True):
-            is_right = answers.predicted == labels
-            correct[*key, role] = int(is_right.sum())
-            squares[*key, role] = float(np.square(answers.confidence - is_right).sum())
-    yield gauge("candidate_labelled_images", "Compared images with feedback.", _LABELS, images)
-    by_role = (*_LABELS, "role")
-    yield gauge("candidate_correct_images", "Labelled ones that it got right.", by_role, correct)
-    yield gauge(
-        "candidate_squared_error", "The sum of its Brier scores on those.", by_role, squares
-    )
+def _share(part: float, whole: int) -> float | None:
+    return float(part / whole) if whole else None

@@ -1,13 +1,4 @@
-"""True labels for earlier predictions, and the live figures from them.
-
-What POST /v1/feedback takes and answers.
-
-Accuracy and calibration, counted from feedback. For the event loop only.
-
-The classes of the version that made a prediction, found without loading a network.
-
-Takes true labels in: counts them, and stores them with their kept images.
-"""
+"""True labels for earlier predictions: read, checked against their version, stored and counted."""
 
 import asyncio
 import math
@@ -22,7 +13,8 @@ from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import orjson
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import Counter
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -52,13 +44,26 @@ from .flagged.records import (
     Written,
     survives_a_table,
 )
+from .metrics import VERSION, SeriesByVersion, VersionKey, gauge, new_counter
 
 MAX_ENTRIES = 1000
 MAX_BODY_BYTES = 2**20
+REMEMBERED_IDS = 100_000
 
-Status = Literal["counted", "repeated", "corrected"]
-Labeller = Annotated[str, Field(max_length=100, pattern=r"^[^\x00-\x1f]*$")]
-
+_REMEMBERED_VERSIONS = 256
+_LONGEST_NEW_NAME = 100
+_TIMEOUT_SECONDS = 20
+_WINDOW = 1000
+_TAKEN_BACK = -1  # in place of a class, for a label that was counted and then removed
+_COUNTERS = {
+    "feedback": "Predictions that got a true label, by bin of confidence.",
+    "feedback_correct": "Those of them that were right.",
+    "feedback_confidence": "The sum of their confidences.",
+}
+_GAUGES = {
+    "feedback_accuracy": f"Accuracy on this replica's last {_WINDOW} labels.",
+    "feedback_ece": f"Expected calibration error on its last {_WINDOW} labels.",
+}
 _FORM = (
     'Send {"id": ID, "label": NAME}, {"id": ID, "class_index": NUMBER} or '
     '{"id": ID, "none_of_these": true}, or a list of them.'
@@ -67,6 +72,10 @@ _NAMES_A_CLASS: Any = [
     {"required": [name], "properties": {name: {"type": kind}}}
     for name, kind in (("label", "string"), ("class_index", "integer"))
 ] + [{"required": ["none_of_these"]}]
+
+Status = Literal["counted", "repeated", "corrected"]
+Labeller = Annotated[str, Field(max_length=100, pattern=r"^[^\x00-\x1f]*$")]
+T = TypeVar("T")
 
 
 class Feedback(BaseModel):
@@ -154,45 +163,15 @@ def _entry(content: Any, place: str) -> Feedback:
     return feedback
 
 
-BINS = ECE_BINS
-REMEMBERED_IDS = 100_000
-WINDOW = 1000
-_RETIRED_VERSIONS = 8
-
-_TAKEN_BACK = -1  # in place of a class, for a label that was counted and then removed
-
-Key = tuple[str, str]  # model, version
-
-_COUNTERS = {
-    "laplace_serve_feedback_total": "Predictions that got a true label, by bin of confidence.",
-    "laplace_serve_feedback_correct_total": "Those of them that were right.",
-    "laplace_serve_feedback_confidence_total": "The sum of their confidences.",
-}
-_GAUGES = {
-    "laplace_serve_feedback_accuracy": f"Accuracy on this replica's last {WINDOW} labels.",
-    "laplace_serve_feedback_ece": f"Expected calibration error on its last {WINDOW} labels.",
-}
-
-
 class _Figures:
-    def __init__(self) -> None:
-        self.bins = [[0.0] * len(_COUNTERS) for _ in range(BINS)]
+    """Of one version."""
+
+    def __init__(self, counters: Sequence[Counter], key: VersionKey) -> None:
+        self.bins = [[each.labels(*key, at) for each in counters] for at in range(ECE_BINS)]
         self.recent = OrderedDict[str, tuple[float, bool]]()  # confidence and correctness, by id
 
-    def add(self, id: str, confidence: float, correct: bool) -> None:
-        sums = self.bins[_bin(confidence)]
-        for at, amount in enumerate((1, correct, confidence)):
-            sums[at] += amount
-        self.show(id, confidence, correct)
-
-    def show(self, id: str, confidence: float, correct: bool) -> None:
-        """In the gauges alone."""
-        self.recent[id] = (confidence, correct)
-        if len(self.recent) > WINDOW:
-            self.recent.popitem(last=False)
-
     def accuracy_and_ece(self) -> tuple[float, float]:
-        gaps, right = [0.0] * BINS, 0
+        gaps, right = [0.0] * ECE_BINS, 0
         for confidence, correct in self.recent.values():
             gaps[_bin(confidence)] += confidence - correct
             right += correct
@@ -200,14 +179,17 @@ class _Figures:
 
 
 class FeedbackCounts(Collector):
-    def __init__(self, loaded: Callable[[], Collection[Key]]) -> None:
+    """Live accuracy and calibration. For the event loop only."""
+
+    def __init__(self, loaded: Callable[[], Collection[VersionKey]]) -> None:
         self._loaded = loaded
         self._labels = OrderedDict[str, int | str | None]()  # by id, the oldest first
-        self._figures = OrderedDict[Key, _Figures]()  # the least recently used first
+        self._counters = [new_counter(*each, (*VERSION, "bin")) for each in _COUNTERS.items()]
+        self._figures = SeriesByVersion[_Figures](self._counters, loaded)
 
     def record(
         self,
-        key: Key,
+        key: VersionKey,
         id: str,
         predicted: Predicted,
         label: TrueLabel,
@@ -224,54 +206,44 @@ class FeedbackCounts(Collector):
         if len(self._labels) > REMEMBERED_IDS:
             self._labels.popitem(last=False)
         figures, correct = self._open(key), label.class_index == predicted.class_index
-        if is_new:
-            figures.add(id, predicted.confidence, correct)
-            return "counted"
         # A counter cannot fall, and taking only the corrections that raise one would flatter.
-        if id in figures.recent or earlier == _TAKEN_BACK:
-            figures.show(id, predicted.confidence, correct)
-        return "repeated" if is_repeat else "corrected"
+        if is_new:
+            counters = figures.bins[_bin(predicted.confidence)]
+            for counter, amount in zip(counters, (1, correct, predicted.confidence), strict=True):
+                counter.inc(amount)
+        if is_new or id in figures.recent or earlier == _TAKEN_BACK:
+            figures.recent[id] = predicted.confidence, correct
+            if len(figures.recent) > _WINDOW:
+                figures.recent.popitem(last=False)
+        return "counted" if is_new else "repeated" if is_repeat else "corrected"
 
     def take_back(self, id: str) -> None:
         if id in self._labels:
             self._labels[id] = _TAKEN_BACK
-        for figures in self._figures.values():
+        for figures in self._figures.kept.values():
             figures.recent.pop(id, None)
 
     def collect(self) -> Iterator[Metric]:
         for key in self._loaded():  # From 0, or Prometheus would miss the first feedback.
             self._open(key)
-        labels = ("model", "version")
-        counters = [CounterMetricFamily(*c, labels=(*labels, "bin")) for c in _COUNTERS.items()]
-        gauges = [GaugeMetricFamily(*gauge, labels=labels) for gauge in _GAUGES.items()]
-        for key, figures in self._figures.items():
-            for number, sums in enumerate(figures.bins):
-                for counter, value in zip(counters, sums, strict=True):
-                    counter.add_metric((*key, str(number)), value)
-            if figures.recent:
-                for gauge, value in zip(gauges, figures.accuracy_and_ece(), strict=True):
-                    gauge.add_metric(key, value)
-        yield from (*counters, *gauges)
+        yield from self._figures.collect()
+        found = {
+            k: each.accuracy_and_ece() for k, each in self._figures.kept.items() if each.recent
+        }
+        for at, (name, help) in enumerate(_GAUGES.items()):
+            yield gauge(name, help, VERSION, {key: both[at] for key, both in found.items()})
 
-    def _open(self, key: Key) -> _Figures:
-        if key not in self._figures:
-            self._figures[key] = _Figures()
-            loaded = self._loaded()
-            for retired in [k for k in self._figures if k not in loaded][:-_RETIRED_VERSIONS]:
-                del self._figures[retired]
-        self._figures.move_to_end(key)
-        return self._figures[key]
+    def _open(self, key: VersionKey) -> _Figures:
+        return self._figures.open(key, lambda: _Figures(self._counters, key))
 
 
 def _bin(confidence: float) -> int:
-    return max(math.ceil(confidence * BINS) - 1, 0)
-
-
-_REMEMBERED_VERSIONS = 256
-_LONGEST_NEW_NAME = 100
+    return max(math.ceil(confidence * ECE_BINS) - 1, 0)
 
 
 class Version:
+    """The classes of one version, and the ways to name them."""
+
     def __init__(self, model: str, manifest: Manifest) -> None:
         manifest = manifest.with_all_classes()
         self.model, self.classes = model, manifest.classes
@@ -352,20 +324,20 @@ class Version:
 
 
 class Versions:
-    """Those in the repository, and those that this process has served. For the event loop only."""
+    """Those in the repository, and those that this process has served. It loads no network."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
-        self._known = OrderedDict[tuple[str, str], Version]()  # the least recently used first
+        self._known = OrderedDict[VersionKey, Version]()  # the least recently used first
         self.follow_models()
 
     def follow_models(self) -> None:
         for predictor in (*self._models, *self._models.candidates()):
             self.note(predictor)
 
-    def note(self, predictor: Predictor) -> None:
+    def note(self, predictor: Predictor) -> Version:
         """A bundle may be overwritten or deleted before the feedback on its answers arrives."""
-        self._keep(predictor.name, predictor.manifest)
+        return self._keep(predictor.name, predictor.manifest)
 
     async def find(self, predicted: Predicted) -> Version:
         version = predicted.version
@@ -384,7 +356,7 @@ class Versions:
     def current(self, model: str) -> list[Version]:
         """The serving one, and then any candidate."""
         loaded = (*self._models, *self._models.candidates())
-        return [self._keep(model, each.manifest) for each in loaded if each.name == model]
+        return [self.note(each) for each in loaded if each.name == model]
 
     def widened(self, version: Version) -> Version:
         """The serving one in its place, if that has only added classes to it."""
@@ -394,12 +366,12 @@ class Versions:
                 return serving
         return version
 
-    def stand_in(self, result: Prediction) -> Version | None:
+    def substitute(self, result: Prediction) -> Version | None:
         """For a version that is gone: the serving one, if it numbers the result's classes alike."""
         serving = next((each for each in self._models if each.name == result["model"]), None)
         if serving is None:
             return None
-        found = self._keep(serving.name, serving.manifest)
+        found = self.note(serving)
         named = [(each["class_index"], each["label"]) for each in (result, *result["top"])]
         return found if all(index in found.named(label) for index, label in named) else None
 
@@ -434,11 +406,6 @@ def _spelling(text: str) -> str:
     return re.sub(r"[\s_'\u2019]|(?<=\w)-(?=[^\W\d])", "", bare)
 
 
-_PATIENCE_SECONDS = 20
-
-T = TypeVar("T")
-
-
 class _Checked(NamedTuple):
     id: str
     predicted: Predicted
@@ -448,6 +415,8 @@ class _Checked(NamedTuple):
 
 
 class FeedbackRecorder:
+    """Takes true labels in. For the event loop only."""
+
     def __init__(
         self, models: Models, flagged: FlaggedImages, candidates: CandidateMonitor
     ) -> None:
@@ -460,18 +429,20 @@ class FeedbackRecorder:
         checked = [await self._check(feedback) for feedback in given]
         # The store outlasts a version, such as a withdrawn canary or one refitted in place.
         orphans = {
-            at: _read(given[at].id)[0]
+            at: _parse_id(given[at].id)[0]
             for at, each in enumerate(checked)
             if isinstance(each, UnknownModelError)
         }
         results = await self._flagged.results(list(orphans.values())) if orphans else {}
         for at, id in orphans.items():
-            if id in results and (stand_in := self._stand_in(given[at], results[id])):
-                checked[at] = await self._check(given[at], stand_in)
-        return await self._patiently(self._store_and_count(checked))
+            # A bare index may mean another class in another version.
+            is_named = given[at].label is not None or given[at].none_of_these
+            if is_named and id in results and (other := self.versions.substitute(results[id])):
+                checked[at] = await self._check(given[at], other)
+        return await self._with_timeout(self._store_and_count(checked))
 
     async def take_back(self, given_id: str, replaces: datetime | Literal["any"] | None) -> None:
-        await self._patiently(self._take_back(_read(given_id)[0], replaces))
+        await self._with_timeout(self._take_back(_parse_id(given_id)[0], replaces))
 
     async def _store_and_count(
         self, checked: Sequence[_Checked | ServiceError]
@@ -491,12 +462,12 @@ class FeedbackRecorder:
         self.counts.take_back(id)
         self._candidates.unlabel(id)
 
-    async def _patiently(self, work: Coroutine[Any, Any, T]) -> T:
+    async def _with_timeout(self, work: Coroutine[Any, Any, T]) -> T:
         """The work outlasts the request, so that what a slow disk stores is also counted."""
         task = asyncio.create_task(work)
         self._unfinished.add(task)
         task.add_done_callback(self._unfinished.discard)
-        if not (await asyncio.wait([task], timeout=_PATIENCE_SECONDS))[0]:
+        if not (await asyncio.wait([task], timeout=_TIMEOUT_SECONDS))[0]:
             raise StoreUnavailableError(
                 "The flagged store is slow, so the feedback may not be in it yet. Check the "
                 "store's volume, and send it again: it counts only once."
@@ -504,11 +475,11 @@ class FeedbackRecorder:
         return task.result()
 
     async def _check(
-        self, feedback: Feedback, stand_in: Version | None = None
+        self, feedback: Feedback, version: Version | None = None
     ) -> _Checked | ServiceError:
         try:
-            id, predicted = _read(feedback.id)
-            found = stand_in or await self.versions.find(predicted)
+            id, predicted = _parse_id(feedback.id)
+            found = version or await self.versions.find(predicted)
             label = replace(self._true_label(feedback, found), labeller=feedback.labeller or None)
             replaces = feedback.replaces if "replaces" in feedback.model_fields_set else "any"
             return _Checked(id, predicted, found, label, replaces)
@@ -530,16 +501,14 @@ class FeedbackRecorder:
                     return TrueLabel.of_new_class(taught[0] if taught else name.strip())
         return version.label(version.true_class(name, feedback.class_index))
 
-    def _stand_in(self, feedback: Feedback, result: Prediction) -> Version | None:
-        # A bare index may mean another class there.
-        is_named = feedback.label is not None or feedback.none_of_these
-        return self.versions.stand_in(result) if is_named else None
-
     def _count(self, checked: _Checked, in_store: Written | ServiceError) -> Receipt | ServiceError:
         if isinstance(in_store, ServiceError):
             return in_store
         id, predicted, found, label, _ = checked
         old = in_store.replaced
+        replaced = old and ReplacedLabel(
+            label=old.name, labeller=old.labeller, labelled_at=old.time
+        )
         self._candidates.label(id, label.class_index, label.name)
         key = (found.model, predicted.version)
         return Receipt(
@@ -552,12 +521,11 @@ class FeedbackRecorder:
             version=predicted.version,
             stored=in_store.stored is not None,
             labelled_at=in_store.stored and in_store.stored.time,
-            replaced=old
-            and ReplacedLabel(label=old.name, labeller=old.labeller, labelled_at=old.time),
+            replaced=replaced,
         )
 
 
-def _read(given_id: str) -> tuple[str, Predicted]:
+def _parse_id(given_id: str) -> tuple[str, Predicted]:
     id = given_id.strip().lower()
     predicted = read_id(id)
     if predicted is None:

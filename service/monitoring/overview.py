@@ -20,12 +20,11 @@ from ..inference.guards import Doubt, Guards
 from ..registry.catalog import Models
 from ..registry.watcher import Rollout
 from .candidates import CandidateMonitor, CandidateReport
-from .drift import DriftMonitor, estimate
-from .drift_window import WEEK, Counts, flag_limit
-from .flagged.images import FlaggedImages
+from .drift import DriftMonitor, estimate, flag_limit
+from .flagged.images import FlaggedImages, StoreState
 from .flagged.sample import ForUpdate, SampleFigures, SourceSummary
-from .flagged.summaries import StoreState
 from .metrics import OTHER
+from .windows import WEEK, Counts
 
 # From the worst. The first two are the guard's, and only they stop anything.
 Concern = Literal[
@@ -43,7 +42,7 @@ _ACCURACY_LOST = 0.05
 _FLAGS_MULTIPLIED = 2
 _MANY_IMAGES = 100
 _CONFUSIONS = 160  # all of the page's largest matrix
-_NOTHING_STORED = SourceSummary([], set(), 0, ForUpdate(), SampleFigures.model_validate({}), {})
+_NOTHING_STORED = SourceSummary([], set(), 0, ForUpdate(), SampleFigures(), {})
 
 
 class Step(BaseModel):
@@ -110,7 +109,7 @@ class Overview(BaseModel):
     models: list[ModelOverview] = Field(description="The worst first.")
 
 
-class Place(NamedTuple):
+class _Place(NamedTuple):
     """What a command must name."""
 
     folder: str
@@ -136,7 +135,7 @@ class _Source(NamedTuple):
         return is_silent, _ORDER.index(self.concern), -flagged if self.concern else 0, self.name
 
 
-class Overseer:
+class OverviewBuilder:
     """Used from the event loop only. It reads no file."""
 
     def __init__(
@@ -151,16 +150,16 @@ class Overseer:
         self._settings, self._models, self._guards = settings, models, guards
         self._drift, self._flagged, self._candidates = drift, flagged, candidates
 
-    async def overview(self, server: str, limit: int, *, tells_folders: bool) -> Overview:
+    async def build(self, server: str, limit: int, *, tells_folders: bool) -> Overview:
         store = self._flagged.state() if self._settings.flagged_dir else None
         models = []
         for rollout in self._models.rollouts():
             folder = self._models.folder(rollout.name) if tells_folders else "MODEL_FOLDER"
-            models.append(await self._model(rollout, Place(folder, server), store, limit))
+            models.append(await self._model(rollout, _Place(folder, server), store, limit))
         return Overview(time=datetime.now(UTC), store=store, models=sorted(models, key=_rank))
 
     async def _model(
-        self, rollout: Rollout, place: Place, store: StoreState | None, limit: int
+        self, rollout: Rollout, place: _Place, store: StoreState | None, limit: int
     ) -> ModelOverview:
         # On a thread, since with many sources it would hold up predictions.
         since = time.time() - WEEK
@@ -201,11 +200,10 @@ class Overseer:
             new_classes = sorted(stored.new_classes - set(manifest.classes))
             accuracy, concern = stored.sample.accuracy, None
             bound = min(_FLAGS_MULTIPLIED * self._drift.baseline(predictor, name).bound, 1)
+            lowest_accuracy = manifest.validation.after.accuracy - _ACCURACY_LOST
             if doubt and doubt.state != "trusted":
                 concern = doubt.state
-            elif (
-                accuracy and accuracy["high"] < manifest.validation.after.accuracy - _ACCURACY_LOST
-            ):
+            elif accuracy and accuracy["high"] < lowest_accuracy:
                 concern = "low_accuracy"
             elif new_classes:
                 concern = "new_class"
@@ -222,7 +220,8 @@ class Overseer:
         guess = estimate([(counts, baseline)], self._settings.drift_burst)
         has_labels = bool(sample.accuracy and (sample.labelled >= FEWEST_IMAGES or not guess))
         history = self._drift.histories[predictor.name].get(source.name)
-        seconds, points = history.plot() if history else (None, [])
+        seconds, points = history.plot(time.time()) if history else (None, [])
+        pairs = Counter(source.stored.confusion).most_common(_CONFUSIONS)
         return SourceOverview(
             source=source.name,
             guard=doubt.state if doubt else "trusted",
@@ -233,7 +232,7 @@ class Overseer:
             images=counts.images,
             flags=counts.flags,
             accepted=source.accepted if budget else None,
-            baseline_accepted=_usually_accepted(view),
+            baseline_accepted=_baseline_accepted(view),
             ood_reasons=dict(counts.reasons.most_common()),
             false_flag_rate=view.false_flag_rate,
             accuracy=sample.accuracy if has_labels else guess,
@@ -243,20 +242,15 @@ class Overseer:
             accepted_errors=sample.accepted_errors,
             max_error=budget,
             new_classes=source.new_classes,
-            confusion=[
-                Confusion(label=label, predicted=predicted, images=count)
-                for (label, predicted), count in Counter(source.stored.confusion).most_common(
-                    _CONFUSIONS
-                )
-            ],
-            recent_ids=list(source.stored.recent_ids),
+            confusion=[Confusion(label=a, predicted=b, images=count) for (a, b), count in pairs],
+            recent_ids=source.stored.recent_ids,
             plot_step_seconds=seconds,
             plot=[PlotStep.model_validate(each._asdict()) for each in points],
             next_step=step,
         )
 
     def _step(
-        self, predictor: Predictor, source: _Source, place: Place, store: StoreState | None
+        self, predictor: Predictor, source: _Source, place: _Place, store: StoreState | None
     ) -> Step:
         if not source.concern:
             return Step(kind="nothing", text="Nothing is needed.")
@@ -306,13 +300,13 @@ class Overseer:
         )
 
 
-def _usually_accepted(view: Predictor) -> float | None:
+def _baseline_accepted(view: Predictor) -> float | None:
     budgets, budget = view.head.budgets, view.manifest.settings.max_error
     shares = budgets.shares[budgets.errors == budget].tolist() if budgets and budget else []
     return shares[0] if shares else None
 
 
-def _candidate_step(report: CandidateReport, place: Place) -> Step:
+def _candidate_step(report: CandidateReport, place: _Place) -> Step:
     name = f"The candidate {report.candidate.version or ''}".strip()
     details, promote = [*report.reasons, *report.notes], _command("promote", place)
     if report.verdict == "pass":
@@ -326,7 +320,7 @@ def _candidate_step(report: CandidateReport, place: Place) -> Step:
     return Step(kind="wait", text=text, details=details, command=promote)
 
 
-def _command(verb: str, place: Place, *options: str) -> str:
+def _command(verb: str, place: _Place, *options: str) -> str:
     return shlex.join(["laplace-serve", verb, place.folder, "--server", place.server, *options])
 
 

@@ -47,7 +47,7 @@ from ..inference.guards import Guards
 from ..inference.scorer import Scorer
 from ..jobs.manager import Jobs
 from ..jobs.runner import JobScorer
-from ..monitoring.monitor import Monitor
+from ..monitoring import Monitor
 from ..registry.catalog import ModelFinder, Models
 from ..registry.loader import Opener, opener
 from ..tracing import is_tracing, start_tracing, stop_tracing

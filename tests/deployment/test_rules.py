@@ -6,8 +6,8 @@ import yaml
 
 from laplace_serve.models.head.accuracy import AccuracyEstimator
 from laplace_serve.service.inference.guards import Doubt
-from laplace_serve.service.monitoring.drift import GUARD_STATES, Baseline, Findings, judge
-from laplace_serve.service.monitoring.drift_window import ClassMix, Counts
+from laplace_serve.service.monitoring.drift import GUARD_STATES, Baseline, ClassMix, Findings, judge
+from laplace_serve.service.monitoring.windows import Counts
 from support.prometheus import SHIPPED, promtool, shipped
 
 

@@ -1,8 +1,7 @@
-"""A zip that unpacks to DATA: a flat folder of images, and a table of their true labels.
+"""Kept images on their way out: as a zip that unpacks to DATA, or one as any browser shows it.
 
-Class folders would make paths of class names, and could not hold images with no label.
-
-A kept image in a form that every browser shows, whatever its own format.
+The zip has a flat folder of images, and a table of their true labels. Class folders would make
+paths of class names, and could not hold images with no label.
 """
 
 import csv
@@ -30,9 +29,12 @@ from .records import (
     UnknownImageError,
     survives_a_table,
 )
+from .sample import certifying
 from .store import Store
-from .summaries import certifying
 
+PREVIEW_TYPES = {"PNG": "image/png", "JPEG": "image/jpeg"}
+_LONGEST_SIDE = 1280
+_LOSSLESS_SIDE = 256  # A page enlarges such an image, and JPEG's blocks with it.
 # No title here is one that a reader of DATA takes for the labels.
 _DETAILS = ("path", "sent_as", "source", "time", "model", "version")
 _DETAILS += ("network_guess", "confidence", "ood_p_value", "decision", "ood_reasons")
@@ -66,7 +68,7 @@ def export(
             note = {"model": models[0], "sampled": len(labels), "labelled": labelled}
             note["none_of_these"] = labelled - len(classes)
             notes["sample.json"] = json.dumps(note)
-    drawn = certifying(store, selection)
+    drawn = certifying(store.table, store.state_of, selection)
     marks = {entry.id: (entry.id in drawn, *_of_label(entry.label)) for entry in entries}
     return _pieces(store, marks, _label_cells(classes, serving_classes(models[0])), notes)
 
@@ -75,6 +77,24 @@ def export_name(selection: Selection) -> str:
     if selection.feedback == "none_of_these":
         return "outliers.zip"
     return "images.zip" if selection.kept_for == "any" else f"{selection.kept_for}.zip"
+
+
+def preview(file: bytes, max_pixels: int, budget: Budget) -> tuple[bytes, str]:
+    """The content and its media type. It is decoded as for scoring, within the same memory."""
+    with Claim(budget) as claim:
+        picture, _ = read_picture(
+            file,
+            lambda width, height: _fitted_size(height, width),  # It wants the height first.
+            max_pixels=max_pixels,
+            reserve=lambda width, height, size: claim.reserve(size + 4 * width * height),
+        )
+        image = _stretched(picture) if isinstance(picture, HighDepthImage) else picture
+        image = image.resize(_fitted_size(*image.size), reducing_gap=2)
+        del picture
+    image.info = {}
+    kind, content = "PNG" if max(image.size) <= _LOSSLESS_SIDE else "JPEG", io.BytesIO()
+    image.save(content, kind, quality=90)
+    return content.getvalue(), PREVIEW_TYPES[kind]
 
 
 def _of_label(label: TrueLabel | None) -> tuple[bool, str, str]:
@@ -108,11 +128,9 @@ def _pieces(
     sink, now = _Sink(), datetime.now(UTC)
     with ZipFile(sink, "w") as archive:
         for id, last_cells in marks.items():
-            entry = store.get(id)
-            record = entry and store.record(entry)
-            image = entry and record and store.image(entry, record)
-            if not (record and image):  # Deleted meanwhile.
+            if not (file := store.file(id)):  # Deleted meanwhile.
                 continue
+            record, image = file
             path = f"{id}.{record.suffix}"
             archive.writestr(_member(path, record.time), image, compresslevel=0)
             labels.append((path, cells.get(id, "")))
@@ -160,29 +178,6 @@ class _Sink(io.RawIOBase):
     def take(self) -> bytes:
         pieces, self._pieces = self._pieces, []
         return b"".join(pieces)
-
-
-PREVIEW_TYPES = {"PNG": "image/png", "JPEG": "image/jpeg"}
-_LONGEST_SIDE = 1280
-_LOSSLESS_SIDE = 256  # A page enlarges such an image, and JPEG's blocks with it.
-
-
-def preview(file: bytes, max_pixels: int, budget: Budget) -> tuple[bytes, str]:
-    """The content and its media type. It is decoded as for scoring, within the same memory."""
-    with Claim(budget) as claim:
-        picture, _ = read_picture(
-            file,
-            lambda width, height: _fitted_size(height, width),  # It wants the height first.
-            max_pixels=max_pixels,
-            reserve=lambda width, height, size: claim.reserve(size + 4 * width * height),
-        )
-        image = _stretched(picture) if isinstance(picture, HighDepthImage) else picture
-        image = image.resize(_fitted_size(*image.size), reducing_gap=2)
-        del picture
-    image.info = {}
-    kind, content = "PNG" if max(image.size) <= _LOSSLESS_SIDE else "JPEG", io.BytesIO()
-    image.save(content, kind, quality=90)
-    return content.getvalue(), PREVIEW_TYPES[kind]
 
 
 def _stretched(picture: HighDepthImage) -> Image.Image:

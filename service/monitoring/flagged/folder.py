@@ -7,11 +7,6 @@
     ROOT/counted         hashes of the latest ids with feedback, also of images that are not here
 
 A folder appears and goes by one rename. Nothing else in ROOT is touched.
-
-Moves in the images of earlier releases, which kept a copy for each reason to keep one.
-
-Those are ROOT/<id> for the flagged, ROOT/sample/<id> and ROOT/review/<id>. One copy takes in what
-the others know, and moves; only then do they go. So after a kill, the same steps finish the work.
 """
 
 import fcntl
@@ -39,10 +34,16 @@ from .records import Entry, KeptFor, Marks, Record, TrueLabel
 
 logger = logging.getLogger(__name__)
 
-RECORD, LABEL, COUNTED = "record.json", "label.json", "counted"
+_RECORD, _LABEL, _COUNTED = "record.json", "label.json", "counted"
 _MARKS, _GAP = "marks.json", "gap.json"
 # What is wrong with one folder, and not with the volume.
-UNREADABLE = (ValueError, FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
+_UNREADABLE = (
+    ValueError,
+    FileNotFoundError,
+    NotADirectoryError,
+    IsADirectoryError,
+    PermissionError,
+)
 
 _NAME = re.compile(r"[0-9a-f]{64}")
 _LABEL_JSON, _GAP_JSON = TypeAdapter(TrueLabel), TypeAdapter(Entry)
@@ -53,9 +54,14 @@ _HEADER = struct.Struct(">8sQ")  # which ring this is, and how many changes it h
 _RING, _ID_BYTES = 8192, 32
 _BUCKETS, _WAYS, _HASH_BYTES = 8192, 16, 8
 
+# Of version 0.1: its folders, and what it left half written.
+_OLD_FOLDERS: dict[KeptFor, str] = {"sample": "sample", "review": "review", "flagged": ""}
+_OLD_TEMPORARY = re.compile(r"\.flagged-[0-9a-f]{16}")
+_ABANDONED_SECONDS = 600
+
 
 class Folder:
-    """All but `record` and `image` need the lock."""
+    """All but `record` need the lock."""
 
     def __init__(self, root: Path) -> None:
         self.root, self.images, self._aside = root, root / "images", root / "set-aside"
@@ -87,7 +93,7 @@ class Folder:
     def names(self) -> set[str]:
         """It also clears what a kill left half written or half deleted."""
         shutil.rmtree(self._work, ignore_errors=True)
-        return set(filter(_NAME.fullmatch, list_folder(self.images)))
+        return set(filter(_NAME.fullmatch, _list_folder(self.images)))
 
     def read(self, id: str) -> Entry | None:
         """None if it is gone, or has just been set aside."""
@@ -98,10 +104,10 @@ class Folder:
             if _GAP in files:
                 gap = _GAP_JSON.validate_json((folder / _GAP).read_bytes())
                 return gap._replace(id=id, marks=marks)
-            record, text, size = read_record(folder)
-            label = read_label(folder) if LABEL in files else None
+            record, text, size = _read_record(folder)
+            label = _read_label(folder) if _LABEL in files else None
             return entry_of(record, text, size)._replace(id=id, label=label, marks=marks)
-        except UNREADABLE:
+        except _UNREADABLE:
             if folder.exists():
                 self.announce(id)
                 self.set_aside(folder)
@@ -109,17 +115,12 @@ class Folder:
 
     def record(self, entry: Entry) -> Record | None:
         with suppress(FileNotFoundError, ValueError):
-            text = entry.text or (self.images / entry.id / RECORD).read_bytes()
+            text = entry.text or (self.images / entry.id / _RECORD).read_bytes()
             return Record.model_validate_json(text)
         return None
 
-    def image(self, id: str, record: Record) -> bytes | None:
-        with suppress(FileNotFoundError):
-            return (self.images / id / f"image.{record.suffix}").read_bytes()
-        return None
-
     def add(self, id: str, record: Record, text: bytes, image: bytes) -> None:
-        self._create(id, {f"image.{record.suffix}": image, RECORD: text})
+        self._create(id, {f"image.{record.suffix}": image, _RECORD: text})
 
     def add_gap(self, entry: Entry) -> Entry:
         """It has nothing of the image, its name or its label. Its id sorts as the image's did."""
@@ -131,21 +132,21 @@ class Folder:
 
     def write_marks(self, id: str, marks: Marks) -> None:
         self.announce(id)
-        replace_file(self.images / id / _MARKS, marks.model_dump_json().encode())
+        _replace_file(self.images / id / _MARKS, marks.model_dump_json().encode())
 
     def was_counted(self, id: str) -> bool:
-        return (self.images / id / COUNTED).exists()
+        return (self.images / id / _COUNTED).exists()
 
     def write_label(self, id: str, label: TrueLabel | None) -> None:
         """With its image, it is on the disk itself on return. Announce it first."""
         folder = self.images / id
         if label:
-            for file in (*folder.glob("image.*"), folder / RECORD):
+            for file in (*folder.glob("image.*"), folder / _RECORD):
                 flush(file)
-            write_label(folder, label)
+            _replace_file(folder / _LABEL, _LABEL_JSON.dump_json(label), durable=True)
         else:
-            (folder / COUNTED).touch(0o600)
-            (folder / LABEL).unlink(missing_ok=True)
+            (folder / _COUNTED).touch(0o600)
+            (folder / _LABEL).unlink(missing_ok=True)
         flush(folder)
 
     def note_feedback(self, id: str, label: TrueLabel | None) -> tuple[bool, bool]:
@@ -153,7 +154,7 @@ class Folder:
         key, value = _hash(id), _hash(repr(label.identity) if label else "")
         width = 2 * _HASH_BYTES
         start = int.from_bytes(key) % _BUCKETS * _WAYS * width
-        with _open(self.root / COUNTED, os.O_RDWR) as file:
+        with _open(self.root / _COUNTED, os.O_RDWR) as file:
             bucket = os.pread(file, _WAYS * width, start)
             slots = [bucket[at : at + width] for at in range(0, len(bucket), width)]
             others = [slot for slot in slots if not slot.startswith(key)]
@@ -179,11 +180,11 @@ class Folder:
         logger.error("A kept image cannot be read, and is set aside as %s", place)
 
     def count_set_aside(self) -> int:
-        return len(list_folder(self._aside))
+        return len(_list_folder(self._aside))
 
     def remove_set_aside(self, ids: set[str]) -> None:
         """The damaged copies of images that a person deletes."""
-        for name in list_folder(self._aside):
+        for name in _list_folder(self._aside):
             if name.partition("-")[0] in ids:
                 self.discard(self._aside / name)
 
@@ -233,26 +234,22 @@ def entry_of(record: Record, text: bytes, image_size: int) -> Entry:
     )
 
 
-def read_record(folder: Path) -> tuple[Record, bytes, int]:
+def _read_record(folder: Path) -> tuple[Record, bytes, int]:
     """With its text, and the size of its image."""
-    text = (folder / RECORD).read_bytes()
+    text = (folder / _RECORD).read_bytes()
     record = Record.model_validate_json(text)
     if not (size := (folder / f"image.{record.suffix}").stat().st_size):
         raise ValueError("A power cut has emptied the image.")
     return record, text, size
 
 
-def read_label(folder: Path) -> TrueLabel:
-    label = _LABEL_JSON.validate_json((folder / LABEL).read_bytes())
-    written = label.time or datetime.fromtimestamp((folder / LABEL).stat().st_mtime, UTC)
+def _read_label(folder: Path) -> TrueLabel:
+    label = _LABEL_JSON.validate_json((folder / _LABEL).read_bytes())
+    written = label.time or datetime.fromtimestamp((folder / _LABEL).stat().st_mtime, UTC)
     return replace(label, time=written)
 
 
-def write_label(folder: Path, label: TrueLabel) -> None:
-    replace_file(folder / LABEL, _LABEL_JSON.dump_json(label), durable=True)
-
-
-def replace_file(path: Path, content: bytes, *, durable: bool = False) -> None:
+def _replace_file(path: Path, content: bytes, *, durable: bool = False) -> None:
     partial = path.with_name(".partial")
     try:
         _write(partial, content)
@@ -272,7 +269,7 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def list_folder(path: Path) -> list[str]:
+def _list_folder(path: Path) -> list[str]:
     with suppress(FileNotFoundError, NotADirectoryError):
         return os.listdir(path)  # noqa: PTH208 (thousands of Path objects are slow)
     return []
@@ -307,19 +304,19 @@ def _hash(text: str) -> bytes:
     return hashlib.blake2b(text.encode(), digest_size=_HASH_BYTES).digest()
 
 
-_PLACES: dict[KeptFor, str] = {"sample": "sample", "review": "review", "flagged": ""}
-_TEMPORARY = re.compile(r"\.flagged-[0-9a-f]{16}")
-_ABANDONED_SECONDS = 600
-
-
 def migrate(folder: Folder, sample_rate: float) -> set[str]:
-    """Under the lock. Gives the ids. Their rate was not recorded, so it is taken to be today's."""
+    """Under the lock, move in the images of version 0.1, and give their ids.
+
+    It kept a copy for each reason to keep one. One copy takes in what the others know, and moves;
+    only then do they go. So after a kill, the same steps finish the work. Their rate was not
+    recorded, so it is taken to be today's.
+    """
     copies = defaultdict[str, dict[KeptFor, Path]](dict)
-    for kind, name in _PLACES.items():
-        for path in (folder.root / name / each for each in list_folder(folder.root / name)):
+    for kind, name in _OLD_FOLDERS.items():
+        for path in (folder.root / name / each for each in _list_folder(folder.root / name)):
             if read_id(path.name) and path.is_dir():
                 copies[path.name][kind] = path
-            elif _TEMPORARY.fullmatch(path.name):
+            elif _OLD_TEMPORARY.fullmatch(path.name):
                 with suppress(FileNotFoundError):
                     if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
                         folder.discard(path)
@@ -329,7 +326,7 @@ def migrate(folder: Folder, sample_rate: float) -> set[str]:
         folder.announce(id)
         with suppress(FileNotFoundError):  # A replica of that release has just removed it.
             _merge(folder, id, paths, sample_rate or 1)
-    for name in filter(None, _PLACES.values()) if copies else ():
+    for name in filter(None, _OLD_FOLDERS.values()) if copies else ():
         with suppress(OSError):  # It has somebody's own files, or never was.
             (folder.root / name).rmdir()
     return set(copies)
@@ -341,19 +338,20 @@ def _merge(folder: Folder, id: str, copies: dict[KeptFor, Path], sample_rate: fl
     whole: dict[Path, Record] = {}
     labels: list[TrueLabel] = []
     for path in paths:
-        with suppress(*UNREADABLE):
-            if (path / LABEL).exists():
-                labels.append(read_label(path))
-            whole[path] = read_record(path)[0]
+        with suppress(*_UNREADABLE):
+            if (path / _LABEL).exists():
+                labels.append(_read_label(path))
+            whole[path] = _read_record(path)[0]
     if whole:
         kept, record = next(iter(whole.items()))
         kinds = {*copies, *(record.kept_for if "kept_for" in record.model_fields_set else ())}
         known = record.model_copy(update={"kept_for": sorted(kinds), "sample_rate": sample_rate})
-        replace_file(kept / RECORD, known.model_dump_json().encode(), durable=bool(labels))
+        _replace_file(kept / _RECORD, known.model_dump_json().encode(), durable=bool(labels))
         if labels:
-            write_label(kept, max(labels, key=lambda label: label.time or 0))
-        if any((path / COUNTED).exists() for path in paths):
-            (kept / COUNTED).touch()
+            latest = max(labels, key=lambda label: label.time or 0)
+            _replace_file(kept / _LABEL, _LABEL_JSON.dump_json(latest), durable=True)
+        if any((path / _COUNTED).exists() for path in paths):
+            (kept / _COUNTED).touch()
         for path in (kept, *kept.iterdir()):
             path.chmod(0o700 if path.is_dir() else 0o600)
         if kept != target:

@@ -1,11 +1,6 @@
-"""Hands kept images and their labels from the event loop to the store.
+"""The server's side of the store: hands it images and labels on one thread, and audits those.
 
-One thread that does disk work in order, behind a queue with a bound.
-
-Holds each source to its error budget, by the labels on the random sample.
-
-The evidence against a source is copied to the state folder. So it outlasts the images, and only
-corrected labels or another head end the stop.
+The event loop never waits for the disk, and a disk that fails costs no prediction.
 """
 
 import asyncio
@@ -26,6 +21,7 @@ import numpy as np
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
+from pydantic import BaseModel, Field
 
 from ....models.head.guard import is_over_budget
 from ....models.predictor import Predictor
@@ -36,13 +32,13 @@ from ...inference.guards import Guards, SourceFile, SourceKey, read_source_files
 from ...inference.items import Scored
 from ...registry.catalog import Models
 from ..metrics import VERSION, counter, gauge
-from . import summaries
+from . import sample
 from .records import (
     Change,
     Entry,
     KeptFor,
     Record,
-    Standing,
+    SourceState,
     StoreOffError,
     StoreUnavailableError,
     TrueLabel,
@@ -51,24 +47,41 @@ from .records import (
 )
 from .sample import SourceSummary
 from .store import Cause, Limits, Store
-from .summaries import StoreState
 
 logger = logging.getLogger(__name__)
 
 MAX_TASKS = 1024
 MAX_BYTES = 128 * 2**20
-_CHORE_SECONDS = 5
+_UPKEEP_SECONDS = 5
 _QUIET_SECONDS = 60
+# How long a request, or the shutdown, waits for what is queued.
+_TIMEOUT_SECONDS = 3
+_LABEL_BYTES = 512
 
 T = TypeVar("T")
 # Each has the bounds to itself, so that a flood of flags costs no label and none of the sample.
 Lane = Literal["requests", "sample", "other images"]
 
 
+class StoreState(BaseModel):
+    models: dict[str, list[str]] = Field(description="Their sources. Empty: images with none.")
+    images: int
+    labelled: int
+    is_full: bool = Field(description="Labelled images fill it, or its disk is full.")
+    write_error: str | None = Field(description="Why the last write failed, if it did.")
+    label_retention: float | None = Field(description="Seconds. Null: labels stay for ever.")
+    dropped: int = Field(description="Images that this replica did not keep, since its start.")
+    dropped_by_cause: dict[str, int]
+    set_aside: int = Field(description="Images that cannot be read.")
+    sample_rate: float
+
+
 class Writer:
-    def __init__(self, chore: Callable[[], None]) -> None:
-        """`chore` runs at the start, and then every few seconds."""
-        self._chore = chore
+    """One thread that does disk work in order, behind a queue with a bound."""
+
+    def __init__(self, upkeep: Callable[[], None]) -> None:
+        """`upkeep` runs at the start, and then every few seconds."""
+        self._upkeep = upkeep
         self._tasks = queue.SimpleQueue[tuple[Callable[[], Any], int, Lane, Future[Any]]]()
         self._lock = threading.Lock()  # guards the two below, and is never held for disk work
         self._count, self._size = Counter[Lane](), Counter[Lane]()
@@ -94,8 +107,8 @@ class Writer:
 
     def _work(self) -> None:
         while True:
-            self._attempt(self._chore)
-            until = time.monotonic() + _CHORE_SECONDS
+            self._attempt(self._upkeep)
+            until = time.monotonic() + _UPKEEP_SECONDS
             while (left := until - time.monotonic()) > 0:
                 with suppress(queue.Empty):
                     self._run(*self._tasks.get(timeout=left))
@@ -136,8 +149,12 @@ class _Evidence(SourceFile):
         )
 
 
-class Audit:
-    """Once made, it is used from the store's thread only."""
+class _Audit:
+    """Holds each source to its error budget, by the labels on the random sample.
+
+    The evidence against a source is copied to the state folder. So it outlasts the images, and only
+    corrected labels or another head end the stop. Once made, it is for the store's thread only.
+    """
 
     def __init__(self, models: Models, guards: Guards) -> None:
         self._models, self._guards = models, guards
@@ -147,10 +164,10 @@ class Audit:
             self._stopped[evidence.key] = evidence
             guards.set_over_budget(evidence.key, evidence.since, last_image)
 
-    def judge(self, sample: Iterable[Entry], wrong: Mapping[str, bool]) -> None:
-        """`sample` is its accepted images. `wrong` has their labels, and any just come or gone."""
+    def judge(self, entries: Iterable[Entry], wrong: Mapping[str, bool]) -> None:
+        """Of the sample's accepted images. `wrong` has their labels, and any just come or gone."""
         accepted = defaultdict[SourceKey, dict[str, tuple[float, bool]]](dict)
-        for entry in sample:
+        for entry in entries:
             key = SourceKey(entry.model, entry.head, entry.source)
             accepted[key][entry.id] = entry.time, wrong.get(entry.id, False)
         for key in accepted.keys() | self._stopped.keys():
@@ -190,29 +207,19 @@ class Audit:
         write_source_file(self._folder, key, new)
 
 
-# How long a request, or the shutdown, waits for what is queued.
-_PATIENCE_SECONDS = 3
-_LABEL_BYTES = 512
-
-
 class FlaggedImages(Collector):
     """Does nothing without --flagged-dir."""
 
     def __init__(
         self, settings: Settings, registry: CollectorRegistry, models: Models, guards: Guards
     ) -> None:
-        self._store, self._audit = None, Audit(models, guards)
+        self._store, self._audit = None, _Audit(models, guards)
         self._models, self._guards, self._sample_rate = models, guards, settings.sample_rate
         if settings.flagged_dir is None:
             return
-        self._store = Store(
-            settings.flagged_dir.expanduser().absolute(),
-            Limits(
-                settings.max_flagged_bytes, settings.max_flagged_images, settings.flagged_retention
-            ),
-            settings.sample_rate,
-            self._standing,
-        )
+        root, retention = settings.flagged_dir.expanduser().absolute(), settings.flagged_retention
+        limits = Limits(settings.max_flagged_bytes, settings.max_flagged_images, retention)
+        self._store = Store(root, limits, settings.sample_rate, self._state_of)
         self._latest = datetime.now(UTC)
         self._failure: OSError | None = None  # of the last image that was to be written
         self._writer = Writer(self._refresh)
@@ -233,21 +240,32 @@ class FlaggedImages(Collector):
         return self._store
 
     def state(self) -> StoreState:
-        if self._store is None:
-            return StoreState()
-        state, failure = summaries.contents(self._store), self._failure
-        state.dropped_by_cause = {cause: self._store.dropped[cause] for cause in get_args(Cause)}
-        state.dropped, state.sample_rate = sum(state.dropped_by_cause.values()), self._sample_rate
-        if failure:
-            state.write_error = failure.strerror or str(failure)
-            state.is_full |= failure.errno in (errno.ENOSPC, errno.EDQUOT)
-        return state
+        store, failure, models = self.store, self._failure, defaultdict[str, list[str]](list)
+        dropped = {cause: store.dropped[cause] for cause in get_args(Cause)}
+        disk_is_full = failure is not None and failure.errno in (errno.ENOSPC, errno.EDQUOT)
+        with store.table.lock:
+            for model, source in sorted(store.table.sources):
+                models[model].append(source)
+            return StoreState(
+                models=models,
+                images=store.table.sources.total(),
+                labelled=int(np.count_nonzero(store.table["labelled"])),
+                is_full=store.is_full() or disk_is_full,
+                write_error=failure and (failure.strerror or str(failure)),
+                label_retention=store.limits.retention,
+                dropped=sum(dropped.values()),
+                dropped_by_cause=dropped,
+                set_aside=store.set_aside,
+                sample_rate=self._sample_rate,
+            )
 
-    def source_summaries(self, model: str, since: float | datetime) -> dict[str, SourceSummary]:
-        return summaries.by_source(self._store, model, since) if self._store else {}
+    def source_summaries(self, model: str, since: float) -> dict[str, SourceSummary]:
+        if self._store is None:
+            return {}
+        return sample.by_source(self._store.table, self._state_of, model, since)
 
     def fair_sample(self, model: str) -> list[Entry]:
-        return summaries.fair_sample(self._store, model) if self._store else []
+        return sample.fair_sample(self._store.table, model) if self._store else []
 
     async def catch_up(self, then: Callable[[], None] = lambda: None) -> None:
         """Wait, briefly, until the images of the answers so far are on disk."""
@@ -258,7 +276,7 @@ class FlaggedImages(Collector):
 
         def read() -> dict[str, Prediction]:
             self.store.catch_up()
-            records = (self.store.record(entry) for entry in map(self.store.get, ids) if entry)
+            records = map(self.store.folder.record, filter(None, map(self.store.get, ids)))
             return {record.result["id"]: record.result for record in records if record}
 
         return await self._in_turn(read) or {}
@@ -339,40 +357,38 @@ class FlaggedImages(Collector):
             ("cause",),
             {(cause,): count for cause, count in state.dropped_by_cause.items()},
         )
-        versions = summaries.by_version(self.store)
-        for name, field, help in (
-            ("images", "images", "Images of the random sample in the store."),
-            ("labelled_images", "labelled", "Those of them with a label."),
-            ("fair_labels", "fair_labels", "Those labels that nobody picked."),
-            ("accuracy", "accuracy", "By the fair labels, weighted. With none, by all labels."),
+        values = sample.by_version(table)
+        for name, help in (
+            ("images", "Images of the random sample in the store."),
+            ("labelled_images", "Those of them with a label."),
+            ("fair_labels", "Those labels that nobody picked."),
+            ("accuracy", "By the fair labels, weighted. With none, by all labels."),
         ):
-            values = {key: getattr(each, field) for key, each in versions.items()}
-            known = {key: value for key, value in values.items() if value is not None}
-            yield gauge(f"sample_{name}", help, VERSION, known)
+            yield gauge(f"sample_{name}", help, VERSION, values[name])
 
-    def _standing(self, model: str, source: str) -> Standing:
+    def _state_of(self, model: str, source: str) -> SourceState:
         if serving := next((each for each in self._models if each.name == model), None):
             key = SourceKey.of(serving, source)
-            return Standing(
+            return SourceState(
                 key.head,
                 self._guards.changed_since(key),
                 self._guards.doubt(key).since,
                 serving.for_source(source).manifest.previous_head is not None,
             )
-        return Standing()
+        return SourceState()
 
     def _refresh(self) -> None:
         self.store.refresh()
         self._judge({})
 
     def _judge(self, news: dict[str, bool]) -> None:
-        accepted, wrong = summaries.for_audit(self.store)
+        accepted, wrong = sample.for_audit(self.store.table)
         self._audit.judge(accepted, wrong | news)
 
     async def _in_turn(self, task: Callable[[], T]) -> T | None:
         if self._store and (future := self._writer.submit(task)):
             with suppress(TimeoutError):
-                return await asyncio.wait_for(asyncio.wrap_future(future), _PATIENCE_SECONDS)
+                return await asyncio.wait_for(asyncio.wrap_future(future), _TIMEOUT_SECONDS)
         return None
 
     def _add(self, image: bytes, record: Callable[..., Record]) -> None:

@@ -1,16 +1,15 @@
-"""Which labels are a fair sample, and the figures from them. Callers hold the table's lock.
+"""Which labels are a fair sample, and the figures from them. Nothing here reads the disk.
 
 A sampled image counts if nobody chose it: the server drew it and its labeller has got that far, or
 it lies in a run that was labelled without gaps. One that counts and has no label is unknown.
 
-The store's entries in memory, as NumPy columns, so that no query walks over them in Python.
+The queries, which come first, take the table's lock. The callers of the other functions hold it.
 """
 
 import math
-import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -18,151 +17,16 @@ from scipy.special import bdtr
 
 from ....models.base.backbone import Bools, Ints
 from ....models.head.accuracy import Estimate
-from .records import NONE_OF_THESE, Entry, Selection, Standing
-
-# Names are kept as their hashes.
-_COLUMNS: dict[str, tuple[type, Callable[[Entry], Any]]] = {
-    "time": (float, lambda e: e.time),
-    "size": (int, lambda e: e.size),
-    "model": (int, lambda e: hash(e.model)),
-    "version": (int, lambda e: hash(e.version)),
-    "source": (int, lambda e: hash(e.source)),
-    "head": (int, lambda e: hash(e.head)),
-    "input": (int, lambda e: e.input_hash),
-    "decision": (int, lambda e: hash(e.decision)),
-    "flagged": (bool, lambda e: "flagged" in e.kept_for),
-    "sample": (bool, lambda e: "sample" in e.kept_for),
-    "review": (bool, lambda e: "review" in e.kept_for),
-    "rate": (float, lambda e: e.sample_rate),
-    "had_changed": (bool, lambda e: e.source_had_changed),
-    "stratum": (
-        int,
-        lambda e: hash((e.model, e.head, e.source, e.sample_rate, e.source_had_changed)),
-    ),
-    "lot": (float, lambda e: e.lot),
-    "deleted": (bool, lambda e: e.is_deleted),
-    "labelled": (bool, lambda e: e.label is not None),
-    "labelled_at": (
-        float,
-        lambda e: e.label.time.timestamp() if e.label and e.label.time else -math.inf,
-    ),
-    "right": (bool, lambda e: bool(e.is_right)),
-    "none_of_these": (bool, lambda e: e.label == NONE_OF_THESE),
-    "new_class": (bool, lambda e: bool(e.label and e.label.is_new_class)),
-    "answer": (int, lambda e: hash((e.label and e.label.name, e.guess))),
-    "holder": (int, lambda e: hash(e.marks.holder)),
-    "held_until": (float, lambda e: e.marks.held_until),
-    "skipped": (bool, lambda e: e.marks.is_skipped and not e.label),
-    "picked": (bool, lambda e: e.marks.is_picked),
-    "place": (float, lambda e: e.marks.place),
-    "drawn_for": (int, lambda e: hash(e.marks.drawn_for)),
-    "shown": (bool, lambda e: e.marks.is_shown),
-    "outlived": (bool, lambda e: e.marks.has_outlived),
-    "fair": (bool, lambda e: False),  # sample.py fills it in
-}
-
-
-class Table:
-    """Hold `lock` from a mask to its last use. Nobody holds it while they wait for a disk."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.entries: list[Entry] = []  # in no order
-        self.sources = Counter[tuple[str, str]]()  # images, by model and source
-        self.is_judged = True  # whether the column `fair` is up to date
-        self._rows: dict[str, int] = {}
-        self._columns = {name: np.zeros(64, kind) for name, (kind, _) in _COLUMNS.items()}
-
-    def __getitem__(self, column: str) -> np.ndarray:
-        return self._columns[column][: len(self.entries)]
-
-    def ids(self) -> set[str]:
-        with self.lock:
-            return set(self._rows)
-
-    def row(self, id: str) -> int | None:
-        return self._rows.get(id)
-
-    def get(self, id: str) -> Entry | None:
-        with self.lock:
-            return None if (row := self._rows.get(id)) is None else self.entries[row]
-
-    def at(self, rows: Ints | Bools) -> list[Entry]:
-        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
-        return [self.entries[row] for row in rows.tolist()]
-
-    def put(self, entry: Entry) -> None:
-        with self.lock:
-            self.drop(entry.id)
-            row = self._rows[entry.id] = len(self.entries)
-            if row == len(self._columns["time"]):
-                self._columns = {name: np.tile(each, 2) for name, each in self._columns.items()}
-            self.entries.append(entry)
-            for name, (_, value) in _COLUMNS.items():
-                self._columns[name][row] = value(entry)
-            self._count(entry, 1)
-
-    def drop(self, id: str) -> None:
-        with self.lock:
-            if (row := self._rows.pop(id, None)) is None:
-                return
-            self._count(self.entries[row], -1)
-            last = self.entries.pop()
-            if last.id != id:
-                self.entries[row], self._rows[last.id] = last, row
-                for column in self._columns.values():
-                    column[row] = column[len(self.entries)]
-
-    def matching(self, selection: Selection) -> Bools:
-        """With the gaps that deleted images have left."""
-        found = np.ones(len(self.entries), bool)
-        for name in ("model", "version", "source", "input", "decision"):
-            if (wanted := getattr(selection, name)) is not None:
-                found &= self[name] == hash(wanted)
-        if selection.kept_for != "any":
-            found &= self[selection.kept_for]
-        if selection.since:
-            found &= self["time"] >= selection.since.timestamp()
-        if selection.until:
-            found &= self["time"] <= selection.until.timestamp()
-        if selection.labelled_since:
-            found &= self["labelled_at"] >= selection.labelled_since.timestamp()
-        if selection.feedback == "missing":
-            found &= ~self["labelled"]
-        elif selection.feedback:
-            found &= self["labelled" if selection.feedback == "given" else selection.feedback]
-        return found
-
-    def images(self, selection: Selection) -> Bools:
-        return self.matching(selection) & ~self["deleted"]
-
-    def oldest_first(self, chosen: Bools) -> Ints:
-        rows = np.flatnonzero(chosen)
-        return rows[np.argsort(self["time"][rows], kind="stable")]
-
-    def grouped(self, rows: Ints, column: str) -> list[Ints]:
-        """Each group keeps the order of `rows`."""
-        rows = rows[np.argsort(self[column][rows], kind="stable")]
-        values = self[column][rows]
-        return np.split(rows, np.flatnonzero(values[1:] != values[:-1]) + 1) if len(rows) else []
-
-    def _count(self, entry: Entry, step: int) -> None:
-        marks = entry.marks
-        if "sample" in entry.kept_for and (
-            entry.label or entry.is_deleted or marks.place or marks.is_skipped
-        ):
-            self.is_judged = False
-        if not entry.is_deleted:
-            self.sources[entry.model, entry.source] += step
-            if not self.sources[entry.model, entry.source]:
-                del self.sources[entry.model, entry.source]
-
+from .records import Entry, Selection, SourceState, Table
 
 SETTLED = -1.0  # as a place: it counts, whatever becomes of the images around it
 _SHORTEST_RUN = 20  # of which one may lack a label
 _CHANCE = 0.01
 _FEWEST_DRAWS = 5  # for a stratum to have a weight of its own
+_RECENT_IDS = 8
 _Z = 1.96
+
+StateOf = Callable[[str, str], SourceState]  # by model and source
 
 
 class SampleFigures(BaseModel):
@@ -204,18 +68,99 @@ class SourceSummary(NamedTuple):
     confusion: dict[tuple[str | None, str], int]  # by true and predicted label. None: of no class
 
 
+def by_source(
+    table: Table, state_of: StateOf, model: str, since: float
+) -> dict[str, SourceSummary]:
+    found = {}
+    with table.lock:
+        waiting = ~(_answered(table) | table["outlived"])
+        for rows in table.grouped(table.oldest_first(table["model"] == hash(model)), "source"):
+            source = table.entries[rows[0]].source
+            state = state_of(model, source)
+            sampled = rows[table["sample"][rows]]
+            sampled = sampled[table["time"][sampled] >= last_change(table, sampled, state)]
+            present = sampled[table["time"][sampled] >= since]
+            if state.head:
+                present = present[table["head"][present] == hash(state.head)]
+            labelled = present[fair(table)[present] & table["labelled"][present]]
+            _, first, counts = np.unique(table["answer"][labelled], True, return_counts=True)
+            pairs = [(e.label and e.label.name, e.guess) for e in table.at(labelled[first])]
+            named = table.at(rows[table["new_class"][rows] & ~table["deleted"][rows]])
+            newest = table.at(rows[~table["deleted"][rows]][::-1][:_RECENT_IDS])
+            found[source] = SourceSummary(
+                new_classes={entry.label.code for entry in named if entry.label},
+                recent_ids=[entry.id for entry in newest],
+                unlabelled_sample=int(np.count_nonzero(waiting[sampled])),
+                for_update=_for_update(table, sampled, state)[1],
+                sample=figures(table, present),
+                confusion=dict(zip(pairs, counts.tolist(), strict=True)),
+            )
+    return found
+
+
+def by_version(table: Table) -> dict[str, dict[tuple[str, ...], float]]:
+    """The value of each gauge, by model and version."""
+    found = defaultdict[str, dict[tuple[str, ...], float]](dict)
+    with table.lock:
+        for of_model in table.grouped(np.flatnonzero(table["sample"]), "model"):
+            for rows in table.grouped(of_model, "version"):
+                drawn, first = figures(table, rows), table.entries[rows[0]]
+                key, labelled = (first.model, first.version), int(table["labelled"][rows].sum())
+                found["images"][key] = int((~table["deleted"][rows]).sum())
+                found["labelled_images"][key], found["fair_labels"][key] = labelled, drawn.labelled
+                if labelled:
+                    plain = table["right"][rows].sum() / labelled
+                    found["accuracy"][key] = drawn.accuracy["value"] if drawn.accuracy else plain
+    return found
+
+
+def fair_sample(table: Table, model: str) -> list[Entry]:
+    """The oldest first, with those that have no label."""
+    with table.lock:
+        return table.at(table.oldest_first(fair(table) & (table["model"] == hash(model))))
+
+
+def certifying(table: Table, state_of: StateOf, selection: Selection) -> set[str]:
+    """The ids that an export of one model marks as `random_sample`."""
+    if selection.picks or selection.feedback not in (None, "given"):
+        return set()
+    ids = set[str]()
+    with table.lock:
+        sampled = table.oldest_first(table.matching(selection.whole_sample()))
+        for of_model in table.grouped(sampled, "model"):
+            for rows in table.grouped(of_model, "source"):
+                first = table.entries[rows[0]]
+                rows, _ = _for_update(table, rows, state_of(first.model, first.source))
+                ids |= {entry.id for entry in table.at(rows)}
+    return ids
+
+
+def for_audit(table: Table) -> tuple[list[Entry], dict[str, bool]]:
+    """The accepted images of the sample, and whether each label on one says "wrong".
+
+    Deleted ones are among them, and stand as right. Those that have outlived their neighbours are
+    not: they are there only because somebody chose to label them.
+    """
+    with table.lock:
+        accepted = table["sample"] & (table["decision"] == hash("accept"))
+        labelled = accepted & table["labelled"]
+        ids = [entry.id for entry in table.at(labelled)]
+        wrong = dict(zip(ids, (~table["right"][labelled]).tolist(), strict=True))
+        return table.at(accepted & ~table["outlived"]), wrong
+
+
 def fair(table: Table) -> Bools:
     if not table.is_judged:
         table["fair"][:], table.is_judged = _judge(table), True
     return table["fair"]
 
 
-def answered(table: Table) -> Bools:
+def _answered(table: Table) -> Bools:
     return table["labelled"] | table["skipped"] | table["deleted"]
 
 
 def _judge(table: Table) -> Bools:
-    place, has_answer = table["place"], answered(table)
+    place, has_answer = table["place"], _answered(table)
     counts = place == SETTLED
     for rows in table.grouped(np.flatnonzero(place > 0), "drawn_for"):
         reached = place[rows][(has_answer[rows] & table["shown"][rows])].max(initial=0)
@@ -282,32 +227,32 @@ def figures(table: Table, rows: Ints) -> SampleFigures:
     )
 
 
-def last_change(table: Table, rows: Ints, standing: Standing) -> float:
+def last_change(table: Table, rows: Ints, state: SourceState) -> float:
     """From when one source's sampled images, oldest first, are like today's. 0 if all are.
 
     A repair ends the guard's doubt, but not the change: the labels that made it still count.
     """
-    if standing.changed_since or not standing.is_updated:
-        return standing.changed_since
+    if state.changed_since or not state.is_updated:
+        return state.changed_since
     rows = rows[~table["outlived"][rows]]  # Evicted ones may have shown that the change ended.
     changed = rows[table["had_changed"][rows]]
-    if not len(changed) or (head := table["head"][changed[-1]]) == hash(standing.head):
+    if not len(changed) or (head := table["head"][changed[-1]]) == hash(state.head):
         return 0
     rows = rows[table["head"][rows] == head]
     to_the_end = rows[np.logical_and.accumulate(table["had_changed"][rows][::-1])[::-1]]
     return float(table["time"][to_the_end[0]]) if len(to_the_end) else 0
 
 
-def for_update(table: Table, rows: Ints, standing: Standing) -> tuple[Ints, ForUpdate]:
+def _for_update(table: Table, rows: Ints, state: SourceState) -> tuple[Ints, ForUpdate]:
     """Of one source's sampled images, oldest first, the labelled ones that may certify an update.
 
     It weighs all alike. So where the source was once sampled faster than of late, only a random
     share of those images counts. And it knows no interval for skipped ones, so they must be few.
     """
-    since = last_change(table, rows, standing)
+    since = last_change(table, rows, state)
     rows = rows[table["time"][rows] >= since]
     rates = table["rate"][rows]
-    earlier = table["time"][rows] < (since or standing.doubted_since or math.inf)
+    earlier = table["time"][rows] < (since or state.doubted_since or math.inf)
     counts = fair(table)[rows]
     if earlier.any():
         second_lot = table["lot"][rows] * 2**16 % 1  # The first has set the order of the draws.
@@ -315,7 +260,7 @@ def for_update(table: Table, rows: Ints, standing: Standing) -> tuple[Ints, ForU
     rows = rows[counts]
     known = rows[table["labelled"][rows]]
     skipped = np.count_nonzero(table["skipped"][rows] & ~table["deleted"][rows])
-    before = np.count_nonzero(table["head"][known] != hash(standing.head))
+    before = np.count_nonzero(table["head"][known] != hash(state.head))
     tally = ForUpdate(len(known), len(rows) - len(known), int(skipped), int(before))
     return known[:0] if tally.lacking(0) > 0 else known, tally
 

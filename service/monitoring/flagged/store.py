@@ -8,7 +8,7 @@ import math
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from pydantic import BaseModel, Field
 
 from ....models.base.backbone import Bools
 from ....models.base.errors import SettingsError, quoted
@@ -29,17 +30,20 @@ from .records import (
     LabelConflictError,
     Record,
     Selection,
-    Standing,
+    SourceState,
     StoreUnavailableError,
+    Table,
     TrueLabel,
     UnknownImageError,
     Written,
 )
-from .sample import Table
+from .sample import SampleFigures, StateOf
 
-HOLD_SECONDS = 600
+_HOLD_SECONDS = 600
 _WEEK = 7 * 24 * 3600
 _FLUSHING_THREADS = 8
+# The marks of an image that is handed out.
+_DRAWN, _PICKED = {"is_shown": True, "is_skipped": False}, {"is_picked": True}
 
 Cause = Literal["evicted", "expired", "store_full", "too_large", "slow_disk", "write_failed"]
 
@@ -50,13 +54,20 @@ class Limits(NamedTuple):
     retention: float | None = None  # None: a week, and labelled images for ever
 
 
+class FlaggedSummary(BaseModel):
+    total: int = Field(description="How many images match.")
+    labelled: int = Field(description='Those of them with a label, "none of these" included.')
+    correct: int = Field(description="Those whose label is the network's guess.")
+    sample: SampleFigures = Field(description="Of that model, version, source and time.")
+
+
 class Store:
     def __init__(
         self,
         root: Path,
         limits: Limits,
         sample_rate: float = 0,
-        standing: Callable[[str, str], Standing] = lambda model, source: Standing(),
+        state_of: StateOf = lambda model, source: SourceState(),
     ) -> None:
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -66,8 +77,8 @@ class Store:
                 f"Flagged images cannot be written to {root}: {error.strerror}. "
                 "Give --flagged-dir a writable folder."
             ) from None
-        self.limits, self.standing, self._sample_rate = limits, standing, sample_rate
-        self.table, self._folder = Table(), Folder(root)
+        self.limits, self.state_of, self._sample_rate = limits, state_of, sample_rate
+        self.table, self.folder = Table(), Folder(root)
         self.dropped, self.set_aside = Counter[Cause](), 0
 
     def catch_up(self) -> None:
@@ -78,11 +89,11 @@ class Store:
     def refresh(self) -> None:
         """Also with people and earlier releases, and apply the limits."""
         with self._locked():
-            moved = migrate(self._folder, self._sample_rate)
-            self._load(moved | (self._folder.names() ^ self.table.ids()))
+            moved = migrate(self.folder, self._sample_rate)
+            self._load(moved | (self.folder.names() ^ self.table.ids()))
             self._expire()
             self._make_room(0, 0)
-            self.set_aside = self._folder.count_set_aside()
+            self.set_aside = self.folder.count_set_aside()
 
     def add(self, record: Record, image: bytes) -> bool:
         """False, and counted, if there is no room for it."""
@@ -92,7 +103,7 @@ class Store:
             if not self._make_room(1, entry.size):
                 self.dropped["too_large" if entry.size > self.limits.size else "store_full"] += 1
                 return False
-            self._folder.add(entry.id, record, text, image)
+            self.folder.add(entry.id, record, text, image)
             self.table.put(entry)
         return True
 
@@ -100,11 +111,8 @@ class Store:
         """Of labelled images, so that one more of their mean size has no room. It never waits."""
         with self.table.lock:
             sizes = self.table["size"][self.table["labelled"]]
-        if not len(sizes):
-            return False
-        return bool(
-            len(sizes) >= self.limits.images or sizes.sum() + sizes.mean() > self.limits.size
-        )
+        count, size = len(sizes), int(sizes.sum())
+        return count > 0 and (count >= self.limits.images or size + size / count > self.limits.size)
 
     def get(self, id: str) -> Entry | None:
         """It never waits."""
@@ -122,16 +130,32 @@ class Store:
     def counts_as_sample(self, id: str) -> bool:
         with self.table.lock:
             row = self.table.row(id)
-            return row is not None and bool(
-                sample.fair(self.table)[row] & self.table["labelled"][row]
+            counts = row is not None and sample.fair(self.table)[row] & self.table["labelled"][row]
+            return bool(counts)
+
+    def summary(self, selection: Selection) -> FlaggedSummary:
+        table = self.table
+        with table.lock:
+            found, sampled = table.images(selection), table.matching(selection.whole_sample())
+            return FlaggedSummary(
+                total=int(np.count_nonzero(found)),
+                labelled=int(np.count_nonzero(found & table["labelled"])),
+                correct=int(np.count_nonzero(found & table["right"])),
+                sample=sample.figures(table, np.flatnonzero(sampled)),
             )
 
-    def record(self, entry: Entry) -> Record | None:
-        return self._folder.record(entry)
+    def new_classes(self, selection: Selection) -> set[tuple[str, str]]:
+        """Each with its model."""
+        with self.table.lock:
+            entries = self.table.at(self.table.images(selection) & self.table["new_class"])
+        return {(entry.model, entry.label.code) for entry in entries if entry.label}
 
-    def image(self, entry: Entry, record: Record) -> bytes | None:
-        """None if it has been deleted meanwhile."""
-        return self._folder.image(entry.id, record)
+    def file(self, id: str) -> tuple[Record, bytes] | None:
+        """The image with its record. None if it is not here, or no longer."""
+        if (entry := self.get(id)) and (record := self.folder.record(entry)):
+            with suppress(FileNotFoundError):
+                return record, (self.folder.images / id / f"image.{record.suffix}").read_bytes()
+        return None
 
     def set_labels(self, changes: Sequence[Change]) -> list[Written | ServiceError]:
         """In order. A label that is said to be stored outlasts a power cut."""
@@ -163,18 +187,14 @@ class Store:
                 handed = table.at(rows[np.lexsort((order, ~is_own[rows]))][:count])
                 drawn = self._draw(selection, free, count - len(handed))
             handed += self._place(drawn, labeller, is_finished=not waiting.any())
-            how = (
-                {"is_shown": True, "is_skipped": False}
-                if selection.is_draw
-                else {"is_picked": True}
-            )
+            how = _DRAWN if selection.is_draw else _PICKED
             return [self._hold(entry, labeller, **how) for entry in handed], int(waiting.sum())
 
     def skip(self, id: str, labeller: str, *, is_skipped: bool = True) -> bool:
         """Whether the image is here."""
         with self._locked():
             if entry := self.get(id):
-                until = 0 if is_skipped else time.time() + HOLD_SECONDS
+                until = 0 if is_skipped else time.time() + _HOLD_SECONDS
                 self._mark(entry, is_skipped=is_skipped, holder=labeller, held_until=until)
             return entry is not None
 
@@ -200,37 +220,37 @@ class Store:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        with self._folder.locked() as changed:
+        with self.folder.locked() as changed:
             try:
                 if changed is None:
-                    migrate(self._folder, self._sample_rate)
-                    changed = self._folder.names() | self.table.ids()
+                    migrate(self.folder, self._sample_rate)
+                    changed = self.folder.names() | self.table.ids()
                 self._load(changed)
             except BaseException:
-                self._folder.forget()
+                self.folder.forget()
                 raise
             yield
 
     def _load(self, ids: set[str]) -> None:
         for id in ids:
-            if entry := self._folder.read(id):
+            if entry := self.folder.read(id):
                 self.table.put(entry)
             else:
                 self.table.drop(id)
         if ids:
-            self.set_aside = self._folder.count_set_aside()
+            self.set_aside = self.folder.count_set_aside()
 
     def _mark(self, entry: Entry, **marks: Any) -> Entry:
         entry = self.table.get(entry.id) or entry
         changed = entry._replace(marks=entry.marks.model_copy(update=marks))
         if changed.marks != entry.marks:
-            self._folder.write_marks(entry.id, changed.marks)
+            self.folder.write_marks(entry.id, changed.marks)
             self.table.put(changed)
         return changed
 
     def _hold(self, entry: Entry, labeller: str, **marks: Any) -> Entry:
         now, until = time.time(), entry.marks.held_until
-        until = until if until > now + HOLD_SECONDS / 2 else now + HOLD_SECONDS
+        until = until if until > now + _HOLD_SECONDS / 2 else now + _HOLD_SECONDS
         return self._mark(entry, holder=labeller, held_until=until, **marks)
 
     def _draw(self, selection: Selection, free: Bools, count: int) -> list[tuple[Entry, bool]]:
@@ -247,8 +267,8 @@ class Store:
             return []
         lots = table["lot"][rows]
         if selection.source is not None:  # Only images since its change can repair a source.
-            standing = self.standing(table.entries[rows[0]].model, selection.source)
-            since = sample.last_change(table, table.oldest_first(sampled), standing)
+            state = self.state_of(table.entries[rows[0]].model, selection.source)
+            since = sample.last_change(table, table.oldest_first(sampled), state)
             lots = lots + (table["time"][rows] < since)
         chosen = lots[free[rows]]
         if len(chosen) > count:
@@ -289,7 +309,7 @@ class Store:
             label = replace(label, time=old.time, labeller=old.labeller)
         elif label:
             label = replace(label, time=datetime.now(UTC))
-        was_counted = bool(old) or id in labels or self._folder.was_counted(id)
+        was_counted = bool(old) or id in labels or self.folder.was_counted(id)
         if old or label:
             labels[id] = label
         return Written(was_counted, is_repeat, label, None if is_repeat else old)
@@ -300,12 +320,12 @@ class Store:
         for id, label in labels.items():
             if label is None and (entry := self.get(id)) and entry.label:
                 self._hold(entry, entry.label.labeller or "")  # Or it may expire at once.
-            self._folder.announce(id)
+            self.folder.announce(id)
         # A disk flushes several files in the time of one.
         with ThreadPoolExecutor(_FLUSHING_THREADS) as pool:
-            writes = {id: pool.submit(self._folder.write_label, id, labels[id]) for id in labels}
+            writes = {id: pool.submit(self.folder.write_label, id, labels[id]) for id in labels}
         self._load(set(labels))
-        flush(self._folder.images)
+        flush(self.folder.images)
         return {
             id: StoreUnavailableError(
                 f"The label could not be stored ({getattr(error, 'strerror', error)}), and is not "
@@ -318,7 +338,7 @@ class Store:
     def _note(self, change: Change, outcome: Written | ServiceError) -> Written | ServiceError:
         if isinstance(outcome, Written):
             with suppress(OSError):  # On a full disk, this replica's memory has to do.
-                is_known, is_same = self._folder.note_feedback(change.id, change.label)
+                is_known, is_same = self.folder.note_feedback(change.id, change.label)
                 if is_known and not outcome.was_counted:
                     return outcome._replace(was_counted=True, is_repeat=is_same)
         return outcome
@@ -336,15 +356,15 @@ class Store:
             self._settle_runs()
         for entry in entries:
             self._remove(entry, leaves_gap=leaves_gaps and "sample" in entry.kept_for)
-        self._folder.remove_set_aside({entry.id for entry in entries})
-        flush(self._folder.images)
+        self.folder.remove_set_aside({entry.id for entry in entries})
+        flush(self.folder.images)
 
     def _remove(self, entry: Entry, *, leaves_gap: bool) -> None:
         entry = self.table.get(entry.id) or entry
-        self._folder.remove(entry.id)  # First, so that a full disk has room for the gap.
+        self.folder.remove(entry.id)  # First, so that a full disk has room for the gap.
         self.table.drop(entry.id)
         if leaves_gap:
-            self.table.put(self._folder.add_gap(entry))
+            self.table.put(self.folder.add_gap(entry))
 
     def _settle_runs(self) -> None:
         """A run is known by its images' neighbours, so note it before any goes or is drawn."""

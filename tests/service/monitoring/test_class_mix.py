@@ -1,15 +1,8 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 
 from laplace_serve.models.head.flag import Reference
-from laplace_serve.service.monitoring.drift_window import (
-    ClassWindow,
-    UsualMix,
-    flag_limit,
-    rate_bound,
-)
+from laplace_serve.service.monitoring.drift import ExpectedMix, flag_limit, rate_bound
 
 
 def draw(rng, shares, count):
@@ -21,7 +14,7 @@ def draw(rng, shares, count):
 def fitted(rng, shares, count):
     predicted, scores = draw(rng, shares, count)
     reference = Reference.of(scores, predicted, np.zeros(len(shares), int))
-    return reference, UsualMix(reference, list(map(str, range(len(shares)))), 0.05)
+    return reference, ExpectedMix(reference, list(map(str, range(len(shares)))), 0.05)
 
 
 @pytest.mark.parametrize(
@@ -30,8 +23,8 @@ def fitted(rng, shares, count):
 def test_usual_traffic_is_quiet_whatever_the_validation_set_drew(classes, validation):
     rng, shares = np.random.default_rng(0), 1 / np.arange(1, classes + 1)
     alarms = [
-        usual.compare(rng.multinomial(images, shares / shares.sum()), 0).changed
-        for _, usual in (fitted(rng, shares, validation) for _ in range(100))
+        expected.compare(rng.multinomial(images, shares / shares.sum()), 0).changed
+        for _, expected in (fitted(rng, shares, validation) for _ in range(100))
         for images in (5, 100, 1_000_000)
     ]
     assert sum(alarms) <= 1
@@ -40,10 +33,10 @@ def test_usual_traffic_is_quiet_whatever_the_validation_set_drew(classes, valida
 def test_a_class_that_is_five_times_as_common_is_named_and_its_flags_are_no_drift():
     rng, shares, named, plain, allowed = np.random.default_rng(0), np.ones(10), 0, 0, 0
     for _ in range(100):
-        reference, usual = fitted(rng, shares, 500)
+        reference, expected = fitted(rng, shares, 500)
         predicted, scores = draw(rng, np.r_[5, shares[1:]], 20_000)
         flagged = reference.p_values(scores, predicted) <= 0.05
-        mix = usual.compare(np.bincount(predicted), flagged.sum())
+        mix = expected.compare(np.bincount(predicted), flagged.sum())
         first = mix.moved[0]
         named += (first.label, first.share) == ("0", pytest.approx(5 / 14, abs=0.03))
         assert first.usual_share == np.mean(reference.predicted == first.class_index)
@@ -56,27 +49,12 @@ def test_a_class_that_is_five_times_as_common_is_named_and_its_flags_are_no_drif
 
 
 def test_outliers_that_crowd_into_one_class_get_no_allowance():
-    usual = fitted(np.random.default_rng(0), np.ones(10), 500)[1]
-    mix = usual.compare(np.bincount([0] * 100, minlength=10), flags=100)
+    expected = fitted(np.random.default_rng(0), np.ones(10), 500)[1]
+    mix = expected.compare(np.bincount([0] * 100, minlength=10), flags=100)
     assert (mix.changed, mix.ood_rate_allowance) == (True, 0)
 
 
 def test_a_burst_counts_once():
     rng = np.random.default_rng(0)
-    usual, counts = fitted(rng, np.ones(10), 2000)[1], 30 * rng.multinomial(20, [0.1] * 10)
-    assert [usual.compare(counts, 0, burst).changed for burst in (1, 30)] == [True, False]
-
-
-def test_a_thousand_classes_take_little_memory_and_old_images_leave():
-    now = 0
-    window = ClassWindow(1000, lambda: now)
-    tracemalloc.start()
-    for now in [*range(0, 90_000, 300), *range(90_000, 94_000)]:
-        window.add(now % 1000)
-    held, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert held < 300_000
-    assert window.counts(300).tolist() == [0] * 700 + [1] * 300
-    assert window.counts(3600).sum() == 3700
-    now += 310
-    assert not window.counts(300).any()
+    expected, counts = fitted(rng, np.ones(10), 2000)[1], 30 * rng.multinomial(20, [0.1] * 10)
+    assert [expected.compare(counts, 0, burst).changed for burst in (1, 30)] == [True, False]

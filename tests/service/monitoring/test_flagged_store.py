@@ -25,7 +25,7 @@ from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.models import results
 from laplace_serve.models.head.guard import is_over_budget
 from laplace_serve.models.results import make_id
-from laplace_serve.service.monitoring.flagged import folder, summaries
+from laplace_serve.service.monitoring.flagged import folder, sample
 from laplace_serve.service.monitoring.flagged import images as writer
 from laplace_serve.service.monitoring.flagged.export import export
 from laplace_serve.service.monitoring.flagged.records import (
@@ -34,7 +34,7 @@ from laplace_serve.service.monitoring.flagged.records import (
     MixedExportError,
     Record,
     Selection,
-    Standing,
+    SourceState,
     StoreUnavailableError,
     TrueLabel,
     UnknownImageError,
@@ -68,7 +68,15 @@ def take(store, count, selection=SAMPLE, labeller="ann"):
 
 
 def figures(store):
-    return summaries.summary(store, SAMPLE).sample
+    return store.summary(SAMPLE).sample
+
+
+def certifying(store):
+    return sample.certifying(store.table, store.state_of, SAMPLE)
+
+
+def for_update(store):
+    return sample.by_source(store.table, store.state_of, "toy", 0)[""].for_update
 
 
 @pytest.fixture(autouse=True)
@@ -117,10 +125,10 @@ def test_the_oldest_unlabelled_make_room_until_labels_fill_the_store(tmp_path, a
 def test_no_flood_takes_the_share_of_another_kind(tmp_path, add, limit):
     store = open_store(tmp_path, **limit)
     kinds = ("review", "sample", "flagged")
-    doubtful, sample, flagged = (
+    doubtful, drawn, flagged = (
         [add(store, 10_000, kept_for=[k]) for _ in range(12)] for k in kinds
     )
-    assert {doubtful[-1], *sample[-4:], flagged[-1]} < set(held(store))
+    assert {doubtful[-1], *drawn[-4:], flagged[-1]} < set(held(store))
     assert len(held(store)) == 8
 
 
@@ -248,8 +256,8 @@ def test_leaving_out_the_hard_images_widens_the_interval(tmp_path, sampled, way)
     assert (found.drawn, found.labelled, found.skipped) == (50, 40, 10)
     assert found.accuracy["low"] < 0.8 < found.accuracy["value"]
     assert found.accepted_errors["high"] > 0.2
-    assert summaries.certifying(store, SAMPLE) == set()
-    tally = summaries.by_source(store, "toy", 0)[""].for_update
+    assert certifying(store) == set()
+    tally = for_update(store)
     assert (tally.lacking(40), tally.lacking(200), tally.to_revisit(200)) == (150, 160, 0)
     assert tally.to_revisit(40) == (8 if way == "skip" else 0)
     assert len(list(tmp_path.rglob("image.png"))) == (50 if way == "delete" else 60)
@@ -266,32 +274,32 @@ def test_figures_are_weighted_by_rate_and_by_how_much_of_a_source_was_drawn(tmp_
 
 
 def test_an_update_certifies_on_the_present_at_one_rate(tmp_path, sampled):
-    standing = Standing(changed_since=time.time() - 50)
-    store = open_store(tmp_path, standing=lambda *_: standing)
+    state = SourceState(changed_since=time.time() - 50)
+    store = open_store(tmp_path, state_of=lambda *_: state)
     before, since = sampled(store, 30, age=100, sample_rate=0.1), sampled(store, 60)
     assert set(take(store, 60, Selection(kept_for="sample", source=""))) == set(since)
     label(store, since + before)
-    assert summaries.certifying(store, SAMPLE) == set(since)
-    assert summaries.by_source(store, "toy", 0)[""].for_update.labels == 60
-    standing = Standing()
+    assert certifying(store) == set(since)
+    assert for_update(store).labels == 60
+    state = SourceState()
     label(store, after := sampled(store, 30, sample_rate=0.1))
-    certifying = summaries.certifying(store, SAMPLE)
-    assert {*before, *after} < certifying
-    assert len(certifying & set(since)) < 15
+    found = certifying(store)
+    assert {*before, *after} < found
+    assert len(found & set(since)) < 15
 
 
 def test_the_labels_of_a_repair_count_for_the_next_update_unless_the_change_ended(
     tmp_path, sampled
 ):
-    store = open_store(tmp_path, standing=lambda *_: Standing("new", is_updated=True))
+    store = open_store(tmp_path, state_of=lambda *_: SourceState("new", is_updated=True))
     sampled(store, 30, age=300, sample_rate=0.05, head="old")
     changed = sampled(store, 60, age=200, head="old", source_had_changed=True)
     repaired = sampled(store, 5, sample_rate=0.05, head="new")
     label(store, drawn := take(store, 65, Selection(kept_for="sample", source="")))
-    assert summaries.certifying(store, SAMPLE) == set(drawn) == {*changed, *repaired}
-    assert summaries.by_source(store, "toy", 0)[""].for_update.labels == 65
+    assert certifying(store) == set(drawn) == {*changed, *repaired}
+    assert for_update(store).labels == 65
     sampled(store, 1, age=100, sample_rate=0.05, head="old")
-    assert len(summaries.certifying(store, SAMPLE) & set(changed)) < 15
+    assert len(certifying(store) & set(changed)) < 15
 
 
 def test_eviction_makes_no_sample_and_no_stop_of_picked_labels(tmp_path, sampled):
@@ -303,7 +311,7 @@ def test_eviction_makes_no_sample_and_no_stop_of_picked_labels(tmp_path, sampled
     store = open_store(tmp_path)
     counting = {id for id in ids if store.counts_as_sample(id)}
     assert set(ids[130:]) == counting
-    accepted, wrong = summaries.for_audit(store)
+    accepted, wrong = sample.for_audit(store.table)
     assert is_over_budget(np.ones(25, bool), 0.25)
     assert not any(wrong.get(entry.id) for entry in accepted)
 
