@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BENCHMARKS = [ROOT / "benchmarks/README.md", *sorted(ROOT.glob("benchmarks/*/README.md"))]
+PAGES = [*MANUAL, *BENCHMARKS, ROOT / "CHANGELOG.md"]
+NAMED_PAGE = rb"\b(?:docs|benchmarks)/[\w/-]+\.md(?:#[\w-]+)?"
 GENERATED = ("__pycache__", "build", "laplace-demo", "paper-runs")
 
 
@@ -40,7 +43,7 @@ def repository_files():
         yield from (Path(folder, name) for name in names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_relative_links_resolve(page):
     links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page))
     assert [link for link in links if not resolves(link, page)] == []
@@ -51,11 +54,14 @@ def test_pages_named_anywhere_in_the_repository_exist():
     broken = [
         (str(file.relative_to(ROOT)), link.decode())
         for file in repository_files()
-        for link in re.findall(rb"\bdocs/[\w-]+\.md(?:#[\w-]+)?", file.read_bytes())
+        for link in re.findall(NAMED_PAGE, file.read_bytes())
         if not resolves(link.decode(), ROOT / "README.md")
     ]
     assert broken == []
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
+@pytest.mark.parametrize("pages", [MANUAL, BENCHMARKS], ids=["manual", "benchmarks"])
+def test_the_index_lists_every_page(pages):
+    index, *others = pages
+    links = [page.relative_to(index.parent).as_posix() for page in others]
+    assert [link for link in links if f"({link})" not in prose(index)] == []
