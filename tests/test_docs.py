@@ -1,4 +1,4 @@
-"""Every link between the pages, and every page that another file names, exists."""
+"""What the pages link to and name exists: other pages, files, options, error codes and metrics."""
 
 import os
 import re
@@ -6,6 +6,9 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
+
+from laplace_serve.cli.main import app
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -65,3 +68,20 @@ def test_the_index_lists_every_page(pages):
     index, *others = pages
     links = [page.relative_to(index.parent).as_posix() for page in others]
     assert [link for link in links if f"({link})" not in prose(index)] == []
+
+
+def test_the_manual_names_only_options_that_exist():
+    options = {
+        name: {"--help"}
+        | {flag for each in command.params for flag in each.opts + each.secondary_opts}
+        for name, command in get_command(app).commands.items()
+    }
+    unknown = []
+    for page in MANUAL:
+        text = page.read_text("utf-8").replace("\\\n", "")
+        for name, rest in re.findall(rf"(?:laplace-serve |`)({'|'.join(options)}) ([^`\n]*)", text):
+            unknown += set(re.findall(r"--[\w-]+", rest)) - options[name]
+        # Alone in backticks, it may be any command's. `--gpus` is Docker's.
+        known = set().union(*options.values(), ["--gpus"])
+        unknown += set(re.findall(r"`(--[\w-]+)[` ]", prose(page))) - known
+    assert unknown == []
