@@ -1,4 +1,4 @@
-"""What the pages link to and name exists: other pages, files, options, error codes and metrics."""
+"""What the pages link to and name exists: other pages, files, options and error codes."""
 
 import os
 import re
@@ -9,6 +9,7 @@ import pytest
 from typer.main import get_command
 
 from laplace_serve.cli.main import app
+from laplace_serve.service.base.errors import ServiceError
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -85,3 +86,18 @@ def test_the_manual_names_only_options_that_exist():
         known = set().union(*options.values(), ["--gpus"])
         unknown += set(re.findall(r"`(--[\w-]+)[` ]", prose(page))) - known
     assert unknown == []
+
+
+def test_every_error_code_is_listed_with_its_status():
+    def kinds(error):
+        yield error
+        for each in error.__subclasses__():
+            yield from kinds(each)
+
+    rows = re.findall(r"^\| (\d+) \| (.*)", prose(ROOT / "docs/http.md"), re.M)
+    missing = {
+        kind.code
+        for kind in kinds(ServiceError)
+        if not any(str(kind.status) == row and f"`{kind.code}`" in codes for row, codes in rows)
+    }
+    assert missing == {"client_left"}  # Nobody is there to get it.
