@@ -19,7 +19,7 @@ from laplace_serve.models.bundle.load_check import expand, new_patterns
 if TYPE_CHECKING:
     from laplace_serve.models import Predictor
 
-# Images a second by batch size, for ResNet-50 in float16: docs/performance.md#gpu-speed.
+# Images a second by batch size, for ResNet-50 in float16: benchmarks/gpu/README.md#gpu-speed.
 _H200_RATES = {1: 677, 16: 4606, 64: 7405}
 _GRID = 4
 

@@ -33,12 +33,12 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def real_data():
-    """The folder of public data that docs/development.md describes."""
+    """The folder of public data that benchmarks/README.md#real-data describes."""
     beside_checkout = Path(__file__).parents[2] / "shared" / "data"
     folder = Path(os.environ.get("LAPLACE_TEST_DATA", beside_checkout))
     if not folder.is_dir():
         lack = pytest.fail if os.environ.get("CI") else pytest.skip
-        lack("needs the real data: set LAPLACE_TEST_DATA (see docs/development.md)")
+        lack("needs the real data: set LAPLACE_TEST_DATA (see benchmarks/README.md#real-data)")
     return folder
 
 

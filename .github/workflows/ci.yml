@@ -36,7 +36,7 @@ jobs:
           # A runner is sure of 14 GB. With CUDA's libraries, the installs alone take 11.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
           PIP_NO_CACHE_DIR: "1"
-          # That data is not in the repository: see docs/development.md.
+          # That data is not in the repository: see benchmarks/README.md#real-data.
           PYTEST_OPTIONS: -m "not real_data"
 
   cuda-image:

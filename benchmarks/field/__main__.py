@@ -23,7 +23,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     if not (arguments.data / "field").is_dir():
-        parser.error(f"{arguments.data} has no field/ folder. See docs/development.md#real-data.")
+        parser.error(f"{arguments.data} has no field/ folder. See benchmarks/README.md#real-data.")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False

@@ -67,7 +67,9 @@ def cifar_outliers(options: Options) -> dict[str, np.ndarray]:
 def _small(options: Options, name: str) -> dict[str, np.ndarray]:
     path = options.data / "small" / f"{name}.npz"
     if not path.is_file():
-        raise DataError(f"There is no {path}. docs/development.md lists what the folder holds.")
+        raise DataError(
+            f"There is no {path}. benchmarks/README.md#real-data lists what the folder holds."
+        )
     with np.load(path) as arrays:
         return dict(arrays)
 

@@ -16,7 +16,7 @@ from ..engines import Engine, run_engine, warmed_sizes
 from ..engines.base import DeviceEngine
 from ..engines.factory import inner_engines
 
-# docs/bundle.md has the measurements behind this.
+# benchmarks/README.md#the-load-checks-limit has the measurements behind this.
 TOLERANCE = 0.01
 
 _SIDE = 16
