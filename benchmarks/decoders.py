@@ -13,7 +13,7 @@ import numpy as np
 
 from laplace_serve.calibration_jobs.data.files import FileDataset
 from laplace_serve.models.engines import available_cpus
-from laplace_serve.models.engines.padded import BATCH_SIZES, PaddedEngine
+from laplace_serve.models.engines.batcher import BATCH_SIZES, PaddedEngine
 from laplace_serve.models.engines.pipeline import Batching
 from laplace_serve.models.io.writers import write_results
 from laplace_serve.models.predictor import Predictor

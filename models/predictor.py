@@ -19,7 +19,7 @@ from .bundle.load_check import check_engine
 from .engines import Engine, open_engine, run_engine
 from .engines.pipeline import Batching, run_in_order
 from .head.flag import is_flagged
-from .head.guard import NEW_NAME_LEVEL, NEW_NAMES, ChangeTest, Stream
+from .head.guard import NEW_NAMES, ChangeTest, Stream, open_stream
 from .head.head import Scores
 from .head.reasons import reason_names
 from .images.batches import Source
@@ -62,22 +62,6 @@ class Predictor:
         self.head_versions = tuple(map(self.head_version, [UNNAMED, *self.source_heads]))
         self._streams, self._stream_lock = defaultdict[str, Stream](Stream), threading.Lock()
 
-    def for_source(self, source: str) -> "Predictor":
-        """With the manifest, classes and head that answer this source, and the same engine."""
-        if (manifest := self._manifests.get(source)) is None:
-            return self
-        view = object.__new__(Predictor)
-        vars(view).update(vars(self), manifest=manifest, classes=manifest.classes)
-        view.head, view.source_heads, view._manifests = self.source_heads[source], {}, {}
-        return view
-
-    def head_version(self, source: str) -> str:
-        """Names the head that answers this source. Its guard lasts as long as this does."""
-        return self.manifest.version_of_head(source)
-
-    def change_test(self, source: str) -> ChangeTest:
-        return self.source_heads.get(source, self.head).change_test
-
     @classmethod
     @check_types
     def load(
@@ -89,47 +73,28 @@ class Predictor:
         threads: int | None = None,
         precision: str = "float32",
     ) -> Self:
-        """Check a bundle, and start and test an engine on `device`: auto, cpu or cuda[:N]."""
+        """Read and check a bundle, then start an engine and test it against the bundle.
+
+        Args:
+            bundle: The folder that `fit` or `update` wrote.
+            device: "auto", "cpu", "cuda" or "cuda:N". Only "auto" may settle for the CPU.
+            engine: "auto", "onnxruntime" or "torch".
+            threads: For each call of the engine. By default a call takes all cores while no other
+                call needs them.
+            precision: "float32", or "float16" for a GPU.
+
+        Returns:
+            A predictor that is warmed up.
+
+        Raises:
+            BundleError: The bundle is missing, damaged or too new.
+            DeviceError: The device or engine cannot be used, or gives other features than the fit.
+            MissingExtraError: The engine is not installed.
+            ModelError: The engine cannot load the network.
+            SettingsError: An argument is wrong.
+        """
         options = {"engine": engine, "device": device, "threads": threads, "precision": precision}
         return cls._start(read_bundle(Path(bundle)), Path(bundle), options)
-
-    @classmethod
-    def _start(cls, bundle: Bundle, folder: Path, options: dict[str, Any]) -> Self:
-        predictor = cls(bundle, open_engine(bundle.backbone, **options), folder)
-        predictor.warm_up()
-        predictor._loaded_with = folder if url_of(folder) else folder.resolve(), options
-        return predictor
-
-    @classmethod
-    def _unpickle(
-        cls, bundle: Bundle, folder: Path, options: dict[str, Any], streams: dict[str, Stream]
-    ) -> Self:
-        predictor = cls._start(bundle, folder, options)
-        predictor._carried = bundle
-        predictor._streams.update(streams)
-        return predictor
-
-    def __reduce__(self) -> tuple[Callable[..., Self], tuple[Any, ...]]:
-        """The pickle holds the whole bundle, so a worker needs none of this machine's files."""
-        if self._loaded_with is None:
-            raise TypeError("Only a Predictor from Predictor.load can be pickled.")
-        folder, options = self._loaded_with
-        bundle = self._carried or self._read_again(folder)
-        with self._stream_lock:
-            return self._unpickle, (bundle, folder, options, deepcopy(dict(self._streams)))
-
-    def _read_again(self, folder: Path) -> Bundle:
-        try:
-            bundle = read_bundle(folder)
-            if bundle.manifest.version == self.version:
-                return bundle
-            cause = f"it now holds version {bundle.manifest.version}"
-        except BundleError:
-            cause = "it is gone or damaged"
-        raise BundleError(
-            f"To be pickled, a Predictor reads version {self.version} again from {folder}, and "
-            f"{cause}. Load the bundle that you want, and pickle that."
-        )
 
     @check_types
     def predict(
@@ -140,10 +105,23 @@ class Predictor:
         false_flag_rate: float | None = None,
         source: str | None = None,
     ) -> Prediction:
-        """Score a path, an open file, bytes, a Pillow image, or a uint8 array or tensor.
+        """Score one image.
 
-        `source` names the camera or client, and picks its head if the bundle has one.
-        Raises LaplaceServeError if the image cannot be read.
+        Args:
+            image: A path, an open file, a file's bytes, a Pillow image, or an array or tensor of
+                uint8 or uint16, as it was before any resizing or normalising.
+            top_k: How many of the most probable classes the result lists.
+            false_flag_rate: The share of ordinary images that may be flagged, in place of the
+                bundle's own.
+            source: The camera or client. It has its own guard, and its own head if the bundle
+                has one for it.
+
+        Returns:
+            The label, its calibrated confidence, the out-of-distribution flag and the decision.
+
+        Raises:
+            ImageError: The image cannot be read, or is too large.
+            SettingsError: Another argument is wrong.
         """
         view = self.for_source(source := checked_source(source))
         view.check_options(top_k, false_flag_rate)
@@ -166,7 +144,21 @@ class Predictor:
         false_flag_rate: float | None = None,
         source: str | None = None,
     ) -> list[Prediction | Failure]:
-        """Results in order, with `{"input", "error"}` in place of an image that is unreadable."""
+        """Score many images in batches, decoding on all cores.
+
+        Args:
+            images: Any iterable of what `predict` takes. It is read only a few batches ahead.
+            top_k: How many of the most probable classes each result lists.
+            false_flag_rate: The share of ordinary images that may be flagged, in place of the
+                bundle's own.
+            source: The camera or client of all these images, as for `predict`.
+
+        Returns:
+            The results in order, with `{"input", "error"}` in place of an unreadable image.
+
+        Raises:
+            SettingsError: `images` is one image or one path, or another argument is wrong.
+        """
         check_many(images)
         view = self.for_source(source := checked_source(source))
         contents = ((image_name(image), image_content(image)) for image in images)
@@ -174,17 +166,22 @@ class Predictor:
         self._guard(results, source)
         return results
 
-    def _guard(self, results: Sequence[Prediction | Failure], source: str) -> None:
-        test, streams = self.change_test(source), self._streams
-        if (first := next((each for each in results if "error" not in each), None)) is None:
-            return
-        with self._stream_lock:
-            if source not in streams and source not in self.source_heads:
-                if len(streams) >= _MOST_STREAMS:
-                    source = NEW_NAMES
-                elif test.add(streams[NEW_NAMES], first["class_index"], first["ood_score"]):
-                    streams[source] = Stream(True, NEW_NAME_LEVEL)
-            guard_results(results, test, streams[source])
+    def for_source(self, source: str) -> "Predictor":
+        """With the manifest, classes and head that answer this source, and the same engine."""
+        if (manifest := self._manifests.get(source)) is None:
+            return self
+        view = object.__new__(Predictor)
+        vars(view).update(vars(self), manifest=manifest, classes=manifest.classes)
+        view.head, view.source_heads, view._manifests = self.source_heads[source], {}, {}
+        return view
+
+    def head_version(self, source: str) -> str:
+        """Names the head that answers this source. Its guard lasts as long as this does."""
+        return self.manifest.version_of_head(source)
+
+    def change_test(self, source: str) -> ChangeTest:
+        """The guard's test for the head that answers this source."""
+        return self.source_heads.get(source, self.head).change_test
 
     def stream(
         self,
@@ -213,23 +210,35 @@ class Predictor:
         activations = run_engine(self.engine, pixels, self.preprocessing.normalisation)
         return self.score_activations(activations, pixels)
 
-    def score_activations(self, activations: Activations, pixels: np.ndarray) -> Scores:
+    def score_activations(
+        self, activations: Activations, pixels: np.ndarray, statistics: Floats | None = None
+    ) -> Scores:
         """The head alone, for what this network gave on those pixels."""
-        return self.head.score(activations, self._pixel_statistics(pixels))
+        if statistics is None and not (self.head.pixel_ranges is None and self.head.taught is None):
+            statistics = self.preprocessing.pixel_statistics(pixels)
+        return self.head.score(activations, statistics)
 
     def score_sources(
-        self, pixels: np.ndarray, sources: Sequence[str], activations: Activations | None = None
+        self,
+        pixels: np.ndarray,
+        sources: Sequence[str],
+        activations: Activations | None = None,
+        statistics: Floats | None = None,
     ) -> list[tuple[Scores, int]]:
-        """For each image, the scores of its source's head and its row in them."""
+        """For each image, the scores of its source's head and its row in them.
+
+        The pixels' `activations` and `statistics` are computed unless they are given.
+        """
         if self.source_heads.keys().isdisjoint(sources):
-            scores = (
-                self.score_activations(activations, pixels) if activations else self.score(pixels)
-            )
+            if activations is None:
+                scores = self.score(pixels)
+            else:
+                scores = self.score_activations(activations, pixels, statistics)
             return [(scores, row) for row in range(len(sources))]
-        activations = activations or run_engine(
-            self.engine, pixels, self.preprocessing.normalisation
-        )
-        statistics = self.preprocessing.pixel_statistics(pixels)
+        if activations is None:
+            activations = run_engine(self.engine, pixels, self.preprocessing.normalisation)
+        if statistics is None:
+            statistics = self.preprocessing.pixel_statistics(pixels)
         with np.errstate(all="ignore"):
             loads = self.head.fit.posterior.variance_terms(activations.features)
             projections = self.head.fit.signals.project(activations)
@@ -258,6 +267,7 @@ class Predictor:
         top_k: int = TOP_K,
         false_flag_rate: float | None = None,
     ) -> Prediction:
+        """One row of `scores`, before the guard. Raises ImageError if that row has overflowed."""
         if not scores.finite[row]:
             raise ImageError(
                 "The network's activations overflowed on this input. "
@@ -308,12 +318,14 @@ class Predictor:
         }
 
     def check_options(self, top_k: int, false_flag_rate: float | None) -> None:
+        """Raises SettingsError for options with which this head cannot answer."""
         if top_k < 0:
             raise SettingsError(f"top_k is {top_k}. Ask for 0 or more classes.")
         if false_flag_rate is not None:
             self.check_rate(false_flag_rate)
 
     def check_rate(self, rate: float) -> None:
+        """Raises SettingsError for a false-flag rate that this head cannot keep."""
         if not 0 < rate < 1:
             raise SettingsError(
                 f"The false-flag rate is {rate}. Give a share between 0 and 1, such as 0.05 for 5%."
@@ -332,10 +344,58 @@ class Predictor:
         check_engine(self.engine, self._reference_inputs, shape, normalisation)
         self.score(np.zeros((1, *shape), np.float32))
 
-    def _pixel_statistics(self, pixels: np.ndarray) -> Floats | None:
-        if self.head.pixel_ranges is None:
-            return None
-        return self.preprocessing.pixel_statistics(pixels)
+    def _guard(self, results: Sequence[Prediction | Failure], source: str) -> None:
+        test, streams = self.change_test(source), self._streams
+        if (first := next((each for each in results if "error" not in each), None)) is None:
+            return
+        with self._stream_lock:
+            if source not in streams:
+                if len(streams) >= _MOST_STREAMS and source not in self.source_heads:
+                    source = NEW_NAMES
+                else:
+                    image = first["class_index"], first["ood_score"]
+                    streams[source] = open_stream(
+                        source, self.source_heads, lambda: test.add(streams[NEW_NAMES], *image)
+                    )
+            guard_results(results, test, streams[source])
+
+    @classmethod
+    def _start(cls, bundle: Bundle, folder: Path, options: dict[str, Any]) -> Self:
+        predictor = cls(bundle, open_engine(bundle.backbone, **options), folder)
+        predictor.warm_up()
+        predictor._loaded_with = folder if url_of(folder) else folder.resolve(), options
+        return predictor
+
+    @classmethod
+    def _unpickle(
+        cls, bundle: Bundle, folder: Path, options: dict[str, Any], streams: dict[str, Stream]
+    ) -> Self:
+        predictor = cls._start(bundle, folder, options)
+        predictor._carried = bundle
+        predictor._streams.update(streams)
+        return predictor
+
+    def __reduce__(self) -> tuple[Callable[..., Self], tuple[Any, ...]]:
+        """The pickle holds the whole bundle, so a worker needs none of this machine's files."""
+        if self._loaded_with is None:
+            raise TypeError("Only a Predictor from Predictor.load can be pickled.")
+        folder, options = self._loaded_with
+        bundle = self._carried or self._read_again(folder)
+        with self._stream_lock:
+            return self._unpickle, (bundle, folder, options, deepcopy(dict(self._streams)))
+
+    def _read_again(self, folder: Path) -> Bundle:
+        try:
+            bundle = read_bundle(folder)
+            if bundle.manifest.version == self.version:
+                return bundle
+            cause = f"it now holds version {bundle.manifest.version}"
+        except BundleError:
+            cause = "it is gone or damaged"
+        raise BundleError(
+            f"To be pickled, a Predictor reads version {self.version} again from {folder}, and "
+            f"{cause}. Load the bundle that you want, and pickle that."
+        )
 
 
 def guard_results(

@@ -13,7 +13,7 @@ from laplace_serve.models.base.backbone import Activations
 from laplace_serve.models.base.errors import DeviceError
 from laplace_serve.models.bundle.load_check import TOLERANCE, run_load_check
 from laplace_serve.models.engines import Engine
-from laplace_serve.models.engines.padded import PaddedEngine
+from laplace_serve.models.engines.batcher import PaddedEngine
 
 from .subjects import NORMALISATION, Subject, normalise
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from laplace_serve.models.base.errors import DeviceError
 from laplace_serve.models.engines import available_cpus
+from laplace_serve.models.engines.batcher import PaddedEngine
 from laplace_serve.models.engines.factory import open_for_gpu
-from laplace_serve.models.engines.padded import PaddedEngine
 from laplace_serve.models.head.head import Head
 
 from ..markdown import table

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from .errors import SettingsError
@@ -31,11 +32,14 @@ def cpu_quota(root: Path = Path("/")) -> float:
     return min(map(_quota_of, _folders(root, "cpu")), default=math.inf)
 
 
-def memory_limits(root: Path) -> list[int]:
-    """Each limit that applies, in bytes."""
+def memory_limit(root: Path = Path("/")) -> int:
+    """The machine's memory, or the tightest cgroup limit on this process if that is less."""
     names = ("memory.max", "memory.limit_in_bytes")  # of cgroup versions 2 and 1
     texts = (_read(folder / name).strip() for folder in _folders(root, "memory") for name in names)
-    return [int(text) for text in texts if text.isdigit()]
+    limits = [int(text) for text in texts if text.isdigit()]
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return min((limit for limit in limits if limit > 0), default=8 * 2**30)
 
 
 def parse_device(text: str) -> str:

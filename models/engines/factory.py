@@ -1,92 +1,26 @@
 """From the engine and device that were asked for to a running engine.
 
 Each engine is imported as it is opened, so that a process which opens none stays small.
-
-All cores for a call that has the machine to itself, and one core each for calls that overlap.
-
-The first halves a lone image's latency. The second gives a sixth more throughput.
 """
 
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..base.backbone import Activations, Backbone, Floats
 from ..base.choices import Precision
 from ..base.errors import DeviceError, MissingExtraError, SettingsError, require
 from ..base.machine import available_cpus, has_nvidia_device, is_fatal_to_cuda, parse_device
-from .base import Engine, OneByOneEngine, quantises_dynamically
+from .base import Engine, joined, quantises_dynamically
+from .batcher import PaddedEngine
 from .int8 import Int8Engine, Int8Network, with_int8
-from .padded import PaddedEngine
 
 if TYPE_CHECKING:
     from .pytorch import TorchEngine
 
-
-class _OverlapTracker:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._running = 0
-        self._has_overlapped = False
-
-    @contextmanager
-    def join(self) -> Iterator[bool]:
-        """Gives whether this call is alone."""
-        with self._lock:
-            # Under load, a call often starts while the other threads decode. So the call before
-            # it must have started alone too.
-            is_alone = not (self._running or self._has_overlapped)
-            self._has_overlapped = self._running > 0
-            self._running += 1
-        try:
-            yield is_alone
-        finally:
-            with self._lock:
-                self._running -= 1
-
-
-_tracker = _OverlapTracker()  # of all models, since they share the cores
-
-
-class AdaptiveEngine:
-    def __init__(self, one_core: Engine, all_cores: Engine) -> None:
-        self.name, self.device, self.precision = one_core.name, one_core.device, one_core.precision
-        self.one_core, self.all_cores = one_core, all_cores
-
-    def run(self, pixels: Floats) -> Activations:
-        with _tracker.join() as is_alone:
-            return (self.all_cores if is_alone else self.one_core).run(pixels)
-
-
-def inner_engines(engine: Engine) -> list[Engine]:
-    """Each engine that may answer for this one."""
-    if isinstance(engine, OneByOneEngine):
-        engine = engine.batched  # The reference inputs were recorded in whole batches.
-    engines = (
-        [engine.one_core, engine.all_cores] if isinstance(engine, AdaptiveEngine) else [engine]
-    )
-    # An int8 graph has a check of its own, when it is opened.
-    return [each.exact if isinstance(each, Int8Engine) else each for each in engines]
-
-
 logger = logging.getLogger("laplace_serve")
-
-
-@dataclass(frozen=True)
-class _EngineRequest:
-    backbone: Backbone
-    engine: str
-    threads: int | None
-    precision: Precision
-
-    def options(self, device: str) -> dict[str, Any]:
-        threads = self.threads or (available_cpus() if device == "cpu" else 1)
-        return {"device": device, "threads": threads, "precision": self.precision}
 
 
 def open_engine(
@@ -108,20 +42,17 @@ def open_engine(
     if threads is not None and threads < 1:
         raise SettingsError(f"The number of threads must be at least 1, not {threads}.")
     device = parse_device(device)
-    request = _EngineRequest(backbone, engine, threads, precision)
+    request = _Request(backbone, engine, threads, precision)
 
     opened = _open_on_best_device(request) if device == "auto" else _open_on(device, request)
     if "auto" in (engine, device):
         logger.info("Running on %s with %s", opened.device, opened.name)
-    if backbone.int8 and (opened.name, opened.device, precision) != (
-        "onnxruntime",
-        "cpu",
-        "float32",
-    ):
+    runs_int8 = (opened.name, opened.device, precision) == ("onnxruntime", "cpu", "float32")
+    if backbone.int8 and not runs_int8:
         logger.info("Running the bundle's float graph: int8 is for ONNX Runtime on a CPU.")
     if opened.device == "cpu" and precision == "float16":
         logger.warning("float16 is meant for a GPU. On most CPUs, --precision float32 is faster.")
-    return OneByOneEngine(opened) if quantises_dynamically(backbone.onnx) else opened
+    return _OneByOneEngine(opened) if quantises_dynamically(backbone.onnx) else opened
 
 
 def open_for_gpu(
@@ -146,7 +77,71 @@ def open_for_gpu(
     )
 
 
-def _open_on_best_device(request: _EngineRequest) -> Engine:
+def inner_engines(engine: Engine) -> list[Engine]:
+    """Each engine that may answer for this one."""
+    if isinstance(engine, _OneByOneEngine):
+        engine = engine.batched  # The reference inputs were recorded in whole batches.
+    engines = (
+        [engine.one_core, engine.all_cores] if isinstance(engine, AdaptiveEngine) else [engine]
+    )
+    # An int8 graph has a check of its own, when it is opened.
+    return [each.exact if isinstance(each, Int8Engine) else each for each in engines]
+
+
+class AdaptiveEngine:
+    """All cores for a call that has the machine to itself, and one each for calls that overlap.
+
+    The first halves a lone image's latency. The second gives a sixth more throughput.
+    """
+
+    # Of all models, since they share the cores.
+    _lock, _running, _has_overlapped = threading.Lock(), 0, False
+
+    def __init__(self, one_core: Engine, all_cores: Engine) -> None:
+        self.name, self.device, self.precision = one_core.name, one_core.device, one_core.precision
+        self.one_core, self.all_cores = one_core, all_cores
+
+    def run(self, pixels: Floats) -> Activations:
+        shared = AdaptiveEngine
+        with shared._lock:
+            # Under load, a call often starts while the other threads decode. So the call before
+            # it must have started alone too.
+            is_alone = not (shared._running or shared._has_overlapped)
+            shared._has_overlapped = shared._running > 0
+            shared._running += 1
+        try:
+            return (self.all_cores if is_alone else self.one_core).run(pixels)
+        finally:
+            with shared._lock:
+                shared._running -= 1
+
+
+class _OneByOneEngine:
+    """For a graph in which the images of a batch would change each other's answers.
+
+    `fit` ties such a graph to a batch of one, but the earliest stored bundles have no such tie.
+    """
+
+    def __init__(self, batched: Engine) -> None:
+        self.name, self.device, self.precision = batched.name, batched.device, batched.precision
+        self.batched = batched
+
+    def run(self, pixels: Floats) -> Activations:
+        return joined(self.batched.run(image[None]) for image in pixels)
+
+
+class _Request(NamedTuple):
+    backbone: Backbone
+    engine: str
+    threads: int | None
+    precision: Precision
+
+    def options(self, device: str) -> dict[str, Any]:
+        threads = self.threads or (available_cpus() if device == "cpu" else 1)
+        return {"device": device, "threads": threads, "precision": self.precision}
+
+
+def _open_on_best_device(request: _Request) -> Engine:
     if has_nvidia_device():
         try:
             return _open_on("cuda:0", request)
@@ -157,7 +152,7 @@ def _open_on_best_device(request: _EngineRequest) -> Engine:
     return _open_on("cpu", request)
 
 
-def _open_on(device: str, request: _EngineRequest) -> Engine:
+def _open_on(device: str, request: _Request) -> Engine:
     if request.engine == "torch":
         return _open_torch(device, request)
     try:
@@ -171,7 +166,7 @@ def _open_on(device: str, request: _EngineRequest) -> Engine:
             raise DeviceError(f"{error} The torch engine failed too: {torch_error}") from error
 
 
-def _open_onnx(device: str, request: _EngineRequest) -> Engine:
+def _open_onnx(device: str, request: _Request) -> Engine:
     if device != "cpu":
         graph = request.backbone.onnx
         if b"QuantizeLinear" in graph or quantises_dynamically(graph):
@@ -195,7 +190,7 @@ def _open_onnx(device: str, request: _EngineRequest) -> Engine:
     return AdaptiveEngine(on_cpu(threads=1), on_cpu(threads=available_cpus()))
 
 
-def _open_torch(device: str, request: _EngineRequest) -> Engine:
+def _open_torch(device: str, request: _Request) -> Engine:
     if device == "cpu":
         return _torch_engine(request.backbone)(request.backbone, **request.options(device))
     return open_for_gpu(request.backbone, engine="torch", **request.options(device))

@@ -1,7 +1,4 @@
-"""ONNX Runtime on a GPU. With device "cpu" the same code runs, short of the CUDA provider.
-
-`Normalisation.apply` as an ONNX graph, so that a GPU can run it.
-"""
+"""ONNX Runtime on a GPU. With device "cpu" the same code runs, short of the CUDA provider."""
 
 import contextlib
 import io
@@ -16,37 +13,6 @@ from ..base.backbone import INPUT, Activations, Backbone, Normalisation, per_cha
 from ..base.choices import Precision
 from ..base.errors import DeviceError, LaplaceServeError
 from .onnx_runtime import CPU_PROVIDER, graph_in, load_session, open_session, read_signature
-
-LEVELS = "levels"
-
-
-def normalisation_graph(normalisation: Normalisation) -> bytes:
-    from onnx import TensorProto, helper, numpy_helper  # A CPU has no need of it.
-
-    constants: dict[str, np.ndarray] = {
-        "white": np.array(255, np.float32),
-        "mean": per_channel(normalisation.mean),
-        "std": per_channel(normalisation.std),
-    }
-    steps = [("Cast", [], {"to": TensorProto.FLOAT}), ("Transpose", [], {"perm": [0, 3, 1, 2]})]
-    if normalisation.is_bgr:
-        constants["order"] = np.array([2, 1, 0], np.int64)
-        steps.append(("Gather", ["order"], {"axis": 1}))
-    steps += [("Div", ["white"], {}), ("Sub", ["mean"], {}), ("Div", ["std"], {})]
-    names = [LEVELS, *(f"step_{number}" for number in range(1, len(steps))), INPUT]
-    graph = helper.make_graph(
-        [
-            helper.make_node(operator, [names[number], *inputs], [names[number + 1]], **attributes)
-            for number, (operator, inputs, attributes) in enumerate(steps)
-        ],
-        "normalisation",
-        [helper.make_tensor_value_info(LEVELS, TensorProto.UINT8, list("nhwc"))],
-        [helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, [None] * 4)],
-        [numpy_helper.from_array(value, name) for name, value in constants.items()],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    return model.SerializeToString()
-
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _INSTALL = 'install the CUDA libraries with pip install "onnxruntime-gpu[cuda,cudnn]"'
@@ -125,7 +91,7 @@ class BoundOnnxRunner:
             network.pixels.update_inplace(pixels)
             return network
         if not (normaliser := self._normalisers.get((normalisation, shape))):
-            session = self._open_session(normalisation_graph(normalisation), channels_last=False)
+            session = self._open_session(_normalisation_graph(normalisation), channels_last=False)
             normaliser = self._bind(session, pixels.shape, np.uint8)
             normaliser.binding.bind_ortvalue_output(INPUT, network.pixels)
             self._normalisers[normalisation, shape] = normaliser
@@ -210,3 +176,32 @@ def _why_no_cuda_provider() -> str:
         f"{cause}. Run: pip uninstall -y onnxruntime onnxruntime-gpu && "
         'pip install "onnxruntime-gpu[cuda,cudnn]"; or use --device cpu.'
     )
+
+
+def _normalisation_graph(normalisation: Normalisation) -> bytes:
+    """`Normalisation.apply` in ONNX, so that a GPU can run it."""
+    from onnx import TensorProto, helper, numpy_helper  # A CPU has no need of it.
+
+    constants: dict[str, np.ndarray] = {
+        "white": np.array(255, np.float32),
+        "mean": per_channel(normalisation.mean),
+        "std": per_channel(normalisation.std),
+    }
+    steps = [("Cast", [], {"to": TensorProto.FLOAT}), ("Transpose", [], {"perm": [0, 3, 1, 2]})]
+    if normalisation.is_bgr:
+        constants["order"] = np.array([2, 1, 0], np.int64)
+        steps.append(("Gather", ["order"], {"axis": 1}))
+    steps += [("Div", ["white"], {}), ("Sub", ["mean"], {}), ("Div", ["std"], {})]
+    names = ["levels", *(f"step_{number}" for number in range(1, len(steps))), INPUT]
+    graph = helper.make_graph(
+        [
+            helper.make_node(operator, [names[number], *inputs], [names[number + 1]], **attributes)
+            for number, (operator, inputs, attributes) in enumerate(steps)
+        ],
+        "normalisation",
+        [helper.make_tensor_value_info("levels", TensorProto.UINT8, list("nhwc"))],
+        [helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, [None] * 4)],
+        [numpy_helper.from_array(value, name) for name, value in constants.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return model.SerializeToString()

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from threading import Semaphore
 from typing import Generic, NamedTuple, Self, TypeVar
@@ -13,11 +12,12 @@ from typing import Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from ..base.errors import ImageError
+from ..base.machine import available_cpus, memory_limit
 from ..base.processes import ARE_SUPPORTED
 from ..images.batches import Decoded, DecoderPool, Source, decode_one, gather_readable, read_file
-from ..images.memory import memory_limit
 from ..images.preprocessing import Preprocessing
-from . import Engine, available_cpus
+from .base import Engine
+from .batcher import Batcher
 
 Key = TypeVar("Key")
 Output = TypeVar("Output")
@@ -36,11 +36,8 @@ _ROOM_A_PROCESS = 512 << 20
 # On larger inputs a CPU's network is so slow that threads keep up with many more cores.
 _SMALL_PIXELS = 128 * 128
 
-_Waiting = list[tuple[Key, Source]]
 
-
-@dataclass(frozen=True)
-class Batch(Generic[Key, Output]):
+class Batch(NamedTuple, Generic[Key, Output]):
     rows: list[tuple[Key, int | ImageError]]  # each image's row in `output`, or why it has none
     output: Output | None  # None if no image was readable
 
@@ -66,11 +63,11 @@ class Batching(NamedTuple):
     @classmethod
     def for_all_threads(cls, engine: Engine) -> Self:
         """For an engine that was opened with a thread for each core."""
+        if engine.device == "cpu":
+            return cls()
         # On a GPU one batch runs, one is copied, and the heads of two are computed. Each is the
-        # largest that it takes, so that timing never decides which images run together.
-        return (
-            cls() if engine.device == "cpu" else cls(4, 64 * _PHOTO_VALUES, in_powers_of_two=True)
-        )
+        # largest that it takes, so that it joins no other.
+        return cls(4, 64 * _PHOTO_VALUES, in_powers_of_two=True)
 
     def with_processes(self, engine: Engine, preprocessing: Preprocessing, images: int) -> Self:
         """Where they pay. Only for a job that has the machine to itself."""
@@ -120,7 +117,7 @@ def run_in_order(
             outcomes = list(each(partial(decode_one, preprocessing), sources))
         return gather_readable(preprocessing, outcomes)
 
-    def work(waiting: _Waiting[Key]) -> Batch[Key, Output]:
+    def work(waiting: list[tuple[Key, Source]]) -> Batch[Key, Output]:
         keys, sources = zip(*waiting, strict=True)
         rows, pixels = decode(sources)
         with running:
@@ -146,17 +143,16 @@ def run_in_order(
             yield started.popleft().result()
 
 
-def _batches(images: Iterable[tuple[Key, Source]], size: int) -> Iterator[_Waiting[Key]]:
-    waiting: _Waiting[Key] = []
-    held = 0
+def _batches(images: Iterable[tuple[Key, Source]], size: int) -> Iterator[list[tuple[Key, Source]]]:
+    """With no limit in time, so that timing never decides which images run together."""
+    waiting = Batcher[tuple[Key, Source]]()
     for key, image in images:
-        waiting.append((key, image))
-        held += len(image) if isinstance(image, bytes) else getattr(image, "nbytes", 0)
-        if len(waiting) == size or held > _BYTES_A_BATCH:
-            yield waiting
-            waiting, held = [], 0
-    if waiting:
-        yield waiting
+        held = len(image) if isinstance(image, bytes) else getattr(image, "nbytes", 0)
+        waiting.add((key, image), size=held)
+        if waiting.is_due(size, max_bytes=_BYTES_A_BATCH):
+            yield waiting.take(size)
+    if waiting.images:
+        yield waiting.take(size)
 
 
 def _is_ready(source: Source, preprocessing: Preprocessing) -> bool:

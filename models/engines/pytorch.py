@@ -1,11 +1,4 @@
-"""The engine that rebuilds a bundle's network in torch.
-
-Torch's settings for our own calls, leaving those of the host program as they are.
-
-Replays a network's kernels in one launch.
-
-Eager torch launches some hundred kernels a batch, and waits for the GIL before each.
-"""
+"""The engine that rebuilds a bundle's network in torch. The host program's settings stay."""
 
 import logging
 import os
@@ -28,101 +21,16 @@ from ..base.machine import gpu_number
 from ..networks.recipe import HookPoint, Recipe, as_features, as_peak, as_stage
 from ..networks.weights import load_weights
 
-Result = TypeVar("Result")
+logger = logging.getLogger("laplace_serve")
+
+_Result = TypeVar("_Result")
+_Forward = Callable[[torch.Tensor], tuple[torch.Tensor, ...]]
 
 _MOST_CALLERS = 256  # Threads start only as calls overlap.
 _changing_threads = threading.Lock()
 _changing_tf32 = threading.Lock()
-
-
-def limit_this_thread(threads: int) -> None:
-    """For a new thread of our own. Torch keeps a count for each, and a default for new ones."""
-    with _changing_threads:
-        default = torch.get_num_threads()
-        torch.set_num_threads(threads)
-        # That set the default too, and only another thread can put it back without undoing ours.
-        other = threading.Thread(target=torch.set_num_threads, args=(default,))
-        other.start()
-        other.join()
-
-
-def run_limited(threads: int, work: Callable[[], Result]) -> Result:
-    return _pool(threads, os.getpid()).submit(work).result()
-
-
-@cache
-def _pool(threads: int, _process: int) -> ThreadPoolExecutor:
-    """By process, since a forked one has none of its parent's threads."""
-    return ThreadPoolExecutor(_MOST_CALLERS, "torch", limit_this_thread, (threads,))
-
-
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    """TF32 keeps ten bits of mantissa, which is enough to change a close label.
-
-    Torch has only switches for the whole process. A CUDA graph replays the kernels that were
-    chosen as it was recorded, so the switches seldom change.
-    """
-    backends: Any = torch.backends
-    with _changing_tf32:
-        switches = (backends.cuda.matmul, backends.cudnn.conv)
-        changed = [switch for switch in switches if switch.fp32_precision == "tf32"]
-        for switch in changed:
-            switch.fp32_precision = "ieee"
-        try:
-            yield
-        finally:
-            for switch in changed:
-                switch.fp32_precision = "tf32"
-
-
-logger = logging.getLogger("laplace_serve")
-
-Forward = Callable[[torch.Tensor], tuple[torch.Tensor, ...]]
-
 # Starting a capture waits for the whole device, which would break another in progress.
 _capturing = threading.Lock()
-
-
-class _CapturedGraph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    batch: torch.Tensor
-    outputs: tuple[torch.Tensor, ...]
-
-
-class CudaGraphs:
-    """A graph for each input shape. For one thread, which must read each result before the next."""
-
-    def __init__(self, device: str) -> None:
-        self._device = device
-        self._graphs: dict[torch.Size, _CapturedGraph | None] = {}
-        self._pool = torch.cuda.graph_pool_handle()  # shared, since no two run at once
-        self._stream = torch.cuda.Stream(device)  # A freed block is reused only on its own stream.
-
-    def run(self, forward: Forward, batch: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with torch.cuda.device(self._device):
-            if batch.shape not in self._graphs:
-                self._graphs[batch.shape] = self._capture(
-                    forward, batch.to(self._device, copy=True)
-                )
-            if (captured := self._graphs[batch.shape]) is None:
-                return forward(batch.to(self._device))
-            captured.batch.copy_(batch, non_blocking=True)
-            captured.graph.replay()
-            return captured.outputs
-
-    def _capture(self, forward: Forward, batch: torch.Tensor) -> _CapturedGraph | None:
-        forward(batch)  # cuDNN chooses its kernels now, which it cannot do during a capture.
-        graph, stream = torch.cuda.CUDAGraph(), self._stream
-        # "thread_local" lets other models serve meanwhile.
-        capture = torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local")
-        try:
-            with _capturing, torch.cuda.stream(stream), capture:
-                outputs = forward(batch)
-        except RuntimeError as error:  # The network reads a value back, for one.
-            logger.warning("Running without a CUDA graph, and so more slowly: %s", error)
-            return None
-        return _CapturedGraph(graph, batch, outputs)
 
 
 class TorchEngine:
@@ -140,12 +48,9 @@ class TorchEngine:
         channels_last: bool = False,
     ) -> None:
         if backbone.torch_recipe is None or backbone.torch_weights is None:
-            raise DeviceError(
-                "The torch engine runs only timm, torchvision and built-in networks, and cannot "
-                "rebuild this one. Use --engine onnxruntime."
-            )
+            raise DeviceError("This bundle has no torch network. Use --engine onnxruntime.")
         if device != "cpu":
-            limit_this_thread(threads)
+            _limit_this_thread(threads)
             check_cuda(device)
             torch.cuda.set_device(device)
         self.device, self.precision, self._threads = device, precision, threads
@@ -163,8 +68,10 @@ class TorchEngine:
         # Each priority has its own pool, so no graph is ever captured on this stream.
         self._copy_stream = None if device == "cpu" else torch.cuda.Stream(device, priority=-1)
 
-    def _within_limit(self, work: Callable[[], Result]) -> Result:
-        return run_limited(self._threads, work) if self.device == "cpu" else work()
+    def _within_limit(self, work: Callable[[], _Result]) -> _Result:
+        if self.device != "cpu":
+            return work()
+        return _pool(self._threads, os.getpid()).submit(work).result()
 
     def _build(self, recipe: Recipe, weights: bytes) -> None:
         try:
@@ -227,21 +134,13 @@ class TorchEngine:
 
     def _forward(self, batch: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         tensors = self._call.tensors = {}
-        with nullcontext() if self.device == "cpu" else without_tf32():
+        with nullcontext() if self.device == "cpu" else _without_tf32():
             # Always copied, since the network may work in place.
             self._network(batch.to(**self._form, copy=True))
         features = tensors["features"]
         stages = [tensors[index] for index in range(self._stage_count)]
         pooled = torch.cat(stages, dim=1) if stages else features[:, :0]
         return features.float(), pooled.float()
-
-
-@lru_cache(64)
-def _on_device(normalisation: Normalisation, device: str) -> list[torch.Tensor]:
-    parts = (normalisation.mean, normalisation.std)
-    return [
-        torch.tensor(part, dtype=torch.float32, device=device).reshape(-1, 1, 1) for part in parts
-    ]
 
 
 def check_cuda(device: str) -> None:
@@ -266,3 +165,92 @@ def check_cuda(device: str) -> None:
             f"torch cannot compute on {device} ({cause}). Check its free memory with nvidia-smi, "
             "install a build of torch for that GPU (see pytorch.org), or pass --device cpu."
         ) from error
+
+
+class _CapturedGraph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    batch: torch.Tensor
+    outputs: tuple[torch.Tensor, ...]
+
+
+class CudaGraphs:
+    """Replays a network's kernels in one launch. Eager torch waits for the GIL before each.
+
+    A graph for each input shape. For one thread, which must read each result before the next.
+    """
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._graphs: dict[torch.Size, _CapturedGraph | None] = {}
+        self._pool = torch.cuda.graph_pool_handle()  # shared, since no two run at once
+        self._stream = torch.cuda.Stream(device)  # A freed block is reused only on its own stream.
+
+    def run(self, forward: _Forward, batch: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with torch.cuda.device(self._device):
+            if batch.shape not in self._graphs:
+                self._graphs[batch.shape] = self._capture(
+                    forward, batch.to(self._device, copy=True)
+                )
+            if (captured := self._graphs[batch.shape]) is None:
+                return forward(batch.to(self._device))
+            captured.batch.copy_(batch, non_blocking=True)
+            captured.graph.replay()
+            return captured.outputs
+
+    def _capture(self, forward: _Forward, batch: torch.Tensor) -> _CapturedGraph | None:
+        forward(batch)  # cuDNN chooses its kernels now, which it cannot do during a capture.
+        graph, stream = torch.cuda.CUDAGraph(), self._stream
+        # "thread_local" lets other models serve meanwhile.
+        capture = torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local")
+        try:
+            with _capturing, torch.cuda.stream(stream), capture:
+                outputs = forward(batch)
+        except RuntimeError as error:  # The network reads a value back, for one.
+            logger.warning("Running without a CUDA graph, and so more slowly: %s", error)
+            return None
+        return _CapturedGraph(graph, batch, outputs)
+
+
+@lru_cache(64)
+def _on_device(normalisation: Normalisation, device: str) -> list[torch.Tensor]:
+    parts = (normalisation.mean, normalisation.std)
+    return [
+        torch.tensor(part, dtype=torch.float32, device=device).reshape(-1, 1, 1) for part in parts
+    ]
+
+
+def _limit_this_thread(threads: int) -> None:
+    """For a new thread of our own. Torch keeps a count for each, and a default for new ones."""
+    with _changing_threads:
+        default = torch.get_num_threads()
+        torch.set_num_threads(threads)
+        # That set the default too, and only another thread can put it back without undoing ours.
+        other = threading.Thread(target=torch.set_num_threads, args=(default,))
+        other.start()
+        other.join()
+
+
+@cache
+def _pool(threads: int, _process: int) -> ThreadPoolExecutor:
+    """By process, since a forked one has none of its parent's threads."""
+    return ThreadPoolExecutor(_MOST_CALLERS, "torch", _limit_this_thread, (threads,))
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """TF32 keeps ten bits of mantissa, which is enough to change a close label.
+
+    Torch has only switches for the whole process. A CUDA graph replays the kernels that were
+    chosen as it was recorded, so the switches seldom change.
+    """
+    backends: Any = torch.backends
+    with _changing_tf32:
+        switches = (backends.cuda.matmul, backends.cudnn.conv)
+        changed = [switch for switch in switches if switch.fp32_precision == "tf32"]
+        for switch in changed:
+            switch.fp32_precision = "ieee"
+        try:
+            yield
+        finally:
+            for switch in changed:
+                switch.fp32_precision = "tf32"

@@ -12,7 +12,7 @@ import math
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,6 +55,12 @@ class Stream:
     level: float = 0.0
     last_class: int = -1
     repeats: float = 0.0  # the recent share of images with the class of the one before
+
+
+def open_stream(source: str, with_heads: Container[str], count_name: Callable[[], bool]) -> Stream:
+    """At a source's first image. `count_name` adds it to NEW_NAMES: is that now in doubt?"""
+    is_new_name = source != NEW_NAMES and source not in with_heads
+    return Stream(True, NEW_NAME_LEVEL) if is_new_name and count_name() else Stream()
 
 
 class ChangeTest:

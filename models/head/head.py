@@ -62,7 +62,8 @@ class Scores(NamedTuple):
     ood_surprises: Floats  # (n, signals)
     reason_strengths: Floats  # (n, reasons)
     accepted: Bools  # none, without an `Acceptance`
-    activations: Activations  # what they were computed from
+    activations: Activations  # what they were computed from, as is the next
+    pixel_statistics: Floats | None
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,7 @@ class Head:
                 reason_strengths=strengths,
                 accepted=accepted,
                 activations=activations,
+                pixel_statistics=pixel_statistics,
             )
 
 

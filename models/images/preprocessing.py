@@ -18,10 +18,11 @@ from pydantic import (
 )
 
 from ..base.backbone import Floats, Normalisation, per_channel
+from ..base.choices import MAX_PIXELS
 from ..base.errors import SettingsError
 from ..io.text import check_keys, read_settings_file
 from .conversion import HighDepthImage
-from .decoding import MAX_PIXELS, ImageInput, is_rgb_png, read_picture, small_plain_png
+from .decoding import ImageInput, is_rgb_png, read_picture, small_plain_png
 from .memory import Claim
 from .pixel_statistics import measure_levels, measure_pixels
 from .resizing import Filter, Span, resize_window, resizing_bytes
@@ -69,7 +70,7 @@ class Preprocessing(BaseModel):
 
     def prepare(self, image: ImageInput, *, max_pixels: int = MAX_PIXELS) -> NDArray[np.float32]:
         """The network's input for one image, CHW."""
-        return self.stack([self.decode(image, max_pixels=max_pixels)])[0]
+        return self.network_input(self.decode(image, max_pixels=max_pixels)[None])[0]
 
     def decode(
         self, image: ImageInput, *, max_pixels: int = MAX_PIXELS, claim: Claim | None = None
@@ -97,48 +98,32 @@ class Preprocessing(BaseModel):
     def gather(self, decoded: Sequence[np.ndarray]) -> np.ndarray:
         """A batch of what `decode` gave: uint8 NHWC if all of it is, else the network's input."""
         if any(each.dtype != np.uint8 for each in decoded):
-            return np.stack([self.stack([x])[0] if x.dtype == np.uint8 else x for x in decoded])
+            return np.concatenate([self.network_input(each[None]) for each in decoded])
         levels = np.frombuffer(b"".join(each.data for each in decoded), np.uint8)
         return levels.reshape(len(decoded), *self.size, -1)
-
-    def stack(self, decoded: Sequence[np.ndarray]) -> NDArray[np.float32]:
-        """The network's input, NCHW, from what `decode` or `prepare` gave."""
-        return self.network_input(self.gather(decoded))
 
     def network_input(self, batch: np.ndarray) -> NDArray[np.float32]:
         """NCHW, from what `gather` gave."""
         return self.normalisation.apply(batch) if batch.dtype == np.uint8 else batch
 
-    def scaled(self, image: ImageInput, *, max_pixels: int = MAX_PIXELS) -> NDArray[np.float32]:
+    def scaled(self, image: ImageInput) -> NDArray[np.float32]:
         """The image at the network's size and in its channel order, CHW in 0–1."""
-        return self._placed(*self._window(image, max_pixels))
+        return self._placed(*self._window(image))
 
     def unpadded(self, image: ImageInput) -> NDArray[np.float32]:
         """What `scaled` gives, without the bars of a letterbox."""
-        window, rows, columns = self._window(image, MAX_PIXELS)
+        window, rows, columns = self._window(image)
         pixels = self._placed(window, rows, columns)
         return pixels[:, rows.target, columns.target] if self.resize == "letterbox" else pixels
 
     def pixel_statistics(self, batch: np.ndarray) -> Floats:
-        """Of what `gather` or `stack` gave, with the same result."""
+        """Of what `gather` or `network_input` gave, with the same result."""
         pad = self.pad if self.resize == "letterbox" else None
         if batch.dtype != np.uint8:
             return measure_pixels(batch, self.mean, self.std, pad)
         if pad is None:
             return measure_levels(batch, self.normalisation)
         return self.pixel_statistics(self.normalisation.apply(batch))
-
-    def _placed(self, window: np.ndarray, rows: Span, columns: Span) -> NDArray[np.float32]:
-        planes = window.transpose(2, 0, 1)[:: -1 if self.channels == "bgr" else 1]
-
-        pixels = covered = np.empty(self.shape, np.float32)
-        if planes.shape[1:] != self.size:
-            pixels[:] = per_channel(self.pad)
-            covered = pixels[:, rows.target, columns.target]
-        covered[:] = planes  # One grey plane fills all three channels.
-        if window.dtype == np.uint8:
-            covered /= 255
-        return pixels
 
     def normalise(self, pixels: np.ndarray) -> NDArray[np.float32]:
         """(pixels − mean) / std for CHW or NCHW, in a new array."""
@@ -171,7 +156,7 @@ class Preprocessing(BaseModel):
         )
 
     def _window(
-        self, image: ImageInput, max_pixels: int, claim: Claim | None = None
+        self, image: ImageInput, max_pixels: int = MAX_PIXELS, claim: Claim | None = None
     ) -> tuple[np.ndarray, Span, Span]:
         """The resized pixels that reach the network, HWC in uint8 or in 0–1, and their place."""
         height, width = self.size
@@ -189,8 +174,8 @@ class Preprocessing(BaseModel):
         self, image: ImageInput, max_pixels: int, claim: Claim
     ) -> tuple[np.ndarray, Span, Span]:
         def reserve(width: int, height: int, size: int) -> None:
-            # Either way up, since not every header tells whether the picture will be turned.
-            resizing = max(self._resizing_bytes(width, height), self._resizing_bytes(height, width))
+            side = max(self._resized_size(1, 1))
+            resizing = resizing_bytes(width, height, side, self.filter, self.reduced_jpeg)
             claim.reserve(size + resizing + width * height * (self.channels == "gray"))
 
         picture, reduction = read_picture(
@@ -209,9 +194,16 @@ class Preprocessing(BaseModel):
         rows, columns = self._spans(*full_size)
         return resize_window(picture, rows, columns, self.filter, box), rows, columns
 
-    def _resizing_bytes(self, width: int, height: int) -> int:
-        resized_width = self._resized_size(width, height)[1]
-        return resizing_bytes(width, height, resized_width, self.filter, self.reduced_jpeg)
+    def _placed(self, window: np.ndarray, rows: Span, columns: Span) -> NDArray[np.float32]:
+        planes = window.transpose(2, 0, 1)[:: -1 if self.channels == "bgr" else 1]
+        pixels = covered = np.empty(self.shape, np.float32)
+        if planes.shape[1:] != self.size:
+            pixels[:] = per_channel(self.pad)
+            covered = pixels[:, rows.target, columns.target]
+        covered[:] = planes  # One grey plane fills all three channels.
+        if window.dtype == np.uint8:
+            covered /= 255
+        return pixels
 
     def _deep_window(self, picture: HighDepthImage, rows: Span, columns: Span) -> np.ndarray:
         planes = picture.unit_planes(self.intensity_range)

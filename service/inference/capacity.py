@@ -1,7 +1,4 @@
-"""How many processes and threads work, and how many images the engine takes at once.
-
-The bound on what live requests may hold at once. Used from the event loop only.
-"""
+"""How much the server takes on at once: processes, threads, batches, and waiting requests."""
 
 import math
 from array import array
@@ -10,9 +7,9 @@ from typing import Self
 
 from ...models.base import processes
 from ...models.base.errors import SettingsError
-from ...models.base.machine import gpu_count, has_nvidia_device
-from ...models.engines import available_cpus, warmed_sizes
-from ...models.images.memory import default_budget, memory_limit
+from ...models.base.machine import available_cpus, gpu_count, has_nvidia_device, memory_limit
+from ...models.engines import warmed_sizes
+from ...models.images.memory import default_budget
 from ...models.predictor import Predictor
 from ..base.errors import OverloadedError
 from ..base.settings import Settings
@@ -89,6 +86,8 @@ def uses_gpu(predictor: Predictor) -> bool:
 
 
 class Admission:
+    """The bound on what live requests may hold at once. Used from the event loop only."""
+
     def __init__(self, settings: Settings, table: memoryview | None = None, row: int = 0) -> None:
         """Processes share a `table` of images and bytes, in which each writes only its own row."""
         self.max_images, self.max_bytes = settings.max_queue_images, settings.max_queue_bytes

@@ -29,7 +29,7 @@ from pydantic import BaseModel, ValidationError
 from ...models.base.arguments import MAX_SOURCE_LENGTH
 from ...models.base.choices import GuardState
 from ...models.base.processes import MemoryHandle
-from ...models.head.guard import CEILING, LIMIT, NEW_NAME_LEVEL, NEW_NAMES, Stream
+from ...models.head.guard import CEILING, LIMIT, NEW_NAME_LEVEL, NEW_NAMES, Stream, open_stream
 from ...models.io.files import write_file
 from ...models.predictor import Predictor
 from ...models.results import Prediction, send_to_review
@@ -193,14 +193,17 @@ class Guards:
             slot["counted_since"] = since
             return bool(slot["images"] <= limit)
 
+    def doubt(self, key: SourceKey) -> Doubt:
+        index = self._find(key)
+        return Doubt("trusted", 0) if index is None else self._doubt_at(index)
+
     def doubts(self, predictor: Predictor) -> dict[str, Doubt]:
         """Each source that this version does not trust, the longest in doubt first."""
         heads = [_hash(predictor.name, head) for head in predictor.head_versions]
         slots, found = self._slots, {}
         is_held = (slots["changed_since"] > 0) | (slots["over_budget_since"] > 0)
-        for index in np.flatnonzero(
-            is_held & np.isin(slots["head"], np.array(heads, np.uint64))
-        ).tolist():
+        is_of_version = np.isin(slots["head"], np.array(heads, np.uint64))
+        for index in np.flatnonzero(is_held & is_of_version).tolist():
             source = str(self._names[index])
             if source != NEW_NAMES and self._keys[index] == _hash(*SourceKey.of(predictor, source)):
                 found[source] = self._doubt_at(index)
@@ -210,21 +213,21 @@ class Guards:
         self, predictor: Predictor, key: SourceKey, results: Sequence[Prediction]
     ) -> list[GuardState]:
         if (index := self._find(key)) is None:
-            is_new_name = key.source != NEW_NAMES and key.source not in predictor.source_heads
-            is_suspect = is_new_name and self._add(
-                predictor, key._replace(source=NEW_NAMES), results[:1]
-            ) != ["trusted"]
+            new_names = key._replace(source=NEW_NAMES)
+            stream = open_stream(
+                key.source,
+                predictor.source_heads,
+                lambda: self._add(predictor, new_names, results[:1]) != ["trusted"],
+            )
             if (index := self._claim(key)) is None:
                 return ["source_changed"] * len(results)
-            if is_suspect:
-                self._write(index, Stream(True, NEW_NAME_LEVEL), time.time(), 0, False)
+            if stream.has_changed:
+                self._write(index, stream, time.time(), 0, is_stored=False)
         used, since, over_budget, level, repeats, last_class, was_stored = self._read(index)
         if (was_stored or over_budget) and used // _TOUCH_SECONDS != time.time() // _TOUCH_SECONDS:
             self._touch(key)
-        stream, test = (
-            Stream(since > 0, level, last_class, repeats),
-            predictor.change_test(key.source),
-        )
+        stream = Stream(since > 0, level, last_class, repeats)
+        test = predictor.change_test(key.source)
         states: list[GuardState] = []
         is_stored = bool(was_stored)
         for result in results:
@@ -236,10 +239,6 @@ class Guards:
             self._store(key, since)
         self._write(index, stream, since, over_budget, is_stored)
         return states
-
-    def doubt(self, key: SourceKey) -> Doubt:
-        index = self._find(key)
-        return Doubt("trusted", 0) if index is None else self._doubt_at(index)
 
     def _doubt_at(self, index: int) -> Doubt:
         used, changed, over_budget, *_ = self._read(index)
@@ -282,9 +281,8 @@ class Guards:
         self, index: int, stream: Stream, since: float, over_budget: float, is_stored: bool
     ) -> None:
         values = (since, over_budget, stream.level, stream.repeats, stream.last_class, is_stored)
-        _STREAM.pack_into(
-            self._memory, index * _SLOT.itemsize + _STREAM_OFFSET, time.time(), *values
-        )
+        offset = index * _SLOT.itemsize + _STREAM_OFFSET
+        _STREAM.pack_into(self._memory, offset, time.time(), *values)
 
     def _touch(self, key: SourceKey) -> None:
         for kind in ("guard", "audit") if self.state_folder else ():

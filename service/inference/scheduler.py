@@ -15,32 +15,26 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.errors import LaplaceServeError
-from ...models.images.memory import Budget, default_budget
+from ...models.base.backbone import Activations
+from ...models.base.errors import ImageError, ImageTooLargeError, LaplaceServeError
+from ...models.engines.batcher import Batcher
+from ...models.head.flag import is_flagged
+from ...models.head.head import Scores
+from ...models.head.reasons import reason_names
+from ...models.head.update import same_pictures
+from ...models.images.memory import Budget, Claim
 from ...models.predictor import Predictor
 from ...models.results import Prediction
-from ..base.errors import ShuttingDownError, internal_error
+from ..base.errors import EngineDownError, ShuttingDownError, internal_error
 from ..registry.health import Health
 from .capacity import Capacity
 from .guards import Guards
-from .items import (
-    Item,
-    NotHereError,
-    Observer,
-    Outcome,
-    Scored,
-    ServerClaim,
-    notify,
-    prepare,
-    score,
-    score_twins,
-)
+from .items import Item, Observer, Outcome, Scored, notify
 
 logger = logging.getLogger(__name__)
 
@@ -48,31 +42,31 @@ logger = logging.getLogger(__name__)
 _FILL_SECONDS = 0.01
 _GPU_FILL_SECONDS = 0.04
 
+_Step = Callable[[], None]
+
 
 class _Decoded(NamedTuple):
     item: Item
     pixels: np.ndarray
-    since: float
 
 
-@dataclass
 class _Lane:
-    undecoded: deque[Item] = field(default_factory=deque)
-    decoded: deque[_Decoded] = field(default_factory=deque)
-    large: deque[Item] = field(default_factory=deque)  # not the workers' concern until decoded
+    """The images of one priority."""
+
+    def __init__(self) -> None:
+        self.undecoded, self.decoded = deque[Item](), Batcher[_Decoded]()
+        self.large = deque[Item]()  # not the workers' concern until decoded
 
     def __len__(self) -> int:
-        return len(self.undecoded) + len(self.decoded)
+        return len(self.undecoded) + self.decoded.images
 
-    def take_batch(self, size: int) -> list[_Decoded]:
-        """The oldest decoded image, and the next ones for the same predictor."""
-        predictor = self.decoded[0].item.predictor
-        batch, others = [], []
-        while self.decoded and len(batch) < size:
-            entry = self.decoded.popleft()
-            (batch if entry.item.predictor is predictor else others).append(entry)
-        self.decoded.extendleft(reversed(others))
-        return batch
+    def empty(self) -> list[Item]:
+        items = [*self.undecoded, *self.large]
+        self.undecoded.clear()
+        self.large.clear()
+        while self.decoded.images:
+            items += [each.item for each in self.decoded.take(self.decoded.images)]
+        return items
 
 
 class Scheduler:
@@ -81,18 +75,14 @@ class Scheduler:
     def __init__(
         self,
         capacity: Capacity,
-        *,
         max_pixels: int,
         observers: Sequence[Observer],
-        budget: Budget | None = None,
-        health: Health | None = None,
-        guards: Guards | None = None,
+        budget: Budget,
+        health: Health,
+        guards: Guards,
     ) -> None:
-        self.capacity = capacity
-        self._max_pixels = max_pixels
-        self._observers = observers
-        self._budget, self._health = budget or default_budget(), health or Health()
-        self._guards = guards or Guards(None)
+        self.capacity, self._max_pixels, self._observers = capacity, max_pixels, observers
+        self._budget, self._health, self._guards = budget, health, guards
         self._threads: list[threading.Thread] = []
         lock = threading.Lock()  # guards all that follows
         self._changed, self._has_large = threading.Condition(lock), threading.Condition(lock)
@@ -103,12 +93,12 @@ class Scheduler:
 
     def start(self) -> None:
         self._loop, self._closed = asyncio.get_running_loop(), False
-        waits = {"shadow": self._wait_for_shadow}
+        roles = {"shadow": (self._is_idle, self._next_for_shadows)}
         for number in range(self.capacity.workers):
-            waits[f"worker-{number}"] = self._wait_for_step
-            waits[f"large-{number}"] = self._wait_for_large
-        for name, wait in waits.items():
-            thread = threading.Thread(target=_work, args=(wait,), name=name, daemon=True)
+            roles[f"worker-{number}"] = self._changed, self._next_for_worker
+            roles[f"large-{number}"] = self._has_large, self._next_large
+        for name, role in roles.items():
+            thread = threading.Thread(target=self._work, args=role, name=name, daemon=True)
             self._threads.append(thread)
             thread.start()
 
@@ -130,13 +120,9 @@ class Scheduler:
         with self._changed:
             self._closed = True
             for lane in self._lanes:
-                _turn_away([*lane.undecoded, *lane.large, *(entry.item for entry in lane.decoded)])
-                lane.undecoded.clear()
-                lane.large.clear()
-                lane.decoded.clear()
-            self._changed.notify_all()
-            self._has_large.notify_all()
-            self._is_idle.notify_all()
+                _turn_away(lane.empty())
+            for condition in (self._changed, self._has_large, self._is_idle):
+                condition.notify_all()
 
     async def stop(self) -> None:
         self.close()
@@ -146,95 +132,88 @@ class Scheduler:
     def _wake(self, lane: _Lane) -> None:
         (self._is_idle if lane is self._shadows else self._changed).notify()
 
-    def _wait_for_step(self) -> Callable[[], None] | None:
-        with self._changed:
-            while not self._closed:
-                if step := self._take_step():
-                    if self._live or self._jobs:
-                        self._changed.notify()
-                    return step
-                if self._shadows:
-                    self._is_idle.notify()
-                self._changed.wait()
-        return None
+    def _work(self, woken: threading.Condition, next_step: Callable[[], _Step | None]) -> None:
+        while True:
+            with woken:
+                step = woken.wait_for(lambda: self._closed or next_step())
+            if not callable(step):
+                return
+            try:
+                step()
+            except Exception:  # Nothing would replace this thread.
+                logger.exception("A worker's step failed")
+            del step  # An idle thread must not keep pixels, or a retired model, alive.
 
-    def _wait_for_shadow(self) -> Callable[[], None] | None:
-        with self._is_idle:
-            while not self._closed:
-                is_scoring = self._free_engines < self.capacity.engine_workers
-                if self._shadows and not (self._live or self._jobs or is_scoring):
-                    return self._take_shadow_step()
-                self._is_idle.wait()
-        return None
+    def _next_for_worker(self) -> _Step | None:
+        step = self._next_in(self._live or self._jobs)
+        if step and (self._live or self._jobs):
+            self._changed.notify()
+        elif not step and self._shadows:
+            self._is_idle.notify()
+        return step
 
-    def _wait_for_large(self) -> Callable[[], None] | None:
-        with self._has_large:
-            while not self._closed:
-                for lane in self._lanes:
-                    if lane.large:
-                        return partial(self._decode, lane, lane.large.popleft(), is_large=True)
-                self._has_large.wait()
-        return None
-
-    def _take_step(self) -> Callable[[], None] | None:
-        lane = self._live or self._jobs
-        if lane.decoded:
-            oldest = lane.decoded[0]
-            batch_size = self.capacity.batch_size(oldest.item.predictor)
+    def _next_in(self, lane: _Lane) -> _Step | None:
+        if lane.decoded.images:
+            batch_size = self.capacity.batch_size(lane.decoded.oldest.item.predictor)
             if self._free_engines:
                 # A CPU's free cores share what waits. A GPU is one, and the head that follows it
                 # costs five times as much an image in a batch of 2 as in one of 16.
                 on_gpu = self.capacity.on_gpu
-                share = min(
-                    batch_size, math.ceil(len(lane) / (1 if on_gpu else self._free_engines))
-                )
-                patience = _GPU_FILL_SECONDS if on_gpu else _FILL_SECONDS
-                if len(lane.decoded) >= share or time.monotonic() - oldest.since > patience:
+                share = len(lane) if on_gpu else math.ceil(len(lane) / self._free_engines)
+                size = min(batch_size, share)
+                seconds = _GPU_FILL_SECONDS if on_gpu else _FILL_SECONDS
+                if lane.decoded.is_due(size, max_seconds=seconds):
                     self._free_engines -= 1
-                    return partial(self._score_and_free_engine, lane.take_batch(share))
+                    return partial(self._score_and_free_engine, lane.decoded.take(size))
             # Pixels are larger than files, so decode no further ahead than the engines need.
-            if len(lane.decoded) >= batch_size * self.capacity.engine_workers:
+            if lane.decoded.images >= batch_size * self.capacity.engine_workers:
                 return None
         return partial(self._decode, lane, lane.undecoded.popleft()) if lane.undecoded else None
 
-    def _take_shadow_step(self) -> Callable[[], None]:
-        lane = self._shadows
-        if lane.decoded:
+    def _next_for_shadows(self) -> _Step | None:
+        lane, is_scoring = self._shadows, self._free_engines < self.capacity.engine_workers
+        if not lane or self._live or self._jobs or is_scoring:
+            return None
+        if lane.decoded.images:
             # On a CPU one image at a time, so that a request soon has the core to itself.
-            predictor = lane.decoded[0].item.predictor
+            predictor = lane.decoded.oldest.item.predictor
             size = self.capacity.batch_size(predictor) if self.capacity.on_gpu else 1
-            if len(lane.decoded) >= size or not lane.undecoded:
-                return partial(self._score, lane.take_batch(size))
+            if lane.decoded.is_due(min(size, len(lane))):
+                return partial(self._score, lane.decoded.take(size))
         return partial(self._decode, lane, lane.undecoded.popleft())
+
+    def _next_large(self) -> _Step | None:
+        for lane in self._lanes:
+            if lane.large:
+                return partial(self._decode, lane, lane.large.popleft(), is_large=True)
+        return None
 
     def _decode(self, lane: _Lane, item: Item, *, is_large: bool = False) -> None:
         def is_wanted() -> bool:
             return not (self._closed or item.outcome.done())
 
-        claim = ServerClaim(self._budget, takes_large=is_large, is_wanted=is_wanted)
         began = item.decode_began = time.monotonic()
-        try:
-            pixels = prepare(item, max_pixels=self._max_pixels, claim=claim)
-        except NotHereError:
-            with self._changed:
-                if is_wanted():
-                    lane.large.append(item)
-                    self._has_large.notify()
-                else:
-                    self._loop.call_soon_threadsafe(_turn_away, [item])
+        image, item.image = item.image, None
+        if image is None or item.outcome.done():
             return
-        ended = time.monotonic()
-        item.decode_seconds = ended - began
+        claim = _ServerClaim(self._budget, takes_large=is_large, is_wanted=is_wanted)
+        pixels = _pixels_of(item, image, self._max_pixels, claim)
+        if pixels is not None:
+            item.decode_seconds = time.monotonic() - began
         if isinstance(pixels, LaplaceServeError):
             self._loop.call_soon_threadsafe(item.finish, pixels)
-        elif pixels is not None:
-            with self._changed:
-                if self._closed:
-                    self._loop.call_soon_threadsafe(_turn_away, [item])
-                else:
-                    lane.decoded.append(_Decoded(item, pixels, ended))
-                    if is_large:  # A worker would go on to score it.
-                        self._wake(lane)
+            return
+        with self._changed:
+            if not is_wanted():
+                self._loop.call_soon_threadsafe(_turn_away, [item])
+            elif pixels is None:
+                item.image = image
+                lane.large.append(item)
+                self._has_large.notify()
+            else:
+                lane.decoded.add(_Decoded(item, pixels), kind=item.predictor)
+                if is_large:  # A worker would go on to score it.
+                    self._wake(lane)
 
     def _score_and_free_engine(self, batch: list[_Decoded]) -> None:
         try:
@@ -244,32 +223,56 @@ class Scheduler:
                 self._free_engines += 1
 
     def _score(self, batch: list[_Decoded]) -> None:
-        if wanted := [entry for entry in batch if not entry.item.outcome.done()]:
-            items = [entry.item for entry in wanted]
-            began = time.monotonic()
-            for item in items:
-                item.engine_began, item.batch_size = began, len(items)
-            try:
-                with self._health.engine_call(items[0].predictor, len(items)):
-                    outcomes = score(items, [entry.pixels for entry in wanted], self._health)
-            except Exception:  # The test of a failing engine can fail too.
-                logger.exception("Scoring a batch of %d failed", len(items))
-                outcomes: list[Outcome] = [internal_error()] * len(items)
-            seconds = time.monotonic() - began
-            for item in items:
-                item.queue_seconds = began - item.submitted_at - item.decode_seconds
-                item.inference_seconds = seconds
-            self._loop.call_soon_threadsafe(self._deliver, items, outcomes)
-            self._score_twins(wanted)
+        if not (batch := [each for each in batch if not each.item.outcome.done()]):
+            return
+        items, began = [each.item for each in batch], time.monotonic()
+        for item in items:
+            item.engine_began, item.batch_size = began, len(items)
+        try:
+            with self._health.engine_call(items[0].predictor, len(items)):
+                outcomes = self._run_engine(batch)
+        except Exception:  # The test of a failing engine can fail too.
+            logger.exception("Scoring a batch of %d failed", len(items))
+            outcomes: list[Outcome] = [internal_error()] * len(items)
+        seconds = time.monotonic() - began
+        for item in items:
+            item.queue_seconds = began - item.submitted_at - item.decode_seconds
+            item.inference_seconds = seconds
+        self._loop.call_soon_threadsafe(self._deliver, items, outcomes)
+        self._score_shadows(batch)
 
-    def _score_twins(self, batch: list[_Decoded]) -> None:
-        by_predictor = defaultdict[Predictor, list[tuple[Item, np.ndarray]]](list)
-        for item, pixels, _ in batch:
-            if item.twin and item.twin.activations:
-                by_predictor[item.twin.predictor].append((item.twin, pixels))
-        for pairs in by_predictor.values():
-            twins, pixels = zip(*pairs, strict=True)
-            self._loop.call_soon_threadsafe(self._deliver, twins, score_twins(twins, pixels))
+    def _run_engine(self, batch: list[_Decoded]) -> list[Outcome]:
+        predictor, health = batch[0].item.predictor, self._health
+        if not health.is_down(predictor):
+            try:
+                answers = _scores_of(batch)
+                if any(scores.finite[row] for scores, row in answers) or health.examine(predictor):
+                    return _outcomes(batch, answers)
+            except Exception:
+                if health.examine(predictor):  # If not, it logs that once, and not for each batch.
+                    extra = {"request_id": batch[0].item.request_id if len(batch) == 1 else None}
+                    logger.exception("Scoring a batch of %d failed", len(batch), extra=extra)
+                    if len(batch) == 1:
+                        return [internal_error()]
+                    # One by one, so that only the image at fault fails.
+                    return [self._run_engine([each])[0] for each in batch]
+        return [EngineDownError(predictor)] * len(batch)
+
+    def _score_shadows(self, scored: list[_Decoded]) -> None:
+        """Those that share the network, and so need only their heads."""
+        batches = defaultdict[Predictor, list[_Decoded]](list)
+        earlier = defaultdict[Predictor, list[tuple[Scores, int]]](list)
+        for item, pixels in scored:
+            if (shadow := item.shadow) and (reuses := shadow.reuses):
+                batches[shadow.predictor].append(_Decoded(shadow, pixels))
+                earlier[shadow.predictor].append(reuses)
+        for predictor, batch in batches.items():
+            try:
+                outcomes = _outcomes(batch, _scores_of(batch, earlier[predictor]))
+            except Exception:
+                logger.exception("Scoring a shadow failed")
+                outcomes: list[Outcome] = [internal_error()] * len(batch)
+            self._loop.call_soon_threadsafe(self._deliver, [x.item for x in batch], outcomes)
 
     def _deliver(self, items: Sequence[Item], outcomes: list[Outcome]) -> None:
         pairs = list(zip(items, outcomes, strict=True))
@@ -299,13 +302,112 @@ class Scheduler:
             self._guards.judge(pairs[0][0].predictor, source, results, counts=counts)
 
 
-def _work(wait_for_step: Callable[[], Callable[[], None] | None]) -> None:
-    while step := wait_for_step():
-        try:
-            step()
-        except Exception:  # Nothing would replace this thread.
-            logger.exception("A worker's step failed")
-        del step  # An idle thread must not keep pixels, or a retired model, alive.
+class _PostponedError(ImageError):
+    """Stops a decoder before it allocates: the image is for another thread, or not wanted."""
+
+
+class _ServerClaim(Claim):
+    """Refuses what can never fit, where offline work would try it alone."""
+
+    def __init__(self, budget: Budget, *, takes_large: bool, is_wanted: Callable[[], bool]) -> None:
+        super().__init__(budget)
+        self._takes_large, self._is_wanted = takes_large, is_wanted
+
+    def reserve(self, size: int) -> None:
+        if size > self.budget.largest:
+            raise ImageTooLargeError(
+                f"Decoding the image would take {size / 2**20:,.0f} MiB of memory, and the server "
+                f"allows one image {self.budget.largest / 2**20:,.0f} MiB. Scale it down first, "
+                "or give the server more memory or a higher --max-decode-bytes."
+            )
+        if size > self.budget.ordinary and not self._takes_large:
+            raise _PostponedError
+        super().reserve(size)
+        if not self._is_wanted():  # The wait may have been long.
+            raise _PostponedError
+
+
+def _pixels_of(
+    item: Item, image: bytes | np.ndarray, max_pixels: int, claim: Claim
+) -> np.ndarray | LaplaceServeError | None:
+    """The decoded image, the reason why there is none, or None if the claim has postponed it."""
+    preprocessing = item.predictor.preprocessing
+    try:
+        if isinstance(image, np.ndarray):
+            return _checked_pixels(image, preprocessing.shape)
+        return preprocessing.decode(image, max_pixels=max_pixels, claim=claim)
+    except _PostponedError:
+        return None
+    except ImageError as error:
+        return _detached(error)
+    except Exception:
+        logger.exception("Preparing an image failed", extra={"request_id": item.request_id})
+        return internal_error()
+
+
+def _checked_pixels(pixels: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
+    if pixels.dtype != np.float32 or pixels.shape != shape:
+        raise ImageError(
+            f"The pixels are {pixels.dtype} of shape {pixels.shape}, "
+            f"but the model takes float32 of shape {shape}."
+        )
+    if not np.isfinite(pixels).all():
+        raise ImageError("The pixels hold NaN or infinity. Check the client's preprocessing.")
+    return pixels
+
+
+def _scores_of(
+    batch: list[_Decoded], earlier: Sequence[tuple[Scores, int]] = ()
+) -> list[tuple[Scores, int]]:
+    """With the `earlier` scores of these images, nothing that they hold is computed again."""
+    predictor, sources = batch[0].item.predictor, [each.item.options.source for each in batch]
+    pixels = predictor.preprocessing.gather([each.pixels for each in batch])
+    if not earlier:
+        return predictor.score_sources(pixels, sources)
+    rows = [[part[row] for part in scores.activations] for scores, row in earlier]
+    activations = Activations(*map(np.stack, zip(*rows, strict=True)))
+    known = [x.pixel_statistics[row] for x, row in earlier if x.pixel_statistics is not None]
+    statistics = np.stack(known) if len(known) == len(batch) else None
+    return predictor.score_sources(pixels, sources, activations, statistics)
+
+
+def _outcomes(batch: list[_Decoded], answers: list[tuple[Scores, int]]) -> list[Outcome]:
+    on_trial = defaultdict[str, list[tuple[Item, np.ndarray]]](list)
+    for (item, _), (scores, row) in zip(batch, answers, strict=True):
+        if item.is_on_trial and scores.pixel_statistics is not None:
+            on_trial[item.options.source].append((item, scores.pixel_statistics[row]))
+    for source, pairs in on_trial.items():
+        items, statistics = zip(*pairs, strict=True)
+        if (taught := items[0].predictor.for_source(source).head.taught) is not None:
+            for item, same in zip(items, same_pictures(np.stack(statistics), taught), strict=True):
+                item.has_taught = bool(same >= 0)
+    return [_outcome(item, *answer) for (item, _), answer in zip(batch, answers, strict=True)]
+
+
+def _outcome(item: Item, scores: Scores, row: int) -> Outcome:
+    predictor, options = item.predictor.for_source(item.options.source), item.options
+    try:
+        result = predictor.result(
+            scores,
+            row,
+            input=item.input,
+            top_k=options.top_k,
+            false_flag_rate=options.false_flag_rate,
+        )
+    except LaplaceServeError as error:
+        return _detached(error)
+    item.is_flagged = is_flagged(result["ood_p_value"], predictor.false_flag_rate)
+    if item.is_flagged:
+        item.ood_reasons = reason_names(scores.reason_strengths[row])
+    if item.shadow:
+        item.shadow.reuses = scores, row
+    return result
+
+
+def _detached(error: LaplaceServeError) -> LaplaceServeError:
+    """Without its traceback, whose frames would keep a half-decoded picture in memory."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
 
 
 def _turn_away(items: Sequence[Item]) -> None:

@@ -1,8 +1,6 @@
 """The one way in which the server scores images. /v1, /v2 and jobs all call it.
 
-Turns the times that the scheduler noted on a request's items into spans.
-
-Scores live images with a second version too, once their replies are known.
+It submits a request's images to the scheduler, with their shadows, and ends them at the deadline.
 """
 
 import asyncio
@@ -33,150 +31,13 @@ from .scheduler import Scheduler
 if TYPE_CHECKING:
     from ..tracing import Attributes, Trace
 
-_MOST_IMAGES = 8  # of one request, with up to four spans each
-
-
-def add_spans(trace: "Trace", items: Sequence[Item]) -> None:
-    """For items that are finished. A large batch is shown by images from its first to its last."""
-    predictor, now = items[0].predictor, time.monotonic()
-    trace.describe(
-        {
-            "laplace_serve.model": predictor.name,
-            "laplace_serve.version": predictor.version,
-            "laplace_serve.images": len(items),
-        }
-    )
-    engine_calls = set[float]()
-    for index in {round(n * (len(items) - 1) / (_MOST_IMAGES - 1)) for n in range(_MOST_IMAGES)}:
-        item = items[index]
-        outcome = None if item.outcome.cancelled() else item.outcome.result()
-        code = outcome.code if isinstance(outcome, LaplaceServeError) else None
-        steps = list(_steps(item, index, is_refused=isinstance(outcome, ImageError)))
-        for number, (name, began, ended, attributes) in enumerate(steps, 1):
-            if name == "engine":
-                if began in engine_calls:  # Images of one batch share its span.
-                    continue
-                engine_calls.add(began)
-            fault = code if number == len(steps) else None
-            trace.add_step(name, began, ended or now, attributes, fault)
-
-
-def _steps(
-    item: Item, index: int, *, is_refused: bool
-) -> Iterator[tuple[str, float, float, "Attributes"]]:
-    """As far as it came. An end of 0 marks the step in which the request gave it up."""
-    image = {"laplace_serve.image": index}
-    decode_began, engine_began = item.decode_began, item.engine_began
-    decoded = item.decode_seconds and decode_began + item.decode_seconds
-    if is_refused and not decode_began:
-        return
-    yield "queue", item.submitted_at, decode_began, image | {"laplace_serve.waits_for": "decode"}
-    if decode_began:
-        yield "decode", decode_began, decoded, image
-    if decoded and (engine_began or not is_refused):
-        yield "queue", decoded, engine_began, image | {"laplace_serve.waits_for": "engine"}
-    if engine_began:
-        scored = item.inference_seconds and engine_began + item.inference_seconds
-        yield "engine", engine_began, scored, {"laplace_serve.batch_size": item.batch_size}
-
-
-# For a shadow with a network of its own, which waits until the engine is idle.
-_MOST_WAITING, _MOST_WAITING_BYTES = 256, 64 * 2**20
-
-
-class Shadows:
-    """Used from the event loop only."""
-
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        admission: Admission,
-        record: Callable[[Compared, Comparison], None],
-    ) -> None:
-        self._scheduler, self._admission, self._record = scheduler, admission, record
-        self._waiting = self._waiting_bytes = 0
-
-    def follow(self, items: list[Item], route: Route) -> None:
-        """For items that are about to be submitted."""
-        assert route.shadow is not None
-        versions = route.predictor.version, route.shadow.version
-        compared = Compared(route.predictor.name, *versions[:: -1 if route.is_canary else 1])
-        is_busy = self._admission.images - len(items) >= self._admission.max_images / 2
-        is_shared = shares_network(route.predictor, route.shadow)
-        source = items[0].options.source
-        has_own_guard = route.shadow.head_version(source) != route.predictor.head_version(source)
-        for item in items:
-            if item.image is None:
-                continue
-            size = len(item.image) if isinstance(item.image, bytes) else item.image.nbytes
-            is_full = (
-                self._waiting >= _MOST_WAITING or self._waiting_bytes + size > _MOST_WAITING_BYTES
-            )
-            if is_busy or (is_full and not is_shared):
-                self._record(compared, "dropped")
-                continue
-            twin = Item(route.shadow, None, None, item.options._replace(top_k=0), "shadow")
-            twin.moves_guard = has_own_guard
-            (item if route.is_canary else twin).is_on_trial = has_own_guard
-            if is_shared:
-                item.twin = twin
-            else:
-                twin.image = item.image
-            self._waiting, self._waiting_bytes = self._waiting + 1, self._waiting_bytes + size
-            item.outcome.add_done_callback(partial(self._start, item, twin))
-            twin.outcome.add_done_callback(partial(self._compare, compared, item, twin, size))
-
-    def _start(self, item: Item, twin: Item, _: object) -> None:
-        if _answer(item) is None:
-            twin.finish(ClientLeftError())
-        elif item.twin is None:
-            self._scheduler.submit([twin])
-
-    def _compare(self, compared: Compared, item: Item, twin: Item, size: int, _: object) -> None:
-        self._waiting, self._waiting_bytes = self._waiting - 1, self._waiting_bytes - size
-        is_canary = item.predictor.version == compared.candidate
-        first, second = _answer(item), _answer(twin)
-        if first and second:
-            pair = (second, first) if is_canary else (first, second)
-            id, has_taught = (
-                cast(Prediction, item.outcome.result())["id"],
-                item.has_taught or twin.has_taught,
-            )
-            self._record(compared, Pair(id, *pair, item.options.source, has_taught))
-        elif is_canary and _error_code(item) == ServiceError.code:
-            self._record(compared, "failed")
-        elif first:
-            has_failed = not is_canary and _error_code(twin) in (ServiceError.code, ImageError.code)
-            self._record(compared, "failed" if has_failed else "dropped")
-
-
-def _error_code(item: Item) -> str | None:
-    outcome = None if item.outcome.cancelled() else item.outcome.result()
-    return outcome.code if isinstance(outcome, LaplaceServeError) else None
-
-
-def shares_network(first: Predictor, second: Predictor) -> bool:
-    return first.preprocessing == second.preprocessing and all(
-        first.manifest.files.get(name) == second.manifest.files.get(name)
-        for name in ("backbone.onnx", INT8_FILE)
-    )
-
-
-def _answer(item: Item) -> Answer | None:
-    if item.outcome.cancelled() or isinstance(result := item.outcome.result(), LaplaceServeError):
-        return None
-    return Answer(
-        result["class_index"],
-        result["confidence"],
-        item.is_flagged,
-        result["decision"],
-    )
-
-
 # Most requests end sooner, and are spared the task that watches for a deadline or a disconnect.
 _UNWATCHED_SECONDS = 0.1
 # So many of a source's first images in doubt are all sampled: an update's 200, and some to spare.
 _IN_DOUBT = 300
+# For a shadow with a network of its own, which waits until the engine is idle.
+_MOST_WAITING, _MOST_WAITING_BYTES = 256, 64 * 2**20
+_MOST_TRACED_IMAGES = 8  # of one request, with up to four spans each
 
 Disconnect = Callable[[], Awaitable[object]]  # returns once the caller has left
 
@@ -203,14 +64,9 @@ class Scorer:
         self.admission = admission
         self._settings, self._recorder, self._guards = settings, recorder, guards
         self.scheduler = Scheduler(
-            capacity,
-            max_pixels=settings.max_pixels,
-            observers=recorder.observers,
-            budget=budget,
-            health=health,
-            guards=guards,
+            capacity, settings.max_pixels, recorder.observers, budget, health, guards
         )
-        self._shadows = Shadows(self.scheduler, admission, recorder.compare)
+        self._shadows = _Shadows(self.scheduler, admission, recorder.compare)
 
     async def score(
         self,
@@ -259,7 +115,7 @@ class Scorer:
             if watch is not None:
                 watch.cancel()
                 if trace and trace.is_sampled:
-                    add_spans(trace, items)
+                    _add_spans(trace, items)
                 if route.traffic == "live":
                     self._count_errors(route.predictor, items)
 
@@ -302,11 +158,131 @@ class Scorer:
         _abandon(items, error)
 
     def _count_errors(self, predictor: Predictor, items: Sequence[Item]) -> None:
-        outcomes = (item.outcome.result() for item in items if not item.outcome.cancelled())
-        if codes := [each.code for each in outcomes if isinstance(each, LaplaceServeError)]:
+        if codes := [error.code for item in items if (error := item.error())]:
             self._recorder.count_image_errors(predictor, items[0].options.source, codes)
 
 
 def _abandon(items: Sequence[Item], error: LaplaceServeError) -> None:
     for item in items:
         item.finish(error)
+
+
+class _Shadows:
+    """Scores live images with a second version too, once their replies are known."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        admission: Admission,
+        record: Callable[[Compared, Comparison], None],
+    ) -> None:
+        self._scheduler, self._admission, self._record = scheduler, admission, record
+        self._waiting = self._waiting_bytes = 0
+
+    def follow(self, items: list[Item], route: Route) -> None:
+        """For items that are about to be submitted."""
+        assert route.shadow is not None
+        versions = route.predictor.version, route.shadow.version
+        compared = Compared(route.predictor.name, *versions[:: -1 if route.is_canary else 1])
+        is_busy = self._admission.images - len(items) >= self._admission.max_images / 2
+        is_shared = shares_network(route.predictor, route.shadow)
+        source = items[0].options.source
+        has_own_guard = route.shadow.head_version(source) != route.predictor.head_version(source)
+        for item in items:
+            if item.image is None:
+                continue
+            size = len(item.image) if isinstance(item.image, bytes) else item.image.nbytes
+            is_full = (
+                self._waiting >= _MOST_WAITING or self._waiting_bytes + size > _MOST_WAITING_BYTES
+            )
+            if is_busy or (is_full and not is_shared):
+                self._record(compared, "dropped")
+                continue
+            shadow = Item(route.shadow, None, None, item.options._replace(top_k=0), "shadow")
+            shadow.moves_guard = has_own_guard
+            (item if route.is_canary else shadow).is_on_trial = has_own_guard
+            if is_shared:
+                item.shadow = shadow
+            else:
+                shadow.image = item.image
+            self._waiting, self._waiting_bytes = self._waiting + 1, self._waiting_bytes + size
+            item.outcome.add_done_callback(partial(self._start, item, shadow))
+            shadow.outcome.add_done_callback(partial(self._compare, compared, item, shadow, size))
+
+    def _start(self, item: Item, shadow: Item, _: object) -> None:
+        if _answer(item) is None:
+            shadow.finish(ClientLeftError())
+        elif item.shadow is None:
+            self._scheduler.submit([shadow])
+
+    def _compare(self, compared: Compared, item: Item, shadow: Item, size: int, _: object) -> None:
+        self._waiting, self._waiting_bytes = self._waiting - 1, self._waiting_bytes - size
+        is_canary = item.predictor.version == compared.candidate
+        first, second = _answer(item), _answer(shadow)
+        if first and second:
+            pair = (second, first) if is_canary else (first, second)
+            id = cast(Prediction, item.outcome.result())["id"]
+            has_taught = item.has_taught or shadow.has_taught
+            self._record(compared, Pair(id, *pair, item.options.source, has_taught))
+        elif first or is_canary:
+            error = (item if is_canary else shadow).error()
+            faults = [ServiceError.code] if is_canary else [ServiceError.code, ImageError.code]
+            if error and error.code in faults:
+                self._record(compared, "failed")
+            elif first:
+                self._record(compared, "dropped")
+
+
+def shares_network(first: Predictor, second: Predictor) -> bool:
+    return first.preprocessing == second.preprocessing and all(
+        first.manifest.files.get(name) == second.manifest.files.get(name)
+        for name in ("backbone.onnx", INT8_FILE)
+    )
+
+
+def _answer(item: Item) -> Answer | None:
+    if item.outcome.cancelled() or isinstance(result := item.outcome.result(), LaplaceServeError):
+        return None
+    return Answer(result["class_index"], result["confidence"], item.is_flagged, result["decision"])
+
+
+def _add_spans(trace: "Trace", items: Sequence[Item]) -> None:
+    """From the times on finished items. A large batch is shown by a few, from first to last."""
+    predictor, now = items[0].predictor, time.monotonic()
+    trace.describe(
+        {
+            "laplace_serve.model": predictor.name,
+            "laplace_serve.version": predictor.version,
+            "laplace_serve.images": len(items),
+        }
+    )
+    engine_calls, last = set[float](), _MOST_TRACED_IMAGES - 1
+    for index in {round(n * (len(items) - 1) / last) for n in range(last + 1)}:
+        error = items[index].error()
+        steps = list(_steps(items[index], index, is_refused=isinstance(error, ImageError)))
+        for number, (name, began, ended, attributes) in enumerate(steps, 1):
+            if name == "engine":
+                if began in engine_calls:  # Images of one batch share its span.
+                    continue
+                engine_calls.add(began)
+            fault = error.code if error and number == len(steps) else None
+            trace.add_step(name, began, ended or now, attributes, fault)
+
+
+def _steps(
+    item: Item, index: int, *, is_refused: bool
+) -> Iterator[tuple[str, float, float, "Attributes"]]:
+    """As far as it came. An end of 0 marks the step in which the request gave it up."""
+    image = {"laplace_serve.image": index}
+    decode_began, engine_began = item.decode_began, item.engine_began
+    decoded = item.decode_seconds and decode_began + item.decode_seconds
+    if is_refused and not decode_began:
+        return
+    yield "queue", item.submitted_at, decode_began, image | {"laplace_serve.waits_for": "decode"}
+    if decode_began:
+        yield "decode", decode_began, decoded, image
+    if decoded and (engine_began or not is_refused):
+        yield "queue", decoded, engine_began, image | {"laplace_serve.waits_for": "engine"}
+    if engine_began:
+        scored = item.inference_seconds and engine_began + item.inference_seconds
+        yield "engine", engine_began, scored, {"laplace_serve.batch_size": item.batch_size}

@@ -7,8 +7,8 @@ import pytest
 from laplace_serve.calibration_jobs import evaluate, fit, score
 from laplace_serve.calibration_jobs.data import files
 from laplace_serve.models.base.processes import ARE_SUPPORTED
+from laplace_serve.models.engines.batcher import PaddedEngine
 from laplace_serve.models.engines.onnx_cuda import BoundOnnxRunner
-from laplace_serve.models.engines.padded import PaddedEngine
 from laplace_serve.models.engines.pipeline import Batching
 from laplace_serve.models.images.batches import CRASHED
 from support import readers

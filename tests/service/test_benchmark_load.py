@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from laplace_serve.models import Predictor
-from laplace_serve.models.engines.padded import PaddedEngine
+from laplace_serve.models.engines.batcher import PaddedEngine
 from support.server import running_server
 from support.toy import png, toy_images
 

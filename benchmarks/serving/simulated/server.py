@@ -10,7 +10,7 @@ import numpy as np
 
 from laplace_serve.models.base import processes
 from laplace_serve.models.engines import factory
-from laplace_serve.models.engines.padded import PaddedEngine
+from laplace_serve.models.engines.batcher import PaddedEngine
 
 from ...simulated_gpu import Recording, SimulatedRunner, h200_seconds
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -15,8 +16,9 @@ import tifffile
 from PIL import Image
 
 from laplace_serve.models.base.errors import ImageError
+from laplace_serve.models.base.machine import memory_limit
 from laplace_serve.models.engines.pipeline import run_in_order
-from laplace_serve.models.images.memory import Budget, Claim, memory_limit
+from laplace_serve.models.images.memory import Budget, Claim
 from laplace_serve.models.images.preprocessing import Preprocessing
 from support.server import wait_until
 
@@ -111,14 +113,31 @@ def test_large_pictures_leave_room_for_ordinary_ones_and_are_not_starved():
             first.reserve(20)
             second.reserve(20)
             pool.submit(decode, 1000)  # Past the whole budget, so it waits for all that it can get.
-            wait_until(lambda: budget._large.waiting)
+            wait_until(lambda: len(budget._claims) == 3)
             pool.submit(decode, 20)  # It would fit, were no room kept for the large one.
-            wait_until(lambda: budget._ordinary.waiting)
+            wait_until(lambda: len(budget._claims) == 4)
             assert order == []
         wait_until(lambda: len(order) == 2)
         with Claim(budget) as large:
             large.reserve(1000)
             pool.submit(decode, 25).result(60)
+
+
+def test_claims_of_any_size_and_order_never_hold_more_than_the_budget():
+    budget, held, totals = Budget(100), {}, []
+
+    def decode(number, size):
+        with Claim(budget) as claim:
+            claim.reserve(size)
+            held[number] = size
+            os.sched_yield()
+            totals.append(sum(held.copy().values()))
+            del held[number]
+
+    sizes = np.random.default_rng(0).choice([5, 20, 25, 26, 40, 75], 2000).tolist()
+    with ThreadPoolExecutor(12) as pool:
+        list(pool.map(decode, range(len(sizes)), sizes, timeout=60))
+    assert max(totals) <= 100
 
 
 def test_offline_decoders_share_a_budget_and_a_bad_file_gives_its_share_back(monkeypatch):

@@ -9,14 +9,17 @@ import pytest
 from laplace_serve.models import Predictor
 from laplace_serve.models.bundle.bundle import read_bundle
 from laplace_serve.models.engines import warmed_sizes
+from laplace_serve.models.engines.batcher import PaddedEngine
 from laplace_serve.models.engines.onnx_cuda import BoundOnnxRunner
-from laplace_serve.models.engines.padded import PaddedEngine
 from laplace_serve.models.head.head import Head
+from laplace_serve.models.images.memory import default_budget
 from laplace_serve.models.images.preprocessing import Preprocessing
 from laplace_serve.service.base.settings import load_settings
 from laplace_serve.service.inference import capacity
+from laplace_serve.service.inference.guards import Guards
 from laplace_serve.service.inference.items import Item
 from laplace_serve.service.inference.scheduler import Scheduler
+from laplace_serve.service.registry.health import Health
 from support.server import wait_until
 from support.toy import png, toy_images
 
@@ -76,7 +79,7 @@ def serve(predictor, count, monkeypatch):
     plan = capacity.Capacity.plan(load_settings(bundle="b"), on_gpu=True)
 
     async def main():
-        scheduler = Scheduler(plan, max_pixels=10**6, observers=[])
+        scheduler = Scheduler(plan, 10**6, [], default_budget(), Health(), Guards(None))
         items = [Item(predictor, IMAGE) for _ in range(count)]
         scheduler.submit(items)
         scheduler.start()

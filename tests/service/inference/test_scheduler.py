@@ -3,15 +3,25 @@
 import asyncio
 import copy
 import threading
+from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from laplace_serve.models.base.errors import ImageError
+from laplace_serve.models.images.memory import default_budget
+from laplace_serve.models.images.preprocessing import Preprocessing
 from laplace_serve.service.base.errors import ServiceError
 from laplace_serve.service.inference.capacity import Capacity
+from laplace_serve.service.inference.guards import Guards
 from laplace_serve.service.inference.items import Item
 from laplace_serve.service.inference.scheduler import Scheduler
+from laplace_serve.service.registry.health import Health
+
+
+def one_worker(observers):
+    return Scheduler(Capacity(1, 1, 4), 10**6, observers, default_budget(), Health(), Guards(None))
 
 
 def run(live, background=(), earlier_observers=()):
@@ -26,7 +36,7 @@ def run(live, background=(), earlier_observers=()):
 
     async def main():
         observers = [*earlier_observers, observe]
-        scheduler = Scheduler(Capacity(1, 1, 4), max_pixels=10**6, observers=observers)
+        scheduler = one_worker(observers)
         later = [
             Item(*pair, f"job {index}", traffic="job") for index, pair in enumerate(background)
         ]
@@ -62,7 +72,7 @@ def test_no_reply_waits_for_a_shadow_that_is_in_the_engine(predictor, images, as
     slow.score = score
 
     async def main():
-        scheduler = Scheduler(Capacity(1, 1, 4), max_pixels=10**6, observers=[])
+        scheduler = one_worker([])
         shadows = [Item(slow, image, None, traffic="shadow") for image in images[:3]]
         live = Item(predictor, images[0], "live")
         scheduler.start()
@@ -80,6 +90,33 @@ def test_no_reply_waits_for_a_shadow_that_is_in_the_engine(predictor, images, as
             await scheduler.stop()
 
     asyncio.run(main())
+
+
+def test_a_shadow_on_trial_reuses_all_that_was_measured(
+    predictor, images, assert_answers, monkeypatch
+):
+    rule, candidate = predictor.preprocessing, copy.copy(predictor)
+    taught = rule.pixel_statistics(rule.prepare(images[1])[None])
+    candidate.head, candidate.engine = replace(predictor.head, taught=taught), None
+    measure = Mock(wraps=rule.pixel_statistics)
+    monkeypatch.setattr(Preprocessing, "pixel_statistics", measure)
+
+    async def main():
+        scheduler, items = one_worker([]), [Item(predictor, image) for image in images[:3]]
+        for item in items:
+            item.shadow = Item(candidate, None, traffic="shadow", is_on_trial=True)
+        scheduler.submit(items)
+        scheduler.start()
+        try:
+            return [await asyncio.wait_for(item.shadow.outcome, 60) for item in items], items
+        finally:
+            await scheduler.stop()
+
+    outcomes, items = asyncio.run(main())
+    assert sum(len(call.args[0]) for call in measure.call_args_list) == 3
+    assert [item.shadow.has_taught for item in items] == [False, True, False]
+    for outcome, image in zip(outcomes, images, strict=False):
+        assert_answers(outcome, image)
 
 
 def test_pixels_score_as_their_image_and_bad_ones_are_refused(predictor, images, assert_answers):
@@ -135,8 +172,8 @@ def test_an_observer_that_fails_costs_no_answer_and_no_other_observer(predictor,
     assert "ZeroDivisionError" in caplog.text
 
 
-@pytest.mark.parametrize("step", ["score", "Scheduler._score_twins"])
+@pytest.mark.parametrize("step", ["_run_engine", "_score_shadows"])
 def test_an_error_costs_neither_the_engine_nor_its_thread(predictor, images, monkeypatch, step):
-    monkeypatch.setattr(f"laplace_serve.service.inference.scheduler.{step}", lambda *_: 1 / 0)
+    monkeypatch.setattr(Scheduler, step, lambda *_: 1 / 0)
     outcomes, _ = run([(predictor, images[0])] * 9)  # three batches or more
-    assert [isinstance(each, ServiceError) for each in outcomes] == [step == "score"] * 9
+    assert [isinstance(each, ServiceError) for each in outcomes] == [step == "_run_engine"] * 9

@@ -89,7 +89,7 @@ def test_new_and_earlier_bundles_answer_alike_alone_and_in_a_batch(tmp_path):
     recorded = ReferenceInputs.record(batched, rule.shape, rule.normalise)
     write_bundle(replace(bundle, backbone=free, reference_inputs=recorded), tmp_path / "earlier")
 
-    images = rule.stack(list(toy_images(6)[0]))
+    images = rule.network_input(toy_images(6)[0])
     alone = np.concatenate([batched.run(image[None]).features for image in images])
     assert not np.allclose(batched.run(images).features, alone, rtol=1e-4)
     for name in ("new", "earlier"):

@@ -45,7 +45,7 @@ def sizes(draw):
 @example(((300, 375), (224, 224)), 256, (0, 1, 0, 1), (7, 0, 7, 0))
 def test_every_pixel_is_pillow_s(both, levels, shares, eighths):
     (width, height), resized = both
-    assume(resizing.suits(*both, "bicubic"))
+    assume(resizing.matrices_suit(*both, "bicubic"))
     image, box = noise(width, height, levels), None
     if eighths:  # as a reduced JPEG has
         left, top, right, bottom = (each / 8 for each in eighths)

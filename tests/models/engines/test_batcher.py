@@ -1,4 +1,4 @@
-"""The batcher of a GPU, with the CPU as its device."""
+"""The batcher, and the engine of a GPU with the CPU as its device."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +12,8 @@ from laplace_serve.models.base.errors import DeviceError
 from laplace_serve.models.bundle.bundle import read_bundle
 from laplace_serve.models.bundle.load_check import run_load_check
 from laplace_serve.models.engines import open_engine
+from laplace_serve.models.engines.batcher import Batcher, PaddedEngine
 from laplace_serve.models.engines.onnx_cuda import BoundOnnxRunner
-from laplace_serve.models.engines.padded import PaddedEngine
 from laplace_serve.models.images.preprocessing import Preprocessing
 from laplace_serve.models.predictor import Predictor
 from support.server import PATIENCE, wait_until
@@ -41,6 +41,27 @@ def runner(tiny_bundle):
     return HeldRunner(read_bundle(tiny_bundle).backbone)
 
 
+def test_a_batch_is_the_oldest_item_and_those_of_its_kind_that_fit():
+    waiting = Batcher()
+    for name, images in [("a1", 2), ("b1", 1), ("a2", 3), ("a3", 2), ("a4", 1), ("b2", 9)]:
+        waiting.add(name, kind=name[0], images=images)
+    batches = [waiting.take(4) for _ in range(4)]
+    assert batches == [["a1", "a3"], ["b1"], ["a2", "a4"], ["b2"]]
+    assert waiting.images == 0
+
+
+def test_a_batch_is_due_by_its_images_its_bytes_or_its_age():
+    waiting = Batcher()
+    waiting.add("taken", size=99)
+    waiting.take(1)
+    assert not waiting.is_due(1, max_seconds=-1)
+    waiting.add("waits", size=10)
+    assert not waiting.is_due(2, max_bytes=10, max_seconds=3600)
+    assert waiting.is_due(1)
+    assert waiting.is_due(2, max_bytes=9)
+    assert waiting.is_due(2, max_seconds=-1)
+
+
 def test_calls_that_wait_share_a_batch_and_each_gets_its_own_rows(runner, tiny_bundle):
     engine = PaddedEngine(lambda: runner)
     with ThreadPoolExecutor(20) as callers:
@@ -51,7 +72,7 @@ def test_calls_that_wait_share_a_batch_and_each_gets_its_own_rows(runner, tiny_b
             answers.append(callers.submit(engine.run, *call))
             # The first finds the device idle, and the second is copied while that one runs.
             wait_until(lambda n=number: len(runner.uploads) == min(n + 1, 2))
-        wait_until(lambda: len(engine._waiting) == 18)
+        wait_until(lambda: engine._waiting.images == 36)
         assert runner.uploads == [(8, "uint8")] * 2
         runner.may_run.set()
     assert sorted(runner.uploads[2:]) == [(8, "float32"), (64, "uint8")]
@@ -88,7 +109,7 @@ def test_a_device_that_normalises_wrongly_fails_the_load_check(runner, tiny_bund
 @pytest.mark.parametrize("settings", [{}, {"channels": "bgr"}, {"resize": "letterbox"}])
 def test_pixel_statistics_are_the_same_from_uint8(settings):
     preprocessing = Preprocessing(size=(16, 16), mean=RGB.mean, std=RGB.std, **settings)
-    from_floats = preprocessing.pixel_statistics(preprocessing.stack(list(LEVELS)))
+    from_floats = preprocessing.pixel_statistics(preprocessing.network_input(LEVELS))
     np.testing.assert_array_equal(preprocessing.pixel_statistics(LEVELS), from_floats)
 
 
