@@ -71,6 +71,16 @@ def test_the_index_lists_every_page(pages):
     assert [link for link in links if f"({link})" not in prose(index)] == []
 
 
+def test_the_architecture_names_only_files_that_exist():
+    missing = []
+    for section in re.split(r"^#+ ", prose(ROOT / "docs/architecture.md"), flags=re.M):
+        names = re.findall(r"`(\w[\w/]*(?:/|\.py))`", section)
+        # A name starts at the top, or at a folder that its section names.
+        folders = [ROOT, *(ROOT / name for name in names)]
+        missing += [name for name in names if not any((each / name).exists() for each in folders)]
+    assert missing == []
+
+
 def test_the_manual_names_only_options_that_exist():
     options = {
         name: {"--help"}

@@ -1,4 +1,4 @@
-"""A last layer that labels have taught, and its posterior. docs/update.md has the method.
+"""A last layer that labels have taught, and its posterior. See docs/method.md#the-update.
 
 It reads the earlier stages' channel means beside the features, since those still show what a
 network that was trained on other images has learnt to ignore. Its curvature is the fit set's plus
