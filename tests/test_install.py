@@ -38,6 +38,10 @@ def test_an_install_from_git_fits_and_serves_without_torch(tmp_path):
     call(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", address)
     no_torch = subprocess.run([python, "-c", "import torch"], capture_output=True)
     assert b"No module named 'torch'" in no_torch.stderr
+    refusal = subprocess.run(
+        [python, "-Pc", "from laplace_serve import train"], capture_output=True
+    )
+    assert b'pip install ".[torch]"' in refusal.stderr
 
     options = write_toy(tmp_path) | {"out": tmp_path / "bundle"}
     call(command, "fit", *flags(options), cwd=tmp_path)

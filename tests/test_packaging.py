@@ -111,6 +111,8 @@ assert laplace_serve.__version__ == {VERSION!r}
 assert not {{"numpy", "httpx", "pydantic"}} & sys.modules.keys()
 assert not any(map(importlib.util.find_spec, {TOP_FOLDERS}))
 from laplace_serve import Client, LaplaceServeError, Predictor, evaluate, fit, score, update
+from laplace_serve import *
+assert all(getattr(laplace_serve, name) for name in dir(laplace_serve))
 from laplace_serve import calibration_jobs as jobs, client, models
 assert (fit, update, evaluate, score) == (jobs.fit, jobs.update, jobs.evaluate, jobs.score)
 assert (Predictor, Client) == (models.Predictor, client.Client)

@@ -9,4 +9,7 @@ import lazy_loader
 __version__ = "0.2.0"
 
 # __init__.pyi lists the names. Each is imported on first use, with only the packages that it needs.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
+# It needs torch, so `import *` and `help()` must not fetch it.
+__all__.remove("train")
+__dir__ = __all__.copy
