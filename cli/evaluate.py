@@ -96,12 +96,7 @@ def evaluate(
     from ..calibration_jobs import evaluate as evaluate_bundle
     from ..calibration_jobs.evaluation.gates import as_typed
 
-    # In the order of the signature, which the gates keep in the results.
-    arguments: dict[str, Any] = {
-        each.name: context.params[each.name] for each in context.command.params if each.name
-    }
-    arguments["ood"] = _named_sets(ood or [])
-    metrics = evaluate_bundle(**arguments)
+    metrics = evaluate_bundle(**context.params | {"ood": _named_sets(ood or [])})
     summary = "\n".join(metrics["summary"])
     if metrics["baseline"]:
         # It opens with what got worse, which is to be read first.
@@ -147,9 +142,9 @@ def _print_figures(metrics: Mapping[str, Any]) -> None:
 
     if metrics["methods"]:
         forms = {"accuracy": ".1%", "mean_confidence": ".1%"}
-        forms |= dict.fromkeys(("nll", "brier", "ece"), ".3f")
+        forms |= dict.fromkeys(("nll", "brier", "ece"), ".3f") | {"aurc": ".4f"}
         print_table(
-            ["method", "accuracy", "confidence", "NLL", "Brier", "ECE"],
+            ["method", "accuracy", "confidence", "NLL", "Brier", "ECE", "AURC"],
             [
                 [TITLES[method], *(format(each[key]["value"], form) for key, form in forms.items())]
                 for method, each in metrics["methods"].items()

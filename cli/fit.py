@@ -207,12 +207,14 @@ def fit(
     ] = None,
 ) -> None:
     """Fit a posterior and a flag for a deployed network, and write a bundle."""
+    arguments = job_arguments(context)  # Before the slow imports, so that a typo is told at once.
+
     from ..calibration_jobs import fit as fit_bundle
     from ..calibration_jobs.fitting.report import report
     from ..models.bundle.bundle import read_bundle
 
     with hide_ray_output(ray):
-        manifest = fit_bundle(**job_arguments(context))
+        manifest = fit_bundle(**arguments)
     print_blocks(report(read_bundle(out)))
     print(f"\nWrote {shown(out)} (model {manifest.name}, version {manifest.version}). Next:")
     print(f"\n  {command_line('serve', out)}")
@@ -341,9 +343,9 @@ def train(
     std: options.Std = None,
     preprocess: options.Preprocess = None,
     optimizer: Annotated[
-        choices.Optimizer | None,
-        option("Use Adam, or SGD with a momentum of 0.9.", panel=_STEPS, default="adam"),
-    ] = None,
+        choices.Optimizer,
+        option("Use Adam, or SGD with a momentum of 0.9.", panel=_STEPS),
+    ] = "adam",
     learning_rate: Annotated[
         float | None,
         option(
@@ -355,23 +357,21 @@ def train(
         ),
     ] = None,
     schedule: Annotated[
-        choices.Schedule | None,
+        choices.Schedule,
         option(
             "Choose how the learning rate falls. With cosine and linear it falls to zero, with "
             "exponential-slow and exponential-fast to 1/100 and 1/1000, and with piecewise to a "
             "tenth at each of 50%, 75% and 95% of the steps.",
             panel=_STEPS,
-            default="cosine",
         ),
-    ] = None,
+    ] = "cosine",
     warmup: Annotated[
-        float | None,
+        float,
         option(
             "Raise the learning rate from zero over this many epochs, before the schedule starts.",
             panel=_STEPS,
-            default="0",
         ),
-    ] = None,
+    ] = 0.0,
     batch_size: Annotated[
         int | None,
         option(
@@ -381,17 +381,16 @@ def train(
         ),
     ] = None,
     weight_decay: Annotated[
-        float | None, option("Put this L2 penalty on all parameters.", panel=_STEPS, default="0")
-    ] = None,
+        float, option("Put this L2 penalty on all parameters.", panel=_STEPS)
+    ] = 0.0,
     augment: Annotated[
-        choices.Augmentation | None,
+        choices.Augmentation,
         option(
             "Vary the training images: crop shifts each by up to an eighth of its sides, over "
             "black, and crop-flip also mirrors half of them.",
             panel=_STEPS,
-            default="none",
         ),
-    ] = None,
+    ] = "none",
     seed: Annotated[
         int,
         option(
@@ -402,15 +401,14 @@ def train(
     ] = 0,
     device: options.Device = "auto",
     cooling: Annotated[
-        Literal["none", choices.CoolingMode] | None,
+        Literal["none", choices.CoolingMode],
         option(
             "Calibrate the logits on --val after each epoch. Start with last-layer, which scales "
             "that layer; distributed spreads the factor over all layers, and periodic does so "
             "every --cooling-period epochs.",
             panel=_CALIBRATION,
-            default="none",
         ),
-    ] = None,
+    ] = "none",
     cooling_period: Annotated[
         int | None,
         option(
@@ -420,20 +418,21 @@ def train(
         ),
     ] = None,
     objective: Annotated[
-        choices.Objective | None,
+        choices.Objective,
         option(
             "Also train for low confidence on noise: ceda uses uniform noise, and acet first makes "
             "it as convincing as it can, by 10 signed gradient steps of 0.0075 within 0.3 of it. "
             "They take about two and eight times as long as plain.",
             panel=_CALIBRATION,
-            default="plain",
         ),
-    ] = None,
+    ] = "plain",
 ) -> None:
     """Train a network or fine-tune one, and write a folder that `fit` takes."""
+    arguments = job_arguments(context)
+
     from ..calibration_jobs import train as train_network
 
-    history = train_network(**job_arguments(context))
+    history = train_network(**arguments)
     last, bundle = history[-1], Path("bundles", out.resolve().name)
     print(f"\nValidation accuracy {last['val_accuracy']:.1%}, ECE {last['val_ece']:.3f}.")
     print(f"Wrote {out}; {out / 'history.svg'} shows how training went. Next:")
