@@ -3,6 +3,7 @@
 A bundle keeps a `Recipe` for the torch engine, and the folder that `train` writes a `Description`.
 """
 
+import json
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable
@@ -10,7 +11,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -111,7 +111,8 @@ def as_peak(maps: Tensor) -> Tensor:
     return maps.amax(dim=(2, 3)).relu().mean(dim=1, keepdim=True)
 
 
-class Description(BaseModel):
+@dataclass(frozen=True, kw_only=True)
+class Description:
     format_version: Literal[1] = 1
     # None where only the user's code or another library can build it. The graph then stands in.
     architecture: Architecture | None
@@ -131,13 +132,16 @@ def save_trained(
     write_file(folder / WEIGHTS_FILE, serialise_weights(network))
     if graph is not None:
         write_file(folder / GRAPH_FILE, graph)
-    write_file(folder / DESCRIPTION_FILE, description.model_dump_json(indent=2).encode())
+    text = json.dumps(asdict(description), indent=2, ensure_ascii=False)
+    write_file(folder / DESCRIPTION_FILE, text.encode())
 
 
 def read_description(folder: Path) -> Description:
+    from pydantic import TypeAdapter, ValidationError  # The torch engine runs without it.
+
     path = folder / DESCRIPTION_FILE
     try:
-        return Description.model_validate_json(path.read_bytes().removeprefix(BOM_UTF8))
+        return TypeAdapter(Description).validate_json(path.read_bytes().removeprefix(BOM_UTF8))
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
     except ValidationError as error:
