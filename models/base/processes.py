@@ -10,6 +10,7 @@ and its memory lives in /dev/shm, which is small in a container and is left behi
 
 import asyncio
 import ctypes
+import gc
 import itertools
 import logging
 import mmap
@@ -45,7 +46,7 @@ _ALIGNMENT = 64
 # From malloc.h, with the values to which glibc raises them itself once large blocks are freed.
 _TRIM_THRESHOLD, _DEFAULT_TRIM = -1, 64 * 2**20
 _MMAP_THRESHOLD, _DEFAULT_MMAP = -3, 32 * 2**20
-_libc = ctypes.CDLL(None) if ARE_SUPPORTED else None
+_glibc = ctypes.CDLL(None) if ARE_SUPPORTED and hasattr(ctypes.CDLL(None), "malloc_trim") else None
 _heap_lock = threading.Lock()
 
 Peer = TypeVar("Peer")  # the object that the other process serves
@@ -335,19 +336,19 @@ def keep_freed_memory() -> None:
     bytearray(2**23)
 
 
-def trim_heap() -> None:
-    """glibc keeps memory that was freed, and a container's limit counts that too."""
-    if trim := getattr(_libc, "malloc_trim", None):
-        trim(0)
+def give_back_memory() -> None:
+    """Collect garbage, and return what glibc keeps of it: a container's limit counts that too."""
+    gc.collect()
+    if _glibc:
+        _glibc.malloc_trim(0)
 
 
 def trim_own_heap() -> None:
-    """Also the end of this thread's heap, of which `trim_heap` would leave up to 64 MiB."""
-    if _libc is None or not hasattr(_libc, "malloc_trim"):
-        return
-    with _heap_lock:
-        _libc.mallopt(_MMAP_THRESHOLD, _DEFAULT_MMAP)
-        _libc.mallopt(_TRIM_THRESHOLD, 0)
-        bytearray(2**17)  # Only freeing a block of 64 KiB or more makes glibc look at that end.
-        _libc.mallopt(_TRIM_THRESHOLD, _DEFAULT_TRIM)
-    trim_heap()
+    """Return what this thread has freed. `malloc_trim` alone would leave up to 64 MiB of it."""
+    if _glibc:
+        with _heap_lock:
+            _glibc.mallopt(_MMAP_THRESHOLD, _DEFAULT_MMAP)
+            _glibc.mallopt(_TRIM_THRESHOLD, 0)
+            bytearray(2**17)  # Only freeing 64 KiB or more makes glibc look at the heap's end.
+            _glibc.mallopt(_TRIM_THRESHOLD, _DEFAULT_TRIM)
+        _glibc.malloc_trim(0)

@@ -1,6 +1,5 @@
 """Fetches bundles from a folder or an object store, and loads them. For one thread only."""
 
-import gc
 import logging
 import shutil
 import tempfile
@@ -17,7 +16,7 @@ from typing import NamedTuple, TypeVar
 from filelock import FileLock
 
 from ...models.base.errors import BundleError, LaplaceServeError, raise_if_out_of_resources
-from ...models.base.processes import trim_heap
+from ...models.base.processes import give_back_memory
 from ...models.bundle.bundle import read_bundle
 from ...models.bundle.mirror import Mirror
 from ...models.bundle.repository import BundleFolder, ModelFolder, read_bundle_folder
@@ -54,11 +53,9 @@ def opener(settings: Settings) -> Opener:
 
 def release_memory() -> None:
     """Does nothing unless a bundle has been read or freed since the last call."""
-    if not _has_garbage.is_set():
-        return
-    _has_garbage.clear()
-    gc.collect()
-    trim_heap()
+    if _has_garbage.is_set():
+        _has_garbage.clear()
+        give_back_memory()
 
 
 class StillChangingError(BundleError):

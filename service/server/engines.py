@@ -5,7 +5,6 @@ them as they would any engine (`RemoteEngine`). In the process, a thread serves 
 GPU's engine joins their calls into batches.
 """
 
-import gc
 import itertools
 import logging
 import os
@@ -42,7 +41,7 @@ from ...models.base.processes import (
     PeerGoneError,
     SharedMemory,
     SharedObject,
-    trim_heap,
+    give_back_memory,
 )
 from ...models.bundle.bundle import Bundle, read_bundle
 from ...models.bundle.load_check import ReferenceInputs, check_engine
@@ -385,11 +384,10 @@ class _Host:
 
     def close(self, number: int) -> None:
         self.loaded.pop(number, None)
-        self.tidy()
+        give_back_memory()
 
     def tidy(self) -> None:
-        gc.collect()
-        trim_heap()
+        give_back_memory()
 
 
 def _map_error(error: Exception) -> Exception:

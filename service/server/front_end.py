@@ -9,7 +9,6 @@ for one version ends on that version, whatever is swapped.
 """
 
 import asyncio
-import gc
 import itertools
 import logging
 import socket
@@ -34,7 +33,7 @@ from ...models.base.processes import (
     MemoryHandle,
     ObjectHandle,
     PeerGoneError,
-    trim_heap,
+    give_back_memory,
     trim_own_heap,
 )
 from ...models.images.memory import Budget, Claim
@@ -270,7 +269,8 @@ class _LeasedModels:
     def forget_outdated(self) -> None:
         if self._generation != (generation := self._counters.generation[0]):
             self._generation, self._found = generation, {}
-            asyncio.get_running_loop().call_later(1, self._release_memory)
+            # The traceback of an earlier error may keep a retired predictor in a cycle.
+            asyncio.get_running_loop().call_later(1, give_back_memory)
 
     def take(self, lease: _Lease) -> Predictor:
         release = partial(self._parent.notify_from_thread, FrontEndLink.release, lease.number)
@@ -281,10 +281,6 @@ class _LeasedModels:
             predictor = self._alive[lease.bundle.memory] = _LeasedPredictor(lease)
             weakref.finalize(predictor, release)
         return predictor
-
-    def _release_memory(self) -> None:
-        gc.collect()  # The traceback of an earlier error may keep a retired predictor in a cycle.
-        trim_heap()
 
 
 class _ParentsHealth(Health):

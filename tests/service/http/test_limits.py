@@ -113,6 +113,17 @@ def test_headers_that_never_end_do_not_hold_a_connection(impatient):
         assert connection.recv(1) == b""
 
 
+@pytest.mark.parametrize(
+    "head", [b"POST /absent HTTP/1.1\r\nContent-Length: 99999", b"GET /healthz HTTP/1.1"]
+)
+def test_a_trickle_after_a_reply_does_not_hold_a_connection(impatient, head):
+    with impatient.server.connect() as connection:
+        connection.sendall(head + b"\r\n\r\n")
+        assert connection.recv(9) == b"HTTP/1.1 "
+        with pytest.raises(ConnectionError):
+            wait_until(lambda: connection.sendall(b"\r\n"))
+
+
 @pytest.mark.parametrize("path", ["/v1/predict", "/v1/predict/batch"])
 def test_a_request_past_its_deadline_is_told_so(impatient, images, path):
     impatient.gate.touch()

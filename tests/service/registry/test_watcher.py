@@ -1,4 +1,4 @@
-"""What each look at a repository does, one look at a time."""
+"""What each poll of a repository does, one poll at a time."""
 
 import gc
 import logging
@@ -46,8 +46,8 @@ def watch(folder, **options):
     return Watcher(settings, loading.opener(settings))
 
 
-def serving(watcher, looks=3):
-    for _ in range(looks):
+def serving(watcher, polls=3):
+    for _ in range(polls):
         watcher.poll()
     return {name: each.serving and each.serving.version for name, each in watcher.rollouts.items()}
 

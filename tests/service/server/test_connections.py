@@ -2,12 +2,8 @@
 
 import http.client
 import json
-import time
-from contextlib import suppress
 
 import pytest
-
-from support.server import running_server
 
 
 def post(image, headers=b""):
@@ -30,7 +26,7 @@ def test_an_offer_of_http_2_is_declined_and_the_body_kept(server, images, assert
     with server.connect() as connection:
         for _ in range(2):
             connection.sendall(request[:cut])
-            time.sleep(0.02)
+            server.client.get("/healthz")  # By its answer, the first part has been read alone.
             connection.sendall(request[cut or len(request) :])
             assert_answers(read_reply(connection), images[0])
 
@@ -56,16 +52,3 @@ def test_what_is_not_http_is_refused(server):
     with server.connect() as connection, connection.makefile("rb") as reply:
         connection.sendall(b"\x16\x03\x01 a TLS greeting")
         assert reply.read().startswith(b"HTTP/1.1 400")
-
-
-def test_a_trickle_after_a_reply_does_not_hold_a_connection(tiny_bundle):
-    refused = b"POST /absent HTTP/1.1\r\nContent-Length: 9999\r\n\r\n"
-    with running_server(tiny_bundle, "--idle-timeout", 1) as server:
-        for request in (refused, b"GET /healthz HTTP/1.1\r\n\r\n"):
-            with server.connect() as connection, suppress(ConnectionError):
-                connection.sendall(request)
-                read_reply(connection)
-                for _ in range(500):
-                    connection.sendall(b"\r\n")
-                    time.sleep(0.02)
-                pytest.fail("The connection is still open.")
