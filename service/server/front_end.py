@@ -273,14 +273,16 @@ class _LeasedModels:
             asyncio.get_running_loop().call_later(1, give_back_memory)
 
     def take(self, lease: _Lease) -> Predictor:
-        release = partial(self._parent.notify_from_thread, FrontEndLink.release, lease.number)
         if predictor := self._alive.get(lease.bundle.memory):
-            release()  # An earlier lease covers it.
+            self._release(lease.number)  # An earlier lease covers it.
             predictor.engine, predictor.is_down = RemoteEngine(lease.placement), lease.is_down
         else:
             predictor = self._alive[lease.bundle.memory] = _LeasedPredictor(lease)
-            weakref.finalize(predictor, release)
+            weakref.finalize(predictor, self._release, lease.number)
         return predictor
+
+    def _release(self, number: int) -> None:
+        self._parent.notify_from_thread(FrontEndLink.release, number)
 
 
 class _ParentsHealth(Health):

@@ -7,6 +7,7 @@ import pickle
 import socket
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -120,13 +121,20 @@ def test_an_outage_is_reported_once_and_empties_nothing(store, bundles, monkeypa
     monkeypatch.setattr(loading.logger, "handlers", [caplog.handler])
     monkeypatch.setattr(loading.logger, "propagate", False)
 
+    refreshes, refresh = [], Mirror.refresh
+
+    def counted_refresh(mirror):
+        refreshes.append(mirror)
+        refresh(mirror)
+
     async def follow():
         async with models.watching():
             with store.frozen(), monkeypatch.context() as patch:
                 patch.setattr(stores, "TIMEOUT_SECONDS", 0.2)
                 (error,) = await until(lambda: models.errors(models.rollout()))
                 assert "s3://bucket/outage: no answer within" in error
-                await asyncio.sleep(0.6)
+                patch.setattr(Mirror, "refresh", counted_refresh)
+                await until(lambda: len(refreshes) > 2)
                 assert (await models.find()).version == first
                 read_bundle(models.get().folder)
                 with pytest.raises(ModelUnavailableError, match="s3://bucket/outage"):
@@ -157,7 +165,7 @@ def test_the_exit_does_not_wait_for_a_download(store, bundles):
     with store.frozen(), ThreadPoolExecutor(1) as loader:
         with watcher.source.following():
             pinning = loader.submit(watcher.rollouts["cats"].pin, next(iter(bundles)))
-            time.sleep(0.2)
+            wait_until(lambda: any(each.name == "download" for each in threading.enumerate()))
         assert "stopping" in str(pinning.exception(timeout=5))
 
 
