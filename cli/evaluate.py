@@ -96,7 +96,8 @@ def evaluate(
     from ..calibration_jobs import evaluate as evaluate_bundle
     from ..calibration_jobs.evaluation.gates import as_typed
 
-    metrics = evaluate_bundle(**context.params | {"ood": _named_sets(ood or [])})
+    arguments: dict[str, Any] = context.params | {"ood": _named_sets(ood or [])}
+    metrics = evaluate_bundle(**arguments)
     summary = "\n".join(metrics["summary"])
     if metrics["baseline"]:
         # It opens with what got worse, which is to be read first.
