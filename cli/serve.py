@@ -37,8 +37,8 @@ def _parameters() -> Iterator[Parameter]:
             kinds = (field.annotation, *get_args(field.annotation))
             kind = next((each for each in (bool, int, float, Path) if each in kinds), str)
             option = typer.Option(
-                help=field.description,
-                show_default=str(extra["shown"] or field.default),
+                help=f"{field.description}  [default: {extra['shown'] or field.default}]",
+                show_default=False,
                 rich_help_panel=str(extra["panel"] or "Options"),
                 metavar="SIZE" if ByteSize in kinds else None,
             )

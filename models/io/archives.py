@@ -3,8 +3,8 @@
 `tarfile` parses a tar, in one pass. The rest is limits that it lacks, and a check that the archive
 is whole. A zip is parsed here, since `zipfile` (of Python 3.11; each point has a test):
 
-- loads the whole directory before a limit can be checked: 16.5 MiB for 30,000 entries, against
-  0.06 MiB here, and a job may have a million;
+- loads the whole directory before a limit can be checked: 57 MiB for 100,000 entries, against
+  0.07 MiB here, and a job may have a million;
 - puts no bound on bzip2 or LZMA: the first KiB of a 179-byte archive took 141 MiB;
 - fails on the wrapped offsets that macOS writes past 4 GiB.
 """

@@ -1,7 +1,8 @@
 """API keys, read from a variable or a file. No message here repeats a key.
 
 A heading or a placeholder that passed for a key would be one that anybody can guess, so what
-looks like one stops the start.
+looks like one stops the start. The patterns are narrow so as to spare real keys: taking all letters
+with digits after them for a word would refuse 7% of random keys of 16 letters and digits.
 """
 
 import re

@@ -71,7 +71,7 @@ class Settings(BaseModel):
     # Never an option: a command line shows in the list of processes.
     api_keys: SecretStr | None = None
 
-    host: str = _common("127.0.0.1", "Listen here. 0.0.0.0 or :: serves other machines too.")
+    host: str = _common("127.0.0.1", "Listen on this address. 0.0.0.0 or :: serves other machines.")
     port: int = _common(8000, "Serve HTTP on this port. 0 takes any free one.", ge=0, le=65535)
     device: str = _common(
         "auto",
@@ -97,10 +97,10 @@ class Settings(BaseModel):
         None, "Answer /v1/predict with this model of a repository.", "the only one at the start"
     )
     poll_interval: float = _models(
-        2, "Look for new bundles every so many seconds. 0 never looks.", ge=0
+        2, "Wait this many seconds between looks for new bundles. 0 never looks.", ge=0
     )
     max_pinned_versions: int = _models(
-        2, "Keep so many further versions loaded for ?version=. 0 turns pinning off.", ge=0
+        2, "Keep this many further versions loaded for ?version=. 0 turns pinning off.", ge=0
     )
     grpc_port: int | None = _models(
         None, "Also serve gRPC on this port. 0 takes any free one.", "no gRPC", ge=0, le=65535
@@ -128,15 +128,17 @@ class Settings(BaseModel):
 
     sources: Annotated[tuple[str, ...], BeforeValidator(source_names)] = _metrics(
         (),
-        "Give these cameras or clients their own series, as in gate,dock. Set it for replicas.",
+        "Count these cameras or clients by name, as in gate,dock. Set it if there are replicas.",
         "the first seen",
     )
     max_sources: int = _metrics(
-        20, "With no --sources, give so many names series, and count the rest as `other`.", ge=0
+        20, "With no --sources, count this many sources by name, and the rest as `other`.", ge=0
     )
-    max_class_series: int = _metrics(100, "Give each model's first so many classes series.", ge=0)
+    max_class_series: int = _metrics(
+        100, "Count this many classes of a model by name: its first.", ge=0
+    )
     drift_burst: float = _metrics(
-        1, "Count a run of so many near copies as one image: 30 for a second of video.", ge=1
+        1, "Count a run of this many near copies as one image: 30 for a second of video.", ge=1
     )
     drift_margin: float = _metrics(
         0, "Allow this share of extra flags before it is drift: 0.02 for two points.", ge=0, lt=1
@@ -156,27 +158,31 @@ class Settings(BaseModel):
     )
     flagged_retention: float | None = _flagged(
         None,
-        "Delete a stored image after so many seconds, even if it has a label.",
+        "Delete a stored image after this many seconds, even if it has a label.",
         "7 days, but labelled ones never",
         gt=0,
     )
 
-    max_jobs: int = _jobs(100, "Take at most so many unfinished jobs. 0 turns jobs off.", ge=0)
-    job_retention: float = _jobs(604_800, "Keep a job for so many seconds after it ends.", gt=0)
+    max_jobs: int = _jobs(100, "Take at most this many unfinished jobs. 0 turns jobs off.", ge=0)
+    job_retention: float = _jobs(604_800, "Keep a job for this many seconds after it ends.", gt=0)
     max_archive_bytes: ByteSize = _jobs("8GiB", "Refuse a larger archive.", gt=0)
     max_unpacked_bytes: ByteSize = _jobs("32GiB", "Refuse an archive that unpacks to more.", gt=0)
     max_archive_entries: int = _jobs(
         1_000_000, "Refuse an archive with more files and folders.", gt=0
     )
     archive_timeout: float = _jobs(
-        3600, "Give an archive so many seconds to arrive. It may pause for --upload-timeout.", gt=0
+        3600,
+        "Give an archive this many seconds to arrive. No pause may outlast --upload-timeout.",
+        gt=0,
     )
 
     max_body_bytes: ByteSize = _limit("64MiB", "Answer 413 to a larger body, as sent or unpacked.")
     max_pixels: int = _limit(MAX_PIXELS, "Answer 413 to an image with more pixels.")
     max_batch_images: int = _limit(256, "Answer 413 to a request with more images.")
-    max_queue_images: int = _limit(1024, "Answer 429 while so many images are in progress.")
-    max_queue_bytes: ByteSize = _limit("512MiB", "Answer 429 while bodies in progress fill this.")
+    max_queue_images: int = _limit(1024, "Answer 429 while this many images are in progress.")
+    max_queue_bytes: ByteSize = _limit(
+        "512MiB", "Answer 429 while the bodies in progress have this size."
+    )
     max_decode_bytes: ByteSize | None = _limit(
         None,
         "Decode all images within this memory. Others wait, and one that cannot fit gets 413.",
@@ -189,14 +195,16 @@ class Settings(BaseModel):
     )
     # Above the 60 s of most load balancers, which must be the first to close a connection.
     idle_timeout: float = _timeout(
-        75, "Close a connection after so many idle seconds. Keep it above a load balancer's.", gt=0
+        75,
+        "Close a connection after this many idle seconds. Keep it above a load balancer's.",
+        gt=0,
     )
     # Together within the 30 s that Kubernetes allows.
     shutdown_grace: float = _timeout(
-        5, "After SIGTERM, serve on for so many seconds while /readyz answers 503.", ge=0
+        5, "After SIGTERM, serve on for this many seconds while /readyz answers 503.", ge=0
     )
     drain_timeout: float = _timeout(
-        20, "After --shutdown-grace, give the requests in progress so many seconds to end.", gt=0
+        20, "After --shutdown-grace, give the requests in progress this many seconds to end.", gt=0
     )
 
     engine: EngineName = _tuning(
@@ -206,32 +214,32 @@ class Settings(BaseModel):
     # None follows the processors, the device and the model: see inference/capacity.py.
     processes: int | None = _tuning(
         None,
-        "Parse, decode and reply in so many processes. Outside Linux there is only one.",
+        "Parse, decode and reply in this many processes. Outside Linux there is only one.",
         "one for 4 CPUs; with a GPU one a CPU, up to 16 a GPU; 512 MiB for each",
         gt=0,
         le=256,
     )
     workers: int | None = _tuning(
         None,
-        "Decode and score on so many threads in each process.",
+        "Decode and score on this many threads in each process.",
         "one a CPU, at least 2; with a GPU, the engine workers on top",
         gt=0,
     )
     engine_workers: int | None = _tuning(
         None,
-        "Let so many batches be in the engine at once.",
+        "Let this many batches be in the engine at once.",
         "CPUs / engine threads; with a GPU, a quarter of the CPUs and at least 2",
         gt=0,
     )
     engine_threads: int | None = _tuning(
         None,
-        "Run each batch on so many threads. Setting it saves a second copy of the network.",
+        "Run each batch on this many threads. Setting it saves a second copy of the network.",
         "1, but all CPUs for a lone batch",
         gt=0,
     )
     batch_size: int | None = _tuning(
         None,
-        "Put at most so many images into one engine call.",
+        "Put at most this many images into one engine call.",
         "64 on a GPU; on a CPU, from 32 down to 5 for 224 x 224",
         gt=0,
     )
