@@ -1,8 +1,7 @@
 """What the jobs share before their work starts: reading options, and the `public_job` decorator."""
 
-import difflib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,24 +25,17 @@ def public_job(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     return check_types(_within_cpu_quota()(shown_in_notebook()(function)))
 
 
-def parse_settings(command: str, kind: type[Settings], given: Mapping[str, Any]) -> Settings:
+def parse_settings(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
     """Settings from a command's options, of which None stands for the default."""
     try:
         return kind(**without_none(given))
     except ValidationError as error:
         errors = error.errors()
         name = str(errors[0]["loc"][0])
-        if name not in kind.model_fields:
-            raise unknown_option(command, name, kind.model_fields) from None
         rules = [each["msg"] for each in errors if each["loc"][0] == name]
         wanted = ", or ".join(rule.removeprefix("Input should be ") for rule in rules)
         message = f"{option_name(name)} is {given[name]!r}, and must be {wanted}."
         raise SettingsError(message) from None
-
-
-def unknown_option(command: str, name: str, known: Iterable[str]) -> SettingsError:
-    (close,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
-    return SettingsError(f"{command} has no option {name!r}. Did you mean {close!r}?")
 
 
 def option_name(name: str) -> str:

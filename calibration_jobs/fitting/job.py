@@ -170,9 +170,9 @@ def fit(
     transforms.check(network.preprocessing)
     layer, threshold = network.last_layer, settings.decision_threshold
     check_settings(settings, layer)
-    names = resolve_classes(given_classes, previous, network.classes, layer.class_count, datasets)
-    labels = [class_indices(dataset, names) for dataset in datasets]
-    expected = None if expect is None else read_expectations(Path(expect), names)
+    outputs = resolve_classes(given_classes, previous, network.classes, layer.class_count, datasets)
+    labels = [class_indices(dataset, outputs) for dataset in datasets]
+    expected = None if expect is None else read_expectations(Path(expect), outputs)
 
     cache = optional_path(cache) or default_cache()
     with connect(ray, device) as cluster:
@@ -183,7 +183,7 @@ def fit(
         if not isinstance(source, str):
             transforms.check_module(source, network, local.engine, datasets[-1])
         if expected is not None:
-            check_expectations(expected, local.extract(expected.dataset), layer, names, threshold)
+            check_expectations(expected, local.extract(expected.dataset), layer, outputs, threshold)
         if int8:  # From here on, all is computed as it will be served.
             network = with_int8(network, datasets[0], datasets[-1], threshold)
             local = _extractor(network, cache, *_ON_CPU)
@@ -197,12 +197,12 @@ def fit(
         split = extract_split(extractor.extract, datasets, labels, settings)
         if network.output_is_guessed and not (given_classes or previous or network.classes):
             check_guessed_output(layer, split.validation)
-        check_accuracy(network, local.engine, datasets[-1], split, names, settings)
+        check_accuracy(network, local.engine, datasets[-1], split, outputs, settings)
 
         # 5 and 6. The head.
         statistics = fit_statistics(layer, split.fit, settings)
         result = _calibrate(statistics, split, settings, local, datasets[-1])
-        warnings = tuple(fit_warnings(result, split, settings, names.names, datasets[-1].groups))
+        warnings = tuple(fit_warnings(result, split, settings, outputs.names, datasets[-1].groups))
 
     # 7. The bundle.
     for warning in warnings:
@@ -212,9 +212,9 @@ def fit(
         name=name or (previous.name if previous else network.name),
         created=datetime.now(UTC),
         provenance=provenance | {"laplace-serve": version("laplace-serve")},
-        classes=names.names,
-        class_ids=names.ids,
-        class_aliases=names.aliases,
+        classes=outputs.names,
+        class_ids=outputs.ids,
+        class_aliases=outputs.aliases,
         preprocessing=network.preprocessing,
         settings=settings,
         fitted=result.fitted,

@@ -28,7 +28,7 @@ Classes = PathLike | Sequence[str] | Mapping[str, int] | Mapping[int, str]
 
 def fit_settings(given: Mapping[str, Any], like: Manifest | None) -> FitSettings:
     inherited = {} if like is None else like.settings.model_dump()
-    settings = parse_settings("fit", FitSettings, inherited | without_none(given))
+    settings = parse_settings(FitSettings, inherited | without_none(given))
     if given.get("shift_aware") is not None:
         return settings
     # Another link or prior asks for the paper's method, which must then be what is served.

@@ -117,7 +117,7 @@ def train(
     """
     arguments = locals()
     settings = {name: arguments[name] for name in TrainSettings.model_fields}
-    chosen = parse_settings("train", TrainSettings, settings)
+    chosen = parse_settings(TrainSettings, settings)
     chosen.check()
     if width is not None and width < 1:
         raise SettingsError(f"--width is {width}, and must be 1 or more.")

@@ -166,7 +166,7 @@ def test_two_runs_cannot_share_a_folder(stripes, tmp_path):
     [
         ({"epochs": 0}, "--epochs is 0"),
         ({"learning_rate": float("nan")}, "--learning-rate is nan"),
-        ({"coling": "none"}, "Did you mean 'cooling'"),
+        ({"cooling": "some"}, "--cooling is 'some', and must be"),
         ({"warmup": 500}, "--warmup counts epochs"),
         ({"cooling_period": 3}, "is for --cooling periodic"),
         ({"arch": "mlp", "width": 10**12}, "out of memory"),
