@@ -1,5 +1,6 @@
 """Checks of a caller's arguments: their types, and the name of a source (a camera or client)."""
 
+import difflib
 import inspect
 import os
 import re
@@ -41,6 +42,11 @@ def check_types(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
 
     @wraps(function)
     def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        if name := min(keywords.keys() - signature.parameters.keys(), default=None):
+            (close,) = difflib.get_close_matches(name, signature.parameters, n=1, cutoff=0)
+            raise SettingsError(
+                f"{function.__name__}() has no argument {name!r}. Did you mean {close!r}?"
+            )
         for name, value in signature.bind(*arguments, **keywords).arguments.items():
             if name in expected and not isinstance(value, tuple(expected[name])):
                 raise SettingsError(
