@@ -20,7 +20,6 @@ from starlette.responses import FileResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ...models.base.errors import MissingExtraError, quoted
-from ...models.io.archives import ArchiveTooLargeError
 from ...models.io.writers import Row, csv_lines, jsonl_lines, with_missing_fields, write_results
 from ...models.results import Problem
 from ..base.errors import BodyTooLargeError, InvalidRequestError, SlowUploadError
@@ -35,6 +34,7 @@ from ..jobs.errors import (
     FilesLostError,
     FormatUnavailableError,
     IncompleteJobError,
+    OversizedArchiveError,
     check_room,
     full_disk_explained,
     shortage_explained,
@@ -305,8 +305,8 @@ async def _upload_blocks(request: Request, settings: Settings) -> AsyncGenerator
     yield bytes(block)
 
 
-def _too_large(settings: Settings) -> ArchiveTooLargeError:
-    return ArchiveTooLargeError(
+def _too_large(settings: Settings) -> OversizedArchiveError:
+    return OversizedArchiveError(
         f"The archive is over the limit of {settings.max_archive_bytes} bytes. "
         "Split it, or raise --max-archive-bytes."
     )

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...models.base.errors import ImageError, ImageTooLargeError, LaplaceServeError, SettingsError
-from ...models.io.archives import ArchiveError, ArchiveTooLargeError
 
 if TYPE_CHECKING:
     from ...models.predictor import Predictor
@@ -149,9 +148,9 @@ class UnknownLabelError(ServiceError):
 def status_of(error: LaplaceServeError) -> int:
     if isinstance(error, ServiceError):
         return error.status
-    if isinstance(error, ImageTooLargeError | ArchiveTooLargeError):
+    if isinstance(error, ImageTooLargeError):
         return 413
-    return 422 if isinstance(error, ImageError | ArchiveError | SettingsError) else 500
+    return 422 if isinstance(error, ImageError | SettingsError) else 500
 
 
 def internal_error() -> ServiceError:

@@ -47,6 +47,16 @@ class BundleChangedError(ServiceError):
     status = 409
 
 
+class OversizedArchiveError(ServiceError):
+    code = "archive_too_large"
+    status = 413
+
+
+class InvalidArchiveError(ServiceError):
+    code = "invalid_archive"
+    status = 422
+
+
 class TooManyJobsError(ServiceError):
     code = "too_many_jobs"
     status = 429

@@ -13,14 +13,21 @@ from pathlib import Path
 from anyio.to_thread import run_sync
 
 from ...models.base.errors import LaplaceServeError, quoted
-from ...models.io.archives import ArchiveError, Limits, is_image, read_entries
+from ...models.io.archives import ArchiveError, ArchiveTooLargeError, Limits, is_image, read_entries
 from ...models.predictor import Predictor
 from ..base.errors import ServiceError
 from ..base.settings import Settings
 from ..base.state import LOCK, StateFolder
 from ..inference.items import Options
 from ..registry.catalog import Models
-from .errors import JobsUnavailableError, StoreLostError, TooManyJobsError, shortage_explained
+from .errors import (
+    InvalidArchiveError,
+    JobsUnavailableError,
+    OversizedArchiveError,
+    StoreLostError,
+    TooManyJobsError,
+    shortage_explained,
+)
 from .runner import JobScorer, Runner
 from .store import STATES, Job, State, Store
 
@@ -150,6 +157,10 @@ class Jobs:
             if counts is None or interrupted.done():
                 raise interrupted.result()
             return counts
+        except ArchiveTooLargeError as error:
+            raise OversizedArchiveError(str(error)) from None
+        except ArchiveError as error:
+            raise InvalidArchiveError(str(error)) from None
         finally:
             interrupted.cancel()
 
