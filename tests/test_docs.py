@@ -99,6 +99,8 @@ def test_the_manual_names_only_options_that_exist():
 
 
 def test_every_error_code_is_listed_with_its_status():
+    import laplace_serve.service.server.app  # noqa: F401 - It defines every error.
+
     def kinds(error):
         yield error
         for each in error.__subclasses__():
@@ -110,4 +112,5 @@ def test_every_error_code_is_listed_with_its_status():
         for kind in kinds(ServiceError)
         if not any(str(kind.status) == row and f"`{kind.code}`" in codes for row, codes in rows)
     }
-    assert missing == {"client_left"}  # Nobody is there to get it.
+    # Nobody is there to get the first, and the second is a job's error, which has no status.
+    assert missing == {"client_left", "crashed"}
