@@ -46,7 +46,7 @@ _ATTEMPTS = 4
 _COLUMN = "pickled"
 # Each part sends the driver a few d × d matrices.
 _MOST_PARTS = 64
-_Result = TypeVar("Result")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
