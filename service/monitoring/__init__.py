@@ -51,7 +51,7 @@ class Monitor(Collector):
             self.images.observe,
             self.drift.observe,
             self.flagged.observe,
-            lambda predictor, _: self.feedback.versions.note(predictor),
+            self.feedback.observe,
         )
 
     def count_image_errors(self, predictor: Predictor, source: str, codes: Sequence[str]) -> None:

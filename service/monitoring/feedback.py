@@ -32,6 +32,7 @@ from ..base.errors import (
     UnknownLabelError,
     UnknownModelError,
 )
+from ..inference.items import Scored
 from ..registry.catalog import Models
 from .candidates import CandidateMonitor
 from .flagged.images import FlaggedImages
@@ -336,7 +337,6 @@ class Versions:
             self.note(predictor)
 
     def note(self, predictor: Predictor) -> Version:
-        """A bundle may be overwritten or deleted before the feedback on its answers arrives."""
         return self._keep(predictor.name, predictor.manifest)
 
     async def find(self, predicted: Predicted) -> Version:
@@ -420,12 +420,16 @@ class FeedbackRecorder:
     def __init__(
         self, models: Models, flagged: FlaggedImages, candidates: CandidateMonitor
     ) -> None:
-        self.versions, self.counts = Versions(models), FeedbackCounts(models.loaded)
+        self._versions, self.counts = Versions(models), FeedbackCounts(models.loaded)
         self._flagged, self._candidates = flagged, candidates
         self._unfinished = set[asyncio.Task[Any]]()
 
+    def observe(self, predictor: Predictor, _: Sequence[Scored]) -> None:
+        """A bundle may be overwritten or deleted before the feedback on its answers arrives."""
+        self._versions.note(predictor)
+
     async def record(self, given: Sequence[Feedback]) -> list[Receipt | ServiceError]:
-        self.versions.follow_models()
+        self._versions.follow_models()
         checked = [await self._check(feedback) for feedback in given]
         # The store outlasts a version, such as a withdrawn canary or one refitted in place.
         orphans = {
@@ -437,7 +441,7 @@ class FeedbackRecorder:
         for at, id in orphans.items():
             # A bare index may mean another class in another version.
             is_named = given[at].label is not None or given[at].none_of_these
-            if is_named and id in results and (other := self.versions.substitute(results[id])):
+            if is_named and id in results and (other := self._versions.substitute(results[id])):
                 checked[at] = await self._check(given[at], other)
         return await self._with_timeout(self._store_and_count(checked))
 
@@ -479,7 +483,7 @@ class FeedbackRecorder:
     ) -> _Checked | ServiceError:
         try:
             id, predicted = _parse_id(feedback.id)
-            found = version or await self.versions.find(predicted)
+            found = version or await self._versions.find(predicted)
             label = replace(self._true_label(feedback, found), labeller=feedback.labeller or None)
             replaces = feedback.replaces if "replaces" in feedback.model_fields_set else "any"
             return _Checked(id, predicted, found, label, replaces)
@@ -489,9 +493,9 @@ class FeedbackRecorder:
     def _true_label(self, feedback: Feedback, version: Version) -> TrueLabel:
         if feedback.none_of_these:
             return NONE_OF_THESE
-        name, version = feedback.label, self.versions.widened(version)
+        name, version = feedback.label, self._versions.widened(version)
         if name is not None and feedback.class_index is None:
-            later = self.versions.current(version.model)
+            later = self._versions.current(version.model)
             for each in (version, *later) if feedback.new_class else ():
                 each.check_new_class(name)
             if not version.named(name):

@@ -19,7 +19,6 @@ import secrets
 import shutil
 import struct
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -57,7 +56,6 @@ _BUCKETS, _WAYS, _HASH_BYTES = 8192, 16, 8
 # Of version 0.1: its folders, and what it left half written.
 _OLD_FOLDERS: dict[KeptFor, str] = {"sample": "sample", "review": "review", "flagged": ""}
 _OLD_TEMPORARY = re.compile(r"\.flagged-[0-9a-f]{16}")
-_ABANDONED_SECONDS = 600
 
 
 class Folder:
@@ -304,8 +302,8 @@ def _hash(text: str) -> bytes:
     return hashlib.blake2b(text.encode(), digest_size=_HASH_BYTES).digest()
 
 
-def migrate(folder: Folder, sample_rate: float) -> set[str]:
-    """Under the lock, move in the images of version 0.1, and give their ids.
+def migrate(folder: Folder, sample_rate: float) -> None:
+    """Under the lock, move in the images of version 0.1.
 
     It kept a copy for each reason to keep one. One copy takes in what the others know, and moves;
     only then do they go. So after a kill, the same steps finish the work. Their rate was not
@@ -317,19 +315,15 @@ def migrate(folder: Folder, sample_rate: float) -> set[str]:
             if read_id(path.name) and path.is_dir():
                 copies[path.name][kind] = path
             elif _OLD_TEMPORARY.fullmatch(path.name):
-                with suppress(FileNotFoundError):
-                    if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                        folder.discard(path)
+                folder.discard(path)
     if copies:
         logger.info("Moving %d kept images into %s", len(copies), folder.images)
     for id, paths in copies.items():
         folder.announce(id)
-        with suppress(FileNotFoundError):  # A replica of that release has just removed it.
-            _merge(folder, id, paths, sample_rate or 1)
+        _merge(folder, id, paths, sample_rate or 1)
     for name in filter(None, _OLD_FOLDERS.values()) if copies else ():
         with suppress(OSError):  # It has somebody's own files, or never was.
             (folder.root / name).rmdir()
-    return set(copies)
 
 
 def _merge(folder: Folder, id: str, copies: dict[KeptFor, Path], sample_rate: float) -> None:

@@ -87,10 +87,9 @@ class Store:
             pass
 
     def refresh(self) -> None:
-        """Also with people and earlier releases, and apply the limits."""
+        """Also with what people have changed by hand, and apply the limits."""
         with self._locked():
-            moved = migrate(self.folder, self._sample_rate)
-            self._load(moved | (self.folder.names() ^ self.table.ids()))
+            self._load(self.folder.names() ^ self.table.ids())
             self._expire()
             self._make_room(0, 0)
             self.set_aside = self.folder.count_set_aside()
