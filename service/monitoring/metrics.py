@@ -19,6 +19,7 @@ from ...models.base.choices import Decision, ReviewReason
 from ...models.base.errors import ImageError, ImageTooLargeError
 from ...models.head.accuracy import AccuracyEstimator
 from ...models.head.reasons import REASONS
+from ...models.io.archives import ArchiveError, ArchiveTooLargeError
 from ...models.predictor import Predictor
 from ..base.errors import ClientLeftError, DeadlineError, ServiceError, ShuttingDownError
 from ..inference.items import Scored
@@ -406,7 +407,8 @@ class RequestMetrics:
         self._errors = new_counter(
             "errors", "Requests that failed or were refused.", ("code",), registry=registry
         )
-        for code in sorted({ImageError.code, ImageTooLargeError.code, *_codes(ServiceError)}):
+        of_input = ImageError, ImageTooLargeError, ArchiveError, ArchiveTooLargeError
+        for code in sorted({*(error.code for error in of_input), *_codes(ServiceError)}):
             self._errors.labels(code)
 
     def watch(self, routes: Iterable[str]) -> None:

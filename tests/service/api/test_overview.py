@@ -218,7 +218,7 @@ def test_the_client_works_off_a_queue(served, tmp_path, monkeypatch):
     for filters in ({}, {"input": None}):
         with pytest.raises(SettingsError):
             client.delete_images(**filters)
-    client.delete_image(bens["id"])
+    client.delete_image(bens["id"], max_labels=1)
     for unseen in (
         partial(client.delete_image, anas["id"]),
         partial(client.delete_images, kept_for="any"),
