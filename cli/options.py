@@ -22,13 +22,13 @@ def option(
     text: str,
     *names: str,
     panel: str | None = None,
-    default: str | bool = True,
+    default: str | None = None,
     metavar: str | None = None,
 ) -> Any:
     """`default` is the text to show where the job, not the command, holds the default value."""
-    return typer.Option(
-        *names, help=text, rich_help_panel=panel, show_default=default, metavar=metavar
-    )
+    if default:  # Typer's own `show_default` would put it in parentheses.
+        text += f"  [default: {default}]"
+    return typer.Option(*names, help=text, rich_help_panel=panel, metavar=metavar)
 
 
 BundleArgument = Annotated[

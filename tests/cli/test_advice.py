@@ -33,7 +33,7 @@ NOT_SHOWN = {
     "calibration_jobs.updating.labels": {"--new-class"},
     # A bundle's network has passed these checks in its fit.
     "models.networks.build_network": {"--width", "--size"},
-    "models.networks.weights.FACTORY_REMEDY": {"--model"},
+    "models.networks.weights._FACTORY_REMEDY": {"--model"},
     # `update` puts them in words.
     "calibration_jobs.fitting.settings.greatest_need": {
         "--coverage",

@@ -15,18 +15,20 @@ FRAGMENT = re.compile(r"(That|Those|The same|Likewise|And|Or|Of|For its|At its)\
 
 
 def is_sentence(text):
-    return bool(re.fullmatch(r"[A-Z]\S*( \S+){3,}\.", text or "")) and not FRAGMENT.match(text)
+    return bool(re.fullmatch(r"[A-Z]\S*( \S+){3,}\.", text)) and not FRAGMENT.match(text)
 
 
 def test_fragments_are_told_from_sentences():
     assert is_sentence("Listen on this port.")
-    fragments = (None, "The same.", "That parse, decode and reply.", "auto, cpu or cuda:N.")
+    fragments = ("", "The same.", "That parse, decode and reply.", "auto, cpu or cuda:N.")
     assert not any(map(is_sentence, (*fragments, "Listen on this port")))
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_option_has_a_sentence_of_its_own(name):
-    texts = {each.name: each.help for each in COMMANDS[name].params}
+    texts = {
+        each.name: (each.help or "").partition("  [default: ")[0] for each in COMMANDS[name].params
+    }
     assert {option: text for option, text in texts.items() if not is_sentence(text)} == {}
     assert [text for text, count in Counter(texts.values()).items() if count > 1] == []
 
