@@ -15,3 +15,8 @@ def test_epochs_may_come_as_a_config_file_or_the_environment_gives_them(epochs, 
 def test_a_list_in_place_of_a_path_is_named(tmp_path):
     with pytest.raises(LaplaceServeError, match=r"train\(\) got data=list"):
         train("lenet", [], "val", out=tmp_path / "run", epochs=1)
+
+
+def test_a_misspelt_argument_gets_the_nearest_name(tmp_path):
+    with pytest.raises(LaplaceServeError, match=r"no argument 'coling'\. Did you mean 'cooling'"):
+        train("lenet", "data", "val", out=tmp_path / "run", epochs=1, coling="none")
