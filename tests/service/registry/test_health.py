@@ -31,6 +31,7 @@ def folders(tiny_bundle, tmp_path_factory):
 def running(folders):
     env = {"ENGINE_FAULTS": str(folders.faults), "GATE": str(folders.gate)}
     options = ["--state-dir", folders.state, "--default-model", "a", "--poll-interval", 0.1]
+    options += ["--processes", 1]  # The faults wrap a local engine. test_processes.py has the rest.
     with running_server(folders.models, *options, env=env, command=FAULTY_COMMAND) as server:
         yield server
 
