@@ -155,6 +155,7 @@ class _Connection(asyncio.Protocol):
     - Any byte stops its idle timer, so a client can hold a socket for ever.
     - It loses the body of a request that offers HTTP/2, as Java's HttpClient does.
     - It obeys `Connection: close` during the upload, so urllib sees a reset and not our refusal.
+    - It sends a reply's headers and body apart, which wakes the client twice.
     """
 
     def __init__(
@@ -165,10 +166,9 @@ class _Connection(asyncio.Protocol):
         self._loop, self._idle_seconds = asyncio.get_running_loop(), config.timeout_keep_alive
         self._parser = HttpRequestParser(self)
         self._timer: asyncio.TimerHandle | None = None
-        self._partial_head = b""
+        self._partial_head = self._unsent = b""
         self._replies_owed = 0
-        self._in_body = False
-        self._forwards = False  # whether the data at hand goes on to Uvicorn
+        self._in_body = self._forwards = False  # the latter: whether this data goes on to Uvicorn
 
     # The protocol, called by the event loop.
 
@@ -231,12 +231,15 @@ class _Connection(asyncio.Protocol):
         if self._timer:  # A client that is taking a long reply is not idle.
             self._stop_timer()
             self._start_timer()
-        if self._replies_owed and _REPLY_HEAD.match(data):
+        self._unsent += data
+        if _REPLY_HEAD.match(data) and self._replies_owed:
             self._replies_owed -= 1
-        if self._uvicorn and not self._transport.is_closing():
-            self._transport.write(data)
+            self._loop.call_soon(self._flush)  # in case no body follows at once
+        else:
+            self._flush()
 
     def close(self) -> None:
+        self._flush()
         if self._transport.is_closing():
             return
         self._start_timer()  # for a client that never reads, or never ends its upload
@@ -261,14 +264,20 @@ class _Connection(asyncio.Protocol):
         else:  # CONNECT
             self._transport.close()
 
+    def _flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if data and self._uvicorn and not self._transport.is_closing():
+            self._transport.write(data)
+
     def _leave_uvicorn(self, exc: Exception | None) -> None:
         protocol, self._uvicorn = self._uvicorn, None
         if protocol:
             protocol.connection_lost(exc)
 
     def _start_timer(self) -> None:
-        if not self._timer:
-            self._timer = self._loop.call_later(self._idle_seconds, self._transport.abort)
+        self._timer = self._timer or self._loop.call_later(
+            self._idle_seconds, self._transport.abort
+        )
 
     def _stop_timer(self) -> None:
         if self._timer:
