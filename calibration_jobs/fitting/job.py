@@ -32,7 +32,6 @@ from ..base.progress import log, show_report
 from ..cluster.connection import check_reachable, connect
 from ..data.class_lists import ClassList
 from ..data.dataset import Dataset
-from ..data.expectations import read_expectations
 from ..data.files import printable
 from ..data.labels import class_indices
 from ..data.load import Data, open_data
@@ -40,7 +39,7 @@ from ..sources.load import as_source, load_network
 from ..sources.network import Network
 from ..sources.transforms import Transforms, read_transforms
 from .calibration import FittedHead, calibrate
-from .checks import check_accuracy, check_expectations, check_guessed_output
+from .checks import check_accuracy, check_expectations, check_guessed_output, read_expectations
 from .features import FeatureExtractor, Split, check_groups_apart, default_cache, extract_split
 from .int8 import device_for_int8, with_int8
 from .report import fit_warnings, report

@@ -20,8 +20,7 @@ from ...models.networks import DESCRIPTION_FILE, RESNETS
 from ...models.networks.recipe import PLAIN_NAME, WEIGHTS_FILE, Architecture, read_description
 from ..data.class_lists import ClassList
 from .checkpoint import read_checkpoint, require_safe_torch, with_checkpoint
-from .class_names import classes_from_labels, configured_classes, imagenet_classes
-from .network import did_you_mean
+from .network import classes_from_labels, configured_classes, did_you_mean, imagenet_classes
 from .torch_source import TorchSource, summary, suppress_warnings
 
 # Their weights come with arguments that change the computation but leave no trace in a checkpoint.

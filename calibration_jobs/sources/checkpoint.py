@@ -17,7 +17,7 @@ from torch import nn
 from ...models.base.errors import ModelError
 from ...models.networks.weights import Weights, load_weights
 from ..data.class_lists import ClassList
-from .class_names import checkpoint_classes
+from .network import checkpoint_classes
 from .torch_source import TorchSource, summary
 
 # Where training scripts put the weights, most usual first.

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from ...models.base.errors import ModelError, SettingsError, require
 from ...models.networks import ARCHITECTURES, CHECKPOINT_FILE, DESCRIPTION_FILE
 from ..data.class_lists import ClassList
-from .class_names import configured_classes
 from .network import (
     Network,
+    configured_classes,
     exported_program,
     model_name,
     resolve_preprocessing,

@@ -11,11 +11,17 @@ from ...models.base.backbone import Backbone
 from ...models.base.errors import ModelError, SettingsError
 from ...models.images.preprocessing import Preprocessing
 from ..data.class_lists import ClassList
-from .class_names import declared_classes
 from .graph.dataflow import read_onnx
 from .graph.inputs import input_layout
 from .graph.split import split_model
-from .network import Network, model_name, resolve_preprocessing, usable_classes, versions
+from .network import (
+    Network,
+    declared_classes,
+    model_name,
+    resolve_preprocessing,
+    usable_classes,
+    versions,
+)
 
 # ONNX's standard metadata for images.
 _FORMAT = "Image.BitmapPixelFormat"

@@ -1,7 +1,8 @@
-"""Image files, arrays and Pillow images, read as an image viewer shows them.
+"""Image files, arrays and Pillow images of any mode or depth, read as an image viewer shows them.
 
 Pillow reads most files. Those that it refuses, misreads or cuts to 8 bits go to optional packages.
-Every decoder asks `_Limits` before it allocates pixels.
+Every decoder asks `_Limits` before it allocates pixels. A pixel's cost there is its decoder's
+measured peak, rounded up: tests/models/images/test_memory.py measures the costliest kinds again.
 """
 
 import contextlib
@@ -21,16 +22,16 @@ from PIL.TiffImagePlugin import TiffImageFile
 from ..base.choices import MAX_PIXELS
 from ..base.errors import ImageError, ImageTooLargeError, MissingExtraError, require
 from ..io.files import REFUSALS, file_kind
-from .conversion import (
-    DecodedImage,
-    HighDepthImage,
-    exif_orientation,
-    from_pillow,
-    from_samples,
-    upright,
-    white_level,
-)
-from .memory import BYTES_A_PIXEL, array_cost, pillow_cost
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 ImageInput = bytes | np.ndarray | Image.Image
 # The (height, width) to which an upright picture of this width and height will be resized.
@@ -44,6 +45,19 @@ _PILLOW_PLUGINS = {
     "JPEG 2000": "JPEG2000",
     "PNM": "PPM",
 }
+
+# For decoders that tell only the size before they allocate.
+_BYTES_A_PIXEL = {
+    "uint8": 13,
+    "GIF": 16,
+    "HEIC": 18,
+    "WebP": 22,
+    "HEIC with alpha": 24,
+    "ICO": 24,
+    "animated PNG": 24,
+}
+# What these decoders hold beside Pillow's image.
+_DECODER_BYTES = {"AVIF": 16, "PPM": 7, "BMP": 2}
 
 _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _JPEG_SCAN = 0xDA
@@ -64,6 +78,130 @@ _SMALL_PNG_PIXELS = 512 * 512
 _TIFF_COLOUR_COUNTS = {"MINISWHITE": 1, "MINISBLACK": 1, "RGB": 3, "SEPARATED": 4}
 
 _leading_filter: object = None
+
+
+class HighDepthImage(NamedTuple):
+    """A picture of more than 8 bits a sample, for which Pillow has no colour mode."""
+
+    planes: list[Image.Image]  # grey, or red, green and blue, in mode F with the file's values
+    white: float  # the value that a viewer shows as white
+
+    def unit_planes(self, intensity_range: tuple[float, float] | None) -> list[Image.Image]:
+        """The planes with the range, or else black to white, mapped to 0–1 and clipped."""
+        low, high = intensity_range or (0.0, self.white)
+        planes = []
+        for plane in self.planes:
+            values = np.asarray(plane)
+            if intensity_range is None:
+                self._check_displayable(values)
+            planes.append(Image.fromarray(((values - low) / (high - low)).clip(0, 1)))
+        return planes
+
+    def to_8_bits(self) -> Image.Image:
+        levels = [np.rint(np.asarray(plane) * 255) for plane in self.unit_planes(None)]
+        bands = [Image.fromarray(band.astype(np.uint8)) for band in levels]
+        return bands[0] if len(bands) == 1 else Image.merge("RGB", bands)
+
+    def _check_displayable(self, values: np.ndarray) -> None:
+        # Float images overshoot a little after filtering. More than that is another scale.
+        low, high = values.min(), values.max()
+        if low < -0.5 or high > self.white + 1:
+            raise ImageError(
+                f"The image has values from {low:g} to {high:g}, where 0 to {self.white:g} was "
+                "expected. Rescale it, or fit with intensity_range in the --preprocess file."
+            )
+
+
+# Upright and opaque. A Pillow image here has mode L or RGB.
+DecodedImage = Image.Image | HighDepthImage
+
+
+def is_high_depth(image: Image.Image) -> bool:
+    return image.mode in ("I", "F") or image.mode.startswith("I;16")
+
+
+def from_pillow(image: Image.Image, orientation: int | None = None) -> DecodedImage:
+    """The picture in a loaded image, which is left unchanged and may itself be returned."""
+    picture = _deep_grey(image) if is_high_depth(image) else _opaque_8_bits(image)
+    return upright(picture, exif_orientation(image) if orientation is None else orientation)
+
+
+def from_samples(samples: np.ndarray, white: float | None = None) -> DecodedImage:
+    """The picture in an HW or HWC array of grey or RGB, each with or without alpha."""
+    samples = np.atleast_3d(samples)
+    if samples.dtype == np.uint8:
+        return _opaque_8_bits(
+            Image.fromarray(samples[..., 0] if samples.shape[2] == 1 else samples)
+        )
+    white = white or white_level(samples.dtype)
+    values = samples.astype(np.float32)
+    if not np.isfinite(values).all():
+        raise ImageError("The image has NaN or infinite values. Replace them with numbers.")
+    if values.shape[2] in (2, 4):
+        alpha = (values[..., -1:] / white).clip(0, 1)
+        values = values[..., :-1] * alpha + white * (1 - alpha)
+    return HighDepthImage([Image.fromarray(plane) for plane in values.transpose(2, 0, 1)], white)
+
+
+def white_level(dtype: np.dtype) -> float:
+    # Pillow holds 16-bit samples of some formats as 32-bit integers.
+    return 1.0 if dtype.kind == "f" else 255.0 if dtype.itemsize == 1 else 65535.0
+
+
+def exif_orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # A damaged block fails in many ways, and must not cost a good picture.
+        return 1
+
+
+def upright(picture: DecodedImage, orientation: int) -> DecodedImage:
+    # Not ImageOps.exif_transpose: it writes the block again, which fails on damaged ones.
+    turn = _UPRIGHT.get(orientation)
+    if turn is None:
+        return picture
+    if isinstance(picture, HighDepthImage):
+        return picture._replace(planes=[plane.transpose(turn) for plane in picture.planes])
+    return picture.transpose(turn)
+
+
+def _deep_grey(image: Image.Image) -> DecodedImage:
+    samples = np.asarray(image)
+    white = white_level(samples.dtype)
+    tiff_tags = getattr(image, "tag_v2", {})
+    if tiff_tags.get(ExifTags.Base.BitsPerSample) == (12,):
+        white = 4095.0
+    if tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
+        samples = white - samples  # "Zero is white", which Pillow undoes only up to 8 bits.
+    if "transparency" in image.info:
+        samples = np.where(samples == image.info["transparency"], white, samples)
+    return from_samples(samples, white)
+
+
+def _opaque_8_bits(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        mode = "LA" if image.mode == "La" else "RGBA"
+        with_alpha = image if image.mode == mode else image.convert(mode)  # That would copy it.
+        page = Image.new("RGB", image.size, "white")
+        page.paste(with_alpha, mask=with_alpha)
+        return page
+    if image.mode in ("L", "RGB"):
+        return image
+    if image.mode == "CMYK" and image.info.get("icc_profile"):
+        return _cmyk_to_rgb(image)
+    return image.convert("L" if image.mode == "1" else "RGB")
+
+
+def _cmyk_to_rgb(image: Image.Image) -> Image.Image:
+    """Inks have no colour without their profile. RGB profiles are ignored, as in training."""
+    from PIL import ImageCms
+
+    try:
+        profile, srgb = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
+        converted = ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB")
+    except ImageCms.PyCMSError:
+        converted = None
+    return converted or image.convert("RGB")
 
 
 class Reduction(NamedTuple):
@@ -110,7 +248,7 @@ def read_picture(
     _silence_pillow()
     try:
         if not isinstance(image, bytes):
-            return _load(image, limits, pillow_cost(image)), None
+            return _load(image, limits, _pillow_cost(image)), None
         if kind == "JPEG":
             return _decode_jpeg(image, limits, resized_size)
         return _decode(image, kind, limits, deep_colour), None
@@ -173,7 +311,7 @@ def _from_array(array: np.ndarray, limits: _Limits) -> DecodedImage:
             "Give (height, width) or (height, width, channels), with 1 to 4 channels."
         )
     bands = array.shape[2] if array.ndim == 3 else 1
-    cost = BYTES_A_PIXEL["uint8"] if array.dtype == np.uint8 else array_cost(bands, 2)
+    cost = _BYTES_A_PIXEL["uint8"] if array.dtype == np.uint8 else _array_cost(bands, 2)
     limits.admit(array.shape[1], array.shape[0], cost)
     return from_samples(array)
 
@@ -188,9 +326,9 @@ def _decode(data: bytes, kind: str, limits: _Limits, deep_colour: bool) -> Decod
     if kind == "JPEG 2000":
         return _decode_jpeg_2000(data, limits)
     if kind in ("ICO", "WebP", "GIF"):  # Pillow allocates their pixels as it opens them.
-        limits.admit(*_size_in_header(data, kind), BYTES_A_PIXEL[kind])
+        limits.admit(*_size_in_header(data, kind), _BYTES_A_PIXEL[kind])
     image = _open(data, kind)
-    return _load(image, limits, pillow_cost(image))
+    return _load(image, limits, _pillow_cost(image))
 
 
 def _size_in_header(data: bytes, kind: str) -> tuple[int, int]:
@@ -275,7 +413,7 @@ def _decode_jpeg(
     if resized_size and frame and data[frame + 1] in _SCALABLE_FRAMES:
         reduction = _reduce_jpeg(image, orientation, resized_size)
     loaded_share = image.width * image.height / (width * height)
-    cost = loaded_share * pillow_cost(image, may_turn=orientation > 1)
+    cost = loaded_share * _pillow_cost(image, may_turn=orientation > 1)
     bands, scan = len(image.getbands()), _jpeg_segment(data, [_JPEG_SCAN])
     if image.info.get("progressive") or not scan or data[scan + 4] != bands:
         cost += 2 * bands  # With several scans, all coefficients are kept until the last.
@@ -307,7 +445,7 @@ def _reduce_jpeg(
 
 def _decode_deep_jpeg(data: bytes, frame: int, limits: _Limits) -> DecodedImage:
     bits, height, width, bands = struct.unpack_from(">BHHB", data, frame + 4)
-    limits.admit(width, height, array_cost(bands, 2))
+    limits.admit(width, height, _array_cost(bands, 2))
     if data.find(b"\xff\xd9", frame) < 0:  # libjpeg would pad it with grey.
         raise EOFError("no end marker")
     codecs = require("imagecodecs", extra="codecs", purpose=f"Reading a {bits}-bit JPEG")
@@ -328,7 +466,7 @@ def _decode_png(data: bytes, limits: _Limits, deep_colour: bool) -> DecodedImage
     if plain := small_plain_png(data, limits.max_pixels):
         return plain
     if _is_animated_png(data):
-        limits.admit(*_size_in_header(data, "PNG"), BYTES_A_PIXEL["animated PNG"])
+        limits.admit(*_size_in_header(data, "PNG"), _BYTES_A_PIXEL["animated PNG"])
     image, bits = _open(data, "PNG"), data[24]
     # Pillow brings the pixels to 8 bits, but not the colour that stands for transparent.
     key = image.info.get("transparency")
@@ -337,7 +475,7 @@ def _decode_png(data: bytes, limits: _Limits, deep_colour: bool) -> DecodedImage
     if key and image.mode == "RGB" and bits == 16:
         image.info["transparency"] = tuple(level >> 8 for level in key)
     keeps_depth = deep_colour and bits == 16 and not image.mode.startswith("I")
-    cost = array_cost(4, 2) if keeps_depth else pillow_cost(image)
+    cost = _array_cost(4, 2) if keeps_depth else _pillow_cost(image)
     picture = _load(image, limits, cost)
     if keeps_depth:
         codecs = require("imagecodecs", extra="codecs", purpose="Keeping a colour PNG's 16 bits")
@@ -383,14 +521,14 @@ def _decode_jpeg_2000(data: bytes, limits: _Limits) -> DecodedImage:
     style = data.find(b"\xff\x52", data.find(b"\xff\x4f\xff\x51"))
     block_samples = 16 << min(sum(data[style + 10 : style + 12]), 8)
     cost = (7 + 512 / block_samples) * len(image.getbands())
-    return _load(image, limits, pillow_cost(image, may_turn=False) + cost)
+    return _load(image, limits, _pillow_cost(image, may_turn=False) + cost)
 
 
 def _decode_heic(data: bytes, limits: _Limits) -> DecodedImage:
     pillow_heif = require("pillow_heif", extra="heic", purpose="Reading HEIC images")
     file = pillow_heif.open_heif(io.BytesIO(data))
     width, height = file.size
-    limits.admit(width, height, BYTES_A_PIXEL["HEIC with alpha" if file.has_alpha else "HEIC"])
+    limits.admit(width, height, _BYTES_A_PIXEL["HEIC with alpha" if file.has_alpha else "HEIC"])
     image = file.to_pillow()
     image.info = {}  # libheif has turned the picture already.
     return from_pillow(image)
@@ -424,7 +562,7 @@ def _tiff_cost(image: TiffImageFile) -> float:
     across, down, rows = (n if isinstance(n := image.tag_v2.get(tag), int) else 0 for tag in names)
     # A tile or strip is decoded whole, at 9 bytes a pixel. A tile may be larger than the picture.
     part = across * down or image.width * min(rows or image.height, image.height)
-    return pillow_cost(image) + 9 * part / max(image.width * image.height, 1)
+    return _pillow_cost(image) + 9 * part / max(image.width * image.height, 1)
 
 
 def _decode_rare_tiff(data: bytes, limits: _Limits) -> DecodedImage:
@@ -461,7 +599,7 @@ def _tiff_picture(page: Any, limits: _Limits) -> DecodedImage:
     width, height, bands = page.imagewidth, page.imagelength, page.samplesperpixel
     sample_bytes = getattr(page.dtype, "itemsize", 8)
     tile_bytes = page.tilewidth * page.tilelength * bands * sample_bytes
-    cost = array_cost(bands, sample_bytes) + 2 * tile_bytes / (width * height)
+    cost = _array_cost(bands, sample_bytes) + 2 * tile_bytes / (width * height)
     limits.admit(width, height, cost)
     samples = page.asarray(maxworkers=1)
     if not samples.size:
@@ -482,3 +620,19 @@ def _tiff_picture(page: Any, limits: _Limits) -> DecodedImage:
     if samples.dtype.itemsize == 1 and samples.dtype.kind != "i":
         return from_samples(np.rint(colours * (255 / white)).clip(0, 255).astype(np.uint8))
     return from_samples(colours, white)
+
+
+def _pillow_cost(image: Image.Image, *, may_turn: bool = True) -> float:
+    """Bytes a pixel for an opened image, with the copies that make it opaque and upright."""
+    if is_high_depth(image):
+        picture = 22
+    elif image.has_transparency_data or image.mode not in ("1", "L", "RGB"):
+        picture = 13
+    else:
+        picture = 9 if may_turn and image.mode == "RGB" else 4.5
+    return picture + _DECODER_BYTES.get(image.format or "", 0)
+
+
+def _array_cost(bands: int, sample_bytes: int) -> float:
+    """Bytes a pixel for an array that is brought to a picture in float32."""
+    return 12 + bands * (12 + 2 * sample_bytes)

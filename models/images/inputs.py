@@ -12,8 +12,7 @@ from PIL import ExifTags, Image
 
 from ..base.choices import MAX_PIXELS
 from ..base.errors import ImageError, SettingsError
-from .conversion import exif_orientation
-from .decoding import ImageInput, not_pixels, read_picture
+from .decoding import ImageInput, exif_orientation, not_pixels, read_picture
 
 
 class OpenFile(Protocol):

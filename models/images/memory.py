@@ -1,8 +1,7 @@
 """A bound on the pixels that are being decoded at once.
 
 A file of 3 kB can hold 81 million pixels, so a picture is counted from its header, before any is
-allocated. A pixel counts with the bytes that its decoder takes for it: a measured peak, rounded up.
-tests/models/images/test_memory.py measures the costliest kinds again.
+allocated. decoding.py says how many bytes each kind of pixel counts for.
 """
 
 import threading
@@ -11,41 +10,10 @@ from collections.abc import Callable
 from functools import cache
 from typing import Self
 
-from PIL import Image
-
 from ..base.machine import memory_limit
-from .conversion import is_high_depth
 
-# Where only the size is known in time.
-BYTES_A_PIXEL = {
-    "uint8": 13,
-    "GIF": 16,
-    "HEIC": 18,
-    "WebP": 22,
-    "HEIC with alpha": 24,
-    "ICO": 24,
-    "animated PNG": 24,
-}
-# What these decoders hold beside Pillow's image.
-_DECODER_BYTES = {"AVIF": 16, "PPM": 7, "BMP": 2}
 # Enough for an upright JPEG of 24 megapixels.
 _ORDINARY_BYTES = 128 * 2**20
-
-
-def pillow_cost(image: Image.Image, *, may_turn: bool = True) -> float:
-    """Bytes a pixel for an opened image, with the copies that make it opaque and upright."""
-    if is_high_depth(image):
-        picture = 22
-    elif image.has_transparency_data or image.mode not in ("1", "L", "RGB"):
-        picture = 13
-    else:
-        picture = 9 if may_turn and image.mode == "RGB" else 4.5
-    return picture + _DECODER_BYTES.get(image.format or "", 0)
-
-
-def array_cost(bands: int, sample_bytes: int) -> float:
-    """Bytes a pixel for an array that is brought to a picture in float32."""
-    return 12 + bands * (12 + 2 * sample_bytes)
 
 
 class Budget:

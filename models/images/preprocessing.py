@@ -21,8 +21,7 @@ from ..base.backbone import Floats, Normalisation, per_channel
 from ..base.choices import MAX_PIXELS
 from ..base.errors import SettingsError
 from ..io.text import check_keys, read_settings_file
-from .conversion import HighDepthImage
-from .decoding import ImageInput, is_rgb_png, read_picture, small_plain_png
+from .decoding import HighDepthImage, ImageInput, is_rgb_png, read_picture, small_plain_png
 from .memory import Claim
 from .pixel_statistics import measure_levels, measure_pixels
 from .resizing import Filter, Span, resize_window, resizing_bytes

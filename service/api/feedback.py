@@ -10,9 +10,8 @@ from starlette.responses import Response
 from ...models.results import Problem
 from ..base.errors import BodyTooLargeError, ServiceError
 from ..base.settings import Settings
-from ..http.bodies import read_body
 from ..http.responses import UPLOAD_ERRORS, add_upload_route, error_replies, json_response
-from ..http.uploads import each_parameter_once
+from ..http.uploads import each_parameter_once, read_body
 from ..inference.capacity import Admission
 from ..monitoring import feedback as messages
 from ..monitoring.feedback import Feedback, FeedbackRecorder, Receipt, Receipts, RefusedFeedback

@@ -30,8 +30,8 @@ from ..base.errors import (
     UnknownRouteError,
 )
 from ..base.settings import Settings
-from ..http.bodies import read_body, stream_body
 from ..http.middleware import IS_GRPC, Drain
+from ..http.uploads import read_body, stream_body
 from ..inference.capacity import Ticket
 from ..inference.items import Outcome
 from ..inference.scorer import Scorer

@@ -22,26 +22,23 @@ from starlette.types import Receive, Scope, Send
 from ...models.base.errors import MissingExtraError, quoted
 from ...models.io.writers import Row, csv_lines, jsonl_lines, with_missing_fields, write_results
 from ...models.results import Problem
-from ..base.errors import BodyTooLargeError, InvalidRequestError, SlowUploadError
-from ..base.settings import Settings
-from ..http import responses
-from ..http.access import key_owner
-from ..http.bodies import stream_body, wait_for_disconnect
-from ..http.responses import FILE, NDJSON, error_replies, json_response, public_prefix
-from ..http.uploads import FormReader, Part, read_query
-from ..inference.items import read_options
-from ..jobs.errors import (
+from ..base.errors import (
+    BodyTooLargeError,
     FilesLostError,
     FormatUnavailableError,
     IncompleteJobError,
+    InvalidRequestError,
     OversizedArchiveError,
-    check_room,
-    full_disk_explained,
-    shortage_explained,
-    sync_file,
+    SlowUploadError,
 )
+from ..base.settings import Settings
+from ..http import responses
+from ..http.access import key_owner
+from ..http.responses import FILE, NDJSON, error_replies, json_response, public_prefix
+from ..http.uploads import FormReader, Part, read_query, stream_body, wait_for_disconnect
+from ..inference.items import read_options
 from ..jobs.manager import Jobs
-from ..jobs.store import Job, State
+from ..jobs.store import Job, State, check_room, full_disk_explained, shortage_explained, sync_file
 from ..registry.catalog import Models
 
 Format = Literal["jsonl", "csv", "parquet"]

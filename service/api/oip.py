@@ -16,7 +16,6 @@ from ...models.base.errors import LaplaceServeError
 from ...models.predictor import Predictor
 from ..base.errors import InvalidRequestError, ServiceError
 from ..base.settings import Settings
-from ..http.bodies import read_body, until_client_leaves
 from ..http.middleware import Drain
 from ..http.responses import (
     EXAMPLE_IMAGE,
@@ -28,7 +27,7 @@ from ..http.responses import (
     error_replies,
     error_response,
 )
-from ..http.uploads import model_name, read_query
+from ..http.uploads import model_name, read_body, read_query, until_client_leaves
 from ..inference.capacity import Ticket
 from ..inference.items import Options, Outcome, read_options
 from ..inference.scorer import Image, Scorer

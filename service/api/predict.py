@@ -23,7 +23,6 @@ from ...models.results import Failure, Prediction, failure
 from ..base.errors import ServiceError
 from ..base.settings import Settings
 from ..http import responses
-from ..http.bodies import read_body, until_client_leaves
 from ..http.responses import (
     EXAMPLE_IMAGE,
     FILE,
@@ -38,7 +37,7 @@ from ..http.responses import (
     form_of,
     json_response,
 )
-from ..http.uploads import model_name, read_contents, read_query
+from ..http.uploads import model_name, read_body, read_contents, read_query, until_client_leaves
 from ..inference.capacity import Ticket
 from ..inference.items import Item, Options, Outcome, read_options
 from ..inference.scorer import Image, Scorer

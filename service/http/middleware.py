@@ -24,8 +24,8 @@ from ..base.logs import request_id, timestamp, trace_id, wants_json
 from ..base.settings import Settings
 from ..tracing import Trace, traced_request
 from .access import HEALTH_PATHS, key_owner
-from .bodies import CUT_OFF
 from .responses import error_code, error_response, route_path
+from .uploads import CUT_OFF
 
 IS_GRPC = "laplace_serve.is_grpc"  # in the scope of a call that came over gRPC
 _PROBE_PATHS = HEALTH_PATHS | {"/metrics"}

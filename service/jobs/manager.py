@@ -15,21 +15,20 @@ from anyio.to_thread import run_sync
 from ...models.base.errors import LaplaceServeError, quoted
 from ...models.io.archives import ArchiveError, ArchiveTooLargeError, Limits, is_image, read_entries
 from ...models.predictor import Predictor
-from ..base.errors import ServiceError
+from ..base.errors import (
+    InvalidArchiveError,
+    JobsUnavailableError,
+    OversizedArchiveError,
+    ServiceError,
+    StoreLostError,
+    TooManyJobsError,
+)
 from ..base.settings import Settings
 from ..base.state import LOCK, StateFolder
 from ..inference.items import Options
 from ..registry.catalog import Models
-from .errors import (
-    InvalidArchiveError,
-    JobsUnavailableError,
-    OversizedArchiveError,
-    StoreLostError,
-    TooManyJobsError,
-    shortage_explained,
-)
 from .runner import JobScorer, Runner
-from .store import STATES, Job, State, Store
+from .store import STATES, Job, State, Store, shortage_explained
 
 logger = logging.getLogger(__name__)
 

@@ -21,20 +21,19 @@ from ...models.io.archives import Entry, Limits, is_image, read_entries, read_im
 from ...models.io.writers import jsonl_lines
 from ...models.predictor import Predictor, guard_results
 from ...models.results import failure
-from ..base.errors import EngineDownError, ShuttingDownError, internal_error
+from ..base.errors import (
+    CrashError,
+    DiskFullError,
+    EngineDownError,
+    FilesLostError,
+    ShuttingDownError,
+    StoreBusyError,
+    internal_error,
+)
 from ..inference.items import Options, Outcome
 from ..inference.scorer import Image
 from ..registry.catalog import Models, Route
-from .errors import (
-    CrashError,
-    DiskFullError,
-    FilesLostError,
-    StoreBusyError,
-    full_disk_explained,
-    shortage_explained,
-    sync_file,
-)
-from .store import Job, Store
+from .store import Job, Store, full_disk_explained, shortage_explained, sync_file
 
 logger = logging.getLogger(__name__)
 # The archive was checked when it arrived. Limits that were lowered since do not undo that.

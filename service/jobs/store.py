@@ -9,11 +9,13 @@ Files are written before the row that counts them and removed after it, so that 
 only surplus, which the next start sweeps away.
 """
 
+import errno
 import hashlib
 import os
 import re
 import shutil
 import sqlite3
+import sys
 import threading
 import time
 import uuid
@@ -21,21 +23,24 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import IO, Any, Literal, get_args
 
-from ...models.base.errors import BundleError, LaplaceServeError, quoted, raise_if_out_of_resources
+from ...models.base.errors import (
+    BundleError,
+    LaplaceServeError,
+    find_resource_error,
+    quoted,
+    raise_if_out_of_resources,
+)
 from ...models.bundle.bundle import MANIFEST, read_manifest
 from ...models.predictor import Predictor
-from .errors import (
+from ..base.errors import (
     BundleChangedError,
+    DiskFullError,
     JobsUnavailableError,
+    StoreBusyError,
     StoreLostError,
     UnknownJobError,
-    check_room,
-    full_disk_explained,
-    is_disk_full,
-    shortage_explained,
-    sync_folders,
 )
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -69,6 +74,7 @@ _MIGRATIONS = (
     ALTER TABLE jobs ADD COLUMN stream TEXT NOT NULL DEFAULT '{}';
     """,
 )
+_FREE_MARGIN_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -363,3 +369,61 @@ def _link_or_copy(source: Path, target: Path) -> None:
     shutil.copyfile(source, target)
     with target.open("r+b") as file:
         os.fsync(file.fileno())
+
+
+def is_disk_full(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    # SQLite reports a spent quota as a failed write.
+    full = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
+    return getattr(error, "sqlite_errorcode", None) in full
+
+
+@contextmanager
+def full_disk_explained() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        if is_disk_full(error):
+            raise DiskFullError from None
+        raise
+
+
+@contextmanager
+def shortage_explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        shortage = find_resource_error(error)
+        # SQLite gives no errno: short of open files, it is "unable to open database file".
+        if shortage or (isinstance(error, sqlite3.OperationalError) and not is_disk_full(error)):
+            cause = shortage.strerror if shortage else error
+            raise StoreBusyError(
+                f"The job store cannot be used just now ({cause}). Retry in a moment. "
+                "If it lasts, check the server's limit on open files and its state folder."
+            ) from None
+        raise
+
+
+def check_room(folder: Path, size: int) -> None:
+    """New jobs leave a margin, for the results of those that were accepted before."""
+    total, _, free = shutil.disk_usage(folder)
+    if total and free - size < min(_FREE_MARGIN_BYTES, total // 10):  # Some mounts report no size.
+        raise DiskFullError
+
+
+def sync_file(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def sync_folders(*folders: Path) -> None:
+    """Make the names in them survive a power cut."""
+    if sys.platform == "win32":
+        return
+    for folder in folders:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -16,13 +16,12 @@ from contextlib import suppress
 from ...models.base.errors import SettingsError
 from ...models.base.processes import PeerGoneError, SharedMemory
 from ...models.predictor import Predictor
-from ..base.errors import ShuttingDownError
+from ..base.errors import CrashError, ShuttingDownError
 from ..base.settings import Settings
 from ..inference.capacity import Admission, Capacity, uses_gpu
 from ..inference.guards import TABLE_BYTES
 from ..inference.items import Options, Outcome
 from ..inference.scorer import Image
-from ..jobs.errors import CrashError
 from ..registry.catalog import Route
 from .app import Backend, build_app
 from .engines import Engines, remote_engine

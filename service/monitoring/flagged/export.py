@@ -15,8 +15,7 @@ from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 import numpy as np
 from PIL import Image
 
-from ....models.images.conversion import HighDepthImage
-from ....models.images.decoding import read_picture
+from ....models.images.decoding import HighDepthImage, read_picture
 from ....models.images.memory import Budget, Claim
 from ....models.io.writers import csv_cell
 from .records import (

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laplace_serve.calibration_jobs.data.class_lists import ClassList
-from laplace_serve.calibration_jobs.data.expectations import read_expectations
+from laplace_serve.calibration_jobs.fitting.checks import read_expectations
 from laplace_serve.models.base.errors import DataError
 
 PETS = ClassList(("cat", "dog", "fish"))

@@ -12,8 +12,8 @@ import transformers
 from PIL import Image
 from torch import nn
 
-from laplace_serve.calibration_jobs.sources.class_names import classes_from_labels, imagenet_classes
 from laplace_serve.calibration_jobs.sources.load import load_network
+from laplace_serve.calibration_jobs.sources.network import classes_from_labels, imagenet_classes
 from laplace_serve.models.base.errors import ModelError, SettingsError
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (333, 250, 3), dtype=np.uint8))

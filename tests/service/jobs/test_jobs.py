@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from laplace_serve.service.api.jobs import PARQUET, ParquetDownload
-from laplace_serve.service.jobs.errors import FormatUnavailableError
+from laplace_serve.service.base.errors import FormatUnavailableError
 from support.archives import tar_of, zip_of
 from support.jobs import (
     FAULTY_COMMAND,

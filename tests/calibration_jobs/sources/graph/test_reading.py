@@ -2,9 +2,9 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from laplace_serve.calibration_jobs.sources.class_names import declared_classes
 from laplace_serve.calibration_jobs.sources.graph import dataflow
 from laplace_serve.calibration_jobs.sources.graph.dataflow import read_onnx
+from laplace_serve.calibration_jobs.sources.network import declared_classes
 from laplace_serve.models.base.errors import ModelError
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
