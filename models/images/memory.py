@@ -7,7 +7,6 @@ allocated. decoding.py says how many bytes each kind of pixel counts for.
 import threading
 import traceback
 from collections.abc import Callable
-from functools import cache
 from typing import Self
 
 from ..base.machine import memory_limit
@@ -53,7 +52,7 @@ class Claim:
     """One picture's share of a budget, which is given back when its `with` block ends."""
 
     def __init__(self, budget: Budget | None = None) -> None:
-        self.budget = budget or default_budget()
+        self.budget = budget or DEFAULT_BUDGET
         self.size = 0
 
     def reserve(self, size: int) -> None:
@@ -79,6 +78,5 @@ class Claim:
             self.size = 0
 
 
-@cache
-def default_budget() -> Budget:
-    return Budget(memory_limit() // 2)
+# Made at import: decoders start together, and on first use each would make one of its own.
+DEFAULT_BUDGET = Budget(memory_limit() // 2)

@@ -9,7 +9,7 @@ from ...models.base import processes
 from ...models.base.errors import SettingsError
 from ...models.base.machine import available_cpus, gpu_count, has_nvidia_device, memory_limit
 from ...models.engines import warmed_sizes
-from ...models.images.memory import default_budget
+from ...models.images.memory import DEFAULT_BUDGET
 from ...models.predictor import Predictor
 from ..base.errors import OverloadedError
 from ..base.settings import Settings
@@ -78,7 +78,7 @@ def _best_count(devices: list[str]) -> int:
 
 
 def decode_bytes(settings: Settings) -> int:
-    return settings.max_decode_bytes or default_budget().total
+    return settings.max_decode_bytes or DEFAULT_BUDGET.total
 
 
 def uses_gpu(predictor: Predictor) -> bool:

@@ -93,7 +93,7 @@ def test_processes_wait_for_this_process_s_budget(monkeypatch):
         claimed.append(claim.size)
         acquire(claim)
 
-    monkeypatch.setattr(memory, "default_budget", lambda: budget)
+    monkeypatch.setattr(memory, "DEFAULT_BUDGET", budget)
     monkeypatch.setattr(budget, "acquire", noting)
     small, large = np.zeros((9, 9, 3), np.uint8), png(np.zeros((600, 600, 3), np.uint8))
     decoded([*[small] * 5, large, large[:99], large], processes=1)

@@ -140,9 +140,26 @@ def test_claims_of_any_size_and_order_never_hold_more_than_the_budget():
     assert max(totals) <= 100
 
 
+def test_the_first_pictures_of_a_process_share_one_budget():
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+from laplace_serve.models.images.memory import Claim
+
+together = Barrier(8)
+
+def first_budget(_):
+    together.wait()
+    return Claim().budget
+
+print(len(set(ThreadPoolExecutor(8).map(first_budget, range(8)))))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1\n"
+
+
 def test_offline_decoders_share_a_budget_and_a_bad_file_gives_its_share_back(monkeypatch):
     budget, was_alone, lock = Budget(2**22), [], threading.Lock()
-    monkeypatch.setattr("laplace_serve.models.images.memory.default_budget", lambda: budget)
+    monkeypatch.setattr("laplace_serve.models.images.memory.DEFAULT_BUDGET", budget)
     resize = Image.Image.resize
 
     def watched_resize(*arguments):

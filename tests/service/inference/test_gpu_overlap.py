@@ -12,7 +12,7 @@ from laplace_serve.models.engines import warmed_sizes
 from laplace_serve.models.engines.batcher import PaddedEngine
 from laplace_serve.models.engines.onnx_cuda import BoundOnnxRunner
 from laplace_serve.models.head.head import Head
-from laplace_serve.models.images.memory import default_budget
+from laplace_serve.models.images.memory import DEFAULT_BUDGET
 from laplace_serve.models.images.preprocessing import Preprocessing
 from laplace_serve.service.base.settings import load_settings
 from laplace_serve.service.inference import capacity
@@ -79,7 +79,7 @@ def serve(predictor, count, monkeypatch):
     plan = capacity.Capacity.plan(load_settings(bundle="b"), on_gpu=True)
 
     async def main():
-        scheduler = Scheduler(plan, 10**6, [], default_budget(), Health(), Guards(None))
+        scheduler = Scheduler(plan, 10**6, [], DEFAULT_BUDGET, Health(), Guards(None))
         items = [Item(predictor, IMAGE) for _ in range(count)]
         scheduler.submit(items)
         scheduler.start()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from laplace_serve.models.base.errors import ImageError
-from laplace_serve.models.images.memory import default_budget
+from laplace_serve.models.images.memory import DEFAULT_BUDGET
 from laplace_serve.models.images.preprocessing import Preprocessing
 from laplace_serve.service.base.errors import ServiceError
 from laplace_serve.service.inference.capacity import Capacity
@@ -21,7 +21,7 @@ from laplace_serve.service.registry.health import Health
 
 
 def one_worker(observers):
-    return Scheduler(Capacity(1, 1, 4), 10**6, observers, default_budget(), Health(), Guards(None))
+    return Scheduler(Capacity(1, 1, 4), 10**6, observers, DEFAULT_BUDGET, Health(), Guards(None))
 
 
 def run(live, background=(), earlier_observers=()):
