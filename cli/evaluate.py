@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from .. import calibration_jobs
 from ..models.base.choices import Precision
 from ..models.base.errors import SettingsError
 from .options import DATA_FORMS, HARDWARE, BundleArgument, Device, Engine, Ray, Source, option
@@ -93,11 +94,10 @@ def evaluate(
     The exit status is 3 if a gate is missed, 1 for an error, and 2 for a wrong command line.
     Shares run from 0 to 1. A gate judges the value and not its interval, so leave room for noise.
     """
-    from ..calibration_jobs import evaluate as evaluate_bundle
     from ..calibration_jobs.evaluation.gates import as_typed
 
     arguments: dict[str, Any] = context.params | {"ood": _named_sets(ood or [])}
-    metrics = evaluate_bundle(**arguments)
+    metrics = calibration_jobs.evaluate(**arguments)
     summary = "\n".join(metrics["summary"])
     if metrics["baseline"]:
         # It opens with what got worse, which is to be read first.
@@ -191,12 +191,11 @@ def score(
 
     The fields are those of the HTTP answer. An unreadable image gets a row with `error`.
     """
-    from ..calibration_jobs import score as score_data
     from ..models.head.accuracy import describe
     from ..models.head.guard import describe_stops
 
     with hide_ray_output(ray):
-        summary = score_data(**context.params)
+        summary = calibration_jobs.score(**context.params)
     print(
         f"Wrote {out}: {summary.scored} scored, {summary.flagged} of them flagged "
         f"({summary.flagged / summary.scored:.1%}), {summary.failed} unreadable."

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from .. import calibration_jobs
 from ..models.base import choices
 from ..models.io.stores import shown
 from ..models.networks import ARCHITECTURES
@@ -209,12 +210,11 @@ def fit(
     """Fit a posterior and a flag for a deployed network, and write a bundle."""
     arguments = job_arguments(context)  # Before the slow imports, so that a typo is told at once.
 
-    from ..calibration_jobs import fit as fit_bundle
     from ..calibration_jobs.fitting.report import report
     from ..models.bundle.bundle import read_bundle
 
     with hide_ray_output(ray):
-        manifest = fit_bundle(**arguments)
+        manifest = calibration_jobs.fit(**arguments)
     print_blocks(report(read_bundle(out)))
     print(f"\nWrote {shown(out)} (model {manifest.name}, version {manifest.version}). Next:")
     print(f"\n  {command_line('serve', out)}")
@@ -430,9 +430,7 @@ def train(
     """Train a network or fine-tune one, and write a folder that `fit` takes."""
     arguments = job_arguments(context)
 
-    from ..calibration_jobs import train as train_network
-
-    history = train_network(**arguments)
+    history = calibration_jobs.train(**arguments)
     last, bundle = history[-1], Path("bundles", out.resolve().name)
     print(f"\nValidation accuracy {last['val_accuracy']:.1%}, ECE {last['val_ece']:.3f}.")
     print(f"Wrote {out}; {out / 'history.svg'} shows how training went. Next:")

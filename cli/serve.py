@@ -1,4 +1,4 @@
-"""laplace-serve serve"""
+"""The `serve` command, whose options are made from the server's settings."""
 
 from collections.abc import Iterator
 from inspect import Parameter, Signature

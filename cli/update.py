@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from .. import calibration_jobs
 from ..models.base.errors import BundleError, DataError, SettingsError
 from ..models.io.stores import shown
 from .options import BundleArgument, Device, option
@@ -80,9 +81,8 @@ def update(
         raise SettingsError(
             f"Give {lack}. For a model that a server keeps labels of, give --server URL alone."
         )
-    from ..calibration_jobs import update as update_bundle
 
-    result = update_bundle(
+    result = calibration_jobs.update(
         bundle, labels, out=out, source=source, new_classes=new_class or (), device=device
     )
     _print_update(result)
@@ -120,10 +120,8 @@ def _update_served(
             fetch(bundle)
             drafts = Path(scratch, folder.resolve().name)  # A bundle goes by its model's folder.
             bundle, results = _update_each(bundle, labels, sources, drafts, device)
-        with local_folder(model) as (
-            folder,
-            _,
-        ):  # Again, since somebody may have changed it meanwhile.
+        # Read again, since somebody may have changed the folder meanwhile.
+        with local_folder(model) as (folder, _):
             if read_manifest(_serving_bundle(folder)).version != old.version:
                 raise BundleError(f"Another version now serves in {folder}. Run the command again.")
             earlier = releasing.replaceable_candidate(folder, old, sources)
@@ -146,7 +144,7 @@ def _serving_bundle(model: Path) -> Path:
 
 
 def _drop_unnamed_source(sources: dict[str, list[str]]) -> None:
-    """Its head also answers the sources that nobody has labelled."""
+    """Its head is the bundle's own, which also answers the sources that nobody has labelled."""
     log.info(
         "The labels are from %d sources. Each is updated by its own labels, and no other source's "
         "answers change",
@@ -162,16 +160,15 @@ def _drop_unnamed_source(sources: dict[str, list[str]]) -> None:
 def _update_each(
     bundle: Path, labels: "Dataset", sources: dict[str, list[str]], scratch: Path, device: str
 ) -> tuple[Path, list["Update"]]:
-    """One after the other, into one bundle."""
-    from ..calibration_jobs import update as update_bundle
+    """Update the sources one after the other. Gives the last bundle, which has all new heads."""
     from ..calibration_jobs.updating.labels import TooFewLabelsError
 
     results = []
     for source, new in sources.items():
-        out = scratch / str(len(results) % 2)
+        out = scratch / str(len(results) % 2)  # Two folders take turns as input and output.
         try:
             results.append(
-                update_bundle(
+                calibration_jobs.update(
                     bundle, labels, out=out, source=source, new_classes=new, device=device
                 )
             )
@@ -200,9 +197,8 @@ def recalibrate(
     device: Device = "auto",
 ) -> None:
     """Calibrate a bundle again on labelled images. Unlike `update`, it changes no label."""
-    from ..calibration_jobs import recalibrate as recalibrate_bundle
 
-    result = recalibrate_bundle(bundle, val, out=out, source=source, device=device)
+    result = calibration_jobs.recalibrate(bundle, val, out=out, source=source, device=device)
     _print_result(result)
     _print_next_step(result, out)
 

@@ -240,7 +240,7 @@ class Predictor:
         if statistics is None:
             statistics = self.preprocessing.pixel_statistics(pixels)
         with np.errstate(all="ignore"):
-            loads = self.head.fit.posterior.variance_terms(activations.features)
+            terms = self.head.fit.posterior.variance_terms(activations.features)
             projections = self.head.fit.signals.project(activations)
         by_head = defaultdict[str, list[int]](list)
         for row, source in enumerate(sources):
@@ -248,13 +248,13 @@ class Predictor:
         answers: dict[int, tuple[Scores, int]] = {}
         if rows := by_head.pop(UNNAMED, None):
             # The bundle's own head gets the whole batch, so that it rounds as it would alone.
-            scores = self.head.score(activations, statistics, loads)
+            scores = self.head.score(activations, statistics, terms)
             answers = {row: (scores, row) for row in rows}
         for source, rows in by_head.items():
             at = np.array(rows)
             own = Activations(*(part[at] for part in activations))
             head = self.source_heads[source]
-            scores = head.score(own, statistics[at], loads[at], projections.select(at))
+            scores = head.score(own, statistics[at], terms[at], projections.select(at))
             answers |= {row: (scores, place) for place, row in enumerate(rows)}
         return [answers[row] for row in range(len(sources))]
 

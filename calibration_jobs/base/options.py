@@ -11,8 +11,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from ...models.base.arguments import Arguments, Result, check_types, checked_source
 from ...models.base.errors import SettingsError
+from ...models.base.machine import available_cpus
 from ...models.bundle.manifest import Manifest
-from ...models.engines import available_cpus
 from ...models.images.preprocessing import read_preprocessing_file
 from .progress import log, shown_in_notebook
 

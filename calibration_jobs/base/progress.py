@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-_SECONDS_BETWEEN_UPDATES = 0.2
-
 log = logging.getLogger("laplace_serve")
 
+_SECONDS_BETWEEN_UPDATES = 0.2
 _SECONDS_BETWEEN_LINES = 5
 
 

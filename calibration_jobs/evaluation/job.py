@@ -14,7 +14,7 @@ from typing import cast
 
 from ...models.base.backbone import Ints
 from ...models.base.errors import DataError, SettingsError
-from ...models.engines import available_cpus
+from ...models.base.machine import available_cpus
 from ...models.io.files import write_file
 from ...models.predictor import Predictor
 from ..base.options import PathLike, head_name, public_job, without_none

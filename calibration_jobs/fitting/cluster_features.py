@@ -38,9 +38,7 @@ class ClusterExtractor:
     cluster: Cluster
     network: Network
     engine_name: str
-    reference_inputs: (
-        ReferenceInputs | None
-    )  # the driver's answers, which every worker must reproduce
+    reference_inputs: ReferenceInputs | None  # the driver's answers, for workers to reproduce
     cache: Path  # only for the list of skipped files
 
     def extract(self, dataset: Dataset) -> DatasetFeatures:

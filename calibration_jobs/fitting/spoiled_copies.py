@@ -18,7 +18,7 @@ from PIL import Image, ImageFilter
 
 from ...models.base.backbone import Bools, Floats, Ints
 from ...models.base.errors import DataError, ImageError
-from ...models.engines import available_cpus
+from ...models.base.machine import available_cpus
 from ...models.images.preprocessing import Preprocessing
 from ..base.rows import LabelledRows, select
 from ..data.dataset import Dataset, Item, LazyStrings

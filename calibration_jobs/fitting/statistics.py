@@ -3,13 +3,13 @@
 It needs no labels, and nothing here depends on the validation set.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self, get_args
 
 import numpy as np
 
-from ...models.base.backbone import Activations, Ints, LastLayer, in_float32
+from ...models.base.backbone import Activations, Ints, LastLayer, array_fields, in_float32
 from ...models.base.choices import Damping, OodScore, Signal, Structure
 from ...models.base.errors import SettingsError
 from ...models.bundle.bundle import Bundle
@@ -49,11 +49,8 @@ def fit_statistics(layer: LastLayer, rows: Rows, settings: FitSettings) -> FitSe
 def stored_statistics(bundle: Bundle) -> FitSetStatistics:
     """What `fit_statistics` gave when the bundle was fitted, as far as float32 keeps it."""
     layer, posterior, signals = bundle.head.model
-    values = {field.name: getattr(posterior, field.name) for field in fields(posterior)}
     # Tuning needs float64. The way back to float32 gives the very same numbers.
-    widened = {
-        name: v.astype(np.float64) for name, v in values.items() if isinstance(v, np.ndarray)
-    }
+    widened = {name: each.astype(np.float64) for name, each in array_fields(posterior).items()}
     fitted, posterior = bundle.manifest.fitted, replace(posterior, **widened)
     return FitSetStatistics(layer, fitted.structure, posterior, fitted.signals, signals)
 

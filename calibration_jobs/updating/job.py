@@ -56,7 +56,7 @@ from .labels import Labelled, TooFewLabelsError, read_labels
 from .teaching import NO_FOLD, Examples, Lesson, Remembered, recall, remember, shows_gain, teach
 
 _OFFSETS_BY_CHANCE = 0.05
-# In place of the fit set's size, so that the time of an update follows its labels.
+# Bounds the spoiled copies, as the fit set's size does in a fit, so time follows the labels.
 _FIT_IMAGES_A_LABEL = 5
 
 
@@ -211,15 +211,20 @@ def run(
     whole: Bundle, labelled: Labelled, extractor: FeatureExtractor, out: Path, *, teaches: bool
 ) -> Update:
     """`whole` is the bundle with all its heads, of which that of `labelled.source` is replaced."""
-    old = whole.for_source(labelled.source)
+    old = whole.for_source(labelled.source)  # with that head alone
+
+    # 1. The activations, and the folds.
     images = _extract(extractor, labelled, old)
 
+    # 2. The last layer. There is no lesson if it stays as it is.
     taught = _teach(whole, labelled, images) if teaches else None
     lesson = taught and taught.lesson
 
+    # 3. The calibration.
     images, is_random = _choose_for_calibration(old, labelled, images, lesson)
     new = _calibrate(old, labelled, extractor, images, lesson, is_random)
 
+    # 4. Before and after.
     before, after, is_fair = _compare(old, labelled, images, new)
     figures, trial = after.figures() if new.is_held_out else None, trial_of(before, after)
     warnings = (
@@ -231,6 +236,7 @@ def run(
     for warning in warnings:
         log.warning("%s", warning)
 
+    # 5. The bundle.
     bundle = _new_bundle(whole, labelled, taught, new, figures and trial, warnings)
     manifest = write_bundle(bundle, out)
     of_source = manifest.for_source(labelled.source)

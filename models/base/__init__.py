@@ -1,1 +1,1 @@
-"""What every other folder uses: errors, array types and optional imports."""
+"""What every other folder uses: errors, types, the machine's limits and child processes."""

@@ -77,11 +77,6 @@ def checked_source(source: str | None) -> str:
         raise SettingsError(f"The {error}.") from None
 
 
-def source_names(value: object) -> object:
-    """For the settings: the names in a list with commas."""
-    return tuple(filter(None, map(source_name, value.split(",")))) if type(value) is str else value
-
-
 def _kinds(annotation: Any) -> dict[type, str] | None:
     members = get_args(annotation) if isinstance(annotation, UnionType) else [annotation]
     origins = [get_origin(member) or member for member in members]

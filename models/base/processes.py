@@ -140,7 +140,7 @@ class Channel(Generic[Peer]):
     def __init__(
         self, connection: Connection, served: object = None, map_error: ErrorMapper = lambda e: e
     ) -> None:
-        self.is_idle = True  # not after a call that broke off
+        self.is_idle = True  # False during a call, and for good if one broke off
         self._connection, self._served, self._map_error = connection, served, map_error
 
     def call(

@@ -1,7 +1,7 @@
-"""Engines run a backbone on a device."""
+"""Engines run a backbone on a device. `open_engine` is the way in."""
 
-from ..base.machine import available_cpus as available_cpus
-from .base import Engine as Engine
-from .base import run_engine as run_engine
-from .base import warmed_sizes as warmed_sizes
-from .factory import open_engine as open_engine
+from ..base.machine import available_cpus
+from .base import Engine, run_engine, warmed_sizes
+from .factory import open_engine
+
+__all__ = ["Engine", "available_cpus", "open_engine", "run_engine", "warmed_sizes"]

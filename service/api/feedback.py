@@ -13,8 +13,16 @@ from ..base.settings import Settings
 from ..http.responses import UPLOAD_ERRORS, add_upload_route, error_replies, json_response
 from ..http.uploads import each_parameter_once, read_body
 from ..inference.capacity import Admission
-from ..monitoring import feedback as messages
-from ..monitoring.feedback import Feedback, FeedbackRecorder, Receipt, Receipts, RefusedFeedback
+from ..monitoring.feedback import (
+    MAX_BODY_BYTES,
+    MAX_ENTRIES,
+    Feedback,
+    FeedbackRecorder,
+    Receipt,
+    Receipts,
+    RefusedFeedback,
+    read_feedback,
+)
 from ..monitoring.flagged.records import GivenTime
 
 _ERRORS = {
@@ -30,7 +38,7 @@ _UNDO_ERRORS = {
     422: "The id is mistyped.",
     503: "The flagged store did not confirm it.",
 }
-_Several = Annotated[list[Feedback], Field(max_length=messages.MAX_ENTRIES)]
+_Several = Annotated[list[Feedback], Field(max_length=MAX_ENTRIES)]
 _BODY = Body(examples=[{"id": "the id of a result", "label": "cat"}])
 
 
@@ -44,7 +52,7 @@ def _documents_feedback(body: Annotated[Feedback | _Several, _BODY]) -> None: ..
 
 
 def routes(settings: Settings, admission: Admission, recorder: FeedbackRecorder) -> APIRouter:
-    limit = min(messages.MAX_BODY_BYTES, settings.body_limit)
+    limit = min(MAX_BODY_BYTES, settings.body_limit)
 
     async def give_feedback(request: Request) -> Response:
         """A list gets `results`, with an error in place of each refused entry."""
@@ -55,7 +63,7 @@ def routes(settings: Settings, admission: Admission, recorder: FeedbackRecorder)
             raise BodyTooLargeError(
                 f"The feedback is over the limit of {limit} bytes. Send it in several requests."
             ) from None
-        given = messages.read_feedback(body)
+        given = read_feedback(body)
         if isinstance(given, list):
             results = map(_result, given, await recorder.record(given))
             return json_response(Receipts(results=list(results)).model_dump(mode="json"))

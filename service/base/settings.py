@@ -23,7 +23,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from ...models.base.arguments import source_names
+from ...models.base.arguments import source_name
 from ...models.base.choices import MAX_PIXELS, EngineName, Precision
 from ...models.base.errors import SettingsError
 from ...models.io.text import decode_text
@@ -66,6 +66,11 @@ def _setting(panel: str | None, default: Any, help: str, shown: str = "", **limi
     """`panel` is its place in --help, and `shown` the default there, where words say it better."""
     extra: dict[str, Any] = {"panel": panel, "shown": shown}
     return Field(default, description=help, json_schema_extra=extra, **limits)
+
+
+def _source_names(value: object) -> object:
+    """The names in a list with commas."""
+    return tuple(filter(None, map(source_name, value.split(",")))) if type(value) is str else value
 
 
 def _list_of(pattern: str, example: str) -> BeforeValidator:
@@ -157,7 +162,7 @@ class Settings(BaseModel):
     )
     access_log: bool = _access(True, "Log a line at level info when each request ends.", "on")
 
-    sources: Annotated[tuple[str, ...], BeforeValidator(source_names)] = _metrics(
+    sources: Annotated[tuple[str, ...], BeforeValidator(_source_names)] = _metrics(
         (),
         "Count these cameras or clients by name, as in gate,dock. Set it if there are replicas.",
         "the first seen",

@@ -29,7 +29,7 @@ class StateError(LaplaceServeError):
 
 
 class StateFolder:
-    """`path` is known even while the last server still has it. It is None if there is none."""
+    """`path` is set even while a stopping server still holds it, and None if no folder works."""
 
     def __init__(self, settings: Settings) -> None:
         self._given = self.path = settings.state_dir and settings.state_dir.expanduser().absolute()
@@ -116,7 +116,8 @@ class StateFolder:
         root = (base if base.is_absolute() else Path.home() / ".local/state") / "laplace-serve"
 
         def likeness(folder: Path) -> tuple[bool, ...]:
-            host, port, bundle = (_last_server(folder).get(k) == v for k, v in self._server.items())
+            last = _last_server(folder)
+            host, port, bundle = (last.get(key) == value for key, value in self._server.items())
             port = port and self._server["port"] != 0
             return port, port and host, bundle
 

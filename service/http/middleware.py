@@ -246,7 +246,7 @@ class Shortcut:
     routes: Sequence[APIRoute]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not (route := match(self.routes, scope)):
+        if not (route := find_route(self.routes, scope)):
             return await self.app(scope, receive, send)
         try:
             response = await route.endpoint(Request(scope, receive))
@@ -259,7 +259,7 @@ class Shortcut:
         return await response(scope, receive, send)
 
 
-def match(routes: Sequence[APIRoute], scope: Scope) -> APIRoute | None:
+def find_route(routes: Sequence[APIRoute], scope: Scope) -> APIRoute | None:
     """The route of a request, which is noted in its scope with the path's parameters."""
     for route in routes if scope.get("method") == "POST" else ():
         outcome, found = route.matches(scope)

@@ -40,7 +40,7 @@ from ..inference.capacity import Ticket
 from ..inference.items import Options
 from ..inference.scorer import Image
 
-CUT_OFF = "laplace_serve.cut_off"  # in the disconnect message of one who has outlasted the drain
+CUT_OFF = "laplace_serve.cut_off"  # in a disconnect message, where the drain ended the wait
 _INFLATE_STEP = 2**18
 _GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
 

@@ -33,7 +33,7 @@ class Capacity:
 
     @classmethod
     def plan(cls, settings: Settings, *, on_gpu: bool, front_ends: int = 1) -> Self:
-        """Of each front end. On a CPU, the engine's process bounds the calls of them all."""
+        """The threads of one front end. On a CPU, the engine's process bounds all their calls."""
         cpus = math.ceil(available_cpus() / front_ends) if on_gpu else available_cpus()
         # On a GPU, one batch runs while others are copied or in the head. For a thousand classes,
         # the head costs about a tenth of decoding a photo, so it gets a share of the CPUs.

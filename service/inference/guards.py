@@ -152,7 +152,7 @@ class Guards:
     ) -> None:
         """Send a source's next results to review while it is in doubt.
 
-        Unless the images `counts`, they follow the source's state and leave it as it is.
+        Without `counts`, they follow the source's state and leave it as it is.
         """
         key = SourceKey.of(predictor, source)
         with self._locked():
@@ -164,7 +164,7 @@ class Guards:
             send_to_review(result, state)
 
     def judge_job(self, predictor: Predictor, source: str, result: Prediction) -> None:
-        """A job is a stream of its own. But labels have judged the head, whatever the stream."""
+        """Only a failed audit reaches a job, which has its own guard against changed images."""
         with self._locked():
             state = self.doubt(SourceKey.of(predictor, source)).state
         if state == "errors_over_budget":

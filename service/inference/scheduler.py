@@ -85,8 +85,9 @@ class Scheduler:
         self._budget, self._health, self._guards = budget, health, guards
         self._threads: list[threading.Thread] = []
         lock = threading.Lock()  # guards all that follows
-        self._changed, self._has_large = threading.Condition(lock), threading.Condition(lock)
-        self._is_idle = threading.Condition(lock)
+        self._changed = threading.Condition(lock)  # wakes the workers
+        self._has_large = threading.Condition(lock)  # wakes the threads for large images
+        self._is_idle = threading.Condition(lock)  # wakes the shadows' thread
         self._lanes = self._live, self._jobs, self._shadows = _Lane(), _Lane(), _Lane()
         self._free_engines = capacity.engine_workers
         self._closed = False
@@ -133,6 +134,7 @@ class Scheduler:
         (self._is_idle if lane is self._shadows else self._changed).notify()
 
     def _work(self, woken: threading.Condition, next_step: Callable[[], _Step | None]) -> None:
+        """A thread's life. `next_step` takes work from a lane under the lock, to be run outside."""
         while True:
             with woken:
                 step = woken.wait_for(lambda: self._closed or next_step())
@@ -153,6 +155,7 @@ class Scheduler:
         return step
 
     def _next_in(self, lane: _Lane) -> _Step | None:
+        """Score a batch if one is due and an engine is free, or else decode the next image."""
         if lane.decoded.images:
             batch_size = self.capacity.batch_size(lane.decoded.oldest.item.predictor)
             if self._free_engines:
@@ -259,7 +262,7 @@ class Scheduler:
         return [EngineDownError(predictor)] * len(batch)
 
     def _score_shadows(self, scored: list[_Decoded]) -> None:
-        """Those that share the network, and so need only their heads."""
+        """Score the shadows that share this batch's network, and so need only their heads."""
         batches = defaultdict[Predictor, list[_Decoded]](list)
         earlier = defaultdict[Predictor, list[tuple[Scores, int]]](list)
         for item, pixels in scored:
@@ -288,7 +291,7 @@ class Scheduler:
             item.finish(outcome)
 
     def _guard(self, pairs: list[tuple[Item, Outcome]]) -> None:
-        """A try from a page is no part of any stream."""
+        """An image from the try-it page follows its source's guard, but cannot move it."""
         streams = defaultdict[tuple[str, bool], list[Prediction]](list)
         for item, outcome in pairs:
             if isinstance(outcome, LaplaceServeError):

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 # Most requests end sooner, and are spared the task that watches for a deadline or a disconnect.
 _UNWATCHED_SECONDS = 0.1
 # So many of a source's first images in doubt are all sampled: an update's 200, and some to spare.
-_IN_DOUBT = 300
+_SAMPLED_IN_DOUBT = 300
 # For a shadow with a network of its own, which waits until the engine is idle.
 _MOST_WAITING, _MOST_WAITING_BYTES = 256, 64 * 2**20
 _MOST_TRACED_IMAGES = 8  # of one request, with up to four spans each
@@ -139,7 +139,11 @@ class Scorer:
             if settings.sample_rate and route.traffic == "live":
                 # The rate is set before the image is scored, so its own answer has no say in it.
                 key = SourceKey.of(route.predictor, options.source)
-                rate = 1 if self._guards.is_among_first(key, _IN_DOUBT) else settings.sample_rate
+                rate = (
+                    1
+                    if self._guards.is_among_first(key, _SAMPLED_IN_DOUBT)
+                    else settings.sample_rate
+                )
                 item.sample_rate, item.keeps_reviews = rate * (random.random() < rate), True
         return item
 

@@ -149,9 +149,9 @@ def build_app(backend: Backend) -> FastAPI:
     handle_errors(app)
     direct = list(scoring)
     if settings.grpc_port is not None:
-        from ..api import grpc_routes as grpc
+        from ..api import grpc_routes
 
-        direct += grpc.metadata_routes(settings, backend.models, backend.drain)
+        direct += grpc_routes.metadata_routes(settings, backend.models, backend.drain)
     # Outside FastAPI's own outermost layer, so that its reply to a crash gets the request id too.
     routed = Shortcut(app.build_middleware_stack(), direct)
     app.middleware_stack = with_middleware(routed, settings, backend.drain, monitor.requests.count)
@@ -165,9 +165,9 @@ def scoring_routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> l
     )
     routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
     if settings.grpc_port is not None:
-        from ..api import grpc_routes as grpc  # It needs a newer protobuf than onnx does.
+        from ..api import grpc_routes  # It needs a newer protobuf than onnx does.
 
-        routes.append(grpc.inference_route(settings, models, scorer))
+        routes.append(grpc_routes.inference_route(settings, models, scorer))
     return routes
 
 

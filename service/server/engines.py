@@ -46,7 +46,7 @@ from ...models.base.processes import (
 from ...models.bundle.bundle import Bundle, read_bundle
 from ...models.bundle.load_check import ReferenceInputs, check_engine
 from ...models.engines import Engine, open_engine, run_engine, warmed_sizes
-from ...models.engines.base import DeviceEngine
+from ...models.engines.base import DeviceEngine, joined
 from ...models.head.head import Scores
 from ...models.predictor import Predictor
 from ..base.logs import set_up_logging
@@ -184,7 +184,7 @@ class Engines:
         )
         with process.pool.connection() as connection:
             copy = connection.call(_Host.open, number, bundle.backbone, network, engine, device)
-            connection.call(_Host.tidy)
+            connection.call(_Host.free_memory)
         return copy
 
     def _forget_dead(self) -> None:
@@ -207,7 +207,7 @@ class _Process:
     def wait_until_it_listens(self) -> None:
         while self.is_alive():
             with suppress(_EngineGoneError), self.pool.connection() as connection:
-                return connection.call(_Host.tidy)
+                return connection.call(_Host.free_memory)  # Any call would do.
             time.sleep(0.02)
         raise _EngineGoneError
 
@@ -238,8 +238,7 @@ class RemoteEngine(DeviceEngine):
 
     def run_on_each(self, pixels: np.ndarray) -> Activations:
         """The rows of one device after another."""
-        runs = [pool.run(self.placement.number, pixels) for pool in self._pools]
-        return Activations(*map(np.concatenate, zip(*runs, strict=True)))
+        return joined(pool.run(self.placement.number, pixels) for pool in self._pools)
 
     def check(self) -> None:
         for pool in self._pools:
@@ -331,10 +330,8 @@ def _serve(settings: Settings, address: _Address, device: str) -> None:
     """An engine process's whole life."""
     set_up_logging(settings)
     show_only(device)
-    loaded, cpu_calls = (
-        {},
-        threading.Semaphore(Capacity.plan(settings, on_gpu=False).engine_workers),
-    )
+    loaded = {}
+    cpu_calls = threading.Semaphore(Capacity.plan(settings, on_gpu=False).engine_workers)
     with Listener(address.socket, "AF_UNIX", 1024) as listener:
         while True:
             with suppress(OSError):
@@ -386,7 +383,7 @@ class _Host:
         self.loaded.pop(number, None)
         give_back_memory()
 
-    def tidy(self) -> None:
+    def free_memory(self) -> None:
         give_back_memory()
 
 

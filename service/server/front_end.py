@@ -42,7 +42,7 @@ from ..base.errors import internal_error
 from ..base.logs import set_up_logging
 from ..base.settings import Settings
 from ..http.access import HEALTH_PATHS
-from ..http.middleware import Drain, Shortcut, match
+from ..http.middleware import Drain, Shortcut, find_route
 from ..inference.capacity import Admission, Capacity, decode_bytes
 from ..inference.guards import Guards
 from ..inference.items import Compared, Comparison, Observer, Options, Outcome, Scored, notify
@@ -204,7 +204,7 @@ class FrontEnd(HttpServer):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The parent has the same middleware, which must not see a request twice.
-        app = self._scoring if match(self._routes, dict(scope)) else self._forward
+        app = self._scoring if find_route(self._routes, dict(scope)) else self._forward
         await app(scope, receive, send)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:

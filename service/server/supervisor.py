@@ -42,10 +42,8 @@ class Supervisor:
     def __init__(self, settings: Settings, count: int, listener: socket.socket) -> None:
         """Blocks until the models are loaded."""
         self._count, self._listener = count, listener
-        self._memory, self._guard_table = (
-            SharedMemory(Counters.size(count)),
-            SharedMemory(TABLE_BYTES),
-        )
+        self._memory = SharedMemory(Counters.size(count))
+        self._guard_table = SharedMemory(TABLE_BYTES)
         self._counters = Counters(self._memory.buffer, count)
         self._links: dict[int, FrontEndLink] = {}
         self._has_started = self._is_stopping = False

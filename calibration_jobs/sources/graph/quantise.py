@@ -23,7 +23,7 @@ from scipy.linalg import solve_triangular
 
 from ....models.base.backbone import FEATURES, INPUT, STAGES, Activations, Floats
 from ....models.base.errors import ModelError
-from ....models.engines import available_cpus
+from ....models.base.machine import available_cpus
 from ....models.engines.onnx_runtime import CPU_PROVIDER, open_session, read_signature
 from .dataflow import OWN_PREFIX, Dataflow, attribute, inputs_of, opset_of
 

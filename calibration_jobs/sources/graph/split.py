@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 
 from ....models.base.backbone import FEATURES, INPUT, STAGES, Backbone, LastLayer
 from ....models.base.errors import ModelError
-from ....models.engines import available_cpus
+from ....models.base.machine import available_cpus
 from ....models.engines.base import quantises_dynamically
 from ....models.engines.onnx_runtime import OnnxRuntimeEngine, open_session
 from .dataflow import Dataflow, NodeBuilder, attribute

@@ -5,7 +5,7 @@ import pytest
 
 from laplace_serve.models.base import machine
 from laplace_serve.models.base.errors import SettingsError
-from laplace_serve.models.engines import available_cpus
+from laplace_serve.models.base.machine import available_cpus
 
 
 @pytest.mark.parametrize(
