@@ -182,12 +182,14 @@ class ImageMetrics(Collector):
         roles = dict.fromkeys(models.loaded(), "pinned")
         roles |= {(each.name, each.version): "candidate" for each in models.candidates()}
         roles |= {(each.name, each.version): "serving" for each in models}
-        loaded = [each for each in self._series.kept.values() if each.key in roles]
+        engines = {each.key: (each.engine, each.device) for each in self._series.kept.values()}
+        for each in models.candidates():  # A shadow has no series of its own.
+            engines[each.name, each.version] = each.engine.name, str(each.engine.device)
         yield gauge(
             "model_info",
             "1 for each version in memory.",
             (*VERSION, "engine", "device", "role"),
-            {(*each.key, each.engine, each.device, roles[each.key]): 1 for each in loaded},
+            {(*key, *engines[key], role): 1 for key, role in roles.items() if key in engines},
         )
         loads = {(each.name, "success"): each.loader.successes for each in rollouts}
         loads |= {(each.name, "failure"): each.loader.failures for each in rollouts}
@@ -200,7 +202,7 @@ class ImageMetrics(Collector):
         )
 
     def _follow_models(self) -> None:
-        for predictor in (*self._models, *self._models.candidates()):
+        for predictor in self._models:
             self._open(predictor)
 
     def _open(self, predictor: Predictor) -> "_VersionSeries":

@@ -21,7 +21,7 @@ from ..base.settings import Settings
 
 _BACKLOG = 2048
 # After the drain: time for the batches in the engine to end and the last replies to leave.
-_LAST_REPLY_SECONDS = 3
+LAST_REPLY_SECONDS = 3
 _MAX_HEAD_BYTES = 2**16
 _UPGRADE_HEADER = re.compile(rb"\r\nupgrade:[^\r]*", re.IGNORECASE)
 _REPLY_HEAD = re.compile(rb"HTTP/1.1 [2-5]")
@@ -97,7 +97,7 @@ class HttpServer(uvicorn.Server):
 
     def __init__(self, app: ASGIApp, settings: Settings, lifespan: Literal["on", "off"]) -> None:
         self.settings, self._app, self._grpc = settings, app, None
-        self.shutdown_seconds = math.ceil(settings.drain_timeout) + _LAST_REPLY_SECONDS
+        self.shutdown_seconds = math.ceil(settings.drain_timeout) + LAST_REPLY_SECONDS
         config = uvicorn.Config(
             app,
             interface="asgi3",
@@ -137,7 +137,7 @@ class HttpServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self._grpc:  # Uvicorn then waits for gRPC's calls as for its own requests.
-            seconds = self.settings.drain_timeout + _LAST_REPLY_SECONDS - 1
+            seconds = self.settings.drain_timeout + LAST_REPLY_SECONDS - 1
             stopping = asyncio.create_task(self._grpc.stop(seconds))
             self.server_state.tasks.add(stopping)
             stopping.add_done_callback(self.server_state.tasks.discard)
