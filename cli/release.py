@@ -74,14 +74,20 @@ def promote(
 ) -> None:
     """Give all traffic to a model's candidate, if its verdict is `pass`.
 
-    Otherwise nothing changes, and the exit status is 3. An API key is read from
-    LAPLACE_SERVE_API_KEYS or LAPLACE_SERVE_API_KEY_FILE.
+    It returns once that server has switched. With another verdict nothing changes, and the exit
+    status is 3. An API key is read from LAPLACE_SERVE_API_KEYS or LAPLACE_SERVE_API_KEY_FILE.
     """
     with local_folder(model_folder) as (folder, fetch):
-        _promote(folder, server, force, fetch)
+        version = _promote(folder, server, force, fetch)
+    if server and version and not force:  # Only now has a change reached an object store.
+        from .server import loads_soon
+
+        if not loads_soon(server, model_folder, version, to_serve=True):
+            print("\nThe server has not switched yet. It does when it next reads the folder.")
 
 
-def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) -> None:
+def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) -> str | None:
+    """Gives the version that it has promoted."""
     from ..models.bundle import releasing
     from ..models.bundle.repository import find_active, read_candidate, read_model_folder
     from .server import fetch_verdict
@@ -90,7 +96,7 @@ def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) 
     if (candidate := read_candidate(model_folder)) is None:
         if releasing.finish_promotion(model_folder):
             print("The candidate already serves. What its promotion had left behind is removed.")
-            return
+            return None
         raise BundleError(
             f"{model_folder} has no candidate: it was promoted or withdrawn, or never released. "
             "`laplace-serve activate` on that folder shows what serves."
@@ -112,6 +118,7 @@ def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) 
         print(f"To go back:\n\n  {command_line('activate', model_folder, earlier)}")
     if find_active(model_folder):
         print("\nThe `active` file names it, so bundles that are dropped in later will wait.")
+    return candidate.version
 
 
 def _print_verdict(report: dict[str, Any]) -> None:

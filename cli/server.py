@@ -73,14 +73,15 @@ def fetch_labels(server: str, model: Path, version: str, source: str | None, to:
     return address
 
 
-def loads_soon(server: str, model: Path, version: str) -> bool:
-    """Waits for the server to take a new candidate up, so that `promote` may follow at once."""
+def loads_soon(server: str, model: Path, version: str, *, to_serve: bool = False) -> bool:
+    """Waits for the server to load a version, or to serve it, so that the next step may follow."""
+    query = {} if to_serve else {"version": version}
     deadline = time.monotonic() + _LOAD_SECONDS
     with _connected(server, _TIMEOUT_SECONDS) as connection:
         while time.monotonic() < deadline:
             with suppress(LaplaceServeError):
-                _ask(connection, model, "", version=version)
-                return True
+                if _ask(connection, model, "", **query).get("version") == version or not to_serve:
+                    return True
             time.sleep(0.2)
     return False
 

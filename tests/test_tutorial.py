@@ -13,7 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from support.command import COMMAND
-from support.server import running_server, wait_until
+from support.server import running_server
 from support.toy import CLASSES, PREPROCESSING, toy_images, toy_logits, toy_model
 
 PAGE = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text("utf-8")
@@ -154,11 +154,9 @@ def test_the_tutorial_works_as_written(tmp_path, monkeypatch):
 
     copy_bundle, serve, label, update, promote, repaired = loop
     shell(copy_bundle)
-    with running_server(*shlex.split(serve)[2:], "--poll-interval", 0.05) as server:
+    with running_server(*shlex.split(serve)[2:], "--poll-interval", 1) as server:
         address = server.url.removeprefix("http://")
         assert "source_changed" in shell(label, address).splitlines()[-1]
         assert "is now a shadow" in shell(update, address)
-        wait_until(lambda: "is a shadow" in server.output())
-        assert "Verdict: pass" in shell(promote.removeprefix("sleep 6 && "), address)
-        wait_until(lambda: server.client.get("/v1/models/tutorial/candidate").status_code == 404)
+        assert "Verdict: pass" in shell(promote, address)
         assert shell(repaired, address).count("accept images/test/") > 50
