@@ -58,11 +58,15 @@ class Store:
 
     def __init__(self, url: str, *, long_job: bool = False) -> None:
         """For a `long_job` it retries more. Otherwise each request has a deadline."""
-        self.url, self._deadline = url, None if long_job else TIMEOUT_SECONDS
+        self.url, self._long_job = url, long_job
         self._scheme, place = url.split("://", 1)
         self._prefix = place.removeprefix("anonymous@")
         with self._explained("open"):
             self._files = _file_system(self._scheme, self._prefix != place, long_job)
+
+    @property
+    def _deadline(self) -> float | None:
+        return None if self._long_job else TIMEOUT_SECONDS
 
     def objects(self, folder: str = "", depth: int | None = None) -> dict[str, StoredObject]:
         """By their keys from `folder`."""
