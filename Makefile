@@ -25,7 +25,7 @@ FAST_TESTS := tests/test_docs.py tests/cli/test_activate.py \
 # Those of them that need no torch, Ray or browser. Docs and archives lean on no dependency.
 LOWEST_TESTS := $(filter-out %/test_docs.py %/test_posteriors.py %/test_onnx_source.py %/test_parts.py \
 	%/evaluation/test_job.py %/test_arguments.py,$(FAST_TESTS)) --ignore tests/models/io/test_archives.py
-TEST_TOOLS := --editable ".[parquet]" hypothesis psutil pytest-xdist "scikit-learn<1.10"
+TEST_TOOLS := --editable ".[parquet,heic,codecs]" hypothesis psutil pytest-xdist "scikit-learn<1.10"
 
 .PHONY: demo test test-fast test-image test-newest test-lowest lint format install image-base
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
-from scipy.stats import rankdata
 
 from ...models.base.backbone import Floats, Ints, LastLayer
 from ...models.base.errors import DataError, ImageError, ModelError
@@ -336,6 +335,8 @@ def _other_preprocessing(
 
 def _mean_class_auroc(layer: LastLayer, validation: LabelledRows) -> float:
     """The mean over the classes of the chance that one of its images outranks another image."""
+    from scipy.stats import rankdata  # It is slow to import, and seldom needed.
+
     kept = sample_mask(len(validation.labels), 5000)
     truth = validation.labels[kept]
     ranks = rankdata(softmax(layer.logits(validation.rows.select(kept).load().features)), axis=0)

@@ -22,7 +22,6 @@ from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
 from ..base.rows import concatenate
 from ..data.dataset import Dataset
-from ..sources.graph.quantise import Quantiser
 from ..sources.network import Network
 from .spoiled_copies import CopyPlan, SpoiledCopies, preprocessing_of_copies
 
@@ -67,6 +66,8 @@ def device_for_int8(device: str, engine: str) -> str:
 
 def with_int8(network: Network, data: Dataset, val: Dataset, threshold: float | None) -> Network:
     """Quantise on images of `data`, choose the cut on `val`, and log what that gains."""
+    from ..sources.graph.quantise import Quantiser  # It imports onnx, which is slow.
+
     preprocessing = network.preprocessing
     quantiser = Quantiser(network.backbone.onnx)
     images = _images(data, _drawn(data, 0, _OBSERVED_IMAGES), preprocessing)
