@@ -188,9 +188,19 @@ def test_a_poisoned_engine_is_replaced_and_a_dead_gpu_leaves_the_other_serving(
 
 def test_a_job_outlasts_an_image_that_kills_front_ends(several, images, assert_answers):
     deaths = several.output().count("A front end ended")
-    path = submit(several, numbered([images[0], images[1] + b"FATAL", *images]))
+
+    def job_ids():
+        with suppress(httpx.TransportError):
+            return {job["id"] for job in several.client.get("/v1/jobs").json()["jobs"]}
+
+    wait_until(lambda: job_ids() is not None)
+    earlier = job_ids()
+    with suppress(httpx.TransportError):  # The job may kill the front end that holds this reply.
+        submit(several, numbered([images[0], images[1] + b"FATAL", *images]))
     wait_until(lambda: several.output().count("A front end ended") == deaths + 3)
     wait_for_both(several)
+    (job_id,) = wait_until(job_ids) - earlier
+    path = f"/v1/jobs/{job_id}"
 
     def has_ended():
         with suppress(httpx.TransportError):
