@@ -46,7 +46,7 @@ def release(
     ] = None,
 ) -> None:
     """Try a bundle on live traffic, beside the version that serves."""
-    from ..models.bundle import releasing
+    from ..models.bundle import repository
 
     if shadow == (canary is not None):
         raise SettingsError("Give one of --shadow and --canary SHARE.")
@@ -56,7 +56,7 @@ def release(
         )
     with local_folder(model_folder) as (folder, _):
         check_is_model(folder)
-        candidate = releasing.release(bundle, folder, canary or 0)
+        candidate = repository.release(bundle, folder, canary or 0)
     role = f"a canary for {canary * 100:g}% of requests" if canary else "a shadow"
     print(f"Version {candidate.version} is now {role}.")
     print("Its verdict takes 1,000 live images, unless its own labels vouch for it. Run one of:\n")
@@ -88,13 +88,13 @@ def promote(
 
 def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) -> str | None:
     """Gives the version that it has promoted."""
-    from ..models.bundle import releasing
+    from ..models.bundle import repository
     from ..models.bundle.repository import find_active, read_candidate, read_model_folder
     from .server import fetch_verdict
 
     check_is_model(model_folder)
     if (candidate := read_candidate(model_folder)) is None:
-        if releasing.finish_promotion(model_folder):
+        if repository.finish_promotion(model_folder):
             print("The candidate already serves. What its promotion had left behind is removed.")
             return None
         raise BundleError(
@@ -112,7 +112,7 @@ def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) 
         if report["verdict"] != "pass":
             print("\nNothing was changed. --force promotes it all the same.")
             raise typer.Exit(_NOT_PROMOTED)
-    folder = releasing.promote(model_folder, candidate, fetch)
+    folder = repository.promote(model_folder, candidate, fetch)
     print(f"Version {candidate.version} now serves, from {folder}.")
     if earlier and not serves_already:
         print(f"To go back:\n\n  {command_line('activate', model_folder, earlier)}")
@@ -140,14 +140,14 @@ def _print_verdict(report: dict[str, Any]) -> None:
 
 def withdraw(model_folder: _Model) -> None:
     """Remove a model's candidate. The serving version answers all requests again."""
-    from ..models.bundle import releasing
+    from ..models.bundle import repository
     from ..models.bundle.repository import CANDIDATE
 
     with local_folder(model_folder) as (folder, _):
         check_is_model(folder)
-        serves = releasing.finish_promotion(folder)
+        serves = repository.finish_promotion(folder)
         had_one = (folder / CANDIDATE).exists()
-        releasing.withdraw(folder)
+        repository.withdraw(folder)
     place = shown(model_folder)
     if serves:  # Only now, since an error would keep the changes from a store.
         raise BundleError(
@@ -176,9 +176,9 @@ def activate(
 
 def _activate(model: Path, bundle: str | None, previous: bool, newest: bool, fetch: Fetch) -> None:
     from ..models.bundle.bundle import read_bundle
-    from ..models.bundle.releasing import finish_promotion
     from ..models.bundle.repository import (
         clear_active,
+        finish_promotion,
         folder_name,
         read_model_folder,
         write_active,

@@ -96,7 +96,7 @@ def _update_served(
     from ..calibration_jobs.data.load import DownloadedExport
     from ..calibration_jobs.updating.labels import labelled_sources
     from ..models.base.arguments import checked_source
-    from ..models.bundle import releasing
+    from ..models.bundle import repository
     from ..models.bundle.bundle import read_manifest
     from .server import fetch_labels, loads_soon
 
@@ -104,7 +104,7 @@ def _update_served(
     with tempfile.TemporaryDirectory(prefix="laplace-serve-") as scratch:
         with local_folder(model) as (folder, fetch), tempfile.TemporaryFile() as file:
             check_is_model(folder)
-            releasing.finish_promotion(folder)
+            repository.finish_promotion(folder)
             old = read_manifest(bundle := _serving_bundle(folder))
             address = fetch_labels(server, folder, old.version, source, file)
             labels = DownloadedExport(file, f"the store of {address}")
@@ -116,7 +116,7 @@ def _update_served(
                 )
             if len(sources) > 1:
                 _drop_unnamed_source(sources)
-            releasing.replaceable_candidate(folder, old, sources)
+            repository.replaceable_candidate(folder, old, sources)
             fetch(bundle)
             drafts = Path(scratch, folder.resolve().name)  # A bundle goes by its model's folder.
             bundle, results = _update_each(bundle, labels, sources, drafts, device)
@@ -124,8 +124,8 @@ def _update_served(
         with local_folder(model) as (folder, _):
             if read_manifest(_serving_bundle(folder)).version != old.version:
                 raise BundleError(f"Another version now serves in {folder}. Run the command again.")
-            earlier = releasing.replaceable_candidate(folder, old, sources)
-            candidate = releasing.release(bundle, folder, 0, replacing=earlier)
+            earlier = repository.replaceable_candidate(folder, old, sources)
+            candidate = repository.release(bundle, folder, 0, replacing=earlier)
     for result in results:
         _print_update(result)
     if not loads_soon(server, model, candidate.version):

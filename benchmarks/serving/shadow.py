@@ -13,7 +13,7 @@ from pathlib import Path
 from urllib.request import urlopen
 
 from laplace_serve.models.bundle.bundle import read_bundle, write_bundle
-from laplace_serve.models.bundle.releasing import release
+from laplace_serve.models.bundle.repository import release
 
 from .arguments import parser_for, positive
 from .contenders import CONNECTIONS

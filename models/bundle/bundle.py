@@ -7,7 +7,7 @@ hash and each array's shape. docs/bundle.md describes the format.
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -27,8 +27,8 @@ from ..head.posteriors import posterior_type
 from ..head.reasons import REASONS, PixelRanges
 from ..head.signals import Gaussians, Signals
 from ..head.update import Model, Trial, Update
-from ..io.files import check_replaceable, write_folder
-from ..io.stores import Store, StoreError, shown, url_of
+from ..io.files import check_replaceable, file_kind, write_folder
+from ..io.stores import Store, shown, url_of
 from .load_check import ReferenceInputs
 from .manifest import FORMAT_VERSION, INT8_FILE, Manifest, SourceHead
 
@@ -38,14 +38,10 @@ _HEAD = "head.safetensors"
 _TORCH_WEIGHTS = "torch.safetensors"
 _EXAMPLES = "examples.safetensors"
 FILES = {MANIFEST, _BACKBONE, _HEAD, _TORCH_WEIGHTS, INT8_FILE, _EXAMPLES}
-_REMEDY = "Copy the bundle again from its source, or fit it again."
 
 _Reader = Callable[[str], bytes]
-
 _Arrays = dict[str, np.ndarray]
 _Shapes = dict[str, dict[str, tuple[int, ...]]]  # by part and field
-# The parts that the fit set gave, which a bundle stores once for all its heads.
-_OF_THE_FIT = ("layer", "posterior", "signals", "features", "stages", "background")
 
 
 @dataclass(frozen=True)
@@ -68,7 +64,7 @@ class Bundle:
         if not source:
             changes = {"heads": self.manifest.heads, "head_version": None}
             return replace(self, manifest=manifest.model_copy(update=changes), head=head)
-        arrays = safetensors.numpy.save(_heads_to_arrays(head))
+        arrays = safetensors.numpy.save(_fit_arrays(head.fit) | _head_arrays(head))
         record = {name: getattr(manifest, name) for name in SourceHead.model_fields}
         content = f"{source} {manifest.previous_head} {manifest.fitted}".encode() + arrays
         record["head_version"] = hashlib.sha256(content).hexdigest()[:8]
@@ -100,18 +96,19 @@ def check_destination(path: Path) -> None:
 def write_bundle(bundle: Bundle, path: Path) -> Manifest:
     """Write all or nothing, and return the manifest with its hashes and version filled in."""
     check_destination(path)
-    arrays = _heads_to_arrays(
-        bundle.head, [head for _, head in sorted(bundle.source_heads.items())]
-    )
+    arrays = _fit_arrays(bundle.head.fit) | _head_arrays(bundle.head)
+    for number, (_, head) in enumerate(sorted(bundle.source_heads.items())):
+        arrays |= {f"heads/{number}/{name}": array for name, array in _head_arrays(head).items()}
     if bundle.reference_inputs is not None:
         arrays |= bundle.reference_inputs.to_arrays()
-    files = {_BACKBONE: bundle.backbone.onnx, _HEAD: safetensors.numpy.save(arrays)}
-    optional = {
+    contents = {
+        _BACKBONE: bundle.backbone.onnx,
+        _HEAD: safetensors.numpy.save(arrays),
         _TORCH_WEIGHTS: bundle.backbone.torch_weights,
         INT8_FILE: bundle.backbone.int8,
         _EXAMPLES: bundle.examples,
     }
-    files |= {name: data for name, data in optional.items() if data is not None}
+    files = {name: data for name, data in contents.items() if data is not None}
     record = bundle.manifest.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
     record["torch_recipe"] = bundle.backbone.torch_recipe
     record["files"] = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
@@ -129,19 +126,14 @@ def write_bundle(bundle: Bundle, path: Path) -> Manifest:
 def read_bundle(path: Path) -> Bundle:
     read = file_reader(path)
     manifest = _parse_manifest(path, read)
+    files = {name: _read_verified(path, read, name, sha) for name, sha in manifest.files.items()}
     try:
-        files = {
-            name: _read_verified(read, name, digest) for name, digest in manifest.files.items()
-        }
         arrays = safetensors.numpy.load(files[_HEAD])
         head, source_heads = _heads_from_arrays(arrays, manifest)
         references = ReferenceInputs.from_arrays(arrays, channels=manifest.preprocessing.shape[0])
-    except StoreError:
-        raise
-    except SafetensorError as error:
-        raise _damaged(path, f"{_HEAD} is not a safetensors file ({error})") from None
-    except BundleError as error:
-        raise _damaged(path, str(error)) from None
+    except (SafetensorError, LookupError, TypeError, ValueError) as error:
+        cause = f"its arrays are not those that the manifest describes ({error})"
+        raise _damaged(path, cause) from None
     backbone = Backbone(
         files[_BACKBONE], manifest.torch_recipe, files.get(_TORCH_WEIGHTS), files.get(INT8_FILE)
     )
@@ -176,7 +168,23 @@ def content_version(record: dict[str, Any]) -> str:
 
 
 def _parse_manifest(path: Path, read: _Reader) -> Manifest:
-    record = _read_record(path, read)
+    try:
+        record = json.loads(read(MANIFEST))
+    except (FileNotFoundError, NotADirectoryError):
+        may_exist = url_of(path) or path.is_dir()
+        cause = f"it has no {MANIFEST}" if may_exist else "there is no such folder"
+        raise BundleError(
+            f"{shown(path)} is not a bundle: {cause}. "
+            "Give the folder that `laplace-serve fit` wrote."
+        ) from None
+    except OSError as error:
+        raise BundleError(
+            f"Cannot read {path / MANIFEST}: {error.strerror}. Check its permissions."
+        ) from None
+    except (ValueError, RecursionError):
+        raise _damaged(path, f"{MANIFEST} is not valid JSON") from None
+    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+        raise _damaged(path, f"{MANIFEST} has no format_version")
     if record["format_version"] > FORMAT_VERSION:
         raise BundleError(
             f"The bundle {shown(path)} has format {record['format_version']}, and this "
@@ -196,72 +204,44 @@ def _parse_manifest(path: Path, read: _Reader) -> Manifest:
     return manifest
 
 
-def _read_record(path: Path, read: _Reader) -> dict[str, Any]:
-    try:
-        record = json.loads(read(MANIFEST))
-    except (FileNotFoundError, NotADirectoryError):
-        may_exist = url_of(path) or path.is_dir()
-        cause = f"it has no {MANIFEST}" if may_exist else "there is no such folder"
-        raise BundleError(
-            f"{shown(path)} is not a bundle: {cause}. "
-            "Give the folder that `laplace-serve fit` wrote."
-        ) from None
-    except OSError as error:
-        raise BundleError(
-            f"Cannot read {path / MANIFEST}: {error.strerror}. Check its permissions."
-        ) from None
-    except (ValueError, RecursionError):
-        raise _damaged(path, f"{MANIFEST} is not valid JSON") from None
-    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
-        raise _damaged(path, f"{MANIFEST} has no format_version")
-    return record
-
-
-def _read_verified(read: _Reader, name: str, digest: str) -> bytes:
+def _read_verified(path: Path, read: _Reader, name: str, digest: str) -> bytes:
     try:
         data = read(name)
     except FileNotFoundError:
-        raise BundleError(f"{name} is missing") from None
+        raise _damaged(path, f"{name} is missing") from None
     except OSError as error:
-        raise BundleError(f"{name} cannot be read ({error.strerror})") from None
+        raise _damaged(path, f"{name} cannot be read ({error.strerror})") from None
     if hashlib.sha256(data).hexdigest() != digest:
-        if data.startswith(b"version https://git-lfs"):
-            raise BundleError(f"{name} is a Git LFS pointer, so run `git lfs pull`")
-        raise BundleError(f"{name} does not match its SHA-256, so it is cut short or changed")
+        if file_kind(data) == "Git LFS":
+            raise _damaged(path, f"{name} is a Git LFS pointer, so run `git lfs pull`")
+        raise _damaged(path, f"{name} does not match its SHA-256, so it is cut short or changed")
     return data
 
 
 def _damaged(path: Path, cause: str) -> BundleError:
-    return BundleError(f"The bundle {shown(path)} is damaged: {cause}. {_REMEDY}")
+    return BundleError(
+        f"The bundle {shown(path)} is damaged: {cause}. Copy the bundle again from its source, "
+        "or fit it again."
+    )
 
 
-def _heads_to_arrays(head: Head, source_heads: Sequence[Head] = ()) -> _Arrays:
-    layer, posterior, signals = head.fit
-    gaussians = signals.features, signals.stages, signals.background
-    arrays = _flat(dict(zip(_OF_THE_FIT, (layer, posterior, signals, *gaussians), strict=True)))
-    arrays |= _calibration_arrays(head)
-    for number, each in enumerate(source_heads):
-        arrays |= {f"heads/{number}/{name}": a for name, a in _calibration_arrays(each).items()}
-    return arrays
+def _fit_arrays(fit: Model) -> _Arrays:
+    """What the fit set gave, which a bundle stores once for all its heads."""
+    layer, posterior, signals = fit
+    gaussians = _flat(
+        features=signals.features, stages=signals.stages, background=signals.background
+    )
+    return _flat(layer=layer, posterior=posterior, signals=signals) | gaussians
 
 
-def _calibration_arrays(head: Head) -> _Arrays:
-    parts = {
-        "head": head,
-        "link": head.predictive,
-        "tails": head.flag.tails,
-        "fusion": head.flag.fusion,
-        "reference": head.flag.reference,
-        "pixels": head.pixel_ranges,
-        "moderation": head.moderation,
-        "update": head.update,
-        "trial": head.trial,
-    }
-    table = {"budgets": np.array(astuple(head.budgets))} if head.budgets else {}
-    return _flat(parts) | table
+def _head_arrays(head: Head) -> _Arrays:
+    arrays = _flat(head=head, link=head.predictive, moderation=head.moderation)
+    arrays |= _flat(tails=head.flag.tails, fusion=head.flag.fusion, reference=head.flag.reference)
+    arrays |= _flat(pixels=head.pixel_ranges, update=head.update, trial=head.trial)
+    return arrays | ({"budgets": np.array(astuple(head.budgets))} if head.budgets else {})
 
 
-def _flat(parts: dict[str, Any]) -> _Arrays:
+def _flat(**parts: Any) -> _Arrays:
     return {
         f"{prefix}.{name}": np.ascontiguousarray(array)
         for prefix, part in parts.items()
@@ -275,21 +255,16 @@ def _heads_from_arrays(arrays: _Arrays, manifest: Manifest) -> tuple[Head, dict[
     by_head = defaultdict[str, _Arrays](dict)
     for name, array in arrays.items():
         if not np.isfinite(array).all():
-            raise BundleError(f"its array {name} holds NaN or infinite values")
+            raise ValueError(f"{name} holds NaN or infinite values")
         owner, _, own_name = name.rpartition("/")
         by_head[owner][own_name] = array
-    try:
-        fit = _assemble_fit(by_head[""], manifest)
-        _check_shapes(by_head[""], _fit_shapes(fit, manifest))
-        sources = {
-            source: _assemble(fit, by_head[f"heads/{number}"], manifest.for_source(source))
-            for number, source in enumerate(sorted(manifest.heads))
-        }
-        return _assemble(fit, by_head[""], manifest), sources
-    except (KeyError, TypeError, ValueError, IndexError) as error:
-        raise BundleError(
-            f"its arrays are not those that the manifest describes ({error})"
-        ) from None
+    fit = _assemble_fit(by_head[""], manifest)
+    _check_shapes(by_head[""], _fit_shapes(fit, manifest))
+    sources = {
+        source: _assemble(fit, by_head[f"heads/{number}"], manifest.for_source(source))
+        for number, source in enumerate(sorted(manifest.heads))
+    }
+    return _assemble(fit, by_head[""], manifest), sources
 
 
 def _with_prefix(arrays: _Arrays, prefix: str) -> dict[str, Any]:
@@ -338,7 +313,7 @@ def _assemble(fit: Model, arrays: _Arrays, manifest: Manifest) -> Head:
         pixel_ranges=PixelRanges(**part("pixels")) if part("pixels") or needs_pixels else None,
         moderation=Moderation(**part("moderation")) if settings.shift_aware else None,
         acceptance=None if threshold is None else Acceptance(threshold, settings.false_flag_rate),
-        budgets=_read_budgets(arrays),
+        budgets=Budgets(*np.atleast_2d(arrays["budgets"])) if "budgets" in arrays else None,
         update=update,
         before_update=update and fit,
         trial=Trial(**part("trial")) if part("trial") else None,
@@ -348,21 +323,11 @@ def _assemble(fit: Model, arrays: _Arrays, manifest: Manifest) -> Head:
     return head
 
 
-def _read_budgets(arrays: _Arrays) -> Budgets | None:
-    if (table := arrays.get("budgets")) is None:
-        return None
-    if table.ndim != 2 or len(table) != 3:
-        raise BundleError(f"its array budgets has shape {table.shape}, not 3 rows")
-    return Budgets(*table)
-
-
 def _check_shapes(arrays: _Arrays, expected: _Shapes) -> None:
     for part, shapes in expected.items():
         for key, shape in shapes.items():
-            if (name := f"{part}.{key}") not in arrays:
-                raise BundleError(f"its array {name} is missing")
-            if arrays[name].shape != shape:
-                raise BundleError(f"its array {name} has shape {arrays[name].shape}, not {shape}")
+            if (found := arrays[f"{part}.{key}"].shape) != shape:
+                raise ValueError(f"{part}.{key} has shape {found}, not {shape}")
 
 
 def _logit_count(layer: LastLayer, classes: int) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base.backbone import Activations, Floats, Normalisation, per_channel
-from ..base.errors import BundleError, DeviceError
+from ..base.errors import DeviceError
 from ..engines import Engine, run_engine, warmed_sizes
 from ..engines.base import DeviceEngine
 from ..engines.factory import inner_engines
@@ -51,7 +51,7 @@ class ReferenceInputs:
             and features.ndim == stages.ndim == 2
             and len(patterns) == len(features) == len(stages) > 0
         ):
-            raise BundleError("its probes are incomplete or have the wrong shape")
+            raise ValueError("the probes are incomplete or have the wrong shape")
         return cls(patterns, features, stages)
 
     def to_arrays(self) -> dict[str, np.ndarray]:

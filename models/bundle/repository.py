@@ -1,14 +1,19 @@
-"""Which bundles a folder holds, found without reading their large files. See docs/serving.md.
+"""The folders that a server follows: what they hold, and how a version is released into one.
 
 ROOT/MODEL/ANY-NAME/              a bundle; the newest serves, unless there is an `active`
 ROOT/MODEL/active                 the folder's name or the version that serves
 ROOT/MODEL/candidate.json         {"format_version": 1, "version": "3f9c1a7e", "share": 0.1}
 ROOT/MODEL/.candidate-3f9c1a7e/   a version on trial; hidden, so never taken for the newest
+
+Each change is one rename, so after a kill a whole version serves, and the command can be run again.
+For an object store these steps change a copy, which `Mirror.push` then uploads.
 """
 
 import os
 import re
+import shutil
 import unicodedata
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -18,10 +23,11 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel, Field, ValidationError
 
 from ..base.errors import BundleError, raise_if_out_of_resources
-from ..io.files import write_file
+from ..io.files import write_file, write_folder
+from ..io.stores import shown
 from ..io.text import decode_text
-from .bundle import MANIFEST, read_manifest
-from .manifest import NAME_PATTERN
+from .bundle import MANIFEST, file_reader, read_bundle, read_manifest
+from .manifest import NAME_PATTERN, Manifest
 
 ACTIVE = "active"
 SPELLINGS = (ACTIVE, "active.txt")  # Notepad and TextEdit add the suffix unasked.
@@ -118,12 +124,22 @@ def read_model_folder(folder: Path) -> ModelFolder:
         raise_if_out_of_resources(error)
         fault = f"Cannot list {folder}: {error.strerror}. Check its volume."
         return ModelFolder(folder, fault=fault)
+    found = ModelFolder(folder, tuple(bundles))
     try:
-        found = ModelFolder(folder, tuple(bundles), active_file and _read_active(active_file))
+        found = replace(found, active=active_file and _read_active(active_file))
     except BundleError as error:
         raise_if_out_of_resources(error)
-        found = ModelFolder(folder, tuple(bundles), fault=str(error))
-    return _with_candidate(found)
+        found = replace(found, fault=str(error))
+    try:
+        if (candidate := read_candidate(folder)) is None:
+            return found
+    except BundleError as error:
+        raise_if_out_of_resources(error)
+        return replace(found, candidate_fault=str(error))
+    # Halfway through its promotion, it is among the others.
+    places = [read_bundle_folder(candidate.folder(folder)), *bundles]
+    stored = next((each for each in places if each and each.version == candidate.version), None)
+    return replace(found, candidate=candidate, candidate_bundle=stored)
 
 
 def read_bundle_folder(folder: Path) -> BundleFolder | None:
@@ -171,8 +187,7 @@ def read_candidate(model: Path) -> Candidate | None:
 
 
 def find_active(model: Path) -> Path | None:
-    found = _active_files(model)
-    return found[0] if found else None
+    return next(iter(_active_files(model)), None)
 
 
 def write_active(model: Path, choice: str) -> None:
@@ -190,6 +205,102 @@ def folder_name(text: str, model: Path) -> str:
     path = PurePosixPath(text.replace("\\", "/"))
     is_here = len(path.parts) == 1 or path.parent.name == model.absolute().name
     return path.name if is_here else text
+
+
+def release(bundle: Path, model: Path, share: float, replacing: str | None = None) -> Candidate:
+    """Giving the same bundle again changes only its share. `replacing` is a candidate's version."""
+    manifest = read_bundle(bundle).manifest
+    candidate, found = Candidate(version=manifest.version, share=share), read_model_folder(model)
+    if found.choices()[0].version == candidate.version:
+        raise BundleError(
+            f"Version {candidate.version} already serves in {model}. To try it first, go back with "
+            "`laplace-serve activate --previous`, and release it then."
+        )
+    if (earlier := read_candidate(model)) and earlier.version not in (candidate.version, replacing):
+        raise BundleError(
+            f"{model} already has the candidate {earlier.version}. Promote it, or run "
+            "`laplace-serve withdraw` on that folder."
+        )
+    folder = candidate.folder(model)
+    read = file_reader(bundle)
+    write_folder(folder, {name: read(name) for name in (*manifest.files, MANIFEST)})
+    if read_bundle(folder).manifest.version != candidate.version:
+        raise BundleError(f"{shown(bundle)} changed while it was copied. Run the command again.")
+    write_file(model / CANDIDATE, candidate.model_dump_json().encode() + b"\n", concurrent=True)
+    _remove_candidate_folders(model, but=folder)
+    return candidate
+
+
+def replaceable_candidate(model: Path, serving: Manifest, sources: Collection[str]) -> str | None:
+    """The version of a shadow that is an earlier update of these sources. Any other is refused."""
+    found = read_model_folder(model)
+    if (candidate := read_candidate(model)) is None:
+        return None
+    if found.candidate_bundle and not candidate.share:
+        earlier = read_manifest(found.candidate_bundle.folder)
+        changed = [
+            name
+            for name in ("", *earlier.heads)
+            if earlier.version_of_head(name) != serving.version_of_head(name)
+        ]
+        if serving.heads.keys() <= earlier.heads.keys() and all(
+            name in sources
+            and earlier.for_source(name).previous_head == serving.version_of_head(name)
+            for name in changed
+        ):
+            return candidate.version
+    raise BundleError(
+        f"{model} already has the candidate {candidate.version}, and the update would undo it. "
+        "First run `laplace-serve promote` or `laplace-serve withdraw` on that folder."
+    )
+
+
+def promote(model: Path, candidate: Candidate, fetch: Callable[[Path], None]) -> Path:
+    """Gives the folder that then serves. `fetch` brings a folder's large files from a store."""
+    if (stored := read_model_folder(model).candidate_bundle) is None:
+        raise BundleError(
+            f"The bundle of {candidate.version} is gone from {model}. Release it again."
+        )
+    folder, copy = stored.folder, model / candidate.version
+    if (copy / MANIFEST).exists():  # In a store, a run that was cut off may have made it.
+        fetch(copy)
+        with suppress(BundleError):
+            if read_bundle(copy).manifest.version == candidate.version:
+                folder = copy
+    fetch(folder)
+    read_bundle(folder)
+    if folder == candidate.folder(model):
+        while copy.exists():
+            copy = copy.with_name(f"{copy.name}_")
+        folder = folder.rename(copy)
+    # With no `active` file, bundles that are dropped in later go on serving by themselves.
+    if find_active(model) or read_model_folder(model).bundles[0].version != candidate.version:
+        write_active(model, folder.name)
+    withdraw(model)
+    return folder
+
+
+def finish_promotion(model: Path) -> bool:
+    """Whether the candidate serves already. It must then not come back after a rollback."""
+    found = read_model_folder(model)
+    with suppress(BundleError):
+        serving = found.choices()[0].version
+        # In a store, the candidate's folder outlasts the file that names it.
+        left = (model / f"{FOLDER_PREFIX}{serving}").exists()
+        if found.candidate.version == serving if found.candidate else left:
+            withdraw(model)
+            return True
+    return False
+
+
+def withdraw(model: Path) -> None:
+    (model / CANDIDATE).unlink(missing_ok=True)
+    _remove_candidate_folders(model)
+
+
+def _remove_candidate_folders(model: Path, but: Path | None = None) -> None:
+    for folder in {*model.glob(f"{FOLDER_PREFIX}*"), *model.glob(f".{FOLDER_PREFIX}*")} - {but}:
+        shutil.rmtree(folder, ignore_errors=True)  # Those with two dots were being written.
 
 
 def _read_active(file: Path) -> str:
@@ -218,20 +329,6 @@ def _is_same_name(first: str, second: str) -> bool:
 def _active_files(model: Path) -> list[Path]:
     files = (file for file in model.iterdir() if file.name.lower() in SPELLINGS)
     return sorted(files, key=lambda file: (len(file.name), file.name != ACTIVE))
-
-
-def _with_candidate(model: ModelFolder) -> ModelFolder:
-    try:
-        candidate = read_candidate(model.folder)
-    except BundleError as error:
-        raise_if_out_of_resources(error)
-        return replace(model, candidate_fault=str(error))
-    if candidate is None:
-        return model
-    # Halfway through its promotion, it is among the others.
-    places = [read_bundle_folder(candidate.folder(model.folder)), *model.bundles]
-    stored = next((each for each in places if each and each.version == candidate.version), None)
-    return replace(model, candidate=candidate, candidate_bundle=stored)
 
 
 @lru_cache(maxsize=4096)

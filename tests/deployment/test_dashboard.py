@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from laplace_serve.models.bundle.bundle import read_bundle
-from laplace_serve.models.bundle.releasing import release
+from laplace_serve.models.bundle.repository import release
 from support.archives import zip_of
 from support.prometheus import SHIPPED, program, running_prometheus
 from support.repository import write_version

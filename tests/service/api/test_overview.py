@@ -16,7 +16,7 @@ from laplace_serve.client import Candidate, Client, Drift, ServerError, StoredIm
 from laplace_serve.client import client as client_module
 from laplace_serve.client.replies import Receipt, SourceDrift
 from laplace_serve.models.base.errors import SettingsError
-from laplace_serve.models.bundle import releasing
+from laplace_serve.models.bundle import repository
 from laplace_serve.models.bundle.bundle import read_bundle
 from laplace_serve.service import create_app
 from support.proxied import PROXIED, under_prefixes
@@ -159,7 +159,7 @@ def test_with_no_store_and_no_budget_behind_a_proxy(tiny_bundle, tmp_path, visit
 
 def test_a_stranger_is_not_told_the_folder(deciding_bundle, tiny_bundle, tmp_path):
     shutil.copytree(deciding_bundle, tmp_path / "models/toy/1")
-    releasing.release(tiny_bundle, tmp_path / "models/toy", 0)
+    repository.release(tiny_bundle, tmp_path / "models/toy", 0)
     app = create_app(tmp_path / "models", device="cpu", max_jobs=0)
     for address, folder in (("127.0.0.1", tmp_path / "models/toy"), ("10.0.0.7", "MODEL_FOLDER")):
         reply = TestClient(app, client=(address, 1)).get("/v1/overview").json()

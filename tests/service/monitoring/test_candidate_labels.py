@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from laplace_serve.calibration_jobs import update
-from laplace_serve.models.bundle import releasing
+from laplace_serve.models.bundle import repository
 from laplace_serve.service.monitoring.flagged.records import Change, TrueLabel
 from laplace_serve.service.monitoring.flagged.store import Limits, Store
 from support.server import running_server, wait_until
@@ -25,7 +25,7 @@ def served(tiny_bundle, tmp_path_factory):
     root = tmp_path_factory.mktemp("repair")
     shutil.copytree(tiny_bundle, root / "models/toy/first")
     result = update(tiny_bundle, turned(80, 1), out=root / "new", source="gate")
-    releasing.release(root / "new", root / "models/toy", 0)
+    repository.release(root / "new", root / "models/toy", 0)
     options = "--flagged-dir", root / "store", "--sample-rate", 1
     with running_server(root / "models", *options) as server:
         wait_until(lambda: server.client.get(CANDIDATE).json().get("verdict") == "pass")

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from laplace_serve.cli.main import app
 from laplace_serve.models.base.errors import LaplaceServeError
-from laplace_serve.models.bundle import releasing
+from laplace_serve.models.bundle import repository
 from laplace_serve.models.bundle.bundle import read_bundle
 from laplace_serve.models.bundle.repository import read_candidate, read_model_folder, write_active
 from laplace_serve.service.base.settings import load_settings
@@ -200,12 +200,15 @@ def test_a_whole_version_serves_after_a_kill_at_every_step(
         return taken
 
     root, numbers = tmp_path / "start", itertools.count()
-    for step in (lambda model: releasing.release(tmp_path / "new", model, 0.1), releasing.withdraw):
+    for step in (
+        lambda model: repository.release(tmp_path / "new", model, 0.1),
+        repository.withdraw,
+    ):
         for state in snapshots(step):
             assert serving(state) == old
             assert command("release", tmp_path / "new", state / "toy", "--shadow").exit_code == 0
-    candidate = releasing.release(tmp_path / "new", root / "toy", 0)
-    for state in snapshots(lambda model: releasing.promote(model, candidate, lambda _: None)):
+    candidate = repository.release(tmp_path / "new", root / "toy", 0)
+    for state in snapshots(lambda model: repository.promote(model, candidate, lambda _: None)):
         assert serving(state) in (old, new)
         if read_candidate(state / "toy"):
             assert command("promote", state / "toy", "--force").exit_code == 0
