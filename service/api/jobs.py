@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import threading
+import uuid
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing, nullcontext
 from datetime import UTC, datetime
@@ -16,7 +17,7 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import FileResponse, Response, StreamingResponse
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ...models.base.errors import MissingExtraError, quoted
@@ -38,11 +39,12 @@ from ..http.responses import FILE, NDJSON, error_replies, json_response, public_
 from ..http.uploads import FormReader, Part, read_query, stream_body, wait_for_disconnect
 from ..inference.items import read_options
 from ..jobs.manager import Jobs
-from ..jobs.store import Job, State, check_room, full_disk_explained, shortage_explained, sync_file
+from ..jobs.store import Job, State, check_room, faults_explained
 from ..registry.catalog import Models
 
 Format = Literal["jsonl", "csv", "parquet"]
 PARQUET = "application/vnd.apache.parquet"
+_MEDIA_TYPES = {"jsonl": NDJSON, "csv": "text/csv", "parquet": PARQUET}
 _BLOCK_BYTES = 2**18
 _WRITE_BYTES = 2**20
 _converting = threading.Lock()  # Each conversion holds thousands of rows in memory.
@@ -136,14 +138,12 @@ def routes(settings: Settings, models: Models, jobs: Jobs) -> APIRouter:
     async def create_job(request: Request) -> Response:
         query = read_query(request.scope["query_string"])
         predictor = await models.find(query.get("model"), query.get("version"))
-        options, owner = read_options(query, predictor), key_owner(request.scope)
         job = await jobs.create(
             predictor,
-            options,
-            save=partial(_receive_archive, request, settings),
+            read_options(query, predictor),
+            save=partial(_receive_archive, request, settings, query.get("input")),
             disconnect=partial(wait_for_disconnect, request),
-            owner=owner,
-            input=query.get("input"),
+            owner=key_owner(request.scope),
         )
         location = f"{public_prefix(request.scope)}/v1/jobs/{job.id}"
         return json_response(reply(job).model_dump(mode="json"), 202, {"Location": location})
@@ -196,7 +196,7 @@ def routes(settings: Settings, models: Models, jobs: Jobs) -> APIRouter:
                 "Add ?partial=true for the results so far."
             )
         try:
-            file = _open_results(job, store.results(job.id))
+            file = store.open_results(job, "rb")
         except FilesLostError:
             find(request, id)  # 404, if it was deleted just now
             raise
@@ -204,9 +204,11 @@ def routes(settings: Settings, models: Models, jobs: Jobs) -> APIRouter:
         format = format or (
             "csv" if "text/csv" in accept else "parquet" if PARQUET in accept else "jsonl"
         )
+        size = job.result_bytes
         if format == "parquet":
-            return ParquetDownload(job, file, store.scratch())
-        return _TextDownload(job, file, format)
+            file = as_parquet(file, size, store.folder)
+            size = os.fstat(file.fileno()).st_size
+        return _Download(file, size, job.id, format)
 
     return router
 
@@ -242,8 +244,10 @@ def _time(seconds: float) -> datetime:
     return datetime.fromtimestamp(min(seconds, last_day), UTC)
 
 
-async def _receive_archive(request: Request, settings: Settings, path: Path) -> str | None:
-    """Write it to `path`, and return the file name that the client gave, if any."""
+async def _receive_archive(
+    request: Request, settings: Settings, name: str | None, path: Path
+) -> str | None:
+    """Write it to `path`. Gives `name`, or else the file name that the client gave, if any."""
     size = int(request.headers.get("content-length", 0))
     if size > settings.max_archive_bytes:
         raise _too_large(settings)
@@ -268,14 +272,13 @@ async def _receive_archive(request: Request, settings: Settings, path: Path) -> 
 
     is_form = content_type.lower().startswith("multipart/")
     form = FormReader(content_type, accept) if is_form else None
-    with full_disk_explained(), path.open("xb") as file, form or nullcontext():
+    with path.open("xb") as file, form or nullcontext():
         async with aclosing(_upload_blocks(request, settings)) as blocks:
             async for block in blocks:
                 await run_in_threadpool(write, block)
         if not file.tell():
             raise InvalidRequestError(f"The request holds no archive. {_HOW_TO_SEND}")
-        await run_in_threadpool(sync_file, file)
-    return parts[0].filename or None if parts else None
+    return name or (parts[0].filename if parts else None) or None
 
 
 async def _upload_blocks(request: Request, settings: Settings) -> AsyncGenerator[bytes, None]:
@@ -309,64 +312,42 @@ def _too_large(settings: Settings) -> OversizedArchiveError:
     )
 
 
-def _open_results(job: Job, path: Path) -> IO[bytes]:
-    try:
-        file = path.open("rb")
-    except FileNotFoundError:
-        raise FilesLostError from None
-    if os.fstat(file.fileno()).st_size < job.result_bytes:
-        file.close()
-        raise FilesLostError
-    return file
-
-
-class _TextDownload(StreamingResponse):
+class _Download(StreamingResponse):
     """Closes `file`. Since it is open already, deleting the job cannot cut the download short."""
 
-    def __init__(self, job: Job, file: IO[bytes], format: Format) -> None:
-        self._file = file
-        lines = _lines(file, job.result_bytes)
-        headers = {"Content-Disposition": f'attachment; filename="{job.id}.{format}"'}
-        rows = _rows(lines)
+    def __init__(self, file: IO[bytes], size: int, id: str, format: Format) -> None:
+        self._file, lines = file, _lines(file, size)
+        headers = {"Content-Disposition": f'attachment; filename="{id}.{format}"'}
         if format == "csv":
-            lines = csv_lines(rows)
-        elif _lacks_fields(file):
-            lines = jsonl_lines(rows)
+            lines = csv_lines(_rows(lines))
+        elif format == "jsonl" and _lacks_fields(file):
+            lines = jsonl_lines(_rows(lines))
         else:
-            headers["Content-Length"] = str(job.result_bytes)
-        media_type = "text/csv" if format == "csv" else NDJSON
-        super().__init__(_blocks(lines), headers=headers, media_type=media_type)
+            headers["Content-Length"] = str(size)
+        super().__init__(_blocks(lines), headers=headers, media_type=_MEDIA_TYPES[format])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._file:
             await super().__call__(scope, receive, send)
 
 
-class ParquetDownload(FileResponse):
-    """Closes `file`. Written to `scratch` first, so that a failure can still be told by status."""
-
-    def __init__(self, job: Job, file: IO[bytes], scratch: Path) -> None:
-        self._scratch, path = scratch, scratch / f"{job.id}.parquet"
-        try:
-            with file, _converting, shortage_explained(), full_disk_explained():
-                check_room(scratch.parent, job.result_bytes)
-                scratch.mkdir()
-                write_results(_rows(_lines(file, job.result_bytes)), path)
-        except BaseException as error:
-            shutil.rmtree(scratch, ignore_errors=True)
-            if isinstance(error, MissingExtraError):
-                raise FormatUnavailableError(
-                    "This server cannot write Parquet. Ask for jsonl or csv, "
-                    "or install the server with the extra `parquet`."
-                ) from None
-            raise
-        super().__init__(path, media_type=PARQUET, filename=path.name)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+def as_parquet(results: IO[bytes], size: int, folder: Path) -> IO[bytes]:
+    """A file with no name, in place of `results`. Whole, so that a failure can have its status."""
+    # Named as a job, so that the next start tidies away what a kill has left.
+    path = folder / uuid.uuid4().hex / "results.parquet"
+    try:
+        with results, _converting, faults_explained():
+            check_room(folder, size)
+            path.parent.mkdir()
+            write_results(_rows(_lines(results, size)), path)
+            return path.open("rb")
+    except MissingExtraError:
+        raise FormatUnavailableError(
+            "This server cannot write Parquet. Ask for jsonl or csv, "
+            "or install the server with the extra `parquet`."
+        ) from None
+    finally:
+        shutil.rmtree(path.parent, ignore_errors=True)
 
 
 def _rows(lines: Iterable[bytes]) -> Iterator[Row]:

@@ -1,21 +1,26 @@
-"""The thread that takes jobs up one at a time, oldest first, each from where it last stopped."""
+"""The thread that takes jobs up one at a time, oldest first, each from where it last stopped.
+
+After a death of the process that scored, be it this one or a front end, the images that were under
+way are scored one by one, to find the one that kills it.
+"""
 
 import asyncio
-import concurrent.futures
 import json
 import logging
-import shutil
+import os
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from itertools import islice
 from typing import IO, Any, NamedTuple, Protocol
 
 from ...models.base.errors import LaplaceServeError
+from ...models.base.processes import PeerGoneError
 from ...models.head.guard import Stream
 from ...models.io.archives import Entry, Limits, is_image, read_entries, read_image
 from ...models.io.writers import jsonl_lines
@@ -23,7 +28,6 @@ from ...models.predictor import Predictor, guard_results
 from ...models.results import failure
 from ..base.errors import (
     CrashError,
-    DiskFullError,
     EngineDownError,
     FilesLostError,
     ShuttingDownError,
@@ -33,7 +37,7 @@ from ..base.errors import (
 from ..inference.items import Options, Outcome
 from ..inference.scorer import Image
 from ..registry.catalog import Models, Route
-from .store import Job, Store, full_disk_explained, shortage_explained, sync_file
+from .store import Job, Store, check_room, faults_explained
 
 logger = logging.getLogger(__name__)
 # The archive was checked when it arrived. Limits that were lowered since do not undo that.
@@ -48,11 +52,27 @@ _RETRY_SECONDS = 1
 
 
 class JobScorer(Protocol):
-    """`Scorer`, or what hands the images to those of other processes."""
+    """`Scorer`, or what hands the images to other processes, and raises if one of those dies."""
 
     def chunk_size(self, predictor: Predictor) -> int: ...
 
     async def score(self, images: list[Image], route: Route, options: Options) -> list[Outcome]: ...
+
+
+class _Interrupted(Exception):
+    """The server is stopping, or the job was cancelled or deleted."""
+
+
+class _Image(NamedTuple):
+    position: int  # among all the archive's entries
+    name: str
+    content: bytes | LaplaceServeError
+
+
+class _Chunk(NamedTuple):
+    names: list[str]
+    next_entry: int
+    outcomes: Future[list[Outcome]]
 
 
 class Runner:
@@ -63,9 +83,8 @@ class Runner:
         self._max_file_bytes = max_file_bytes
         self._loop = asyncio.get_running_loop()
         self._stopping, self._news = threading.Event(), threading.Event()
-        self._last_fault = ""
         # An orderly stop puts a job back in the queue, so one found running has seen a death.
-        self._cut_off = {job.id for job in store.table.select("state = 'running'")}
+        self._cut_off = {job.id for job in store.queue() if job.state == "running"}
         self._thread = threading.Thread(target=self._work, name="jobs", daemon=True)
         self._thread.start()
 
@@ -78,42 +97,45 @@ class Runner:
         await asyncio.to_thread(self._thread.join)
 
     def _work(self) -> None:
+        last_fault = ""
         while not self._stopping.is_set():
             try:
-                if job := self._store.next_to_run():
-                    self._run(job)
+                if queue := self._store.queue():
+                    self._run(queue[0])
                 else:
                     self._news.wait()
                     self._news.clear()
-                self._last_fault = ""
+                last_fault = ""
             except Exception as error:  # The server's own trouble, which no job should pay for.
-                if self._last_fault != str(error):
+                if last_fault != str(error):
                     logger.error("Jobs are waiting: %s", error)
-                self._last_fault = str(error)
+                last_fault = str(error)
                 self._stopping.wait(_RETRY_SECONDS)
 
     def _run(self, job: Job) -> None:
-        store = self._store
-        total, _, free = shutil.disk_usage(store.folder)
-        if total and free < _ROOM_TO_START:
-            raise DiskFullError
-        self._check_engine(job)
-        has_died = job.id in self._cut_off
-        store.table.update(
-            job.id,
-            state="running",
-            started=job.started or time.time(),
-            deaths=job.deaths + has_died,
-            lone_tries=job.lone_tries if has_died else 0,  # Only a death counts against an image.
-        )
+        store, has_died = self._store, job.id in self._cut_off
+        check_room(store.folder, 0, margin=_ROOM_TO_START)
+        held = self._working_predictor(job)
+        try:
+            job = self._save(
+                job,
+                state="running",
+                started=job.started or time.time(),
+                deaths=job.deaths + has_died,
+                lone_tries=job.lone_tries if has_died else 0,  # Only deaths count against an image.
+            )
+        except _Interrupted:
+            return
         self._cut_off.discard(job.id)
         try:
-            with shortage_explained(), full_disk_explained():
-                self._score(job.id)
+            with faults_explained():
+                self._score(job, held)
+        except PeerGoneError:
+            self._cut_off.add(job.id)
         except _Interrupted:
-            store.table.update(job.id, state="queued", lone_tries=0)
+            store.update(job.id, state="queued", lone_tries=0)
         except EngineDownError:
-            store.table.update(job.id, state="queued", lone_tries=0)
+            store.update(job.id, state="queued", lone_tries=0)
             raise
         except StoreBusyError:
             raise  # The job goes on from its last stored result once this has passed.
@@ -128,149 +150,102 @@ class Runner:
             logger.info("Job %s succeeded", job.id)
             store.finish(job.id, "succeeded")
 
-    def _check_engine(self, job: Job) -> None:
+    def _working_predictor(self, job: Job) -> Predictor | None:
+        """None if the job must load its own copy. Raises EngineDownError if it must wait."""
         models, serving = self._models, list(self._models)
         held = models.held(job.model, job.version)
         if held and not models.health.is_down(held):
-            return
+            return held
         if held and held in serving:
             raise EngineDownError(held)
         # Its own copy would fail to load on a device that is down, and that would end the job.
         if serving and not any(map(models.health.examine, serving)):
             raise EngineDownError(serving[0])
+        return None
 
-    def _score(self, id: str) -> None:
-        for job in self._store.table.select("id = ? AND state = 'running'", id):
-            if job.deaths >= _MAX_DEATHS:
-                raise CrashError(
-                    f"The server died {job.deaths} times in a row while it ran this job. "
-                    "Give it more memory, and send the archive again."
-                )
-            store, results = self._store, self._store.results(id)
-            if not (store.archive(id).exists() and results.exists()):
-                raise FilesLostError
-            run = _JobRun(
-                job, self._predictor(job), store, self._scorer, self._loop, self._stopping
+    def _score(self, job: Job, held: Predictor | None) -> None:
+        if job.deaths >= _MAX_DEATHS:
+            raise CrashError(
+                f"The server died {job.deaths} times in a row while it ran this job. "
+                "Give it more memory, and send the archive again."
             )
-            run.run(self._max_file_bytes)
-            if not results.exists():  # Deleted while it was open.
-                raise FilesLostError
-
-    def _predictor(self, job: Job) -> Predictor:
-        held = self._models.held(job.model, job.version)
-        if held and not self._models.health.is_down(held):
-            return held
-        if not self._store.snapshot(job.version).exists():
+        archive, snapshot = self._store.archive(job.id), self._store.snapshot(job.version)
+        if not (archive.exists() and (held or snapshot.exists())):
             raise FilesLostError
-        return self._models.load_copy(job.model, self._store.snapshot(job.version))
-
-
-class _Interrupted(Exception):
-    """The server is stopping, or the job was cancelled or deleted."""
-
-
-class _Image(NamedTuple):
-    position: int  # among all the archive's entries
-    name: str
-    content: bytes | LaplaceServeError
-
-
-class _Chunk(NamedTuple):
-    next_entry: int
-    results: "concurrent.futures.Future[list[Any]]"
-
-
-@dataclass
-class _JobRun:
-    job: Job
-    predictor: Predictor
-    store: Store
-    scorer: JobScorer
-    loop: asyncio.AbstractEventLoop
-    stopping: threading.Event
-
-    def run(self, max_file_bytes: int) -> None:
-        size = self.scorer.chunk_size(self.predictor)
+        predictor = held or self._models.load_copy(job.model, snapshot)
         with (
-            closing(read_entries(self.store.archive(self.job.id), _NO_LIMITS)) as entries,
-            self.store.results(self.job.id).open("r+b") as file,
+            closing(read_entries(archive, _NO_LIMITS)) as entries,
+            self._store.open_results(job, "r+b") as file,
         ):
-            if file.seek(0, 2) < self.job.result_bytes:
-                raise FilesLostError
-            file.truncate(file.seek(self.job.result_bytes))
-            images = self._images(entries, max_file_bytes)
-            if self.job.deaths:  # Any of those that were under way may have been the cause.
-                for image in islice(images, _CHUNKS_UNDER_WAY * size):
-                    self._score_alone(image, file)
-            self._score_in_chunks(images, size, file)
+            file.truncate(file.seek(job.result_bytes))
+            self._score_images(job, predictor, self._images(entries, job.next_entry), file)
+        if not self._store.results(job.id).exists():  # Deleted while it was open.
+            raise FilesLostError
 
-    def _images(self, entries: Iterator[Entry], max_bytes: int) -> Iterator[_Image]:
-        first = self.job.next_entry
+    def _images(self, entries: Iterator[Entry], first: int) -> Iterator[_Image]:
         for position, entry in enumerate(entries):
-            if self.stopping.is_set():
+            if self._stopping.is_set():
                 raise _Interrupted
             if position >= first and is_image(entry):
-                yield _Image(position, entry.name, read_image(entry, max_bytes))
+                yield _Image(position, entry.name, read_image(entry, self._max_file_bytes))
 
-    def _score_in_chunks(self, images: Iterator[_Image], size: int, file: IO[bytes]) -> None:
-        under_way: deque[_Chunk] = deque()
+    def _score_images(
+        self, job: Job, predictor: Predictor, images: Iterator[_Image], file: IO[bytes]
+    ) -> None:
+        size, under_way = self._scorer.chunk_size(predictor), deque[_Chunk]()
+        for suspect in islice(images, _CHUNKS_UNDER_WAY * size if job.deaths else 0):
+            job = self._save(job, lone_tries=job.lone_tries + 1)
+            is_fatal = job.lone_tries > _LONE_TRIES
+            image = suspect._replace(content=CrashError.of_image()) if is_fatal else suspect
+            job = self._record(job, predictor, self._submit(job, predictor, [image]), file)
         try:
             while chunk := _take(images, size):
-                under_way.append(self._submit(chunk))
+                under_way.append(self._submit(job, predictor, chunk))
                 if len(under_way) == _CHUNKS_UNDER_WAY:
-                    self._record(under_way.popleft(), file)
+                    job = self._record(job, predictor, under_way.popleft(), file)
             while under_way:
-                self._record(under_way.popleft(), file)
+                job = self._record(job, predictor, under_way.popleft(), file)
         finally:
             for unwanted in under_way:
-                unwanted.results.cancel()
+                unwanted.outcomes.cancel()
 
-    def _score_alone(self, image: _Image, file: IO[bytes]) -> None:
-        if self.job.lone_tries < _LONE_TRIES:
-            self._save(lone_tries=self.job.lone_tries + 1)
-            self._record(self._submit([image]), file)
-        else:
-            self._record(self._submit([image._replace(content=CrashError.of_image())]), file)
+    def _submit(self, job: Job, predictor: Predictor, images: list[_Image]) -> _Chunk:
+        scoring = self._scorer.score(
+            [Image(name, content) for _, name, content in images],
+            Route(predictor, "job"),
+            Options(job.top_k, job.false_flag_rate, job.source),
+        )
+        outcomes = asyncio.run_coroutine_threadsafe(scoring, self._loop)
+        return _Chunk([image.name for image in images], images[-1].position + 1, outcomes)
 
-    def _submit(self, images: list[_Image]) -> _Chunk:
-        scoring = self._score([Image(name, content) for _, name, content in images])
-        results = asyncio.run_coroutine_threadsafe(scoring, self.loop)
-        return _Chunk(images[-1].position + 1, results)
-
-    async def _score(self, images: list[Image]) -> list[Any]:
-        names = [image.input for image in images]
-        options = Options(self.job.top_k, self.job.false_flag_rate, self.job.source)
-        outcomes = await self.scorer.score(images, Route(self.predictor, "job"), options)
-        if any(isinstance(outcome, ShuttingDownError) for outcome in outcomes):
-            self.stopping.set()
-            raise _Interrupted
-        for outcome in outcomes:
-            if isinstance(outcome, EngineDownError):  # It says nothing about the image.
-                raise EngineDownError(self.predictor)
-        return [
-            failure(name, outcome) if isinstance(outcome, LaplaceServeError) else outcome
-            for name, outcome in zip(names, outcomes, strict=True)
-        ]
-
-    def _record(self, chunk: _Chunk, file: IO[bytes]) -> None:
-        while not concurrent.futures.wait([chunk.results], timeout=0.1).done:
-            if self.stopping.is_set() or not self.store.is_running(self.job.id):
-                chunk.results.cancel()
+    def _record(self, job: Job, predictor: Predictor, chunk: _Chunk, file: IO[bytes]) -> Job:
+        while not wait([chunk.outcomes], timeout=0.1).done:
+            if self._stopping.is_set() or not self._store.is_running(job.id):
+                chunk.outcomes.cancel()
                 raise _Interrupted
-        results = chunk.results.result()
-        failures = [result for result in results if "error" in result]
-        fatal = [each["input"] for each in failures if each["error"]["code"] == CrashError.code]
-        if self.job.fatal_images + len(fatal) > 1:
-            raise CrashError(
-                f"{fatal[-1][:200]!r} is the second image of this job to kill the server. "
-                "Leave out images of its kind, or give the server more memory."
-            )
-        stream = Stream(**json.loads(self.job.stream))
-        guard_results(results, self.predictor.change_test(self.job.source), stream)
+        results, fatal_images = list[Any](), job.fatal_images
+        for name, outcome in zip(chunk.names, chunk.outcomes.result(), strict=True):
+            if isinstance(outcome, ShuttingDownError):
+                self._stopping.set()
+                raise _Interrupted
+            if isinstance(outcome, EngineDownError):  # It says nothing about the image.
+                raise EngineDownError(predictor)
+            fatal_images += isinstance(outcome, CrashError)
+            if fatal_images > 1:
+                raise CrashError(
+                    f"{name[:200]!r} is the second image of this job to kill the server. "
+                    "Leave out images of its kind, or give the server more memory."
+                )
+            is_error = isinstance(outcome, LaplaceServeError)
+            results.append(failure(name, outcome) if is_error else outcome)
+        stream = Stream(**json.loads(job.stream))
+        guard_results(results, predictor.change_test(job.source), stream)
         file.writelines(jsonl_lines(results))
-        sync_file(file)
-        job, scored = self.job, [result for result in results if "error" not in result]
-        self._save(
+        file.flush()
+        os.fsync(file.fileno())
+        scored = [result for result in results if "error" not in result]
+        return self._save(
+            job,
             next_entry=chunk.next_entry,
             result_bytes=file.tell(),
             scored=job.scored + len(scored),
@@ -280,13 +255,13 @@ class _JobRun:
             stream=json.dumps(asdict(stream)),
             deaths=0,
             lone_tries=0,
-            fatal_images=job.fatal_images + len(fatal),
+            fatal_images=fatal_images,
         )
 
-    def _save(self, **changes: Any) -> None:
-        if not self.store.table.update(self.job.id, **changes):
+    def _save(self, job: Job, **changes: Any) -> Job:
+        if not self._store.update(job.id, **changes):
             raise _Interrupted
-        self.job = replace(self.job, **changes)
+        return replace(job, **changes)
 
 
 def _take(images: Iterator[_Image], count: int) -> list[_Image]:

@@ -25,7 +25,7 @@ from ...models.base.processes import MemoryHandle, trim_own_heap
 from ...models.images.memory import Budget
 from ..api import feedback, flagged, jobs, oip, pages, predict, status
 from ..base.settings import Settings
-from ..base.state import StateFolder
+from ..base.state import state_folder
 from ..http.access import (
     RefuseOtherSites,
     RequireKey,
@@ -55,8 +55,9 @@ from ..tracing import is_tracing, start_tracing, stop_tracing
 
 def embedded_app(settings: Settings) -> FastAPI:
     """For `create_app`: the application as another server runs it."""
+    if "port" not in settings.model_fields_set:  # The default is not its own, nor is that folder.
+        settings = settings.model_copy(update={"port": 0})
     backend = Backend(settings)
-    backend.state.release()  # Until it runs: `uvicorn.run("main:app")` builds one that never does.
     warn_of_exposure(backend.settings)
     start_tracing(owns_log=False)
     atexit.register(stop_tracing)
@@ -83,8 +84,8 @@ class Backend:
         self.settings = settings
         self.models = models = Models(settings, open or opener(settings))
         admission = admission or Admission(settings)
-        self.state = StateFolder(settings)
-        self.guards = Guards(self.state.path, settings.drift_burst, guard_table)
+        state = state_folder(settings)
+        self.guards = Guards(state, settings.drift_burst, guard_table)
         self.guards.restore()
         self.monitor = Monitor(
             settings, models, admission, self.guards, lambda: self.jobs.counts(), children
@@ -96,25 +97,19 @@ class Backend:
         )
         self._scores_here = job_scorer is None
         owners = partial(possible_owners, settings)
-        self.jobs = Jobs(settings, self.state, models, job_scorer or self.scorer, owners)
+        self.jobs = Jobs(settings, state, models, job_scorer or self.scorer, owners)
         self.drain = Drain()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         if self._scores_here:
             self.scorer.scheduler.start()
-        async with self.state.held():
-            try:
-                async with self.models.watching(), self.jobs.running():
-                    yield
-            finally:
-                await self.scorer.scheduler.stop()
-                await self.monitor.flagged.catch_up()
-
-    def begin_drain(self) -> None:
-        self.drain.has_begun = True
-        self.jobs.begin_drain()
-        self.state.announce_release()
+        try:
+            async with self.models.watching(), self.jobs.running():
+                yield
+        finally:
+            await self.scorer.scheduler.stop()
+            await self.monitor.flagged.catch_up()
 
     def end_drain(self) -> None:
         self.scorer.scheduler.close()

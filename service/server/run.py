@@ -100,7 +100,7 @@ class _Server(HttpServer):
         # Load balancers keep sending for some seconds. Someone at a terminal need not wait.
         has_grace = sig == signal.SIGTERM and not self._backend.drain.has_begun
         self._stop_at = time.monotonic() + (self.settings.shutdown_grace if has_grace else 0)
-        self._backend.begin_drain()
+        self._backend.drain.has_begun = True
 
     async def on_tick(self, counter: int) -> bool:
         self.should_exit = time.monotonic() >= self._stop_at

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ...models.base.errors import SettingsError
-from ...models.base.processes import PeerGoneError, SharedMemory
+from ...models.base.processes import SharedMemory
 from ...models.predictor import Predictor
-from ..base.errors import CrashError, ShuttingDownError
+from ..base.errors import ShuttingDownError
 from ..base.settings import Settings
 from ..inference.capacity import Admission, Capacity, uses_gpu
 from ..inference.guards import TABLE_BYTES
@@ -35,7 +35,6 @@ _STUCK_SECONDS = 60  # with no heartbeat
 _RESTART_SECONDS = 1  # after a front end that did not even start
 _REPORT_SECONDS = 2  # A front end that is stuck must not hold up /metrics.
 _JOB_IMAGES = 32  # for one front end at a time
-_LONE_TRIES = 2  # One death may be chance, or a live request's doing.
 
 
 class Supervisor:
@@ -48,7 +47,7 @@ class Supervisor:
         self._links: dict[int, FrontEndLink] = {}
         self._has_started = self._is_stopping = False
         self._models_seen: object = None
-        self._turns, self._one_suspect = itertools.count(), asyncio.Lock()
+        self._turns = itertools.count()
         self.engines = Engines(settings)
         self.backend = Backend(
             settings,
@@ -184,30 +183,15 @@ class Supervisor:
         return min(_JOB_IMAGES * self._count, 512)
 
     async def score(self, images: list[Image], route: Route, options: Options) -> list[Outcome]:
-        async def score_part(part: list[Image]) -> list[Outcome]:
-            outcomes = await self._try_to_score(part, route.predictor, options)
-            return outcomes or [await score_alone(image) for image in part]
-
-        async def score_alone(image: Image) -> Outcome:
-            async with self._one_suspect:
-                for _ in range(_LONE_TRIES):
-                    if outcomes := await self._try_to_score([image], route.predictor, options):
-                        return outcomes[0]
-            return CrashError.of_image()
-
-        step = math.ceil(len(images) / self._count)
-        parts = (images[start : start + step] for start in range(0, len(images), step))
-        return list(itertools.chain(*await asyncio.gather(*map(score_part, parts))))
-
-    async def _try_to_score(
-        self, images: list[Image], predictor: Predictor, options: Options
-    ) -> list[Outcome] | None:
-        """On the next front end in turn. None if that dies meanwhile."""
+        """Raises PeerGoneError if a front end dies meanwhile."""
         while not (ready := self._ready()) and not self._is_stopping:
             await asyncio.sleep(_PAUSE_SECONDS)
         if self._is_stopping:
             return [ShuttingDownError() for _ in images]
-        link = ready[next(self._turns) % len(ready)]
-        with suppress(PeerGoneError):
-            return await link.channel.call(FrontEnd.score, link.lease(predictor), images, options)
-        return None
+        calls, step = [], math.ceil(len(images) / self._count)
+        for start in range(0, len(images), step):
+            link, part = ready[next(self._turns) % len(ready)], images[start : start + step]
+            calls.append(
+                link.channel.call(FrontEnd.score, link.lease(route.predictor), part, options)
+            )
+        return list(itertools.chain(*await asyncio.gather(*calls)))

@@ -1,11 +1,13 @@
 import json
 import os
-from contextlib import contextmanager
+import shutil
 
 import pytest
+from starlette.testclient import TestClient
 
+from laplace_serve.service import create_app
 from laplace_serve.service.base.settings import Settings
-from laplace_serve.service.base.state import StateFolder
+from laplace_serve.service.base.state import state_folder
 from support.jobs import ended, numbered, refusal, submit
 from support.server import running_server, wait_until
 
@@ -19,38 +21,42 @@ def sharing_server(bundle, *options):
     return running_server(bundle, *options, env={"XDG_STATE_HOME": os.environ["XDG_STATE_HOME"]})
 
 
-@contextmanager
-def claim(bundle, port):
-    state = StateFolder(Settings(bundle=bundle, port=port))
-    yield state.path
-    state.release()
+def folder_of(bundle, port):
+    return state_folder(Settings(bundle=bundle, port=port))
 
 
-def test_the_folder_of_a_release_is_found(tmp_path):
-    folder = tmp_path / "state/laplace-serve/server-3"
-    folder.mkdir(parents=True)
-    last = {"host": "127.0.0.1", "port": 8000, "bundle": "/models"}
-    (folder / "server.json").write_text(json.dumps(last))
-    with claim("/models", 8000) as found:
-        assert found == folder
+def test_the_folders_of_the_first_release_are_found(tmp_path):
+    root = tmp_path / "state/laplace-serve"
+    notes = ["{", "[1]", *(("/a", 8000), ("/b", 8000), ("/c", 8001), ("/d", 0))]
+    for number, note in enumerate(notes, 1):
+        (root / f"server-{number}").mkdir(parents=True)
+        if isinstance(note, tuple):
+            note = json.dumps({"host": "127.0.0.1", "port": note[1], "bundle": note[0]})
+        (root / f"server-{number}/server.json").write_text(note)
+    for bundle, port, name in [
+        ("/a", 8000, "server-3"),
+        ("/b", 8000, "server-4"),
+        ("/refitted", 8001, "server-5"),
+        ("/d", 0, "server-6"),
+        ("/b", 0, "server-4"),  # `create_app` noted the default port.
+        ("/a", 9000, "port-9000"),
+    ]:
+        assert folder_of(bundle, port) == root / name
 
 
-def test_a_server_finds_its_folder_again_by_port_or_else_by_bundle():
-    with claim("a", 8000) as first, claim("a", 8001) as second, claim("b", 8002) as third:
-        assert len({first, second, third}) == 3
-    for bundle, port, expected in [("a", 8001, second), ("c", 8000, first), ("b", 9000, third)]:
-        with claim(bundle, port) as folder:
-            assert folder == expected
-    with claim("d", 9001) as folder:
-        assert folder not in (first, second, third)
+def test_a_folder_goes_by_the_port_or_with_none_by_the_bundle():
+    assert folder_of("a", 8000) == folder_of("b", 8000)
+    servers = [("a", 8000), ("a", 8001), ("a", 0), ("b", 0)]
+    assert len({folder_of(*server) for server in servers}) == 4
 
 
-def test_two_servers_with_default_settings_keep_their_own_jobs(tiny_bundle, images):
-    with sharing_server(tiny_bundle) as first, sharing_server(tiny_bundle) as second:
-        assert "its jobs are not visible here" in second.output()
-        for server in (first, second):
-            job = ended(server, submit(server, numbered(images)))
-            assert server.client.get("/v1/jobs").json() == {"jobs": [job]}
+def test_two_embedded_applications_keep_their_own_jobs(tiny_bundle, tmp_path, images):
+    bundles = tiny_bundle, shutil.copytree(tiny_bundle, tmp_path / "other")
+    first, second = (TestClient(create_app(bundle, device="cpu")) for bundle in bundles)
+    with first, second:
+        for client in (first, second):
+            job = client.post("/v1/jobs", content=numbered(images[:1])).json()
+            assert [each["id"] for each in client.get("/v1/jobs").json()["jobs"]] == [job["id"]]
 
 
 def test_a_restart_during_the_drain_waits_for_the_jobs(tiny_bundle, images):
@@ -58,28 +64,11 @@ def test_a_restart_during_the_drain_waits_for_the_jobs(tiny_bundle, images):
         job = ended(old, submit(old, numbered(images)))
         old.process.terminate()
         with sharing_server(tiny_bundle) as new:
-            assert refusal(new.client.get("/v1/jobs")) == (503, "jobs_unavailable")
+            assert refusal(refused := new.client.get("/v1/jobs")) == (503, "jobs_unavailable")
+            assert "Another server is using" in refused.text
             old.process.terminate()
             wait_until(lambda: new.client.get("/v1/jobs").is_success)
             assert new.client.get("/v1/jobs").json() == {"jobs": [job]}
-
-
-def test_a_server_with_no_jobs_hands_its_folder_on_too(tiny_bundle, tmp_path):
-    with sharing_server(tiny_bundle, "--max-jobs", 0, "--shutdown-grace", 600) as old:
-        [folder] = tmp_path.glob("state/*/server-*")
-        old.process.terminate()
-        wait_until((folder / "stopping").exists)
-        assert StateFolder(Settings(bundle=tiny_bundle)).path == folder
-        old.process.terminate()
-
-
-def test_a_server_takes_over_a_folder_once_the_other_lets_go(tiny_bundle, tmp_path):
-    other = StateFolder(Settings(bundle=tiny_bundle, state_dir=tmp_path))
-    other.claim()
-    with running_server(tiny_bundle, "--state-dir", tmp_path) as server:
-        assert "Another server is using" in server.client.get("/v1/jobs").text
-        other.release()
-        wait_until(lambda: server.client.get("/v1/jobs").status_code == 200)
 
 
 @pytest.mark.parametrize(("max_jobs", "remedy"), [(1, "--state-dir"), (0, "--max-jobs")])

@@ -3,13 +3,12 @@ import io
 import json
 import resource
 import sys
-from types import SimpleNamespace
 
 import psutil
 import pyarrow.parquet
 import pytest
 
-from laplace_serve.service.api.jobs import PARQUET, ParquetDownload
+from laplace_serve.service.api.jobs import PARQUET, as_parquet
 from laplace_serve.service.base.errors import FormatUnavailableError
 from support.archives import tar_of, zip_of
 from support.jobs import (
@@ -133,8 +132,8 @@ def test_parquet_holds_the_same_results_and_leaves_no_file(server, state, images
 def test_parquet_without_its_extra_is_refused_with_the_remedy(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(FormatUnavailableError, match="extra `parquet`"):
-        ParquetDownload(SimpleNamespace(id="a", result_bytes=0), io.BytesIO(), tmp_path / "scratch")
-    assert not (tmp_path / "scratch").exists()
+        as_parquet(io.BytesIO(), 0, tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_bad_uploads_are_refused_and_leave_nothing(server, state, images):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from laplace_serve.models.predictor import Predictor
+from laplace_serve.service.base.errors import StoreLostError
 from laplace_serve.service.jobs.store import Store, take_snapshot
 from support.archives import tar_of
 from support.jobs import (
@@ -166,14 +167,22 @@ def test_jobs_that_no_key_can_reach_step_aside_until_they_expire(start, tmp_path
         assert ended(server, submit(server, numbered(images)))["state"] == "succeeded"
         assert server.metric("laplace_serve_jobs", state="queued") == 1
 
-    store = Store(tmp_path / "state/jobs")
-    with closing(store.table):
-        store.set_aside_orphans([None])
+    with closing(Store(tmp_path / "state", [None])) as store:
         store.expire(0)
-        assert store.next_to_run()
-        store.set_aside_orphans(["another"])
+        assert store.queue()
+    with closing(Store(tmp_path / "state", ["another"])) as store:
         store.expire(0)
-        assert not store.table.select("1")
+        assert not any(store.counts.values())
+
+
+def test_an_emptied_table_is_noticed_and_a_closed_store_asks_for_a_retry(tmp_path):
+    with closing(Store(tmp_path, [None])) as store:
+        store.delete("none")
+        assert store.is_in_place()
+        (tmp_path / "jobs/jobs.sqlite").write_bytes(b"")
+        assert not store.is_in_place()
+    with pytest.raises(StoreLostError):
+        store.queue()
 
 
 def test_a_newer_store_is_refused_and_left_alone(start, tmp_path, images):
