@@ -20,7 +20,7 @@ from laplace_serve.models.base.backbone import Bools, Floats, Ints
 from laplace_serve.models.base.errors import LaplaceServeError
 from laplace_serve.models.head.flag import is_flagged
 from laplace_serve.service.monitoring.drift import flag_limit, rate_bound, source_shares
-from laplace_serve.service.monitoring.windows import WINDOW_SECONDS
+from laplace_serve.service.monitoring.traffic import WINDOW_SECONDS
 
 from .uncertainty.workloads import RECIPES, SETTINGS, Workload, load_workload, score
 

@@ -19,7 +19,7 @@ from ..monitoring import Monitor
 from ..monitoring.candidates import CandidateReport
 from ..monitoring.drift import DriftReport
 from ..monitoring.overview import Overview
-from ..monitoring.windows import WINDOW_SECONDS, window_seconds
+from ..monitoring.traffic import WINDOW_SECONDS, window_seconds
 from ..registry.catalog import Models
 
 _WINDOW = Query(description="Seconds, or a time such as 15m or 1h, up to 7d. By default 5m.")

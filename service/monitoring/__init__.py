@@ -1,7 +1,12 @@
-"""What one server counts and keeps of its predictions. `Monitor` holds the parts."""
+"""What one server counts and keeps of its predictions. `Monitor` holds the parts.
+
+Each result is counted by metrics.py and traffic.py, and offered to the store if there is one.
+drift.py and overview.py only read those counts. candidates.py compares two versions' results.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 from prometheus_client import CollectorRegistry, disable_created_metrics
 from prometheus_client.core import Metric
@@ -11,7 +16,7 @@ from ...models.predictor import Predictor
 from ..base.settings import Settings
 from ..inference.capacity import Admission
 from ..inference.guards import Guards
-from ..inference.items import Compared, Comparison, Observer
+from ..inference.items import Observer, Scored
 from ..registry.catalog import Models
 from .candidates import CandidateMonitor
 from .drift import DriftMonitor
@@ -19,6 +24,7 @@ from .feedback import FeedbackRecorder
 from .flagged.images import FlaggedImages
 from .metrics import ImageMetrics, ProcessMetrics, RequestMetrics, SourceLabels, gauge
 from .overview import OverviewBuilder
+from .traffic import Traffic
 
 
 class Monitor(Collector):
@@ -35,30 +41,35 @@ class Monitor(Collector):
         disable_created_metrics()
         self.prometheus = registry = CollectorRegistry()
         sources = SourceLabels(settings.sources, settings.max_sources)
-        self.images = ImageMetrics(models, sources, settings.max_class_series)
+        traffic = Traffic(models, guards, sources)
         self.requests = RequestMetrics(registry)
         self.flagged = flagged = FlaggedImages(settings, registry, models, guards)
         self.drift = drift = DriftMonitor(
-            settings, models, guards, sources, self.images.versions, flagged.fair_sample
+            settings, models, guards, sources, traffic, flagged.fair_sample
+        )
+        self.images = images = ImageMetrics(
+            settings, models, sources, lambda *head: drift.baseline(*head).bound
         )
         self.candidates = candidates = CandidateMonitor(models, guards, sources, flagged)
         self.feedback = FeedbackRecorder(models, flagged, candidates)
-        self.overview = OverviewBuilder(settings, models, guards, drift, flagged, candidates)
-        processes = ProcessMetrics(children)
-        for collector in (processes, candidates, self.images, self, drift, self.feedback.counts):
-            registry.register(collector)
-        self.observers: Sequence[Observer] = (
-            self.images.observe,
-            self.drift.observe,
-            self.flagged.observe,
-            self.feedback.observe,
+        self.overview = OverviewBuilder(
+            settings, models, guards, traffic, drift, flagged, candidates
         )
+        processes = ProcessMetrics(children)
+        for collector in (processes, candidates, images, self, drift, self.feedback.counts):
+            registry.register(collector)
 
-    def count_image_errors(self, predictor: Predictor, source: str, codes: Sequence[str]) -> None:
-        self.images.count_errors(predictor, source, codes)
+        # What the scorer tells it.
+        self.count_image_errors, self.compare = images.count_errors, candidates.compare
+        self.observers: Sequence[Observer] = [images.observe, traffic.observe, self._note_version]
+        if settings.flagged_dir:
+            self.observers.append(flagged.observe)
+        self._noted = WeakSet[Predictor]()
 
-    def compare(self, compared: Compared, pair: Comparison) -> None:
-        self.candidates.compare(compared, pair)
+    def _note_version(self, predictor: Predictor, batch: Sequence[Scored]) -> None:
+        if predictor not in self._noted:
+            self._noted.add(predictor)
+            self.feedback.observe(predictor, batch)
 
     def collect(self) -> Iterator[Metric]:
         queue = self._admission

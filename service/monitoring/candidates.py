@@ -6,10 +6,10 @@ docs/serving.md#the-verdict explains each rule.
 
 import asyncio
 import math
-from collections import Counter, OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 from pydantic import BaseModel, Field
 from scipy.special import ndtri
 
+from ...models.base.backbone import Ints
 from ...models.bundle.manifest import Manifest
 from ...models.comparison import (
     NO_CLASS,
@@ -44,7 +45,7 @@ from ..base.errors import EngineDownError, NoCandidateError
 from ..inference.guards import Guards, SourceKey
 from ..inference.items import Compared, Comparison, Pair
 from ..registry.catalog import Models
-from ..registry.watcher import Rollout
+from ..registry.watcher import LoadedCandidate, Rollout
 from .flagged.images import FlaggedImages
 from .metrics import OTHER, SourceLabels, counter, gauge
 
@@ -67,16 +68,10 @@ _MOST_OLDER_LABELS = 10_000
 _MOST_EARLY_LABELS = 2000
 # Of the sources with no head, the busiest are judged one by one, and the others together.
 _MOST_SOURCES = 100
+_ROLES = ("serving", "candidate")
 _ANSWER = np.dtype(list(zip(Answers._fields, ("i4", "f8", "?", "?"), strict=True)))
-_ROW = np.dtype(
-    [
-        ("serving", _ANSWER),
-        ("candidate", _ANSWER),
-        ("label", "i4"),
-        ("has_taught", "?"),
-        ("source", "i8"),  # the hash of its name
-    ]
-)
+# The source is the hash of its name.
+_ROW = np.dtype([("answers", _ANSWER, 2), ("label", "i4"), ("has_taught", "?"), ("source", "i8")])
 _LABELS = ("model", "version", "candidate")
 _METRICS = (
     (gauge, "verdict", ["verdict"], "1 for this replica's verdict."),
@@ -125,15 +120,6 @@ class CandidateReport(BaseModel):
     differences: Differences
 
 
-@dataclass
-class _Sums:
-    """Of one version, over all compared images."""
-
-    flags: int = 0
-    reviews: int = 0
-    confidence: float = 0
-
-
 class Tally:
     """Both versions' answers to the latest images, with their labels, and sums over all images.
 
@@ -148,8 +134,10 @@ class Tally:
         self._of_serving: list[int] = of_old.tolist()
         self._by_name = {name: at for at, name in reversed(list(enumerate(self.classes)))}
         self.images = self.dropped = self.failed = 0
-        self.serving, self.candidate = _Sums(), _Sums()
-        self.differences = Counter(labels=0, flags=0, decisions=0)
+        sums = product(("flags", "reviews", "confidence"), _ROLES)
+        differences = product(["differences"], Differences.model_fields)
+        # By the name of the metric, and its label.
+        self.sums: dict[tuple[str, str], float] = dict.fromkeys([*sums, *differences], 0)
         # A ring of the latest images, and behind it one of older images that have a label.
         self._rows = np.zeros(_REMEMBERED + _MOST_OLDER_LABELS, _ROW)
         self._sources = [""] * len(self._rows)
@@ -168,22 +156,22 @@ class Tally:
 
     def add(self, pair: Pair) -> None:
         old = pair.serving._replace(class_index=self._of_serving[pair.serving.class_index])
-        new, place = pair.candidate, self.images % _REMEMBERED
+        new, sums, place = pair.candidate, self.sums, self.images % _REMEMBERED
         self.images += 1
-        self.differences["labels"] += old.class_index != new.class_index
-        self.differences["flags"] += old.is_flagged != new.is_flagged
-        self.differences["decisions"] += old.decision != new.decision
-        for side, answer in ((self.serving, old), (self.candidate, new)):
-            side.flags += answer.is_flagged
-            side.reviews += answer.decision == "review"
-            side.confidence += answer.confidence
+        sums["differences", "labels"] += old.class_index != new.class_index
+        sums["differences", "flags"] += old.is_flagged != new.is_flagged
+        sums["differences", "decisions"] += old.decision != new.decision
+        for role, answer in zip(_ROLES, (old, new), strict=True):
+            sums["flags", role] += answer.is_flagged
+            sums["reviews", role] += answer.decision == "review"
+            sums["confidence", role] += answer.confidence
         if (leaving := self._ids[place]) and self._rows["label"][place] != UNLABELLED:
             later = _REMEMBERED + self._older % _MOST_OLDER_LABELS
             self._older += 1
             self._put(later, leaving, self._sources[place], self._rows[place])
             self._ids[place] = None
-        answers = ((*each[:3], each.decision == "accept") for each in (old, new))
-        row = *answers, UNLABELLED, pair.has_taught, hash(pair.source)
+        answers = [(*each[:3], each.decision == "accept") for each in (old, new)]
+        row = answers, UNLABELLED, pair.has_taught, hash(pair.source)
         self._put(place, pair.id, pair.source, row)
         if pair.id in self._early:
             self.label(pair.id, *self._early.pop(pair.id))
@@ -205,7 +193,7 @@ class Tally:
         if (place := self._places.get(id)) is not None:
             self._rows["label"][place] = UNLABELLED
 
-    def labelled(self) -> tuple[Answers, Answers, np.ndarray]:
+    def labelled(self) -> tuple[Answers, Answers, Ints]:
         """The serving version's answers, the candidate's, and the labels."""
         places = self._filled()
         return self._answers(places[self._rows["label"][places] != UNLABELLED])
@@ -219,7 +207,7 @@ class Tally:
         )
         is_alone = np.isin(hashes, list(map(hash, self._with_heads)))
         is_alone[np.argsort(np.where(is_alone, 0, -counts))[:_MOST_SOURCES]] = True
-        groups: list[tuple[str | None, Collection[int]]] = [
+        groups: list[tuple[str | None, Ints]] = [
             (self._sources[places[start]], places[start : start + count])
             for start, count in zip(starts[is_alone], counts[is_alone], strict=True)
         ]
@@ -229,16 +217,13 @@ class Tally:
             if len(rows) and (heads := self.changed_heads.get(key)):
                 yield key, Sample(source, *heads, *self._answers(rows), source in stopped)
 
-    def _filled(self) -> np.ndarray:
+    def _filled(self) -> Ints:
         older = _REMEMBERED + np.arange(min(self._older, _MOST_OLDER_LABELS))
         return np.append(np.arange(min(self.images, _REMEMBERED)), older)
 
-    def _answers(self, places: Collection[int]) -> tuple[Answers, Answers, np.ndarray]:
-        places = np.asarray(places)
-        old, new = (
-            Answers(*(self._rows[role][name][places] for name in Answers._fields))
-            for role in ("serving", "candidate")
-        )
+    def _answers(self, places: Ints) -> tuple[Answers, Answers, Ints]:
+        both = self._rows["answers"]
+        old, new = (Answers(*(both[name][places, at] for name in Answers._fields)) for at in (0, 1))
         return old, new, self._rows["label"][places]
 
     def _put(self, place: int, id: str, source: str, row: object) -> None:
@@ -421,7 +406,7 @@ def _notes(
             "It takes for usual much of what the serving version flags, as the labelled random "
             "sample that it was calibrated on allows. Drift alerts will end."
         )
-    old, new = (each.reviews / max(tally.images, 1) for each in (tally.serving, tally.candidate))
+    old, new = (tally.sums["reviews", role] / max(tally.images, 1) for role in _ROLES)
     if new - old > _MORE_REVIEWS:
         yield f"It sends {new:.0%} of the images to review, against {old:.0%} now."
     labelled = sum(int((each.labels != UNLABELLED).sum()) for _, each in samples)
@@ -442,7 +427,6 @@ class CandidateMonitor(Collector):
         self._models, self._guards, self._sources, self._flagged = models, guards, sources, flagged
         self._tallies: dict[Compared, Tally] = {}
         self._reading: asyncio.Task[None] | None = None
-        self._labelled_meanwhile = set[str]()
 
     def compare(self, compared: Compared, pair: Comparison) -> None:
         if tally := self._tallies.get(compared) or self._follow_models().get(compared):
@@ -455,20 +439,21 @@ class CandidateMonitor(Collector):
 
     def label(self, id: str, class_index: int | None, name: str | None) -> None:
         """None stands for none of the classes."""
-        self._note_change(id)
         for tally in self._tallies.values():
             tally.label(id, class_index, name)
 
     def unlabel(self, id: str) -> None:
-        self._note_change(id)
         for tally in self._tallies.values():
             tally.unlabel(id)
 
     async def read_stored_labels(self) -> None:
         """Take in what other replicas have labelled, corrected or taken back."""
-        if self._reading:  # It may have passed the latest label already.
-            await asyncio.shield(self._reading)
-        await asyncio.shield(self._start_reading())
+        for tally in list(self._tallies.values()):
+            for id, label in (await self._flagged.stored_labels(tally)).items():
+                if label:
+                    tally.label(id, label.class_index, label.name)
+                else:
+                    tally.unlabel(id)
 
     def report(self, rollout: Rollout) -> CandidateReport:
         serving, on_trial = rollout.serving, rollout.candidate
@@ -478,47 +463,43 @@ class CandidateMonitor(Collector):
                 "`laplace-serve release`, and allow a few seconds."
             )
         compared = Compared(rollout.name, serving.version, on_trial.version or "")
-        candidate = on_trial.predictor
         tally = self._follow_models().get(compared) or Tally(serving.manifest, serving.manifest)
-        if on_trial.error:
-            error = self._models.public(on_trial.error)
-            judgement = Judgement("fail", [f"It does not load. {error}"], [])
-        elif candidate is None:
-            judgement = Judgement("not_enough_traffic", ["It is still being loaded."], [])
-        else:
-            judgement = self._judge(tally, serving, candidate)
         old, new, labels = tally.labelled()
 
-        def figures(
-            version: str | None, predictor: Predictor | None, sums: _Sums, answers: Answers
-        ) -> VersionFigures:
+        def mean(name: str, of: str) -> float | None:
+            return _share(tally.sums[name, of], tally.images)
+
+        def figures(role: str, version: str | None, predictor: Predictor | None) -> VersionFigures:
+            answers = old if role == "serving" else new
             correct = answers.predicted == labels
             decides = predictor and predictor.manifest.settings.max_error
             return VersionFigures(
                 version=version,
-                ood_rate=_share(sums.flags, tally.images),
-                review_rate=_share(sums.reviews, tally.images) if decides else None,
-                mean_confidence=_share(sums.confidence, tally.images),
+                ood_rate=mean("flags", role),
+                review_rate=mean("reviews", role) if decides else None,
+                mean_confidence=mean("confidence", role),
                 accuracy=_share(correct.sum(), len(labels)),
                 ece=_share(ece_terms(answers.confidence, correct).sum(), len(labels)),
             )
 
-        differences = {name: _share(n, tally.images) for name, n in tally.differences.items()}
         return CandidateReport(
             model=rollout.name,
-            **judgement._asdict(),
+            **self._judge(tally, serving, on_trial)._asdict(),
             share=on_trial.share,
             images=tally.images,
             dropped=tally.dropped,
             labelled=len(labels),
-            serving=figures(serving.version, serving, tally.serving, old),
-            candidate=figures(on_trial.version, candidate, tally.candidate, new),
-            differences=Differences(**differences),
+            serving=figures("serving", serving.version, serving),
+            candidate=figures("candidate", on_trial.version, on_trial.predictor),
+            differences=Differences(
+                **{f: mean("differences", f) for f in Differences.model_fields}
+            ),
         )
 
     def collect(self) -> Iterator[Metric]:
-        if tallies := self._follow_models():
-            self._start_reading()  # for the next scrape, since this one must not wait for a disk
+        if (tallies := self._follow_models()) and (not self._reading or self._reading.done()):
+            # For the next scrape, since this one must not wait for a disk.
+            self._reading = asyncio.create_task(self.read_stored_labels())
         values = defaultdict[str, dict[tuple[str, ...], float]](dict)
         for rollout in self._models.rollouts():
             if rollout.serving and rollout.candidate:
@@ -529,18 +510,21 @@ class CandidateMonitor(Collector):
             old, new, labels = tally.labelled()
             values["images"][key], values["dropped"][key] = tally.images, tally.dropped
             values["labelled_images"][key] = len(labels)
-            values["differences"] |= {(*key, name): n for name, n in tally.differences.items()}
-            sides = ("serving", tally.serving, old), ("candidate", tally.candidate, new)
-            for role, sums, answers in sides:
+            for (name, of), value in tally.sums.items():
+                values[name][*key, of] = value
+            for role, answers in zip(_ROLES, (old, new), strict=True):
                 correct = answers.predicted == labels
-                errors = np.square(answers.confidence - correct).sum()
-                found = vars(sums) | {"correct_images": correct.sum(), "squared_error": errors}
-                for name, value in found.items():
-                    values[name][*key, role] = float(value)
+                values["correct_images"][*key, role] = correct.sum()
+                values["squared_error"][*key, role] = np.square(answers.confidence - correct).sum()
         for kind, name, more_labels, help in _METRICS:
             yield kind(f"candidate_{name}", help, (*_LABELS, *more_labels), values[name])
 
-    def _judge(self, tally: Tally, serving: Predictor, candidate: Predictor) -> Judgement:
+    def _judge(self, tally: Tally, serving: Predictor, on_trial: LoadedCandidate) -> Judgement:
+        if on_trial.error:
+            error = self._models.public(on_trial.error)
+            return Judgement("fail", [f"It does not load. {error}"], [])
+        if (candidate := on_trial.predictor) is None:
+            return Judgement("not_enough_traffic", ["It is still being loaded."], [])
         if self._models.health.is_down(candidate):
             return Judgement("fail", [str(EngineDownError(candidate))], [])
         if tally.failed >= max(10, tally.images / 100):
@@ -552,26 +536,6 @@ class CandidateMonitor(Collector):
         heads = {"": candidate.head} | dict(candidate.source_heads)
         trials = {source: head.trial for source, head in heads.items()}
         return judge(tally, trials, Sources(named, stopped, changed))
-
-    def _start_reading(self) -> "asyncio.Task[None]":
-        self._reading = self._reading or asyncio.create_task(self._read())
-        return self._reading
-
-    async def _read(self) -> None:
-        try:
-            for tally in list(self._tallies.values()):
-                stored = await self._flagged.stored_labels(tally)
-                for id in stored.keys() - self._labelled_meanwhile:
-                    if label := stored[id]:
-                        tally.label(id, label.class_index, label.name)
-                    else:
-                        tally.unlabel(id)
-        finally:
-            self._reading, self._labelled_meanwhile = None, set()
-
-    def _note_change(self, id: str) -> None:
-        if self._reading:
-            self._labelled_meanwhile.add(id)
 
     def _follow_models(self) -> dict[Compared, Tally]:
         earlier, self._tallies = self._tallies, {}

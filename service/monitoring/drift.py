@@ -8,12 +8,13 @@ docker/prometheus/rules.yml states the same in PromQL, and a test holds the two 
 
 import math
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple, get_args
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,12 +31,11 @@ from ...models.head.flag import Reference, flagged_ranks, is_flagged
 from ...models.predictor import Predictor
 from ...models.results import read_id
 from ..base.settings import Settings
-from ..inference.guards import Doubt, Guards, SourceKey
-from ..inference.items import Scored
+from ..inference.guards import Doubt, Guards
 from ..registry.catalog import Models
 from .flagged.records import Entry
-from .metrics import HEAD, OTHER, VERSION, SourceLabels, VersionKey, gauge
-from .windows import WINDOW_SECONDS, ClassWindow, Counts, Histories, Recent, Window
+from .metrics import OTHER, VERSION, SourceLabels, gauge
+from .traffic import WINDOW_SECONDS, Counts, Period, Traffic
 
 GUARD_STATES: tuple[GuardState, ...] = get_args(GuardState)  # from the best
 
@@ -156,6 +156,8 @@ class ExpectedMix:
     def blend(parts: Sequence[tuple["ExpectedMix", int]]) -> "ExpectedMix":
         """What to expect where each of several heads has answered so many images."""
         mixes, images = zip(*parts, strict=True)
+        if len(mixes) == 1:
+            return mixes[0]
         weights, sizes = np.divide(images, sum(images)), [mix._counts.sum() for mix in mixes]
         counts, rates, variances = np.stack([[m._counts, m._rates, m._variances] for m in mixes], 1)
         shares = counts * (weights / sizes)[:, None]
@@ -191,11 +193,13 @@ class ExpectedMix:
         return ClassMix(changed=bool(moved), moved=moved, ood_rate_allowance=allowance)
 
 
-class Baseline(NamedTuple):
+@dataclass(eq=False)
+class Baseline:
     """What one head's traffic is judged against."""
 
     bound: float
     estimator: AccuracyEstimator | None = None
+    mix: ExpectedMix | None = None
 
 
 # Some traffic, in a part for each head that answered.
@@ -273,51 +277,50 @@ def corrected(estimate: Estimate, images: int, corrections: Sequence[Correction]
 
 
 @dataclass
-class Findings:
-    """What is known of a source, or of all together, beside the counts of its window."""
+class Source:
+    """What is known of one, in a window."""
 
+    baseline: Baseline
+    counts: Counts
+    predicted: Ints | int = 0  # the count of each class
     doubt: Doubt | None = None
-    class_mix: ClassMix | None = None
-    corrections: list[Correction] = field(default_factory=list)
+    correction: Correction | None = None
 
 
-def judge(
-    by_source: dict[str, Counts],
-    baselines: Mapping[str, Baseline],
-    burst: float,
-    findings: Mapping[str | None, Findings] | None = None,
-) -> tuple[DriftVerdict, dict[str, DriftVerdict]]:
-    """All traffic together, whose `findings` are under None, and each named source.
-
-    `baselines` are by the source of each head. The bundle's own has no name.
-    """
-    findings = findings or {}
-
-    def verdict(name: str | None, traffic: dict[str, Counts], shares: int = 1) -> DriftVerdict:
-        by_head = defaultdict[str, Counts](Counts)
-        for source, counts in traffic.items():
-            by_head[source if source in baselines else UNNAMED] += counts
-        parts = [(counts, baselines[head]) for head, counts in by_head.items()]
-        return _verdict(parts, findings.get(name, Findings()), burst, shares)
-
-    shares = source_shares(max(sum(map(bool, by_source)), 1))
-    named = sorted(filter(None, {*by_source, *findings}))
-    sources = {name: verdict(name, {name: by_source.get(name, Counts())}, shares) for name in named}
-    return verdict(None, {UNNAMED: Counts()} | by_source), sources
+def judge(sources: Mapping[str, Source], burst: float) -> dict[str | None, DriftVerdict]:
+    """Each named source, and under None all traffic together, also that with no name."""
+    named = {name: sources[name] for name in sorted(sources) if name}
+    shares = source_shares(max(sum(each.counts.images > 0 for each in named.values()), 1))
+    # A silent source shows in its own verdict alone, unless it has no name to show by.
+    heard = [s.doubt for name, s in sources.items() if s.doubt and not (name and s.doubt.is_silent)]
+    active = [each for each in sources.values() if each.counts.images] or [sources[UNNAMED]]
+    overall = _verdict(active, min(heard, key=_urgency, default=None), burst, shares=1)
+    return {None: overall} | {n: _verdict([s], s.doubt, burst, shares) for n, s in named.items()}
 
 
-def _verdict(parts: Parts, found: Findings, burst: float, shares: int) -> DriftVerdict:
-    counts = Counts()
-    for each, _ in parts:
-        counts += each
-    images, flags, doubt = counts.images, counts.flags, found.doubt
+def _verdict(
+    sources: Sequence[Source], doubt: Doubt | None, burst: float, shares: int
+) -> DriftVerdict:
+    total, by_head = Counts(), defaultdict[Baseline, Counts](Counts)
+    for each in sources:
+        total += each.counts
+        by_head[each.baseline] += each.counts
+    parts = [(counts, head) for head, counts in by_head.items()]
+    images, flags, class_mix = total.images, total.flags, None
+    mixes = [(head.mix, counts.images) for counts, head in parts if head.mix]
+    if len(mixes) == len(parts):
+        predicted = np.asarray(sum(each.predicted for each in sources))
+        class_mix = ExpectedMix.blend(mixes).compare(predicted, flags, burst)
+
     # A sum of binomials with several rates varies less than one with their mean.
-    bound = parts[0][1].bound
-    bound += sum(each.images * (own.bound - bound) for each, own in parts) / max(images, 1)
-    allowance = found.class_mix.ood_rate_allowance if found.class_mix else 0
+    bound = sources[0].baseline.bound
+    bound += sum(counts.images * (head.bound - bound) for counts, head in parts) / max(images, 1)
+    allowance = class_mix.ood_rate_allowance if class_mix else 0
     limit = float(flag_limit(images, min(bound + allowance, 1), burst=burst, shares=shares))
     calm = "no_drift" if limit < images else "not_enough_traffic"
-    accuracy, corrections = estimate(parts, burst), found.corrections
+
+    accuracy = estimate(parts, burst)
+    corrections = [each.correction for each in sources if each.correction]
     if corrections and (accuracy or sum(each.images for each in corrections) == images):
         accuracy = corrected(_rough_estimate(parts, burst), images, corrections)
     return DriftVerdict(
@@ -329,295 +332,130 @@ def _verdict(parts: Parts, found: Findings, burst: float, shares: int) -> DriftV
         ood_rate=flags / images if images else None,
         ood_rate_limit=limit / images if images else None,
         false_flag_rate_bound=bound,
-        ood_reasons=dict(counts.reasons.most_common()),
-        class_mix=found.class_mix,
+        ood_reasons=dict(total.reasons.most_common()),
+        class_mix=class_mix,
         estimated_accuracy=accuracy,
         labels_used=sum(each.labels for each in corrections) if accuracy else 0,
     )
 
 
-@dataclass(slots=True)
-class _Period:
-    """The time since a source's images last changed, or changed back."""
-
-    changed_since: float
-    start: float
-    images: int = 0
-
-
-class _Traffic:
-    """What one head has answered, by the label of the source."""
-
-    def __init__(self, classes: int) -> None:
-        self.window = Window()
-        self.classes = defaultdict[str, ClassWindow](lambda: ClassWindow(classes))
-        self.periods: dict[str, _Period] = {}
-
-
-class _Head(NamedTuple):
-    version: str
-    baseline: Baseline
-    expected_mix: ExpectedMix | None
-    # The versions that share a head share this, so a new head for one source restarts no other's.
-    live: _Traffic
-    pinned: _Traffic  # of one version, while another serves with this head
-
-
-@dataclass
-class _Version:
-    heads: dict[str, _Head]  # by source. The bundle's own has no name.
-    class_count: int
-    # The heads that serve in another version, whose alerts its pinned images must not start.
-    serving_elsewhere: Collection[str] = ()
-    answered_at: float = -math.inf
-
-    def head(self, label: str) -> _Head:
-        return self.heads.get(label) or self.heads[UNNAMED]
-
-    def traffic(self, label: str) -> _Traffic:
-        head = self.head(label)
-        return head.pinned if head.version in self.serving_elsewhere else head.live
-
-    def by_source(self, seconds: int, now: float) -> dict[str, Counts]:
-        """Less what the bundle's own head answered for a source before that had one."""
-        return {
-            label: counts
-            for name, head in self.heads.items()
-            for label, counts in self.traffic(name).window.by_source(seconds, now).items()
-            if self.head(label) is head
-        }
-
-    def class_mixes(
-        self, seconds: int, now: float, names: Iterable[str | None], burst: float
-    ) -> dict[str | None, ClassMix]:
-        """None names all sources together."""
-        classes = defaultdict[str | None, Ints](lambda: np.zeros(self.class_count, int))
-        flags, images = Counter[str | None](), Counter[ExpectedMix | None]()
-        for source, counts in self.by_source(seconds, now).items():
-            own = self.traffic(source).classes[source].counts(seconds, now)
-            for name in (source, None):
-                classes[name][: len(own)] += own
-                flags[name] += counts.flags
-            images[self.head(source).expected_mix] += counts.images
-        expected = {name: self.head(name or UNNAMED).expected_mix for name in names}
-        if images:
-            parts = [(mix, count) for mix, count in images.items() if mix]
-            expected[None] = ExpectedMix.blend(parts) if len(parts) == len(images) else None
-        return {
-            name: mix.compare(classes[name], flags[name], burst)
-            for name, mix in expected.items()
-            if mix
-        }
-
-
 class DriftMonitor(Collector):
-    """Each head's recent live traffic, its verdict, and the gauges that the drift rules read.
-
-    Used from the event loop only.
-    """
+    """Gathers what `judge` needs, for /drift and for the gauges. Used from the event loop only."""
 
     def __init__(
         self,
         settings: Settings,
         models: Models,
         guards: Guards,
-        sources: SourceLabels,
-        versions_with_metrics: Callable[[], Collection[VersionKey]],
+        labels: SourceLabels,
+        traffic: Traffic,
         fair_sample: Callable[[str], Sequence[Entry]],
     ) -> None:
-        self._burst, self._margin = settings.drift_burst, settings.drift_margin
-        self._sample_rate, self._fair_sample = settings.sample_rate, fair_sample
-        self._models, self._guards = models, guards
-        self._sources, self._versions_with_metrics = sources, versions_with_metrics
-        self._versions: dict[VersionKey, _Version] = {}
-        self._started = time.time()
-        self.histories = defaultdict[str, Histories](Histories)  # by model
-
-    def observe(self, predictor: Predictor, batch: Sequence[Scored]) -> None:
-        version, now = self._open(predictor), time.monotonic()
-        # A candidate's window is to become the serving one.
-        counted = ("live",) if predictor in self._models.candidates() else ("live", "pinned")
-        by_source = defaultdict[str, list[Scored]](list)
-        for image in batch:
-            if image.traffic in counted:
-                by_source[image.source].append(image)
-        for source, images in by_source.items():
-            version.answered_at, label = now, self._sources.label(source)
-            traffic = version.traffic(label)
-            for image in images:
-                traffic.window.add(label, image, now)
-                traffic.classes[label].add(image.class_index, now)
-            if predictor in self._models:
-                state = self._state(predictor, source)
-                self.histories[predictor.name].add(source, images, state, time.time())
-            if self._sample_rate and label != OTHER:
-                self._period(traffic, predictor, source).images += len(images)
+        self._settings, self._models, self._guards = settings, models, guards
+        self._labels, self._traffic, self._fair_sample = labels, traffic, fair_sample
+        self._baselines = WeakKeyDictionary[Predictor, dict[str, Baseline]]()  # by head
 
     def report(self, predictor: Predictor, seconds: int) -> DriftReport:
-        version, doubts = self._open(predictor), self._guards.doubts(predictor)
-        by_source = version.by_source(seconds, now := time.monotonic())
-        most_urgent = sorted(doubts.items(), key=lambda each: _urgency(each[1]))
-        # A silent source shows in `sources` alone, unless it has no name to show by.
-        heard = (doubt for name, doubt in most_urgent if not (name and doubt.is_silent))
-        listed: dict[str | None, Doubt | None] = {
-            **dict.fromkeys(by_source),
-            **dict(most_urgent[:_LISTED_DOUBTS]),
-            **self._by_label(doubts),
-            None: next(heard, None),
-        }
-        mixes = version.class_mixes(seconds, now, listed, self._burst)
-        findings = {name: Findings(doubt, mixes.get(name)) for name, doubt in listed.items()}
-        for source, each in self._corrections(predictor, by_source):
-            findings[source].corrections.append(each)
-            findings[None].corrections.append(each)
-        baselines = {source: head.baseline for source, head in version.heads.items()}
-        overall, sources = judge(by_source, baselines, self._burst, findings)
+        doubts = self._guards.doubts(predictor)
+        most_urgent = sorted(doubts, key=lambda name: _urgency(doubts[name]))[:_LISTED_DOUBTS]
+        sources = self._sources(predictor, seconds, doubts, most_urgent)
+        if self._settings.sample_rate:
+            self._add_corrections(predictor, sources)
+        verdicts = judge(sources, self._settings.drift_burst)
         return DriftReport(
-            **overall.model_dump(),
+            **verdicts[None].model_dump(),
             model=predictor.name,
             version=predictor.version,
             window_seconds=seconds,
             false_flag_rate=predictor.false_flag_rate,
             sources_in_doubt=len(doubts),
-            sources=sources,
+            sources={name: each for name, each in verdicts.items() if name},
         )
-
-    def recent(self, predictor: Predictor, source: str) -> Recent | None:
-        """Since its images or its head last changed, and for a week at most."""
-        history = self.histories[predictor.name].get(source)
-        return history and history.recent(self._state(predictor, source), time.time())
 
     def baseline(self, predictor: Predictor, source: str) -> Baseline:
-        return self._open(predictor).head(source).baseline
+        known, head = self._baselines.setdefault(predictor, {}), predictor.head_version(source)
+        if head not in known:
+            view, classes = (
+                predictor.for_source(source),
+                predictor.manifest.with_all_classes().classes,
+            )
+            reference, rate = view.head.flag.reference, view.false_flag_rate
+            bound = min(rate_bound(reference.group_sizes, rate) + self._settings.drift_margin, 1)
+            mix = None if reference.predicted is None else ExpectedMix(reference, classes, rate)
+            known[head] = Baseline(bound, view.manifest.accuracy_estimator, mix)
+        return known[head]
 
     def collect(self) -> Iterator[Metric]:
-        states, silent, mixes, now = {}, {}, {}, time.monotonic()
-        for predictor in (*self._models, *self._models.candidates()):
-            key, version = (predictor.name, predictor.version), self._open(predictor)
-            if not (predictor in self._models or now - version.answered_at < WINDOW_SECONDS):
-                continue  # A shadow answers nobody, and must not repeat the serving one's alerts.
-            states |= {(*key, label): 0 for label in self._sources.labels}
-            for label, doubt in self._by_label(self._guards.doubts(predictor)).items():
+        # A shadow answers nobody, and must not repeat the serving one's alerts.
+        canaries = [
+            r.candidate.predictor
+            for r in self._models.rollouts()
+            if r.candidate and r.candidate.share
+        ]
+        states, silent, changed, allowances = {}, {}, {}, {}
+        for predictor in filter(None, (*self._models, *canaries)):
+            key, doubts = (predictor.name, predictor.version), self._guards.doubts(predictor)
+            sources = self._sources(predictor, WINDOW_SECONDS, doubts, self._labels.labels)
+            for label, source in sources.items():
+                doubt = source.doubt or Doubt("trusted", 0)
                 states[*key, label] = GUARD_STATES.index(doubt.state)
                 silent[*key, label] = doubt.is_silent
-            names = None, *filter(None, self._sources.labels)
-            for name, mix in version.class_mixes(WINDOW_SECONDS, now, names, self._burst).items():
-                mixes[*key, "source" if name else "model", name or UNNAMED] = mix
-        yield gauge(
-            "guard_state",
-            "0 for trusted, 1 for source_changed and 2 for errors_over_budget.",
-            (*VERSION, "source"),
-            states,
-        )
-        yield gauge(
-            "guard_silent",
-            "1 for a source in doubt that has sent nothing for a day. The alerts pass over it.",
-            (*VERSION, "source"),
-            dict.fromkeys(states, 0) | silent,
-        )
-        yield gauge(
-            "class_mix_changed",
-            "1 if the last five minutes' predicted classes are mixed unlike the validation set's.",
-            (*VERSION, "scope", "source"),
-            {key: mix.changed for key, mix in mixes.items()},
-        )
-        yield gauge(
-            "class_mix_allowance",
-            "What a changed class mix adds to false_flag_rate_bound.",
-            (*VERSION, "scope", "source"),
-            {key: mix.ood_rate_allowance for key, mix in mixes.items()},
-        )
-        yield gauge(
-            "false_flag_rate_bound",
-            "The highest false-flag rate that the calibration set explains, plus --drift-margin.",
-            HEAD,
-            {
-                (*key, source): head.baseline.bound
-                for key, each in self._versions.items()
-                for source, head in each.heads.items()
-            },
-        )
-        yield gauge(
-            "drift_burst_images",
-            "Images that the drift rules count as one draw: --drift-burst.",
-            VERSION,
-            dict.fromkeys(self._versions, self._burst),
-        )
+            for name, verdict in judge(sources, self._settings.drift_burst).items():
+                if mix := verdict.class_mix:
+                    scope = (*key, "source" if name else "model", name or UNNAMED)
+                    changed[scope], allowances[scope] = mix.changed, mix.ood_rate_allowance
+        by_source, by_scope = (*VERSION, "source"), (*VERSION, "scope", "source")
+        help = "0 for trusted, 1 for source_changed and 2 for errors_over_budget."
+        yield gauge("guard_state", help, by_source, states)
+        help = "1 for a source in doubt that has sent nothing for a day. The alerts pass over it."
+        yield gauge("guard_silent", help, by_source, silent)
+        help = "1 if the last five minutes' classes are mixed unlike the validation set's."
+        yield gauge("class_mix_changed", help, by_scope, changed)
+        help = "What a changed class mix adds to false_flag_rate_bound."
+        yield gauge("class_mix_allowance", help, by_scope, allowances)
 
-    def _state(self, predictor: Predictor, source: str) -> tuple[str, float]:
-        key = SourceKey.of(predictor, source)
-        return key.head, self._guards.changed_since(key)
+    def _sources(
+        self, predictor: Predictor, seconds: int, doubts: dict[str, Doubt], more: Collection[str]
+    ) -> dict[str, Source]:
+        """Each label that is in the window or in doubt, and `more`."""
+        counts, doubts = self._traffic.by_source(predictor, seconds), dict(doubts)
+        labels = set[str]()
+        for name, doubt in list(doubts.items()):  # `other` has the worst of those past the cap.
+            labels.add(label := self._labels.label(name))
+            doubts[label] = min(doubt, doubts.get(label, doubt), key=_urgency)
+        sources = {
+            name: Source(self.baseline(predictor, name), Counts(), doubt=doubts.get(name))
+            for name in (UNNAMED, *counts, *labels, *more)
+        }
+        classes = len(predictor.manifest.with_all_classes().classes)
+        for label, own in counts.items():
+            window = self._traffic.answered(predictor, label).classes[label]
+            predicted = window.counts(seconds, time.monotonic())
+            sources[label].counts = own
+            sources[label].predicted = np.pad(predicted, (0, classes - len(predicted)))
+        return sources
 
-    def _by_label(self, doubts: dict[str, Doubt]) -> dict[str, Doubt]:
-        """`other` has the worst of those past the cap."""
-        found: dict[str, Doubt] = {}
-        for source, doubt in doubts.items():
-            label = self._sources.label(source)
-            found[label] = min(doubt, found.get(label, doubt), key=_urgency)
-        return found
-
-    def _period(self, traffic: _Traffic, predictor: Predictor, source: str) -> _Period:
-        periods, (_, since) = traffic.periods, self._state(predictor, source)
-        if source not in periods:
-            # Before this server started, a source that is trusted now may have been in doubt.
-            periods[source] = _Period(since, since or self._started)
-        elif periods[source].changed_since != since:
-            periods[source] = _Period(since, since or time.time())
-        return periods[source]
-
-    def _corrections(
-        self, predictor: Predictor, by_source: dict[str, Counts]
-    ) -> Iterator[tuple[str, Correction]]:
-        version = self._open(predictor)
-        periods = {source: version.traffic(source).periods.get(source) for source in by_source}
+    def _add_corrections(self, predictor: Predictor, sources: Mapping[str, Source]) -> None:
         samples = defaultdict[str, list[Entry]](list)
         for entry in self._fair_sample(predictor.name):
-            period = periods.get(entry.source)
-            is_present = period and entry.time >= period.start
-            if is_present and entry.head == predictor.head_version(entry.source):
+            if entry.head == predictor.head_version(entry.source):
                 samples[entry.source].append(entry)
-        for source, sample in samples.items():
-            used = sample[-_NEWEST_LABELS:]
-            known = [read_id(entry.id) for entry in used if entry.label]
-            if not (known and (period := periods[source])):
-                continue
-            rate = sum(entry.sample_rate for entry in used) / len(used)
-            bursts = 1 + (self._burst - 1) * rate, self._burst
-            labelled = Counts(len(known), 0, sum(each.confidence**2 for each in known if each))
-            labelled.classes.update(each.class_index for each in known if each)
-            baseline = version.head(source).baseline
-            now = _rough_estimate([(by_source[source], baseline)], self._burst)
-            then = _rough_estimate([(labelled, baseline)], 1)["value"]
-            images = min(period.images, by_source[source].images)
-            yield source, correction(now, then, [entry.is_right for entry in used], images, bursts)
+        for name, source in sources.items():
+            if name != OTHER and source.counts.images:
+                period = self._traffic.answered(predictor, name).periods[name]
+                source.correction = self._correction(source, period, samples[name])
 
-    def _open(self, predictor: Predictor) -> _Version:
-        if (key := (predictor.name, predictor.version)) not in self._versions:
-            kept = {*self._versions_with_metrics(), *self._models.loaded()}
-            self._versions = {old: each for old, each in self._versions.items() if old in kept}
-            for gone in self.histories.keys() - {name for name, _ in kept}:
-                del self.histories[gone]
-            self._sources.add_heads(predictor.source_heads)
-            classes = predictor.manifest.with_all_classes().classes
-            names = UNNAMED, *predictor.source_heads
-            heads = {name: self._head(predictor, name, classes) for name in names}
-            self._versions[key] = _Version(heads, len(classes))
-        version = self._versions[key]
-        live = (*self._models, *self._models.candidates())
-        others = () if predictor in live else [each for each in live if each.name == predictor.name]
-        version.serving_elsewhere = {head for each in others for head in each.head_versions}
-        return version
-
-    def _head(self, predictor: Predictor, source: str, classes: Sequence[str]) -> _Head:
-        view, version = predictor.for_source(source), predictor.head_version(source)
-        reference, rate = view.head.flag.reference, view.false_flag_rate
-        bound = min(rate_bound(reference.group_sizes, rate) + self._margin, 1)
-        mix = None if reference.predicted is None else ExpectedMix(reference, classes, rate)
-        live, pinned = _Traffic(len(view.classes)), _Traffic(len(view.classes))
-        for (name, _), other in self._versions.items():
-            if name == predictor.name and other.head(source).version == version:
-                live = other.head(source).live
-        return _Head(version, Baseline(bound, view.manifest.accuracy_estimator), mix, live, pinned)
+    def _correction(self, source: Source, period: Period, sample: list[Entry]) -> Correction | None:
+        used = [entry for entry in sample if entry.time >= period.start][-_NEWEST_LABELS:]
+        if not (known := list(filter(None, (read_id(entry.id) for entry in used if entry.label)))):
+            return None
+        labelled = Counts(len(known), 0, sum(each.confidence**2 for each in known))
+        labelled.classes.update(each.class_index for each in known)
+        burst, rate = self._settings.drift_burst, sum(e.sample_rate for e in used) / len(used)
+        now = _rough_estimate([(source.counts, source.baseline)], burst)
+        then = _rough_estimate([(labelled, source.baseline)], 1)["value"]
+        right, images = [entry.is_right for entry in used], min(period.images, source.counts.images)
+        return correction(now, then, right, images, (1 + (burst - 1) * rate, burst))
 
 
 def _urgency(doubt: Doubt) -> tuple[bool, int, float]:

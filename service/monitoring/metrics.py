@@ -7,8 +7,8 @@ one that was absent before.
 
 import collections
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Generic, TypeVar, get_args
+from functools import cache, partial
+from typing import Any, Generic, TypeVar, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -17,16 +17,15 @@ from prometheus_client.registry import Collector
 from ...models.base.arguments import UNNAMED
 from ...models.base.choices import Decision, ReviewReason
 from ...models.base.errors import ImageError, ImageTooLargeError
-from ...models.head.accuracy import AccuracyEstimator
 from ...models.head.reasons import REASONS
 from ...models.io.archives import ArchiveError, ArchiveTooLargeError
 from ...models.predictor import Predictor
 from ..base.errors import ClientLeftError, DeadlineError, ServiceError, ShuttingDownError
+from ..base.settings import Settings
 from ..inference.items import Scored
 from ..registry.catalog import Models
 
 VERSION = ("model", "version")
-HEAD = (*VERSION, "head")  # the source whose head it is, or empty for the bundle's own
 OTHER = "other"
 OTHER_CLASSES = "(other classes)"
 
@@ -44,6 +43,35 @@ _IMAGE_ERRORS = (
     *(ImageError, ImageTooLargeError),
     *(ClientLeftError, DeadlineError, ServiceError, ShuttingDownError),
 )
+_WATCHED_STATUSES = (200, 429, 500, 503, 504)
+_CPU = "process_cpu_seconds_total"
+_MEMORY = ("process_resident_memory_bytes", "process_virtual_memory_bytes")
+
+# Each version's metrics: the name, the labels that follow `VERSION`, and the help.
+# `head` is the source whose head it is, or empty for the bundle's own.
+_COUNTERS = (
+    ("predictions", "traffic source", "Images scored."),
+    ("ood_flags", "traffic source", "Images flagged at the bundle's own false-flag rate."),
+    ("ood_reasons", "source reason", "Live images flagged at that rate, once for each reason."),
+    ("decisions", "source decision", "Live images by the decision that the caller got."),
+    ("reviews", "source reason", "Live images whose decision was review, by their review_reason."),
+    ("predicted_classes", "class_name", "Live images by predicted class."),
+    ("image_errors", "code", "Live images that got an error for an answer."),
+    # What the recording rules estimate the accuracy from.
+    ("squared_confidence", "head source", "The sum of live images' squared confidences."),
+    (
+        "accuracy_estimator_predictions",
+        "head source class_index",
+        "Live images by predicted class, for an estimator that reads the classes.",
+    ),
+)
+_HISTOGRAMS = (
+    ("confidence", "", "Calibrated confidence of live images.", _CONFIDENCES),
+    ("ood_p_value", "", "OOD p-values of live images.", _P_VALUES),
+    ("prediction_set_size", "", "Classes in a live image's prediction set.", _SET_SIZES),
+    ("batch_size", "", "Images scored together, live or of jobs.", _BATCH_SIZES),
+    ("stage_duration_seconds", "stage", "Time that a live image spent in each stage.", _SECONDS),
+)
 _ESTIMATOR_CONSTANTS = {
     "accuracy": "Accuracy on the validation images.",
     "squared_confidence": "Mean squared confidence on the validation images.",
@@ -52,16 +80,27 @@ _ESTIMATOR_CONSTANTS = {
     "base_spread": "The squared half-width of the estimate's interval where nothing has fallen.",
     "spread_slope": "What the square of its reach upwards gains for each unit of accuracy lost.",
 }
-_WATCHED_STATUSES = (200, 429, 500, 503, 504)
-_CPU = "process_cpu_seconds_total"
-_MEMORY = ("process_resident_memory_bytes", "process_virtual_memory_bytes")
+_GAUGES = (
+    ("false_flag_rate", "", "The share of in-distribution images that the bundle is set to flag."),
+    (
+        "false_flag_rate_bound",
+        "head",
+        "The highest false-flag rate that the calibration set explains, plus --drift-margin.",
+    ),
+    ("drift_burst_images", "", "Images that the drift rules count as one draw: --drift-burst."),
+    ("calibration_images", "head", "Held-out images that the OOD p-values are ranked among."),
+    (
+        "accuracy_estimator_class_share",
+        "head class_index",
+        "Each class's share of the predictions on the validation images.",
+    ),
+    *((f"accuracy_estimator_{name}", "head", help) for name, help in _ESTIMATOR_CONSTANTS.items()),
+)
 
 VersionKey = tuple[str, str]  # model, version
 T = TypeVar("T")
 
 new_counter = partial(Counter, namespace=_NAMESPACE, registry=None)
-_new_gauge = partial(Gauge, namespace=_NAMESPACE, registry=None)
-_new_histogram = partial(Histogram, namespace=_NAMESPACE, registry=None)
 
 
 def _read_now(
@@ -152,45 +191,57 @@ class SeriesByVersion(Generic[T]):
 class ImageMetrics(Collector):
     """The scored images and the models, by version."""
 
-    def __init__(self, models: Models, sources: SourceLabels, max_classes: int) -> None:
-        self._models, self._sources, self._max_classes = models, sources, max_classes
-        self._metrics = _Metrics()
-        self._series = SeriesByVersion[_VersionSeries](self._metrics.all(), models.loaded)
-        self._follow_models()
-
-    def versions(self) -> Collection[VersionKey]:
-        """Those whose series are kept."""
-        return self._series.kept
+    def __init__(
+        self,
+        settings: Settings,
+        models: Models,
+        sources: SourceLabels,
+        flag_bound: Callable[[Predictor, str], float],
+    ) -> None:
+        self._settings, self._models = settings, models
+        self._sources, self._flag_bound = sources, flag_bound
+        self._metrics: dict[str, Any] = {}
+        for kind, rows in ((Counter, _COUNTERS), (Gauge, _GAUGES), (Histogram, _HISTOGRAMS)):
+            for name, labels, help, *buckets in rows:
+                new = partial(Histogram, buckets=buckets[0]) if buckets else kind
+                labels = (*VERSION, *labels.split())
+                self._metrics[name] = new(name, help, labels, _NAMESPACE, registry=None)
+        self._versions = SeriesByVersion[_VersionSeries](self._metrics.values(), models.loaded)
+        for predictor in models:
+            self._open(predictor)
 
     def observe(self, predictor: Predictor, batch: Sequence[Scored]) -> None:
-        self._open(predictor).add(batch, self._sources)
+        version = self._open(predictor)
+        version.series("batch_size").observe(len(batch))
+        for image in batch:
+            if image.traffic == "live":
+                version.add(image, self._sources.label(image.source))
+            else:
+                version.series("predictions", image.traffic, UNNAMED).inc()
+                version.series("ood_flags", image.traffic, UNNAMED).inc(image.is_flagged)
 
     def count_errors(self, predictor: Predictor, source: str, codes: Sequence[str]) -> None:
         self._sources.label(source)  # Its series start now, at 0.
-        series = self._open(predictor)
         for code in codes:
-            self._metrics.image_errors.labels(*series.key, code).inc()
+            self._open(predictor).series("image_errors", code).inc()
 
     def collect(self) -> Iterator[Metric]:
-        self._follow_models()
-        for series in self._series.kept.values():
-            for source in self._sources.labels:
-                series.of_source(source)
-        yield from self._series.collect()
-
         models, rollouts = self._models, self._models.rollouts()
-        roles = dict.fromkeys(models.loaded(), "pinned")
-        roles |= {(each.name, each.version): "candidate" for each in models.candidates()}
-        roles |= {(each.name, each.version): "serving" for each in models}
-        engines = {each.key: (each.engine, each.device) for each in self._series.kept.values()}
-        for each in models.candidates():  # A shadow has no series of its own.
-            engines[each.name, each.version] = each.engine.name, str(each.engine.device)
-        yield gauge(
-            "model_info",
-            "1 for each version in memory.",
-            (*VERSION, "engine", "device", "role"),
-            {(*key, *engines[key], role): 1 for key, role in roles.items() if key in engines},
-        )
+        for predictor in models:
+            self._open(predictor)
+        for version in self._versions.kept.values():
+            for source in self._sources.labels:
+                version.start_source(source)
+        yield from self._versions.collect()
+
+        roles = dict.fromkeys(filter(None, [models.held(*k) for k in models.loaded()]), "pinned")
+        roles |= dict.fromkeys(models.candidates(), "candidate") | dict.fromkeys(models, "serving")
+        info = {
+            (each.name, each.version, each.engine.name, str(each.engine.device), role): 1
+            for each, role in roles.items()
+        }
+        labels = (*VERSION, "engine", "device", "role")
+        yield gauge("model_info", "1 for each version in memory.", labels, dict(info))
         loads = {(each.name, "success"): each.loader.successes for each in rollouts}
         loads |= {(each.name, "failure"): each.loader.failures for each in rollouts}
         yield counter("model_loads_total", "Bundles loaded.", ("model", "outcome"), dict(loads))
@@ -201,202 +252,86 @@ class ImageMetrics(Collector):
             {(each.name,): bool(models.errors(each)) for each in rollouts},
         )
 
-    def _follow_models(self) -> None:
-        for predictor in self._models:
-            self._open(predictor)
-
     def _open(self, predictor: Predictor) -> "_VersionSeries":
-        def start() -> _VersionSeries:
-            self._sources.add_heads(predictor.source_heads)
-            return _VersionSeries(self._metrics, predictor, self._max_classes)
-
-        return self._series.open((predictor.name, predictor.version), start)
-
-
-class _Metrics:
-    """The names, help texts and labels of those that have series for each version."""
-
-    def __init__(self) -> None:
-        by_traffic, by_reason = (*VERSION, "traffic", "source"), (*VERSION, "source", "reason")
-        self.images = new_counter("predictions", "Images scored.", by_traffic)
-        self.flags = new_counter(
-            "ood_flags",
-            "Images flagged as out of distribution, at the bundle's own false-flag rate.",
-            by_traffic,
-        )
-        self.reasons = new_counter(
-            "ood_reasons",
-            "Live images flagged at the bundle's own false-flag rate, once for each of their "
-            "reasons.",
-            by_reason,
-        )
-        self.decisions = new_counter(
-            "decisions",
-            "Live images by the decision that the caller got.",
-            (*VERSION, "source", "decision"),
-        )
-        self.reviews = new_counter(
-            "reviews", "Live images whose decision was review, by their review_reason.", by_reason
-        )
-        self.classes = new_counter(
-            "predicted_classes", "Live images by predicted class.", (*VERSION, "class_name")
-        )
-        self.image_errors = new_counter(
-            "image_errors", "Live images that got an error for an answer.", (*VERSION, "code")
-        )
-        self.confidence = _new_histogram(
-            "confidence", "Calibrated confidence of live images.", VERSION, buckets=_CONFIDENCES
-        )
-        self.p_value = _new_histogram(
-            "ood_p_value", "OOD p-values of live images.", VERSION, buckets=_P_VALUES
-        )
-        self.set_size = _new_histogram(
-            "prediction_set_size",
-            "Classes in a live image's prediction set.",
-            VERSION,
-            buckets=_SET_SIZES,
-        )
-        self.batch_size = _new_histogram(
-            "batch_size", "Images scored together, live or of jobs.", VERSION, buckets=_BATCH_SIZES
-        )
-        self.stages = _new_histogram(
-            "stage_duration_seconds",
-            "Time that a live image spent in each stage.",
-            (*VERSION, "stage"),
-            buckets=_SECONDS,
-        )
-        self.false_flag_rate = _new_gauge(
-            "false_flag_rate",
-            "The share of in-distribution images that the bundle is set to flag.",
-            VERSION,
-        )
-        self.calibration_images = _new_gauge(
-            "calibration_images", "Held-out images that the OOD p-values are ranked among.", HEAD
+        return self._versions.open(
+            (predictor.name, predictor.version), partial(self._start, predictor)
         )
 
-        # What the recording rules estimate the accuracy from.
-        self.squared_confidence = new_counter(
-            "squared_confidence", "The sum of live images' squared confidences.", (*HEAD, "source")
-        )
-        self.estimator_classes = new_counter(
-            "accuracy_estimator_predictions",
-            "Live images by predicted class, for an estimator that reads the classes.",
-            (*HEAD, "source", "class_index"),
-        )
-        self.class_share = _new_gauge(
-            "accuracy_estimator_class_share",
-            "Each class's share of the predictions on the validation images.",
-            (*HEAD, "class_index"),
-        )
-        self.constants = {
-            name: _new_gauge(f"accuracy_estimator_{name}", help, HEAD)
-            for name, help in _ESTIMATOR_CONSTANTS.items()
-        }
-
-    def all(self) -> list[Counter | Gauge | Histogram]:
-        single = [each for each in vars(self).values() if each is not self.constants]
-        return [*single, *self.constants.values()]
+    def _start(self, predictor: Predictor) -> "_VersionSeries":
+        self._sources.add_heads(predictor.source_heads)
+        version = _VersionSeries(self._metrics, predictor, self._settings.max_class_series)
+        series = version.series
+        series("false_flag_rate").set(predictor.false_flag_rate)
+        series("drift_burst_images").set(self._settings.drift_burst)
+        for head, manifest in version.heads.items():
+            reference = predictor.for_source(head).head.flag.reference
+            series("calibration_images", head).set(len(reference.scores))
+            series("false_flag_rate_bound", head).set(self._flag_bound(predictor, head))
+            if estimator := manifest.accuracy_estimator:
+                for index, share in enumerate(estimator.class_shares):
+                    series("accuracy_estimator_class_share", head, index).set(share)
+                for name in _ESTIMATOR_CONSTANTS:
+                    series(f"accuracy_estimator_{name}", head).set(getattr(estimator, name))
+        return version
 
 
 class _VersionSeries:
-    """Looked up once, and not for each image. It outlives its predictor, so must not hold it."""
+    """It outlives its predictor, so must not hold it."""
 
-    def __init__(self, metrics: _Metrics, predictor: Predictor, max_classes: int) -> None:
-        self.key = key = predictor.name, predictor.version
-        self.engine, self.device = predictor.engine.name, str(predictor.engine.device)
-        self.decides = predictor.manifest.settings.max_error is not None
-        self.estimators: dict[str, AccuracyEstimator | None] = {}  # by the source of each head
-        self._metrics, self._sources = metrics, dict[str, _SourceSeries]()
-
-        metrics.false_flag_rate.labels(*key).set(predictor.false_flag_rate)
-        for head in (UNNAMED, *predictor.source_heads):
-            self._describe_head(head, predictor.for_source(head))
-        for error in _IMAGE_ERRORS:
-            metrics.image_errors.labels(*key, error.code)
-        self._not_live = {
-            traffic: [
-                each.labels(*key, traffic, UNNAMED) for each in (metrics.images, metrics.flags)
-            ]
-            for traffic in ("job", "pinned", "trial")
-        }
+    def __init__(self, metrics: Mapping[str, Any], predictor: Predictor, max_classes: int) -> None:
+        key, manifest = (predictor.name, predictor.version), predictor.manifest
+        # By a metric's name and its labels. One that is looked up for the first time starts at 0.
+        self.series = series = cache(lambda name, *labels: metrics[name].labels(*key, *labels))
+        self.heads = {head: manifest.for_source(head) for head in (UNNAMED, *manifest.heads)}
         # The first classes, whatever the traffic: only so do all replicas pick the same ones.
-        labels = class_labels(predictor.manifest.with_all_classes().classes)
+        labels = class_labels(manifest.with_all_classes().classes)
         labels[max_classes:] = [OTHER_CLASSES] * len(labels[max_classes:])
-        self._classes = [metrics.classes.labels(*key, label) for label in labels]
-        self._batch_size = metrics.batch_size.labels(*key)
-        self._histograms = [
-            *(
-                each.labels(*key)
-                for each in (metrics.confidence, metrics.p_value, metrics.set_size)
-            ),
-            *(metrics.stages.labels(*key, stage) for stage in _STAGES),
-        ]
+        self._classes = [series("predicted_classes", label) for label in labels]
+        self._histograms = [series(n) for n in ("confidence", "ood_p_value", "prediction_set_size")]
+        self._histograms += [series("stage_duration_seconds", stage) for stage in _STAGES]
+        series("batch_size")
+        for error in _IMAGE_ERRORS:
+            series("image_errors", error.code)
+        for traffic in ("job", "pinned", "trial"):
+            series("predictions", traffic, UNNAMED)
+            series("ood_flags", traffic, UNNAMED)
 
-    def of_source(self, label: str) -> "_SourceSeries":
-        if label not in self._sources:
-            self._sources[label] = _SourceSeries(self._metrics, self, label)
-        return self._sources[label]
+    def start_source(self, source: str) -> None:
+        """All series that `add` may raise."""
+        self.series("predictions", "live", source)
+        self.series("ood_flags", "live", source)
+        for reason in REASONS:
+            self.series("ood_reasons", source, reason)
+        head = source if source in self.heads else UNNAMED
+        for name, kind in (("decisions", Decision), ("reviews", ReviewReason)):
+            for value in get_args(kind) if self.heads[head].settings.max_error else ():
+                self.series(name, source, value)
+        if estimator := self.heads[head].accuracy_estimator:
+            self.series("squared_confidence", head, source)
+            for index in range(len(estimator.class_shares)):
+                self.series("accuracy_estimator_predictions", head, source, index)
 
-    def add(self, batch: Sequence[Scored], sources: SourceLabels) -> None:
-        self._batch_size.observe(len(batch))
-        for image in batch:
-            if image.traffic == "pinned":
-                sources.label(image.source)  # Its series start now, at 0.
-            if image.traffic != "live":
-                images, flags = self._not_live[image.traffic]
-                images.inc()
-                flags.inc(image.is_flagged)
-                continue
-            self.of_source(sources.label(image.source)).add(image)
-            self._classes[image.class_index].inc()
-            values = image.confidence, image.p_value, image.set_size, *image.seconds
-            for histogram, value in zip(self._histograms, values, strict=True):
-                histogram.observe(value)
-
-    def _describe_head(self, head: str, view: Predictor) -> None:
-        metrics, labels = self._metrics, (*self.key, head)
-        metrics.calibration_images.labels(*labels).set(len(view.head.flag.reference.scores))
-        self.estimators[head] = estimator = view.manifest.accuracy_estimator
-        if estimator:
-            for index, share in enumerate(estimator.class_shares):
-                metrics.class_share.labels(*labels, index).set(share)
-            for name, constant in metrics.constants.items():
-                constant.labels(*labels).set(getattr(estimator, name))
-
-
-class _SourceSeries:
-    """One version's live images from one source."""
-
-    def __init__(self, metrics: _Metrics, version: _VersionSeries, source: str) -> None:
-        def each_of(metric: Counter, values: Iterable[str]) -> dict[str | None, Counter]:
-            return {value: metric.labels(*version.key, source, value) for value in values}
-
-        self._images = metrics.images.labels(*version.key, "live", source)
-        self._flags = metrics.flags.labels(*version.key, "live", source)
-        self._reasons = each_of(metrics.reasons, REASONS)
-        self._decisions = each_of(metrics.decisions, get_args(Decision) if version.decides else ())
-        self._reviews = each_of(metrics.reviews, get_args(ReviewReason) if version.decides else ())
-        self._squared_confidence, self._classes = None, list[Counter]()
-        head = source if source in version.estimators else UNNAMED
-        if estimator := version.estimators[head]:
-            labels, indices = (*version.key, head, source), range(len(estimator.class_shares))
-            self._squared_confidence = metrics.squared_confidence.labels(*labels)
-            self._classes = [metrics.estimator_classes.labels(*labels, at) for at in indices]
-
-    def add(self, image: Scored) -> None:
-        self._images.inc()
+    def add(self, image: Scored, source: str) -> None:
+        """A live image."""
+        series = self.series
+        series("predictions", "live", source).inc()
         if image.is_flagged:
-            self._flags.inc()
+            series("ood_flags", "live", source).inc()
             for reason in image.reasons:
-                self._reasons[reason].inc()
-        if decision := self._decisions.get(image.decision):
-            decision.inc()
-        if review := self._reviews.get(image.review_reason):
-            review.inc()
-        if self._squared_confidence:
-            self._squared_confidence.inc(image.confidence**2)
-        if image.class_index < len(self._classes):
-            self._classes[image.class_index].inc()
+                series("ood_reasons", source, reason).inc()
+        if image.decision:
+            series("decisions", source, image.decision).inc()
+        if image.review_reason:
+            series("reviews", source, image.review_reason).inc()
+        head = source if source in self.heads else UNNAMED
+        if estimator := self.heads[head].accuracy_estimator:
+            series("squared_confidence", head, source).inc(image.confidence**2)
+            if image.class_index < len(estimator.class_shares):
+                series("accuracy_estimator_predictions", head, source, image.class_index).inc()
+        self._classes[image.class_index].inc()
+        values = image.confidence, image.p_value, image.set_size, *image.seconds
+        for histogram, value in zip(self._histograms, values, strict=True):
+            histogram.observe(value)
 
 
 class RequestMetrics:

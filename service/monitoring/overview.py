@@ -4,7 +4,7 @@ import asyncio
 import shlex
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple, get_args
 from urllib.parse import urlencode
@@ -24,7 +24,7 @@ from .drift import DriftMonitor, estimate, flag_limit
 from .flagged.images import FlaggedImages, StoreState
 from .flagged.sample import ForUpdate, SampleFigures, SourceSummary
 from .metrics import OTHER
-from .windows import WEEK, Counts
+from .traffic import WEEK, Counts, PlotStep, Traffic
 
 # From the worst. The first two are the guard's, and only they stop anything.
 Concern = Literal[
@@ -57,13 +57,6 @@ class Confusion(BaseModel):
     label: str | None = Field(description='The true one. Null is "none of these".')
     predicted: str
     images: int
-
-
-class PlotStep(BaseModel):
-    time: datetime = Field(description="Its start.")
-    images: int
-    accepted: int
-    flags: int
 
 
 class SourceOverview(BaseModel):
@@ -143,12 +136,14 @@ class OverviewBuilder:
         settings: Settings,
         models: Models,
         guards: Guards,
+        traffic: Traffic,
         drift: DriftMonitor,
         flagged: FlaggedImages,
         candidates: CandidateMonitor,
     ) -> None:
         self._settings, self._models, self._guards = settings, models, guards
-        self._drift, self._flagged, self._candidates = drift, flagged, candidates
+        self._traffic, self._drift = traffic, drift
+        self._flagged, self._candidates = flagged, candidates
 
     async def build(self, server: str, limit: int, *, tells_folders: bool) -> Overview:
         store = self._flagged.state() if self._settings.flagged_dir else None
@@ -191,11 +186,11 @@ class OverviewBuilder:
 
     def _sources(
         self, predictor: Predictor, summaries: dict[str, SourceSummary]
-    ) -> Iterable[_Source]:
+    ) -> Iterator[_Source]:
         doubts = self._guards.doubts(predictor)
-        for name in {*self._drift.histories[predictor.name], *doubts, *summaries}:
+        for name in {*self._traffic.histories[predictor.name], *doubts, *summaries}:
             doubt, stored = doubts.get(name), summaries.get(name) or _NOTHING_STORED
-            since, counts, accepted = self._drift.recent(predictor, name) or (None, Counts(), 0)
+            since, counts, accepted = self._traffic.recent(predictor, name) or (None, Counts(), 0)
             manifest = predictor.for_source(name).manifest
             new_classes = sorted(stored.new_classes - set(manifest.classes))
             accuracy, concern = stored.sample.accuracy, None
@@ -219,7 +214,7 @@ class OverviewBuilder:
         baseline = self._drift.baseline(predictor, source.name)
         guess = estimate([(counts, baseline)], self._settings.drift_burst)
         has_labels = bool(sample.accuracy and (sample.labelled >= FEWEST_IMAGES or not guess))
-        history = self._drift.histories[predictor.name].get(source.name)
+        history = self._traffic.histories[predictor.name].get(source.name)
         seconds, points = history.plot(time.time()) if history else (None, [])
         pairs = Counter(source.stored.confusion).most_common(_CONFUSIONS)
         return SourceOverview(
@@ -245,7 +240,7 @@ class OverviewBuilder:
             confusion=[Confusion(label=a, predicted=b, images=count) for (a, b), count in pairs],
             recent_ids=source.stored.recent_ids,
             plot_step_seconds=seconds,
-            plot=[PlotStep.model_validate(each._asdict()) for each in points],
+            plot=points,
             next_step=step,
         )
 

@@ -1,13 +1,14 @@
 import itertools
 import re
 from collections import Counter
+from types import SimpleNamespace
 
 import yaml
 
 from laplace_serve.models.head.accuracy import AccuracyEstimator
 from laplace_serve.service.inference.guards import Doubt
-from laplace_serve.service.monitoring.drift import GUARD_STATES, Baseline, ClassMix, Findings, judge
-from laplace_serve.service.monitoring.windows import Counts
+from laplace_serve.service.monitoring.drift import GUARD_STATES, Baseline, ClassMix, Source, judge
+from laplace_serve.service.monitoring.traffic import Counts
 from support.prometheus import SHIPPED, promtool, shipped
 
 
@@ -29,12 +30,22 @@ def of(head):
     return f',head="{head}"' * bool(head)
 
 
+def judged_by(heads, by_source, burst, doubts=()):
+    """All traffic together, and each named source."""
+    sources = {
+        name: Source(heads.get(name, heads[""]), counts, doubt=dict(doubts).get(name))
+        for name, counts in ({"": Counts()} | by_source).items()
+    }
+    verdicts = judge(sources, burst)
+    return verdicts.pop(None), verdicts
+
+
 def traffic_at_the_limit():
     """Sources with the last count that is not drift, and with the first that is."""
     grid = itertools.product([1, 4, 9, 60, 1000, 250_000], [0.003, 0.0606, 0.7], [1, 7.5], [0, 1])
     for (images, bound, burst, extra), names in itertools.product(grid, [[""], ["", "a", "b"]]):
         heads = {"": Baseline(bound)} | ({"a": Baseline(bound / 2)} if burst == 1 else {})
-        overall, sources = judge({name: Counts(images, 0) for name in names}, heads, burst)
+        overall, sources = judged_by(heads, {name: Counts(images, 0) for name in names}, burst)
         limit = sources.get("a", overall).ood_rate_limit
         flags = min(int(limit * images) + extra, images)
         yield {name: Counts(images, 0 if name == "b" else flags) for name in names}, heads, burst
@@ -46,7 +57,8 @@ def test_the_rules_and_the_json_give_the_same_limits_and_verdicts(tmp_path):
         version = f'model="m",version="{number}"'
         for replica in (0, 1):
             own = f'{version},instance="{replica}"'
-            for head, (bound, _) in heads.items():
+            for head, baseline in heads.items():
+                bound = baseline.bound
                 series[f"laplace_serve_false_flag_rate_bound{{{own}{of(head)}}}"] = f"{bound}+0x4"
             series[f"laplace_serve_drift_burst_images{{{own}}}"] = f"{burst}+0x4"
             # A source with no traffic takes no share of the budget.
@@ -55,7 +67,7 @@ def test_the_rules_and_the_json_give_the_same_limits_and_verdicts(tmp_path):
                 for name, count in (("predictions", counts.images), ("ood_flags", counts.flags)):
                     half = (count + replica) // 2
                     series[f"laplace_serve_{name}_total{{{labels}}}"] = f"7 7 {7 + half}+0x2"
-        overall, sources = judge(by_source, heads, burst)
+        overall, sources = judged_by(heads, by_source, burst)
         judged = {f'scope="source",source="{name}"': each for name, each in sources.items()}
         for scope, verdict in (judged | {'scope="model"': overall}).items():
             series[f"json_limit{{{version},{scope}}}"] = f"{verdict.ood_rate_limit!r}+0x4"
@@ -93,12 +105,9 @@ def test_a_source_has_one_alert_exactly_when_its_verdict_is_drift(tmp_path):
             series[f"laplace_serve_{name}"] = values
         series[f"laplace_serve_guard_silent{{{version}{named}}}"] = f"{is_silent:d}x4"
         mix = ClassMix(changed=True, moved=[], ood_rate_allowance=allowance)
-        found = {
-            source or None: Findings(
-                None if state == "trusted" else Doubt(state, 1, is_silent), mix
-            )
-        }
-        overall, sources = judge({source: Counts(images, flags)}, {"": Baseline(0.06)}, 1, found)
+        heads = {"": Baseline(0.06, mix=SimpleNamespace(compare=lambda *_, mix=mix: mix))}
+        doubts = {} if state == "trusted" else {source: Doubt(state, 1, is_silent)}
+        overall, sources = judged_by(heads, {source: Counts(images, flags)}, 1, doubts)
         series[f"judged{{{version},{scope}}}"] = "1x4"
         if sources.get(source, overall).verdict == "drift":
             drifting.append({"labels": f"{{{version},{scope}}}", "value": 1})
@@ -142,8 +151,8 @@ def test_the_rules_and_the_json_give_the_same_estimates(tmp_path):
         for replica in (0, 1):
             own = f'{version},instance="{replica}"'
             series[f"laplace_serve_drift_burst_images{{{own}}}"] = f"{burst}+0x4"
-            for head, (_, estimator) in heads.items():
-                constants, prefix = dict(estimator), "laplace_serve_accuracy_estimator"
+            for head, baseline in heads.items():
+                constants, prefix = dict(baseline.estimator), "laplace_serve_accuracy_estimator"
                 for index, share in enumerate(constants.pop("class_shares")):
                     labels = f'{own}{of(head)},class_index="{index}"'
                     series[f"{prefix}_class_share{{{labels}}}"] = f"{share}+0x4"
@@ -163,7 +172,7 @@ def test_the_rules_and_the_json_give_the_same_estimates(tmp_path):
                     / 2,
                 }.items():
                     series[f"laplace_serve_{name}"] = f"7 7 {7 + rise}+0x2"
-        overall, sources = judge(by_source, heads, burst)
+        overall, sources = judged_by(heads, by_source, burst)
         if burst == 1:
             estimator = heads.get("a", heads[""]).estimator
             direct = estimator.estimate(images, mean * images, by_source["a"].classes)

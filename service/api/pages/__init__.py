@@ -22,14 +22,12 @@ _PAGES = {
     "/flagged": "flagged.html",
     "/docs": "docs.html",
 }
-_OWN_ASSETS = (
-    *("overview.css", "overview.js", "charts.js"),
-    *("style.css", "navigation.css", "review.css"),
-    *("api.js", "elements.js", "filters.js", "store.js", "problem.js", "words.js"),
-    *("try-it.js", "card.js", "review.js", "sitting.js", "class-search.js"),
-    *("flagged.js", "docs.js"),
-)
-_SWAGGER_ASSETS = ("swagger-ui.css", "swagger-ui-bundle.js")
+_OWN_ASSETS = [
+    each.name
+    for each in (files(__name__) / "static").iterdir()
+    if each.name.endswith((".css", ".js"))
+]
+_SWAGGER_ASSETS = ["swagger-ui.css", "swagger-ui-bundle.js"]
 _FILES = _PAGES | {f"/static/{name}": name for name in _OWN_ASSETS + _SWAGGER_ASSETS}
 
 # A page takes another file in by a comment with its name.

@@ -261,12 +261,12 @@ def test_waiting_shows_in_its_own_stage_and_a_full_queue_in_the_errors(start_gat
             second = gated.send(images[1])
             gated.wait_for_queue(2)
             began = time.monotonic()
-            assert predict(server, images[2]).status_code == 429
-            time.sleep(0.2)
+            for _ in range(50):  # Together they take far longer than any stage does by itself.
+                assert predict(server, images[2]).status_code == 429
             held = time.monotonic() - began
         assert gated.reply(first)[0] == gated.reply(second)[0] == 200
         now = Scrape.of(server)
-    assert (now - before).by("errors_total", "code") == {"overloaded": 1}
+    assert (now - before).by("errors_total", "code") == {"overloaded": 50}
     assert now.keys() == before.keys()
     assert set(now.by("stage_duration_seconds_count", "stage").values()) == {2}
     seconds = now.by("stage_duration_seconds_sum", "stage")

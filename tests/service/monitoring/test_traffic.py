@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from laplace_serve.service.monitoring.windows import (
+from laplace_serve.service.monitoring.traffic import (
     MOST_SOURCES,
     ClassWindow,
     Counts,
@@ -18,6 +18,11 @@ from laplace_serve.service.monitoring.windows import (
 def image(*reasons, class_index=0):
     fields = {"decision": "review" if reasons else "accept", "is_flagged": bool(reasons)}
     return SimpleNamespace(confidence=0.5, class_index=class_index, reasons=reasons, **fields)
+
+
+def plotted(history, now):
+    step, points = history.plot(now)
+    return step, [(p.time.timestamp(), p.images, p.accepted, p.flags) for p in points]
 
 
 DAY = 86400
@@ -42,7 +47,7 @@ def test_figures_reach_back_a_week_or_to_the_last_change_and_the_plot_past_it():
     since, counts, accepted = history.recent("changed", now)
     assert (since, counts.images, counts.reasons, accepted) == (now, 3, {"darker": 3}, 0)
     assert history.recent("with a new head", now) is None
-    step, points = history.plot(now)
+    step, points = plotted(history, now)
     assert (step, len(points)) == (3600, 168)
     assert points[-1] == (9 * DAY, 723, 720, 3)
 
@@ -55,7 +60,7 @@ def test_a_young_source_is_plotted_in_fine_steps():
     for now in (1, 2, 21):
         history.add(USUAL, None, now)
         history.add(DARK, None, now)
-    assert history.plot(now) == (5, [(0, 4, 2, 2), (20, 2, 1, 1)])
+    assert plotted(history, now) == (5, [(0, 4, 2, 2), (20, 2, 1, 1)])
 
 
 def test_endless_names_push_out_only_the_longest_silent():

@@ -1,27 +1,37 @@
-"""Counts of recent live images, over any window of up to a week.
+"""Counts of recent live images by source, over any window of up to a week.
 
-Each class here keeps running totals, and snapshots of them from earlier times. A window is the
-difference from one snapshot, so neither memory nor the time of an answer grows with the traffic.
+`Traffic` files each image in the windows of its head, for drift.py, and in the history of its
+source, for overview.py. Each keeps running totals, and snapshots of them from earlier times. A
+window is the difference from one snapshot, so neither memory nor time grows with the traffic.
 """
 
 import math
 import re
+import time
 from array import array
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from itertools import pairwise
 from typing import Any, Generic, NamedTuple, Self, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
+from pydantic import BaseModel, Field
 
+from ...models.base.arguments import UNNAMED
 from ...models.base.backbone import Ints
 from ...models.base.choices import Reason
 from ...models.base.errors import quoted
 from ...models.head.accuracy import MOST_CROWDING_CLASSES
 from ...models.head.reasons import REASONS
+from ...models.predictor import Predictor
 from ..base.errors import InvalidRequestError
+from ..inference.guards import Guards, SourceKey
 from ..inference.items import Scored
+from ..registry.catalog import Models
+from .metrics import SeriesByVersion, SourceLabels
 
 WINDOW_SECONDS = 300
 _HOUR, _DAY = 3600, 86400
@@ -146,8 +156,8 @@ class ClassWindow:
         return (totals - (before[1] if before else totals)).astype(int)
 
 
-class Point(NamedTuple):
-    time: float  # at which its step starts
+class PlotStep(BaseModel):
+    time: datetime = Field(description="Its start.")
     images: int
     accepted: int
     flags: int
@@ -196,14 +206,17 @@ class SourceHistory:
         counts = _counts(list(map(round, rise[_ROW:])), rise[_SQUARES])
         return Recent(before[_TIME], counts, round(rise[_ACCEPTED]))
 
-    def plot(self, now: float) -> tuple[int, list[Point]]:
+    def plot(self, now: float) -> tuple[int, list[PlotStep]]:
         """The finest step that reaches back to the first image, and the steps with traffic."""
         step, ring = self._hourly.ring(WEEK)
         if (age := now - ring[0][_TIME]) <= _DAY:
             step, ring = self._finer.ring(age)
-        columns = _ROW + _IMAGES, _ACCEPTED, _ROW + _FLAGS
+        columns = {"images": _ROW + _IMAGES, "accepted": _ACCEPTED, "flags": _ROW + _FLAGS}
         return step, [
-            Point(start[_TIME] // step * step, *(round(end[at] - start[at]) for at in columns))
+            PlotStep(
+                time=datetime.fromtimestamp(start[_TIME] // step * step, UTC),
+                **{name: round(end[at] - start[at]) for name, at in columns.items()},
+            )
             for start, end in pairwise([*ring, self._totals])
             if start[_TIME] >= now - WEEK
         ]
@@ -220,6 +233,102 @@ class Histories(OrderedDict[str, SourceHistory]):
         self.move_to_end(source)
         for image in images:
             self[source].add(image, state, now)
+
+
+@dataclass(slots=True)
+class Period:
+    """The time since a source's images last changed, or changed back."""
+
+    changed_since: float
+    start: float
+    images: int = 0
+
+
+class Answered:
+    """By one head. Each part is by the label of the source."""
+
+    def __init__(self, classes: int) -> None:
+        self.window = Window()
+        self.classes = defaultdict[str, ClassWindow](lambda: ClassWindow(classes))
+        self.periods: dict[str, Period] = {}
+
+
+class Traffic:
+    """Used from the event loop only."""
+
+    def __init__(self, models: Models, guards: Guards, sources: SourceLabels) -> None:
+        self._models, self._guards, self._sources = models, guards, sources
+        self._started = time.time()
+        self.histories = defaultdict[str, Histories](Histories)  # by model
+        # For each head of a version, its live images and its pinned ones.
+        self._versions = SeriesByVersion[dict[str, tuple[Answered, Answered]]]((), models.loaded)
+        # Versions that share a head share the first, so a source's new head restarts no other's.
+        self._live = WeakValueDictionary[tuple[str, str], Answered]()
+
+    def observe(self, predictor: Predictor, batch: Sequence[Scored]) -> None:
+        # A candidate's window is to become the serving one.
+        counted = ("live",) if predictor in self._models.candidates() else ("live", "pinned")
+        by_source = defaultdict[str, list[Scored]](list)
+        for image in batch:
+            if image.traffic in counted:
+                by_source[image.source].append(image)
+        for source, images in by_source.items():
+            answered, now = self.answered(predictor, source), time.monotonic()
+            label, state = self._sources.label(source), self._state(predictor, source)
+            for image in images:
+                answered.window.add(label, image, now)
+                answered.classes[label].add(image.class_index, now)
+            if predictor in self._models:
+                self.histories[predictor.name].add(source, images, state, time.time())
+            period, (_, since) = answered.periods.get(label), state
+            if period is None or period.changed_since != since:
+                # Before this server started, a source that is trusted now may have been in doubt.
+                start = since or (time.time() if period else self._started)
+                period = answered.periods[label] = Period(since, start)
+            period.images += len(images)
+
+    def answered(self, predictor: Predictor, source: str) -> Answered:
+        """By the head that answers this source."""
+        heads = self._versions.open(
+            (predictor.name, predictor.version), lambda: self._start(predictor)
+        )
+        live, pinned = heads[head := predictor.head_version(source)]
+        if predictor in (serving := (*self._models, *self._models.candidates())):
+            return live
+        # Pinned images must not start the alerts of a version that serves with the same head.
+        is_shared = any(s.name == predictor.name and head in s.head_versions for s in serving)
+        return pinned if is_shared else live
+
+    def by_source(self, predictor: Predictor, seconds: int) -> dict[str, Counts]:
+        """Less what the bundle's own head answered for a source before that had one."""
+        found, now = {}, time.monotonic()
+        for head in (UNNAMED, *predictor.source_heads):
+            for label, counts in (
+                self.answered(predictor, head).window.by_source(seconds, now).items()
+            ):
+                if predictor.head_version(label) == predictor.head_version(head):
+                    found[label] = counts
+        return found
+
+    def recent(self, predictor: Predictor, source: str) -> Recent | None:
+        """Since its images or its head last changed, and for a week at most."""
+        history = self.histories[predictor.name].get(source)
+        return history and history.recent(self._state(predictor, source), time.time())
+
+    def _state(self, predictor: Predictor, source: str) -> tuple[str, float]:
+        key = SourceKey.of(predictor, source)
+        return key.head, self._guards.changed_since(key)
+
+    def _start(self, predictor: Predictor) -> dict[str, tuple[Answered, Answered]]:
+        self._sources.add_heads(predictor.source_heads)
+        for gone in self.histories.keys() - {each.name for each in self._models.rollouts()}:
+            del self.histories[gone]
+        heads = {}
+        for source in (UNNAMED, *predictor.source_heads):
+            head, classes = predictor.head_version(source), predictor.for_source(source).classes
+            live = self._live.setdefault((predictor.name, head), Answered(len(classes)))
+            heads[head] = live, Answered(len(classes))
+        return heads
 
 
 def _count(image: Scored, row: list[Any], offset: int = 0) -> None:
