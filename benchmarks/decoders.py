@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from laplace_serve.calibration_jobs.data.files import FileDataset
-from laplace_serve.models.engines import available_cpus
+from laplace_serve.models.base.machine import available_cpus
 from laplace_serve.models.engines.batcher import BATCH_SIZES, PaddedEngine
 from laplace_serve.models.engines.pipeline import Batching
 from laplace_serve.models.io.writers import write_results

@@ -23,8 +23,9 @@ from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.calibration_jobs.fitting.features import FeatureExtractor
 from laplace_serve.calibration_jobs.sources.load import load_network
 from laplace_serve.models.base.backbone import Activations
+from laplace_serve.models.base.machine import available_cpus
 from laplace_serve.models.bundle.bundle import read_manifest
-from laplace_serve.models.engines import Engine, available_cpus, open_engine
+from laplace_serve.models.engines import Engine, open_engine
 from laplace_serve.models.engines.pipeline import Batching
 
 from .markdown import table

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from .base.arguments import UNNAMED, check_types, checked_source
-from .base.backbone import Activations, Floats
+from .base.backbone import Activations, Floats, select
 from .base.errors import BundleError, ImageError, SettingsError
 from .bundle.bundle import Bundle, read_bundle
 from .bundle.load_check import check_engine
@@ -252,7 +252,7 @@ class Predictor:
             answers = {row: (scores, row) for row in rows}
         for source, rows in by_head.items():
             at = np.array(rows)
-            own = Activations(*(part[at] for part in activations))
+            own = select(activations, at)
             head = self.source_heads[source]
             scores = head.score(own, statistics[at], terms[at], projections.select(at))
             answers |= {row: (scores, place) for place, row in enumerate(rows)}

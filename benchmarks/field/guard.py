@@ -13,10 +13,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from laplace_serve.calibration_jobs.base.rows import concatenate
 from laplace_serve.calibration_jobs.fitting.decision import rank_offsets
 from laplace_serve.models import Predictor
-from laplace_serve.models.base.backbone import Bools, Floats, Ints
+from laplace_serve.models.base.backbone import Bools, Floats, Ints, concatenate
 from laplace_serve.models.head.flag import Reference
 from laplace_serve.models.head.guard import ChangeTest, Stream, is_over_budget
 

@@ -19,7 +19,7 @@ from sklearn.linear_model import LogisticRegression
 
 from laplace_serve.calibration_jobs.base.metrics import Outcomes
 from laplace_serve.calibration_jobs.base.progress import log
-from laplace_serve.calibration_jobs.base.rows import LabelledRows, Rows, concatenate, select
+from laplace_serve.calibration_jobs.base.rows import LabelledRows, Rows
 from laplace_serve.calibration_jobs.data.dataset import Dataset, Item
 from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.calibration_jobs.evaluation.measures import risk_coverage
@@ -37,7 +37,7 @@ from laplace_serve.calibration_jobs.fitting.spoiled_copies import (
 from laplace_serve.calibration_jobs.updating.comparison import Answers, answers_of
 from laplace_serve.calibration_jobs.updating.job import open_extractor, run
 from laplace_serve.calibration_jobs.updating.labels import read_labels
-from laplace_serve.models.base.backbone import Ints
+from laplace_serve.models.base.backbone import Ints, concatenate, select
 from laplace_serve.models.bundle.bundle import Bundle, read_bundle
 from laplace_serve.models.head.guard import Stream
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from laplace_serve.models.engines import available_cpus
+from laplace_serve.models.base.machine import available_cpus
 
 from ..markdown import table
 from ..process_table import MAIN

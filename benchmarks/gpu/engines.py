@@ -9,7 +9,7 @@ from itertools import product
 import numpy as np
 
 from laplace_serve.models.base.errors import DeviceError
-from laplace_serve.models.engines import available_cpus
+from laplace_serve.models.base.machine import available_cpus
 from laplace_serve.models.engines.batcher import PaddedEngine
 from laplace_serve.models.engines.factory import open_for_gpu
 from laplace_serve.models.head.head import Head

@@ -4,8 +4,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Any, Self
 
-from laplace_serve.models.base.machine import parse_device
-from laplace_serve.models.engines import available_cpus
+from laplace_serve.models.base.machine import available_cpus, parse_device
 
 
 @dataclass(frozen=True)

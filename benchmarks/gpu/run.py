@@ -10,7 +10,7 @@ import onnxruntime
 import torch
 
 from laplace_serve.models.base.errors import DeviceError, LaplaceServeError
-from laplace_serve.models.engines import available_cpus
+from laplace_serve.models.base.machine import available_cpus
 from laplace_serve.models.engines.onnx_cuda import CUDA_PROVIDER
 
 from .engines import check_engines

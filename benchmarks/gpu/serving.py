@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from laplace_serve.models.engines import available_cpus
+from laplace_serve.models.base.machine import available_cpus
 
 from ..light_client import Plan, send_load
 from ..serving.load import Load

@@ -19,7 +19,8 @@ from laplace_serve.calibration_jobs.sources.network import Network
 from laplace_serve.calibration_jobs.training.loop import Epoch
 from laplace_serve.models.base.backbone import Floats
 from laplace_serve.models.base.errors import DivergenceError
-from laplace_serve.models.engines import available_cpus, open_engine
+from laplace_serve.models.base.machine import available_cpus
+from laplace_serve.models.engines import open_engine
 from laplace_serve.models.engines.pipeline import run_in_order
 from laplace_serve.models.images.preprocessing import Preprocessing
 

@@ -13,7 +13,7 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from laplace_serve.models.engines import available_cpus
+from laplace_serve.models.base.machine import available_cpus
 
 from .arguments import add_networks, parser_for, positive, some_of
 from .contenders import BARE, CONNECTIONS, OURS, OURS_INT8, PEER_INT8, TITLES

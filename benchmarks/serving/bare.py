@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplace_serve.models.engines import available_cpus
+from laplace_serve.models.base.machine import available_cpus
 
 from .networks import Network
 from .plain import Plain

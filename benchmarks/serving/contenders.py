@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from laplace_serve.calibration_jobs.base.progress import log
-from laplace_serve.models.engines import available_cpus
+from laplace_serve.models.base.machine import available_cpus
 
 from .bare import BareEngine
 from .networks import Network

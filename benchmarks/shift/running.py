@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from laplace_serve.calibration_jobs.base.metrics import estimate_accuracy
-from laplace_serve.calibration_jobs.base.rows import Rows, concatenate
+from laplace_serve.calibration_jobs.base.rows import Rows
 from laplace_serve.calibration_jobs.fitting.calibration import calibrate
 from laplace_serve.calibration_jobs.fitting.features import ImageFeatures
 from laplace_serve.calibration_jobs.fitting.statistics import fit_statistics
-from laplace_serve.models.base.backbone import Ints
+from laplace_serve.models.base.backbone import Ints, concatenate
 from laplace_serve.models.head.flag import is_flagged
 from laplace_serve.models.head.head import Head
 from laplace_serve.models.head.reasons import reason_names

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from laplace_serve.calibration_jobs.base.rows import LabelledRows, Rows, concatenate, select
+from laplace_serve.calibration_jobs.base.rows import LabelledRows, Rows
 from laplace_serve.calibration_jobs.data.dataset import Dataset
 from laplace_serve.calibration_jobs.data.labels import class_indices, classes_from_data
 from laplace_serve.calibration_jobs.data.load import open_dataset
@@ -20,7 +20,7 @@ from laplace_serve.calibration_jobs.fitting.settings import fit_settings
 from laplace_serve.calibration_jobs.fitting.spoiled_copies import CopyPlan, Spoiled, run_spoiled
 from laplace_serve.calibration_jobs.fitting.statistics import FitSetStatistics, fit_statistics
 from laplace_serve.calibration_jobs.sources.load import load_network
-from laplace_serve.models.base.backbone import Floats, Ints, LastLayer
+from laplace_serve.models.base.backbone import Floats, Ints, LastLayer, concatenate, select
 from laplace_serve.models.bundle.manifest import FitSettings
 from laplace_serve.models.engines import open_engine
 from laplace_serve.models.head.head import Head, Scores

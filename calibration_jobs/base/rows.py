@@ -6,14 +6,12 @@ from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
-from ...models.base.backbone import Activations, Bools, Floats, Ints
+from ...models.base.backbone import Activations, Bools, Columns, Floats, Ints, concatenate, select
 from ...models.head.head import Head, Scores
 from ...models.head.update import Model
 from .progress import progress
 
 _BATCH_ROWS = 2048
-
-Columns = TypeVar("Columns", bound=NamedTuple)
 
 
 class Accumulator(Protocol):
@@ -39,7 +37,7 @@ class Rows:
 
         def read() -> Iterator[Activations]:
             for start in range(0, count, _BATCH_ROWS):
-                yield Activations(*(part[start : start + _BATCH_ROWS] for part in activations))
+                yield select(activations, slice(start, start + _BATCH_ROWS))
 
         return cls(read, np.ones(count, bool))
 
@@ -58,7 +56,7 @@ class Rows:
             mask = self.kept[start : start + len(piece.features)]
             start += len(mask)
             if mask.any():
-                yield Activations(piece.features[mask], piece.stages[mask])
+                yield select(piece, mask)
 
     def batches(self) -> Iterator[Activations]:
         held: list[Activations] = []
@@ -136,16 +134,6 @@ class LabelledRows(NamedTuple):
                 head.with_model(model).score(batch, pixels), labels
             ),
         )
-
-
-def concatenate(pieces: Sequence[Columns]) -> Columns:
-    """Named tuples of arrays, joined field by field."""
-    return pieces[0]._make(map(np.concatenate, zip(*pieces, strict=True)))
-
-
-def select(columns: Columns, rows: Bools | Ints | slice) -> Columns:
-    """The same rows of each array of a named tuple."""
-    return columns._make(column[rows] for column in columns)
 
 
 def sample_mask(count: int, most: int) -> Bools:

@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from ...models.base.backbone import Bools, Floats, Ints
+from ...models.base.backbone import Bools, Floats, Ints, select
 from ...models.bundle.manifest import Manifest
 from ...models.comparison import confidence_bins
 from ...models.head.accuracy import Estimate
@@ -20,7 +20,6 @@ from ...models.head.guard import Stop
 from ...models.head.reasons import REASONS, reason_mask
 from ..base.metrics import Outcomes, auroc, estimate_accuracy, share_interval
 from ..base.progress import log
-from ..base.rows import select
 from .records import METHODS, Records, Run, ScoredSet
 
 _RESAMPLES = 400

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
-from ...models.base.backbone import Bools, Floats, Ints
+from ...models.base.backbone import Bools, Floats, Ints, concatenate
 from ...models.base.errors import DataError, ImageError
 from ...models.bundle.manifest import Manifest
 from ...models.engines.pipeline import Batching, run_in_order
@@ -24,7 +24,7 @@ from ...models.images.preprocessing import Preprocessing
 from ...models.predictor import Predictor
 from ..base.metrics import Outcomes
 from ..base.progress import progress
-from ..base.rows import concatenate, sample_mask
+from ..base.rows import sample_mask
 from ..data.dataset import Dataset
 
 METHODS = ("map", "temperature", "bundle")

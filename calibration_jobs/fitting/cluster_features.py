@@ -8,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ...models.base.backbone import Activations, Floats
+from ...models.base.backbone import Activations, Floats, concatenate
 from ...models.bundle.load_check import ReferenceInputs, check_engine
 from ...models.engines import Engine, open_engine
 from ...models.engines.pipeline import Batching, run_in_order
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
-from ..base.rows import concatenate
 from ..cluster.connection import Cluster
 from ..cluster.workers import (
     Block,

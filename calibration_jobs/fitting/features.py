@@ -20,7 +20,7 @@ import safetensors.numpy
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
-from ...models.base.backbone import Activations, Backbone, Bools, Floats, Ints
+from ...models.base.backbone import Activations, Backbone, Bools, Floats, Ints, concatenate
 from ...models.base.errors import DataError, ImageError, SettingsError
 from ...models.bundle.manifest import FitSettings
 from ...models.engines import Engine, run_engine
@@ -28,7 +28,7 @@ from ...models.engines.pipeline import Batch, Batching, run_in_order
 from ...models.images.batches import CRASHED
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
-from ..base.rows import LabelledRows, Rows, concatenate
+from ..base.rows import LabelledRows, Rows
 from ..data.dataset import Dataset, Item
 from .settings import check_validation_size, greatest_need
 

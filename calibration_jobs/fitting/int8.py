@@ -13,14 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.backbone import Backbone, Floats, Ints, LastLayer
+from ...models.base.backbone import Backbone, Floats, Ints, LastLayer, concatenate
 from ...models.base.errors import DataError, ImageError, SettingsError
 from ...models.engines import Engine, open_engine
 from ...models.engines.int8 import Int8Network, margins, norms, probe
 from ...models.head.links import class_logits
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
-from ..base.rows import concatenate
 from ..data.dataset import Dataset
 from ..sources.network import Network
 from .spoiled_copies import CopyPlan, SpoiledCopies, preprocessing_of_copies

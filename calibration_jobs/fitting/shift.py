@@ -15,13 +15,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import minimize, nnls
 
-from ...models.base.backbone import Bools, Floats, Ints
+from ...models.base.backbone import Bools, Floats, Ints, select
 from ...models.head.accuracy import MOST_CROWDING_CLASSES, AccuracyEstimator, crowding
 from ...models.head.flag import Flag, Reference
 from ...models.head.head import Head, Scores
 from ...models.head.links import Moderation, logarithms, softmax, unusualness
 from ..base.metrics import auroc
-from ..base.rows import LabelledRows, sample_mask, select
+from ..base.rows import LabelledRows, sample_mask
 from .spoiled_copies import CopyPlan
 
 # P-values of 14% and 2%. The first sees a mild shift. Beyond the second there are so few clean

@@ -16,11 +16,11 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image, ImageFilter
 
-from ...models.base.backbone import Bools, Floats, Ints
+from ...models.base.backbone import Bools, Floats, Ints, select
 from ...models.base.errors import DataError, ImageError
 from ...models.base.machine import available_cpus
 from ...models.images.preprocessing import Preprocessing
-from ..base.rows import LabelledRows, select
+from ..base.rows import LabelledRows
 from ..data.dataset import Dataset, Item, LazyStrings
 from .features import FeatureExtractor
 

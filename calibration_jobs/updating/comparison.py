@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from ...models.base.backbone import Activations, Bools, Floats, Ints
+from ...models.base.backbone import Activations, Bools, Floats, Ints, concatenate, select
 from ...models.base.errors import ImageError
 from ...models.bundle.bundle import Bundle
 from ...models.bundle.manifest import FitSettings, Manifest
@@ -25,7 +25,7 @@ from ...models.head.update import Trial
 from ...models.images.preprocessing import Preprocessing
 from ..base.metrics import Outcomes, share_interval
 from ..base.progress import log, progress
-from ..base.rows import LabelledRows, concatenate, select, squared_distances
+from ..base.rows import LabelledRows, squared_distances
 from ..data.dataset import Dataset, Item
 from ..fitting.settings import greatest_need
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.backbone import Activations, Bools, Floats, Ints
+from ...models.base.backbone import Activations, Bools, Floats, Ints, concatenate, select
 from ...models.base.errors import SettingsError
 from ...models.bundle.bundle import Bundle, check_destination, read_bundle, write_bundle
 from ...models.bundle.load_check import check_engine
@@ -29,7 +29,7 @@ from ...models.head.head import Head
 from ...models.head.update import Model, Trial, same_pictures
 from ..base.options import PathLike, public_job
 from ..base.progress import Block, as_html, log
-from ..base.rows import Folds, LabelledRows, concatenate, select
+from ..base.rows import Folds, LabelledRows
 from ..data.load import Data, open_data
 from ..fitting.calibration import FittedHead, calibrate
 from ..fitting.decision import Ranking

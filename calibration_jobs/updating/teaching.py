@@ -24,7 +24,15 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 from threadpoolctl import threadpool_limits
 
-from ...models.base.backbone import Activations, Bools, Floats, Ints, in_float32
+from ...models.base.backbone import (
+    Activations,
+    Bools,
+    Floats,
+    Ints,
+    concatenate,
+    in_float32,
+    select,
+)
 from ...models.bundle.bundle import Bundle
 from ...models.head.links import class_logits, softmax
 from ...models.head.posteriors import (
@@ -37,7 +45,6 @@ from ...models.head.posteriors import (
 from ...models.head.signals import Gaussians, unit_length
 from ...models.head.update import Model, Update, UpdatedLayer, same_pictures
 from ..base.progress import progress
-from ..base.rows import concatenate, select
 from ..fitting.tuning import Likelihood
 
 # τ, in units of the features' mean squared length, is searched first, and then γ.

@@ -1,8 +1,9 @@
 """The parts of a network, and the arrays that pass between them: pixels, activations, logits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
+Columns = TypeVar("Columns", bound=NamedTuple)
 
 INPUT = "pixels"  # float32 (n, channels, height, width), preprocessed
 FEATURES = "features"
@@ -80,6 +82,16 @@ def per_channel(values: tuple[float, ...]) -> NDArray[np.float32]:
     array = np.array(values, np.float32).reshape(-1, 1, 1)
     array.flags.writeable = False
     return array
+
+
+def concatenate(pieces: Sequence[Columns]) -> Columns:
+    """Named tuples of arrays, joined field by field."""
+    return pieces[0]._make(map(np.concatenate, zip(*pieces, strict=True)))
+
+
+def select(columns: Columns, rows: Bools | Ints | slice) -> Columns:
+    """The same rows of each array of a named tuple."""
+    return columns._make(column[rows] for column in columns)
 
 
 def in_float32(part: Any) -> Any:

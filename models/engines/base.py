@@ -1,7 +1,6 @@
 """What every engine offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from typing import Protocol, cast
 
 import numpy as np
@@ -42,10 +41,6 @@ def run_engine(engine: Engine, batch: np.ndarray, normalisation: Normalisation) 
 
 def warmed_sizes(engine: Engine, height: int, width: int) -> list[int]:
     return engine.batch_sizes(height, width) if isinstance(engine, DeviceEngine) else []
-
-
-def joined(pieces: Iterable[Activations]) -> Activations:
-    return Activations(*map(np.concatenate, zip(*pieces, strict=True)))
 
 
 def quantises_dynamically(graph: bytes) -> bool:

@@ -10,12 +10,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from ..base.backbone import Activations, Normalisation
-from .base import DeviceEngine, joined
+from ..base.backbone import Activations, Normalisation, concatenate, select
+from .base import DeviceEngine
 
 Item = TypeVar("Item")
 
@@ -137,7 +138,7 @@ class PaddedEngine(DeviceEngine):
                 self._waiting.add(call, kind=kind, images=len(call.pixels))
         for _ in calls:  # A turn for each, though an earlier turn may take it along.
             self._feeders.submit(self._feed)
-        return joined(call.answer.result() for call in calls)
+        return concatenate([call.answer.result() for call in calls])
 
     def _feed(self) -> None:
         with self._lock:
@@ -147,14 +148,14 @@ class PaddedEngine(DeviceEngine):
         try:
             uploaded = self._runner.upload(self._padded(calls), calls[0].normalisation)
             activations = self._device.submit(self._runner.run, uploaded).result()
-        except Exception as error:
+            edges = np.cumsum([0, *(len(call.pixels) for call in calls)])
+            answers = [select(activations, slice(*rows)) for rows in pairwise(edges)]
+        except Exception as error:  # Or the callers would wait for ever.
             for call in calls:
                 call.answer.set_exception(error)
-            return
-        start = 0
-        for call in calls:
-            rows = slice(start, start := start + len(call.pixels))
-            call.answer.set_result(Activations(*(part[rows] for part in activations)))
+        else:
+            for call, answer in zip(calls, answers, strict=True):
+                call.answer.set_result(answer)
 
     def _padded(self, calls: list[_Call]) -> np.ndarray:
         first, count = calls[0], sum(len(call.pixels) for call in calls)

@@ -9,11 +9,11 @@ from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..base.backbone import Activations, Backbone, Floats
+from ..base.backbone import Activations, Backbone, Floats, concatenate
 from ..base.choices import Precision
 from ..base.errors import DeviceError, MissingExtraError, SettingsError, require
 from ..base.machine import available_cpus, has_nvidia_device, is_fatal_to_cuda, parse_device
-from .base import Engine, joined, quantises_dynamically
+from .base import Engine, quantises_dynamically
 from .batcher import PaddedEngine
 from .int8 import Int8Engine, Int8Network, with_int8
 
@@ -127,7 +127,7 @@ class _OneByOneEngine:
         self.batched = batched
 
     def run(self, pixels: Floats) -> Activations:
-        return joined(self.batched.run(image[None]) for image in pixels)
+        return concatenate([self.batched.run(image[None]) for image in pixels])
 
 
 class _Request(NamedTuple):

@@ -31,7 +31,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.backbone import Activations, Backbone, Normalisation
+from ...models.base.backbone import Activations, Backbone, Normalisation, concatenate
 from ...models.base.errors import DeviceError, LaplaceServeError
 from ...models.base.machine import gpu_count, gpu_number, is_fatal_to_cuda, parse_device, show_only
 from ...models.base.processes import (
@@ -46,7 +46,7 @@ from ...models.base.processes import (
 from ...models.bundle.bundle import Bundle, read_bundle
 from ...models.bundle.load_check import ReferenceInputs, check_engine
 from ...models.engines import Engine, open_engine, run_engine, warmed_sizes
-from ...models.engines.base import DeviceEngine, joined
+from ...models.engines.base import DeviceEngine
 from ...models.head.head import Scores
 from ...models.predictor import Predictor
 from ..base.logs import set_up_logging
@@ -238,7 +238,7 @@ class RemoteEngine(DeviceEngine):
 
     def run_on_each(self, pixels: np.ndarray) -> Activations:
         """The rows of one device after another."""
-        return joined(pool.run(self.placement.number, pixels) for pool in self._pools)
+        return concatenate([pool.run(self.placement.number, pixels) for pool in self._pools])
 
     def check(self) -> None:
         for pool in self._pools:

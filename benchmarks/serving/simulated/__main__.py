@@ -8,7 +8,7 @@ import shlex
 import shutil
 import sys
 
-from laplace_serve.models.engines import available_cpus
+from laplace_serve.models.base.machine import available_cpus
 
 from ..arguments import parser_for, positive
 from ..load import BenchmarkError

@@ -7,7 +7,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 
-from laplace_serve.models.base.backbone import Normalisation
+from laplace_serve.models.base.backbone import Activations, Normalisation
 from laplace_serve.models.base.errors import DeviceError
 from laplace_serve.models.bundle.bundle import read_bundle
 from laplace_serve.models.bundle.load_check import run_load_check
@@ -125,7 +125,8 @@ def test_torchs_graphs_are_recorded_on_one_stream_and_the_largest_first(monkeypa
 
     def run(pixels):
         sizes.append(len(pixels))
-        return graphs.run(lambda batch: (batch, batch), torch.from_numpy(pixels))
+        outputs = graphs.run(lambda batch: (batch, batch), torch.from_numpy(pixels))
+        return Activations(*outputs)
 
     runner = MagicMock(precision="float32", fixed_batch=None, host_buffer=np.empty, run=run)
     runner.upload = lambda pixels, _: pixels
