@@ -9,10 +9,8 @@ from pathlib import Path
 
 import numpy as np
 from prometheus_client import generate_latest
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from laplace_serve.service.base.settings import load_settings
-from laplace_serve.service.http.middleware import CountRequests
 from laplace_serve.service.inference.items import Item, Options, Scored
 from laplace_serve.service.server.app import Backend
 
@@ -55,22 +53,7 @@ def guard_cost(backend: Backend) -> tuple[float, float]:
 
 
 def request_cost(backend: Backend) -> float:
-    scope = {"type": "http", "path": "/v1/predict"}
-
-    async def reply(scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200})
-        await send({"type": "http.response.body"})
-
-    async def receive() -> Message:
-        return {}
-
-    async def send(_: Message) -> None:
-        pass
-
-    def cost(application: ASGIApp) -> float:
-        return microseconds(lambda: list(application(scope, receive, send).__await__()), 4096)
-
-    return cost(CountRequests(reply, backend.monitor.requests.count)) - cost(reply)
+    return microseconds(lambda: backend.monitor.requests.count("/v1/predict", 200, None), 4096)
 
 
 async def main(bundle: Path) -> None:

@@ -8,18 +8,16 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from importlib.metadata import entry_points, version
 from typing import TYPE_CHECKING
 
 from ..models.base.errors import SettingsError, require
-from .base.logs import request_id, trace_id
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
-    from opentelemetry.trace import Span, Tracer
+    from opentelemetry.trace import Span
 
 logger = logging.getLogger(__name__)
 
@@ -85,51 +83,30 @@ def is_tracing() -> bool:
     return _provider is not None
 
 
-@contextmanager
-def traced_request(name: str, headers: Iterable[tuple[str, str]]) -> Iterator["Trace | None"]:
-    """One request, with its HTTP headers or gRPC metadata. Gives None while traces are off.
-
-    Images that are scored inside the block add their spans, and log lines get the trace's id.
-    """
-    if _provider is None:
-        yield None
-        return
-    trace = Trace(_provider.tracer, name, headers)
-    trace_id.set(trace.id)  # Never reset, as with the request's id.
-    current_trace.set(trace)
-    try:
-        yield trace
-    finally:
-        trace.end()
-        current_trace.set(None)
-
-
 class Trace:
-    def __init__(self, tracer: "Tracer", name: str, headers: Iterable[tuple[str, str]]) -> None:
+    """One request's span. Until its `end`, the images that are scored add their steps to it."""
+
+    def __init__(self, headers: Iterable[tuple[bytes, bytes]]) -> None:
         from opentelemetry import propagate, trace
 
+        self._tracer = _provider.tracer if _provider else trace.NoOpTracer()
         # An application in which ours is mounted may have made the request's span already.
         span = trace.get_current_span()
         self._is_ours = not span.get_span_context().is_valid
         if self._is_ours:
             carrier: dict[str, list[str]] = {}
             for key, value in headers:
-                carrier.setdefault(key.lower(), []).append(value)
-            span = tracer.start_span(name, propagate.extract(carrier), trace.SpanKind.SERVER)
-        self._tracer, self._span, self._parent = tracer, span, trace.set_span_in_context(span)
+                carrier.setdefault(key.decode("latin-1"), []).append(value.decode("latin-1"))
+            caller = propagate.extract(carrier)
+            span = self._tracer.start_span("request", caller, trace.SpanKind.SERVER)
+        self._span, self._parent = span, trace.set_span_in_context(span)
         self._epoch = time.time_ns() - time.monotonic_ns()
         self.id = trace.format_trace_id(span.get_span_context().trace_id)
         self.is_sampled = span.is_recording()
+        current_trace.set(self)
 
-    def describe(
-        self, attributes: Attributes, *, name: str | None = None, fault: str | None = None
-    ) -> None:
-        """`fault` is an error's code, if the server is to blame for it."""
+    def describe(self, attributes: Attributes) -> None:
         self._span.set_attributes(attributes)
-        if name and self._is_ours:
-            self._span.update_name(name)
-        if fault:
-            _mark_failed(self._span, fault)
 
     def add_step(
         self, name: str, began: float, ended: float, attributes: Attributes, fault: str | None
@@ -141,10 +118,13 @@ class Trace:
             _mark_failed(span, fault)
         span.end(end)
 
-    def end(self) -> None:
-        if identifier := request_id.get():
-            self._span.set_attribute("laplace_serve.request_id", identifier)
+    def end(self, name: str, fault: str | None) -> None:
+        """`fault` is an error's code, if the server is to blame for it."""
+        current_trace.set(None)
+        if fault:
+            _mark_failed(self._span, fault)
         if self._is_ours:
+            self._span.update_name(name)
             self._span.end()
 
 

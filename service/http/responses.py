@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Match
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope
 
 from ...models.base.arguments import MAX_SOURCE_LENGTH
 from ...models.base.errors import LaplaceServeError, quoted
@@ -23,7 +23,6 @@ from ...models.predictor import TOP_K
 from ...models.results import Problem
 from ..base.errors import (
     InvalidRequestError,
-    ServiceError,
     UnknownRouteError,
     WrongMethodError,
     internal_error,
@@ -39,7 +38,7 @@ EXAMPLE_IMAGE = (
     "EElEQVR42mNsYIAAJgaKGAAmCACQtTEKkQAAAABJRU5ErkJggg=="
 )
 UPLOAD_ERRORS = (400, 404, 408, 413, 415, 422, 429, 500)
-_CODE = "laplace_serve.error_code"
+ERROR_CODE = "laplace_serve.error_code"  # in the scope of a request that got an error reply
 _ERRORS = {
     400: "The JSON, the multipart form, the binary tensor or the compression is broken.",
     404: "There is no such model or version.",
@@ -93,13 +92,12 @@ def json_response(
 
 
 def error_response(scope: Scope, error: LaplaceServeError) -> Response:
-    headers = error.headers if isinstance(error, ServiceError) else None
-    return _error(scope, status_of(error), error.code, str(error), headers)
-
-
-def error_code(scope: Scope) -> str | None:
-    """Of the error reply that this request was sent, if any."""
-    return scope.get(_CODE)
+    # Its frames hold the body, in a cycle that only a late garbage collection would free.
+    error.with_traceback(None)
+    scope[ERROR_CODE] = error.code
+    is_plain = _has_plain_errors(route_path(scope))
+    problem = str(error) if is_plain else {"code": error.code, "message": str(error)}
+    return json_response({"error": problem}, status_of(error), getattr(error, "headers", None))
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -113,25 +111,23 @@ def _has_plain_errors(path: str) -> bool:
 
 
 async def _respond(request: Request, error: Exception) -> Response:
-    scope = request.scope
-    if isinstance(error, LaplaceServeError):
-        # Its frames hold the body, in a cycle that only a late garbage collection would free.
-        return error_response(scope, error.with_traceback(None))
-    if isinstance(error, RequestValidationError):
-        faults = (f"{fault['loc'][-1]}: {fault['msg']}." for fault in error.errors())
-        return error_response(scope, InvalidRequestError(" ".join(faults)))
-    if not isinstance(error, HTTPException):
-        return error_response(scope, internal_error())
-    path = quoted(scope["path"])
-    if error.status_code == 404:
-        return error_response(
-            scope, UnknownRouteError(f"There is no route {path}. /docs lists the routes.")
-        )
-    if error.status_code == 405:
-        allowed = _allowed_methods(request)
-        message = f"{path} does not take {request.method}. Use {allowed}."
-        return _error(scope, 405, WrongMethodError.code, message, {"Allow": allowed})
-    return _error(scope, error.status_code, "http_error", error.detail, error.headers)
+    scope, path = request.scope, quoted(request.scope["path"])
+    match error:
+        case LaplaceServeError():
+            return error_response(scope, error)
+        case RequestValidationError():
+            faults = (f"{fault['loc'][-1]}: {fault['msg']}." for fault in error.errors())
+            return error_response(scope, InvalidRequestError(" ".join(faults)))
+        case HTTPException(status_code=404):
+            message = f"There is no route {path}. /docs lists the routes."
+            return error_response(scope, UnknownRouteError(message))
+        case HTTPException(status_code=405):
+            allowed = _allowed_methods(request)
+            message = f"{path} does not take {request.method}. Use {allowed}."
+            response = error_response(scope, WrongMethodError(message))
+            response.headers["Allow"] = allowed
+            return response
+    return error_response(scope, internal_error())
 
 
 def _allowed_methods(request: Request) -> str:
@@ -139,24 +135,6 @@ def _allowed_methods(request: Request) -> str:
     routes = [each for each in request.app.routes if each.matches(request.scope)[0] != Match.NONE]
     same = [route for route in routes if route.path == routes[0].path]  # not /{id} for /summary
     return ", ".join(sorted({method for route in same for method in route.methods}))
-
-
-def _error(
-    scope: Scope, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
-) -> Response:
-    is_plain = _has_plain_errors(route_path(scope))
-    problem = message if is_plain else {"code": code, "message": message}
-    response = _ErrorResponse(orjson.dumps({"error": problem}), status, headers, "application/json")
-    response.code = code
-    return response
-
-
-class _ErrorResponse(Response):
-    code: str
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[_CODE] = self.code
-        await super().__call__(scope, receive, send)
 
 
 class ErrorReply(BaseModel):

@@ -2,7 +2,7 @@
 
 A request to score images passes, from the outside in:
 
-1. `with_middleware`: its trace, id and log line, the count of replies, the API key, the drain.
+1. `with_middleware`: its trace, id and log line, the count of replies, the drain, the API key.
 2. `Shortcut`, which takes it past FastAPI to one of the `scoring_routes`.
 3. The route, which asks `Backend.models` for a version and gives the images to `Backend.scorer`.
 4. The scorer, which decodes and batches them, and tells `Backend.monitor` the results.
@@ -33,14 +33,7 @@ from ..http.access import (
     possible_owners,
     warn_of_exposure,
 )
-from ..http.middleware import (
-    CountRequests,
-    Drain,
-    DrainMiddleware,
-    RequestLog,
-    Shortcut,
-    TraceRequests,
-)
+from ..http.middleware import Count, Drain, RequestMiddleware, Shortcut
 from ..http.responses import complete_openapi, handle_errors
 from ..inference.capacity import Admission, Capacity, decode_bytes, uses_gpu
 from ..inference.guards import Guards
@@ -166,17 +159,13 @@ def scoring_routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> l
     return routes
 
 
-def with_middleware(
-    app: ASGIApp, settings: Settings, drain: Drain, count: Callable[[str, int, str | None], None]
-) -> ASGIApp:
+def with_middleware(app: ASGIApp, settings: Settings, drain: Drain, count: Count) -> ASGIApp:
     """Pure ASGI only: Starlette's BaseHTTPMiddleware hides that a client has left."""
-    app = DrainMiddleware(app, drain)
     if settings.accepted_keys:
         app = RequireKey(app, settings, pages.site())
     else:
         app = RefuseOtherSites(app, settings)
-    app = RequestLog(CountRequests(app, count), settings)
-    return TraceRequests(app) if is_tracing() else app
+    return RequestMiddleware(app, settings, drain, count)
 
 
 class _StartOnFirstRequest:
