@@ -5,9 +5,8 @@ release of protobuf, and its names would clash with those of tritonclient in the
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
 
 import numpy as np
 from fastapi.routing import APIRoute
@@ -31,13 +30,11 @@ from ..base.errors import (
 )
 from ..base.settings import Settings
 from ..http.middleware import IS_GRPC, Drain
-from ..http.uploads import read_body, stream_body
-from ..inference.capacity import Ticket
-from ..inference.items import Outcome
+from ..http.uploads import read_body, run_parser, stream_body
 from ..inference.scorer import Scorer
-from ..registry.catalog import ModelFinder, Models, Route
-from .oip import INLINE_BYTES, Inference, answer, describe_model, describe_server, read_inference
-from .oip_tensors import binary_tensor, check_request, output_tensor
+from ..registry.catalog import ModelFinder, Models
+from . import oip
+from .oip_tensors import ONE_INPUT, binary_tensor, check_request
 from .status import all_can_score, any_can_score
 
 _SERVICE = "inference.GRPCInferenceService"
@@ -51,14 +48,10 @@ METHODS = {
 }
 INFER = f"/{_SERVICE}/ModelInfer"
 WATCH = f"/{_HEALTH_SERVICE}/Watch"  # the one that replies with a stream
-
-
 # Of a message without its tensor's data. Millions of empty fields would take gigabytes once parsed.
 _MAX_FIELD_BYTES = 2**16
-_ONE_TENSOR = "Send one input: 'image' (BYTES) or 'pixels' (FP32)."
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 _WATCH_SECONDS = 0.2
-_T = TypeVar("_T")
 
 # Each field's number and type. On the wire, a map is a list of entries.
 _MESSAGES = {
@@ -171,8 +164,17 @@ def decode(kind: str, data: bytes) -> Any:
 def inference_route(settings: Settings, models: ModelFinder, scorer: Scorer) -> APIRoute:
     async def model_infer(request: Request) -> Response:
         with scorer.admission.ticket() as ticket:
-            route, inference = await _receive(request, settings, ticket, models)
-            return await answer(request, inference, route, ticket, scorer, _reply)
+            body = await read_body(request, ticket, settings.body_limit, settings.upload_timeout)
+            message = await run_parser(ticket.size, _decode, body)
+            del body  # A pinned version can take long to load.
+            route = (await models.select(message.model_name, message.model_version or None)).route()
+            limit = settings.image_limit
+            inference = await run_parser(ticket.size, _read, message, route.primary, limit)
+            del message
+            reply = await oip.answer(request, inference, route, ticket, scorer)
+        # Always raw contents, since tritonclient reads no others.
+        raw = [binary_tensor(each["datatype"], each.pop("data")) for each in reply["outputs"]]
+        return Response(encode("ModelInferResponse", **reply, raw_output_contents=raw))
 
     return _Method(INFER, model_infer)
 
@@ -189,19 +191,22 @@ def metadata_routes(settings: Settings, models: Models, drain: Drain) -> list[AP
         return _yes_or_no(all_can_score(models) and not drain.has_begun)
 
     async def server_metadata(request: Request) -> Response:
-        return Response(encode("ServerMetadataResponse", **describe_server().model_dump()))
+        return Response(
+            encode("ServerMetadataResponse", **(await oip.server_metadata()).model_dump())
+        )
+
+    async def find(request: Request) -> Predictor:
+        asked = await read("ModelRequest", request)
+        return await models.find(asked.name, asked.version or None)
 
     async def model_ready(request: Request) -> Response:
-        asked = await read("ModelRequest", request)
         try:
-            predictor = await models.find(asked.name, asked.version or None)
+            return _yes_or_no(models.can_score(await find(request)) and not drain.has_begun)
         except (UnknownModelError, ModelUnavailableError):  # Over REST, clients say no to these.
             return _yes_or_no(False)
-        return _yes_or_no(models.can_score(predictor) and not drain.has_begun)
 
     async def model_metadata(request: Request) -> Response:
-        asked = await read("ModelRequest", request)
-        metadata = describe_model(models, await models.find(asked.name, asked.version or None))
+        metadata = oip.describe_model(models, await find(request))
         fields = metadata.model_dump(exclude={"alternative_inputs"})
         fields["properties"] = [{"key": k, "value": v} for k, v in metadata.properties.items()]
         return Response(encode("ModelMetadataResponse", **fields))
@@ -257,58 +262,40 @@ def _yes_or_no(answer: bool) -> Response:
     return Response(encode("YesOrNo", answer=answer))
 
 
-async def _receive(
-    request: Request, settings: Settings, ticket: Ticket, models: ModelFinder
-) -> tuple[Route, Inference]:
-    async def run(work: Callable[[], _T]) -> _T:
-        return work() if ticket.size <= INLINE_BYTES else await asyncio.to_thread(work)
-
-    body = await read_body(request, ticket, settings.body_limit, settings.upload_timeout)
-    message = await run(partial(_decode, body))
-    del body  # A pinned version can take long to load.
-    route = (await models.select(message.model_name, message.model_version or None)).route()
-    return route, await run(partial(_read, message, route.primary, settings.image_limit))
-
-
 def _decode(body: bytes) -> Any:
     if len(body) > _MAX_FIELD_BYTES:
         outline = decode("RequestOutline", body)
         if len(body) - len(outline.raw) - len(outline.input.contents) > _MAX_FIELD_BYTES:
             raise InvalidRequestError(
-                f"The message has over {_MAX_FIELD_BYTES} bytes besides one tensor. {_ONE_TENSOR}"
+                f"The message has over {_MAX_FIELD_BYTES} bytes besides one tensor. {ONE_INPUT}"
             )
     return decode("ModelInferRequest", body)
 
 
-def _read(message: Any, predictor: Predictor, max_images: int) -> Inference:
+def _read(message: Any, predictor: Predictor, max_images: int) -> oip.Inference:
+    """By way of the JSON that says the same, so that it is checked as over REST."""
     if len(message.inputs) != 1:
-        raise InvalidRequestError(f"The request has {len(message.inputs)} inputs. {_ONE_TENSOR}")
-    tensor = message.inputs[0]
+        raise InvalidRequestError(f"The request has {len(message.inputs)} inputs. {ONE_INPUT}")
+    tensor, data = message.inputs[0], _tensor_data(message, max_images)
     described = {
         "name": tensor.name,
         "datatype": tensor.datatype,
         "shape": list(tensor.shape),
-        "parameters": _parameters(tensor.parameters),
+        "parameters": _parameters(tensor) | {"binary_data_size": len(data or b"")},
     }
-    data = _tensor_data(message, max_images)
-    described["parameters"]["binary_data_size"] = len(data or b"")
-    outputs = [
-        {"name": each.name, "parameters": _parameters(each.parameters)} for each in message.outputs
-    ]
-    parameters = _parameters(message.parameters)
-    request = check_request(
-        {"id": message.id, "inputs": [described], "outputs": outputs, "parameters": parameters}
-    )
+    outputs = [{"name": each.name, "parameters": _parameters(each)} for each in message.outputs]
+    document = {"id": message.id, "inputs": [described], "outputs": outputs}
+    request = check_request(document | {"parameters": _parameters(message)})
     if data is None:
         raise InvalidRequestError(
             "The input needs its data in exactly one place: a single raw_input_contents, "
             "or its own contents (bytes_contents for 'image', fp32_contents for 'pixels')."
         )
-    return read_inference(request, memoryview(data), predictor, max_images)
+    return oip.read_inference(request, memoryview(data), predictor, max_images)
 
 
-def _parameters(entries: Iterable[Any]) -> dict[str, Any]:
-    chosen = ((each, each.value.WhichOneof("choice")) for each in entries)
+def _parameters(message: Any) -> dict[str, Any]:
+    chosen = ((each, each.value.WhichOneof("choice")) for each in message.parameters)
     return {each.key: getattr(each.value, field) for each, field in chosen if field}
 
 
@@ -324,19 +311,3 @@ def _tensor_data(message: Any, max_images: int) -> bytes | None:
     if is_files:  # One too many is enough to be refused.
         return binary_tensor("BYTES", values[: max_images + 1])
     return np.asarray(values, "<f4").tobytes()
-
-
-def _reply(
-    predictor: Predictor, id: str | None, chosen: dict[str, bool], outcomes: Sequence[Outcome]
-) -> Response:
-    """Always raw contents, since tritonclient reads no others."""
-    outputs = [output_tensor(name, outcomes) for name in chosen]
-    message = encode(
-        "ModelInferResponse",
-        model_name=predictor.name,
-        model_version=predictor.version,
-        id=id,
-        outputs=[tensor for tensor, _ in outputs],
-        raw_output_contents=[binary_tensor(each["datatype"], values) for each, values in outputs],
-    )
-    return Response(message)

@@ -1,14 +1,15 @@
 """The Open Inference Protocol, version 2: the routes under /v2, and what gRPC shares with them."""
 
-import asyncio
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+import orjson
 from fastapi import APIRouter, Body, Depends, Header
+from pydantic import BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -16,41 +17,17 @@ from ...models.base.errors import LaplaceServeError
 from ...models.predictor import Predictor
 from ..base.errors import InvalidRequestError, ServiceError
 from ..base.settings import Settings
+from ..http import responses
 from ..http.middleware import Drain
-from ..http.responses import (
-    EXAMPLE_IMAGE,
-    FILE,
-    UPLOAD_ERRORS,
-    PlainError,
-    add_upload_route,
-    documents_name,
-    error_replies,
-    error_response,
-)
-from ..http.uploads import model_name, read_body, read_query, until_client_leaves
+from ..http.responses import EXAMPLE_IMAGE, FILE, UPLOAD_ERRORS, PlainError, error_replies
+from ..http.uploads import read_body, read_query, run_parser, until_client_leaves
 from ..inference.capacity import Ticket
 from ..inference.items import Options, Outcome, read_options
 from ..inference.scorer import Image, Scorer
 from ..registry.catalog import TRIAL_HEADER, ModelFinder, Models, Route
-from .oip_tensors import (
-    HEADER_LENGTH,
-    InferenceReply,
-    InferenceRequest,
-    ModelMetadata,
-    ModelReadiness,
-    ServerMetadata,
-    choose_outputs,
-    describe_inputs,
-    describe_outputs,
-    inference_reply,
-    parsing_cost,
-    read_images,
-    read_request,
-    split_body,
-)
+from . import oip_tensors as tensors
+from .oip_tensors import HEADER_LENGTH, InferenceRequest, TensorMetadata
 
-# Up to here, parsing on the event loop is quicker than handing the body to a thread.
-INLINE_BYTES = 2**20
 # A pixel written out in JSON takes about 20 bytes, so such a body meets its own limit first.
 _BODY_BYTES_PER_VALUE = 16
 _MIN_VALUE_LIMIT = 2**12
@@ -59,14 +36,38 @@ _PLATFORM = "onnx_onnxv1"
 _TAG = "open inference protocol"
 _LENGTH = "The length of the JSON, if binary tensors follow it."
 _EXAMPLE = {"name": "image", "datatype": "BYTES", "shape": [1], "data": [EXAMPLE_IMAGE]}
-Reply = Callable[[Predictor, str | None, dict[str, bool], Sequence[Outcome]], Response]
+
+
+class ServerMetadata(BaseModel):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str] = Field(description="The serving version first.")
+    platform: str
+    inputs: list[TensorMetadata] = Field(description="What a request must hold.")
+    alternative_inputs: list[TensorMetadata] = Field(
+        description="Each may be sent in place of `inputs`. The protocol has no such field."
+    )
+    outputs: list[TensorMetadata]
+    properties: dict[str, str] = Field(
+        description="In JSON: `classes` by `class_index`, and `heads`: their versions by source."
+    )
+
+
+class ModelReadiness(BaseModel):
+    name: str
+    ready: bool
 
 
 class Inference(NamedTuple):
     id: str | None
     images: list[Image]
     options: Options
-    outputs: dict[str, bool]
+    outputs: dict[str, bool]  # by name, whether to send it as a binary tensor
 
 
 def _documents_version(name: str, version: str) -> None: ...
@@ -80,20 +81,25 @@ def _documents_tensors(
 
 # Each route of a model comes twice: its path, the end of its operation id, and its parameters.
 _MODEL_PATHS = (
-    ("/v2/models/{name}", "", documents_name),
+    ("/v2/models/{name}", "", responses.documents_name),
     ("/v2/models/{name}/versions/{version}", "_with_version", _documents_version),
 )
 
 
 def inference_routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> APIRouter:
     async def score_tensor(request: Request) -> Response:
-        _refuse_query_options(request)
+        path = request.path_params
+        if read_query(request.scope["query_string"], path["name"]).keys() - {"model", "input"}:
+            raise InvalidRequestError(
+                'Under /v2, options go in the body\'s "parameters" and a version in the path '
+                "(…/versions/VERSION/infer), not in the query."
+            )
         with scorer.admission.ticket() as ticket:
-            path = request.path_params
             selection = await models.select(path["name"], path.get("version"))
             route = selection.route(is_trial=TRIAL_HEADER in request.headers)
             inference = await _receive(request, settings, ticket, route.primary)
-            return await answer(request, inference, route, ticket, scorer, inference_reply)
+            reply = await answer(request, inference, route, ticket, scorer)
+        return _as_response(reply, inference.outputs)
 
     router = APIRouter(tags=[_TAG])
     success = {
@@ -102,7 +108,7 @@ def inference_routes(settings: Settings, models: ModelFinder, scorer: Scorer) ->
         "content": {"application/octet-stream": {"schema": FILE}},
     }
     for path, suffix, parameters in _MODEL_PATHS:
-        add_upload_route(
+        responses.add_upload_route(
             router,
             f"{path}/infer",
             score_tensor,
@@ -110,7 +116,7 @@ def inference_routes(settings: Settings, models: ModelFinder, scorer: Scorer) ->
             {"application/octet-stream": FILE},
             operation_id=f"v2_infer{suffix}",
             summary="Score a tensor of images",
-            response_model=InferenceReply,
+            response_model=tensors.InferenceReply,
             responses={200: success} | error_replies(*UPLOAD_ERRORS, 503, 504, model=PlainError),
         )
     return router
@@ -118,10 +124,7 @@ def inference_routes(settings: Settings, models: ModelFinder, scorer: Scorer) ->
 
 def metadata_routes(models: Models, drain: Drain) -> APIRouter:
     router = APIRouter(tags=[_TAG])
-
-    @router.get("/v2", operation_id="v2_server_metadata")
-    async def server_metadata() -> ServerMetadata:
-        return describe_server()
+    router.add_api_route("/v2", server_metadata, operation_id="v2_server_metadata")
 
     async def model_metadata(request: Request) -> ModelMetadata:
         return describe_model(models, await models.find(**request.path_params))
@@ -135,17 +138,9 @@ def metadata_routes(models: Models, drain: Drain) -> APIRouter:
     errors = error_replies(404, 422, 503, model=PlainError)
     unready = errors | error_replies(503, model=ModelReadiness | PlainError)
     for path, suffix, parameters in _MODEL_PATHS:
-        for ending, endpoint, responses in (
-            ("", model_metadata, errors),
-            ("/ready", model_ready, unready),
-        ):
-            router.add_api_route(
-                path + ending,
-                endpoint,
-                dependencies=[Depends(parameters)],
-                operation_id=f"v2_{endpoint.__name__}{suffix}",
-                responses=responses,
-            )
+        get = partial(router.get, dependencies=[Depends(parameters)])
+        get(path, operation_id=f"v2_model_metadata{suffix}", responses=errors)(model_metadata)
+        get(f"{path}/ready", operation_id=f"v2_model_ready{suffix}", responses=unready)(model_ready)
     return router
 
 
@@ -154,40 +149,37 @@ def read_inference(
 ) -> Inference:
     given = {name: getattr(request.parameters, name, None) for name in Options._fields}
     options = read_options({k: v for k, v in given.items() if v is not None}, predictor)
-    outputs = choose_outputs(request)
-    shape = predictor.preprocessing.shape
-    images = read_images(request.inputs[0], binary, pixel_shape=shape, max_images=max_images)
+    outputs, shape = tensors.choose_outputs(request), predictor.preprocessing.shape
+    images = tensors.read_images(request.inputs[0], binary, shape, max_images)
     return Inference(request.id, [Image(None, each) for each in images], options, outputs)
 
 
 async def answer(
-    request: Request,
-    inference: Inference,
-    route: Route,
-    ticket: Ticket,
-    scorer: Scorer,
-    reply: Reply,
-) -> Response:
-    """All that follows the reading of a request, over REST and over gRPC."""
-    ticket.take(images=len(inference.images))
-    has_pixels = isinstance(inference.images[0].content, np.ndarray)
-    route = route.suited_to(
-        inference.options.false_flag_rate, inference.options.source, has_pixels=has_pixels
-    )
-    leaves = partial(until_client_leaves, request)
-    outcomes = await scorer.score(inference.images, route, inference.options, disconnect=leaves)
-    if error := _overall_error(outcomes, reported="error" in inference.outputs):
-        return error_response(request.scope, error)
-    return reply(route.predictor, inference.id, inference.outputs, outcomes)
+    request: Request, inference: Inference, route: Route, ticket: Ticket, scorer: Scorer
+) -> dict[str, Any]:
+    """Scores the images, for REST or gRPC. The reply is an InferenceReply with all its `data`."""
+    id, images, options, outputs = inference
+    ticket.take(images=len(images))
+    has_pixels = isinstance(images[0].content, np.ndarray)
+    route = route.suited_to(options.false_flag_rate, options.source, has_pixels=has_pixels)
+    outcomes = await scorer.score(images, route, options, partial(until_client_leaves, request))
+    if error := _overall_error(outcomes, reported="error" in outputs):
+        raise error
+    reply = {
+        "model_name": route.predictor.name,
+        "model_version": route.predictor.version,
+        "outputs": [tensors.output_tensor(name, outcomes) for name in outputs],
+    }
+    return reply if id is None else reply | {"id": id}
 
 
-def describe_server() -> ServerMetadata:
+async def server_metadata() -> ServerMetadata:
     name, extensions = "laplace-serve", ["binary_tensor_data", "parameters"]
     return ServerMetadata(name=name, version=version(name), extensions=extensions)
 
 
 def describe_model(models: Models, predictor: Predictor) -> ModelMetadata:
-    image, pixels = describe_inputs(predictor.preprocessing.shape)
+    pixel_shape = [-1, *predictor.preprocessing.shape]
     properties = {
         "classes": predictor.manifest.with_all_classes().classes,
         "heads": {source: predictor.head_version(source) for source in predictor.source_heads},
@@ -196,39 +188,44 @@ def describe_model(models: Models, predictor: Predictor) -> ModelMetadata:
         name=predictor.name,
         versions=models.versions(predictor.name),
         platform=_PLATFORM,
-        inputs=[image],
-        alternative_inputs=[pixels],
-        outputs=describe_outputs(),
+        inputs=[TensorMetadata(name="image", datatype="BYTES", shape=[-1])],
+        alternative_inputs=[TensorMetadata(name="pixels", datatype="FP32", shape=pixel_shape)],
+        outputs=[
+            TensorMetadata(name=name, datatype=datatype, shape=[-1])
+            for name, (datatype, _) in tensors.OUTPUTS.items()
+        ],
         properties={name: json.dumps(value) for name, value in properties.items()},
     )
-
-
-def _refuse_query_options(request: Request) -> None:
-    query = read_query(request.scope["query_string"])
-    model_name(query, request.path_params["name"])
-    if query.keys() & {*Options._fields, "version"}:
-        raise InvalidRequestError(
-            'Under /v2, options go in the body\'s "parameters" and a version in the path '
-            "(…/versions/VERSION/infer), not in the query."
-        )
 
 
 async def _receive(
     request: Request, settings: Settings, ticket: Ticket, predictor: Predictor
 ) -> Inference:
     body = await read_body(request, ticket, settings.body_limit, settings.upload_timeout)
-    text, binary = split_body(body, request.headers.get(HEADER_LENGTH))
+    text, binary = tensors.split_body(body, request.headers.get(HEADER_LENGTH))
     max_values = max(settings.body_limit // _BODY_BYTES_PER_VALUE, _MIN_VALUE_LIMIT)
-    count = partial(parsing_cost, text, max_values=max_values)
-    cost = count() if len(text) <= INLINE_BYTES else await asyncio.to_thread(count)
+    cost = await run_parser(len(text), tensors.parsing_cost, text, max_values)
 
     def read() -> Inference:
-        return read_inference(read_request(text), binary, predictor, settings.image_limit)
+        return read_inference(tensors.read_request(text), binary, predictor, settings.image_limit)
 
     with Ticket(ticket.admission) as parsing:
         # At most the whole queue: more would be told to retry for ever.
         parsing.take(size=min(cost, settings.max_queue_bytes - ticket.size))
-        return read() if len(body) + cost <= INLINE_BYTES else await asyncio.to_thread(read)
+        return await run_parser(len(body) + cost, read)
+
+
+def _as_response(reply: dict[str, Any], is_binary: dict[str, bool]) -> Response:
+    binaries = []
+    for tensor in reply["outputs"]:
+        if is_binary[tensor["name"]]:
+            binaries.append(tensors.binary_tensor(tensor["datatype"], tensor.pop("data")))
+            tensor["parameters"] = {"binary_data_size": len(binaries[-1])}
+    if not binaries:
+        return responses.json_response(reply)
+    text = orjson.dumps(reply)
+    headers = {HEADER_LENGTH: str(len(text))}
+    return Response(b"".join([text, *binaries]), 200, headers, "application/octet-stream")
 
 
 def _overall_error(outcomes: Sequence[Outcome], *, reported: bool) -> LaplaceServeError | None:

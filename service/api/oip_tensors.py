@@ -3,21 +3,18 @@
 Nothing is allocated on the word of a shape or a length.
 """
 
-import codecs
+import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import orjson
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from starlette.responses import Response
+from pydantic import BaseModel, Field, ValidationError, ValidationInfo, model_validator
 
 from ...models.base.errors import ImageError, LaplaceServeError, quoted
 from ...models.io.files import file_kind
-from ...models.predictor import Predictor
 from ..base.errors import (
     BodyTooLargeError,
     InvalidRequestError,
@@ -25,8 +22,7 @@ from ..base.errors import (
     TooManyImagesError,
     closest,
 )
-from ..http.responses import json_response
-from ..http.uploads import GATEWAY_NAMES, from_base64
+from ..http.uploads import GATEWAY_NAMES, from_base64, read_json
 from ..inference.items import Outcome
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -34,11 +30,14 @@ HEADER_LENGTH = "Inference-Header-Content-Length"
 _BYTES_PER_VALUE = 64
 # Texts, lists and objects weigh more than numbers, and the last two nest without a comma.
 _WEIGHTS = {b",": 1, b'"': 1, b"[": 2, b"{": 4, b":": 4}
-_MAX_FIELDS = 300
-_NOT_FINITE = re.compile(r"-?(NaN|Infinity)")
+_MOST_UNKNOWN_FIELDS = 300
+ONE_INPUT = "Send one input: 'image' (BYTES) or 'pixels' (FP32)."
+_HOW_TO_SEND = (
+    f'Send {{"inputs": [...]}}, with its length in {HEADER_LENGTH} if a binary tensor follows.'
+)
 # Each output's datatype, and its value for an image that failed: flagged, so never trusted.
 # FP64, so that `ood_p_value <= rate` gives `ood` for the caller too. Lists and objects are JSON.
-_OUTPUTS: dict[str, tuple[str, Any]] = {
+OUTPUTS: dict[str, tuple[str, Any]] = {
     "id": ("BYTES", ""),
     "label": ("BYTES", ""),
     "class_index": ("INT64", -1),
@@ -67,16 +66,36 @@ Shape = tuple[int, int, int]
 Content = bytes | np.ndarray | ImageError
 
 
-class _Strict(BaseModel):
-    # Clients and gateways add fields of their own, such as kserve's `model_name`.
-    model_config = ConfigDict(strict=True, extra="allow")
+class _Message(BaseModel, strict=True, extra="allow"):
+    """Clients and gateways add fields of their own, such as kserve's `model_name`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_unknown_fields(cls, given: Any, info: ValidationInfo) -> Any:
+        """One is ignored, unless that would give the caller something else than asked."""
+        known = cls.model_fields
+        for name in given if isinstance(given, dict) else ():
+            if name in known or name in GATEWAY_NAMES:
+                continue
+            if info.context and next(info.context) > _MOST_UNKNOWN_FIELDS:
+                raise InvalidRequestError("The request has hundreds of unknown fields. Send fewer.")
+            if name in ("classification", "shared_memory_region"):
+                raise InvalidRequestError(
+                    f"Triton's parameter {name!r} is not supported. "
+                    "Send tensors in the body, and ask for the output 'top' to rank the classes."
+                )
+            if (meant := closest(name, known)) and meant not in given:
+                raise InvalidRequestError(
+                    f"There is no field {quoted(name)}. Did you mean {meant!r}?"
+                )
+        return given
 
 
-class InputParameters(_Strict):
+class InputParameters(_Message):
     binary_data_size: Size | None = Field(None, description="Bytes after the JSON, for `data`.")
 
 
-class Input(_Strict):
+class Input(_Message):
     name: Literal["image", "pixels"]
     datatype: Literal["BYTES", "FP32"]
     shape: list[Size] = Field(min_length=1, max_length=8)
@@ -89,23 +108,23 @@ class Input(_Strict):
     parameters: InputParameters | None = None
 
 
-class OutputParameters(_Strict):
+class OutputParameters(_Message):
     binary_data: bool | None = Field(None, description="Overrides `binary_data_output`.")
 
 
-class RequestedOutput(_Strict):
+class RequestedOutput(_Message):
     name: str
     parameters: OutputParameters | None = None
 
 
-class RequestParameters(_Strict):
+class RequestParameters(_Message):
     binary_data_output: bool | None = Field(None, description="Send outputs as binary tensors.")
     top_k: Option = Field(None, description="How many classes `top` lists.")
     false_flag_rate: Option = Field(None, description="In place of the bundle's own.")
     source: Option = Field(None, description="The camera or client. It picks the head.")
 
 
-class InferenceRequest(_Strict):
+class InferenceRequest(_Message):
     id: Annotated[str, Field(max_length=1024)] | None = None
     inputs: list[Input] = Field(min_length=1, max_length=1)
     outputs: Annotated[list[RequestedOutput], Field(max_length=64)] | None = None
@@ -130,31 +149,6 @@ class InferenceReply(BaseModel):
     outputs: list[OutputTensor]
 
 
-class ServerMetadata(BaseModel):
-    name: str
-    version: str
-    extensions: list[str]
-
-
-class ModelMetadata(BaseModel):
-    name: str
-    versions: list[str] = Field(description="The serving version first.")
-    platform: str
-    inputs: list[TensorMetadata] = Field(description="What a request must hold.")
-    alternative_inputs: list[TensorMetadata] = Field(
-        description="Each may be sent in place of `inputs`. The protocol has no such field."
-    )
-    outputs: list[TensorMetadata]
-    properties: dict[str, str] = Field(
-        description="In JSON: `classes` by `class_index`, and `heads`: their versions by source."
-    )
-
-
-class ModelReadiness(BaseModel):
-    name: str
-    ready: bool
-
-
 def split_body(body: bytes, header_length: str | None) -> tuple[bytes, memoryview]:
     """The JSON, and the bytes of the binary tensor that follows it."""
     if header_length is None:
@@ -167,7 +161,7 @@ def split_body(body: bytes, header_length: str | None) -> tuple[bytes, memoryvie
     return body[: int(header_length)], memoryview(body)[int(header_length) :]
 
 
-def parsing_cost(text: bytes, *, max_values: int) -> int:
+def parsing_cost(text: bytes, max_values: int) -> int:
     """The bytes that parsing would take. Refuses, unparsed, JSON with too many values."""
     values = sum(weight * text.count(mark) for mark, weight in _WEIGHTS.items())
     if values > max_values:
@@ -179,87 +173,22 @@ def parsing_cost(text: bytes, *, max_values: int) -> int:
 
 
 def read_request(text: bytes) -> InferenceRequest:
-    document = _parse(text)
-    if not isinstance(document, dict):
-        raise InvalidRequestError('The JSON body is not an object. Send {"inputs": [...]}.')
-    return check_request(document)
+    return check_request(read_json(text, _HOW_TO_SEND))
 
 
 def check_request(document: dict[str, Any]) -> InferenceRequest:
-    if _count_fields(document) > _MAX_FIELDS:
-        raise InvalidRequestError(f"The request has more than {_MAX_FIELDS} fields. Send fewer.")
     try:
-        request = InferenceRequest.model_validate(document)
+        return InferenceRequest.model_validate(document, context=itertools.count(1))
     except ValidationError as error:
-        raise InvalidRequestError(_explain(error)) from None
-    for message in _messages(request):
-        _check_extra_fields(message)
-    return request
-
-
-def _parse(text: bytes) -> Any:
-    try:
-        return orjson.loads(text.removeprefix(codecs.BOM_UTF8))
-    except orjson.JSONDecodeError as error:
-        # Python's own encoder writes these words, though JSON does not have them.
-        if _NOT_FINITE.match(error.doc, error.pos):
-            raise InvalidRequestError(
-                "The JSON holds NaN or infinity. Check the client's preprocessing."
-            ) from None
-        raise MalformedBodyError(
-            f"The body is not valid JSON: {error}. "
-            f"If a binary tensor follows the JSON, {HEADER_LENGTH} must give the JSON's length."
-        ) from None
-
-
-def _count_fields(value: Any, depth: int = 5) -> int:
-    """Of all that is validated, which leaves out a tensor's data."""
-    if not depth or not isinstance(value, dict | list):
-        return 0
-    if len(value) > _MAX_FIELDS:
-        return len(value)
-    inner = [v for k, v in value.items() if k != "data"] if isinstance(value, dict) else value
-    return len(value) + sum(_count_fields(each, depth - 1) for each in inner)
-
-
-def _explain(error: ValidationError) -> str:
-    fault = error.errors(include_url=False, include_input=False)[0]
+        fault = error.errors(include_url=False, include_input=False)[0]
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"])
     problem = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
-    if fault["loc"][0] != "inputs":
-        return f"{path[1:]}: {problem}."
-    return f"{path[1:]}: {problem}. Send one input: 'image' (BYTES) or 'pixels' (FP32)."
-
-
-def _messages(request: InferenceRequest) -> Iterator[BaseModel]:
-    for message in (request, *request.inputs, *(request.outputs or ())):
-        yield message
-        if message.parameters is not None:
-            yield message.parameters
-
-
-def _check_extra_fields(message: BaseModel) -> None:
-    """An unknown field is ignored, unless that would give the caller something else than asked."""
-    for name in message.model_extra or ():
-        if name in ("classification", "shared_memory_region"):
-            raise InvalidRequestError(
-                f"Triton's parameter {name!r} is not supported. "
-                "Send tensors in the body, and ask for the output 'top' to rank the classes."
-            )
-        meant = closest(name, type(message).model_fields)
-        if meant and meant not in message.model_fields_set and name not in GATEWAY_NAMES:
-            raise InvalidRequestError(f"There is no field {quoted(name)}. Did you mean {meant!r}?")
-
-
-def describe_inputs(pixel_shape: Shape) -> list[TensorMetadata]:
-    return [
-        TensorMetadata(name="image", datatype="BYTES", shape=[-1]),
-        TensorMetadata(name="pixels", datatype="FP32", shape=[-1, *pixel_shape]),
-    ]
+    remedy = f" {ONE_INPUT}" if fault["loc"][0] == "inputs" else ""
+    raise InvalidRequestError(f"{path[1:]}: {problem}.{remedy}")
 
 
 def read_images(
-    tensor: Input, binary: memoryview, *, pixel_shape: Shape, max_images: int
+    tensor: Input, binary: memoryview, pixel_shape: Shape, max_images: int
 ) -> list[Content]:
     """From one to `max_images` image files, or as many arrays of finite pixels."""
     _check_form(tensor, pixel_shape, max_images)
@@ -272,11 +201,12 @@ def read_images(
 
 
 def _check_form(tensor: Input, pixel_shape: Shape, max_images: int) -> None:
-    wanted = next(each for each in describe_inputs(pixel_shape) if each.name == tensor.name)
     count, *rest = tensor.shape
-    # Clients of a batching Triton model give each BYTES element a row of its own.
-    fits = rest == wanted.shape[1:] or (tensor.name == "image" and rest == [1])
-    if tensor.datatype != wanted.datatype or not fits:
+    if tensor.name == "pixels":
+        fits = tensor.datatype == "FP32" and rest == list(pixel_shape)
+    else:  # Clients of a batching Triton model give each element a row of its own.
+        fits = tensor.datatype == "BYTES" and rest in ([], [1])
+    if not fits:
         raise InvalidRequestError(
             f"The input {tensor.name!r} is {tensor.datatype} of shape {tensor.shape}. "
             "Send n files as 'image', BYTES of shape [n], or n preprocessed images as 'pixels', "
@@ -339,7 +269,7 @@ def _flatten(tensor: Input) -> list[Any]:
                 f"The data of {tensor.name!r} does not match its shape {tensor.shape}. "
                 f"Send a flat list of {count}, or lists that are nested as the shape says."
             )
-        level = list(chain.from_iterable(level))
+        level = list(itertools.chain.from_iterable(level))
     return level
 
 
@@ -367,54 +297,24 @@ def _unwrapped(element: bytes) -> bytes:
     return element
 
 
-def describe_outputs() -> list[TensorMetadata]:
-    return [
-        TensorMetadata(name=name, datatype=datatype, shape=[-1])
-        for name, (datatype, _) in _OUTPUTS.items()
-    ]
-
-
 def choose_outputs(request: InferenceRequest) -> dict[str, bool]:
     """The names to send, in order, and for each whether as a binary tensor."""
     by_default = bool(request.parameters and request.parameters.binary_data_output)
     chosen = {}
     for output in request.outputs or ():
-        if output.name not in _OUTPUTS:
+        if output.name not in OUTPUTS:
             raise InvalidRequestError(
-                f"There is no output {quoted(output.name)}. Choose from {', '.join(_OUTPUTS)}."
+                f"There is no output {quoted(output.name)}. Choose from {', '.join(OUTPUTS)}."
             )
         binary = output.parameters.binary_data if output.parameters else None
         chosen[output.name] = by_default if binary is None else binary
-    return chosen or dict.fromkeys(_OUTPUTS, by_default)
+    return chosen or dict.fromkeys(OUTPUTS, by_default)
 
 
-def inference_reply(
-    predictor: Predictor, id: str | None, chosen: dict[str, bool], outcomes: Sequence[Outcome]
-) -> Response:
-    tensors, binaries = [], []
-    for name, binary in chosen.items():
-        tensor, values = output_tensor(name, outcomes)
-        if binary:
-            binaries.append(binary_tensor(tensor["datatype"], values))
-            tensors.append(tensor | {"parameters": {"binary_data_size": len(binaries[-1])}})
-        else:
-            tensors.append(tensor | {"data": values})
-
-    reply = {"model_name": predictor.name, "model_version": predictor.version, "outputs": tensors}
-    if id is not None:
-        reply["id"] = id
-    if not binaries:
-        return json_response(reply)
-    text = orjson.dumps(reply)
-    headers = {HEADER_LENGTH: str(len(text))}
-    return Response(b"".join([text, *binaries]), 200, headers, "application/octet-stream")
-
-
-def output_tensor(name: str, outcomes: Sequence[Outcome]) -> tuple[dict[str, Any], list[Any]]:
-    """Its name, datatype and shape, and its values."""
-    datatype, if_failed = _OUTPUTS[name]
-    tensor = {"name": name, "datatype": datatype, "shape": [len(outcomes)]}
-    return tensor, [_element(outcome, name, if_failed) for outcome in outcomes]
+def output_tensor(name: str, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    datatype, if_failed = OUTPUTS[name]
+    data = [_element(outcome, name, if_failed) for outcome in outcomes]
+    return {"name": name, "datatype": datatype, "shape": [len(data)], "data": data}
 
 
 def _element(outcome: Outcome, name: str, if_failed: Any) -> Any:

@@ -83,7 +83,7 @@ def parse(body, header_length):
         request = read_request(text)
         choose_outputs(request)
         tensor = request.inputs[0]
-        images = read_images(tensor, binary, pixel_shape=PIXEL_SHAPE, max_images=MAX_IMAGES)
+        images = read_images(tensor, binary, PIXEL_SHAPE, MAX_IMAGES)
     except ServiceError as error:
         status, message = error.status, str(error)
     else:

@@ -115,11 +115,6 @@ def test_a_json_batch_survives_entries_that_are_no_images(server, images, assert
     assert_answers(good, images[0])
 
 
-def test_a_body_large_enough_for_a_thread_is_read_alike(server, assert_answers):
-    image = png(np.random.default_rng(0).integers(0, 256, (480, 480, 3), np.uint8))
-    assert_answers(server.client.post("/v1/predict", files={"file": image}).json(), image)
-
-
 def test_a_model_is_described_and_reached_by_name(server, images, predictor):
     path = f"/v1/models/{predictor.name}"
     model = server.client.get(path).json()
@@ -153,6 +148,8 @@ def test_a_model_is_described_and_reached_by_name(server, images, predictor):
         ("POST /v1/predict", {"json": {"img": ""}}, 422, "invalid_request", "'img'"),
         ("POST /v1/predict", {"files": {"photo": b"1"}}, 422, "invalid_request", '"file"'),
         ("POST /v1/predict", {"files": [("file", b"1")] * 2}, 422, "invalid_request", "batch"),
+        ("POST /v1/predict", {"files": [("source", b"a")] * 2}, 422, "invalid_request", "2 times"),
+        ("POST /v1/predict", {"params": [("a", "1")] * 101}, 422, "invalid_request", "over 100"),
         ("POST /v1/predict/batch", {"content": b"1"}, 422, "invalid_request", '"files"'),
         ("POST /v1/predict/batch", {"json": {"images": []}}, 422, "invalid_request", "no image"),
         ("POST /v1/predict/batch", {"json": {"images": ""}}, 422, "invalid_request", "list"),
