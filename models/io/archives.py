@@ -35,13 +35,6 @@ _LZMA_MEMORY = 2**27
 _TAR_HEADER_BYTES = 2**20
 _SIGNATURE_BYTES = 1024
 _STEP = 2**18
-_UNREAD_FORMATS = {
-    b"7z\xbc\xaf\x27\x1c": "a 7z archive",
-    b"Rar!\x1a\x07": "a RAR archive",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
-    b"\x04\x22\x4d\x18": "compressed with LZ4",
-    b"PK\x07\x08": "one part of a split zip",
-}
 
 # The records of a zip.
 _END = struct.Struct("<4sH4xHIIH")
@@ -99,8 +92,8 @@ class Entry(NamedTuple):
     size: int
     is_link: bool
     is_folder: bool
-    # Gives the first so many bytes, until the next entry is asked for. Raises ImageError for
-    # damage that spares the other entries.
+    # Gives the first so many bytes, until it has given all or the next entry is asked for. Raises
+    # ImageError for damage that spares the other entries.
     read: Callable[[int], bytes]
     # None where the content cannot be reached but from the front of the archive.
     place: Place | None = None
@@ -161,12 +154,6 @@ def _entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
     file.seek(0)
     if ends_as_zip or start.startswith((b"PK\x03\x04", b"PK00PK")):
         return _zip_entries(file, limits)
-    for mark, what in _UNREAD_FORMATS.items():
-        if start.startswith(mark):
-            raise ArchiveError(
-                f"This is {what}, which is not read. Send one zip, or a tar that is plain or "
-                "compressed with gzip, bzip2 or xz."
-            )
     return tar_entries(file, limits)
 
 
@@ -184,8 +171,9 @@ def tar_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
             tar = tarfile.TarFile(fileobj=source, encoding="utf-8", errors="backslashreplace")
         except tarfile.ReadError:
             raise ArchiveError(
-                "This is not a zip or tar archive. Pack the images first, and send the file's "
-                "content; with curl, that is -F file=@images.zip"
+                "This is not a zip or tar archive (split zips, 7z, RAR and Zstandard are not "
+                "read). Pack the images as one zip, or a tar that is plain or in gzip, bzip2 or "
+                "xz. With curl, send its content: -F file=@images.zip"
             ) from None
         holes = 0
         while member := tar.next():
@@ -196,36 +184,24 @@ def tar_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
                 raise _damaged("an entry has a negative size")
             holes += member.size if member.issparse() else 0
             limits.check(unpacked_bytes=tar.offset + holes)
-            is_link = member.issym() or member.islnk()
-            if member.isfile() or is_link:
-                read = _MemberReader(tar, member, stream).read
-                place = Place(UNPACKED, 0, member.size, member.size, member.offset_data)
+            if member.isfile():
+                read = partial(_tar_content, tar.extractfile(member), stream)
                 is_bare = unpacked is file and not member.issparse()
-                yield Entry(
-                    member.name, member.size, is_link, False, read, place if is_bare else None
-                )
+                size, offset = member.size, member.offset_data
+                place = Place(UNPACKED, 0, size, size, offset) if is_bare else None
+                yield Entry(member.name, size, False, False, read, place)
             else:
-                yield Entry(member.name, 0, False, True, bytes)
+                is_link = member.issym() or member.islnk()
+                yield Entry(member.name, 0, is_link, not is_link, bytes)
             stream.header_bytes_left = _TAR_HEADER_BYTES
         _check_end(stream)
 
 
-class _MemberReader:
-    """Remembers what it has read, so that a look at the first bytes needs no step back."""
-
-    def __init__(
-        self, tar: tarfile.TarFile, member: tarfile.TarInfo, stream: "_LimitedStream"
-    ) -> None:
-        self._tar, self._member, self._stream = tar, member, stream
-        self._file: Any = None
-        self._data = b""
-
-    def read(self, count: int) -> bytes:
-        self._stream.header_bytes_left = math.inf
-        with _as_archive_errors():
-            self._file = self._file or self._tar.extractfile(self._member)
-            self._data += self._file.read(max(count - len(self._data), 0))
-        return self._data[:count]
+def _tar_content(content: Any, stream: "_LimitedStream", count: int) -> bytes:
+    stream.header_bytes_left = math.inf
+    with _as_archive_errors():
+        # A look at the first bytes leaves them in the buffer, since the stream cannot step back.
+        return content.peek(count)[:count] if count <= _SIGNATURE_BYTES else content.read(count)
 
 
 def _check_end(stream: "_LimitedStream") -> None:

@@ -6,8 +6,10 @@ import re
 import shutil
 import sys
 import uuid
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from ..base.errors import SettingsError
 
@@ -118,23 +120,35 @@ def check_replaceable(path: Path, own_names: Set[str], marker: str, kind: str) -
             )
     elif path.exists():
         raise SettingsError(f"{path} is a file, and a {kind} is a folder. Give another name.")
-    parent = next(folder for folder in path.resolve().parents if folder.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
-        raise SettingsError(f"Cannot write {path}: {parent} is not a writable folder.")
+    check_writable(path)
 
 
-def write_file(path: Path, data: bytes, *, concurrent: bool = False) -> None:
-    """After a kill, the file is the old one or the new one, and whole.
+def check_writable(path: Path) -> None:
+    """The folders that lead to it need not exist yet."""
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        cause = "is read-only" if folder.is_dir() else "is a file"
+        raise SettingsError(f"Cannot write {path}: {folder} {cause}. Choose another place.")
+
+
+@contextmanager
+def replacing(path: Path, *, concurrent: bool = False) -> Iterator[IO[bytes]]:
+    """A file that becomes `path` at the block's end. After a kill, that is old or new, and whole.
 
     The next write reuses what a kill left behind, unless writers may be `concurrent`.
     """
-    unique = f".{uuid.uuid4().hex[:8]}" if concurrent else ""
-    partial = path.with_name(f".{path.name}{unique}.partial")
+    partial = path.with_name(f".{uuid.uuid4().hex[:12] if concurrent else path.name}.partial")
     try:
-        _write_to_disk(partial, data)
+        with _open_synced(partial) as file:
+            yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_file(path: Path, data: bytes, *, concurrent: bool = False) -> None:
+    with replacing(path, concurrent=concurrent) as file:
+        file.write(data)
 
 
 def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
@@ -143,7 +157,8 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
     try:
         staging.mkdir(parents=True)
         for name, data in files.items():
-            _write_to_disk(staging / name, data)
+            with _open_synced(staging / name) as file:
+                file.write(data)
         if not path.exists():
             staging.rename(path)
         elif not _exchange(staging, path):
@@ -157,9 +172,10 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _write_to_disk(path: Path, data: bytes) -> None:
+@contextmanager
+def _open_synced(path: Path) -> Iterator[IO[bytes]]:
     with path.open("wb") as file:
-        file.write(data)
+        yield file
         file.flush()
         os.fsync(file.fileno())
 

@@ -1,6 +1,5 @@
 """A user's text files: how their bytes become text, and settings in JSON, TOML or YAML."""
 
-import contextlib
 import difflib
 import json
 import re
@@ -60,7 +59,7 @@ def read_settings_file(path: str | Path, *, keys: list[str]) -> dict[str, Any]:
         key = re.sub(r"[-\s]+", "_", str(name).strip().lower())
         if key in settings:
             raise SettingsError(f"{path} sets {key} twice. Keep one of them.")
-        settings[key] = _tidy(value) if isinstance(value, str) else value
+        settings[key] = value.strip().lower() if isinstance(value, str) else value
     check_keys(settings, keys, where=str(path))
     return settings
 
@@ -74,14 +73,6 @@ def check_keys(given: Iterable[str], keys: list[str], *, where: str) -> None:
                 f"{where} has an unknown setting {name!r}. {hint}"
                 f"The settings are {', '.join(keys)}."
             )
-
-
-def _tidy(text: str) -> str | list[float]:
-    """Numbers pasted from Python or a command line, such as (0.5, 0.4, 0.3), become a list."""
-    if "," in text:
-        with contextlib.suppress(ValueError):
-            return [float(number) for number in text.strip("()[], ").split(",")]
-    return text.strip().lower()
 
 
 def _parse(text: str, syntax: str) -> list[tuple[Any, Any]]:

@@ -2,10 +2,8 @@
 
 import csv
 import io
-import os
-import secrets
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
@@ -13,6 +11,7 @@ from typing import IO, Any
 import orjson
 
 from ..base.errors import SettingsError, require
+from .files import check_writable, replacing
 
 Row = dict[str, Any]
 
@@ -39,40 +38,18 @@ def check_results_path(path: Path) -> None:
         )
     if path.suffix.lower() == ".parquet":
         _pyarrow("pyarrow.parquet")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir():
-        raise SettingsError(f"Cannot write {path}: {folder} is a file. Choose another place.")
-    if not os.access(folder, os.W_OK):
-        raise SettingsError(f"Cannot write {path}: {folder} is read-only. Choose another place.")
+    check_writable(path)
 
 
 def write_results(rows: Iterable[Row], path: Path) -> int:
     """Write `rows` in the format of the suffix, whole or not at all. Returns how many."""
     check_results_path(path)
-    count = 0
-
-    def counted() -> Iterator[Row]:
-        nonlocal count
-        for row in rows:
-            count += 1
-            yield row
-
     target = path.resolve()  # Write through a link, and leave the link in place.
-    partial = target.with_name(f".{secrets.token_hex(6)}.partial")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        stream = partial.open("xb")
-    except OSError as error:
-        raise SettingsError(
-            f"Cannot write {path}: {error.strerror}. Choose another place."
-        ) from error
-    try:
-        with stream:
-            _WRITERS[path.suffix.lower()](counted(), stream)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-    return count
+    target.parent.mkdir(parents=True, exist_ok=True)
+    numbers = count()
+    with replacing(target, concurrent=True) as file:
+        _WRITERS[path.suffix.lower()]((row for row, _ in zip(rows, numbers, strict=False)), file)
+    return next(numbers)
 
 
 def jsonl_lines(rows: Iterable[Row]) -> Iterator[bytes]:

@@ -19,8 +19,8 @@ def test_files_read_alike_however_they_were_saved(tmp_path, syntax, encoding):
         assert read_preprocessing_file(tmp_path / name) == SETTINGS
 
 
-def test_letter_case_dashes_and_pasted_tuples_are_understood(tmp_path):
-    (tmp_path / "rule.yml").write_text("Resize: Crop\nresize-to: 256\nmean: (0.5, 0.4, 0.3)\n")
+def test_letter_case_and_dashes_are_understood(tmp_path):
+    (tmp_path / "rule.yml").write_text("Resize: Crop\nresize-to: 256\nmean: [0.5, 0.4, 0.3]\n")
     assert read_preprocessing_file(tmp_path / "rule.yml") == SETTINGS
 
 
@@ -78,7 +78,7 @@ def test_a_size_is_written_as_on_the_command_line(tmp_path, text):
     assert rule.size == rule.resize_to == (24, 32)
 
 
-@pytest.mark.parametrize("text", ["24x32x3", "24x", "0x10", "24:32"])
+@pytest.mark.parametrize("text", ["24x32x3", "24x", "0x10", "24:32", "1,024"])
 def test_what_is_no_size_is_not_read_as_another_number(tmp_path, text):
     (tmp_path / "rule.yaml").write_text(f"size: {text}\nmean: 0\nstd: 1")
     with pytest.raises(SettingsError, match=f"size is '{text}'"):
