@@ -28,6 +28,7 @@ def create_app(
     grpc_port: int | None = None,
     open_metrics: bool | None = None,
     open_docs: bool | None = None,
+    open_store: bool | None = None,
     allowed_hosts: str | Sequence[str] | None = None,
     allowed_origins: str | Sequence[str] | None = None,
     log_level: str | None = None,
@@ -63,7 +64,6 @@ def create_app(
     precision: str | None = None,
     processes: int | None = None,
     workers: int | None = None,
-    engine_workers: int | None = None,
     engine_threads: int | None = None,
     batch_size: int | None = None,
 ) -> "FastAPI":

@@ -45,6 +45,11 @@ class UnknownHostError(ServiceError):
     status = 403
 
 
+class PrivateStoreError(ServiceError):
+    code = "store_needs_key"
+    status = 403
+
+
 class UnknownModelError(ServiceError):
     code = "model_not_found"
     status = 404

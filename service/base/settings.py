@@ -146,6 +146,9 @@ class Settings(BaseModel):
     open_docs: bool = _access(
         False, "Serve the pages and /openapi.json with no API key. Their calls need one.", "off"
     )
+    open_store: bool = _access(
+        False, "With no API key, let other machines see and delete the stored images.", "off"
+    )
     allowed_hosts: _Hosts = _access(
         (),
         "With no API key, answer to these public names only, as in a.example.com,b.example.com.",
@@ -258,13 +261,7 @@ class Settings(BaseModel):
     workers: int | None = _tuning(
         None,
         "Decode and score on this many threads in each process.",
-        "one a CPU, at least 2; with a GPU, the engine workers on top",
-        gt=0,
-    )
-    engine_workers: int | None = _tuning(
-        None,
-        "Let this many batches be in the engine at once.",
-        "CPUs / engine threads; with a GPU, a quarter of the CPUs and at least 2",
+        "one a CPU, at least 2; with a GPU, a quarter more",
         gt=0,
     )
     engine_threads: int | None = _tuning(
@@ -281,7 +278,7 @@ class Settings(BaseModel):
     )
 
     # A request that the empty queue could not hold is too large, and not one to retry.
-    @property
+    @cached_property
     def body_limit(self) -> int:
         return min(self.max_body_bytes, self.max_queue_bytes)
 
@@ -290,7 +287,7 @@ class Settings(BaseModel):
         """None adapts to the load, which torch cannot: it has one setting for the process."""
         return self.engine_threads or (1 if self.engine == "torch" else None)
 
-    @property
+    @cached_property
     def image_limit(self) -> int:
         return min(self.max_batch_images, self.max_queue_images)
 

@@ -1,7 +1,7 @@
 """Who may call the server.
 
 Once there are API keys, all but the health checks need one. With none, any program may call, but
-no other site's page through a visitor's browser.
+no other site's page through a visitor's browser, and only this machine may reach the stored images.
 """
 
 import hashlib
@@ -17,7 +17,13 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...models.base.errors import quoted
-from ..base.errors import CrossSiteError, ServiceError, UnauthorizedError, UnknownHostError
+from ..base.errors import (
+    CrossSiteError,
+    PrivateStoreError,
+    ServiceError,
+    UnauthorizedError,
+    UnknownHostError,
+)
 from ..base.settings import Settings, variable
 from .responses import error_response, route_path
 
@@ -28,6 +34,7 @@ HEALTH_PATHS = frozenset(
     | {f"/inference.GRPCInferenceService/{method}" for method in ("ServerLive", "ServerReady")}
     | {f"/grpc.health.v1.Health/{method}" for method in ("Check", "Watch")}
 )
+_STORE_PATH = "/v1/flagged"
 _OWNER = "laplace_serve.key_owner"
 _COOKIE = "laplace_serve_pages"
 _SHORT_KEY = 16
@@ -162,6 +169,7 @@ class RefuseOtherSites:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._is_local = app, _is_loopback(settings.host)
         self._hosts, self._origins = settings.allowed_hosts, settings.allowed_origins
+        self._has_private_store = settings.flagged_dir and not settings.open_store
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and (error := self._fault(scope)):
@@ -176,6 +184,12 @@ class RefuseOtherSites:
                 f"This server has no API key, and does not answer to the name {quoted(name)}, "
                 "which another site could point at it. Call it as localhost or by its address. "
                 "If the name is yours, add it to --allowed-hosts, or set an API key."
+            )
+        is_private = self._has_private_store and route_path(scope).startswith(_STORE_PATH)
+        if is_private and _came_over_network(scope):
+            return PrivateStoreError(
+                "This server has no API key, so only its own machine may reach the stored images. "
+                "Start it with --api-key-file, or with --open-store if something else guards it."
             )
         if scope["method"] in _READING or not _is_cross_site(headers):
             return None
@@ -192,8 +206,21 @@ class RefuseOtherSites:
         if self._hosts:
             return True
         # A mounted application listens wherever its host does, whatever the settings say.
-        address = (scope.get("server") or ("",))[0]
-        return self._is_local and _is_loopback(address) and not _is_proxied(scope, headers)
+        return (
+            self._is_local and _is_loopback(_own_address(scope)) and not _is_proxied(scope, headers)
+        )
+
+
+def _own_address(scope: Scope) -> str:
+    """Where the request arrived. Unlike the client's address, no header can change it."""
+    return (scope.get("server") or ("",))[0]
+
+
+def _came_over_network(scope: Scope) -> bool:
+    try:
+        return not _parse_address(_own_address(scope)).is_loopback
+    except ValueError:  # A Unix socket, or a test client.
+        return False
 
 
 @lru_cache(64)
@@ -238,6 +265,12 @@ def _slow_hash(secret: str, purpose: bytes) -> str:
 
 def _is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
+        return _parse_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def _parse_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """On `--host ::`, an IPv4 address comes in IPv6's form."""
+    address = ipaddress.ip_address(host.strip("[]"))
+    return getattr(address, "ipv4_mapped", None) or address

@@ -37,14 +37,12 @@ class Capacity:
         cpus = math.ceil(available_cpus() / front_ends) if on_gpu else available_cpus()
         # On a GPU, one batch runs while others are copied or in the head. For a thousand classes,
         # the head costs about a tenth of decoding a photo, so it gets a share of the CPUs.
-        engine_workers = settings.engine_workers or (
+        engine_workers = (
             max(cpus // 4, 2) if on_gpu else max(cpus // (settings.engine_threads or 1), 1)
         )
         # A thread that waits for a GPU leaves its CPU free, so there decoding has all of them.
         # Otherwise at least two, so that one slow image does not stop all the others.
-        workers = settings.workers or (
-            cpus + engine_workers if on_gpu else max(cpus, engine_workers, 2)
-        )
+        workers = settings.workers or (cpus + engine_workers if on_gpu else max(cpus, 2))
         return cls(workers, min(engine_workers, workers), settings.batch_size, on_gpu)
 
     def batch_size(self, predictor: Predictor) -> int:

@@ -165,7 +165,7 @@ def make_image_store(stored):
 
 def make_job_store(stored, gate):
     """By a server that is killed during a job. Gives the jobs, and the ids that they had given."""
-    options = ("--batch-size", 4, "--engine-workers", 2)
+    options = ("--batch-size", 4, "--workers", 2)
     with release.serve(stored, *options, env={"GATE": str(gate)}, command=FAULTY_COMMAND) as server:
         server.client.headers["X-API-Key"] = KEY
         jobs = {"finished": submit(server, numbered([*IMAGES, b"no image"]), input="monday.zip")}

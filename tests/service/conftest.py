@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from laplace_serve.models.base.machine import available_cpus
 from laplace_serve.models.predictor import Predictor
 from support.server import PATIENCE, running_server, wait_until
 from support.toy import png, toy_images
@@ -98,7 +99,7 @@ def start_gated(tiny_bundle, tmp_path_factory):
             "-P",
             str(Path(__file__).parents[1] / "support" / "gated_server.py"),
         )
-        options = ("--workers", 2, "--engine-workers", 1, *options)
+        options = ("--workers", 2, "--engine-threads", available_cpus(), *options)  # One call.
         with running_server(bundle, *options, env={"GATE": str(gate)}, command=command) as server:
             yield GatedServer(server, gate)
             assert "Traceback" not in server.output()

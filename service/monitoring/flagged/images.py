@@ -225,11 +225,6 @@ class FlaggedImages(Collector):
         self._writer = Writer(self._refresh)
         registry.register(self)
         self._writer.start()
-        if not settings.accepted_keys:
-            logger.warning(
-                "Flagged images are kept with no API key: anyone who can reach the port can see "
-                "and delete them. Set --api-key-file."
-            )
 
     @property
     def store(self) -> Store:

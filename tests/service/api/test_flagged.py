@@ -182,7 +182,6 @@ def test_the_export_is_data_for_fit_and_evaluate(keeper, odd_images, tiny_bundle
 def test_predictions_and_feedback_outlast_a_broken_store(tiny_bundle, tmp_path, odd_images):
     folder = tmp_path / "store"
     with running_server(tiny_bundle, "--flagged-dir", folder) as server:
-        assert "Flagged images are kept with no API key" in server.output()
         assert listed(server) == []
         tmp_path.rename(tmp_path.with_suffix(".away"))  # as when a volume is lost
         id, *_ = [predict(server, image)["id"] for image in odd_images[:3]]

@@ -3,7 +3,9 @@ import re
 
 import httpx
 import pytest
+from starlette.testclient import TestClient
 
+from laplace_serve.service import create_app
 from laplace_serve.service.base.settings import load_settings
 from laplace_serve.service.http import access
 from support.server import running_server, wait_until
@@ -132,3 +134,33 @@ def test_an_exposed_server_warns(monkeypatch, host, keys, warning):
     settings = load_settings(bundle="b", host=host, api_keys=keys)
     access.warn_of_exposure(settings)  # Nothing listens.
     assert [warning in text for text in warnings] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize(
+    ("options", "from_afar"), [({}, 403), ({"open_store": True}, 200), ({"api_keys": KEY}, 200)]
+)
+def test_with_no_key_other_machines_get_answers_and_no_stored_image(
+    tiny_bundle, images, tmp_path, options, from_afar
+):
+    folders = {"flagged_dir": tmp_path / "store", "state_dir": tmp_path / "state"}
+    app = create_app(tiny_bundle, device="cpu", sample_rate=1, **folders, **options)
+    # The test client opens no socket. Its URL is the address at which the request arrives.
+    here, afar = "http://127.0.0.1", "http://192.0.2.7"
+    with TestClient(app, headers=WITH_KEY | {"X-Forwarded-For": "127.0.0.1"}) as client:
+        id = client.post(f"{afar}/v1/predict", content=images[0]).json()["id"]
+        wait_until(lambda: client.get(f"{here}/v1/flagged/{id}/image").status_code == 200)
+        for path in ("?kept_for=any", ".zip?kept_for=any", f"/{id}/image", f"/{id}/preview"):
+            reply = client.get(f"{afar}/v1/flagged{path}", headers={"Host": "localhost"})
+            assert reply.status_code == from_afar, path
+        deleted = client.delete(f"{afar}/v1/flagged?kept_for=any")
+        is_kept = client.get(f"{here}/v1/flagged/{id}/image").status_code == 200
+    assert (deleted.status_code, is_kept) == (from_afar, from_afar == 403)
+    assert ("--open-store" in deleted.text) == is_kept
+
+
+@pytest.mark.parametrize(
+    ("address", "is_far"),
+    [("::1", False), ("::ffff:127.0.0.1", False), ("::ffff:192.0.2.7", True), ("fe80::1%e", True)],
+)
+def test_the_forms_of_ipv6_are_told_apart(address, is_far):
+    assert access._came_over_network({"server": (address, 8000)}) == is_far

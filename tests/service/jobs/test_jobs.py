@@ -33,7 +33,7 @@ def state(tmp_path_factory):
 def server(tiny_bundle, state):
     options = ["--state-dir", state, "--max-jobs", 2, "--workers", 2, "--upload-timeout", 3]
     options += ["--max-archive-bytes", "4MiB", "--max-unpacked-bytes", "8MiB"]
-    options += ["--max-archive-entries", 1000, "--batch-size", 4, "--engine-workers", 2]
+    options += ["--max-archive-entries", 1000, "--batch-size", 4]
     env = {"GATE": str(state / "gate"), "LAPLACE_SERVE_API_KEYS": ",".join(KEYS)}
     with running_server(tiny_bundle, *options, env=env, command=FAULTY_COMMAND) as server:
         server.client.headers["X-API-Key"] = KEYS[0]

@@ -29,7 +29,7 @@ FROZEN_STORE = Path(__file__).parents[2] / "fixtures" / "job-store-1.tar.gz"
 
 @pytest.fixture
 def options(tmp_path):
-    return ["--state-dir", tmp_path / "state", "--batch-size", 4, "--engine-workers", 2]
+    return ["--state-dir", tmp_path / "state", "--batch-size", 4, "--workers", 2]
 
 
 @pytest.fixture
