@@ -20,7 +20,7 @@ from ..base.progress import log
 from ..data.class_lists import ClassList, classes_from_value, read_class_list
 from ..data.dataset import Dataset
 from ..data.labels import classes_from_data, gap_words
-from ..sources.network import check_same_order, matched_by_id
+from ..sources.class_names import check_same_order, matched_by_id
 from .decision import images_for_promise
 
 Classes = PathLike | Sequence[str] | Mapping[str, int] | Mapping[int, str]

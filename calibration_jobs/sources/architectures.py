@@ -5,7 +5,8 @@ Code in a Hugging Face repository is never run.
 
 import math
 import sys
-from contextlib import ExitStack, redirect_stdout
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -17,32 +18,30 @@ from PIL import Image
 from ...models.base.errors import ModelError, SettingsError, require
 from ...models.images.preprocessing import build_preprocessing
 from ...models.networks import DESCRIPTION_FILE, RESNETS
-from ...models.networks.recipe import PLAIN_NAME, WEIGHTS_FILE, Architecture, read_description
+from ...models.networks.recipe import WEIGHTS_FILE, Architecture, Description, read_description
 from ..data.class_lists import ClassList
-from .checkpoint import read_checkpoint, require_safe_torch, with_checkpoint
-from .network import classes_from_labels, configured_classes, did_you_mean, imagenet_classes
+from .checkpoint import read_checkpoint, require_safe_torch
+from .class_names import classes_from_labels, configured_classes, imagenet_classes
+from .network import did_you_mean
 from .torch_source import TorchSource, summary, suppress_warnings
 
 # Their weights come with arguments that change the computation but leave no trace in a checkpoint.
-_NOT_REBUILDABLE = ("googlenet", "inception_v3")
+_NOT_REBUILDABLE = (("torchvision", "googlenet"), ("torchvision", "inception_v3"))
 
 
-def open_builtin(name: str, weights: Path | None) -> TorchSource:
+def _open_builtin(name: str, weights: Path | None) -> TorchSource:
     if weights is None:
         raise SettingsError(f"{name} has no pretrained weights. Pass yours with --weights FILE.")
-    return with_checkpoint(_untrained(Architecture("builtin", name)), weights)
+    return read_checkpoint(weights).loaded_into(_source("builtin", name))
 
 
-def open_checkpoint(path: Path) -> TorchSource:
+def _open_checkpoint(file: str, _: Path | None) -> TorchSource:
     """The built-in ResNet whose tensors the file holds."""
-    checkpoint = read_checkpoint(path)
+    checkpoint = read_checkpoint(path := Path(file))
     for name in RESNETS:
         recognised = f"{path.name} holds the tensors of the built-in {name}, which is assumed."
-        try:
-            source = _untrained(Architecture("builtin", name))
-            return checkpoint.loaded_into(replace(source, notes=(recognised,)))
-        except ModelError:
-            continue
+        with suppress(ModelError):
+            return checkpoint.loaded_into(replace(_source("builtin", name), notes=(recognised,)))
     raise ModelError(
         f"{path.name} holds weights, but not those of a built-in ResNet. Name its network, "
         f"as in --model torchvision:resnet50 --weights {path}; timm:NAME and file.py:factory "
@@ -50,48 +49,53 @@ def open_checkpoint(path: Path) -> TorchSource:
     )
 
 
-def open_trained(folder: Path) -> TorchSource:
+def _open_trained(folder: str, _: Path | None) -> TorchSource:
     """The folder that `train` wrote."""
-    architecture, name = read_description(folder).architecture, folder.resolve().name
-    if architecture is None:
+    weights, name = Path(folder, WEIGHTS_FILE), Path(folder).resolve().name
+    if (architecture := read_description(Path(folder)).architecture) is None:
         raise ModelError(
             f"{folder} does not hold the code of its network. Give --model what it was trained "
-            f"from, and --weights {folder / WEIGHTS_FILE}."
+            f"from, and --weights {weights}."
         )
-    source = with_checkpoint(_untrained(architecture), folder / WEIGHTS_FILE)
+    source = read_checkpoint(weights).loaded_into(_source(*architecture))
     return described_by_folder(replace(source, title=name, name=name, notes=()))
 
 
 def described_by_folder(source: TorchSource) -> TorchSource:
     """If its --weights lie in a trained folder, the source with that folder's settings."""
     weights = source.checkpoint
-    is_saved_by_train = weights and weights.with_name(DESCRIPTION_FILE).exists()
-    if not weights or weights.name != WEIGHTS_FILE or not is_saved_by_train:
-        return source
-    saved = read_description(weights.parent)
-    classes = ClassList(saved.classes, saved.class_ids, saved.class_aliases)
-    return replace(source, preprocessing=saved.preprocessing, classes=classes)
+    if weights and weights.name == WEIGHTS_FILE and weights.with_name(DESCRIPTION_FILE).exists():
+        saved = read_description(weights.parent)
+        return replace(source, preprocessing=saved.preprocessing, classes=saved_classes(saved))
+    return source
 
 
-def _untrained(architecture: Architecture) -> TorchSource:
-    library, name = architecture.library, architecture.name
+def saved_classes(saved: Description) -> ClassList:
+    return ClassList(saved.classes, saved.class_ids, saved.class_aliases)
+
+
+def _source(library: str, name: str, published: Any = None) -> TorchSource:
+    """Without the `published` module, its weights are untrained."""
+    architecture = Architecture(library, name)
     return TorchSource(
-        architecture.build(),
+        architecture.build() if published is None else published,
         title=name if library == "builtin" else f"{library}:{name}",
-        name=name.partition(".")[0],
-        architecture=architecture,
+        name=name.partition(".")[0] if published is None else name,
+        architecture=None if architecture in _NOT_REBUILDABLE else architecture,
         libraries=() if library == "builtin" else (library,),
     )
 
 
-def open_timm(name: str, weights: Path | None) -> TorchSource:
+def _open_timm(name: str, weights: Path | None) -> TorchSource:
     timm = require("timm", extra="torch", purpose=f"The model timm:{name}")
-    _check_timm_name(timm, name, pretrained=weights is None)
+    known = timm.list_pretrained() if "." in name else timm.list_models()
+    if name not in known and ("." in name or not timm.is_model(name)):  # Old names are unlisted.
+        raise ModelError(f"timm has no model {name!r}.{did_you_mean(name, known, 'timm:')}")
     if weights is not None:
-        return with_checkpoint(_untrained(Architecture("timm", name)), weights)
+        return read_checkpoint(weights).loaded_into(_source("timm", name))
 
     notes = ()
-    if "." not in name and (tag := timm.models.get_pretrained_cfg(name).tag):
+    if "." not in name and (tag := getattr(timm.models.get_pretrained_cfg(name), "tag", None)):
         name = f"{name}.{tag}"
         notes = (f"No weights were named, so these are timm's default: {name}.",)
     try:
@@ -105,28 +109,12 @@ def open_timm(name: str, weights: Path | None) -> TorchSource:
     if not module.num_classes:
         raise ModelError(f"timm:{name} has no classifier. Pass a fine-tuned one with --weights.")
     subset = timm.data.infer_imagenet_subset(module)
-    return TorchSource(
-        module,
-        title=f"timm:{name}",
-        name=name,
-        libraries=("timm",),
-        architecture=Architecture("timm", name),
+    return replace(
+        _source("timm", name, module),
         preprocessing=_timm_preprocessing(timm.data.resolve_model_data_config(module)),
         classes=imagenet_classes(subset) if subset else None,
         notes=notes,
     )
-
-
-def _check_timm_name(timm: ModuleType, name: str, *, pretrained: bool) -> None:
-    tagged = timm.list_pretrained()
-    if not PLAIN_NAME.fullmatch(name) or not timm.is_model(name):
-        known = tagged if "." in name else timm.list_models()
-        raise ModelError(f"timm has no model {name!r}.{did_you_mean(name, known, 'timm:')}")
-    base = name.partition(".")[0]
-    offered = [other for other in tagged if other.partition(".")[0] == base]
-    if name not in offered and (name != base or (pretrained and not offered)):
-        choice = f"Choose one of {', '.join(offered)}, or pass" if offered else "Pass"
-        raise ModelError(f"timm has no weights {name!r}. {choice} timm:{base} with --weights FILE.")
 
 
 def _timm_preprocessing(config: dict[str, Any]) -> dict[str, Any]:
@@ -144,21 +132,20 @@ def _timm_preprocessing(config: dict[str, Any]) -> dict[str, Any]:
     return pixels | {"size": (height, width), "resize": "crop", "resize_to": resize_to}
 
 
-def open_torchvision(text: str, weights: Path | None) -> TorchSource:
+def _open_torchvision(text: str, weights: Path | None) -> TorchSource:
     models = require("torchvision.models", extra="torch", purpose=f"The model torchvision:{text}")
     name, _, tag = text.partition(".")
     known = models.list_models(module=models)
     if name not in known:
         suggestion = did_you_mean(name, known, "torchvision:")
         raise ModelError(f"torchvision has no classifier {name!r}.{suggestion}")
-    architecture = None if name in _NOT_REBUILDABLE else Architecture("torchvision", name)
     if weights is not None:
-        if architecture is None:
+        if ("torchvision", name) in _NOT_REBUILDABLE:
             raise ModelError(
                 f"A checkpoint of {name} does not record its transform_input setting. "
                 "Build the network in a function of your own and pass --model file.py:factory."
             )
-        return with_checkpoint(_untrained(architecture), weights)
+        return read_checkpoint(weights).loaded_into(_source("torchvision", name))
 
     offered = models.get_model_weights(name).__members__
     if (published := offered.get(tag.upper() or "DEFAULT")) is None:
@@ -178,12 +165,9 @@ def open_torchvision(text: str, weights: Path | None) -> TorchSource:
             "(by default ~/.cache/torch/hub/checkpoints), or pass your own with --weights FILE."
         ) from error
     default = f"No weights were named, so these are torchvision's default: {title}."
-    return TorchSource(
-        module,
+    return replace(
+        _source("torchvision", name, module),
         title=title,
-        name=name,
-        libraries=("torchvision",),
-        architecture=architecture,
         preprocessing=_torchvision_preprocessing(published.transforms()),
         classes=classes_from_labels(published.meta["categories"]),
         notes=() if tag else (default,),
@@ -203,7 +187,7 @@ def _torchvision_preprocessing(transform: Any) -> dict[str, Any]:
     }
 
 
-def open_huggingface(place: str, weights: Path | None) -> TorchSource:
+def _open_huggingface(place: str, weights: Path | None) -> TorchSource:
     transformers = require("transformers", extra="hf", purpose=f"The model hf:{place}")
     folder = Path(place).expanduser()
     if folder.is_dir():
@@ -221,7 +205,7 @@ def open_huggingface(place: str, weights: Path | None) -> TorchSource:
         source = TorchSource(module, title=title, name=name, libraries=("transformers",))
         classes = configured_classes(module, title)
         if weights is not None:
-            return with_checkpoint(source, weights)
+            return read_checkpoint(weights).loaded_into(source)
         preprocessing = _processor_settings(transformers, place)
         return replace(source, preprocessing=preprocessing, classes=classes)
 
@@ -252,15 +236,12 @@ def _huggingface_model(transformers: ModuleType, place: str, *, pretrained: bool
 
 def _processor_settings(transformers: ModuleType, place: str) -> dict[str, Any]:
     """The image processor as settings. Without one that they reproduce, the user is asked."""
-    try:
+    with suppress(OSError, KeyError, TypeError, ValueError, SettingsError):
         processor = transformers.AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
-    except (OSError, ValueError):
-        return {}
-    try:
         settings = _geometry(processor.to_dict()) | _pixel_values(processor.to_dict())
-        return settings if _reproduces(processor, settings) else {}
-    except (KeyError, TypeError, ValueError, SettingsError):
-        return {}
+        if _reproduces(processor, settings):
+            return settings
+    return {}
 
 
 def _geometry(config: dict[str, Any]) -> dict[str, Any]:
@@ -281,14 +262,10 @@ def _geometry(config: dict[str, Any]) -> dict[str, Any]:
 
 def _pixel_values(config: dict[str, Any]) -> dict[str, Any]:
     white = 255 * (config["rescale_factor"] if config.get("do_rescale") else 1)
-    mean, std = (
-        (config["image_mean"], config["image_std"]) if config.get("do_normalize") else (0, 1)
-    )
-    settings = {
-        "mean": (np.atleast_1d(mean) / white).tolist(),
-        "std": (np.atleast_1d(std) / white).tolist(),
-    }
-    return settings | {"channels": "bgr" if config.get("do_flip_channel_order") else "rgb"}
+    given = (config["image_mean"], config["image_std"]) if config.get("do_normalize") else (0, 1)
+    mean, std = ((np.atleast_1d(each) / white).tolist() for each in given)
+    channels = "bgr" if config.get("do_flip_channel_order") else "rgb"
+    return {"mean": mean, "std": std, "channels": channels}
 
 
 def _reproduces(processor: Any, settings: dict[str, Any]) -> bool:
@@ -302,3 +279,13 @@ def _reproduces(processor: Any, settings: dict[str, Any]) -> bool:
         return False
     grey_levels = 255 * np.abs(ours.prepare(image) - theirs) * np.reshape(ours.std, (-1, 1, 1))
     return bool(grey_levels.mean() < 0.5)  # torch and Pillow round a few pixels differently
+
+
+OPENERS: dict[str, Callable[[str, Path | None], TorchSource]] = {
+    "builtin": _open_builtin,
+    "checkpoint": _open_checkpoint,
+    "folder": _open_trained,
+    "timm": _open_timm,
+    "torchvision": _open_torchvision,
+    "hf": _open_huggingface,
+}

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
-from torch import nn
 
 from ...models.base.errors import ModelError
 from ...models.networks.weights import Weights, load_weights
 from ..data.class_lists import ClassList
-from .network import checkpoint_classes
+from .class_names import checkpoint_classes
+from .network import first_bytes
 from .torch_source import TorchSource, summary
 
 # Where training scripts put the weights, most usual first.
@@ -44,24 +44,16 @@ class Checkpoint:
     classes: ClassList | None
     notes: tuple[str, ...]  # if it holds more than one set of weights
 
-    def load(self, network: nn.Module) -> tuple[str, ...]:
-        """Load the weights into `network`, and return a sentence for each assumption."""
-        expected = network.state_dict().keys()
+    def loaded_into(self, source: TorchSource) -> TorchSource:
+        """The source with these weights and class names, and a note for each assumption."""
+        expected = source.module.state_dict().keys()
         weights, averages = _without_ema(self.weights, expected)
         try:
-            assumptions = load_weights(network, _align_keys(weights, expected))
+            assumptions = load_weights(source.module, _align_keys(weights, expected))
         except ModelError as error:
             raise ModelError(f"{self.path.name}: {error}") from error
-        return (*self.notes, *([_ema_note(averages)] if averages else []), *assumptions)
-
-    def loaded_into(self, source: TorchSource) -> TorchSource:
-        notes = (*source.notes, *self.load(source.module))
+        notes = (*source.notes, *self.notes, *_ema_notes(averages), *assumptions)
         return replace(source, checkpoint=self.path, classes=self.classes, notes=notes)
-
-
-def with_checkpoint(source: TorchSource, path: Path) -> TorchSource:
-    """The source with the file's weights, and with its class names if it has any."""
-    return read_checkpoint(path).loaded_into(source)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -81,14 +73,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
     weights = dict(found[chosen])
     if broken := [key for key, tensor in weights.items() if tensor.isnan().any()]:
         raise ModelError(f"{path.name} has NaN in {broken[0]}. Use an earlier checkpoint.")
-    notes = []
-    if others:
-        notes.append(
-            f"The weights are those under {chosen!r} in {path.name}, not {', '.join(others)}."
-        )
-    averages = [place for place in others if _is_ema(place)] or _ema_keys(content)
-    if averages and not _is_ema(chosen):
-        notes.append(_ema_note(averages))
+    choice = f"The weights are those under {chosen!r} in {path.name}, not {', '.join(others)}."
+    notes = [choice] if others else []
+    # A moving average (EMA) of the weights may also be saved as a bare list.
+    parts = [str(key) for key, value in content.items() if chosen and _holds_weights(value)]
+    if not _is_ema(chosen):
+        notes += _ema_notes([*filter(_is_ema, others)] or [*filter(_is_ema, parts)])
     return Checkpoint(path, weights, checkpoint_classes(record), tuple(notes))
 
 
@@ -103,14 +93,7 @@ def require_safe_torch() -> None:
 
 def _read(path: Path) -> tuple[Any, Any]:
     """What holds the tensors, and what holds the rest."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(64)
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-    if start.startswith(b"version https://git-lfs"):
-        raise ModelError(f"{path.name} is only a Git LFS pointer. Fetch it: git lfs pull")
-    is_safetensors = start[8:9] == b"{"
+    is_safetensors = first_bytes(path)[8:9] == b"{"
     if not is_safetensors:
         require_safe_torch()
     try:
@@ -179,12 +162,6 @@ def _is_ema(name: str) -> bool:
     return bool(_EMA_NAME.search(name))
 
 
-def _ema_keys(content: Any) -> list[str]:
-    """The keys of moving averages (EMA) of the weights, which may be saved as a bare list."""
-    entries = content.items() if isinstance(content, Mapping) else ()
-    return [str(key) for key, value in entries if _is_ema(str(key)) and _holds_weights(value)]
-
-
 def _holds_weights(value: Any) -> bool:
     if isinstance(value, Mapping):
         value = list(value.values())
@@ -202,8 +179,9 @@ def _without_ema(weights: Weights, expected: Collection[str]) -> tuple[Weights, 
     return (raw, sorted(averages)) if raw else (weights, [])
 
 
-def _ema_note(places: Collection[str]) -> str:
-    return (
+def _ema_notes(places: Collection[str]) -> list[str]:
+    note = (
         f"The raw weights are used, not their moving average (EMA) in {', '.join(places)}. "
         "If you deploy the average, save it in a file of its own."
     )
+    return [note] if places else []

@@ -5,7 +5,7 @@ modules that compute the backbone's outputs are then found by comparing values.
 """
 
 import hashlib
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -21,11 +21,12 @@ from ...models.base.backbone import Activations, Backbone
 from ...models.base.errors import ModelError
 from ...models.engines import open_engine
 from ...models.images.preprocessing import Preprocessing
-from ...models.networks.recipe import HookPoint, Recipe, as_features, as_peak, as_stage
+from ...models.networks.recipe import HookPoint, Recipe, as_peak, as_stage
 from ...models.networks.weights import input_channels, serialise_weights
-from .graph.head import FINAL_OPS
-from .graph.split import classifier_outputs, split_model
-from .network import Network, model_name, resolve_preprocessing, usable_classes, versions
+from .graph.head import FINAL_OPS, output_heads
+from .graph.inputs import source_graph
+from .graph.split import split_model
+from .network import Network, model_name, resolve_preprocessing, versions
 from .torch_source import (
     ScoresOnly,
     TorchSource,
@@ -36,7 +37,6 @@ from .torch_source import (
     tensors_in,
 )
 
-_Shape = tuple[int, int, int]
 # As a share of the largest value. Float32 sums in another order differ by about 1e-6.
 _TOLERANCE = 1e-3
 
@@ -51,9 +51,8 @@ def convert(
     channels = input_channels(source.module)
     if source.architecture is None and channels not in (1, 3):
         channels = None  # in unknown code, the first convolution listed need not see the image
-    title = (
-        source.title if source.preprocessing or not source.checkpoint else source.checkpoint.name
-    )
+    file = source.checkpoint
+    title = file.name if file and not source.preprocessing else source.title
     preprocessing, notes = resolve_preprocessing(title, source.preprocessing, given, channels)
     samples = sample_images(preprocessing)
     hint = len(source.classes.names) if source.classes else class_count
@@ -79,17 +78,15 @@ def convert(
             backbone = Backbone(split.onnx, Recipe(source.architecture, *taps).to_json(), weights)
         else:
             notes.append("The torch engine cannot run this network; ONNX Runtime can.")
-    classes, class_note = usable_classes(title, source.classes, split.last_layer)
     return Network(
         backbone=backbone,
         last_layer=split.last_layer,
         preprocessing=preprocessing,
-        classes=classes,
         name=model_name(source.name),
         provenance=_provenance(source, weights),
-        notes=(*source.notes, *notes, *split.notes, class_note),
+        notes=(*source.notes, *notes, *split.notes),
         output_is_guessed=source.output_is_guessed,
-    )
+    ).with_classes(source.classes, title)
 
 
 def sample_images(preprocessing: Preprocessing) -> np.ndarray:
@@ -113,9 +110,8 @@ def _provenance(source: TorchSource, weights: bytes) -> dict[str, str]:
         provenance["weights"] = source.checkpoint.name
         with source.checkpoint.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
-    return (
-        provenance | {"weights_sha256": digest.hexdigest()} | versions("torch", *source.libraries)
-    )
+    provenance["weights_sha256"] = digest.hexdigest()
+    return provenance | versions("torch", *source.libraries)
 
 
 def with_one_output(
@@ -183,10 +179,10 @@ def _from_linear_layers(
     names = {f"output_{position}": position for position in positions}
     try:
         graph = export_onnx(_Outputs(network, positions), pixels.shape[1:], list(names))
-        linear, last = classifier_outputs(graph)
+        heads, _ = output_heads(source_graph(graph))
     except ModelError:  # The fault may lie in an output that is not needed.
         return [], []
-    return [names[name] for name in linear], [names[name] for name in last]
+    return [names[head.output] for head in heads], [names[x.output] for x in heads if x.is_last]
 
 
 class _Outputs(ScoresOnly):
@@ -208,51 +204,31 @@ def _find_taps(
     network: nn.Module,
     samples: np.ndarray,
     activations: Activations,
-    stage_shapes: Sequence[_Shape],
+    shapes: Sequence[tuple[int, int, int]],
 ) -> tuple[HookPoint, tuple[HookPoint, ...]] | None:
-    """The taps of the features and of each stage, or None if one of them has none."""
-    features, stages = _record(network, samples, activations.features.shape[1], stage_shapes)
-    ends = np.cumsum([channels for channels, _, _ in stage_shapes[:-1]], dtype=int)
-    pooled = np.split(activations.stages, ends, axis=1) if stage_shapes else []
-    wanted = [(features, activations.features)] + [
-        (stages[shape], values) for shape, values in zip(stage_shapes, pooled, strict=True)
-    ]
-    taps = []
-    for candidates, values in wanted:
-        # The last match: a ReLU before it may just have had nothing to clip on these samples.
-        point = next(
-            (point for point in reversed(candidates) if agree(candidates[point], values)), None
-        )
-        if point is None:
-            return None
-        taps.append(point)
-    return taps[0], tuple(taps[1:])
-
-
-def _record(
-    network: nn.Module, samples: np.ndarray, width: int, shapes: Sequence[_Shape]
-) -> tuple[dict[HookPoint, np.ndarray], dict[_Shape, dict[HookPoint, np.ndarray]]]:
-    """Every tensor that could be the features, or a stage of each shape, in the order computed."""
-    features: dict[HookPoint, np.ndarray] = {}
-    stages: dict[_Shape, dict[HookPoint, np.ndarray]] = defaultdict(dict)
-    seen: set[HookPoint] = set()
+    """Where torch computes the features and each stage, or None if one of them is nowhere."""
+    ends = np.cumsum([channels for channels, _, _ in shapes[:-1]], dtype=int)
+    stages = np.split(activations.stages, ends, axis=1)
+    calls = Counter[HookPoint]()
+    matches: list[list[HookPoint]] = [[] for _ in range(1 + len(shapes))]  # the features' first
 
     def read(point: HookPoint, tensor: torch.Tensor) -> None:
-        if point in seen:  # a module that runs twice names no one tensor
-            for candidates in (features, *stages.values()):
-                candidates.pop(point, None)
-            return
-        seen.add(point)
-        if tensor.ndim > 1 and tensor.numel() == len(samples) * width:
-            features[point] = as_features(tensor).numpy()
-        for shape in shapes:
-            if tensor.shape[1:] == shape:
-                pool = as_peak if shape == shapes[-1] else as_stage
-                stages[shape][point] = pool(tensor).numpy()
+        calls[point] += 1
+        if tensor.ndim > 1 and agree(tensor.flatten(1).numpy(), activations.features):
+            matches[0].append(point)
+        for at, shape in enumerate(shapes):
+            pool = as_peak if shape == shapes[-1] else as_stage
+            if tensor.shape[1:] == shape and agree(pool(tensor).numpy(), stages[at]):
+                matches[1 + at].append(point)
 
     with ExitStack() as hooks, suppress_warnings(), torch.no_grad():
         for name, _ in network.named_modules():
             for point in (HookPoint(name, "input"), HookPoint(name, "output")):
                 hooks.enter_context(point.attach(network, partial(read, point)))
         network(torch.tensor(samples))
-    return features, stages
+    # A module that runs twice names no one tensor.
+    matches = [[point for point in points if calls[point] == 1] for points in matches]
+    if not all(matches):
+        return None
+    # The last match: a ReLU before it may just have had nothing to clip on these samples.
+    return matches[0][-1], tuple(points[-1] for points in matches[1:])

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
@@ -19,8 +20,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from ...models.base.errors import ModelError
-from .checkpoint import with_checkpoint
-from .network import did_you_mean, exported_program, similar_sources
+from .checkpoint import read_checkpoint
+from .network import EXPORTED_PROGRAM, FORMS, did_you_mean
 from .torch_source import TorchSource, located, summary
 
 # Stands in as the package of a file that is in none, so that its relative imports work.
@@ -37,30 +38,33 @@ def open_factory(source: str, weights: Path | None) -> Iterator[TorchSource]:
         if not file.is_file():
             raise ModelError(f"There is no file {place}. Pass --model path/to/file.py:factory.")
         module_name, folders = _locate(file)
-        _check_name_is_free(module_name.partition(".")[0], folders)
+        package = module_name.partition(".")[0]
+        # Python would hand back the package that it already has, and so another network.
+        if package in sys.modules and not _is_imported_from(package, folders[:1]):
+            raise ModelError(
+                f"The factory lies in {folders[0] / package}, but another package named {package} "
+                "is already imported. Rename the folder, or move the factory out of it."
+            )
         title, name = f"{file.name}:{attribute}", file.stem
     else:
         module_name, folders = place, [Path.cwd()]
         title, name = source, attribute
     with _importable(folders):
-        network = _build(title, _find(module_name, attribute))
+        opened = TorchSource(_build(title, _find(module_name, attribute)), title, name)
         if weights is None:
             note = f"No --weights were given, so the weights are those that {title} loads."
-            yield TorchSource(network, title=title, name=name, notes=(note,))
+            yield replace(opened, notes=(note,))
         else:
-            yield with_checkpoint(TorchSource(network, title=title, name=name), weights)
+            yield read_checkpoint(weights).loaded_into(opened)
 
 
 @contextmanager
 def open_module(module: nn.Module) -> Iterator[TorchSource]:
     """All work is done on a copy."""
-    inner = getattr(module, "_orig_mod", module)
-    if isinstance(inner, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        inner = getattr(inner.module, "_orig_mod", inner.module)
-    title = type(inner).__name__
-    copied = _ready_for_export(title, _copy_on_cpu(title, inner))
+    title = type(inner := _unwrapped(module)).__name__
+    copied = _in_eval_mode(title, _copy_on_cpu(title, inner))
     with _never_called(title, module):
-        yield TorchSource(copied, title=title, name=title.lower())
+        yield TorchSource(copied, title, title.lower())
 
 
 def _locate(file: Path) -> tuple[str, list[Path]]:
@@ -72,15 +76,6 @@ def _locate(file: Path) -> tuple[str, list[Path]]:
     if root == file.parent:
         parts = (_LOOSE_FILES, *parts)
     return ".".join(parts).removesuffix(".__init__"), [root, file.parent, Path.cwd()]
-
-
-def _check_name_is_free(package: str, folders: list[Path]) -> None:
-    """Python would hand back the package that it already has, and so another network."""
-    if package in sys.modules and not _is_imported_from(package, folders[:1]):
-        raise ModelError(
-            f"The factory lies in {folders[0] / package}, but another package named {package} is "
-            "already imported. Rename the folder, or move the factory out of it."
-        )
 
 
 @contextmanager
@@ -114,13 +109,11 @@ def _find(module_name: str, attribute: str) -> Any:
     try:
         found = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(
-            f"{error.name}."
-        ):
-            raise ModelError(_no_such_module(shown, attribute)) from error
         remedy = ""
         if isinstance(error, SystemExit):
             remedy = ' Put its script part under if __name__ == "__main__".'
+        elif isinstance(error, ImportError) and f"{module_name}.".startswith(f"{error.name}."):
+            remedy = f" Run from the folder that holds it, or correct the name. {FORMS}"
         raise ModelError(f"Importing {shown} failed with {located(error)}.{remedy}") from error
     for part in attribute.split("."):
         if not hasattr(found, part):
@@ -129,44 +122,37 @@ def _find(module_name: str, attribute: str) -> Any:
     return found
 
 
-def _no_such_module(name: str, attribute: str) -> str:
-    remedy = similar_sources(f"{name}:{attribute}") or (
-        f" Run from the folder that holds it, or pass path/to/file.py:{attribute}."
-    )
-    return f"There is no module {name!r} in the current folder or the installed packages.{remedy}"
-
-
-def _build(title: str, factory: Any) -> nn.Module:
-    network = factory
-    if callable(factory) and not isinstance(factory, nn.Module | ExportedProgram):
+def _build(title: str, network: Any) -> nn.Module:
+    if callable(network) and not isinstance(network, nn.Module | ExportedProgram):
         try:
-            inspect.signature(factory).bind()
-        except (TypeError, ValueError) as error:
-            raise ModelError(
-                f"{title} cannot be called without arguments ({error}). "
-                "Write a function that takes none and returns the network."
-            ) from error
-        try:
-            network = factory()
+            network = network()
         except (Exception, SystemExit) as error:
-            raise ModelError(f"{title} failed with {located(error)}.") from error
+            raise ModelError(
+                f"{title} failed with {located(error)}. Give a function that runs without "
+                "arguments, and returns the network."
+            ) from error
     if isinstance(network, ExportedProgram):
-        raise ModelError(exported_program(f"{title} gives"))
+        raise ModelError(f"{title} gives {EXPORTED_PROGRAM}")
     if not isinstance(network, nn.Module):
         raise ModelError(f"{title} gives a {type(network).__name__}. Return a torch.nn.Module.")
-    return _ready_for_export(title, network)
+    return _in_eval_mode(title, _unwrapped(network))
 
 
-def _ready_for_export(title: str, network: nn.Module) -> nn.Module:
+def _unwrapped(network: nn.Module) -> nn.Module:
+    """Neither torch.compile's wrapper nor DataParallel can be exported."""
+    network = getattr(network, "_orig_mod", network)
+    is_parallel = isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return _unwrapped(network.module) if is_parallel else network
+
+
+def _in_eval_mode(title: str, network: nn.Module) -> nn.Module:
     try:
         network.eval()
     except NotImplementedError as error:  # as such a program's module() does, at any depth
-        raise ModelError(exported_program(f"{title} gives")) from error
+        raise ModelError(f"{title} gives {EXPORTED_PROGRAM}") from error
     except Exception as error:
         raise ModelError(f"eval() of {title} failed with {located(error)}.") from error
-    # Neither torch.compile's wrapper nor DataParallel can be exported.
-    network = getattr(network, "_orig_mod", network)
-    return network.module if isinstance(network, nn.DataParallel) else network
+    return network
 
 
 def _copy_on_cpu(title: str, module: nn.Module) -> nn.Module:

@@ -11,16 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from ...models.base.errors import ModelError, SettingsError, require
 from ...models.networks import ARCHITECTURES, CHECKPOINT_FILE, DESCRIPTION_FILE
-from ..data.class_lists import ClassList
-from .network import (
-    Network,
-    configured_classes,
-    exported_program,
-    model_name,
-    resolve_preprocessing,
-    similar_sources,
-    usable_classes,
-)
+from .class_names import configured_classes
+from .network import EXPORTED_PROGRAM, FORMS, Network, model_name, resolve_preprocessing
 
 if TYPE_CHECKING:
     from torch import nn
@@ -29,12 +21,7 @@ if TYPE_CHECKING:
 
 _LIBRARIES = ("timm", "torchvision", "hf")
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".tar", ".pkl")
-_FOREIGN_SUFFIXES = (".h5", ".keras", ".pb", ".tflite", ".engine", ".plan", ".mlmodel")
 _FACTORY = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
-_FORMS = (
-    "A model is one of: timm:NAME, torchvision:NAME, hf:REPOSITORY, file.py:factory, a trained "
-    f"network's folder, {', '.join(ARCHITECTURES)} or, to fit, model.onnx."
-)
 
 
 def load_network(
@@ -52,31 +39,28 @@ def load_network(
     from .onnx_file import load_onnx
 
     settings = preprocessing or {}
-    kind, name = _classify(source, weights) if isinstance(source, str) else ("module", "")
+    kind, name = _classify(source, weights)
     if kind == "onnx":
         return load_onnx(Path(name), settings)
     require("torch", extra="torch", purpose=f"The model {source}" if name else "A module")
     from ...models.networks.recipe import GRAPH_FILE, read_description
-    from .architectures import described_by_folder
+    from .architectures import described_by_folder, saved_classes
     from .convert import convert
     from .factory import open_module
 
-    if not isinstance(source, str):
-        if weights is not None:
-            raise SettingsError("A module holds its own weights. Leave out weights=.")
-        with open_module(source) as opened:
-            named = replace(opened, classes=configured_classes(opened.module, opened.title))
-            return convert(named, settings, class_count, at_least)
     if kind == "folder" and (saved := read_description(Path(name))).architecture is None:
         title = Path(name).resolve().name
         chosen, notes = resolve_preprocessing(title, saved.preprocessing, settings)
         network = load_onnx(Path(name, GRAPH_FILE), chosen.model_dump())
-        listed = ClassList(saved.classes, saved.class_ids, saved.class_aliases)
-        classes, note = usable_classes(title, listed, network.last_layer)
-        return replace(network, classes=classes, name=model_name(title), notes=(*notes, note))
-    with open_torch_source(source, weights) as opened:
-        named = replace(opened, classes=described_by_folder(opened).classes)
-        return convert(named, settings, class_count, at_least)
+        network = replace(network, name=model_name(title), notes=tuple(notes))
+        return network.with_classes(saved_classes(saved), title)
+    opening = open_torch_source(source, weights) if isinstance(source, str) else open_module(source)
+    with opening as opened:
+        classes = described_by_folder(opened).classes
+        if kind in ("factory", "module"):
+            configured = configured_classes(opened.module, opened.title)
+            classes = classes or configured
+        return convert(replace(opened, classes=classes), settings, class_count, at_least)
 
 
 def as_source(model: Any) -> "str | nn.Module":
@@ -104,57 +88,41 @@ def open_torch_source(source: str, weights: Path | None) -> Iterator["TorchSourc
     if kind == "factory":
         with factory.open_factory(name, weights) as opened:
             yield opened
-    elif kind == "checkpoint":
-        yield architectures.open_checkpoint(Path(name))
-    elif kind == "folder":
-        yield architectures.open_trained(Path(name))
-    elif kind == "builtin":
-        yield architectures.open_builtin(name, weights)
-    elif kind == "timm":
-        yield architectures.open_timm(name, weights)
-    elif kind == "torchvision":
-        yield architectures.open_torchvision(name, weights)
     else:
-        yield architectures.open_huggingface(name, weights)
+        yield architectures.OPENERS[kind](name, weights)
 
 
-def _classify(source: str, weights: Path | None) -> tuple[str, str]:
+def _classify(source: "str | nn.Module", weights: Path | None) -> tuple[str, str]:
     """The kind of source, and its name or path. It refuses weights that cannot go with it."""
-    prefix, _, name = source.partition(":")
-    path = Path(source).expanduser()
-    if prefix in _LIBRARIES and name:
-        kind = prefix
-    elif (path / DESCRIPTION_FILE).is_file():
-        kind, name = "folder", str(path)
-    elif source in ARCHITECTURES:
-        kind, name = "builtin", source
-    elif source and path.is_dir():
-        raise ModelError(f"{source} is a folder, but not a trained network's. {_folder_hint(path)}")
-    elif path.is_file():
-        kind, name = _file_kind(path), str(path)
-    elif _FACTORY.fullmatch(source):
-        kind, name = "factory", source
-    else:
-        raise ModelError(f"There is no model or file {source!r}.{similar_sources(source)} {_FORMS}")
+    kind, name = _kind_of(source) if isinstance(source, str) else ("module", "")
     if weights is not None:
-        if kind in ("onnx", "checkpoint", "folder"):
-            raise SettingsError(f"{source} holds its own weights. Leave out --weights.")
+        if kind in ("onnx", "checkpoint", "folder", "module"):
+            raise SettingsError(f"{name or 'A module'} holds its own weights. Leave out --weights.")
         if not (weights := Path(weights).expanduser()).is_file():
             raise ModelError(f"There is no file {weights}. Pass a checkpoint file to --weights.")
-        if weights.suffix.lower() == ".pt2":
-            raise ModelError(exported_program(f"{weights.name} is"))
+    if (file := weights or Path(name)).suffix.lower() == ".pt2":
+        raise ModelError(f"{file.name} is {EXPORTED_PROGRAM}")
     return kind, name
 
 
-def _file_kind(path: Path) -> str:
-    suffix = path.suffix.lower()
-    if suffix == ".py":
+def _kind_of(source: str) -> tuple[str, str]:
+    prefix, _, name = source.partition(":")
+    path = Path(source).expanduser()
+    if prefix in _LIBRARIES and name:
+        return prefix, name
+    if (path / DESCRIPTION_FILE).is_file():
+        return "folder", str(path)
+    if source in ARCHITECTURES:
+        return "builtin", source
+    if source and path.is_dir():
+        raise ModelError(f"{source} is a folder, but not a trained network's. {_folder_hint(path)}")
+    if path.suffix.lower() == ".py":
         raise ModelError(f"Name the function that builds the network: --model {path}:FUNCTION")
-    if suffix == ".pt2":
-        raise ModelError(exported_program(f"{path.name} is"))
-    if suffix in _FOREIGN_SUFFIXES:
-        raise ModelError(f"{suffix} files cannot be read. Export {path.name} to ONNX first.")
-    return "checkpoint" if suffix in _CHECKPOINT_SUFFIXES else "onnx"
+    if path.is_file():
+        return "checkpoint" if path.suffix.lower() in _CHECKPOINT_SUFFIXES else "onnx", str(path)
+    if _FACTORY.fullmatch(source):
+        return "factory", source
+    raise ModelError(f"There is no model or file {source!r}. {FORMS}")
 
 
 def _folder_hint(folder: Path) -> str:
@@ -166,4 +134,4 @@ def _folder_hint(folder: Path) -> str:
         return f"Did you mean {graphs[0]}?"
     if (folder / "config.json").is_file():
         return f"Did you mean hf:{folder}?"
-    return _FORMS
+    return FORMS

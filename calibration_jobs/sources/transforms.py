@@ -5,11 +5,12 @@ through both that code and serving's, so that a step that was misread or unknown
 """
 
 import io
+import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import reduce
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,18 +27,16 @@ from ..data.dataset import Dataset
 from ..data.in_memory import MemoryDataset, OwnCode, sample_positions
 from .network import Network
 
-_CONVERSIONS = (
-    *("ToTensor", "MaybeToTensor", "PILToTensor", "MaybePILToTensor", "ToImage", "ToPureTensor"),
-    *("ToPILImage", "ToDtype", "ConvertImageDtype", "RGB", "Identity", "ToTensorV2", "ToFloat"),
-)
+_LIBRARIES = ("torchvision.transforms.", "timm.data.", "torch.nn.", "albumentations.")
+_PRESET = "ImageClassification"  # torchvision's weights.transforms(): it does all of the below
+_RESIZES = ("Resize", "SmallestMaxSize", _PRESET)
+_CROPS = ("CenterCrop", _PRESET)
+_SCALING = ("ToTensor", "MaybeToTensor", "ConvertImageDtype", "ToPILImage", "ToFloat", _PRESET)
 _REPEATABLE = (
-    *("Resize", "CenterCrop", "Grayscale", "Normalize", "SmallestMaxSize"),
-    "ImageClassification",  # what torchvision's weights.transforms() gives
-    *_CONVERSIONS,
+    *(*_RESIZES, *_CROPS, *_SCALING, "Normalize", "Grayscale", "RGB", "Identity", "ToDtype"),
+    *("PILToTensor", "MaybePILToTensor", "ToImage", "ToPureTensor", "ToTensorV2"),
 )
 _RANDOM_WORDS = ("Rand", "Augment", "AugMix", "Jitter", "Noise", "Elastic")
-_LIBRARIES = ("torchvision.transforms.", "timm.data.", "torch.nn.", "albumentations.")
-_SCALING = ("ToTensor", "MaybeToTensor", "ConvertImageDtype", "ToPILImage", "ToFloat")
 # In levels of 0–255. Torch resizes tensors with other rounding and clipping than Pillow.
 _MEAN_GAP, _COMMON_GAP = 1.0, 4.0
 _SEARCH_SECONDS = 2
@@ -62,20 +61,43 @@ class _Trial(NamedTuple):
     """A few real images, each with what the user's own code makes of it."""
 
     title: str
-    transforms: list[Any]  # those that the samples went through
+    steps: list[Any]  # those that the samples went through
     samples: list[_Sample]
 
+    def check(self, preprocessing: Preprocessing, remedy: str) -> None:
+        if not (fault := _disagreement(preprocessing, self.samples)):
+            return
+        if self.swaps_channels(preprocessing):
+            cause = "Its red and blue are swapped: `channels` in a settings file sets their order."
+        elif unknown := [_name_of(step) for step in self.steps if not _is_repeatable(step)]:
+            cause = f"It uses {' and '.join(unknown)}, which serving cannot repeat."
+        else:
+            cause = (
+                "It may change the image outside its transform, or pass over EXIF orientation or "
+                "transparency, which serving shows upright and on white."
+            )
+        raise SettingsError(
+            f"{self.title} does not do what serving will ({preprocessing.describe()}): {fault}. "
+            f"{cause} {remedy}"
+        )
 
-@dataclass(frozen=True)
-class Transforms:
+    def swaps_channels(self, preprocessing: Preprocessing) -> bool:
+        """Whether only the other order of the channels gives what the user's code gives."""
+        other = {"rgb": "bgr", "bgr": "rgb"}.get(preprocessing.channels, "gray")
+        swapped = preprocessing.model_copy(update={"channels": other})
+        is_wrong = bool(_disagreement(preprocessing, self.samples))
+        return is_wrong and not _disagreement(swapped, self.samples)
+
+
+class Transforms(NamedTuple):
     """The user's code for a fit. With none, it has no settings and checks nothing."""
 
-    settings: dict[str, Any] = field(default_factory=dict)
-    trials: Sequence[_Trial] = ()
+    settings: dict[str, Any]
+    trials: list[_Trial]
 
     def check(self, preprocessing: Preprocessing) -> None:
         for trial in self.trials:
-            _check(preprocessing, trial, _FOR_FIT)
+            trial.check(preprocessing, _FOR_FIT)
             log.info("%s gives serving's pixels on %d images.", trial.title, len(trial.samples))
 
     def check_module(self, module: Any, network: Network, engine: Engine, val: Dataset) -> None:
@@ -85,17 +107,19 @@ class Transforms:
 
         preprocessing = _in_full(network.preprocessing)
         samples = [each for trial in self.trials[-2:] for each in trial.samples]
-        if not samples:
-            for item in val.items_at(sample_positions(len(val))):
-                if not _disagreement(preprocessing, [sample := _Sample(item, item, item)]):
-                    samples.append(sample)
+        if not samples:  # Arrays or files, which the module may take as they are.
+            items = (_Sample(x, x, x) for x in val.items_at(sample_positions(len(val))))
+            samples = [each for each in items if not _disagreement(preprocessing, [each])]
         if not samples:
             return
         served = np.stack([preprocessing.prepare(each.stored) for each in samples])
         ours = network.last_layer.logits(engine.run(served).features)
         own = preprocessing.normalise(np.stack([_own_input(preprocessing, x) for x in samples]))
+        runs = [(served, _ENGINE_GAP, "If forward() branches on the pixels, make it one function.")]
+        if not np.allclose(own, served, atol=1e-4):
+            runs.append((own, _ROUNDING_GAP, f"If the data set changes a few pixels, {_AS_SENT}."))
         with open_module(module) as opened:
-            for pixels, allowed in ((served, _ENGINE_GAP), (own, _ROUNDING_GAP)):
+            for pixels, allowed, remedy in runs:
                 gaps = [
                     _gap(each.float().numpy().reshape(ours.shape), ours)
                     for each in tensors_in(call_module(ScoresOnly(opened.module).outputs, pixels))
@@ -104,15 +128,8 @@ class Transforms:
                 if (gap := min(gaps, default=np.inf)) > allowed:
                     raise ModelError(
                         f"On {len(samples)} of your items, the bundle's logits differ from those "
-                        f"of {opened.title} by up to {gap:.0%} of the largest. "
-                        + (
-                            "If forward() branches on the pixels, make it one fixed function."
-                            if pixels is served
-                            else f"If the data set changes a few pixels, {_AS_SENT}."
-                        )
+                        f"of {opened.title} by up to {gap:.0%} of the largest. {remedy}"
                     )
-                if np.allclose(own, served, atol=1e-4):
-                    break
         log.info("The bundle gives %s's own logits on %d images.", opened.title, len(samples))
 
 
@@ -120,42 +137,29 @@ def read_transforms(
     preprocess: Any, datasets: Sequence[Dataset], given: dict[str, Any] | None = None
 ) -> Transforms:
     """Of `preprocess`, or if that is None, of the data sets. `given` overrules what is read."""
-    is_file = isinstance(preprocess, str | bytes) or hasattr(preprocess, "__fspath__")
+    is_file = isinstance(preprocess, str | os.PathLike)
     if not (preprocess is None or is_file or callable(preprocess)):
         raise SettingsError(
             f"fit() got preprocess={type(preprocess).__name__}(…). Give a torchvision, timm or "
             "albumentations transform, or the path of a settings file."
         )
-    trials = []
+    trials: list[_Trial] = []
+    val = datasets[-1]
     for dataset in datasets:
         # A training set's augmentation is left out, where something else says how to evaluate.
-        may_be_random = preprocess is not None or (
-            dataset is not datasets[-1] and bool(_own_code(datasets[-1]))
-        )
-        for own in _own_code(dataset):
-            title = f"The code of {dataset.path}"
-            is_same = not own.transforms or repr(own.transforms) == repr([preprocess])
-            is_replaced = callable(preprocess) and not is_same
-            if not is_replaced and (trial := _trial(title, own)):
-                trials.append(trial)
-            elif not may_be_random:
-                remedy = "Give preprocess= the transform that you evaluate with."
-                raise _randomness(title, own.transforms, remedy)
-            elif samples := _own_samples(own, title, transformed=False):
-                trials.append(_Trial(title, [], samples))
+        may_be_random = preprocess is not None or (dataset is not val and _own_code(val))
+        remedy = None if may_be_random else "Give preprocess= the transform that you evaluate with."
+        trials += _trials(dataset, remedy, preprocess if callable(preprocess) else None)
     if callable(preprocess):
-        if _random_steps(preprocess):
-            raise _randomness("preprocess=", preprocess, "Give the one that you evaluate with.")
-        trials.append(
-            _Trial("preprocess=", [preprocess], _samples_through(preprocess, datasets[-1]))
-        )
+        if _random_steps(steps := _steps_of(preprocess)):
+            raise _randomness("preprocess=", steps, "Give the one that you evaluate with.")
+        trials.append(_Trial("preprocess=", steps, _samples_through(steps, val)))
     if is_file or not trials:
         return Transforms({}, trials)
-    title, transforms, samples = trials[-1]
-    settings = _read_settings(transforms, samples[0].stored, samples[0].image, title)
+    settings = _read_settings(trials[-1])
     with suppress(SettingsError):  # What is missing is asked for later.
-        if _swaps_channels(_in_full(build_preprocessing(settings | (given or {}))), samples):
-            log.info("%s gives the channels as BGR, and so will the bundle.", title)
+        if trials[-1].swaps_channels(build_preprocessing(settings | (given or {}))):
+            log.info("%s gives the channels as BGR, and so will the bundle.", trials[-1].title)
             settings |= {"channels": "bgr"}
     return Transforms(settings, trials)
 
@@ -163,11 +167,8 @@ def read_transforms(
 def check_own_transforms(preprocessing: Preprocessing, datasets: Sequence[Dataset]) -> None:
     """For a bundle that exists. To pass over another transform would answer another question."""
     for dataset in datasets:
-        for own in _own_code(dataset):
-            title = f"The code of {dataset.path}"
-            if not (trial := _trial(title, own)):
-                raise _randomness(title, own.transforms, _FOR_A_BUNDLE)
-            _check(preprocessing, trial, _FOR_A_BUNDLE)
+        for trial in _trials(dataset, _FOR_A_BUNDLE):
+            trial.check(preprocessing, _FOR_A_BUNDLE)
 
 
 def _in_full(preprocessing: Preprocessing) -> Preprocessing:
@@ -179,28 +180,30 @@ def _own_code(dataset: Dataset) -> Sequence[OwnCode]:
     return dataset.own_code if isinstance(dataset, MemoryDataset) else ()
 
 
-def _trial(title: str, own: OwnCode) -> _Trial | None:
-    """None for random code. A rare step shows only by its name."""
-    samples = None if _random_steps(own.transforms) else _own_samples(own, title)
-    return _Trial(title, own.transforms, samples) if samples else None
+def _trials(dataset: Dataset, remedy: str | None, instead: Any = None) -> Iterator[_Trial]:
+    """A transform that is random, or that `instead` replaces, is refused with the `remedy`.
+
+    With no remedy, the data set's code is tried only up to that transform.
+    """
+    title = f"The code of {dataset.path}"
+    for own in _own_code(dataset):
+        steps = _steps_of(own.transforms)
+        is_replaced = instead is not None and steps and repr(own.transforms) != repr([instead])
+        # A step that is rarely taken shows only by its name.
+        if not (is_replaced or _random_steps(steps)) and (samples := _own_samples(own, title)):
+            yield _Trial(title, steps, samples)
+        elif remedy:
+            raise _randomness(title, steps, remedy)
+        elif samples := _own_samples(own, title, transformed=False):
+            yield _Trial(title, [], samples)
 
 
-def _randomness(title: str, transforms: Any, remedy: str) -> SettingsError:
-    steps = " and ".join(_random_steps(transforms))
-    fault = f"has the random step {steps}" if steps else "gives another image each time"
+def _randomness(title: str, steps: list[Any], remedy: str) -> SettingsError:
+    names = " and ".join(_random_steps(steps))
+    fault = f"has the random step {names}" if names else "gives another image each time"
     return SettingsError(
         f"{title} {fault}, and serving must give an image the same answer each time. {remedy}"
     )
-
-
-def _check(preprocessing: Preprocessing, trial: _Trial, remedy: str) -> None:
-    if fault := _disagreement(_in_full(preprocessing), trial.samples):
-        unknown = " and ".join(_unknown_steps(trial.transforms))
-        raise SettingsError(
-            f"{trial.title} does not do what serving will ({preprocessing.describe()}): {fault}. "
-            + (f"It uses {unknown}, which serving cannot repeat. " if unknown else "")
-            + remedy
-        )
 
 
 def _gap(theirs: np.ndarray, ours: np.ndarray) -> float:
@@ -231,16 +234,16 @@ def _name_of(step: Any) -> str:
     return kind.__name__ if _kind_of(step) else f"{kind.__module__}.{kind.__name__}"
 
 
-def _unknown_steps(transform: Any) -> list[str]:
-    return [_name_of(step) for step in _steps_of(transform) if _kind_of(step) not in _REPEATABLE]
+def _is_repeatable(step: Any) -> bool:
+    return _kind_of(step) in _REPEATABLE and getattr(step, "num_output_channels", 1) == 1
 
 
-def _random_steps(transform: Any) -> list[str]:
+def _random_steps(steps: list[Any]) -> list[str]:
     return [
-        name
-        for step in _steps_of(transform)
-        for name in [type(step).__name__]
-        if any(word in name for word in _RANDOM_WORDS) or (_is_albumentation(step) and step.p < 1)
+        type(step).__name__
+        for step in steps
+        if any(word in type(step).__name__ for word in _RANDOM_WORDS)
+        or (_is_albumentation(step) and step.p < 1)
     ]
 
 
@@ -252,119 +255,82 @@ def _applied(image: Any, step: Any) -> Any:
     return step(image=np.asarray(image))["image"] if _is_albumentation(step) else step(image)
 
 
-def _read_settings(transform: Any, stored: Any, image: Any, title: str) -> dict[str, Any]:
-    """Runs each step on `image`, since what a step does depends on what it is handed.
+def _read_settings(trial: _Trial) -> dict[str, Any]:
+    """Runs each step on an image, since what a step does depends on what it is handed.
 
     An unknown step is taken to change nothing. The check on real images shows whether it does.
     """
-    reader, steps = _Reader(title), _steps_of(transform)
-    if len(_unknown_steps(transform)) == len(steps):
+    title, steps, ((stored, image, _), *_) = trial
+    if not any(_kind_of(step) in _REPEATABLE for step in steps):
         return {}
     if image is None or _is_float(image):
         image = decode_image(stored)
+    settings: dict[str, Any] = {}
+    # The values so far are (pixels in 0–1 − mean) / std. They start as 0–255.
+    mean, std = np.zeros(1), np.full(1, 1 / 255)
     for step in steps:
         try:
-            result = _applied(image, step)
+            kind, result = _kind_of(step), _applied(image, step)
         except Exception:  # The data set calls it in a way of its own.
             return {}
-        reader.read(step, image, result)
+        if kind in _RESIZES:
+            if settings:
+                raise _unrepeatable(title, "a second Resize")
+            settings = _read_resize(step, image, title)
+        if kind in _CROPS:
+            if not settings:
+                raise _unrepeatable(title, "CenterCrop with no Resize before it")
+            settings["crop_rounding"] = "floor" if _is_albumentation(step) else "round"
+        if kind in _SCALING or getattr(step, "scale", False):
+            std = std * 255.0 ** (_is_float(result) - _is_float(image))
+        if kind in ("Normalize", _PRESET):
+            std = std * getattr(step, "max_pixel_value", 1)
+            mean, std = mean + std * _numbers(step.mean), std * _numbers(step.std)
         image = result
-    return reader.finished(image)
+
+    channels, height, width = _as_planes(image).shape
+    settings |= {"size": (height, width), "channels": "gray" if channels == 1 else "rgb"}
+    resized, is_cropped = settings.get("resize_to"), "crop_rounding" in settings
+    if isinstance(resized, int) and not is_cropped and height != width:
+        raise _unrepeatable(title, f"Resize({resized}) with no CenterCrop, and so no fixed size")
+    if not (is_cropped or isinstance(resized, int)):
+        settings |= {"resize": "stretch", "resize_to": None}
+    if _is_float(image):  # Or else the scaling happens elsewhere, and the user must name it.
+        for name, values in (("mean", mean), ("std", std)):
+            settings[name] = tuple(float(f"{value:.7g}") for value in values)  # as in float32
+    return settings
 
 
-@dataclass
-class _Reader:
-    """The settings that the steps so far amount to."""
-
-    title: str
-    settings: dict[str, Any] = field(default_factory=dict)
-    # The values so far are (pixels in 0–1 − mean) / std. They start as 0–255.
-    mean: np.ndarray = field(default_factory=lambda: np.zeros(1))
-    std: np.ndarray = field(default_factory=lambda: np.full(1, 1 / 255))
-    is_cropped: bool = False
-
-    def read(self, step: Any, image: Any, result: Any) -> None:
-        kind = _kind_of(step)
-        if kind == "ImageClassification":
-            self._resize(step, step.resize_size, image)
-            self._crop()
-            self.std = self.std * (1 if _is_float(image) else 255)
-            self._normalise(step)
-        elif kind == "SmallestMaxSize":
-            self._resize(step, step.max_size, image)
-        elif kind == "Resize" and _is_albumentation(step):
-            self._resize(step, (step.height, step.width), image)
-        elif kind == "Resize":
-            self._resize(step, step.size, image)
-        elif kind == "CenterCrop":
-            self._crop()
-        elif kind == "Normalize":
-            self.std = self.std * getattr(step, "max_pixel_value", 1)
-            self._normalise(step)
-        elif kind == "Grayscale" and step.num_output_channels == 3:
-            if np.ptp(_as_planes(image), axis=0).any():
-                raise self._refusal("Grayscale to three channels, on colour images")
-        elif kind in _SCALING or getattr(step, "scale", False):
-            self.std = self.std * 255.0 ** (_is_float(result) - _is_float(image))
-
-    def finished(self, output: Any) -> dict[str, Any]:
-        channels, height, width = _as_planes(output).shape
-        settings = self.settings | {"size": (height, width)}
-        settings["channels"] = "gray" if channels == 1 else "rgb"
-        resized = settings.get("resize_to")
-        if isinstance(resized, int) and not self.is_cropped and height != width:
-            raise self._refusal(
-                f"Resize({resized}) with no CenterCrop, so its output has no fixed size"
-            )
-        if resized is None or (isinstance(resized, tuple) and not self.is_cropped):
-            settings |= {"resize": "stretch", "resize_to": None}
-        if not _is_float(output):  # The scaling happens elsewhere, so the user must name it.
-            return settings
-        # Seven digits are all that float32 holds.
-        return settings | {
-            name: tuple(float(f"{value:.7g}") for value in values)
-            for name, values in (("mean", self.mean), ("std", self.std))
-        }
-
-    def _resize(self, step: Any, size: Any, image: Any) -> None:
-        if self.settings:
-            raise self._refusal("a second Resize")
-        if _kind_of(step) == "Resize" and getattr(step, "max_size", None) is not None:
-            raise self._refusal("Resize with max_size")
-        mode = getattr(step.interpolation, "value", step.interpolation)
-        if _is_albumentation(step):
-            if mode != 1:
-                raise self._refusal("an interpolation other than cv2.INTER_LINEAR")
-            mode = "opencv-bilinear"
+def _read_resize(step: Any, image: Any, title: str) -> dict[str, Any]:
+    mode = getattr(step.interpolation, "value", step.interpolation)
+    if _is_albumentation(step):
+        if mode != 1:
+            raise _unrepeatable(title, "an interpolation other than cv2.INTER_LINEAR")
+        size = (step.height, step.width) if _kind_of(step) == "Resize" else step.max_size
+        mode = "opencv-bilinear"
+    else:
+        if getattr(step, "max_size", None) is not None:
+            raise _unrepeatable(title, "Resize with max_size")
+        size = step.resize_size if _kind_of(step) == _PRESET else step.size
         mode = Image.Resampling(mode).name.lower() if isinstance(mode, int) else mode
-        if is_tensor(image) and mode == "nearest":
-            raise self._refusal("Resize of a tensor with NEAREST, which is not NEAREST_EXACT")
-        if is_tensor(image) and mode == "bilinear" and not step.antialias:
-            mode = "opencv-bilinear"
-        sides = np.ravel(size).tolist()
-        self.settings = {
-            "resize": "crop",
-            "resize_to": sides[0] if len(sides) == 1 else tuple(sides),
-            "filter": mode.removesuffix("-exact"),
-        }
+    if is_tensor(image) and mode == "nearest":
+        raise _unrepeatable(title, "Resize of a tensor with NEAREST, which is not NEAREST_EXACT")
+    if is_tensor(image) and mode == "bilinear" and not step.antialias:
+        mode = "opencv-bilinear"
+    sides = np.ravel(size).tolist()
+    resize_to = sides[0] if len(sides) == 1 else tuple(sides)
+    return {"resize": "crop", "resize_to": resize_to, "filter": mode.removesuffix("-exact")}
 
-    def _crop(self) -> None:
-        if not self.settings:
-            raise self._refusal("CenterCrop with no Resize before it")
-        self.is_cropped = True
 
-    def _normalise(self, step: Any) -> None:
-        mean, std = (
-            np.array(each.tolist() if is_tensor(each) else each, float).ravel()
-            for each in (step.mean, step.std)
-        )
-        self.mean, self.std = self.mean + mean * self.std, self.std * std
+def _unrepeatable(title: str, what: str) -> SettingsError:
+    return SettingsError(
+        f"{title} has {what}. Serving cannot repeat that: it resizes once, and may then "
+        "crop the centre. Give preprocess= a transform of that form, or a settings file."
+    )
 
-    def _refusal(self, what: str) -> SettingsError:
-        return SettingsError(
-            f"{self.title} has {what}. Serving cannot repeat that: it resizes once, and may then "
-            "crop the centre. Give preprocess= a transform of that form, or a settings file."
-        )
+
+def _numbers(values: Any) -> np.ndarray:
+    return np.array(values.tolist() if is_tensor(values) else values, float).ravel()
 
 
 def _as_planes(image: Any) -> np.ndarray:
@@ -417,7 +383,7 @@ def _unusual_files(own: OwnCode) -> list[int]:
     return list(kinds.values())
 
 
-def _samples_through(transform: Any, dataset: Dataset) -> list[_Sample]:
+def _samples_through(steps: list[Any], dataset: Dataset) -> list[_Sample]:
     """The transform is handed Pillow images or else uint8 tensors, whichever it takes."""
     pictures: list[Image.Image] = []
     for item in dataset.items_at(sample_positions(len(dataset))):
@@ -426,16 +392,14 @@ def _samples_through(transform: Any, dataset: Dataset) -> list[_Sample]:
     if not pictures:
         raise DataError(f"No image of {dataset.path} can be read, to check preprocess= on it.")
     modes = ("L", "RGB") if all(picture.mode == "L" for picture in pictures) else ("RGB",)
-    forms: tuple[Callable[[Image.Image], Any], ...] = (lambda picture: picture, _as_tensor)
     failures = []
-    for mode in modes:
-        for form in forms:
-            try:
-                images = [form(picture.convert(mode)) for picture in pictures]
-                outputs = [reduce(_applied, _steps_of(transform), image) for image in images]
-                return list(map(_Sample, pictures, images, outputs))
-            except Exception as error:
-                failures.append(error)
+    for mode, form in product(modes, (_copied, _as_tensor)):
+        try:
+            images = [form(picture.convert(mode)) for picture in pictures]
+            outputs = [reduce(_applied, steps, image) for image in images]
+            return list(map(_Sample, pictures, images, outputs))
+        except Exception as error:
+            failures.append(error)
     raise SettingsError(
         f"preprocess= fails on the images of {dataset.path} with {failures[0]!r:.300}. Give a "
         "transform that takes a Pillow image or a uint8 tensor."
@@ -462,6 +426,7 @@ def _own_input(preprocessing: Preprocessing, sample: _Sample) -> np.ndarray:
 
 def _disagreement(preprocessing: Preprocessing, samples: list[_Sample]) -> str | None:
     """How serving's input to the network differs from that of the user's code, if it does."""
+    preprocessing = _in_full(preprocessing)
     for sample in samples:
         try:
             theirs, served = _own_input(preprocessing, sample), preprocessing.scaled(sample.stored)
@@ -469,39 +434,10 @@ def _disagreement(preprocessing: Preprocessing, samples: list[_Sample]) -> str |
             return f"it gives a {type(sample.output).__name__} that is not one image"
         if theirs.shape != served.shape:
             return f"it gives an image of shape {theirs.shape}, and serving {served.shape}"
-        if not _is_close(theirs, served):
-            gap = 255 * np.abs(theirs - served).mean()
-            cause = _cause(sample, theirs, served)
-            return f"an image's pixels differ by {gap:.1f} of 255 levels on average{cause}"
+        gaps = 255 * np.abs(theirs - served)
+        if not (gaps.mean() <= _MEAN_GAP and np.quantile(gaps, 0.95) <= _COMMON_GAP):
+            return f"an image's pixels differ by {gaps.mean():.1f} of 255 levels on average"
     return None
-
-
-def _swaps_channels(preprocessing: Preprocessing, samples: list[_Sample]) -> bool:
-    """Whether only the other order of the channels gives what the user's code gives."""
-    swapped = preprocessing.model_copy(update={"channels": "bgr"})
-    is_wrong = preprocessing.channels == "rgb" and _disagreement(preprocessing, samples)
-    return bool(is_wrong) and not _disagreement(swapped, samples)
-
-
-def _is_close(theirs: np.ndarray, served: np.ndarray) -> bool:
-    gaps = 255 * np.abs(theirs - served)
-    return bool(gaps.mean() <= _MEAN_GAP and np.quantile(gaps, 0.95) <= _COMMON_GAP)
-
-
-def _cause(sample: _Sample, theirs: np.ndarray, served: np.ndarray) -> str:
-    if _is_close(theirs[::-1], served):
-        return ", since red and blue are swapped (`channels` in a settings file sets their order)"
-    with suppress(Exception):
-        loaded: Any = image_content(sample.image)
-        loaded = np.asarray(loaded) if isinstance(loaded, Image.Image) else loaded
-        pictures = (decode_image(each).convert("RGB") for each in (loaded, sample.stored))
-        if not _is_close(*(_as_planes(each) / 255 for each in pictures)):
-            return (
-                ", and already before the transform: the data set changes the stored image, or "
-                "passes over its EXIF orientation or transparency, which serving shows upright and "
-                "on white"
-            )
-    return ""
 
 
 def _values(image: Any) -> np.ndarray:

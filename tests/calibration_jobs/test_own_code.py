@@ -186,14 +186,15 @@ def test_albumentations_are_read(tmp_path):
 
     usual = [steps.Normalize(0.4, 0.2), steps.ToTensorV2()]
     data = Keyword(steps.Compose([steps.HorizontalFlip(), *usual]))
-    for resize in ([steps.Resize(6, 5)], [steps.SmallestMaxSize(6), steps.CenterCrop(4, 4)]):
+    # An odd margin is rounded down.
+    for resize in ([steps.Resize(6, 5)], [steps.SmallestMaxSize(7), steps.CenterCrop(4, 4)]):
         fitted(tmp_path, network(), data, Keyword(steps.Compose([*resize, *usual])))
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (Colours(load=lambda x: 255 - x), "already before the transform"),
+        (Colours(load=lambda x: 255 - x), "change the image outside its transform"),
         (Colours(item=lambda x, y: (2 * x, y)), "pixels differ by"),
         (Colours(tv.Compose([TO_TENSOR, torch.sqrt])), "uses the function sqrt"),
         (Colours(item=lambda x, y: (x.flip(2), y)), "pixels differ by"),

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from scipy import special
 
-from ....models.base.backbone import LastLayer
+from ....models.base.backbone import LastLayer, in_float32
 from ....models.base.errors import ModelError
 from .dataflow import Dataflow, attribute
 
@@ -38,36 +38,42 @@ class GraphHead:
     features: str  # the tensor that the linear node takes
     logits: str  # the tensor that should equal Wφ + b
     output: str  # the same after the final op
+    is_last: bool  # An embedding may come out of a linear layer too, but feeds another.
 
 
 def find_head(flow: Dataflow) -> GraphHead:
     heads, faults = output_heads(flow)
-    if not (heads := final_heads(flow, heads)):
+    if not (heads := [head for head in heads if head.is_last]):
         raise faults[0] if faults else ModelError("The model has no output. Export it again.")
     head = _only_classifier(heads)
-    _check_single_label(head)
+    count = len(head.last_layer.weight)
+    if head.final_op == "Sigmoid" and count > 1:
+        raise ModelError(
+            f"The model ends in a Sigmoid over {count} logits, so it is multi-label, and only "
+            "models that choose one class can be calibrated. If it does choose one, export it "
+            "without the Sigmoid."
+        )
+    if head.final_op in ("Softmax", "LogSoftmax") and count == 1:
+        raise ModelError(
+            f"The model ends in a {head.final_op} over one logit, which gives the same answer to "
+            "every image. Export it with a Sigmoid, or with nothing after the logit."
+        )
     return head
 
 
 def output_heads(flow: Dataflow) -> tuple[list[GraphHead], list[ModelError]]:
     """The linear layer of each output that has one, and why each of the others has none."""
-    heads: list[GraphHead] = []
-    faults: list[ModelError] = []
-    for output in flow.outputs:
-        try:
-            heads.append(_head_of(flow, output))
-        except ModelError as fault:
-            faults.append(fault)
-    return heads, faults
-
-
-def final_heads(flow: Dataflow, heads: list[GraphHead]) -> list[GraphHead]:
-    """An embedding may come out of a linear layer too, but not out of the last one."""
     hidden: set[str] = set()  # the tensors that lead to a layer
     for node in reversed(flow.nodes):
         if _is_layer(node) or hidden.intersection(node.output):
             hidden.update(flow.varying_inputs(node))
-    return [head for head in heads if head.linear.output[0] not in hidden]
+    heads, faults = [], []
+    for output in flow.outputs:
+        try:
+            heads.append(_head_of(flow, output, hidden))
+        except ModelError as fault:
+            faults.append(fault)
+    return heads, faults
 
 
 def takes_columns(flow: Dataflow, linear: onnx.NodeProto) -> bool:
@@ -77,7 +83,7 @@ def takes_columns(flow: Dataflow, linear: onnx.NodeProto) -> bool:
     return not attribute(linear, "transB", 0)
 
 
-def _head_of(flow: Dataflow, output: str) -> GraphHead:
+def _head_of(flow: Dataflow, output: str, hidden: set[str]) -> GraphHead:
     def step_back(tensor: str, *op_types: str) -> str:
         while (node := flow.producer.get(tensor)) and node.op_type in op_types:
             tensor = node.input[0]
@@ -106,9 +112,8 @@ def _head_of(flow: Dataflow, output: str) -> GraphHead:
         raise _no_head(flow, output, node)
     for after in affine:
         layer = _fold(flow, layer, after)
-    return GraphHead(
-        node, _as_float32(layer), final_op, flow.varying_inputs(node)[0], logits, scores
-    )
+    features, is_last = flow.varying_inputs(node)[0], node.output[0] not in hidden
+    return GraphHead(node, in_float32(layer), final_op, features, logits, scores, is_last)
 
 
 def _only_classifier(heads: list[GraphHead]) -> GraphHead:
@@ -125,21 +130,6 @@ def _only_classifier(heads: list[GraphHead]) -> GraphHead:
     )
 
 
-def _check_single_label(head: GraphHead) -> None:
-    count = len(head.last_layer.weight)
-    if head.final_op == "Sigmoid" and count > 1:
-        raise ModelError(
-            f"The model ends in a Sigmoid over {count} logits, so it is multi-label, and only "
-            "models that choose one class can be calibrated. If it does choose one, export it "
-            "without the Sigmoid."
-        )
-    if head.final_op in ("Softmax", "LogSoftmax") and count == 1:
-        raise ModelError(
-            f"The model ends in a {head.final_op} over one logit, which gives the same answer to "
-            "every image. Export it with a Sigmoid, or with nothing after the logit."
-        )
-
-
 def _no_head(flow: Dataflow, output: str, obstacle: onnx.NodeProto | None) -> ModelError:
     for node in reversed(flow.varying_nodes(output)):
         if _QUANTISED_OP.search(node.op_type):
@@ -150,31 +140,15 @@ def _no_head(flow: Dataflow, output: str, obstacle: onnx.NodeProto | None) -> Mo
             )
         if _is_layer(node):
             break
-    if obstacle and _follows_a_linear_layer(flow, obstacle):
-        step = obstacle.op_type
-        return ModelError(
-            f"The model's output {output!r} comes from {step}, which follows its last linear "
-            "layer, as ReLU does in SqueezeNet. So its scores are not linear in any features, and "
-            f"the Laplace approximation needs that. If the {step} only rescales finished logits, "
-            "leave it out. Otherwise fine-tune the network with pooling and then a linear layer "
-            "as its last steps."
-        )
     source = f"comes from {obstacle.op_type}" if obstacle else "is not computed"
     return ModelError(
         f"The model's output {output!r} {source}, not from a last linear layer (Gemm, MatMul or "
-        "1×1 convolution, with constant weights). Detectors, segmenters and feature extractors "
-        "cannot be calibrated. If this is a classifier, export it so that it ends at its logits."
+        "1×1 convolution, with constant weights), so its scores are not linear in any features. "
+        "Detectors, segmenters and feature extractors cannot be calibrated. If that step only "
+        "rescales finished logits, leave it out, so that the model ends at its logits. If it lies "
+        "before the pooling, as ReLU does in SqueezeNet, fine-tune the network with pooling and "
+        "then a linear layer as its last steps."
     )
-
-
-def _follows_a_linear_layer(flow: Dataflow, node: onnx.NodeProto) -> bool:
-    """With at most a bias, batch norm or other steps of one input between them."""
-    while not _is_layer(node) and len(inputs := set(flow.varying_inputs(node))) == 1:
-        if (before := flow.producer.get(inputs.pop())) is None:
-            return False
-        if _is_layer(node := before):
-            return read_linear(flow, node) is not None
-    return False
 
 
 def read_linear(flow: Dataflow, node: onnx.NodeProto) -> LastLayer | None:
@@ -185,9 +159,9 @@ def read_linear(flow: Dataflow, node: onnx.NodeProto) -> LastLayer | None:
     weight = _value(flow, node.input[1 - position])
     bias = _value(flow, node.input[2]) if len(node.input) > 2 and node.input[2] else None
     if node.op_type == "Conv":
-        if position != 0 or not _is_pointwise(node, weight):
-            return None
-        return LastLayer(weight[:, :, 0, 0], bias)
+        is_plain = attribute(node, "group", 1) == 1 and not any(attribute(node, "pads", []))
+        is_pointwise = is_plain and position == 0 and weight.shape[2:] == (1, 1)
+        return LastLayer(weight[:, :, 0, 0], bias) if is_pointwise else None
     if weight.ndim == 1:  # a dot product: one logit
         weight = weight[:, None] if position == 0 else weight[None]
     if weight.ndim != 2:
@@ -242,14 +216,6 @@ def _operand_position(flow: Dataflow, node: onnx.NodeProto) -> int | None:
     return None
 
 
-def _is_pointwise(conv: onnx.NodeProto, weight: np.ndarray) -> bool:
-    return (
-        weight.shape[2:] == (1, 1)
-        and attribute(conv, "group", 1) == 1
-        and not any(attribute(conv, "pads", []))
-    )
-
-
 def _value(flow: Dataflow, name: str) -> np.ndarray:
     return flow.constant(name).astype(np.float64)
 
@@ -264,11 +230,6 @@ def _per_logit(values: np.ndarray, count: int) -> np.ndarray:
         f"The model combines its {count} logits with a constant of shape {values.shape}, so it is "
         "not a plain classifier. Export it so that it ends at its logits."
     )
-
-
-def _as_float32(layer: LastLayer) -> LastLayer:
-    bias = None if layer.bias is None else np.ascontiguousarray(layer.bias, np.float32)
-    return LastLayer(np.ascontiguousarray(layer.weight, np.float32), bias)
 
 
 def _is_layer(node: onnx.NodeProto) -> bool:

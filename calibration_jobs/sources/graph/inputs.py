@@ -1,19 +1,19 @@
 """How a model takes its images, and a copy of it that takes the backbone's float32 NCHW."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, inliner, version_converter
+from onnx import TensorProto, helper, inliner
 
 from ....models.base.backbone import FEATURES, INPUT, STAGES
 from ....models.base.errors import ModelError
-from .dataflow import OWN_PREFIX, NodeBuilder, attribute, opset_of, walk_graphs
+from .dataflow import OWN_PREFIX, Dataflow, NodeBuilder, attribute, opset_of, walk_graphs
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _PIXEL_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.UINT8)
-_OLDEST_OPSET = 7  # that ONNX Runtime runs
 _OLDEST_IR_VERSION = 4  # before it, every initializer had to be an input
 _MOVED = "source/"
 
@@ -27,7 +27,7 @@ class InputLayout:
     width: int | None
     channels_last: bool
     dtype: np.dtype[Any]
-    batch: int | None = None
+    batch: int | None
 
 
 def input_layout(model: onnx.ModelProto) -> InputLayout:
@@ -48,10 +48,10 @@ def input_layout(model: onnx.ModelProto) -> InputLayout:
         )
     dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
     batch, first, middle, last = sizes
-    if (first in _CHANNEL_COUNTS) != (last in _CHANNEL_COUNTS):
-        channels_last = last in _CHANNEL_COUNTS
-    else:
-        channels_last = _moves_channels_first(model)
+    channels_last = last in _CHANNEL_COUNTS
+    if channels_last == (first in _CHANNEL_COUNTS):  # Only a Transpose before the stem can tell.
+        stem = takewhile(lambda node: node.op_type != "Conv", model.graph.node)
+        channels_last = any(attribute(node, "perm") == [0, 3, 1, 2] for node in stem)
     if channels_last:
         return InputLayout(last, first, middle, True, dtype, batch)
     return InputLayout(first, middle, last, False, dtype, batch)
@@ -78,10 +78,10 @@ def pixels_input(batch: int | None, shape: tuple[int | None, ...]) -> onnx.Value
     return helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, [batch or "n", *shape])
 
 
-def normalised_copy(source: onnx.ModelProto) -> onnx.ModelProto:
+def source_graph(source: onnx.ModelProto) -> Dataflow:
     """A copy with one input, no local functions, and none of the backbone's tensor names."""
     model = onnx.ModelProto()
-    model.CopyFrom(_upgraded(source))
+    model.CopyFrom(source)
     if model.functions:
         model = inliner.inline_local_functions(model, convert_version=True)
     model.ir_version = max(model.ir_version, _OLDEST_IR_VERSION)
@@ -91,14 +91,17 @@ def normalised_copy(source: onnx.ModelProto) -> onnx.ModelProto:
         # Recorded shapes repeat the batch size of the export.
         del graph.value_info[:]
         sparse = (tensor.values for tensor in graph.sparse_initializer)
-        for value in (*graph.input, *graph.output, *graph.initializer, *sparse):
+        values = (*graph.input, *graph.output, *graph.initializer, *sparse)
+        for value in values:
             value.name = _unreserved(value.name)
-            _clear_metadata(value)
         for node in graph.node:
             node.input[:] = map(_unreserved, list(node.input))
             node.output[:] = map(_unreserved, list(node.output))
-            _clear_metadata(node)
-    return model
+        # They hold stack traces, whose paths would leak into a bundle and change its hash.
+        for part in (*values, *graph.node):
+            part.ClearField("doc_string")
+            part.ClearField("metadata_props")
+    return Dataflow(model)
 
 
 def _image_input(model: onnx.ModelProto) -> onnx.ValueInfoProto:
@@ -112,35 +115,7 @@ def _image_input(model: onnx.ModelProto) -> onnx.ValueInfoProto:
     return inputs[0]
 
 
-def _moves_channels_first(model: onnx.ModelProto) -> bool:
-    """Whether the image is transposed from NHWC before its first convolution."""
-    for node in model.graph.node:
-        if node.op_type == "Conv":
-            break
-        if node.op_type == "Transpose" and attribute(node, "perm") == [0, 3, 1, 2]:
-            return True
-    return False
-
-
-def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
-    if opset_of(model) >= _OLDEST_OPSET:
-        return model
-    try:
-        return version_converter.convert_version(model, _OLDEST_OPSET)
-    except (RuntimeError, version_converter.ConvertError) as error:
-        raise ModelError(
-            f"The model uses opset {opset_of(model)}, and converting it failed: {error}. "
-            f"Export it again with opset {_OLDEST_OPSET} or later."
-        ) from error
-
-
 def _unreserved(name: str) -> str:
     # A name that already has the prefix gets it again, so that no two become one.
     is_taken = name in (INPUT, FEATURES, STAGES) or name.startswith((OWN_PREFIX, _MOVED))
     return _MOVED + name if is_taken else name
-
-
-def _clear_metadata(part: onnx.NodeProto | onnx.ValueInfoProto | onnx.TensorProto) -> None:
-    # They hold stack traces, whose paths would leak into a bundle and change its hash.
-    part.ClearField("doc_string")
-    part.ClearField("metadata_props")

@@ -4,9 +4,8 @@ The backbone of a convolutional network also gives its earlier stages, pooled.
 """
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -18,14 +17,8 @@ from ....models.base.machine import available_cpus
 from ....models.engines.base import quantises_dynamically
 from ....models.engines.onnx_runtime import OnnxRuntimeEngine, open_session
 from .dataflow import Dataflow, NodeBuilder, attribute
-from .head import FINAL_OPS, GraphHead, final_heads, find_head, output_heads, takes_columns
-from .inputs import (
-    InputLayout,
-    input_adapter,
-    input_layout,
-    normalised_copy,
-    pixels_input,
-)
+from .head import FINAL_OPS, GraphHead, find_head, takes_columns
+from .inputs import InputLayout, input_adapter, input_layout, pixels_input, source_graph
 
 _IMAGE_COUNT = 4
 _EXPORT_IN_EVAL_MODE = "Export the model in evaluation mode, so that it ends at its logits."
@@ -55,11 +48,11 @@ class SplitModel:
         return (_ONE_A_CALL,) if self.one_image_a_call else ()
 
 
-@dataclass(frozen=True)
-class _TrialRun:
+class _TrialRun(NamedTuple):
     batch: int  # images a run, at which `shapes` were seen
     pixels: np.ndarray
-    values: dict[str, np.ndarray]  # one flat row an image
+    logits: np.ndarray  # one flat row an image
+    output: np.ndarray  # the same after the final op
     shapes: dict[str, tuple[int, ...]]
 
 
@@ -68,14 +61,10 @@ def split_model(model: onnx.ModelProto, shape: tuple[int, int, int]) -> SplitMod
 
     The same model and shape always give the same bytes, and `model` is left as it is.
     """
-    layout = input_layout(model)
-    flow = Dataflow(normalised_copy(model))
+    layout, flow = input_layout(model), source_graph(model)
     head = find_head(flow)
     taps = possible_taps(flow, head.features)
-    measured = [head.features, *(tap.tensor for tap in taps)]
-    values = [head.logits, head.output]
-    trial_run = partial(_run_trial, flow, layout, shape, values=values, shapes=measured)
-    trial = trial_run()
+    trial = _run_trial(flow, layout, shape, head, [head.features, *(tap.tensor for tap in taps)])
     _check_answers(head, trial)
 
     stages = find_stages(taps, trial.shapes)
@@ -94,23 +83,20 @@ def split_model(model: onnx.ModelProto, shape: tuple[int, int, int]) -> SplitMod
         ]
         return flow.extract([pixels_input(batch, shape)], outputs, [*nodes, *replacements])
 
-    def verified(graph: bytes, against: _TrialRun) -> bytes:
-        _check_backbone(graph, head, against, _tolerance_for(flow))
-        return graph
-
     was_traced_fixed = layout.batch is not None or trial.batch == 1
     freed = _dynamic_batch_reshapes(flow, head.features, trial.batch) if was_traced_fixed else []
     graph = backbone(None, freed)
     if not (mixes := quantises_dynamically(graph)):
         try:
-            verified(graph, trial)
+            engine = _verified(graph, flow, head, trial)
         except ModelError:
             # The batch size is written in too deeply; the engine feeds such a graph in pieces.
-            graph = verified(backbone(trial.batch, []), trial)
-        mixes = _depends_on_batch(graph, trial.pixels)
+            engine = _verified(graph := backbone(trial.batch, []), flow, head, trial)
+        mixes = _depends_on_batch(engine, *trial.pixels[:2])
     if mixes:
+        graph = backbone(1, freed if trial.batch > 1 else [])
         try:
-            graph = verified(backbone(1, freed if trial.batch > 1 else []), trial_run(alone=True))
+            _verified(graph, flow, head, _run_trial(flow, layout, shape, head, [], alone=True))
         except ModelError as error:
             if (layout.batch or 1) == 1:
                 raise
@@ -119,13 +105,6 @@ def split_model(model: onnx.ModelProto, shape: tuple[int, int, int]) -> SplitMod
                 "answers, as with dynamic quantisation. Export it with a batch size of 1."
             ) from error
     return SplitModel(graph, head.last_layer, head.final_op, stage_shapes, mixes)
-
-
-def classifier_outputs(model: onnx.ModelProto) -> tuple[list[str], list[str]]:
-    """The outputs that a linear layer makes, and those of them that feed no further layer."""
-    flow = Dataflow(normalised_copy(model))
-    heads, _ = output_heads(flow)
-    return [head.output for head in heads], [head.output for head in final_heads(flow, heads)]
 
 
 def _feature_nodes(flow: Dataflow, head: GraphHead, rank: int) -> list[onnx.NodeProto]:
@@ -163,9 +142,8 @@ def _run_trial(
     flow: Dataflow,
     layout: InputLayout,
     shape: tuple[int, int, int],
-    *,
-    values: Sequence[str],
-    shapes: Sequence[str],
+    head: GraphHead,
+    measured: list[str],
     alone: bool = False,
 ) -> _TrialRun:
     """Shapes are measured, as inference loses them at the first computed Pad or Reshape.
@@ -173,8 +151,8 @@ def _run_trial(
     With `alone`, each batch is filled with copies of one image.
     """
     new = NodeBuilder("trial")
-    names = [new.add("Identity", name) for name in values]
-    names += [new.add("Shape", name) for name in shapes]
+    names = [new.add("Identity", name) for name in (head.logits, head.output)]
+    names += [new.add("Shape", name) for name in measured]
     graph = flow.extract(
         # The declared sizes, so that a size that does not fit is a failed run, not a bad graph.
         [pixels_input(layout.batch, (layout.channels, layout.height, layout.width))],
@@ -192,16 +170,16 @@ def _run_trial(
         pieces = np.split(pixels.repeat(copies, axis=0), run_count)
         try:
             runs = [session.run(names, {INPUT: piece}) for piece in pieces]
-            rows = {
-                name: np.concatenate([np.reshape(np.asarray(run[i]), (batch, -1)) for run in runs])
-                for i, name in enumerate(values)
-            }
+            logits, output = (
+                np.concatenate([np.reshape(np.asarray(run[at]), (batch, -1)) for run in runs])
+                for at in (0, 1)
+            )
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             failure = error
             continue
-        sizes = [tuple(np.asarray(size).tolist()) for size in runs[0][len(values) :]]
-        rows = {name: each[::copies] for name, each in rows.items()}
-        return _TrialRun(batch, pixels, rows, dict(zip(shapes, sizes, strict=True)))
+        sizes = [tuple(np.asarray(size).tolist()) for size in runs[0][2:]]
+        shapes = dict(zip(measured, sizes, strict=True))
+        return _TrialRun(batch, pixels, logits[::copies], output[::copies], shapes)
     raise ModelError(
         f"The model does not run on images of {'×'.join(map(str, shape))} (channels × height × "
         f"width). Set --size or --preprocess to what it was trained on. The cause: {failure}"
@@ -229,7 +207,7 @@ def _tolerance_for(flow: Dataflow) -> float:
 
 def _check_answers(head: GraphHead, trial: _TrialRun) -> None:
     """Stop unless the source gives one finite row of class scores an image."""
-    logits, output = trial.values[head.logits], trial.values[head.output]
+    logits, output = trial.logits, trial.output
     count = len(head.last_layer.weight)
     if logits.shape[1] != count:
         raise ModelError(
@@ -253,9 +231,11 @@ def _check_answers(head: GraphHead, trial: _TrialRun) -> None:
         )
 
 
-def _check_backbone(graph: bytes, head: GraphHead, trial: _TrialRun, tolerance: float) -> None:
+def _verified(graph: bytes, flow: Dataflow, head: GraphHead, trial: _TrialRun) -> OnnxRuntimeEngine:
     """Compare before the final op, where a saturated softmax cannot hide a difference."""
-    engine = _engine(graph, trial.pixels)
+    engine = OnnxRuntimeEngine(
+        Backbone(graph), device="cpu", threads=available_cpus(), piece_pixels=trial.pixels.size
+    )
     try:
         # In other batches than the source's, to expose a graph that mixes its images.
         parts = [engine.run(pixels) for pixels in (trial.pixels[:1], trial.pixels[1:4])]
@@ -269,22 +249,21 @@ def _check_backbone(graph: bytes, head: GraphHead, trial: _TrialRun, tolerance: 
             "the pooling before that layer."
         )
     features = np.concatenate([part.features for part in parts]).astype(np.float64)
-    expected = trial.values[head.logits][:4].astype(np.float64)
+    expected = trial.logits[:4].astype(np.float64)
     difference = np.abs(head.last_layer.logits(features) - expected).max()
     # The terms of a sum set its rounding error, even where they cancel.
     terms = np.sqrt(features**2 @ head.last_layer.weight.T.astype(np.float64) ** 2)
-    if not difference <= tolerance * max(np.abs(expected).max(), terms.max()):
+    if not difference <= _tolerance_for(flow) * max(np.abs(expected).max(), terms.max()):
         raise ModelError(
             f"The last layer that was found does not reproduce the model's logits: they differ "
             f"by up to {difference:.3g}. The model may be random, mix the images of a batch, or "
             f"rearrange its logits. {_EXPORT_IN_EVAL_MODE}"
         )
+    return engine
 
 
-def _depends_on_batch(graph: bytes, images: np.ndarray) -> bool:
-    """Whether an image's output depends on the rest of its batch. Takes two or more, in 0–1."""
-    image, other = images[:2]
-    engine = _engine(graph, images)
+def _depends_on_batch(engine: OnnxRuntimeEngine, image: np.ndarray, other: np.ndarray) -> bool:
+    """Whether an image's output depends on the rest of its batch. Both are in 0–1."""
 
     def output_beside(neighbour: np.ndarray) -> np.ndarray:
         return np.hstack(engine.run(np.stack([neighbour, image, neighbour])))[1]
@@ -300,12 +279,6 @@ def _depends_on_batch(graph: bytes, images: np.ndarray) -> bool:
 
     # One image of the usual range, and one beyond it at both ends, as after any normalisation.
     return is_changed_by(other) or is_changed_by(255 * (other - other.mean()))
-
-
-def _engine(graph: bytes, images: np.ndarray) -> OnnxRuntimeEngine:
-    return OnnxRuntimeEngine(
-        Backbone(graph), device="cpu", threads=available_cpus(), piece_pixels=images.size
-    )
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch import nn
 
 from laplace_serve.calibration_jobs.sources.checkpoint import read_checkpoint
 from laplace_serve.calibration_jobs.sources.load import load_network
+from laplace_serve.calibration_jobs.sources.torch_source import TorchSource
 from laplace_serve.models.base.errors import ModelError, SettingsError
 from laplace_serve.models.engines import open_engine
 from laplace_serve.models.images.preprocessing import build_preprocessing
@@ -21,9 +22,9 @@ def trained():
     return build_network("resnet8", class_count=4)
 
 
-def load(path):
-    network = build_network("resnet8", class_count=10)
-    return network, read_checkpoint(path).load(network)
+def load(path, network=None):
+    source = TorchSource(network or build_network("resnet8", class_count=10), "net", "net")
+    return source.module, read_checkpoint(path).loaded_into(source).notes
 
 
 def prefixed(prefix, weights):
@@ -222,7 +223,7 @@ def test_class_names_are_read_from_safetensors_metadata(tmp_path):
 )
 def test_raw_weights_are_used_beside_their_average_and_that_is_said(saved, place, content):
     raw, average, network = (nn.Linear(3, 2) for _ in range(3))
-    notes = read_checkpoint(saved(content(raw.state_dict(), average.state_dict()))).load(network)
+    _, notes = load(saved(content(raw.state_dict(), average.state_dict())), network)
     assert torch.equal(network.weight, raw.weight)
     assert f"raw weights are used, not their moving average (EMA) in {place}." in notes[-1]
 
@@ -230,4 +231,4 @@ def test_raw_weights_are_used_beside_their_average_and_that_is_said(saved, place
 def test_a_layer_or_a_figure_named_ema_is_no_average(saved):
     network = nn.ModuleDict({"ema": nn.Linear(3, 3), "head": nn.Linear(3, 2)})
     path = saved({"model": network.state_dict(), "ema_loss": [0.3]})
-    assert read_checkpoint(path).load(network) == ()
+    assert load(path, network)[1] == ()

@@ -9,7 +9,7 @@ import torch
 from laplace_serve.calibration_jobs import fit
 from laplace_serve.calibration_jobs.data.class_lists import ClassList, read_class_list
 from laplace_serve.calibration_jobs.fitting.settings import resolve_classes
-from laplace_serve.calibration_jobs.sources.network import imagenet_classes
+from laplace_serve.calibration_jobs.sources.class_names import imagenet_classes
 from laplace_serve.models.base.errors import DataError, ModelError
 from support.toy import CLASSES, write_toy
 

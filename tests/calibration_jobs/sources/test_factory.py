@@ -131,7 +131,7 @@ def test_a_factorys_network_takes_weights(project, plain, saved, assert_reproduc
         ("\n\ndef build(:", r"SyntaxError.*net.py, line 3"),
         ("import sys\nsys.exit(2)", r"net.py, line 2.*__main__"),
         ("import torch\ndef build():\n  torch.load('no.pt')", r"no.pt.*net.py, line 3"),
-        ("def build(classes): ...", "without arguments.*classes"),
+        ("def build(classes): ...", "classes.*without arguments"),
         ("def build(): return {}", "gives a dict"),
         ("def built(): ...", "Did you mean built"),
         (NETWORK.format(result="logits.view(7, 7)") + "build = Net", r"32×32.*net.py, line 14"),
@@ -215,7 +215,7 @@ def test_outputs_that_nothing_tells_apart_are_refused(project, plain, class_coun
 
 def test_an_embedding_does_not_stand_in_for_logits_that_cannot_be_calibrated(project, plain):
     project({"net.py": several("self.project(features), logits.relu()")})
-    with pytest.raises(ModelError, match="comes from Relu, which follows its last linear layer"):
+    with pytest.raises(ModelError, match="comes from Relu, not from a last linear layer"):
         load_network("net.py:Net", preprocessing=plain, class_count=3)
 
 

@@ -12,8 +12,8 @@ import transformers
 from PIL import Image
 from torch import nn
 
+from laplace_serve.calibration_jobs.sources.class_names import classes_from_labels, imagenet_classes
 from laplace_serve.calibration_jobs.sources.load import load_network
-from laplace_serve.calibration_jobs.sources.network import classes_from_labels, imagenet_classes
 from laplace_serve.models.base.errors import ModelError, SettingsError
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (333, 250, 3), dtype=np.uint8))
@@ -81,16 +81,16 @@ def test_a_failed_download_says_where_to_put_the_file(monkeypatch):
         ("timm:resnt50", "timm:resnet50"),
         ("torchvision:densenet-121", "torchvision:densenet121"),
         ("torchvision:resnet50.V3", "IMAGENET1K_V2"),
-        ("torchvison:resnet50", "torchvision:resnet50"),
-        ("huggingface:microsoft/resnet-50", "hf:microsoft/resnet-50"),
-        ("microsoft/resnet-50", "hf:microsoft/resnet-50"),
-        ("resnet50", "torchvision:resnet50"),
-        ("resnet21", "resnet20"),
-        ("resent20", "resnet20"),
     ],
 )
 def test_a_misspelt_source_gets_a_suggestion(source, suggestion):
     with pytest.raises(ModelError, match=rf"(Did you mean|Choose one of) [^?]*{suggestion}"):
+        load_network(source)
+
+
+@pytest.mark.parametrize("source", ["torchvison:resnet50", "microsoft/resnet-50", "resnet21"])
+def test_an_unknown_source_gets_the_forms_that_there_are(source):
+    with pytest.raises(ModelError, match=r"torchvision:NAME, hf:REPOSITORY.*resnet20"):
         load_network(source)
 
 
@@ -166,6 +166,24 @@ def test_a_hugging_face_model_that_picks_no_class_is_refused(tmp_path, plain, ho
     save_hf(tmp_path, **how)
     with pytest.raises(ModelError, match=message):
         load_network(f"hf:{tmp_path}", preprocessing=plain)
+
+
+def test_id2label_with_text_for_indices_keeps_its_order(tmp_path, plain):
+    module, names = save_hf(tmp_path, num_labels=12), tuple("abcdefghijkl")
+    module.config.id2label = {str(index): name for index, name in enumerate(names)}
+    assert load_network(module, preprocessing=plain).classes.names == names
+
+
+def test_a_factory_does_not_hide_a_models_configuration(tmp_path, plain):
+    (file := tmp_path / "net.py").write_text(
+        "from transformers import ResNetForImageClassification as Net\n"
+        f"def build(): return Net.from_pretrained({str(tmp_path)!r})"
+    )
+    save_hf(tmp_path, id2label={0: "dog", 1: "cat"})
+    assert load_network(f"{file}:build", preprocessing=plain).classes.names == ("dog", "cat")
+    save_hf(tmp_path, problem_type="multi_label_classification")
+    with pytest.raises(ModelError, match="multi-label"):
+        load_network(f"{file}:build", preprocessing=plain)
 
 
 def test_a_missing_hugging_face_folder_is_not_taken_for_a_repository(tmp_path):

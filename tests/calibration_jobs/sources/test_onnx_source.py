@@ -107,11 +107,10 @@ def test_the_users_settings_overrule_the_sources(given, expected):
     assert settled.std == (0.25,)
 
 
-def test_a_wrong_path_points_to_the_file_that_is_there(write_model, tmp_path):
-    path = write_model()
-    for wrong in (path.replace("v2", "v3"), str(tmp_path)):
-        with pytest.raises(ModelError, match=r"Did you mean .*shop v2.onnx"):
-            load_network(wrong)
+def test_a_folder_points_to_the_file_that_is_there(write_model, tmp_path):
+    write_model()
+    with pytest.raises(ModelError, match=r"Did you mean .*shop v2.onnx"):
+        load_network(str(tmp_path))
 
 
 def test_an_onnx_file_takes_no_weights(write_model, tmp_path):

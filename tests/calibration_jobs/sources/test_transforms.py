@@ -111,7 +111,7 @@ class Resize(v1.Resize):
         ([v1.Resize(32), *FLOATS], r"Resize\(32\) with no CenterCrop"),
         ([v1.Resize(32), v1.Resize((8, 8)), *FLOATS], "a second Resize"),
         ([v1.Resize(32, max_size=40), v1.CenterCrop(8), *FLOATS], "max_size"),
-        ([v1.Resize((8, 8)), v1.Grayscale(3), *FLOATS], "Grayscale to three"),
+        ([v1.Resize((8, 8)), v1.Grayscale(3), *FLOATS], "uses Grayscale"),
         (FLOATS, "does not do what serving will.*of shape"),
         ([v1.Resize(40), v1.CenterCrop(8), v1.CenterCrop(32), *FLOATS], "pixels differ by"),
     ],

@@ -177,7 +177,7 @@ def test_a_saturated_softmax_does_not_hide_a_wrong_layer(build, pixels, run_sour
 @pytest.mark.parametrize("between", ["b = Identity(c)", "b = Add(c, w5x1x1)"])
 def test_an_activation_between_the_last_layer_and_the_pooling_is_explained(between, build):
     head = f"c = Conv(maps, w5x6x1x1)  {between}  r = Relu(b)  y = GlobalAveragePool(r)"
-    with pytest.raises(ModelError, match=r"Relu, which follows.*not linear.*pooling and then"):
+    with pytest.raises(ModelError, match=r"from Relu.*not linear.*SqueezeNet.*pooling and then"):
         split_model(build(head), SHAPE)
 
 

@@ -65,9 +65,8 @@ def test_a_float16_model_takes_and_gives_float32(build, pixels, run_source, run_
     assert_allclose(logits, run_source(model, pixels.astype(np.float16)), atol=0.02)
 
 
-@pytest.mark.parametrize("opset", [6, 7])
-def test_an_old_model_that_lists_its_weights_as_inputs(opset, build, pixels, run_source, run_split):
-    model = build(opset=opset, inputs="float[1,3,8,8] x")
+def test_an_old_model_that_lists_its_weights_as_inputs(build, pixels, run_source, run_split):
+    model = build(opset=7, inputs="float[1,3,8,8] x")
     model.ir_version = 3
     model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", 1, [1, 5]))
     for tensor in model.graph.initializer:
@@ -108,3 +107,8 @@ def test_a_batch_size_that_cannot_be_freed_is_kept(
 def test_a_freed_batch_that_runs_but_mixes_images_is_not_taken(build, fixed_batch):
     head = "m = ReduceMean<keepdims=0>(phi)  v = Div(phi, m)  y = Gemm(v, w6x5)"
     assert fixed_batch(split_model(build(head, inputs="float[1,3,8,8] x"), SHAPE)) == 1
+
+
+def test_an_opset_that_onnx_runtime_lacks_is_refused(build):
+    with pytest.raises(ModelError, match="export the model again"):
+        split_model(build(opset=6), SHAPE)

@@ -1,10 +1,10 @@
 import onnx
 import pytest
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
-from laplace_serve.calibration_jobs.sources.graph import dataflow
-from laplace_serve.calibration_jobs.sources.graph.dataflow import read_onnx
-from laplace_serve.calibration_jobs.sources.network import declared_classes
+from laplace_serve.calibration_jobs.sources import onnx_file
+from laplace_serve.calibration_jobs.sources.class_names import metadata_classes
+from laplace_serve.calibration_jobs.sources.onnx_file import read_onnx
 from laplace_serve.models.base.errors import ModelError
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
@@ -46,7 +46,7 @@ def test_a_side_file_linked_away_from_the_model_is_refused_with_the_remedy(path,
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
-        ("model.onnx", None, "Cannot read"),
+        ("model.onnx", None, "is missing"),
         ("model.onnx", b"", "not an ONNX model"),
         ("model.onnx", b"PK\x03\x04 a torch checkpoint", "not an ONNX model"),
         ("model.onnx", LFS_POINTER, "git lfs pull"),
@@ -64,7 +64,7 @@ def test_a_damaged_file_is_refused_with_the_cause(file, content, cause, path):
 
 
 def test_the_size_limit_counts_the_side_file(path, monkeypatch):
-    monkeypatch.setattr(dataflow, "MAX_BYTES", path.stat().st_size + 1)
+    monkeypatch.setattr(onnx_file, "MAX_BYTES", path.stat().st_size + 1)
     with pytest.raises(ModelError, match="up to 2 GB"):
         read_onnx(path)
 
@@ -85,7 +85,6 @@ def test_the_size_limit_counts_the_side_file(path, monkeypatch):
         ({"author": "Ada, Grace"}, None),
     ],
 )
-def test_class_names_are_read_from_metadata(metadata, classes, build):
-    model = build()
-    helper.set_model_props(model, metadata)
-    assert declared_classes(model) == classes
+def test_class_names_are_read_from_metadata(metadata, classes):
+    found = metadata_classes(metadata)
+    assert (found and list(found.names)) == classes

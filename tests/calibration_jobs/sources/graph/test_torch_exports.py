@@ -9,8 +9,8 @@ from torch import nn
 from torchvision.models import DenseNet, ResNet, VisionTransformer
 from torchvision.models.resnet import BasicBlock
 
-from laplace_serve.calibration_jobs.sources.graph.dataflow import read_onnx
 from laplace_serve.calibration_jobs.sources.graph.split import split_model
+from laplace_serve.calibration_jobs.sources.onnx_file import read_onnx
 
 SHAPE = (3, 64, 64)
 
