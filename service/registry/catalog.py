@@ -1,10 +1,10 @@
 """The models that are served, by name and version, and which of them answers a request."""
 
 import asyncio
+import heapq
 import logging
 import random
-import threading
-from collections import OrderedDict
+import time
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -86,7 +86,8 @@ class Models:
         self._settings, self._open = settings, open
         self._watcher = Watcher(settings, open)
         self.health = Health()
-        self._pins = _Pins(settings.max_pinned_versions)
+        # When a request last named each. Only the loader's thread adds or drops, in a new dict.
+        self._pins: dict[Predictor, float] = {}
         # One load at a time bounds the memory and the processors that loading takes.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="loader")
         # Settled now, so that adding a second model does not break the clients of the first.
@@ -102,10 +103,12 @@ class Models:
         """Every model, also those with no version that loads."""
         return list(self._watcher.rollouts.values())
 
+    def predictors(self) -> list[Predictor]:
+        """Each that serves, is a candidate or is pinned."""
+        return [*self, *self.candidates(), *self._pins]
+
     def loaded(self) -> set[tuple[str, str]]:
-        """The name and version of each predictor that serves, is a candidate or is pinned."""
-        live = {(each.name, each.version) for each in (*self, *self.candidates())}
-        return live | self._pins.keys()
+        return {(each.name, each.version) for each in self.predictors()}
 
     def candidates(self) -> list[Predictor]:
         on_trial = filter(None, [rollout.candidate for rollout in self.rollouts()])
@@ -123,7 +126,7 @@ class Models:
 
     def examine_all(self) -> None:
         """Test the engine of each loaded version. Blocks."""
-        for predictor in filter(None, [self.held(*key) for key in self.loaded()]):
+        for predictor in self.predictors():
             self.health.examine(predictor)
 
     def is_beyond_repair(self) -> bool:
@@ -147,11 +150,11 @@ class Models:
         if version is None:
             return self.get(name)
         rollout = self.rollout(name)
-        for predictor in (rollout.serving, rollout.candidate and rollout.candidate.predictor):
-            if predictor and predictor.version == version:
-                return predictor
-        if predictor := self._pins.get(rollout.name, version):
-            return predictor
+        held, pins = rollout.loader.in_memory(version), self._pins
+        if held and held in self.predictors():
+            if held in pins:
+                pins[held] = time.monotonic()
+            return held
         if version not in (versions := self.versions(name)):
             raise UnknownModelError(
                 f"The model {rollout.name!r} has no version {quoted(version)} here. "
@@ -230,8 +233,7 @@ class Models:
 
     def _pin(self, rollout: Rollout, version: str) -> Predictor:
         predictor = rollout.pin(version)
-        if predictor is not rollout.serving:
-            self._pins.add(predictor)
+        self._keep_pins(self._pins | {predictor: time.monotonic()})
         release_memory()
         return predictor
 
@@ -253,37 +255,13 @@ class Models:
 
     def _poll(self) -> None:
         self._watcher.poll()
-        stored = {(each.name, version) for each in self.rollouts() for version in each.versions()}
-        self._pins.keep_only(stored - {(each.name, each.version) for each in self})
+        self._keep_pins(self._pins)
         release_memory()
 
-
-class _Pins:
-    """The other versions that requests have named, of all models. The least recently used go."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._lock = threading.Lock()
-        self._predictors = OrderedDict[tuple[str, str], Predictor]()
-
-    def get(self, name: str, version: str) -> Predictor | None:
-        with self._lock:
-            if predictor := self._predictors.get((name, version)):
-                self._predictors.move_to_end((name, version))
-            return predictor
-
-    def add(self, predictor: Predictor) -> None:
-        with self._lock:
-            self._predictors[predictor.name, predictor.version] = predictor
-            is_over = len(self._predictors) > self._limit
-            evicted = self._predictors.popitem(last=False) if is_over else None
-        del evicted  # Freeing a model takes time, which the event loop must not wait for.
-
-    def keep_only(self, keys: set[tuple[str, str]]) -> None:
-        with self._lock:
-            evicted = [self._predictors.pop(key) for key in self._predictors.keys() - keys]
-        del evicted
-
-    def keys(self) -> set[tuple[str, str]]:
-        with self._lock:
-            return set(self._predictors)
+    def _keep_pins(self, pins: dict[Predictor, float]) -> None:
+        """The latest few of those that are still stored, and do not serve."""
+        others = {(each.name, version) for each in self.rollouts() for version in each.versions()}
+        others -= {(each.name, each.version) for each in self}
+        wanted = [pin for pin in pins if (pin.name, pin.version) in others]
+        latest = heapq.nlargest(self._settings.max_pinned_versions, wanted, key=pins.__getitem__)
+        self._pins = {pin: pins[pin] for pin in latest}

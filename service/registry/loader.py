@@ -11,7 +11,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -34,7 +34,6 @@ _KEEP_SECONDS = 600  # A retired version's files stay this long, for a quick way
 _SCRATCH_PREFIX = "laplace-serve-store-"
 
 _has_garbage = threading.Event()
-_Read = TypeVar("_Read")
 
 # From a bundle's folder to a predictor that is checked and warmed.
 Opener = Callable[..., Predictor]
@@ -58,13 +57,6 @@ def release_memory() -> None:
         give_back_memory()
 
 
-class StillChangingError(BundleError):
-    """The files changed while they were read, so a failure says nothing about them."""
-
-    def __init__(self, stored: BundleFolder) -> None:
-        super().__init__(f"{stored.folder} is still being written. Retry in a moment.")
-
-
 class _Failure(NamedTuple):
     message: str
     retry_at: float
@@ -86,23 +78,36 @@ class Loader:
         """For any thread."""
         return self._alive.get(version)
 
-    def load(self, stored: BundleFolder) -> Predictor:
-        """Checked and warmed. Raises BundleError."""
-        stored = self._fetch(stored)
-        if predictor := self.in_memory(stored.version or ""):
-            return predictor
-        predictor = self._attempt(stored, self._open)
-        predictor.name = self._name
-        self._alive[predictor.version] = predictor
-        weakref.finalize(predictor, _has_garbage.set)
-        self.successes += 1
-        return predictor
+    def load(self, listed: BundleFolder) -> Predictor | None:
+        """None while its files change, since a failure then says nothing about them.
 
-    def check(self, stored: BundleFolder) -> None:
-        """Raises BundleError unless the files are whole. Reads them only if they have changed."""
-        stored = self._fetch(stored)
-        if stored not in self._whole:
-            self._attempt(stored, read_bundle)
+        Raises BundleError unless they are whole, even for a version that is in memory.
+        """
+        stored = self._source.fetch(listed)
+        if stored is None or stored.version != listed.version:
+            return None
+        predictor = self.in_memory(stored.version or "")
+        if predictor and stored in self._whole:
+            return predictor
+        earlier = self._failed.get(stored)
+        if earlier and time.monotonic() < earlier.retry_at:
+            raise BundleError(earlier.message)
+        outcome = _outcome(read_bundle if predictor else self._open, stored.folder)
+        _has_garbage.set()
+        if read_bundle_folder(stored.folder) != stored:
+            return None
+        if isinstance(outcome, str):
+            self._failed[stored] = _Failure(outcome, time.monotonic() + _RETRY_SECONDS)
+            if not earlier or earlier.message != outcome:
+                self.report(outcome)
+            raise BundleError(outcome)
+        self._whole.add(stored)
+        if isinstance(outcome, Predictor):
+            predictor = self._alive[outcome.version] = outcome
+            predictor.name = self._name
+            weakref.finalize(predictor, _has_garbage.set)
+            self.successes += 1
+        return predictor
 
     def report(self, message: str) -> None:
         self.failures += 1
@@ -115,31 +120,9 @@ class Loader:
         self._failed = {each: why for each, why in self._failed.items() if each in there}
         self._whole &= there
 
-    def _fetch(self, stored: BundleFolder) -> BundleFolder:
-        fetched = self._source.fetch(stored)
-        if fetched is None or fetched.version != stored.version:
-            raise StillChangingError(stored)
-        return fetched
 
-    def _attempt(self, stored: BundleFolder, read: Callable[[Path], _Read]) -> _Read:
-        earlier = self._failed.get(stored)
-        if earlier and time.monotonic() < earlier.retry_at:
-            raise BundleError(earlier.message)
-        outcome = _outcome(read, stored.folder)
-        _has_garbage.set()
-        if read_bundle_folder(stored.folder) != stored:
-            raise StillChangingError(stored)
-        if isinstance(outcome, str):
-            self._failed[stored] = _Failure(outcome, time.monotonic() + _RETRY_SECONDS)
-            if not earlier or earlier.message != outcome:
-                self.report(outcome)
-            raise BundleError(outcome)
-        self._whole.add(stored)
-        return outcome
-
-
-def _outcome(read: Callable[[Path], _Read], folder: Path) -> _Read | str:
-    """The error comes as text, since its traceback would hold the bundle's bytes."""
+def _outcome(read: Callable[[Path], object], folder: Path) -> object:
+    """What `read` gives, or its error as text: a traceback would hold the bundle's bytes."""
     try:
         return read(folder)
     except Exception as error:  # Engines raise what they like, and the others must go on.

@@ -22,7 +22,7 @@ from ...models.bundle.repository import (
 from ...models.io.stores import url_of
 from ...models.predictor import Predictor
 from ..base.settings import Settings
-from .loader import Loader, Opener, Source, StillChangingError, StoreSource
+from .loader import Loader, Opener, Source, StoreSource
 
 logger = logging.getLogger(__name__)
 
@@ -172,13 +172,13 @@ class Rollout:
 
     def pin(self, version: str) -> Predictor:
         """Load a version from any folder that has it whole. Raises BundleError."""
-        cause = f"Version {version} has been removed."
+        cause = "Its folder is being written or removed. Retry in a moment."
         for stored in self.stored:
-            if stored.version == version:
-                try:
-                    return self.loader.load(stored)
-                except BundleError as error:
-                    cause = str(error)
+            try:
+                if stored.version == version and (predictor := self.loader.load(stored)):
+                    return predictor
+            except BundleError as error:
+                cause = str(error)
         raise BundleError(cause)
 
     def _follow_candidate(self, before: ModelFolder | None, listing: ModelFolder) -> None:
@@ -195,10 +195,8 @@ class Rollout:
             try:
                 if stored is None:
                     raise BundleError(f"{listing.folder} has lost its bundle. Release it again.")
-                predictor = self.loader.load(stored)
-                self.candidate = LoadedCandidate(wanted.version, wanted.share, predictor)
-            except StillChangingError:
-                pass
+                if predictor := self.loader.load(stored):
+                    self.candidate = LoadedCandidate(wanted.version, wanted.share, predictor)
             except BundleError as error:
                 self.candidate = LoadedCandidate(wanted.version, wanted.share, None, str(error))
         elif not was or was.version != wanted.version:
@@ -227,45 +225,28 @@ class Rollout:
             self._choose(choices, settled=before.bundles)
 
     def _choose(self, choices: list[BundleFolder], settled: tuple[BundleFolder, ...]) -> None:
-        errors, serving = [], self.serving
+        """Serve the first that loads, but never fall back behind what is in memory."""
+        errors, serving, is_behind = dict[BundleFolder, str](), self.serving, False
         for stored in choices:
-            if serving and stored.version == serving.version:
-                copies = [each for each in choices if each.version == serving.version]
-                errors += self._follow_files(serving, copies, settled)
-                break
+            is_copy = serving and stored.version == serving.version
+            if is_behind and not is_copy:
+                continue
             try:
-                if stored in settled:
-                    self._serve(self.loader.load(stored), stored)
+                if stored in settled and (predictor := self.loader.load(stored)):
+                    self._serve(predictor, stored)
+                    # One whole copy of a version is all that a restart needs.
+                    errors = {
+                        each: errors[each] for each in errors if each.version != stored.version
+                    }
                     break
-            except StillChangingError:
-                pass
             except BundleError as error:
-                errors.append(str(error))
-            # Overwritten in place: what is in memory is still newer than the folders that follow.
-            if serving and stored.folder == serving.folder:
-                break
-        self.errors = tuple(errors)
-
-    def _follow_files(
-        self, serving: Predictor, copies: list[BundleFolder], settled: tuple[BundleFolder, ...]
-    ) -> list[str]:
-        """Why a restart could not load the serving version. Its folder may have been renamed."""
-        errors = []
-        for stored in copies:
-            try:
-                if stored in settled:
-                    self.loader.check(stored)
-                    serving.folder = stored.folder
-                    return []
-            except StillChangingError:
-                pass
-            except BundleError as error:
-                errors.append(str(error))
-        return errors
+                errors[stored] = str(error)
+            is_behind = is_copy or (serving and stored.folder == serving.folder)
+        self.errors = tuple(errors.values())
 
     def _serve(self, predictor: Predictor, stored: BundleFolder) -> None:
-        predictor.folder = stored.folder
-        self.serving = predictor
-        if not self.loader.is_quiet:
+        predictor.folder = stored.folder  # It may have been renamed.
+        before, self.serving = self.serving, predictor
+        if predictor is not before and not self.loader.is_quiet:
             place = self._source.named(str(stored.folder))
             logger.info("Model %s: serving %s from %s", self.name, predictor.version, place)

@@ -6,9 +6,8 @@ import gc
 import math
 import re
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from functools import partial
 from typing import Any, Literal, cast
 
 import uvicorn
@@ -113,21 +112,21 @@ class HttpServer(uvicorn.Server):
         )
         super().__init__(config)
 
-    def protocol(self, on_lost: Callable[[], None] = lambda: None) -> asyncio.Protocol:
-        """For a connection that Uvicorn has not accepted itself."""
-        return _Connection(self.config, on_lost, server_state=self.server_state, app_state={})
+    def take(self, connection: socket.socket, on_lost: Callable[[], None] = lambda: None) -> None:
+        """Serve a connection that Uvicorn has not accepted itself."""
+        protocol = _Connection(self.config, on_lost, server_state=self.server_state, app_state={})
+        self._wait_for(
+            asyncio.get_running_loop().connect_accepted_socket(lambda: protocol, connection)
+        )
 
-    async def accept_waiting(self, listener: socket.socket) -> None:
+    def accept_waiting(self, listener: socket.socket) -> None:
         """libuv accepts one for each turn of the loop, and under overload the turns are long.
 
         New clients, and so every probe, would wait in the kernel for seconds before their answer.
         """
-        waiting = []
         with suppress(OSError):  # There are no more, or no file descriptors for them.
-            while len(waiting) < _BACKLOG:
-                waiting.append(listener.accept()[0])
-        connect = partial(asyncio.get_running_loop().connect_accepted_socket, self.protocol)
-        await asyncio.gather(*map(connect, waiting), return_exceptions=True)
+            for _ in range(_BACKLOG):
+                self.take(listener.accept()[0])
 
     async def start_grpc(self, address: str, *, shared_by: int | None) -> None:
         from ..api.grpc_server import GrpcServer
@@ -136,14 +135,16 @@ class HttpServer(uvicorn.Server):
         await self._grpc.start(address)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self._grpc:  # Uvicorn then waits for gRPC's calls as for its own requests.
-            seconds = self.settings.drain_timeout + LAST_REPLY_SECONDS - 1
-            stopping = asyncio.create_task(self._grpc.stop(seconds))
-            self.server_state.tasks.add(stopping)
-            stopping.add_done_callback(self.server_state.tasks.discard)
+        if self._grpc:
+            self._wait_for(self._grpc.stop(self.settings.drain_timeout + LAST_REPLY_SECONDS - 1))
         await super().shutdown(sockets)
         if self._grpc:
             await self._grpc.stop(0)  # After a second Ctrl-C, Uvicorn has not waited.
+
+    def _wait_for(self, work: Coroutine[Any, Any, Any]) -> None:
+        """Start it as a task that Uvicorn's shutdown waits for, as for its own requests."""
+        self.server_state.tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self.server_state.tasks.discard)
 
 
 class _Connection(asyncio.Protocol):

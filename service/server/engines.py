@@ -2,7 +2,8 @@
 
 The parent starts them and loads bundles into them (`Engines`). It and the front ends then use
 them as they would any engine (`RemoteEngine`). In the process, a thread serves each caller, and a
-GPU's engine joins their calls into batches.
+GPU's engine joins their calls into batches. A network stays loaded for as long as the connection
+that opened it.
 """
 
 import itertools
@@ -10,23 +11,16 @@ import logging
 import os
 import random
 import secrets
+import socket
 import threading
-import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import (
-    Client,
-    Connection,
-    Listener,
-    answer_challenge,
-    deliver_challenge,
-)
+from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
 from pathlib import Path
-from queue import SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +51,7 @@ logger = logging.getLogger(__name__)
 
 
 class _Address(NamedTuple):
-    socket: str
+    name: str
     key: bytes  # Other users can see the socket, and the messages are pickles.
 
 
@@ -73,17 +67,14 @@ class _Copy(NamedTuple):
     """Of a network, in one engine process."""
 
     address: _Address
+    number: int
     engine: str
     device: str
+    precision: str
     batch_sizes: list[int]
 
 
-class Placement(NamedTuple):
-    """Where a network is loaded."""
-
-    number: int
-    precision: str
-    copies: list[_Copy]
+Placement = list[_Copy]
 
 
 class _EngineGoneError(DeviceError):
@@ -95,28 +86,19 @@ class Engines:
     """The parent's engine processes. One that has died is started again by the next `open`."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._numbers = settings, itertools.count()
-        self._lock = threading.Lock()
+        self._settings, self._lock = settings, threading.Lock()
         self._first = parse_device(settings.device.split(",")[0])
         self._processes = {"first": _Process(settings, self._first)}  # and the others by device
         self._have_worked: set[str] = set()
         self._has_died = self._is_closed = False
-        self._retired = SimpleQueue[Placement]()
-        threading.Thread(target=_keep_unloading, args=[self._retired], daemon=True).start()
 
     def open(
         self, folder: Path, *, device: str | None = None, engine: str | None = None
     ) -> Predictor:
         """The registry's `Opener`."""
         bundle, settings = read_bundle(folder), self._settings
-        placement = Placement(next(self._numbers), settings.precision, [])
-        try:
-            self._place(bundle, placement, device or settings.device, engine or settings.engine)
-        except BaseException:
-            self._retired.put(placement)
-            raise
-        remote = RemoteEngine(placement)
-        weakref.finalize(remote, self._retired.put, placement)
+        loaded = self._place(bundle, device or settings.device, engine or settings.engine)
+        remote = RemoteEngine([copy for copy, _ in loaded], [opener for _, opener in loaded])
         # "auto" fell back on the CPU, but perhaps only because the first GPU has died.
         gpus = sorted(self._have_worked - {"first"})
         if device is None and self._first == "auto" and remote.device == "cpu" and gpus:
@@ -141,15 +123,15 @@ class Engines:
             for process in self._processes.values():
                 process.child.process.kill()
 
-    def _place(self, bundle: Bundle, placement: Placement, wanted: str, engine: str) -> None:
-        """Add a copy on each of the `wanted` devices."""
-        devices, copies = [parse_device(each) for each in wanted.split(",")], placement.copies
+    def _place(self, bundle: Bundle, wanted: str, engine: str) -> list[tuple[_Copy, "_Connection"]]:
+        """A copy on each of the `wanted` devices."""
+        devices, copies = [parse_device(each) for each in wanted.split(",")], []
         if is_auto := devices == ["auto"]:
             devices += [f"cuda:{index}" for index in range(1, gpu_count())]
         for index, device in enumerate(devices):
             is_first = index == 0 and gpu_number(device) == gpu_number(self._first)
             place = "first" if is_first else device
-            load = partial(self._load, place, placement.number, bundle, engine, device)
+            load = partial(self._load, place, bundle, engine, device)
             try:
                 try:
                     copies.append(load())
@@ -165,11 +147,15 @@ class Engines:
                 logger.warning("Leaving %s unused. %s", device, cause)
                 continue
             self._have_worked.add(place)
-            engine = copies[0].engine
-            if is_auto and copies[0].device == "cpu":
+            first, _ = copies[0]
+            engine = first.engine
+            if is_auto and first.device == "cpu":
                 break
+        return copies
 
-    def _load(self, place: str, number: int, bundle: Bundle, engine: str, device: str) -> _Copy:
+    def _load(
+        self, place: str, bundle: Bundle, engine: str, device: str
+    ) -> tuple[_Copy, "_Connection"]:
         with self._lock:
             if self._is_closed:
                 raise _EngineGoneError
@@ -177,15 +163,18 @@ class Engines:
             if place not in self._processes:
                 self._processes[place] = _Process(self._settings, device)
             process = self._processes[place]
-        process.wait_until_it_listens()
         preprocessing = bundle.manifest.preprocessing
         network = _Network(
             bundle.reference_inputs, preprocessing.shape, preprocessing.normalisation
         )
-        with process.pool.connection() as connection:
-            copy = connection.call(_Host.open, number, bundle.backbone, network, engine, device)
-            connection.call(_Host.free_memory)
-        return copy
+        try:
+            opener = _Connection(process.address)
+            copy = opener.call(_Host.open, bundle.backbone, network, engine, device)
+            opener.call(_Host.free_memory)  # that of the first call's arguments
+        except PeerGoneError:
+            process.child.kill()  # It waits for the end, so that the next try starts another.
+            raise _EngineGoneError from None
+        return copy, opener
 
     def _forget_dead(self) -> None:
         for place in [place for place, each in self._processes.items() if not each.is_alive()]:
@@ -197,53 +186,43 @@ class Engines:
 
 class _Process:
     def __init__(self, settings: Settings, device: str) -> None:
-        address = _Address(f"\0laplace-serve-{secrets.token_hex(16)}", secrets.token_bytes(32))
-        self.child = Child("engine", partial(_serve, settings, address, device))
-        self.pool = _pool_for(address)
+        self.address = _Address(f"\0laplace-serve-{secrets.token_hex(16)}", secrets.token_bytes(32))
+        with socket.socket(socket.AF_UNIX) as listener:  # So that a caller can wait for its start.
+            listener.bind(self.address.name)
+            listener.listen(1024)
+            main = partial(_serve, settings, self.address, device, listener.fileno())
+            self.child = Child("engine", main, [listener.fileno()])
 
     def is_alive(self) -> bool:
         return self.child.process.poll() is None
 
-    def wait_until_it_listens(self) -> None:
-        while self.is_alive():
-            with suppress(_EngineGoneError), self.pool.connection() as connection:
-                return connection.call(_Host.free_memory)  # Any call would do.
-            time.sleep(0.02)
-        raise _EngineGoneError
-
-
-def _keep_unloading(retired: SimpleQueue[Placement]) -> None:
-    """On a thread, since the last reference to a model may go anywhere, also inside a lock."""
-    while True:
-        number, _, copies = retired.get()
-        for copy in copies:
-            with suppress(DeviceError, OSError), _pool_for(copy.address).connection() as connection:
-                connection.call(_Host.close, number)
-
 
 class RemoteEngine(DeviceEngine):
-    def __init__(self, placement: Placement) -> None:
-        self.placement, self.precision = placement, placement.precision
-        self.name = placement.copies[0].engine
-        self.device = ",".join(copy.device for copy in placement.copies)
-        self._pools = [_pool_for(copy.address) for copy in placement.copies]
+    def __init__(self, placement: Placement, openers: Sequence["_Connection"] = ()) -> None:
+        """The parent's has the `openers`, which close with it, and so unload the network."""
+        self.placement, self._openers = placement, openers
+        self.name, self.precision = placement[0].engine, placement[0].precision
+        self.device = ",".join(copy.device for copy in placement)
+        # All models on a device share its pool.
+        pools = [_pools.setdefault(copy.address, _Pool(copy.address)) for copy in placement]
+        self._copies = list(zip(pools, [copy.number for copy in placement], strict=True))
 
     def batch_sizes(self, height: int, width: int) -> list[int]:
-        return self.placement.copies[0].batch_sizes
+        return self.placement[0].batch_sizes
 
     def run(self, pixels: np.ndarray, normalisation: Normalisation | None = None) -> Activations:
         """On the least busy device, whose process knows the normalisation already."""
-        pool = min(self._pools, key=lambda each: len(each.busy) + random.random())
-        return pool.run(self.placement.number, pixels)
+        pool, number = min(self._copies, key=lambda each: len(each[0].busy) + random.random())
+        return pool.run(number, pixels)
 
     def run_on_each(self, pixels: np.ndarray) -> Activations:
         """The rows of one device after another."""
-        return concatenate([pool.run(self.placement.number, pixels) for pool in self._pools])
+        return concatenate([pool.run(number, pixels) for pool, number in self._copies])
 
     def check(self) -> None:
-        for pool in self._pools:
+        for pool, number in self._copies:
             with pool.connection() as connection:
-                connection.call(_Host.check, self.placement.number)
+                connection.call(_Host.check, number)
 
 
 class SharedPredictor(Predictor):
@@ -264,7 +243,7 @@ class SharedPredictor(Predictor):
     def score(self, pixels: np.ndarray) -> Scores:
         """The parent scores only to test the engine, and so on every device."""
         engine = remote_engine(self)
-        repeated = np.concatenate([pixels] * len(engine.placement.copies))
+        repeated = np.concatenate([pixels] * len(engine.placement))
         return self.score_activations(engine.run_on_each(pixels), repeated)
 
 
@@ -276,9 +255,15 @@ def remote_engine(predictor: Predictor) -> RemoteEngine:
 class _Connection(Channel["_Host"]):
     memory: SharedMemory | None = None  # for the pixels of its call
 
+    def __init__(self, address: _Address) -> None:
+        try:
+            super().__init__(Client(address.name, "AF_UNIX", address.key))
+        except (ConnectionError, EOFError):
+            raise PeerGoneError from None
+
 
 class _Pool:
-    """Connections to one engine process, for any thread. All models on a device share them."""
+    """Connections to one engine process, for any thread."""
 
     def __init__(self, address: _Address) -> None:
         self.busy: set[_Connection] = set()
@@ -297,46 +282,35 @@ class _Pool:
     @contextmanager
     def connection(self) -> Iterator[_Connection]:
         try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = self._connect()
-        self.busy.add(connection)
-        try:
-            yield connection
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                connection = _Connection(self._address)
+            self.busy.add(connection)
+            try:
+                yield connection
+            finally:
+                self.busy.discard(connection)
+                if connection.is_idle:
+                    self._idle.append(connection)
         except PeerGoneError:
-            raise _EngineGoneError from None
-        finally:
-            self.busy.discard(connection)
-            if connection.is_idle:
-                self._idle.append(connection)
-
-    def _connect(self) -> _Connection:
-        try:
-            return _Connection(Client(self._address.socket, "AF_UNIX", self._address.key))
-        except (ConnectionError, EOFError):
             raise _EngineGoneError from None
 
 
 _pools = weakref.WeakValueDictionary[_Address, _Pool]()
-_pools_lock = threading.Lock()
 
 
-def _pool_for(address: _Address) -> _Pool:
-    with _pools_lock:
-        return _pools.setdefault(address, _Pool(address))
-
-
-def _serve(settings: Settings, address: _Address, device: str) -> None:
+def _serve(settings: Settings, address: _Address, device: str, file: int) -> None:
     """An engine process's whole life."""
     set_up_logging(settings)
     show_only(device)
-    loaded = {}
+    listener, loaded = socket.socket(fileno=file), {}
     cpu_calls = threading.Semaphore(Capacity.plan(settings, on_gpu=False).engine_workers)
-    with Listener(address.socket, "AF_UNIX", 1024) as listener:
-        while True:
-            with suppress(OSError):
-                serve = _Host(settings, address, loaded, cpu_calls).serve
-                threading.Thread(target=serve, args=[listener.accept()], daemon=True).start()
+    for number in itertools.count():
+        with suppress(OSError):
+            connection = Connection(listener.accept()[0].detach())
+            host = _Host(settings, address, number, loaded, cpu_calls)
+            threading.Thread(target=host.serve, args=[connection], daemon=True).start()
 
 
 @dataclass
@@ -345,7 +319,8 @@ class _Host:
 
     settings: Settings
     address: _Address
-    loaded: dict[int, tuple[Engine, _Network]]
+    number: int
+    loaded: dict[int, tuple[Engine, _Network]]  # by the number of the connection that opened it
     cpu_calls: threading.Semaphore
 
     def serve(self, connection: Connection) -> None:
@@ -353,19 +328,20 @@ class _Host:
             deliver_challenge(connection, self.address.key)  # Here, to hold up no other caller.
             answer_challenge(connection, self.address.key)
             Channel(connection, self, _map_error).serve()
+        if self.loaded.pop(self.number, None) is not None:
+            give_back_memory()
 
-    def open(
-        self, number: int, backbone: Backbone, network: _Network, engine: str, device: str
-    ) -> _Copy:
+    def open(self, backbone: Backbone, network: _Network, engine: str, device: str) -> _Copy:
         threads, precision = self.settings.threads_per_call, self.settings.precision
         here = "cuda:0" if gpu_number(device) else device  # the only GPU that this process sees
         opened = open_engine(
             backbone, engine=engine, device=here, threads=threads, precision=precision
         )
         check_engine(opened, *network)
-        self.loaded[number] = opened, network
+        self.loaded[self.number] = opened, network
         sizes = warmed_sizes(opened, *network.shape[1:])
-        return _Copy(self.address, opened.name, opened.device if here == device else device, sizes)
+        device = opened.device if here == device else device
+        return _Copy(self.address, self.number, opened.name, device, precision, sizes)
 
     def check(self, number: int) -> None:
         engine, network = self.loaded[number]
@@ -378,10 +354,6 @@ class _Host:
         engine, network = self.loaded[number]
         with self.cpu_calls if engine.device == "cpu" else nullcontext():
             return run_engine(engine, np.ndarray(shape, dtype, self._memory), network.normalisation)
-
-    def close(self, number: int) -> None:
-        self.loaded.pop(number, None)
-        give_back_memory()
 
     def free_memory(self) -> None:
         give_back_memory()

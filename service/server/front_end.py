@@ -21,7 +21,7 @@ from functools import partial
 from mmap import mmap
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import uvloop
 from starlette.types import Message, Receive, Scope, Send
@@ -101,14 +101,6 @@ class _Lease(NamedTuple):
     is_down: bool
 
 
-class _LeasedSelection(NamedTuple):
-    generation: int
-    predictor: _Lease
-    is_pinned: bool
-    candidate: _Lease | None
-    share: float
-
-
 def _main(assignment: Assignment, row: int, calls: int, connections: int) -> None:
     set_up_logging(assignment.settings)
     front_end = FrontEnd(assignment, row, socket.socket(fileno=connections))
@@ -142,7 +134,6 @@ class FrontEnd(HttpServer):
         routed = Shortcut(self._forward, self._routes)
         self._scoring = with_middleware(routed, settings, self._drain, self._reports.count_request)
         self._forwarded: dict[int, tuple[Receive, Send]] = {}
-        self._connecting: set[asyncio.Task[Any]] = set()
         self._numbers = itertools.count()
         super().__init__(self._answer, settings, lifespan="off")
 
@@ -217,16 +208,12 @@ class FrontEnd(HttpServer):
             del self._forwarded[number]
 
     def _take_connections(self) -> None:
-        loop, protocol = asyncio.get_running_loop(), partial(self.protocol, self._count_closed)
         with suppress(BlockingIOError):
             while (handed := socket.recv_fds(self._connections, 1, 1))[0]:
-                if not handed[1]:  # The kernel has dropped it, for want of a file descriptor.
+                if files := handed[1]:
+                    self.take(socket.socket(fileno=files[0]), self._count_closed)
+                else:  # The kernel has dropped it, for want of a file descriptor.
                     self._count_closed()
-                    continue
-                connection = socket.socket(fileno=handed[1][0])
-                task = loop.create_task(loop.connect_accepted_socket(protocol, connection))
-                self._connecting.add(task)
-                task.add_done_callback(self._connecting.discard)
 
     def _count_closed(self) -> None:
         self._counters.closed_connections[self._row] += 1
@@ -254,17 +241,15 @@ class _LeasedModels:
 
     async def select(self, name: str | None = None, version: str | None = None) -> Selection:
         self.forget_outdated()
-        if selection := self._found.get((name, version)):
-            return selection
-        leased = await self._parent.call(FrontEndLink.select, name, version)
-        candidate = leased.candidate and self.take(leased.candidate)
-        selection = Selection(
-            self.take(leased.predictor), leased.is_pinned, candidate, leased.share
-        )
-        self.forget_outdated()
-        if leased.generation == self._generation:
-            self._found[name, version] = selection
-        return selection
+        found = self._found  # After a change meanwhile, no later request looks into this one.
+        if (name, version) not in found:
+            lease, is_pinned, other, share = await self._parent.call(
+                FrontEndLink.select, name, version
+            )
+            found[name, version] = Selection(
+                self.take(lease), is_pinned, other and self.take(other), share
+            )
+        return found[name, version]
 
     def forget_outdated(self) -> None:
         if self._generation != (generation := self._counters.generation[0]):
@@ -407,12 +392,11 @@ class FrontEndLink:
     async def acknowledge(self) -> None:
         """Its answer shows that all earlier messages have been acted on."""
 
-    async def select(self, name: str | None, version: str | None) -> _LeasedSelection:
-        before = self._supervisor.generation()
+    async def select(
+        self, name: str | None, version: str | None
+    ) -> tuple[_Lease, bool, _Lease | None, float]:
         predictor, is_pinned, candidate, share = await self._backend.models.select(name, version)
-        return _LeasedSelection(
-            before, self.lease(predictor), is_pinned, candidate and self.lease(candidate), share
-        )
+        return self.lease(predictor), is_pinned, candidate and self.lease(candidate), share
 
     def release(self, number: int) -> None:
         del self._leases[number]

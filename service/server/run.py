@@ -104,8 +104,8 @@ class _Server(HttpServer):
 
     async def on_tick(self, counter: int) -> bool:
         self.should_exit = time.monotonic() >= self._stop_at
-        if not self._supervisor:
-            await self.accept_waiting(self._listener)
+        if not (self._supervisor or self.should_exit):
+            self.accept_waiting(self._listener)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

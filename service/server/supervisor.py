@@ -98,14 +98,13 @@ class Supervisor:
 
     def generation(self) -> int:
         """The number that tells front ends of a change. Raises it if the models have changed."""
-        models = self.backend.models
-        held = {key: models.held(*key) for key in models.loaded()}
+        models, is_down = self.backend.models, self.backend.models.health.is_down
         seen = (
-            [(each.name, each.candidate and each.candidate[:2]) for each in models.rollouts()],
-            [(each.name, each.version) for each in models],
+            [(each.name, each.candidate and each.candidate.share) for each in models.rollouts()],
+            [(each.name, each.version) for each in (*models, *models.candidates())],
             {
-                key: each and (remote_engine(each).placement.number, models.health.is_down(each))
-                for key, each in held.items()
+                (each.name, each.version): (remote_engine(each).placement, is_down(each))
+                for each in models.predictors()
             },
         )
         if seen != self._models_seen:

@@ -2,7 +2,8 @@
 
 WAIT holds the image up while the file $GATE exists, and FATAL kills the process. HOLD waits too,
 but once it has its memory, and says so in that file. No file may grow past $FILE_LIMIT bytes,
-which stands in for a full disk.
+which stands in for a full disk. After HASTY, its process takes any engine call for hung, for as
+long as $GATE exists.
 
 A file in the folder $ENGINE_FAULTS breaks the engines of the bundle folder of its name. It says
 how: `raise`, `nan`, `hang`, or `old` to spare those that are opened after it was written.
@@ -15,6 +16,7 @@ import os
 import resource
 import runpy
 import signal
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -37,11 +39,18 @@ def wait_at_gate(note=""):
             time.sleep(0.005)
 
 
+def be_hasty():
+    with patch("laplace_serve.service.registry.health.HUNG_SECONDS", 0):
+        wait_at_gate()
+
+
 def faulty_decode(self, image, **options):
     if image.endswith(b"FATAL"):
         os.kill(os.getpid(), signal.SIGKILL)
     if image.endswith(b"WAIT"):
         wait_at_gate()
+    if image.endswith(b"HASTY"):
+        threading.Thread(target=be_hasty, daemon=True).start()
     if image.endswith(b"HOLD"):
         claim, reserve = options["claim"], options["claim"].reserve
         claim.reserve = lambda size: (reserve(size), wait_at_gate("holding\n"))

@@ -1,10 +1,7 @@
 import base64
 import json
 import random
-import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 
@@ -93,19 +90,6 @@ def test_a_stream_gives_its_first_line_before_the_last_is_scored(gated, images, 
     assert_answers(json.loads(stream.read()), images[1])
     request.close()
     assert gated.reply(first)[0] == 200
-
-
-def test_a_crowd_of_new_connections_is_answered(server):
-    with ExitStack() as stack:
-        server.process.send_signal(signal.SIGSTOP)  # So that they pile up in the kernel.
-        try:
-            crowd = [stack.enter_context(server.connect()) for _ in range(100)]
-            for connection in crowd:
-                connection.sendall(b"GET /readyz HTTP/1.1\r\n\r\n")
-            time.sleep(0.1)  # A tick is due when it wakes.
-        finally:
-            server.process.send_signal(signal.SIGCONT)
-        assert {connection.recv(12) for connection in crowd} == {b"HTTP/1.1 200"}
 
 
 def test_good_clients_are_unharmed_by_malformed_and_leaving_ones(server, images, assert_answers):

@@ -13,7 +13,13 @@ from laplace_serve.cli.main import app
 from laplace_serve.models.base.errors import LaplaceServeError
 from laplace_serve.models.bundle import repository
 from laplace_serve.models.bundle.bundle import read_bundle
-from laplace_serve.models.bundle.repository import read_candidate, read_model_folder, write_active
+from laplace_serve.models.bundle.repository import (
+    clear_active,
+    read_candidate,
+    read_model_folder,
+    write_active,
+)
+from laplace_serve.models.predictor import Predictor
 from laplace_serve.service.base.settings import load_settings
 from laplace_serve.service.registry.loader import opener
 from laplace_serve.service.registry.watcher import Watcher
@@ -94,6 +100,53 @@ def test_a_shadow_with_another_network_changes_no_reply_and_is_no_live_traffic(
     assert server.metric("laplace_serve_predictions_total", version=version, traffic="live") == 0
     assert server.metric("laplace_serve_predictions_total", traffic="pinned") == len(images)
     assert server.metric("laplace_serve_predictions_total", traffic="trial") == 1
+    take_out(served)
+
+
+@pytest.fixture(scope="module")
+def int8_bundle(tmp_path_factory):
+    return fit_toy(tmp_path_factory.mktemp("int8"), int8=True)
+
+
+def test_int8_and_float_shadow_each_other_with_their_own_networks(
+    served, tiny_bundle, int8_bundle, tmp_path, images
+):
+    server, model = served
+    twins = {"float": tiny_bundle, "int8": int8_bundle}
+    confidences = {}
+    for name, bundle in twins.items():
+        answers = Predictor.load(bundle, device="cpu").predict_batch(images)
+        confidences[name] = sum(each["confidence"] for each in answers) / len(images)
+    assert confidences["int8"] != pytest.approx(confidences["float"], abs=1e-5)
+
+    def serve(folder):
+        write_active(model, folder.name)
+        version = read_bundle(folder).manifest.version
+        wait_until(lambda: server.client.get("/v1/models/toy").json()["version"] == version)
+
+    for serving, shadow in itertools.permutations(twins):
+        serve(shutil.copytree(twins[serving], tmp_path / serving).rename(model / serving))
+        bring_in(served, twins[shadow], "--shadow")
+        send(server, images)
+        found = report(server, len(images))
+        for role, name in (("serving", serving), ("candidate", shadow)):
+            assert found[role]["mean_confidence"] == pytest.approx(confidences[name], abs=1e-6)
+        take_out(served)
+        serve(model / "first")
+        shutil.rmtree(model / serving)
+    clear_active(model)
+
+
+def test_a_version_that_is_pinned_already_gets_its_traffic_as_a_candidate(
+    served, tiny_bundle, images
+):
+    server, model = served
+    older = write_version(tiny_bundle, model / "older", -1)
+    wait_until(lambda: server.client.get(f"/v1/models/toy?version={older}").is_success)
+    assert command("release", model / "older", model, "--canary", 0.99).exit_code == 0
+    wait_until(lambda: send(server, images[:1])[0]["version"] == older)
+    (model / "candidate.json").unlink()
+    shutil.rmtree(model / "older")
     take_out(served)
 
 

@@ -1,9 +1,18 @@
 """Requests as bytes on a socket, for what the usual clients never send."""
 
+import asyncio
 import http.client
 import json
+import socket
+from contextlib import ExitStack
+from functools import partial
 
 import pytest
+from starlette.responses import Response
+
+from laplace_serve.service.base.settings import Settings
+from laplace_serve.service.server.connections import HttpServer, listen
+from support.server import PATIENCE
 
 
 def post(image, headers=b""):
@@ -46,6 +55,20 @@ def test_a_client_that_expects_100_is_told_to_go_on(server, images, assert_answe
         assert connection.recv(99).startswith(b"HTTP/1.1 100")
         connection.sendall(images[0])
         assert_answers(read_reply(connection), images[0])
+
+
+def test_a_crowd_of_new_connections_is_taken_in_one_step():
+    async def answer(listener, crowd):
+        server = HttpServer(Response(), Settings(bundle="none"), lifespan="off")
+        server.accept_waiting(listener)
+        return await asyncio.to_thread(lambda: {each.recv(99)[:12] for each in crowd})
+
+    with listen("127.0.0.1", 0) as listener, ExitStack() as stack:
+        connect = partial(socket.create_connection, listener.getsockname(), PATIENCE)
+        crowd = [stack.enter_context(connect()) for _ in range(100)]
+        for connection in crowd:
+            connection.sendall(b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n")
+        assert asyncio.run(answer(listener, crowd)) == {b"HTTP/1.1 200"}
 
 
 def test_what_is_not_http_is_refused(server):

@@ -15,11 +15,12 @@ import numpy as np
 import psutil
 import pytest
 
-from laplace_serve.models.base.errors import SettingsError
+from laplace_serve.models.base.errors import DeviceError, SettingsError
 from laplace_serve.models.bundle.repository import write_active
 from laplace_serve.models.predictor import Predictor
 from laplace_serve.service.base.settings import load_settings
 from laplace_serve.service.inference import capacity
+from laplace_serve.service.server.engines import Engines, RemoteEngine
 from support.jobs import FAULTY_COMMAND, ended, numbered, results, submit
 from support.server import PATIENCE, running_server, wait_until
 from support.toy import fit_toy, png
@@ -153,6 +154,40 @@ def test_a_killed_engine_gives_503_until_it_is_back(several, images, assert_answ
     with closing(slow):
         slow.send(images[0][9:])
         assert slow.getresponse().status in (200, 503)
+
+
+def test_a_hung_engine_is_replaced(several, folder, images, assert_answers):
+    hung, mended = children(several, "engine"), several.output().count("works again")
+    for engine in hung:
+        engine.suspend()
+    (folder / "gate").touch()
+    try:
+        assert post(several, images[0] + b"HASTY").status_code == 503
+    finally:
+        (folder / "gate").unlink()
+    assert "An engine hangs" in several.output()
+    wait_until(lambda: several.output().count("works again") > mended)
+    assert_answers(post(several, images[0]).json(), images[0])
+    assert not any(engine.is_running() for engine in hung)
+
+
+def test_an_engine_process_unloads_a_network_with_its_predictor(tiny_bundle):
+    engines = Engines(load_settings(bundle=tiny_bundle, device="cpu"))
+    try:
+        kept, dropped = engines.open(tiny_bundle), engines.open(tiny_bundle)
+        outsider = RemoteEngine(dropped.engine.placement)  # as a front end has it
+        outsider.check()
+        del dropped
+
+        def is_unloaded():
+            with suppress(DeviceError):
+                return outsider.check()
+            return True
+
+        wait_until(is_unloaded)
+        kept.warm_up()
+    finally:
+        engines.kill(for_good=True)
 
 
 def test_a_poisoned_engine_is_replaced_and_a_dead_gpu_leaves_the_other_serving(
