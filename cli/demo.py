@@ -6,10 +6,9 @@ import threading
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 from ..models.base.errors import LaplaceServeError
-from .options import Device, option
 from .output import command_line, print_blocks, print_table
 
 if TYPE_CHECKING:
@@ -21,17 +20,21 @@ _GIVEN_LABELS, _AT_ONCE = 180, 20  # for each camera
 
 
 def demo(
-    out: Annotated[
-        Path, option("Work in this folder. A second run reuses the model in it.")
-    ] = Path("laplace-demo"),
-    host: Annotated[str, option("Listen on this address.")] = "127.0.0.1",
-    port: Annotated[int, option("Listen on this port.")] = 8000,
-    keep_serving: Annotated[
-        bool, option("Leave the server running at the end.", "--serve/--no-serve")
-    ] = True,
-    device: Device = "auto",
+    *,
+    out: Path = Path("laplace-demo"),
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    serve: bool = True,
+    device: str = "auto",
 ) -> None:
-    """Train a small ResNet on digits, fit it, stop and repair a changed camera, and serve."""
+    """Train a small ResNet on digits, fit it, stop and repair a changed camera, and serve.
+
+    Options:
+        out: Work in this folder. A second run reuses the model in it.
+        host: Listen on this address.
+        port: Listen on this port.
+        serve: Leave the server running at the end.
+    """
     from ..calibration_jobs.demo import prepare_demo
     from ..calibration_jobs.fitting.report import validation_report
     from ..models.predictor import Predictor
@@ -44,11 +47,11 @@ def demo(
     print("\nWhen the light fails, the estimate needs no labels to show it:\n")
     _print_streams(predictor, made)
     print("\nA camera is knocked askew:\n")
-    _print_repair(made, device)
-    if not keep_serving:
+    _print_repair(predictor, Predictor.load(made.repaired, device=device), made)
+    if serve:
+        _serve(made, out, host, port, device)
+    else:
         print(f"\nNext:\n\n  {command_line('serve', made.bundle)}")
-        return
-    _serve(made, out, host, port, device)
 
 
 def _print_examples(predictor: "Predictor", made: "Demo") -> None:
@@ -82,9 +85,8 @@ def _print_streams(predictor: "Predictor", made: "Demo") -> None:
     )
 
 
-def _print_repair(made: "Demo", device: str) -> None:
+def _print_repair(old: "Predictor", new: "Predictor", made: "Demo") -> None:
     from ..calibration_jobs.demo import CAMERA, LABELS
-    from ..models.predictor import Predictor
 
     def wrong_of_accepted(results: list["Prediction"]) -> str:
         pairs = zip(results, made.labels, strict=False)
@@ -94,7 +96,6 @@ def _print_repair(made: "Demo", device: str) -> None:
     def answers(results: Iterable["Prediction | Failure"]) -> list["Prediction"]:
         return [each for each in results if "error" not in each]
 
-    old, new = (Predictor.load(each, device=device) for each in (made.bundle, made.repaired))
     stages = [("upright", old, made.upright), ("askew", old, made.askew)]
     rows, stops, reasons = [], [], []
     for name, predictor, images in [*stages, ("askew, updated", new, made.askew)]:

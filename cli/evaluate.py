@@ -1,102 +1,74 @@
 """The commands that run a bundle over a data set: `evaluate` and `score`."""
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from .. import calibration_jobs
-from ..models.base.choices import Precision
+from ..models.base.choices import EngineName, Precision
 from ..models.base.errors import SettingsError
-from .options import DATA_FORMS, HARDWARE, BundleArgument, Device, Engine, Ray, Source, option
 from .output import hide_ray_output, print_table
 
 # 1 is an error and 2 a wrong command line, so CI can tell a poor model from a broken job.
 GATE_MISSED = 3
 
-_gate = partial(option, panel="Gates")
-
 
 def evaluate(
-    context: typer.Context,
-    bundle: BundleArgument,
-    data: Annotated[
-        Path,
-        option(
-            "Measure on these ordinary images, which neither training nor the fit used: "
-            f"{DATA_FORMS}. Without labels, the accuracy is only estimated, and calibration and "
-            "coverage are not measured."
-        ),
-    ],
-    out: Annotated[
-        Path,
-        option(
-            "Write metrics.json and report.html to this folder. Only an earlier evaluation's "
-            "files are replaced. The report holds thumbnails and file names."
-        ),
-    ],
-    ood: Annotated[
-        list[str] | None,
-        option(
-            "Also measure on this named set of images that should be flagged. Its labels are "
-            "ignored. The option may be repeated.",
-            metavar="NAME=DATA",
-        ),
-    ] = None,
-    baseline: Annotated[
-        Path | None,
-        option("Score the same images with this older bundle, and show what got worse."),
-    ] = None,
-    source: Source = None,
-    no_worse: Annotated[
-        bool, _gate("Require that no figure is worse than --baseline's beyond noise.", "--no-worse")
-    ] = False,
-    min_accuracy: Annotated[
-        float | None, _gate("Require at least this accuracy. It needs labels.")
-    ] = None,
-    max_ece: Annotated[
-        float | None, _gate("Allow at most this expected calibration error. It needs labels.")
-    ] = None,
-    max_nll: Annotated[
-        float | None, _gate("Allow at most this negative log-likelihood. It needs labels.")
-    ] = None,
-    max_brier: Annotated[
-        float | None, _gate("Allow at most this Brier score, from 0 to 2. It needs labels.")
-    ] = None,
-    min_coverage: Annotated[
-        float | None,
-        _gate("Require that this share of prediction sets holds the true class. It needs labels."),
-    ] = None,
-    max_error: Annotated[
-        float | None,
-        _gate(
-            "Allow at most this share of accepted images to be wrong. It needs labels, and a "
-            "bundle from `fit --max-error`."
-        ),
-    ] = None,
-    max_false_flag_rate: Annotated[
-        float | None, _gate("Allow at most this share of --data to be flagged.")
-    ] = None,
-    min_auroc: Annotated[
-        float | None,
-        _gate("Require at least this AUROC on each --ood set. The built-in sets do not count."),
-    ] = None,
-    max_far_confidence: Annotated[
-        float | None, _gate("Allow at most this mean confidence on noise that is scaled by 2000.")
-    ] = None,
-    device: Device = "auto",
-    engine: Engine = "auto",
+    bundle: Path,
+    *,
+    data: Path,
+    out: Path,
+    ood: list[str] | None = None,
+    baseline: Path | None = None,
+    source: str | None = None,
+    no_worse: bool = False,
+    min_accuracy: float | None = None,
+    max_ece: float | None = None,
+    max_nll: float | None = None,
+    max_brier: float | None = None,
+    min_coverage: float | None = None,
+    max_error: float | None = None,
+    max_false_flag_rate: float | None = None,
+    min_auroc: float | None = None,
+    max_far_confidence: float | None = None,
+    device: str = "auto",
+    engine: EngineName = "auto",
 ) -> None:
     """Measure a bundle on new data, and write metrics.json and an HTML report.
 
     The exit status is 3 if a gate is missed, 1 for an error, and 2 for a wrong command line.
     Shares run from 0 to 1. A gate judges the value and not its interval, so leave room for noise.
+
+    Options:
+        data: Measure on these ordinary images, which neither training nor the fit used:
+            {data_forms}. Without labels, the accuracy is only estimated, and calibration and
+            coverage are not measured.
+        out: Write metrics.json and report.html to this folder. Only an earlier evaluation's files
+            are replaced. The report holds thumbnails and file names.
+        ood NAME=DATA: Also measure on this named set of images that should be flagged. Its labels
+            are ignored. The option may be repeated.
+        baseline: Score the same images with this older bundle, and show what got worse.
+
+    Gates:
+        no_worse: Require that no figure is worse than --baseline's beyond noise.
+        min_accuracy: Require at least this accuracy. It needs labels.
+        max_ece: Allow at most this expected calibration error. It needs labels.
+        max_nll: Allow at most this negative log-likelihood. It needs labels.
+        max_brier: Allow at most this Brier score, from 0 to 2. It needs labels.
+        min_coverage: Require that this share of prediction sets holds the true class. It needs
+            labels.
+        max_error: Allow at most this share of accepted images to be wrong. It needs labels, and a
+            bundle from `fit --max-error`.
+        max_false_flag_rate: Allow at most this share of --data to be flagged.
+        min_auroc: Require at least this AUROC on each --ood set. The built-in sets do not count.
+        max_far_confidence: Allow at most this mean confidence on noise that is scaled by 2000.
     """
+    arguments: dict[str, Any] = locals() | {"ood": _named_sets(ood or [])}
+
     from ..calibration_jobs.evaluation.gates import as_typed
 
-    arguments: dict[str, Any] = context.params | {"ood": _named_sets(ood or [])}
     metrics = calibration_jobs.evaluate(**arguments)
     summary = "\n".join(metrics["summary"])
     if metrics["baseline"]:
@@ -165,37 +137,41 @@ def _print_figures(metrics: Mapping[str, Any]) -> None:
 
 
 def score(
-    context: typer.Context,
-    bundle: BundleArgument,
-    data: Annotated[Path, typer.Argument(help=f"Score one image, or {DATA_FORMS}.")],
-    out: Annotated[
-        Path,
-        option(
-            "Write the results to this .jsonl, .csv or .parquet file. Parquet needs the extra "
-            "`parquet`."
-        ),
-    ],
-    top_k: Annotated[int, option("List this many of the likeliest classes in `top`.")] = 5,
-    false_flag_rate: Annotated[
-        float | None, option("Flag this share of ordinary images.", default="the bundle's")
-    ] = None,
-    source: Source = None,
-    device: Device = "auto",
-    engine: Engine = "auto",
-    precision: Annotated[
-        Precision, option("Run the network in this precision; float16 needs a GPU.", panel=HARDWARE)
-    ] = "float32",
-    ray: Ray = None,
+    bundle: Path,
+    data: Path,
+    *,
+    out: Path,
+    top_k: int = 5,
+    false_flag_rate: float | None = None,
+    source: str | None = None,
+    device: str = "auto",
+    engine: EngineName = "auto",
+    precision: Precision = "float32",
+    ray: str | None = None,
 ) -> None:
     """Score images into a file, one row each, in input order.
 
     The fields are those of the HTTP answer. An unreadable image gets a row with `error`.
+
+    Arguments:
+        data: Score one image, or {data_forms}.
+
+    Options:
+        out: Write the results to this .jsonl, .csv or .parquet file. Parquet needs the extra
+            `parquet`.
+        top_k: List this many of the likeliest classes in `top`.
+        false_flag_rate: Flag this share of ordinary images. [default: the bundle's]
+
+    Where it runs:
+        precision: Run the network in this precision; float16 needs a GPU.
     """
+    arguments = dict(locals())
+
     from ..models.head.accuracy import describe
     from ..models.head.guard import describe_stops
 
     with hide_ray_output(ray):
-        summary = calibration_jobs.score(**context.params)
+        summary = calibration_jobs.score(**arguments)
     print(
         f"Wrote {out}: {summary.scored} scored, {summary.flagged} of them flagged "
         f"({summary.flagged / summary.scored:.1%}), {summary.failed} unreadable."

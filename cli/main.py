@@ -12,6 +12,7 @@ from ..models.base.errors import LaplaceServeError
 from .demo import demo
 from .evaluate import evaluate, score
 from .fit import fit, inspect, train
+from .options import describe_command
 from .output import show_logs
 from .release import activate, promote, release, withdraw
 from .serve import serve
@@ -45,9 +46,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in _COMMANDS:
+    # The options of `serve` are made from its settings.
+    text = (serve.__doc__ or "") if command is serve else describe_command(command)
     # Click would cut the summary off at the end of the line.
-    summary = (command.__doc__ or "").partition("\n")[0]
-    app.command(cls=_PanelledCommand, short_help=summary)(command)
+    app.command(cls=_PanelledCommand, help=text, short_help=text.partition("\n")[0])(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,104 +1,87 @@
-"""The options that several commands share, and how their text becomes a job's arguments.
+"""How a command's function becomes its options and its help, and their text a job's arguments.
 
-Each help text is a whole sentence, since the manual leaves the options to `--help`.
+A positional parameter is an argument, and a keyword-only one an option. The docstring describes
+each as `name: text` or `name METAVAR: text`, under the title of its panel in `--help`. Each text is
+a whole sentence, since the manual leaves the options to `--help`.
 """
 
+import inspect
 import re
-from pathlib import Path
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from ..models.base.choices import EngineName
 from ..models.base.errors import SettingsError
+from ..models.networks import ARCHITECTURES
 
-DATA_FORMS = (
-    "class folders, a flat folder, a zip or tar of those, a CSV of path and label, or an .npz"
-)
-PREPROCESSING, HARDWARE = "Preprocessing", "Where it runs"
+# For a command whose own docstring leaves one of these out.
+_SHARED = """
+Arguments:
+    bundle: Read this bundle, a folder that `fit` or `update` wrote.
+    model_folder: Work on this model's folder, ROOT/NAME, which may be at s3://.
+Options:
+    source NAME: Name the camera or client that the images come from, so that its own head answers,
+        if the bundle has one.
+Preprocessing:
+    size PIXELS: Resize each image to N or HEIGHTxWIDTH pixels, with no crop.
+    mean R,G,B: Subtract this mean from pixels that are scaled to 0–1. Give one number, or one a
+        channel.
+    std R,G,B: Divide the pixels by this after --mean is subtracted. Give one number, or one a
+        channel.
+    preprocess: Read the crop, the resize filter, the channel order and the rest of the
+        preprocessing from this JSON, TOML or YAML file.
+Where it runs:
+    device DEVICE: Run the network on cpu, cuda or cuda:N. With auto, a GPU is used if there is one.
+    engine: Choose the library that runs the network.
+    ray ADDRESS: Run on the Ray cluster whose head is at HOST:PORT, or give auto on one of its
+        nodes. The images may then be at s3:// or gs://.
+"""
+_PLACEHOLDERS = {
+    "architectures": ", ".join(ARCHITECTURES),
+    "data_forms": "class folders, a flat folder, a zip or tar of those, a CSV of path and label, "
+    "or an .npz",
+}
+_SHORT_NAMES = {"--learning-rate": ["--lr"]}
 
-
-def option(
-    text: str,
-    *names: str,
-    panel: str | None = None,
-    default: str | None = None,
-    metavar: str | None = None,
-) -> Any:
-    """`default` is the text to show where the job, not the command, holds the default value."""
-    if default:  # Typer's own `show_default` would put it in parentheses.
-        text += f"  [default: {default}]"
-    return typer.Option(*names, help=text, rich_help_panel=panel, metavar=metavar)
-
-
-BundleArgument = Annotated[
-    Path, typer.Argument(help="Read this bundle, a folder that `fit` or `update` wrote.")
-]
-Source = Annotated[
-    str | None,
-    option(
-        "Name the camera or client that the images come from, so that its own head answers, if "
-        "the bundle has one.",
-        metavar="NAME",
-    ),
-]
-Size = Annotated[
-    str | None,
-    option(
-        "Resize each image to N or HEIGHTxWIDTH pixels, with no crop.",
-        panel=PREPROCESSING,
-        metavar="PIXELS",
-    ),
-]
-Mean = Annotated[
-    str | None,
-    option(
-        "Subtract this mean from pixels that are scaled to 0–1. Give one number, or one a channel.",
-        panel=PREPROCESSING,
-        metavar="R,G,B",
-    ),
-]
-Std = Annotated[
-    str | None,
-    option(
-        "Divide the pixels by this after --mean is subtracted. Give one number, or one a channel.",
-        panel=PREPROCESSING,
-        metavar="R,G,B",
-    ),
-]
-Preprocess = Annotated[
-    Path | None,
-    option(
-        "Read the crop, the resize filter, the channel order and the rest of the preprocessing "
-        "from this JSON, TOML or YAML file.",
-        panel=PREPROCESSING,
-    ),
-]
-Device = Annotated[
-    str,
-    option(
-        "Run the network on cpu, cuda or cuda:N. With auto, a GPU is used if there is one.",
-        panel=HARDWARE,
-        metavar="DEVICE",
-    ),
-]
-Engine = Annotated[EngineName, option("Choose the library that runs the network.", panel=HARDWARE)]
-Ray = Annotated[
-    str | None,
-    option(
-        "Run on the Ray cluster whose head is at HOST:PORT, or give auto on one of its nodes. "
-        "The images may then be at s3:// or gs://.",
-        panel=HARDWARE,
-        metavar="ADDRESS",
-    ),
-]
+_PANEL = re.compile(r"^(\S.*):\n((?: {4}.*\n?)+)", re.MULTILINE)
+_ENTRY = re.compile(r"^ {4}(\w+) ?(\S+)?: (.*(?:\n {8}.*)*)", re.MULTILINE)
 
 
-def job_arguments(context: typer.Context) -> dict[str, Any]:
+class _Help(NamedTuple):
+    text: str = ""  # `python -OO` drops the docstrings.
+    panel: str | None = None
+    metavar: str | None = None
+
+
+def describe_command(command: Callable[..., None]) -> str:
+    """Put the docstring's entries into the annotations, where Typer looks. Gives its other text."""
+    docstring = inspect.getdoc(command) or ""
+    entries = {
+        name: _Help(" ".join(text.format_map(_PLACEHOLDERS).split()), title, metavar or None)
+        for title, body in _PANEL.findall(_SHARED + docstring)
+        for name, metavar, text in _ENTRY.findall(body)
+    }
+    for name, parameter in inspect.signature(command).parameters.items():
+        about = _for_typer(parameter, entries.get(name, _Help()))
+        command.__annotations__[name] = Annotated[parameter.annotation, about]
+    return _PANEL.sub("", docstring).strip()
+
+
+def job_arguments(options: dict[str, Any]) -> dict[str, Any]:
     """A command's options have the names of its job's arguments. Three are given as text."""
-    given = context.params
-    parsed = {name: _parse_numbers(f"--{name}", given[name]) for name in ("mean", "std")}
-    return given | parsed | {"size": _parse_size(given["size"])}
+    parsed = {name: _parse_numbers(f"--{name}", options[name]) for name in ("mean", "std")}
+    return options | parsed | {"size": _parse_size(options["size"])}
+
+
+def _for_typer(parameter: inspect.Parameter, entry: _Help) -> Any:
+    if parameter.kind != parameter.KEYWORD_ONLY:
+        return typer.Argument(help=entry.text)
+    name = "--" + parameter.name.replace("_", "-")
+    # A flag that is off unless given needs no opposite.
+    has_opposite = parameter.annotation == bool | None or parameter.default is True
+    names = [f"{name}/--no-{name[2:]}" if has_opposite else name, *_SHORT_NAMES.get(name, ())]
+    return typer.Option(*names, help=entry.text, rich_help_panel=entry.panel, metavar=entry.metavar)
 
 
 def _parse_size(text: str | None) -> tuple[int, int] | None:

@@ -3,26 +3,22 @@
 import io
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from datetime import UTC, datetime
 from itertools import combinations
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from ..models.base.errors import BundleError, LaplaceServeError, SettingsError
 from ..models.io.stores import shown, url_of
-from .options import option
 from .output import command_line, print_table
 
 if TYPE_CHECKING:
     from ..models.bundle.repository import BundleFolder, ModelFolder
 
 _NOT_PROMOTED = 3  # the exit status
-_Model = Annotated[
-    Path, typer.Argument(help="Work on this model's folder, ROOT/NAME, which may be at s3://.")
-]
 _FIGURES = {
     "ood_rate": "flagged",
     "review_rate": "sent to review",
@@ -35,17 +31,17 @@ Fetch = Callable[[Path], None]
 
 
 def release(
-    bundle: Annotated[Path, typer.Argument(help="Try this bundle as the model's candidate.")],
-    model_folder: _Model,
-    shadow: Annotated[
-        bool, option("Let the candidate score live images, but answer none.", "--shadow")
-    ] = False,
-    canary: Annotated[
-        float | None,
-        option("Let the candidate answer this share of requests, such as 0.1.", metavar="SHARE"),
-    ] = None,
+    bundle: Path, model_folder: Path, *, shadow: bool = False, canary: float | None = None
 ) -> None:
-    """Try a bundle on live traffic, beside the version that serves."""
+    """Try a bundle on live traffic, beside the version that serves.
+
+    Arguments:
+        bundle: Try this bundle as the model's candidate.
+
+    Options:
+        shadow: Let the candidate score live images, but answer none.
+        canary SHARE: Let the candidate answer this share of requests, such as 0.1.
+    """
     from ..models.bundle import repository
 
     if shadow == (canary is not None):
@@ -54,46 +50,39 @@ def release(
         raise SettingsError(
             f"--canary is {canary:g}. Give a share between 0 and 1, such as 0.1 for 10%."
         )
-    with local_folder(model_folder) as (folder, _):
-        check_is_model(folder)
+    with open_model(model_folder) as (folder, _):
         candidate = repository.release(bundle, folder, canary or 0)
-    role = f"a canary for {canary * 100:g}% of requests" if canary else "a shadow"
-    print(f"Version {candidate.version} is now {role}.")
+    print(f"Version {candidate.version} is now {_role(candidate.share)}.")
     print("Its verdict takes 1,000 live images, unless its own labels vouch for it. Run one of:\n")
     print(f"  {command_line('promote', model_folder, '--server', 'http://localhost:8000')}")
     print(f"  {command_line('withdraw', model_folder)}")
 
 
-def promote(
-    model_folder: _Model,
-    server: Annotated[
-        str | None,
-        option("Ask this server, which has seen the traffic, for the verdict.", metavar="URL"),
-    ] = None,
-    force: Annotated[bool, option("Promote without asking for the verdict.", "--force")] = False,
-) -> None:
+def promote(model_folder: Path, *, server: str | None = None, force: bool = False) -> None:
     """Give all traffic to a model's candidate, if its verdict is `pass`.
 
     It returns once that server has switched. With another verdict nothing changes, and the exit
     status is 3. An API key is read from LAPLACE_SERVE_API_KEYS or LAPLACE_SERVE_API_KEY_FILE.
-    """
-    with local_folder(model_folder) as (folder, fetch):
-        version = _promote(folder, server, force, fetch)
-    if server and version and not force:  # Only now has a change reached an object store.
-        from .server import loads_soon
 
-        if not loads_soon(server, model_folder, version, to_serve=True):
-            print("\nThe server has not switched yet. It does when it next reads the folder.")
+    Options:
+        server URL: Ask this server, which has seen the traffic, for the verdict.
+        force: Promote without asking for the verdict.
+    """
+    from .server import serves_soon
+
+    with open_model(model_folder) as (folder, fetch):
+        version = _promote(folder, server, force, fetch)
+    # Only now has a change reached an object store.
+    if server and version and not force and not serves_soon(server, model_folder, version):
+        print("\nThe server has not switched yet. It does when it next reads the folder.")
 
 
 def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) -> str | None:
     """Gives the version that it has promoted."""
     from ..models.bundle import repository
-    from ..models.bundle.repository import find_active, read_candidate, read_model_folder
     from .server import fetch_verdict
 
-    check_is_model(model_folder)
-    if (candidate := read_candidate(model_folder)) is None:
+    if (candidate := repository.read_candidate(model_folder)) is None:
         if repository.finish_promotion(model_folder):
             print("The candidate already serves. What its promotion had left behind is removed.")
             return None
@@ -102,7 +91,7 @@ def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) 
             "`laplace-serve activate` on that folder shows what serves."
         )
     # Then an earlier run got its verdict, and was cut off.
-    earlier = read_model_folder(model_folder).choices()[0].version
+    earlier = repository.read_model_folder(model_folder).choices()[0].version
     serves_already = earlier == candidate.version
     if not (force or serves_already):
         if server is None:
@@ -116,7 +105,7 @@ def _promote(model_folder: Path, server: str | None, force: bool, fetch: Fetch) 
     print(f"Version {candidate.version} now serves, from {folder}.")
     if earlier and not serves_already:
         print(f"To go back:\n\n  {command_line('activate', model_folder, earlier)}")
-    if find_active(model_folder):
+    if repository.find_active(model_folder):
         print("\nThe `active` file names it, so bundles that are dropped in later will wait.")
     return candidate.version
 
@@ -138,15 +127,13 @@ def _print_verdict(report: dict[str, Any]) -> None:
         print(f"- {sentence}")
 
 
-def withdraw(model_folder: _Model) -> None:
+def withdraw(model_folder: Path) -> None:
     """Remove a model's candidate. The serving version answers all requests again."""
     from ..models.bundle import repository
-    from ..models.bundle.repository import CANDIDATE
 
-    with local_folder(model_folder) as (folder, _):
-        check_is_model(folder)
+    with open_model(model_folder) as (folder, _):
         serves = repository.finish_promotion(folder)
-        had_one = (folder / CANDIDATE).exists()
+        had_one = (folder / repository.CANDIDATE).exists()
         repository.withdraw(folder)
     place = shown(model_folder)
     if serves:  # Only now, since an error would keep the changes from a store.
@@ -158,81 +145,54 @@ def withdraw(model_folder: _Model) -> None:
 
 
 def activate(
-    model: _Model,
-    bundle: Annotated[
-        str | None, typer.Argument(help="Serve the bundle with this folder name or version.")
-    ] = None,
-    previous: Annotated[bool, option("Roll back to the next older bundle.", "--previous")] = False,
-    newest: Annotated[
-        bool, option("Serve the newest bundle again, now and in future.", "--newest")
-    ] = False,
+    model_folder: Path, bundle: str | None = None, *, previous: bool = False, newest: bool = False
 ) -> None:
-    """Choose which of a model's bundles serves. With no choice, list them."""
-    if (bundle is not None) + previous + newest > 1:
-        raise SettingsError("Give only one of a bundle, --previous and --newest.")
-    with local_folder(model) as (folder, fetch):
-        _activate(folder, bundle, previous, newest, fetch)
+    """Choose which of a model's bundles serves. With no choice, list them.
 
+    Arguments:
+        bundle: Serve the bundle with this folder name or version.
 
-def _activate(model: Path, bundle: str | None, previous: bool, newest: bool, fetch: Fetch) -> None:
+    Options:
+        previous: Roll back to the next older bundle.
+        newest: Serve the newest bundle again, now and in future.
+    """
+    from ..models.bundle import repository
     from ..models.bundle.bundle import read_bundle
-    from ..models.bundle.repository import (
-        clear_active,
-        finish_promotion,
-        folder_name,
-        read_model_folder,
-        write_active,
-    )
 
-    found = read_model_folder(model)
-    _check_has_versions(found)
-    if newest or previous or bundle is not None:
-        finish_promotion(model)
-    if newest:
-        clear_active(model)
-        print(f"The newest whole bundle in {model} serves.")
-    elif previous or bundle is not None:
-        _check_is_no_repository(found)
+    if (choices := (bundle is not None) + previous + newest) > 1:
+        raise SettingsError("Give only one of a bundle, --previous and --newest.")
+    with open_model(model_folder) as (model, fetch):
+        found, place = repository.read_model_folder(model), model.absolute()
+        if [each.folder for each in found.bundles] == [model]:
+            command = command_line("activate", place.parent, place.name)
+            raise BundleError(f"{model} is one bundle. If it is a model's version, run: {command}")
+        if not choices:
+            _print_bundles(found, fetch)
+            return
+        repository.finish_promotion(model)
+        if newest:
+            repository.clear_active(model)
+            print(f"The newest whole bundle in {model} serves.")
+            return
         if bundle is None:
             chosen = _previous(found, fetch)
         else:
-            chosen = found.named(folder_name(bundle, model))[0]
-        fetch(chosen.folder)
-        read_bundle(chosen.folder)
+            chosen = found.named(repository.folder_name(bundle, model))[0]
+            fetch(chosen.folder)
+            read_bundle(chosen.folder)
         # A link to a bundle, such as `latest`, may later lead elsewhere.
         by_version = chosen.folder.is_symlink() and chosen.version
-        write_active(model, by_version or chosen.folder.name)
+        repository.write_active(model, by_version or chosen.folder.name)
         print(f"Activated {chosen.folder} (version {chosen.version}). Newer bundles wait until:")
         print(f"\n  {command_line('activate', model, '--newest')}")
-        print(f"\nThis holds for servers of the repository {model.absolute().parent}.")
-    else:
-        _print_bundles(found, fetch)
-
-
-def _check_has_versions(found: "ModelFolder") -> None:
-    from ..models.bundle.repository import read_repository
-
-    folder = found.folder
-    if not folder.is_dir():
-        raise BundleError(f"There is no folder {folder}. Give a model's folder, ROOT/NAME.")
-    if not found.bundles:
-        models = [each.folder for each in read_repository(folder).values() if each.bundles]
-        example = models[0] if models else "ROOT/NAME"
-        raise BundleError(f"{folder} holds no bundle. Give a model's folder, such as {example}.")
-    if [each.folder for each in found.bundles] == [folder]:
-        command = command_line("activate", folder.absolute().parent, folder.absolute().name)
-        raise BundleError(f"{folder} is one bundle. If it is a version of a model, run: {command}")
+        print(f"\nThis holds for servers of the repository {place.parent}.")
 
 
 def _previous(found: "ModelFolder", fetch: Fetch) -> "BundleFolder":
     # Even if it is damaged: a server that loaded it before then still serves it.
     current = found.choices()[0]
-    older = [
-        each
-        for each in found.bundles[found.bundles.index(current) :]
-        if each.version != current.version
-    ]
-    if whole := _first_whole(older, fetch):
+    older = found.bundles[found.bundles.index(current) :]
+    if whole := _first_whole([each for each in older if each.version != current.version], fetch):
         return whole
     raise BundleError(f"There is no whole bundle older than {current.folder} to roll back to.")
 
@@ -262,41 +222,37 @@ def _print_bundles(found: "ModelFolder", fetch: Fetch) -> None:
         states[current] = (
             "serves, as the newest whole one" if found.active is None else "serves, as activated"
         )
-    print_table(
-        ["folder", "version", "created (UTC)", ""],
-        [
-            [
-                each.folder.name,
-                each.version or "?",
-                f"{datetime.fromtimestamp(each.created, UTC):%Y-%m-%d %H:%M:%S}",
-                states.get(each, ""),
-            ]
-            for each in found.bundles
-        ],
-    )
+    rows = []
+    for each in found.bundles:
+        created = f"{datetime.fromtimestamp(each.created, UTC):%Y-%m-%d %H:%M:%S}"
+        rows.append([each.folder.name, each.version or "?", created, states.get(each, "")])
+    print_table(["folder", "version", "created (UTC)", ""], rows)
     if passed_over:
         print("\nA server that loaded a bundle before its damage serves it until it is replaced.")
     if on_trial := found.candidate:
-        role = (
-            f"a canary for {on_trial.share * 100:g}% of requests" if on_trial.share else "a shadow"
-        )
-        print(f"\nThe candidate {on_trial.version} is {role}.")
+        print(f"\nThe candidate {on_trial.version} is {_role(on_trial.share)}.")
     if fault:
         raise fault
 
 
+def _role(share: float) -> str:
+    return f"a canary for {share * 100:g}% of requests" if share else "a shadow"
+
+
 @contextmanager
-def local_folder(model: Path) -> Iterator[tuple[Path, Fetch]]:
-    """The folder itself, or a copy of one in an object store, uploaded if the block succeeds."""
+def open_model(model: Path) -> Iterator[tuple[Path, Fetch]]:
+    """A model's folder, or a copy of one in an object store, uploaded if the block succeeds."""
     from ..models.bundle.mirror import Mirror
 
     if not (url := url_of(model)):
+        _check_is_model(model)
         yield model, lambda _: None
         return
     with tempfile.TemporaryDirectory(prefix="laplace-serve-") as scratch:
         mirror, printed = Mirror(url, Path(scratch)), io.StringIO()
         mirror.refresh()
         try:
+            _check_is_model(mirror.root)
             with redirect_stdout(printed):  # Nothing is called done before it is in the store.
                 yield mirror.root, mirror.fill
         except BaseException as error:
@@ -308,42 +264,32 @@ def local_folder(model: Path) -> Iterator[tuple[Path, Fetch]]:
         print(mirror.named(printed.getvalue()), end="")
 
 
-def check_is_model(folder: Path) -> None:
+def _check_is_model(folder: Path) -> None:
+    """ROOT/NAME and NAME/VERSION are laid out alike, so only the bundles can tell them apart."""
+    from ..models.bundle import repository
     from ..models.bundle.bundle import read_manifest
-    from ..models.bundle.repository import is_bundle, read_model_folder
 
-    found = read_model_folder(folder)
-    if not found.bundles:
+    if not folder.is_dir():
+        raise BundleError(f"There is no folder {folder}. Give a model's folder, ROOT/NAME.")
+    bundles = repository.read_model_folder(folder).bundles
+    models = [each.folder for each in repository.read_repository(folder).values() if each.bundles]
+    if not bundles:
         raise BundleError(
-            f"{folder} holds no bundle, so there is no version to compare with. Give a model's "
-            "folder, ROOT/NAME. A model's first bundle is simply copied there."
+            f"{folder} holds no bundle. Give a model's folder, such as "
+            f"{models[0] if models else 'ROOT/NAME'}. A model's first bundle is copied there."
         )
-    if not is_bundle(folder):
-        _check_is_no_repository(found)
-    elif read_manifest(folder).name == (place := folder.absolute()).parent.name != place.name:
+    manifests = {each.folder: read_manifest(each.folder) for each in bundles if each.version}
+    place, names = folder.absolute(), {each.name for each in manifests.values()}
+    if folder in manifests and manifests[folder].name == place.parent.name != place.name:
         raise BundleError(
             f"{folder} is one version of a model. Give the model's folder, {place.parent}."
         )
-
-
-def _check_is_no_repository(found: "ModelFolder") -> None:
-    """ROOT/NAME and NAME/VERSION are laid out alike, so only the bundles can tell them apart."""
-    from ..models.bundle.bundle import read_manifest
-    from ..models.bundle.repository import ACTIVE, find_active, is_bundle, read_repository
-
-    folder, manifests = found.folder, {}
-    for stored in found.bundles:
-        with suppress(BundleError):
-            manifests[stored.folder.name] = read_manifest(stored.folder)
-    names = {each.name for each in manifests.values()}
-    if not manifests or find_active(folder) or names == {folder.absolute().name}:
+    if repository.is_bundle(folder) or repository.find_active(folder) or names <= {place.name}:
         return
     classes = [set(each.classes) for each in manifests.values()]
-    if any(
-        each.bundles and not is_bundle(each.folder) for each in read_repository(folder).values()
-    ):
+    if not all(map(repository.is_bundle, models)):
         sign = "it holds a folder of versions"
-    elif all(name == each.name for name, each in manifests.items()):
+    elif all(path.name == each.name for path, each in manifests.items()):
         sign = "each bundle's folder has its model's name"
     elif any(2 * len(a & b) < min(len(a), len(b)) for a, b in combinations(classes, 2)):
         sign = "its bundles have different classes"
@@ -352,5 +298,6 @@ def _check_is_no_repository(found: "ModelFolder") -> None:
     raise BundleError(
         f"{folder} looks like a repository, since {sign}, and a server refuses one that has an "
         "`active` file. Give a model's folder, ROOT/NAME, or choose among models with "
-        f"`serve --default-model`. If it is one model's, write the choice in {folder / ACTIVE}."
+        "`serve --default-model`. If it is one model's, write the choice in "
+        f"{folder / repository.ACTIVE}."
     )

@@ -3,16 +3,13 @@
 import logging
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from .. import calibration_jobs
 from ..models.base.errors import BundleError, DataError, SettingsError
 from ..models.io.stores import shown
-from .options import BundleArgument, Device, option
 from .output import command_line, print_blocks
-from .release import check_is_model, local_folder
+from .release import open_model
 
 if TYPE_CHECKING:
     from ..calibration_jobs import Recalibration, Update
@@ -20,54 +17,37 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_LABELLED_FORMS = "a server's export, class folders, a CSV of path and label, or an .npz"
-_OUT_HELP = (
-    "Write the new bundle to this folder. Keep it outside a served model's folder, where it would "
-    "take all traffic at once."
-)
-_Source = Annotated[
-    str | None,
-    option(
-        "Change only the answers to this camera or client, which gets a head of its own. With '', "
-        "change the bundle's own head, which answers every source that has none.",
-        default="the sources that a server's labels are from, else ''",
-        metavar="NAME",
-    ),
-]
-
 
 def update(
-    bundle: Annotated[
-        Path,
-        typer.Argument(help="Update this bundle, or with --server this model's folder, ROOT/NAME."),
-    ],
-    labels: Annotated[
-        Path | None,
-        option(
-            f"Learn from these labelled images: {_LABELLED_FORMS}. All but an export are taken "
-            "for a random sample of today's traffic. About 200 are enough."
-        ),
-    ] = None,
-    out: Annotated[Path | None, option(_OUT_HELP)] = None,
-    server: Annotated[
-        str | None,
-        option(
-            "Take the labels from this server's store, and release the result as a shadow. It "
-            "stands in for --labels and --out.",
-            metavar="URL",
-        ),
-    ] = None,
-    source: _Source = None,
-    new_class: Annotated[
-        list[str] | None,
-        option("Teach a class that the model lacks. The option may be repeated.", metavar="NAME"),
-    ] = None,
-    device: Device = "auto",
+    bundle: Path,
+    *,
+    labels: Path | None = None,
+    out: Path | None = None,
+    server: str | None = None,
+    source: str | None = None,
+    new_class: list[str] | None = None,
+    device: str = "auto",
 ) -> None:
     """Teach a bundle's last layer from a few labels, and calibrate it on them.
 
     The exit status is 0 whenever a bundle is written, even one that accepts nothing yet. An API key
     is read from LAPLACE_SERVE_API_KEYS or LAPLACE_SERVE_API_KEY_FILE.
+
+    Arguments:
+        bundle: Update this bundle, or with --server this model's folder, ROOT/NAME.
+
+    Options:
+        labels: Learn from these labelled images: a server's export, class folders, a CSV of path
+            and label, or an .npz. All but an export are taken for a random sample of today's
+            traffic. About 200 are enough.
+        out: Write the new bundle to this folder. Keep it outside a served model's folder, where it
+            would take all traffic at once.
+        server URL: Take the labels from this server's store, and release the result as a shadow. It
+            stands in for --labels and --out.
+        source NAME: Change only the answers to this camera or client, which gets a head of its own.
+            With '', change the bundle's own head, which answers every source that has none.
+            [default: the sources that a server's labels are from, else '']
+        new_class NAME: Teach a class that the model lacks. The option may be repeated.
     """
     if server is not None:
         if labels or out:
@@ -94,7 +74,7 @@ def _update_served(
 ) -> None:
     """Only the last step changes the model's folder, so the command can always be run again."""
     from ..calibration_jobs.data.load import DownloadedExport
-    from ..calibration_jobs.updating.labels import labelled_sources
+    from ..calibration_jobs.updating.labels import sources_to_update
     from ..models.base.arguments import checked_source
     from ..models.bundle import repository
     from ..models.bundle.bundle import read_manifest
@@ -102,26 +82,18 @@ def _update_served(
 
     source = source and checked_source(source)
     with tempfile.TemporaryDirectory(prefix="laplace-serve-") as scratch:
-        with local_folder(model) as (folder, fetch), tempfile.TemporaryFile() as file:
-            check_is_model(folder)
+        with open_model(model) as (folder, fetch), tempfile.TemporaryFile() as file:
             repository.finish_promotion(folder)
             old = read_manifest(bundle := _serving_bundle(folder))
             address = fetch_labels(server, folder, old.version, source, file)
             labels = DownloadedExport(file, f"the store of {address}")
-            sources = labelled_sources(labels, old, new_classes)
-            if not sources:
-                raise DataError(
-                    f'All the labels at {address} are "none of these", which teaches nothing. '
-                    "Label images with their classes, or name a new class."
-                )
-            if len(sources) > 1:
-                _drop_unnamed_source(sources)
+            sources = sources_to_update(labels, old, new_classes)
             repository.replaceable_candidate(folder, old, sources)
             fetch(bundle)
             drafts = Path(scratch, folder.resolve().name)  # A bundle goes by its model's folder.
             bundle, results = _update_each(bundle, labels, sources, drafts, device)
         # Read again, since somebody may have changed the folder meanwhile.
-        with local_folder(model) as (folder, _):
+        with open_model(model) as (folder, _):
             if read_manifest(_serving_bundle(folder)).version != old.version:
                 raise BundleError(f"Another version now serves in {folder}. Run the command again.")
             earlier = repository.replaceable_candidate(folder, old, sources)
@@ -141,20 +113,6 @@ def _serving_bundle(model: Path) -> Path:
     from ..models.bundle.repository import read_model_folder
 
     return read_model_folder(model).choices()[0].folder
-
-
-def _drop_unnamed_source(sources: dict[str, list[str]]) -> None:
-    """Its head is the bundle's own, which also answers the sources that nobody has labelled."""
-    log.info(
-        "The labels are from %d sources. Each is updated by its own labels, and no other source's "
-        "answers change",
-        len(sources),
-    )
-    if sources.pop("", None) is not None:
-        log.warning(
-            "The labels of images with no source are left out: they would change every source "
-            "that has no head of its own. To do that, give --source ''."
-        )
 
 
 def _update_each(
@@ -187,17 +145,18 @@ def _update_each(
 
 
 def recalibrate(
-    bundle: BundleArgument,
-    val: Annotated[
-        Path,
-        option(f"Calibrate on this labelled random sample of today's traffic: {_LABELLED_FORMS}."),
-    ],
-    out: Annotated[Path, option(_OUT_HELP)],
-    source: _Source = None,
-    device: Device = "auto",
+    bundle: Path, *, val: Path, out: Path, source: str | None = None, device: str = "auto"
 ) -> None:
-    """Calibrate a bundle again on labelled images. Unlike `update`, it changes no label."""
+    """Calibrate a bundle again on labelled images. Unlike `update`, it changes no label.
 
+    Options:
+        val: Calibrate on this labelled random sample of today's traffic: a server's export, class
+            folders, a CSV of path and label, or an .npz.
+        out: Write the new bundle to this folder. Keep it outside a served model's folder, where it
+            would take all traffic at once.
+        source NAME: Change only the answers to this camera or client, or with '' the bundle's own
+            head. [default: the one source that an export is from, else '']
+    """
     result = calibration_jobs.recalibrate(bundle, val, out=out, source=source, device=device)
     _print_result(result)
     _print_next_step(result, out)

@@ -30,9 +30,16 @@ _MIN_LABELLED_SHARE = 0.8
 _LISTED = 20
 
 _HARM = "The new version's confidence and rates hold only for images like these."
-_EXPORT = "Use the export of a server's random sample (serve --sample-rate)."
+_NO_NOTE = (
+    f"Nothing shows that these are a random sample of the traffic. {_HARM} If they were picked "
+    "in any way, it is biased. Use the export of a server's random sample (serve --sample-rate)."
+)
 # Before exports had the column `random_sample`, this stood for all sources past the twentieth.
 _MANY_SOURCES = "other"
+_NO_HEAD = (
+    f"The source {_MANY_SOURCES!r} cannot have a head: in a server's metrics, that name stands for "
+    "all sources with no series of their own. Give this camera or client another name."
+)
 
 
 class TooFewLabelsError(DataError):
@@ -42,20 +49,29 @@ class TooFewLabelsError(DataError):
 class _SampleNote(BaseModel):
     model: str
     sampled: Annotated[int, Field(gt=0)]
-    labelled: Annotated[int, Field(ge=0)]  # when it was exported, with the next
     none_of_these: Annotated[int, Field(ge=0)] = 0  # which the data leaves out
 
 
 class Sampling(NamedTuple):
-    model: str | None  # whose traffic was sampled, where a note says so
+    """What a sample.json shows."""
+
+    model: str | None  # whose traffic was sampled
     doubt: str | None  # why the images may not be a random sample
 
 
-_NO_NOTE = Sampling(
-    None,
-    f"Nothing shows that these are a random sample of the traffic. {_HARM} If they were picked "
-    f"in any way, it is biased. {_EXPORT}",
-)
+class _Details:
+    """The columns of an export's details.csv, with a row for each image of the data set."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        table = export_details(dataset)
+        self._rows = [table.get(PurePath(name).name, {}) for name in dataset.names]
+        first = next(iter(table.values()), {})
+        self.is_export, self.model = bool(table), first.get("model")
+        self.marks_sample = "random_sample" in first  # Earlier releases had only sample.json.
+        self.sources = np.array([row.get("source", "") for row in self._rows])
+
+    def marked(self, column: str) -> Bools:
+        return np.array([row.get(column, "").lower() == "true" for row in self._rows])
 
 
 class Labelled(NamedTuple):
@@ -72,20 +88,15 @@ class Labelled(NamedTuple):
 
     @property
     def min_images(self) -> int:
-        return self._need[1]
-
-    @property
-    def _need(self) -> tuple[str, int]:
         """Not that of --max-error: a head may well accept nothing yet."""
-        return greatest_need(self.manifest.settings.model_copy(update={"max_error": None}))
+        return greatest_need(self.manifest.settings.model_copy(update={"max_error": None}))[1]
 
     def check_size(self, count: int, which: str) -> None:
         if count < self.min_images:
-            option, _, value = self._need[0].partition(" ")
-            setting = f"{option.removeprefix('--').replace('-rate', ' rate')} of {value}"
             raise TooFewLabelsError(
-                f"The bundle's {setting} needs at least {self.min_images} labelled images, and "
-                f"{self.dataset.path} has {count} that {which}. Label more: some hundreds are best."
+                f"For its false-flag rate and coverage, the bundle needs at least "
+                f"{self.min_images} labelled images, and {self.dataset.path} has {count} that "
+                f"{which}. Label more: some hundreds are best."
             )
 
 
@@ -99,52 +110,43 @@ def read_labels(
     teaches: bool,
 ) -> Labelled:
     """Refuses all that it can before the long work. With no `source`, an export may name one."""
-    all_classes = _with_new_classes(manifest.with_all_classes(), new_classes)
-    table, name = export_details(dataset), checked_source(source)
-    rows = [table.get(PurePath(each).name, {}) for each in dataset.names]
-    sources = np.array([row.get("source", "") for row in rows])
-    # Another source's new class is no reason to refuse.
-    is_wanted = (sources == name) | (not (name and table))
-    labels = _class_indices(dataset, all_classes, is_wanted, is_export=bool(table), teaches=teaches)
-    has_class = (labels >= 0) | (~is_wanted & _has_label(dataset, all_classes))
-    if not has_class.any():
+    details, all_classes = _Details(dataset), _with_new_classes(manifest, new_classes)
+    has_label = _has_label(dataset, all_classes)
+    if not has_label.any():
         raise DataError(
-            f"{dataset.path} has no labelled image. Give a server's export in which images are "
+            dataset.label_fault
+            or f"{dataset.path} has no labelled image. Give a server's export in which images are "
             "labelled, class folders, a CSV with a label column, or an .npz with `labels`."
         )
-    first = next(iter(table.values()), {})
-    is_of_no_class = _marked(rows, "none_of_these") & ~has_class
-    is_labelled = has_class | is_of_no_class
-    sampling = judge_sampling(dataset, int(is_labelled.sum()))
-    # With no note, an export is of images that were kept for a reason.
-    is_sampled = np.full(len(dataset), not (table and sampling == _NO_NOTE))
-    doubt = None if sampling == _NO_NOTE and (teaches or table) else sampling.doubt
-    if table:
-        present, marks_sample = sorted(set(sources[has_class].tolist())), "random_sample" in first
-        if source is None and (marks_sample or present != [_MANY_SOURCES]):
-            name = _only_source(present)
-        if name and name not in present:
-            raise DataError(
-                f"{dataset.path} has no labelled image of the source {name!r}, only of "
-                f"{', '.join(map(repr, present[:10]))}. Give one of those as --source, or label "
-                "images of this one."
-            )
-        labels = np.where((sources == name) | (not name), labels, -1)
-        is_sampled = _marked(rows, "random_sample") if marks_sample else is_sampled
-        is_sampled &= (sources == name) if name else ~np.isin(sources, list(manifest.heads))
-        if marks_sample and (count := int((is_sampled & is_labelled).sum())):
-            affected = set() if name else {*present} - {*manifest.heads}
-            doubt = _export_bias(sources[is_sampled].tolist(), count, affected)
-    if name == _MANY_SOURCES:
-        raise SettingsError(
-            f"The source {name!r} cannot have a head: in a server's metrics, that name stands for "
-            "all sources with no series of their own. Give this camera or client another name."
-        )
-    if unused := int((labels < 0).sum() - is_of_no_class.sum()):
-        log.warning("Left out %d image(s) with no label, or of another source", unused)
-    _warn_of_another_model(sampling.model or first.get("model"), manifest, bundle)
 
+    # Whose they are. Another source's labels are not read: its new class is no reason to refuse.
+    name = _choose_source(dataset, details, has_label, source)
+    is_own = details.sources == name if name and details.is_export else np.ones(len(dataset), bool)
+    labels = _class_indices(dataset, all_classes, details, is_own & has_label, teaches=teaches)
     _check_all_are_labelled(new_classes, dataset, all_classes, labels)
+    has_class = np.where(is_own, labels >= 0, has_label)
+    is_of_no_class = details.marked("none_of_these") & ~has_class
+    if unused := int(((labels < 0) & ~is_of_no_class).sum()):
+        log.warning("Left out %d image(s) with no label, or of another source", unused)
+
+    # Which are a random sample of the traffic that the head answers.
+    is_labelled = has_class | is_of_no_class
+    note = judge_sampling(dataset, int(is_labelled.sum()))
+    model, doubt = note or (None, None)
+    if details.is_export:
+        answered = is_own if name else ~np.isin(details.sources, list(manifest.heads))
+        # With neither marks nor a note, the images were kept for a reason.
+        drawn = details.marked("random_sample") if details.marks_sample else note is not None
+        is_sampled = answered & drawn
+        if details.marks_sample and (count := int((is_sampled & is_labelled).sum())):
+            affected = details.sources[answered & has_class]
+            doubt = _export_bias(details.sources[is_sampled].tolist(), count, affected.tolist())
+    else:
+        is_sampled = is_own
+        if note is None and not teaches:  # `update` takes such data for a random sample.
+            doubt = _NO_NOTE
+    _warn_of_another_model(model or details.model, manifest, bundle)
+
     head = manifest.for_source(name)
     count = max(len(head.classes), int(labels.max()) + 1, len(manifest.classes) * teaches)
     if count > len(head.classes) and not teaches:
@@ -153,86 +155,111 @@ def read_labels(
             "not learnt. Teach it with `laplace-serve update`."
         )
     first_added = len(head.classes) - len(head.added_classes)
-    is_export = bool(table or sampling.model)
     head = head.with_added_classes(all_classes.classes[first_added:count])
+    is_export = details.is_export or bool(model)
     labelled = Labelled(dataset, name, head, labels, is_of_no_class, is_sampled, doubt, is_export)
     labelled.check_size(int((labels >= 0).sum()), "can be used")
     return labelled
 
 
-def labelled_sources(
+def sources_to_update(
     export: Dataset, manifest: Manifest, new_classes: Sequence[str]
 ) -> dict[str, list[str]]:
-    """Each source that has labels, with those of `new_classes` that they name."""
-    all_classes = _with_new_classes(manifest.with_all_classes(), new_classes)
+    """Each source that is to learn from its own labels, with those of `new_classes` among them."""
+    details, all_classes = _Details(export), _with_new_classes(manifest, new_classes)
     has_label = _has_label(export, all_classes)
-    labels = _class_indices(export, all_classes, has_label, is_export=True, teaches=True)
+    labels = _class_indices(export, all_classes, details, has_label, teaches=True)
     _check_all_are_labelled(new_classes, export, all_classes, labels)
-    table = export_details(export)
-    sources = np.array([table[name]["source"] for name in export.names])
+    sources = set(details.sources[labels >= 0].tolist())
+    if not sources:
+        raise DataError(
+            f'All the labels in {export.path} are "none of these", which teaches nothing. '
+            "Label images with their classes, or name a new class."
+        )
+    if len(sources) > 1:
+        log.info(
+            "The labels are from %d sources. Each is updated by its own labels, and no other "
+            "source's answers change",
+            len(sources),
+        )
+        if UNNAMED in sources:
+            log.warning(
+                "The labels of images with no source are left out: they would change every source "
+                "that has no head of its own. To do that, give --source ''."
+            )
+        if _MANY_SOURCES in sources:
+            log.warning("%s", _NO_HEAD)
+        sources -= {UNNAMED, _MANY_SOURCES}
     return {
-        source: _those_labelled(new_classes, all_classes, labels[sources == source])
-        for source in sorted(set(sources[labels >= 0].tolist()))
+        source: _those_labelled(new_classes, all_classes, labels[details.sources == source])
+        for source in sorted(sources)
     }
 
 
-def judge_sampling(dataset: Dataset, labelled: int) -> Sampling:
-    """`labelled` counts the images of `dataset` that have a label."""
+def judge_sampling(dataset: Dataset, labelled: int) -> Sampling | None:
+    """None with no sample.json. `labelled` counts the images of `dataset` that have a label."""
     try:
-        text = text_at_top(dataset, SAMPLE_NOTE)
-        note = None if text is None else _SampleNote.model_validate_json(text)
-    except (DataError, ValidationError) as error:
+        if (text := text_at_top(dataset, SAMPLE_NOTE)) is None:
+            return None
+        note = _SampleNote.model_validate_json(text)
+    except (DataError, ValidationError):
         # The labels are still good, so this costs only the claim that they are a fair sample.
-        return Sampling(None, _unreadable_note(error))
-    if note and note.none_of_these:
+        return Sampling(
+            None,
+            f"The {SAMPLE_NOTE} of the data is not as a server wrote it, so nothing shows that it "
+            f"is a random sample. {_HARM} Export it again.",
+        )
+    if note.none_of_these:
         log.warning(
             "This export leaves out %d sampled image(s) of no class, so the error budget does not "
             "cover such images. The export with kept_for=any&feedback=given has them.",
             note.none_of_these,
         )
-    return _NO_NOTE if note is None else Sampling(note.model, _bias(note, labelled))
+    return Sampling(note.model, _bias(labelled + note.none_of_these, note.sampled))
 
 
-def _export_bias(sampled: list[str], labelled: int, affected: set[str]) -> str | None:
+def _choose_source(
+    dataset: Dataset, details: _Details, has_label: Bools, source: str | None
+) -> str:
+    name, present = checked_source(source), sorted(set(details.sources[has_label].tolist()))
+    is_pooled = present == [_MANY_SOURCES] and not details.marks_sample
+    if source is None and len(present) == 1 and present[0] and not is_pooled:
+        name = checked_source(present[0])
+        log.info("All the labels are from the source %r, so only its answers change", name)
+    if name and details.is_export and name not in present:
+        raise DataError(
+            f"{dataset.path} has no labelled image of the source {name!r}, only of "
+            f"{', '.join(map(repr, present[:10]))}. Give one of those as --source, or label "
+            "images of this one."
+        )
+    if name == _MANY_SOURCES:
+        raise SettingsError(_NO_HEAD)
+    return name
+
+
+def _export_bias(sampled: list[str], labelled: int, affected: list[str]) -> str | None:
     """`sampled` has each sampled image's source, and `affected` those that the head answers."""
-    if left_out := affected - {*sampled}:
+    if left_out := set(affected) - set(sampled):
         return (
             f"The random sample has no label of the source {min(left_out)!r}, whose answers "
             f"change too. {_HARM} Give --source, or label the sample of all sources."
         )
-    return _bias(_SampleNote(model="", sampled=len(sampled), labelled=labelled), labelled)
+    return _bias(labelled, len(sampled))
 
 
-def _bias(note: _SampleNote, labelled: int) -> str | None:
-    labelled += note.none_of_these
-    if labelled > note.sampled:
+def _bias(labelled: int, sampled: int) -> str | None:
+    if labelled > sampled:
         return (
             f"The data is no longer a random sample: {labelled} images are labelled, and its "
-            f"{SAMPLE_NOTE} says that only {note.sampled} were drawn. {_HARM} Export it again."
+            f"{SAMPLE_NOTE} says that only {sampled} were drawn. {_HARM} Export it again."
         )
-    if labelled / note.sampled >= _MIN_LABELLED_SHARE:
-        return None
-    if labelled < note.labelled:
+    if labelled / sampled < _MIN_LABELLED_SHARE:
         return (
-            f"The data is no longer a random sample: {note.labelled - labelled} of its labelled "
-            f"images were taken out after the export. {_HARM} Use the whole export."
+            f"Only {labelled} of the {sampled} images of the random sample are here and labelled. "
+            "People skip the hard ones, so these are probably biased and make the new version "
+            f"too confident. Label at least {_MIN_LABELLED_SHARE:.0%}, and use the whole export."
         )
-    return (
-        f"Only {labelled} of the {note.sampled} images of the random sample are labelled. "
-        "People skip the hard ones, so these are probably biased and make the new version "
-        f"too confident. Label at least {_MIN_LABELLED_SHARE:.0%}, and export again."
-    )
-
-
-def _unreadable_note(error: DataError | ValidationError) -> str:
-    cause = "it is no readable text"
-    if isinstance(error, ValidationError):
-        first = error.errors()[0]
-        cause = ": ".join([*map(str, first["loc"]), first["msg"]])
-    return (
-        f"The {SAMPLE_NOTE} of the data cannot be used ({cause}), so nothing shows that it is a "
-        f"random sample. {_HARM} Export it again."
-    )
+    return None
 
 
 def _has_label(dataset: Dataset, all_classes: Manifest) -> Bools:
@@ -241,29 +268,28 @@ def _has_label(dataset: Dataset, all_classes: Manifest) -> Bools:
 
 
 def _class_indices(
-    dataset: Dataset, all_classes: Manifest, is_wanted: Bools, *, is_export: bool, teaches: bool
+    dataset: Dataset, all_classes: Manifest, details: _Details, is_wanted: Bools, *, teaches: bool
 ) -> Ints:
     classes = classes_of(all_classes)
-    finder, cells = ClassFinder(classes), list(dataset.labels or ())
-    if is_export and cells:
-        is_wanted = is_wanted & _has_label(dataset, all_classes)
-        cells = [cell if wanted else None for cell, wanted in zip(cells, is_wanted, strict=True)]
-    named = set(cells) - gap_labels(dataset, classes)
-    unnamed = sorted(cell for cell in named if cell is not None and not finder.find(cell))
-    numbers = range(-1, len(classes.names))
-    unknown = [cell for cell in unnamed if whole_number(cell) not in numbers]
+    pairs = zip(dataset.labels or [None] * len(dataset), is_wanted, strict=True)
+    cells, finder = [cell if wanted else None for cell, wanted in pairs], ClassFinder(classes)
+    found = {cell: finder.find(cell) for cell in set(cells) if cell is not None}
+    unnamed = sorted(cell for cell, indices in found.items() if not indices)
+    unknown = [cell for cell in unnamed if whole_number(cell) not in range(-1, len(classes.names))]
     options = shlex.join(word for each in unknown[:_LISTED] for word in ("--new-class", each))
     remedy = f"add {options or '--new-class NAME'}" if teaches else "use `laplace-serve update`"
-    if is_export and cells:
+    if details.is_export:
         if unknown:  # The server has checked them, so each was named on purpose.
             raise DataError(
                 f"{dataset.path} has labels of {', '.join(map(repr, unknown[:_LISTED]))}, which "
                 f"the model lacks. Correct those labels, or to teach them {remedy}"
             )
         if unnamed:  # An export that gives indices still names the classes that had none.
-            added = {cell: at for cell in set(cells) if cell for at in finder.find(cell)}
             first_added = len(classes.names) - len(all_classes.added_classes)
-            cells = [str(added[c]) if c in added and added[c] >= first_added else c for c in cells]
+            added = {
+                cell: str(at[-1]) for cell, at in found.items() if at and at[-1] >= first_added
+            }
+            cells = [cell and added.get(cell, cell) for cell in cells]
         dataset = copy.copy(dataset)
         dataset.labels = cells
     return class_indices(dataset, classes, f"to teach a new class {remedy}")
@@ -285,7 +311,8 @@ def _check_all_are_labelled(
 
 
 def _with_new_classes(manifest: Manifest, names: Sequence[str]) -> Manifest:
-    """One that it has already is left as it is, so that a command can be run again."""
+    """Beside those of all heads. One that it has is left as it is, so a command can run again."""
+    manifest = manifest.with_all_classes()
     for name in map(str.strip, names):
         if not (name and name.isprintable()):
             raise SettingsError(
@@ -304,15 +331,3 @@ def _warn_of_another_model(model: str | None, manifest: Manifest, bundle: Path) 
             "Check that they belong together.",
             *(model, manifest.name),
         )
-
-
-def _marked(rows: list[dict[str, str]], column: str) -> Bools:
-    return np.array([row.get(column, "").lower() == "true" for row in rows])
-
-
-def _only_source(present: list[str]) -> str:
-    if len(present) > 1 or not present[0]:
-        return UNNAMED
-    name = checked_source(present[0])
-    log.info("All the labels are from the source %r, so only its answers change", name)
-    return name

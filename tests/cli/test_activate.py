@@ -47,3 +47,9 @@ def test_a_wrong_choice_changes_nothing(model, place, options, cause):
     with pytest.raises(LaplaceServeError, match=cause):
         activate(model.parent / place, **options)
     assert [file.read_text() for file in model.parent.rglob("*active*")] == ["v1"]
+
+
+def test_a_damaged_manifest_in_the_models_own_folder_does_not_stop_a_rollback(model):
+    (model / "manifest.json").write_text("{")
+    activate(model, "v3")
+    assert (model / "active").read_text() == "v3\n"

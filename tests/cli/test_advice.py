@@ -34,7 +34,7 @@ NOT_SHOWN = {
     # A bundle's network has passed these checks in its fit.
     "models.networks.build_network": {"--width", "--size"},
     "models.networks.weights._FACTORY_REMEDY": {"--model"},
-    # `update` puts them in words.
+    # `update` takes only the number from it.
     "calibration_jobs.fitting.settings.greatest_need": {
         "--coverage",
         "--false-flag-rate",

@@ -27,7 +27,8 @@ def test_fragments_are_told_from_sentences():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_option_has_a_sentence_of_its_own(name):
     texts = {
-        each.name: (each.help or "").partition("  [default: ")[0] for each in COMMANDS[name].params
+        each.name: (each.help or "").partition("[default: ")[0].strip()
+        for each in COMMANDS[name].params
     }
     assert {option: text for option, text in texts.items() if not is_sentence(text)} == {}
     assert [text for text, count in Counter(texts.values()).items() if count > 1] == []

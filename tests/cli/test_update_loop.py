@@ -206,7 +206,7 @@ def test_a_new_class_is_named_on_purpose_and_each_source_learns_from_its_own_lab
     server, model = served[0], served[1] / "belt"
     update = "update", model, "--server", server.url
     images, labels = toy_images(60, 7)
-    for source, count in (("left", 60), ("right", 60), ("few", 2), (None, 30)):
+    for source, count in (("left", 60), ("right", 60), ("few", 2), (None, 30), ("other", 2)):
         results = predict(server, images[:count], source, "belt")
         label(server, results, [CLASSES[at] for at in labels[:count]])
     odd = predict(server, checked(21, 0), "left", "belt")
@@ -230,7 +230,8 @@ def test_a_new_class_is_named_on_purpose_and_each_source_learns_from_its_own_lab
     update += ("--new-class", "chess board")
     refuses("is labelled 'wood'", *update, "--new-class", "wood")
     done = command(*update)
-    for words in ("from 4 sources", "with no source are left out", "'few' is left as it is"):
+    assert "'other' cannot have a head" in done.stderr
+    for words in ("from 5 sources", "with no source are left out", "'few' is left as it is"):
         assert words in done.stderr
     candidate = read_candidate(model)
     heads = read_manifest(candidate.folder(model)).heads

@@ -17,24 +17,23 @@ def note(labelled, sampled=100, **more):
     [
         (note(80), 80, None),
         (note(90, none_of_these=20), 70, None),
-        (note(90), 70, "20 of its labelled images were taken out"),
+        (note(90), 70, "Only 70 of the 100"),
         (note(100), 98, None),
         (note(0), 85, None),  # Labelled in a spreadsheet.
         (note(80).decode().encode("utf-8-sig"), 80, None),
-        (note(80).decode().encode("utf-16"), 80, "cannot be used (it is no readable text"),
+        (note(80).decode().encode("utf-16"), 80, "not as a server wrote it"),
         (note(79), 79, "Only 79 of the 100"),
         (note(100), 101, "no longer a random sample"),
-        (None, 100, "Nothing shows"),
-        (note(0, sampled=0), 100, "cannot be used (sampled"),
-        (b'{"model": "toy", "sampled": 100}', 100, "cannot be used (labelled"),
-        (note(100)[:-1], 100, "cannot be used (Invalid JSON"),
-        (b"PK\x03\x04", 100, "cannot be used (it is no readable text"),
+        (note(0, sampled=0), 100, "not as a server wrote it"),
+        (b'{"model": "toy", "labelled": 100}', 100, "not as a server wrote it"),
+        (note(100)[:-1], 100, "not as a server wrote it"),
+        (b"PK\x03\x04", 100, "not as a server wrote it"),
     ],
 )
 def test_only_a_mostly_labelled_export_is_a_random_sample(tmp_path, content, in_data, doubt):
     (tmp_path / "a.png").touch()
-    if content is not None:
-        (tmp_path / "sample.json").write_bytes(content)
+    assert judge_sampling(open_dataset(tmp_path), in_data) is None
+    (tmp_path / "sample.json").write_bytes(content)
     found = judge_sampling(open_dataset(tmp_path), in_data).doubt
     assert found is None if doubt is None else doubt in found
 
