@@ -6,6 +6,7 @@ apply the gates (gates.py), and describe (report.py).
 
 import json
 import os
+import tempfile
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import partial
@@ -122,9 +123,8 @@ def evaluate(
     run = Run.of(predictor, source, dataset, labels, ood_sets)
     metrics = sections(run) | {"scale": confidence_by_scale(head, run.data), "baseline": None}
     if old is not None:
-        old_labels = baseline_labels(
-            dataset, labels, head.manifest, old.manifest.for_source(source)
-        )
+        old_manifest = old.manifest.for_source(source)
+        old_labels = baseline_labels(dataset, labels, head.manifest, old_manifest)
         old_run = Run.of(old, source, dataset, old_labels, ood_sets)
         metrics["baseline"] = baseline_section(old_run, run, source)
     judged = apply_gates(limits, no_worse, metrics)
@@ -135,12 +135,12 @@ def evaluate(
         "passed": all(gate["passed"] for gate in judged),
         "gates": judged,
         "summary": summarise(metrics, head.manifest.validation.after.accuracy),
-        "warnings": data_warnings(metrics),
+        "warnings": list(data_warnings(metrics)),
     } | metrics
 
     report = render_report(metrics, galleries(head, run))
     text = json.dumps(metrics, indent=1, allow_nan=False) + "\n"
-    _write_files(out, {_REPORT: report, _METRICS: text})  # The larger is the likelier to fail.
+    _write_files(out, {_REPORT: report, _METRICS: text})
     for warning in (*metrics["bundle"]["warnings"], *metrics["warnings"]):
         log.warning("%s", warning)
     return cast(Evaluation, metrics)
@@ -179,10 +179,15 @@ def _check_destination(folder: Path) -> None:
 
 
 def _write_files(folder: Path, texts: Mapping[str, str]) -> None:
+    """A full disk leaves the old pair. A kill may leave a report alone, but never a mixed pair."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name, text in texts.items():
-            write_file(folder / name, text.encode("utf-8", "backslashreplace"), concurrent=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
+            for name, text in texts.items():
+                write_file(Path(staging, name), text.encode("utf-8", "backslashreplace"))
+            (folder / _METRICS).unlink(missing_ok=True)
+            for name in (_REPORT, _METRICS):
+                Path(staging, name).replace(folder / name)
     except OSError as error:
         raise SettingsError(
             f"Cannot write to {folder}: {error.strerror}. Free some space or give another --out."

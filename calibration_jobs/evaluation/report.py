@@ -6,8 +6,9 @@ All comes from metrics.json, but for the small pictures. The page needs no netwo
 import base64
 import io
 import math
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -15,7 +16,6 @@ from markupsafe import Markup
 from PIL import Image
 
 from ...models.base.backbone import Floats, Ints
-from ...models.base.choices import Reason
 from ...models.head.accuracy import FEWEST_IMAGES, describe
 from ...models.head.guard import describe_stops
 from ...models.head.reasons import reason_names
@@ -40,19 +40,15 @@ _ROW = 8
 _LONGEST_SIDE = 112
 
 _MAX_NAMED_CLASSES = 5
-
-
-class Thumbnail(NamedTuple):
-    source: str  # a data: URL
-    name: str
-    label: str
-    truth: str | None  # only where it differs from the label
-    confidence: float
-    p_value: float
-    flagged: bool
-    reasons: list[Reason]
-    signal: str
-    accepted: bool
+# The warning for each promise that the data breaks.
+_BROKEN = {
+    "errors": "Accepted images are wrong clearly more often than promised. The promise holds only "
+    "for images like the validation set: check these labels, and if this is normal traffic, fit "
+    "again with validation images like it.",
+    "flag": "The flag fires clearly more often than promised, so this data differs from the "
+    "validation set. If it is normal traffic, fit again with validation images like it.",
+    "sets": "Prediction sets hold the true class less often than promised.",
+}
 
 
 def summarise(metrics: Section, validation_accuracy: float) -> list[str]:
@@ -70,41 +66,39 @@ def summarise(metrics: Section, validation_accuracy: float) -> list[str]:
     return [*lead, *filter(None, sentences)]
 
 
-def data_warnings(metrics: Section) -> list[str]:
+def data_warnings(metrics: Section) -> Iterator[str]:
     """What this data shows to be wrong, or makes the figures less sure."""
-    found = describe_stops(metrics["stops"], decides=bool(metrics["decision"]))
-    found += filter(None, (_broken_decision(metrics), _missed_estimate(metrics)))
-    flag, verdicts = metrics["flag"], _promise_verdicts(metrics)
-    if verdicts["flag"] == "broken":
-        found.append(
-            "The flag fires clearly more often than promised, so this data differs from the "
-            "validation set. If it is normal traffic, fit again with validation images like it."
+    decision, verdicts = metrics["decision"], _promise_verdicts(metrics)
+    yield from describe_stops(metrics["stops"], decides=bool(decision))
+    if decision and not decision["accepted"]["count"]:
+        yield (
+            "No image is accepted: all would go to review, as changed, flagged or not confident "
+            "enough. If this is normal traffic, fit again with validation images like it, or "
+            "with a larger --max-error."
         )
-    if verdicts["sets"] == "broken":
-        found.append("Prediction sets hold the true class less often than promised.")
-    rate = 3 * flag["promised"]
-    overflagged = [
-        c for c in metrics["classes"] if c["overflagged"] and c["flagged"]["value"] > rate
-    ]
-    if overflagged:
-        names = ", ".join(row["class"] for row in overflagged[:_MAX_NAMED_CLASSES])
-        more = (
-            f" and {len(overflagged) - _MAX_NAMED_CLASSES} more"
-            if len(overflagged) > _MAX_NAMED_CLASSES
-            else ""
-        )
-        found.append(f"Flagged at over three times the promised rate: {names}{more}.")
-    for source in (metrics["data"], *metrics["ood"].values()):
-        if skipped := source["skipped"]:
-            images = "image" if len(skipped) == 1 else "images"
-            found.append(
-                f"Skipped {len(skipped):,} unreadable {images} of {source['path']}, "
-                f"such as {skipped[0]['input']}."
+    yield from (_BROKEN[name] for name, verdict in verdicts.items() if verdict == "broken")
+    estimate, data = metrics["estimated_accuracy"], metrics["data"]
+    # The estimate is of all images, and those that were given labels may be no fair sample.
+    if estimate and data["labelled"] == data["images"]:
+        low, high = metrics["methods"]["bundle"]["accuracy"]["interval"]
+        if estimate["high"] < low or high < estimate["low"]:
+            yield (
+                "The accuracy estimated without labels is clearly too "
+                f"{'high' if high < estimate['low'] else 'low'} on this data. On traffic like it, "
+                "measure accuracy from labels."
             )
-    if 0 < (labelled := metrics["data"]["labelled"]) < 200:
-        few = "1 image has a label" if labelled == 1 else f"{labelled} images have labels"
-        found.append(f"Only {few}. Read the intervals, not the values.")
-    return found
+    rate, rows = 3 * metrics["flag"]["promised"], metrics["classes"]
+    if names := [c["class"] for c in rows if c["overflagged"] and c["flagged"]["value"] > rate]:
+        named, rest = ", ".join(names[:_MAX_NAMED_CLASSES]), len(names[_MAX_NAMED_CLASSES:])
+        more = f" and {rest} more" if rest else ""
+        yield f"Flagged at over three times the promised rate: {named}{more}."
+    for source in (data, *metrics["ood"].values()):
+        if skipped := source["skipped"]:
+            count = _counted(len(skipped), "unreadable image")
+            yield f"Skipped {count} of {source['path']}, such as {skipped[0]['input']}."
+    if 0 < data["labelled"] < 200:
+        few = _counted(data["labelled"], "image has a label", "images have labels")
+        yield f"Only {few}. Read the intervals, not the values."
 
 
 def commonest_reason(counts: dict[str, int]) -> str:
@@ -113,7 +107,7 @@ def commonest_reason(counts: dict[str, int]) -> str:
     return reason.replace("_", " ") if counts[reason] else ""
 
 
-def galleries(predictor: Predictor, run: Run) -> list[tuple[str, list[Thumbnail]]]:
+def galleries(predictor: Predictor, run: Run) -> list[tuple[str, list[Section]]]:
     order = np.argsort(run.data.records.ood_score, kind="stable")
     chosen = [
         ("Most unusual in the data", run.data, order[::-1][: 2 * _ROW]),
@@ -125,7 +119,7 @@ def galleries(predictor: Predictor, run: Run) -> list[tuple[str, list[Thumbnail]
     return [(title, _thumbnails(predictor, scored, rows)) for title, scored, rows in chosen]
 
 
-def render_report(metrics: Section, galleries: list[tuple[str, list[Thumbnail]]]) -> str:
+def render_report(metrics: Section, galleries: list[tuple[str, list[Section]]]) -> str:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -201,25 +195,25 @@ def _score_ticks(low: float, high: float) -> list[float]:
     return ticks
 
 
-def _thumbnails(predictor: Predictor, scored: ScoredSet, rows: Ints) -> list[Thumbnail]:
+def _thumbnails(predictor: Predictor, scored: ScoredSet, rows: Ints) -> list[Section]:
     records, preprocessing = scored.records.select(rows), predictor.preprocessing
     pictures = read_again(scored.dataset, records.position, preprocessing)
     if preprocessing.channels == "bgr":
         pictures = pictures[:, ::-1]
     wrong = (records.label >= 0) & (records.label != records.predicted)
     return [
-        Thumbnail(
-            source=_data_url(picture),
-            name=scored.dataset.names[int(records.position[row])],
-            label=predictor.classes[int(records.predicted[row])],
-            truth=predictor.classes[int(records.label[row])] if wrong[row] else None,
-            confidence=float(records.confidence[row, -1]),
-            p_value=float(records.p_value[row]),
-            flagged=bool(records.flagged[row]),
-            reasons=reason_names(records.reason_strengths[row]) if records.flagged[row] else [],
-            signal=predictor.head.flag.names[int(records.strongest_signal[row])],
-            accepted=bool(records.accepted[row]),
-        )
+        {
+            "source": _data_url(picture),
+            "name": scored.dataset.names[int(records.position[row])],
+            "label": predictor.classes[int(records.predicted[row])],
+            "truth": predictor.classes[int(records.label[row])] if wrong[row] else None,
+            "confidence": records.confidence[row, -1],
+            "p_value": records.p_value[row],
+            "flagged": records.flagged[row],
+            "reasons": reason_names(records.reason_strengths[row]),
+            "signal": predictor.head.flag.names[int(records.strongest_signal[row])],
+            "accepted": records.accepted[row],
+        }
         for row, picture in enumerate(pictures)
     ]
 
@@ -250,10 +244,8 @@ def _setting(value: Any) -> str:
 def _promise_verdicts(metrics: Section) -> dict[str, str]:
     """For each promise that the bundle makes: kept, within_noise, broken or not_checked."""
     decision, flag, sets = metrics["decision"], metrics["flag"], metrics["sets"]
-    verdicts = (
-        {"errors": _promise_verdict(decision["errors"], decision["promised"])} if decision else {}
-    )
-    return verdicts | {
+    errors = decision and {"errors": _promise_verdict(decision["errors"], decision["promised"])}
+    return (errors or {}) | {
         # The promise is itself uncertain, as it rests on one validation set.
         "flag": _promise_verdict(flag["rate"], flag["promised_interval"][1]),
         "sets": _promise_verdict(sets["coverage"], sets["promised"], sign=-1),
@@ -267,39 +259,6 @@ def _promise_verdict(share: Section | None, limit: float, sign: int = 1) -> str:
     if all(sign * (end - limit) > 0 for end in share["interval"]):
         return "broken"
     return "within_noise" if sign * (share["value"] - limit) > 0 else "kept"
-
-
-def _broken_decision(metrics: Section) -> str | None:
-    if not (decision := metrics["decision"]):
-        return None
-    if not decision["accepted"]["count"]:
-        return (
-            "No image is accepted: all would go to review, as changed, flagged or not confident "
-            "enough. If this is normal traffic, fit again with validation images like it, or "
-            "with a larger --max-error."
-        )
-    if _promise_verdicts(metrics)["errors"] == "broken":
-        return (
-            "Accepted images are wrong clearly more often than promised. The promise holds only "
-            "for images like the validation set: check these labels, and if this is normal "
-            "traffic, fit again with validation images like it."
-        )
-    return None
-
-
-def _missed_estimate(metrics: Section) -> str | None:
-    estimate, data = metrics["estimated_accuracy"], metrics["data"]
-    # The estimate is of all images, and those that were given labels may be no fair sample.
-    if not estimate or data["labelled"] < data["images"]:
-        return None
-    low, high = metrics["methods"]["bundle"]["accuracy"]["interval"]
-    if low <= estimate["high"] and estimate["low"] <= high:
-        return None
-    return (
-        f"The accuracy estimated without labels is clearly too "
-        f"{'high' if estimate['low'] > high else 'low'} on this data. On traffic like it, "
-        "measure accuracy from labels."
-    )
 
 
 def _confidence_sentence(metrics: Section) -> str:

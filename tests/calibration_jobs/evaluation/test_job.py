@@ -1,4 +1,7 @@
+import errno
+import itertools
 import json
+import os
 import re
 
 import numpy as np
@@ -127,6 +130,24 @@ def test_other_files_are_never_lost(tiny_bundle, data, tmp_path):
     evaluate(tiny_bundle, data, out=tmp_path)
     names = {path.name for path in tmp_path.iterdir()}
     assert names == {"mine.json", "test.npz", "metrics.json", "report.html"}
+
+
+def test_a_full_disk_leaves_the_earlier_pair_of_files(
+    tiny_bundle, data, odd, tmp_path, monkeypatch
+):
+    def files():
+        return {path.name: path.read_bytes() for path in out.iterdir()}
+
+    def fill_up(_):
+        if next(writes):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    evaluate(tiny_bundle, data, out=(out := tmp_path / "out"))
+    earlier, writes = files(), itertools.count()
+    monkeypatch.setattr(os, "fsync", fill_up)
+    with pytest.raises(LaplaceServeError, match="No space left"):
+        evaluate(tiny_bundle, odd, out=out)
+    assert files() == earlier
 
 
 def test_a_baseline_may_have_other_classes_and_preprocessing(tiny_bundle, data, tmp_path):
