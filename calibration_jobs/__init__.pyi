@@ -5,7 +5,7 @@ from .scoring import ScoreSummary as ScoreSummary
 from .scoring import score as score
 from .training.cooling import Cooling as Cooling
 from .training.job import train as train
-from .updating.job import Recalibration as Recalibration
-from .updating.job import Update as Update
 from .updating.job import recalibrate as recalibrate
 from .updating.job import update as update
+from .updating.report import Recalibration as Recalibration
+from .updating.report import Update as Update

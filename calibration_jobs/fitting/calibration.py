@@ -7,11 +7,13 @@
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...models.base.backbone import Activations, Floats, Ints, in_float32
+from ...models.base.backbone import Activations, Bools, Floats, Ints, in_float32
 from ...models.base.choices import Signal
 from ...models.bundle.manifest import FitSettings, Fitted, Validation
 from ...models.head.accuracy import AccuracyEstimator
@@ -46,43 +48,50 @@ _MIN_TUNING_ROWS = 2_000
 _ALLOWANCES: dict[Signal, float] = {"mahalanobis": 1, "stages": 1, "peak": 1, "pixels": 2}
 
 
-class ValidationResults(NamedTuple):
-    """How the validation images fared."""
-
+class FittedHead(NamedTuple):
+    head: Head
+    settings: FitSettings
+    fitted: Fitted
+    estimator: AccuracyEstimator | None
+    # How the validation images fared.
     labels: Ints
     before: Outcomes
     after: Outcomes
-    p_values: Floats
+    flagged: Bools
     sample: Likelihood  # the images that tuning saw
     ranking: Ranking
-
-    def record(self, fit_images: int, rate: float, warnings: tuple[str, ...]) -> Validation:
-        """For the manifest. `rate` is that of false flags."""
-        return Validation(
-            fit_images=fit_images,
-            images=len(self.labels),
-            before=self.before.quality(),
-            after=self.after.quality(),
-            false_flag_interval=false_flag_interval(len(self.labels), rate),
-            warnings=warnings,
-        )
-
-
-class FittedHead(NamedTuple):
-    head: Head
-    fitted: Fitted
-    held_out: ValidationResults
-    estimator: AccuracyEstimator | None
 
     def certified_by(self, ranking: Ranking, settings: FitSettings) -> "FittedHead":
         """With the confidence threshold that these images prove."""
         threshold = settings.max_error and ranking.threshold(settings.max_error)
         acceptance = None if threshold is None else Acceptance(threshold, settings.false_flag_rate)
-        head = replace(
-            self.head, budgets=ranking.budgets(settings.max_error), acceptance=acceptance
-        )
+        budgets = ranking.budgets(settings.max_error)
+        head = replace(self.head, budgets=budgets, acceptance=acceptance)
         fitted = self.fitted.model_copy(update={"accept_threshold": threshold})
-        return FittedHead(head, fitted, self.held_out._replace(ranking=ranking), self.estimator)
+        return self._replace(head=head, settings=settings, fitted=fitted, ranking=ranking)
+
+    def manifest_fields(
+        self, provenance: dict[str, str], fit_images: int, warnings: tuple[str, ...]
+    ) -> dict[str, Any]:
+        """Those that each calibration writes anew."""
+        validation = Validation(
+            fit_images=fit_images,
+            images=len(self.labels),
+            before=self.before.quality(),
+            after=self.after.quality(),
+            false_flag_interval=false_flag_interval(
+                len(self.labels), self.settings.false_flag_rate
+            ),
+            warnings=warnings,
+        )
+        return {
+            "created": datetime.now(UTC),
+            "provenance": provenance | {"laplace-serve": version("laplace-serve")},
+            "settings": self.settings,
+            "fitted": self.fitted,
+            "validation": validation,
+            "accuracy_estimator": self.estimator,
+        }
 
 
 class _Measured(NamedTuple):
@@ -141,8 +150,8 @@ def calibrate(
     )
     flagged = is_flagged(p_values, settings.false_flag_rate)
     ranking = Ranking.of(after.confidence, after.correct, flagged)
-    held_out = ValidationResults(labels, before, after, p_values, sample, ranking)
-    return FittedHead(head, fitted, held_out, estimator).certified_by(ranking, settings)
+    fared = labels, before, after, flagged, sample, ranking
+    return FittedHead(head, settings, fitted, estimator, *fared).certified_by(ranking, settings)
 
 
 def _tune(

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -25,11 +25,11 @@ from ...models.base.errors import DataError, ImageError, SettingsError
 from ...models.bundle.manifest import FitSettings
 from ...models.engines import Engine, run_engine
 from ...models.engines.pipeline import Batch, Batching, run_in_order
-from ...models.images.batches import CRASHED
+from ...models.images.batches import CRASHED, decode_one
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
 from ..base.rows import LabelledRows, Rows
-from ..data.dataset import Dataset, Item
+from ..data.dataset import Dataset
 from .settings import check_validation_size, greatest_need
 
 # Raise it when the same image and settings would give other activations.
@@ -91,16 +91,12 @@ class Split:
     warnings: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class _Chunk:
-    folder: Path
-    start: int
+class _Chunk(NamedTuple):
+    """A file of the cache. It is named after its first image, where the one before it stops."""
+
+    file: Path
     stop: int
     skipped: dict[int, str]
-
-    @property
-    def file(self) -> Path:
-        return _chunk_file(self.folder, self.start)
 
 
 @dataclass(frozen=True)
@@ -127,8 +123,7 @@ class FeatureExtractor:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / "lock"):
-                cached = _whole_chunks(folder)
-                chunks = list(takewhile(lambda chunk: self._is_up_to_date(chunk, dataset), cached))
+                chunks = list(self._cached(dataset, folder))
                 done = chunks[-1].stop if chunks else 0
                 if done:
                     log.info("%s: %d of %d images are cached", dataset.path, done, len(dataset))
@@ -143,8 +138,13 @@ class FeatureExtractor:
         skipped = {index: cause for chunk in chunks for index, cause in chunk.skipped.items()}
         report_skipped(dataset, skipped, folder / "skipped.txt")
         indices = np.delete(np.arange(len(dataset), dtype=np.int32), list(skipped))
-        rows = Rows(lambda: _read_activations(chunks), np.ones(len(indices), bool))
-        return DatasetFeatures(rows, indices, skipped, partial(_read_pixels, chunks))
+        rows = Rows(
+            lambda: starmap(Activations, _read(chunks, "features", "stages")),
+            np.ones(len(indices), bool),
+        )
+        return DatasetFeatures(
+            rows, indices, skipped, lambda: (pixels for (pixels,) in _read(chunks, "pixels"))
+        )
 
     def _key(self, dataset: Dataset) -> str:
         parts = [
@@ -158,20 +158,23 @@ class FeatureExtractor:
         ]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
-    def _is_up_to_date(self, chunk: _Chunk, dataset: Dataset) -> bool:
-        """New permissions or a newly installed decoder make a file readable without changing it."""
-        lasting = (_NOT_FINITE, CRASHED)  # To try the second kind here would end this process.
-        skipped = (index for index, cause in chunk.skipped.items() if cause not in lasting)
-        return not any(self._readable(dataset.item(index)) for index in skipped)
-
-    def _readable(self, item: Item) -> bool:
-        if isinstance(item, ImageError):
-            return False
-        try:
-            self.preprocessing.prepare(item)
-        except ImageError:
-            return False
-        return True
+    def _cached(self, dataset: Dataset, folder: Path) -> Iterator[_Chunk]:
+        """Up to the first that is missing, damaged, or has skipped an image that now reads."""
+        start = 0
+        while True:
+            try:
+                with safe_open(file := _chunk_file(folder, start), "numpy") as opened:
+                    metadata = opened.metadata()
+            except (FileNotFoundError, SafetensorError):
+                return
+            skipped = {int(at): cause for at, cause in json.loads(metadata["skipped"]).items()}
+            # New permissions or a newly installed decoder make a file readable without changing it.
+            lasting = (_NOT_FINITE, CRASHED)  # To try the second kind here would end this process.
+            again = (dataset.item(at) for at, cause in skipped.items() if cause not in lasting)
+            if any(isinstance(decode_one(self.preprocessing, each), np.ndarray) for each in again):
+                return
+            start = int(metadata["stop"])
+            yield _Chunk(file, start, skipped)
 
     def _compute(self, dataset: Dataset, folder: Path, start: int) -> Iterator[_Chunk]:
         pieces: list[ImageFeatures] = []
@@ -186,7 +189,7 @@ class FeatureExtractor:
                 advance(len(batch.rows))
                 stop = batch.rows[-1][0] + 1
                 if stop - start >= _CHUNK_IMAGES or stop == len(dataset):
-                    yield _save_chunk(_Chunk(folder, start, stop, skipped), pieces)
+                    yield _save_chunk(_Chunk(_chunk_file(folder, start), stop, skipped), pieces)
                     start, pieces, skipped = stop, [], {}
 
 
@@ -304,28 +307,9 @@ def _save_chunk(chunk: _Chunk, pieces: list[ImageFeatures]) -> _Chunk:
     return chunk
 
 
-def _whole_chunks(folder: Path) -> list[_Chunk]:
-    chunks: list[_Chunk] = []
-    while True:
-        start = chunks[-1].stop if chunks else 0
-        try:
-            with safe_open(_chunk_file(folder, start), "numpy") as opened:
-                metadata = opened.metadata()
-        except (FileNotFoundError, SafetensorError):
-            return chunks
-        skipped = {int(index): cause for index, cause in json.loads(metadata["skipped"]).items()}
-        chunks.append(_Chunk(folder, start, int(metadata["stop"]), skipped))
-
-
-def _read_activations(chunks: list[_Chunk]) -> Iterator[Activations]:
+def _read(chunks: list[_Chunk], *names: str) -> Iterator[list[Floats]]:
+    """Those arrays of each chunk that holds any image."""
     for chunk in chunks:
-        arrays = safetensors.numpy.load(chunk.file.read_bytes())
-        if len(arrays["features"]):
-            yield Activations(arrays["features"], arrays["stages"])
-
-
-def _read_pixels(chunks: list[_Chunk]) -> Iterator[Floats]:
-    for chunk in chunks:
-        if len(chunk.skipped) < chunk.stop - chunk.start:
-            with safe_open(chunk.file, "numpy") as opened:
-                yield opened.get_tensor("pixels")
+        with safe_open(chunk.file, "numpy") as opened:
+            if opened.get_slice("features").get_shape()[0]:
+                yield [opened.get_tensor(name) for name in names]

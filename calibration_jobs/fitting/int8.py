@@ -15,9 +15,11 @@ import numpy as np
 
 from ...models.base.backbone import Backbone, Floats, Ints, LastLayer, concatenate
 from ...models.base.errors import DataError, ImageError, SettingsError
+from ...models.base.machine import parse_device
 from ...models.engines import Engine, open_engine
 from ...models.engines.int8 import Int8Network, margins, norms, probe
 from ...models.head.links import class_logits
+from ...models.images.batches import decode_one
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
 from ..data.dataset import Dataset
@@ -55,7 +57,7 @@ class _Comparison(NamedTuple):
 
 
 def device_for_int8(device: str, engine: str) -> str:
-    if device.strip().lower() not in ("auto", "cpu") or engine == "torch":
+    if parse_device(device) not in ("auto", "cpu") or engine == "torch":
         raise SettingsError(
             "--int8 is for ONNX Runtime on a CPU, and must be calibrated there. Leave out --device "
             "and --engine, or --int8."
@@ -172,12 +174,10 @@ def _images(dataset: Dataset, positions: Ints, preprocessing: Preprocessing) -> 
     with progress(f"int8: {dataset.path}", len(positions)) as advance:
         for position, item in zip(positions, dataset.items_at(positions.tolist()), strict=True):
             advance(1)
-            try:
-                if isinstance(item, ImageError):
-                    raise item
-                yield int(position), preprocessing.prepare(item)
-            except ImageError as error:
-                failures.append(error)
+            if isinstance(decoded := decode_one(preprocessing, item), ImageError):
+                failures.append(decoded)
+            else:
+                yield int(position), preprocessing.network_input(decoded[None])[0]
     if len(failures) == len(positions):
         raise DataError(f"No image that was tried in {dataset.path} can be read: {failures[0]}")
 

@@ -11,8 +11,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -30,7 +28,6 @@ from ..base.options import (
 )
 from ..base.progress import log, show_report
 from ..cluster.connection import check_reachable, connect
-from ..data.class_lists import ClassList
 from ..data.dataset import Dataset
 from ..data.files import printable
 from ..data.labels import class_indices
@@ -38,9 +35,9 @@ from ..data.load import Data, open_data
 from ..sources.load import as_source, load_network
 from ..sources.network import Network
 from ..sources.transforms import Transforms, read_transforms
-from .calibration import FittedHead, calibrate
+from .calibration import calibrate
 from .checks import check_accuracy, check_expectations, check_guessed_output, read_expectations
-from .features import FeatureExtractor, Split, check_groups_apart, default_cache, extract_split
+from .features import FeatureExtractor, check_groups_apart, default_cache, extract_split
 from .int8 import device_for_int8, with_int8
 from .report import fit_warnings, report
 from .settings import (
@@ -55,7 +52,7 @@ from .settings import (
     resolve_classes,
 )
 from .spoiled_copies import CopyPlan, run_spoiled
-from .statistics import FitSetStatistics, fit_statistics
+from .statistics import fit_statistics
 
 if TYPE_CHECKING:
     from torch import nn
@@ -165,7 +162,16 @@ def fit(
     preprocessing, transforms = _choose_preprocessing(preprocess, overrides, previous, datasets)
 
     # 2. The network and its classes.
-    network = _load_network(source, weights, preprocessing, given_classes, previous, datasets)
+    log.info("Loading %s", source if isinstance(source, str) else type(source).__name__)
+    network = load_network(
+        source,
+        weights=optional_path(weights),
+        preprocessing=preprocessing,
+        class_count=known_class_count(given_classes, previous),
+        at_least=least_class_count(datasets),
+    )
+    for note in network.notes:
+        log.info("%s", note)
     transforms.check(network.preprocessing)
     layer, threshold = network.last_layer, settings.decision_threshold
     check_settings(settings, layer)
@@ -200,8 +206,13 @@ def fit(
 
         # 5 and 6. The head.
         statistics = fit_statistics(layer, split.fit, settings)
-        result = _calibrate(statistics, split, settings, local, datasets[-1])
-        warnings = tuple(fit_warnings(result, split, settings, outputs.names, datasets[-1].groups))
+        (rows, truth, pixels, _), spoiled = split.validation, None
+        if settings.shift_aware:
+            plan = CopyPlan.draw(len(truth), len(split.fit))
+            spoiled = run_spoiled(local, datasets[-1], split.positions, truth, plan)
+        log.info("Calibrating on %d validation images", len(truth))
+        result = calibrate(statistics, rows, truth, settings, pixels, spoiled)
+        warnings = tuple(fit_warnings(result, split, outputs.names, datasets[-1].groups))
 
     # 7. The bundle.
     for warning in warnings:
@@ -209,16 +220,11 @@ def fit(
     provenance = {key: printable(value) for key, value in network.provenance.items()}
     manifest = Manifest(
         name=name or (previous.name if previous else network.name),
-        created=datetime.now(UTC),
-        provenance=provenance | {"laplace-serve": version("laplace-serve")},
         classes=outputs.names,
         class_ids=outputs.ids,
         class_aliases=outputs.aliases,
         preprocessing=network.preprocessing,
-        settings=settings,
-        fitted=result.fitted,
-        validation=result.held_out.record(len(split.fit), settings.false_flag_rate, warnings),
-        accuracy_estimator=result.estimator,
+        **result.manifest_fields(provenance, len(split.fit), warnings),
     )
     bundle = Bundle(manifest, network.backbone, result.head, reference_inputs)
     manifest = write_bundle(bundle, Path(out))
@@ -255,43 +261,6 @@ def _choose_preprocessing(
     return stated | transforms.settings, transforms
 
 
-def _load_network(
-    source: "str | nn.Module",
-    weights: PathLike | None,
-    preprocessing: dict[str, Any],
-    classes: ClassList | None,
-    previous: Manifest | None,
-    datasets: list[Dataset],
-) -> Network:
-    log.info("Loading %s", source if isinstance(source, str) else type(source).__name__)
-    network = load_network(
-        source,
-        weights=optional_path(weights),
-        preprocessing=preprocessing,
-        class_count=known_class_count(classes, previous),
-        at_least=least_class_count(datasets),
-    )
-    for note in network.notes:
-        log.info("%s", note)
-    return network
-
-
 def _extractor(network: Network, cache: Path, engine: str, device: str) -> FeatureExtractor:
     opened = open_engine(network.backbone, engine=engine, device=device, threads=1)
     return FeatureExtractor.for_backbone(network.backbone, network.preprocessing, opened, cache)
-
-
-def _calibrate(
-    statistics: FitSetStatistics,
-    split: Split,
-    settings: FitSettings,
-    extractor: FeatureExtractor,
-    dataset: Dataset,
-) -> FittedHead:
-    rows, labels, pixels, _ = split.validation
-    spoiled = None
-    if settings.shift_aware:
-        plan = CopyPlan.draw(len(labels), len(split.fit))
-        spoiled = run_spoiled(extractor, dataset, split.positions, labels, plan)
-    log.info("Calibrating on %d validation images", len(labels))
-    return calibrate(statistics, rows, labels, settings, pixels, spoiled)

@@ -1,6 +1,6 @@
 """What a fit tells the user: its figures, and warnings that the bundle may mislead."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple
 from functools import partial
 from typing import Self
@@ -8,15 +8,14 @@ from typing import Self
 import numpy as np
 from scipy.special import bdtrc
 
-from ...models.base.backbone import Activations, Floats, Ints, LastLayer
+from ...models.base.backbone import Activations, Floats, Ints
 from ...models.bundle.bundle import Bundle
-from ...models.bundle.manifest import FitSettings, Manifest
-from ...models.head.flag import is_flagged
-from ...models.head.head import NEVER, Head, decide
+from ...models.bundle.manifest import Manifest
+from ...models.head.head import NEVER, decide
 from ..base.metrics import chance_margin
 from ..base.progress import Block, Table
 from ..base.rows import Rows, sample_mask, squared_distances
-from .calibration import FittedHead, ValidationResults
+from .calibration import FittedHead
 from .features import Split
 
 _FEW_ERRORS = 10
@@ -56,44 +55,35 @@ def validation_report(manifest: Manifest) -> Iterator[Block]:
 
 
 def fit_warnings(
-    result: FittedHead,
-    split: Split,
-    settings: FitSettings,
-    classes: Sequence[str],
-    groups: Sequence[str] | None,
+    result: FittedHead, split: Split, classes: Sequence[str], groups: Sequence[str] | None
 ) -> Iterator[str]:
     """`groups` are those of the data set that the validation images are from."""
-    held_out, validation = result.held_out, split.validation
     yield from split.warnings
-    yield from training_image_warnings(
-        result.head, split.fit, split.fit_labels, validation.rows, held_out
-    )
-    yield from validation_warnings(held_out, settings, classes)
-    if settings.max_error is not None:
+    yield from training_image_warnings(result, split.fit, split.fit_labels, split.validation.rows)
+    yield from validation_warnings(result, classes)
+    if result.settings.max_error is not None:
         kept = groups and [groups[int(position)] for position in split.positions]
-        yield from _dependence_warnings(kept, validation.pixels)
+        yield from _dependence_warnings(kept, split.validation.pixels)
 
 
-def validation_warnings(
-    held_out: ValidationResults, settings: FitSettings, classes: Sequence[str]
-) -> Iterator[str]:
-    yield from _unproven_promise(held_out, settings.max_error)
-    if finding := near_chance(held_out, len(classes)):
+def validation_warnings(result: FittedHead, classes: Sequence[str]) -> Iterator[str]:
+    yield from _unproven_promise(result)
+    if finding := near_chance(result):
         yield f"{finding} {_WRONG_SETUP}"
         return
-    errors = int((~held_out.after.correct).sum())
+    errors = int((~result.after.correct).sum())
     if errors < _FEW_ERRORS:
         yield (
             f"The network makes only {errors} error(s) on the validation set, too few to "
             "calibrate on with any precision. Add validation images."
         )
-    yield from _overflagged_classes(held_out, settings, classes)
-    yield from _calibration_hints(held_out, settings)
-    yield from _worse_calibration(held_out, settings)
+    yield from _overflagged_classes(result, classes)
+    yield from _calibration_hints(result)
+    yield from _worse_calibration(result)
 
 
 def training_image_warnings(
-    head: Head, fit: Rows, fit_labels: Ints, validation: Rows, held_out: ValidationResults
+    result: FittedHead, fit: Rows, fit_labels: Ints, validation: Rows
 ) -> Iterator[str]:
     copies = _share_of_copies(fit, validation)
     if copies > 0.02:
@@ -101,17 +91,17 @@ def training_image_warnings(
             f"The validation images look like training images: about {copies:.0%} of them are "
             f"also in --data, or nearly so. {_TRAINING_HARM}"
         )
-    elif _as_easy_as_training(head, fit, fit_labels, held_out):
+    elif _as_easy_as_training(result, fit, fit_labels):
         yield (
             "The validation images look like training images: the network gets "
-            f"{held_out.after.correct.mean():.1%} of them right, and finds them no harder than "
+            f"{result.after.correct.mean():.1%} of them right, and finds them no harder than "
             f"--data. {_TRAINING_HARM}"
         )
 
 
-def near_chance(held_out: ValidationResults, class_count: int) -> str | None:
-    count, accuracy = len(held_out.labels), float(held_out.after.correct.mean())
-    chance = 1 / class_count
+def near_chance(result: FittedHead) -> str | None:
+    count, accuracy = len(result.labels), float(result.after.correct.mean())
+    chance = 1 / result.head.layer.class_count
     if accuracy < chance + max(chance_margin(chance), 2 * (chance / count) ** 0.5):
         return f"Validation accuracy is {accuracy:.1%}, near chance ({chance:.1%}) or below it."
     return None
@@ -155,9 +145,9 @@ def _dependence_warnings(groups: Sequence[str] | None, pixels: Floats | None) ->
         )
 
 
-def _unproven_promise(held_out: ValidationResults, max_error: float | None) -> Iterator[str]:
-    ranking = held_out.ranking
-    if max_error is None or ranking.threshold(max_error) != NEVER:
+def _unproven_promise(result: FittedHead) -> Iterator[str]:
+    ranking, max_error = result.ranking, result.settings.max_error
+    if max_error is None or result.fitted.accept_threshold != NEVER:
         return
     if (needed := ranking.images_to_prove(max_error)) is None:
         cause = "even the most confident answers are wrong that often. Check the labels"
@@ -170,14 +160,10 @@ def _unproven_promise(held_out: ValidationResults, max_error: float | None) -> I
     )
 
 
-def _overflagged_classes(
-    held_out: ValidationResults, settings: FitSettings, classes: Sequence[str]
-) -> Iterator[str]:
-    rate = settings.false_flag_rate
-    counts = np.bincount(held_out.labels, minlength=len(classes))
-    flags = np.bincount(
-        held_out.labels[is_flagged(held_out.p_values, rate)], minlength=len(classes)
-    )
+def _overflagged_classes(result: FittedHead, classes: Sequence[str]) -> Iterator[str]:
+    settings, rate = result.settings, result.settings.false_flag_rate
+    counts = np.bincount(result.labels, minlength=len(classes))
+    flags = np.bincount(result.labels[result.flagged], minlength=len(classes))
     # With many small classes, some pass 3α by chance alone.
     beyond_chance = bdtrc(flags - 1, counts, rate) < 0.1 / np.count_nonzero(counts)
     found = np.flatnonzero((flags > 3 * rate * counts) & beyond_chance)
@@ -190,8 +176,8 @@ def _overflagged_classes(
         )
 
 
-def _calibration_hints(held_out: ValidationResults, settings: FitSettings) -> Iterator[str]:
-    sample = held_out.sample
+def _calibration_hints(result: FittedHead) -> Iterator[str]:
+    settings, sample, after = result.settings, result.sample, result.after
     _, scaled_nll = sample.best_temperature()
     if not settings.class_offsets and (gain := sample.offsets_gain(0.001)) > 0.05:
         yield (
@@ -199,7 +185,6 @@ def _calibration_hints(held_out: ValidationResults, settings: FitSettings) -> It
             "training with class weights. If that set has production's class mix, fit with "
             f"--class-offsets: it lowers the NLL by about {gain:.0%}, and labels stay as they are."
         )
-    after = held_out.after
     shortfall = float(after.correct.mean() - after.confidence.mean())
     # A cap on confidence is underconfident by request, and its cost is reported.
     expected = settings.tunes_temperature or settings.max_far_confidence is not None
@@ -217,8 +202,8 @@ def _calibration_hints(held_out: ValidationResults, settings: FitSettings) -> It
         )
 
 
-def _worse_calibration(held_out: ValidationResults, settings: FitSettings) -> Iterator[str]:
-    before, after = held_out.before, held_out.after
+def _worse_calibration(result: FittedHead) -> Iterator[str]:
+    settings, before, after = result.settings, result.before, result.after
     if after.ece() - before.ece() < max(after.chance_ece(), _MIN_ECE_RISE):
         return
     if settings.max_far_confidence is not None:
@@ -236,60 +221,48 @@ def _worse_calibration(held_out: ValidationResults, settings: FitSettings) -> It
     )
 
 
-def _as_easy_as_training(
-    head: Head, fit: Rows, fit_labels: Ints, held_out: ValidationResults
-) -> bool:
-    count, errors = len(held_out.labels), int((~held_out.after.correct).sum())
+def _as_easy_as_training(result: FittedHead, fit: Rows, fit_labels: Ints) -> bool:
+    count, errors = len(result.labels), int((~result.after.correct).sum())
     known = fit_labels >= 0
     # Few errors prove little where one class is most of the set: at 98:2, guessing makes 2%.
-    at_stake = min(count, 2 * int(count - np.bincount(held_out.labels).max()))
+    at_stake = min(count, 2 * int(count - np.bincount(result.labels).max()))
     if errors > 0.02 * at_stake or not known.any():
         return errors <= 0.005 * at_stake
-    guesses = fit.accumulate(
-        "Counting the errors on --data", partial(_Guesses, head.layer, head.decision_threshold)
-    )
-    fit_errors = (np.concatenate(guesses.pieces) != fit_labels)[known]
+    layer, threshold = result.head.layer, result.settings.decision_threshold
+    guess = partial(_EachBatch, lambda batch: decide(layer.logits(batch.features), threshold))
+    guesses = np.concatenate(fit.accumulate("Counting the errors on --data", guess).found)
+    fit_errors = (guesses != fit_labels)[known]
     return bool(bdtrc(errors - 1, count, (fit_errors.sum() + 1) / (len(fit_errors) + 2)) > 0.01)
 
 
 def _share_of_copies(fit: Rows, validation: Rows) -> float:
     """Of a validation sample, the share far nearer to a fit image than neighbours usually are."""
     sample = np.hstack(validation.select(sample_mask(len(validation), _COPY_SAMPLE)).load())
-    found = fit.accumulate("Looking for validation images in --data", partial(_Nearest, sample))
-    among_sample = squared_distances(found.sample, found.sample)
+    centre, spread = sample.mean(axis=0), sample.std(axis=0)
+    spread = spread + 0.1 * spread.mean() + 1e-12
+    sample = (sample - centre) / spread
+
+    def nearest(batch: Activations) -> Floats:
+        return squared_distances(sample, (np.hstack(batch) - centre) / spread).min(axis=1)
+
+    search = fit.accumulate("Looking for validation images in --data", partial(_EachBatch, nearest))
+    among_sample = squared_distances(sample, sample)
     np.fill_diagonal(among_sample, np.inf)
     spacing = among_sample.min(axis=1)
     # In a tight class, such as handwritten ones, different images lie close too.
-    return float(np.mean(found.distances <= 0.2**2 * np.minimum(spacing, np.median(spacing))))
+    near = 0.2**2 * np.minimum(spacing, np.median(spacing))
+    return float(np.mean(np.min(search.found, axis=0) <= near))
 
 
-class _Guesses:
-    """The network's label for each row."""
+class _EachBatch:
+    """What a function gives for each batch of rows, in order."""
 
-    def __init__(self, layer: LastLayer, threshold: float | None) -> None:
-        self._layer, self._threshold = layer, threshold
-        self.pieces: list[Ints] = []
-
-    def add(self, batch: Activations) -> None:
-        self.pieces.append(decide(self._layer.logits(batch.features), self._threshold))
-
-    def merge(self, other: Self) -> None:
-        self.pieces += other.pieces
-
-
-class _Nearest:
-    """The squared distance from each point of a sample to its nearest row, in standard units."""
-
-    def __init__(self, sample: Floats) -> None:
-        spread = sample.std(axis=0)
-        self._centre, self._spread = sample.mean(axis=0), spread + 0.1 * spread.mean() + 1e-12
-        self.sample = (sample - self._centre) / self._spread
-        self.distances = np.full(len(sample), np.inf)
+    def __init__(self, function: Callable[[Activations], np.ndarray]) -> None:
+        self._function = function
+        self.found: list[np.ndarray] = []
 
     def add(self, batch: Activations) -> None:
-        rows = (np.hstack(batch) - self._centre) / self._spread
-        nearest = squared_distances(self.sample, rows).min(axis=1)
-        self.distances = np.minimum(self.distances, nearest)
+        self.found.append(self._function(batch))
 
     def merge(self, other: Self) -> None:
-        self.distances = np.minimum(self.distances, other.distances)
+        self.found += other.found

@@ -10,25 +10,22 @@ Both list the images and settle whose they are (labels.py). `run` then has the s
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
-from importlib.metadata import version
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ...models.base.backbone import Activations, Bools, Floats, Ints, concatenate, select
+from ...models.base.backbone import Activations, Bools, Ints, concatenate, select
 from ...models.base.errors import SettingsError
 from ...models.bundle.bundle import Bundle, check_destination, read_bundle, write_bundle
 from ...models.bundle.load_check import check_engine
 from ...models.bundle.manifest import FitSettings, Manifest, Updated
-from ...models.comparison import TrialResult
 from ...models.engines import open_engine
 from ...models.head.head import Head
-from ...models.head.update import Model, Trial, same_pictures
+from ...models.head.update import Model, same_pictures
 from ..base.options import PathLike, public_job
-from ..base.progress import Block, as_html, log
+from ..base.progress import log
 from ..base.rows import Folds, LabelledRows
 from ..data.load import Data, open_data
 from ..fitting.calibration import FittedHead, calibrate
@@ -42,7 +39,6 @@ from . import report
 from .comparison import (
     FOLDS,
     Answers,
-    Figures,
     answers_of,
     cross_fit,
     draw_folds,
@@ -53,58 +49,12 @@ from .comparison import (
     trial_of,
 )
 from .labels import Labelled, TooFewLabelsError, read_labels
+from .report import Recalibration, Update
 from .teaching import NO_FOLD, Examples, Lesson, Remembered, recall, remember, shows_gain, teach
 
 _OFFSETS_BY_CHANCE = 0.05
 # Bounds the spoiled copies, as the fit set's size does in a fit, so time follows the labels.
 _FIT_IMAGES_A_LABEL = 5
-
-
-@dataclass(frozen=True, repr=False)
-class Recalibration:
-    """What `recalibrate` wrote, and how that compares with the old version."""
-
-    manifest: Manifest  # of the new version, for `source`; its `validation` has the warnings
-    before: Figures
-    after: Figures | None  # on held-out images; None if there are too few to hold any out
-    source: str | None  # whose head changed; None for the bundle's own
-    trial: Trial  # the answers behind `before` and `after`
-    # Numbers of further labels, and about the share that each would let it accept.
-    forecast: list[tuple[int, float]]
-    verdict: TrialResult | None  # what is worse, if `after` is known
-
-    def describe(self) -> list[Block]:
-        """Before and after, as the command prints them.
-
-        Returns:
-            Sentences, and tables that have a `header` and `rows`.
-        """
-        blocks = list(
-            report.describe(self.manifest, self.before, self.after, self.trial, self.verdict)
-        )
-        forecast = "\n".join(
-            f"With {more} more labels of the random sample, it would accept about {share:.0%}."
-            for more, share in self.forecast
-        )
-        return [*blocks, forecast] if forecast else blocks
-
-    def __repr__(self) -> str:
-        after = f"{self.after.accuracy:.1%}" if self.after else "unknown"
-        source = f" for {self.source!r}" if self.source else ""
-        return (
-            f"<{type(self).__name__} {self.manifest.name} {self.manifest.version}{source}: "
-            f"accuracy {self.before.accuracy:.1%} before, {after} after>"
-        )
-
-    def _repr_html_(self) -> str:
-        return as_html([repr(self)[1:-1], *self.describe()])
-
-
-@dataclass(frozen=True, repr=False)
-class Update(Recalibration):
-    """What `update` wrote, and how that compares with the old version."""
-
-    learnt: bool  # False if the labels showed no gain, and so only calibrated
 
 
 class _Images(NamedTuple):
@@ -132,20 +82,6 @@ class _Images(NamedTuple):
         """Those to the images of no class come last."""
         sets = filter(None, (self.examples, self.of_no_class))
         return concatenate([answers_of(head, each, false_flag_rate) for each in sets])
-
-
-class _Taught(NamedTuple):
-    lesson: Lesson | None  # None if it showed no gain
-    remembered: Remembered  # for the next update of this head
-    pixels: Floats  # of all that taught, with those of the bundle's own head
-
-
-class _Calibrated(NamedTuple):
-    result: FittedHead
-    settings: FitSettings
-    is_random: bool  # whether the images were a random sample, which alone can prove a threshold
-    answers: Answers
-    is_held_out: bool  # whether each of those was given without the image's own label
 
 
 @public_job
@@ -176,8 +112,8 @@ def update(
     Raises:
         LaplaceServeError: An option, the bundle or the labels cannot be used, or there are too few.
     """
-    whole, dataset = _open(Path(bundle), Path(out)), open_data(labels, "labels", export=True)
     names = [new_classes] if isinstance(new_classes, str) else list(map(str, new_classes))
+    whole, dataset = _open(Path(bundle), Path(out)), open_data(labels, "labels", export=True)
     labelled = read_labels(dataset, whole.manifest, Path(bundle), source, names, teaches=True)
     return run(whole, labelled, open_extractor(whole, device), Path(out), teaches=True)
 
@@ -217,27 +153,48 @@ def run(
     images = _extract(extractor, labelled, old)
 
     # 2. The last layer. There is no lesson if it stays as it is.
-    taught = _teach(whole, labelled, images) if teaches else None
-    lesson = taught and taught.lesson
+    whole, lesson, taught = _teach(whole, labelled, images) if teaches else (whole, None, None)
 
-    # 3. The calibration.
-    images, is_random = _choose_for_calibration(old, labelled, images, lesson)
-    new = _calibrate(old, labelled, extractor, images, lesson, is_random)
+    # 3. The calibration. Only a random sample proves a threshold, so it is used if large enough.
+    if lesson:
+        models = [each.applied_to(old.head.fit) for each in lesson.without_each_fold]
+        images = images.with_folds(models)
+    else:
+        images = images.select(images.is_new)
+        labelled.check_size(len(images.positions), "have not taught this head already")
+    is_sampled = labelled.is_sampled[images.positions]
+    if is_random := bool(is_sampled.sum() >= labelled.min_images):
+        images = images.select(is_sampled)
+    new, after, is_held_out = _calibrate(old, labelled, extractor, images, lesson, is_random)
 
-    # 4. Before and after.
-    before, after, is_fair = _compare(old, labelled, images, new)
-    figures, trial = after.figures() if new.is_held_out else None, trial_of(before, after)
+    # 4. Before and after. The old head has a lead on images that taught it, so those are left out.
+    before = images.with_folds(None).answers(old.head, new.settings.false_flag_rate)
+    is_new = np.append(images.is_new, np.ones(len(before.labels) - len(images.is_new), bool))
+    if is_fair := bool(is_new.sum() >= labelled.min_images):
+        before, after = select(before, is_new), select(after, is_new)
+    figures, trial = after.figures() if is_held_out else None, trial_of(before, after)
     warnings = (
         *report.label_warnings(labelled, before, images.examples.labels, is_random, is_fair),
         *report.lost_flag_warnings(old.manifest, before.flagged, after.flagged),
         *report.poor_calibration_warnings(figures),
-        *report.head_warnings(new.result, old.manifest.settings, new.settings, is_random),
+        *report.head_warnings(new, old.manifest.settings, is_random),
     )
     for warning in warnings:
         log.warning("%s", warning)
 
-    # 5. The bundle.
-    bundle = _new_bundle(whole, labelled, taught, new, figures and trial, warnings)
+    # 5. The bundle. With no lesson, the head keeps what earlier ones taught it.
+    provenance = _provenance(old.manifest, teaches, bool(lesson), is_random and not labelled.doubt)
+    fields = new.manifest_fields(provenance, old.manifest.validation.fit_images, warnings)
+    fields["previous_head"] = old.manifest.version_of_head()
+    head = replace(
+        new.head, trial=figures and trial, update=old.head.update, taught=old.head.taught
+    )
+    if lesson and taught:
+        head = replace(head, update=lesson.update, taught=taught.pixels)
+        temperature, strength = whole.manifest.network_temperature, lesson.strength._asdict()
+        fields["updated"] = Updated(labels=len(taught.labels), temperature=temperature, **strength)
+    head = replace(head, before_update=head.update and old.head.fit)
+    bundle = whole.with_head(labelled.source, labelled.manifest.model_copy(update=fields), head)
     manifest = write_bundle(bundle, out)
     of_source = manifest.for_source(labelled.source)
     return Update(
@@ -247,7 +204,7 @@ def run(
         source=labelled.source or None,
         trial=trial,
         verdict=figures and judged(trial, before, old, of_source),
-        forecast=report.forecast(new.result.held_out.ranking, new.settings.max_error),
+        forecast=report.forecast(new.ranking, new.settings.max_error),
         learnt=bool(lesson),
     )
 
@@ -293,7 +250,10 @@ def _extract(extractor: FeatureExtractor, labelled: Labelled, old: Bundle) -> _I
     return _Images(positions, examples, originals, folds, is_new, of_no_class)
 
 
-def _teach(whole: Bundle, labelled: Labelled, images: _Images) -> _Taught:
+def _teach(
+    whole: Bundle, labelled: Labelled, images: _Images
+) -> tuple[Bundle, Lesson | None, Remembered]:
+    """The bundle that remembers these images, the lesson if it gains, and all that taught it."""
     if (count := len(np.unique(images.originals))) < FOLDS:
         raise TooFewLabelsError(
             f"{labelled.dataset.path} holds only {count} different picture(s) or group(s), so "
@@ -318,24 +278,8 @@ def _teach(whole: Bundle, labelled: Labelled, images: _Images) -> _Taught:
         logits = old.head.layer.logits(activations.features), lesson.held_out_logits[: len(labels)]
         if not shows_gain(*logits, labels, images_changed=have_changed(old.head, seen)):
             log.info("The labels show no gain over the network's own layer, so it stays as it is")
-            return _Taught(None, own, every.pixels)
-    return _Taught(lesson, own, every.pixels)
-
-
-def _choose_for_calibration(
-    old: Bundle, labelled: Labelled, images: _Images, lesson: Lesson | None
-) -> tuple[_Images, bool]:
-    """The random sample if it is large enough, and whether it is."""
-    if lesson:
-        models = [each.applied_to(old.head.fit) for each in lesson.without_each_fold]
-        images = images.with_folds(models)
-    else:
-        images = images.select(images.is_new)
-        labelled.check_size(len(images.positions), "have not taught this head already")
-    is_sampled = labelled.is_sampled[images.positions]
-    if is_sampled.sum() < labelled.min_images:
-        return images, False
-    return images.select(is_sampled), True
+            lesson = None
+    return replace(whole, examples=remember(whole, labelled.source, own)), lesson, every
 
 
 def _calibrate(
@@ -345,7 +289,8 @@ def _calibrate(
     images: _Images,
     lesson: Lesson | None,
     is_random: bool,
-) -> _Calibrated:
+) -> tuple[FittedHead, Answers, bool]:
+    """The new head, its answers, and whether each was given without the image's own label."""
     statistics, settings = _starting_point(old, images.examples, lesson)
     labels, spoiled = images.examples.labels, None
     if settings.shift_aware:
@@ -365,14 +310,13 @@ def _calibrate(
         lambda kept: calibrated_on(kept).head, images.examples, images.folds, undecided
     )
 
-    # Only a random sample proves a threshold, and near copies are one draw of it.
+    # Near copies are one draw of the random sample.
     answers = images.answers(result.head, settings.false_flag_rate)
     originals = np.append(images.originals, -1 - np.arange(len(answers.labels) - len(labels)))
     draws = select(answers, np.unique(originals, return_index=True)[1] if is_random else slice(0))
     ranking = Ranking.of(draws.confidence, draws.correct, draws.flagged)
     result = result.certified_by(ranking, settings)
-    answers = answers.as_held_out(crossed, result.head)
-    return _Calibrated(result, settings, is_random, answers, bool(lesson or crossed))
+    return result, answers.as_held_out(crossed, result.head), bool(lesson or crossed)
 
 
 def _starting_point(
@@ -394,60 +338,11 @@ def _starting_point(
     return statistics, settings.model_copy(update=changes)
 
 
-def _compare(
-    old: Bundle, labelled: Labelled, images: _Images, new: _Calibrated
-) -> tuple[Answers, Answers, bool]:
-    """Before, after, and whether that is fair. The old head has a lead on images that taught it."""
-    before = images.with_folds(None).answers(old.head, new.settings.false_flag_rate)
-    is_new = np.append(images.is_new, np.ones(len(before.labels) - len(images.is_new), bool))
-    if is_new.sum() < labelled.min_images:
-        return before, new.answers, False
-    return select(before, is_new), select(new.answers, is_new), True
-
-
-def _new_bundle(
-    whole: Bundle,
-    labelled: Labelled,
-    taught: _Taught | None,
-    new: _Calibrated,
-    trial: Trial | None,
-    warnings: tuple[str, ...],
-) -> Bundle:
-    old, result = whole.for_source(labelled.source), new.result
-    head = replace(result.head, trial=trial, update=old.head.update, taught=old.head.taught)
-    updated = old.manifest.updated
-    if taught and taught.lesson:
-        head = replace(head, update=taught.lesson.update, taught=taught.pixels)
-        updated = Updated(
-            labels=len(taught.pixels),
-            temperature=whole.manifest.network_temperature,
-            **taught.lesson.strength._asdict(),
-        )
-    head = replace(head, before_update=head.update and old.head.fit)
-    fit_images, rate = old.manifest.validation.fit_images, new.settings.false_flag_rate
-    changes = {
-        "created": datetime.now(UTC),
-        "provenance": _provenance(old.manifest, new.is_random and not labelled.doubt, taught),
-        "settings": new.settings,
-        "fitted": result.fitted,
-        "validation": result.held_out.record(fit_images, rate, warnings),
-        "accuracy_estimator": result.estimator,
-        "updated": updated,
-        "previous_head": old.manifest.version_of_head(),
-    }
-    bundle = whole.with_head(labelled.source, labelled.manifest.model_copy(update=changes), head)
-    if taught is None:
-        return bundle
-    return replace(bundle, examples=remember(whole, labelled.source, taught.remembered))
-
-
-def _provenance(old: Manifest, is_random_sample: bool, taught: _Taught | None) -> dict[str, str]:
+def _provenance(old: Manifest, teaches: bool, has_learnt: bool, is_random: bool) -> dict[str, str]:
     """The server's verdict on a candidate reads `validation`, so it is never inherited."""
-    has_learnt = bool(taught and taught.lesson)
     outdated = ("validation", "update", "recalibrated_from", "updated_from")
     provenance = {key: value for key, value in old.provenance.items() if key not in outdated}
-    provenance["laplace-serve"] = version("laplace-serve")
     provenance["updated_from" if has_learnt else "recalibrated_from"] = old.version
-    if taught and not has_learnt:
+    if teaches and not has_learnt:
         provenance["update"] = "no gain"
-    return provenance | ({"validation": "random sample"} if is_random_sample else {})
+    return provenance | ({"validation": "random sample"} if is_random else {})

@@ -1,6 +1,7 @@
 """What an update tells the user: before and after, warnings, and what more labels would bring."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import bdtrc
@@ -11,7 +12,7 @@ from ...models.comparison import WITHIN_NOISE, WORSE, TrialResult, has_random_sa
 from ...models.head.head import NEVER
 from ...models.head.update import Trial, labels_wanted
 from ..base.metrics import false_flag_interval, share_interval
-from ..base.progress import Block, Table
+from ..base.progress import Block, Table, as_html
 from ..fitting.calibration import FittedHead
 from ..fitting.decision import Ranking
 from ..fitting.report import near_chance
@@ -30,28 +31,64 @@ _MAX_FAULTS = 10
 _FIELDS = {"false_flag_rate": "flagged", "accepted_errors": "accepted_error"}
 
 
-def describe(
-    manifest: Manifest,
-    before: Figures,
-    after: Figures | None,
-    trial: Trial,
-    judged: TrialResult | None,
-) -> Iterator[Block]:
-    yield _figures(manifest, before, after, len(trial.labels), judged)
-    low, high = manifest.validation.false_flag_interval
-    flag = f"The new flag fires on {low:.2%} to {high:.2%} of images like these."
-    if after is None or judged is None:
-        yield (
-            "There are too few images or groups to hold any out, so `after` is not known.\n"
-            f"Intervals are at 95%. {flag}"
+@dataclass(frozen=True, repr=False)
+class Recalibration:
+    """What `recalibrate` wrote, and how that compares with the old version."""
+
+    manifest: Manifest  # of the new version, for `source`; its `validation` has the warnings
+    before: Figures
+    after: Figures | None  # on held-out images; None if there are too few to hold any out
+    source: str | None  # whose head changed; None for the bundle's own
+    trial: Trial  # the answers behind `before` and `after`
+    # Numbers of further labels, and about the share that each would let it accept.
+    forecast: list[tuple[int, float]]
+    verdict: TrialResult | None  # what is worse, if `after` is known
+
+    def describe(self) -> list[Block]:
+        """Before and after, as the command prints them.
+
+        Returns:
+            Sentences, and tables that have a `header` and `rows`.
+        """
+        low, high = self.manifest.validation.false_flag_interval
+        flag = f"The new flag fires on {low:.2%} to {high:.2%} of images like these."
+        blocks: list[Block] = [_figures(self)]
+        if self.after is None or self.verdict is None:
+            blocks.append(
+                "There are too few images or groups to hold any out, so `after` is not known.\n"
+                f"Intervals are at 95%. {flag}"
+            )
+        else:
+            blocks += [
+                "Intervals are at 95%. For `after`, each image was judged without its own label.\n"
+                f"With this many, chance alone gives an ECE of about {self.after.chance_ece:.3f}."
+                f"\n{flag}",
+                *_classes(self.manifest, self.trial, self.verdict),
+                _verdict(self.manifest, self.verdict),
+            ]
+        forecast = "\n".join(
+            f"With {more} more labels of the random sample, it would accept about {share:.0%}."
+            for more, share in self.forecast
         )
-        return
-    yield (
-        "Intervals are at 95%. For `after`, each image was judged without its own label.\n"
-        f"With this many, chance alone gives an ECE of about {after.chance_ece:.3f}.\n{flag}"
-    )
-    yield from _classes(manifest, trial, judged)
-    yield _verdict(manifest, judged)
+        return [*blocks, forecast] if forecast else blocks
+
+    def __repr__(self) -> str:
+        after = f"{self.after.accuracy:.1%}" if self.after else "unknown"
+        source = f" for {self.source!r}" if self.source else ""
+        return (
+            f"<{type(self).__name__} {self.manifest.name} {self.manifest.version}{source}: "
+            f"accuracy {self.before.accuracy:.1%} before, {after} after>"
+        )
+
+    def _repr_html_(self) -> str:
+        return as_html([repr(self)[1:-1], *self.describe()])
+
+
+@dataclass(frozen=True, repr=False)
+class Update(Recalibration):
+    """What `update` wrote, and how that compares with the old version."""
+
+    learnt: bool  # False if the labels showed no gain, and so only calibrated
 
 
 def forecast(ranking: Ranking, max_error: float | None) -> list[tuple[int, float]]:
@@ -112,14 +149,13 @@ def label_warnings(
         )
 
 
-def head_warnings(
-    result: FittedHead, old: FitSettings, new: FitSettings, is_random: bool
-) -> Iterator[str]:
-    if cause := near_chance(result.held_out, result.head.layer.class_count):
+def head_warnings(result: FittedHead, old: FitSettings, is_random: bool) -> Iterator[str]:
+    new = result.settings
+    if cause := near_chance(result):
         yield f"{cause} The labels are wrong, or the network cannot read these images."
     if is_random and new.max_error and result.fitted.accept_threshold == NEVER:
         yield (
-            f"Every image will go to review: {result.held_out.ranking.images} different labelled "
+            f"Every image will go to review: {result.ranking.images} different labelled "
             f"images cannot prove that at most {100 * new.max_error:g}% of the accepted ones are "
             "wrong. Label more."
         )
@@ -153,14 +189,8 @@ def poor_calibration_warnings(after: Figures | None) -> Iterator[str]:
         )
 
 
-def _figures(
-    manifest: Manifest,
-    before: Figures,
-    after: Figures | None,
-    images: int,
-    judged: TrialResult | None,
-) -> Table:
-    settings = manifest.settings
+def _figures(result: Recalibration) -> Table:
+    settings, before, after = result.manifest.settings, result.before, result.after
     # The title, the field of `Figures`, its format, and what it should be.
     measures = [
         ("accuracy", "accuracy", ".1%", ""),
@@ -175,7 +205,7 @@ def _figures(
         budget = f"{100 * settings.max_error:g}% or less"
         measures.append(("accepted", "accepted", ".1%", ""))
         measures.append(("wrong if accepted", "accepted_error", ".1%", budget))
-    findings = judged.findings if judged else []
+    findings = result.verdict.findings if result.verdict else []
     marks = {
         _FIELDS.get(f.figure, f.figure): f.verdict for f in findings if f.verdict != WITHIN_NOISE
     }
@@ -189,7 +219,7 @@ def _figures(
         [title, cell(before, field, form), cell(after, field, form), marks.get(field, ""), aim]
         for title, field, form, aim in measures
     ]
-    return Table([f"{images} images", "before", "after", "", "aim"], rows)
+    return Table([f"{len(result.trial.labels)} images", "before", "after", "", "aim"], rows)
 
 
 def _classes(manifest: Manifest, trial: Trial, judged: TrialResult) -> Iterator[Block]:

@@ -42,8 +42,8 @@ def test_confidence_stays_bounded_far_from_the_data():
 def test_a_validation_set_with_no_errors_does_not_drive_confidence_to_one():
     world = World(spread=2)
     result = world.fit(val_count=100)
-    assert result.held_out.after.correct.all()
-    assert 0.95 < result.held_out.after.confidence.mean() < 0.999
+    assert result.after.correct.all()
+    assert 0.95 < result.after.confidence.mean() < 0.999
 
 
 def test_reusing_the_validation_set_adds_under_half_a_point_of_false_flags():

@@ -12,7 +12,6 @@ from laplace_serve.calibration_jobs.fitting.report import (
     validation_warnings,
 )
 from laplace_serve.models import Predictor
-from laplace_serve.models.bundle.manifest import FitSettings
 from laplace_serve.models.head.links import softmax
 from support.layers import World
 
@@ -37,9 +36,9 @@ class VariedRareClass(World):
 
 
 def advice(world, **options):
-    held_out = world.fit(val_count=3000, **options).held_out
+    result = world.fit(val_count=3000, **options)
     names = list("abcd"[: world.layer.class_count])
-    return " ".join(validation_warnings(held_out, FitSettings(**options), names))
+    return " ".join(validation_warnings(result, names))
 
 
 def by_class(values, classes):
@@ -125,9 +124,9 @@ def test_few_errors_on_a_skewed_set_are_not_taken_for_training_images():
     world = World(spread=0.6, **SKEWED["one logit"])
     world.layer.bias[:] += np.log(0.02 / 0.98)
     result, (fitted, labels) = world.fit(), world.draw(1000)
-    assert result.held_out.after.correct.mean() > 0.98
+    assert result.after.correct.mean() > 0.98
     rows = Rows.of(fitted), labels, Rows.of(world.draw(1000)[0])
-    assert not list(training_image_warnings(result.head, *rows, result.held_out))
+    assert not list(training_image_warnings(result, *rows))
 
 
 @pytest.fixture(scope="module")

@@ -15,8 +15,8 @@ def ece_warnings(world, count, mislabelled=0.0, **options):
     validation, labels = world.draw(count)
     logits = world.layer.logits(validation.features)
     labels = np.where(world.rng.random(count) < mislabelled, logits.argmin(axis=1), labels)
-    held_out = calibrate(statistics, Rows.of(validation), labels, settings).held_out
-    return [each for each in validation_warnings(held_out, settings, "abcd") if "ECE" in each]
+    result = calibrate(statistics, Rows.of(validation), labels, settings)
+    return [each for each in validation_warnings(result, "abcd") if "ECE" in each]
 
 
 @pytest.mark.parametrize(

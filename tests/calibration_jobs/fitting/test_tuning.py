@@ -10,7 +10,6 @@ from laplace_serve.calibration_jobs.fitting.tuning import Tuner
 from laplace_serve.models import Predictor
 from laplace_serve.models.base.backbone import LastLayer
 from laplace_serve.models.base.errors import SettingsError
-from laplace_serve.models.bundle.manifest import FitSettings
 from laplace_serve.models.head.links import Predictive
 from support.layers import World, posterior_of, random_features
 from support.toy import fit_toy, toy_images, toy_logits
@@ -58,14 +57,14 @@ def test_two_fits_with_the_mc_link_give_the_same_answers(tmp_path):
 @pytest.mark.parametrize("structure", ["full", "kron", "isotropic"])
 def test_mmc_lowers_the_mean_confidence_by_nearly_three_points(structure, link, caplog):
     world = World(sharpness=3, spread=0.5)
-    held_out = world.fit(60, 200, structure=structure, link=link, prior="mmc").held_out
-    assert 0.029 < held_out.before.confidence.mean() - held_out.after.confidence.mean() <= 0.03
+    result = world.fit(60, 200, structure=structure, link=link, prior="mmc")
+    assert 0.029 < result.before.confidence.mean() - result.after.confidence.mean() <= 0.03
     assert "--prior mmc" not in caplog.text
 
 
 def test_mmc_says_when_no_prior_can_lower_the_confidence_that_far(caplog):
-    held_out = World().fit(20_000, 200, prior="mmc").held_out
-    assert held_out.before.confidence.mean() - held_out.after.confidence.mean() < 0.01
+    result = World().fit(20_000, 200, prior="mmc")
+    assert result.before.confidence.mean() - result.after.confidence.mean() < 0.01
     assert "--prior mmc: even the smallest" in caplog.text
 
 
@@ -85,16 +84,16 @@ def test_marglik_is_refused_for_a_posterior_that_ignores_the_data():
 @pytest.mark.parametrize("sharpness", [0.4, 3])
 def test_nll_gives_up_little_to_temperature_scaling_and_keeps_its_floor(sharpness):
     result = World(sharpness=sharpness, spread=0.5).fit(100)
-    temperature, nll = result.held_out.sample.best_temperature()
-    assert result.held_out.after.nll() < 1.006 * nll
+    temperature, nll = result.sample.best_temperature()
+    assert result.after.nll() < 1.006 * nll
     assert temperature / 2 <= result.fitted.temperature < temperature
 
 
 @pytest.mark.parametrize(("sharpness", "fault"), [(0.4, "underconfident"), (3, "overconfident")])
 def test_a_link_with_no_temperature_says_when_no_prior_can_calibrate_it(sharpness, fault):
     def advice(link):
-        held_out = World(sharpness=sharpness, spread=0.5).fit(5000, link=link).held_out
-        return " ".join(validation_warnings(held_out, FitSettings(link=link), list("abcd")))
+        result = World(sharpness=sharpness, spread=0.5).fit(5000, link=link)
+        return " ".join(validation_warnings(result, list("abcd")))
 
     assert f"The bundle is {fault}" in advice("mc")
     assert "The bundle is" not in advice("shared")
