@@ -40,15 +40,6 @@ _ROW = 8
 _LONGEST_SIDE = 112
 
 _MAX_NAMED_CLASSES = 5
-# The warning for each promise that the data breaks.
-_BROKEN = {
-    "errors": "Accepted images are wrong clearly more often than promised. The promise holds only "
-    "for images like the validation set: check these labels, and if this is normal traffic, fit "
-    "again with validation images like it.",
-    "flag": "The flag fires clearly more often than promised, so this data differs from the "
-    "validation set. If it is normal traffic, fit again with validation images like it.",
-    "sets": "Prediction sets hold the true class less often than promised.",
-}
 
 
 def summarise(metrics: Section, validation_accuracy: float) -> list[str]:
@@ -76,7 +67,12 @@ def data_warnings(metrics: Section) -> Iterator[str]:
             "enough. If this is normal traffic, fit again with validation images like it, or "
             "with a larger --max-error."
         )
-    yield from (_BROKEN[name] for name, verdict in verdicts.items() if verdict == "broken")
+    if verdicts.get("errors") == "broken":
+        yield (
+            "Accepted images are wrong clearly more often than promised. The promise holds only "
+            "for images like the validation set: check these labels, and if this is normal "
+            "traffic, fit again with validation images like it."
+        )
     estimate, data = metrics["estimated_accuracy"], metrics["data"]
     # The estimate is of all images, and those that were given labels may be no fair sample.
     if estimate and data["labelled"] == data["images"]:
@@ -87,6 +83,13 @@ def data_warnings(metrics: Section) -> Iterator[str]:
                 f"{'high' if high < estimate['low'] else 'low'} on this data. On traffic like it, "
                 "measure accuracy from labels."
             )
+    if verdicts["flag"] == "broken":
+        yield (
+            "The flag fires clearly more often than promised, so this data differs from the "
+            "validation set. If it is normal traffic, fit again with validation images like it."
+        )
+    if verdicts["sets"] == "broken":
+        yield "Prediction sets hold the true class less often than promised."
     rate, rows = 3 * metrics["flag"]["promised"], metrics["classes"]
     if names := [c["class"] for c in rows if c["overflagged"] and c["flagged"]["value"] > rate]:
         named, rest = ", ".join(names[:_MAX_NAMED_CLASSES]), len(names[_MAX_NAMED_CLASSES:])
