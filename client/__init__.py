@@ -2,16 +2,6 @@
 
 from .client import Client
 from .connection import ServerError, UnreachableError
-from .replies import Candidate, Drift, Filters, Job, Receipt, StoredImage
+from .replies import Filters, Job, Receipt, StoredImage
 
-__all__ = [
-    "Candidate",
-    "Client",
-    "Drift",
-    "Filters",
-    "Job",
-    "Receipt",
-    "ServerError",
-    "StoredImage",
-    "UnreachableError",
-]
+__all__ = ["Client", "Filters", "Job", "Receipt", "ServerError", "StoredImage", "UnreachableError"]

@@ -6,7 +6,7 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
@@ -16,7 +16,7 @@ from ..models.base.arguments import check_types
 from ..models.base.errors import DataError, ImageError, SettingsError
 from ..models.results import Failure, Prediction, failure
 from .connection import CallError, Connection, ServerError
-from .replies import Candidate, Drift, Filters, Job, Receipt, StoredImage
+from .replies import Filters, Job, Receipt, StoredImage
 
 if TYPE_CHECKING:
     from ..models.images.inputs import AnyImage
@@ -30,12 +30,14 @@ _TRANSIENT_CODES = ("shutting_down", "model_unavailable", "deadline_exceeded")
 
 
 class _Upload(NamedTuple):
+    place: int  # among the images of a call
     input: str | None
-    content: bytes | ImageError
+    content: bytes
 
-
-_Result = Prediction | Failure
-_Send = Callable[[list[_Upload]], list[_Result]]
+    @property
+    def size(self) -> int:
+        """With room for its part's headers."""
+        return len(self.content) + 256
 
 
 class Client:
@@ -71,7 +73,8 @@ class Client:
     ) -> None:
         self._connection = Connection(url, api_key, timeout, retry_for)
         self._query = {"model": model, "version": version, "source": source}
-        self._batcher = _Batcher()
+        # The server does not publish its limits on a request. They are learnt from its refusals.
+        self._max_images, self._max_bytes = 64, 8 * 2**20
 
     def close(self) -> None:
         """End the connections, as the end of a `with` block does."""
@@ -101,7 +104,7 @@ class Client:
             ImageError: The image cannot be read here.
             ServerError: The server cannot read it (`invalid_image`).
         """
-        name, content = _read_upload(image)
+        name, content = _read_image(image)
         if isinstance(content, ImageError):
             raise content
         query = self._options(top_k, false_flag_rate) | {"input": _header_safe(name)}
@@ -133,19 +136,21 @@ class Client:
 
         check_many(images)
         query = self._options(top_k, false_flag_rate)
-
-        def send(uploads: list[_Upload]) -> list[_Result]:
-            files = [("files", (_header_safe(name), content)) for name, content in uploads]
-            return self._connection.call("POST", "/v1/predict/batch", query, files=files)["results"]
-
-        results: list[_Result] = []
+        results: list[Any] = []  # None while an image waits
+        batch: list[_Upload] = []
         try:
-            for result in self._batcher.score(map(_read_upload, images), send):
-                results.append(result)
+            for place, (name, content) in enumerate(map(_read_image, images)):
+                results.append(failure(name, content) if isinstance(content, ImageError) else None)
+                if isinstance(content, bytes):
+                    batch.append(_Upload(place, name, content))
+                if self._fitting(batch) < len(batch):
+                    self._score(batch[:-1], query, results)
+                    del batch[:-1]
+            self._score(batch, query, results)
         except CallError as error:
-            if results:
-                error.results = results
-                error.add_note(f"This error's .results has those of the first {len(results)}.")
+            if finished := list(itertools.takewhile(bool, results)):
+                error.results = finished
+                error.add_note(f"This error's .results has those of the first {len(finished)}.")
             raise
         return results
 
@@ -248,7 +253,7 @@ class Client:
         Raises:
             ServerError: The store lacks the image (`flagged_not_found`).
         """
-        self._connection.call("POST", f"{_image_path(id)}/skip", {"labeller": labeller})
+        self._connection.call("POST", _path("flagged", id, "/skip"), {"labeller": labeller})
 
     def image_file(self, id: str) -> bytes:
         """Download a stored image.
@@ -264,7 +269,7 @@ class Client:
         """
         file = io.BytesIO()
         kinds = "image/", "application/octet-stream"
-        self._connection.download(f"{_image_path(id)}/image", {}, kinds, file)
+        self._connection.download(_path("flagged", id, "/image"), {}, kinds, file)
         return file.getvalue()
 
     def export_images(self, path: str | os.PathLike[str], **filters: Unpack[Filters]) -> Path:
@@ -303,7 +308,7 @@ class Client:
             ServerError: The store lacks the image (`flagged_not_found`), or it has a label that may
                 not go (`label_conflict`).
         """
-        self._connection.call("DELETE", _image_path(id), {"max_labels": max_labels})
+        self._connection.call("DELETE", _path("flagged", id), {"max_labels": max_labels})
 
     def delete_images(self, *, max_labels: int | None = 0, **filters: Unpack[Filters]) -> int:
         """Delete the stored images that match, for good.
@@ -326,7 +331,7 @@ class Client:
         return self._connection.call("DELETE", "/v1/flagged", query)["deleted"]
 
     @check_types
-    def drift(self, window: str | int | None = None) -> Drift:
+    def drift(self, window: str | int | None = None) -> dict[str, Any]:
         """Ask whether the model's live traffic has changed.
 
         Args:
@@ -341,7 +346,7 @@ class Client:
         query = {"window": window, "version": self._query["version"]}
         return self._connection.call("GET", f"{self._model_path()}/drift", query)
 
-    def candidate(self) -> Candidate:
+    def candidate(self) -> dict[str, Any]:
         """Ask how the model's shadow or canary compares with the serving version.
 
         Returns:
@@ -393,7 +398,7 @@ class Client:
         Raises:
             ServerError: There is no such job (`job_not_found`).
         """
-        return self._connection.call("GET", _job_path(id))
+        return self._connection.call("GET", _path("jobs", id))
 
     def jobs(self) -> list[Job]:
         """List the jobs of this API key.
@@ -462,7 +467,7 @@ class Client:
         Raises:
             ServerError: There is no such job, or it has not succeeded and `partial` is off.
         """
-        path = f"{_job_path(id)}/results"
+        path = _path("jobs", id, "/results")
         # Through a file, since the server hangs up on a reader that pauses for long.
         with tempfile.TemporaryFile() as file:
             self._connection.download(path, {"partial": partial}, "application/x-ndjson", file)
@@ -481,7 +486,7 @@ class Client:
         Raises:
             ServerError: There is no such job (`job_not_found`).
         """
-        return self._connection.call("POST", f"{_job_path(id)}/cancel")
+        return self._connection.call("POST", _path("jobs", id, "/cancel"))
 
     def delete_job(self, id: str) -> None:
         """Delete a job and its results.
@@ -492,7 +497,37 @@ class Client:
         Raises:
             ServerError: There is no such job (`job_not_found`).
         """
-        self._connection.call("DELETE", _job_path(id))
+        self._connection.call("DELETE", _path("jobs", id))
+
+    def _fitting(self, uploads: list[_Upload]) -> int:
+        """How many of the first go in one request. One always does."""
+        sizes = itertools.accumulate(each.size for each in uploads[: self._max_images])
+        return max(sum(size <= self._max_bytes for size in sizes), 1)
+
+    def _score(self, waiting: list[_Upload], query: dict[str, Any], results: list[Any]) -> None:
+        """Puts the result of each in its place, in as many requests as the server wants."""
+        while batch := waiting[: self._fitting(waiting)]:
+            files = [("files", (_header_safe(each.input), each.content)) for each in batch]
+            try:
+                reply = self._connection.call("POST", "/v1/predict/batch", query, files=files)
+            except ServerError as error:
+                if error.status == 413 and len(batch) > 1:
+                    if error.code == "too_many_images":
+                        self._max_images = len(batch) // 2
+                    else:  # the server's limit on bytes, or a proxy's
+                        self._max_bytes = sum(each.size for each in batch) // 2
+                    continue
+                if error.status != 413 and error.code != "invalid_image":
+                    raise
+                reply = {"results": [failure(None, error) for _ in batch]}
+            # Only progress bounds the rounds.
+            has_progress, again = not all(map(_is_transient, reply["results"])), []
+            for upload, result in zip(batch, reply["results"], strict=True):
+                if has_progress and _is_transient(result):
+                    again.append(upload)
+                else:  # The server has only as much of the name as a header can hold.
+                    results[upload.place] = result | {"input": upload.input}
+            waiting = again + waiting[len(batch) :]
 
     def _options(self, top_k: int | None, false_flag_rate: float | None) -> dict[str, Any]:
         return self._query | {"top_k": top_k, "false_flag_rate": false_flag_rate}
@@ -514,35 +549,27 @@ class Client:
         return f"/v1/models/{quote(name, safe='')}"
 
 
-def _job_path(id: str) -> str:
-    return _path("/v1/jobs", id, 'That is no id of a job. Give job["id"].')
-
-
-def _image_path(id: str) -> str:
-    return _path("/v1/flagged", id, 'That is no id of an image. Give result["id"].')
-
-
-def _path(route: str, id: str, complaint: str) -> str:
+def _path(route: str, id: str, ending: str = "") -> str:
     if not (isinstance(id, str) and id.strip(".")):  # It would name another route.
-        raise SettingsError(complaint)
-    return f"{route}/{quote(id, safe='')}"
+        raise SettingsError('That is no id. Give the ["id"] of a job or of a result.')
+    return f"/v1/{route}/{quote(id, safe='')}{ending}"
 
 
-def _read_upload(image: "AnyImage") -> _Upload:
-    """A file goes as it is, and pixels as PNG, which loses nothing at 8 bits."""
+def _read_image(image: "AnyImage") -> tuple[str | None, bytes | ImageError]:
+    """With its name. A file goes as it is, and pixels as PNG, which loses nothing at 8 bits."""
     # Late, since they import NumPy and Pillow.
     from ..models.images.decoding import decode_image
     from ..models.images.inputs import image_content, image_name
 
     name, content = image_name(image), image_content(image)
     if isinstance(content, bytes | ImageError):
-        return _Upload(name, content)
+        return name, content
     file = io.BytesIO()
     try:
         decode_image(content).save(file, "PNG", compress_level=1)
     except ImageError as error:
-        return _Upload(name, error)
-    return _Upload(name, file.getvalue())
+        return name, error
+    return name, file.getvalue()
 
 
 def _header_safe(name: str | None) -> str | None:
@@ -550,59 +577,5 @@ def _header_safe(name: str | None) -> str | None:
     return name and name[-255:].encode(errors="replace").decode()
 
 
-class _Batcher:
-    """The server does not publish its limits. They are learned from its refusals, and kept."""
-
-    def __init__(self) -> None:
-        self._max_images, self._max_bytes = 64, 8 * 2**20
-
-    def score(self, uploads: Iterable[_Upload], send: _Send) -> Iterator[_Result]:
-        batch, size = list[_Upload](), 0
-        for upload in uploads:
-            if batch and (len(batch) >= self._max_images or size + _size(upload) > self._max_bytes):
-                yield from self._score_batch(batch, send)
-                batch, size = [], 0
-            batch.append(upload)
-            size += _size(upload)
-        yield from self._score_batch(batch, send)
-
-    def _score_batch(self, batch: list[_Upload], send: _Send) -> Iterator[_Result]:
-        results = self._request([each for each in batch if isinstance(each.content, bytes)], send)
-        for name, content in batch:
-            result = failure(name, content) if isinstance(content, ImageError) else next(results)
-            result["input"] = name  # The server has only what a header can hold.
-            yield result
-
-    def _request(self, files: list[_Upload], send: _Send) -> Iterator[_Result]:
-        try:
-            results = send(files) if files else []
-        except ServerError as error:
-            if error.code == "invalid_image" or (error.status == 413 and len(files) == 1):
-                yield from (failure(each.input, error) for each in files)
-                return
-            if error.code == "too_many_images":
-                self._max_images = len(files) // 2
-            elif error.status == 413:  # the server's limit on bytes, or a proxy's
-                self._max_bytes = sum(map(_size, files)) // 2
-            else:
-                raise
-            yield from self.score(files, send)
-            return
-        unscored = [
-            each for each, result in zip(files, results, strict=True) if _is_transient(result)
-        ]
-        if len(unscored) == len(files):  # Only progress bounds the rounds.
-            yield from results
-            return
-        again = self._request(unscored, send)  # Lazy, so that its failure costs no earlier result.
-        for result in results:
-            yield next(again) if _is_transient(result) else result
-
-
-def _size(upload: _Upload) -> int:
-    """With room for its part's headers."""
-    return len(upload.content) + 256 if isinstance(upload.content, bytes) else 0
-
-
-def _is_transient(result: _Result) -> bool:
+def _is_transient(result: Prediction | Failure) -> bool:
     return "error" in result and result["error"]["code"] in _TRANSIENT_CODES

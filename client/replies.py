@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal, TypedDict
 
-from ..models.base.choices import Decision, GuardState, Reason
+from ..models.base.choices import Decision
 from ..models.results import Prediction, Problem
 
 KeptFor = Literal["flagged", "sample", "review"]
@@ -22,7 +22,7 @@ class Filters(TypedDict, total=False):
     source: str  # "" for the images with none
     input: str
     decision: Decision
-    feedback: Literal["missing", "given", "none_of_these"]
+    feedback: Literal["missing", "given", "none_of_these", "skipped"]
     since: datetime | str
     until: datetime | str
     labelled_since: datetime | str
@@ -90,75 +90,3 @@ class Job(TypedDict):
     progress: JobProgress
     summary: JobSummary
     error: Problem | None
-
-
-class Interval(TypedDict):
-    value: float
-    low: float
-    high: float
-
-
-class MovedClass(TypedDict):
-    label: str
-    class_index: int
-    usual_share: float
-    share: float
-
-
-class ClassMix(TypedDict):
-    changed: bool
-    moved: list[MovedClass]
-    ood_rate_allowance: float
-
-
-class SourceDrift(TypedDict):
-    verdict: Literal["drift", "no_drift", "not_enough_traffic"]
-    guard: GuardState
-    guard_since: str | None
-    images: int
-    flags: int
-    ood_rate: float | None
-    ood_rate_limit: float | None
-    false_flag_rate_bound: float
-    ood_reasons: dict[Reason, int]
-    class_mix: ClassMix | None
-    estimated_accuracy: Interval | None
-    labels_used: int
-
-
-class Drift(SourceDrift):
-    model: str
-    version: str
-    window_seconds: int
-    false_flag_rate: float
-    sources_in_doubt: int
-    sources: dict[str, SourceDrift]
-
-
-class VersionFigures(TypedDict):
-    version: str | None
-    ood_rate: float | None
-    review_rate: float | None
-    mean_confidence: float | None
-    accuracy: float | None
-    ece: float | None
-
-
-class Differences(TypedDict):
-    labels: float | None
-    flags: float | None
-    decisions: float | None
-
-
-class Candidate(TypedDict):
-    model: str
-    verdict: Literal["pass", "fail", "not_enough_traffic"]
-    reasons: list[str]
-    notes: list[str]
-    share: float
-    images: int
-    dropped: int
-    labelled: int
-    serving: VersionFigures
-    candidate: VersionFigures
-    differences: Differences

@@ -12,9 +12,8 @@ import pytest
 from playwright.sync_api import expect
 from starlette.testclient import TestClient
 
-from laplace_serve.client import Candidate, Client, Drift, ServerError, StoredImage
+from laplace_serve.client import Client, Receipt, ServerError, StoredImage
 from laplace_serve.client import client as client_module
-from laplace_serve.client.replies import Receipt, SourceDrift
 from laplace_serve.models.base.errors import SettingsError
 from laplace_serve.models.bundle import repository
 from laplace_serve.models.bundle.bundle import read_bundle
@@ -123,7 +122,7 @@ def test_each_step_leads_to_the_next(served, visit, monkeypatch):
         served.client.delete(f"/v1/feedback/{odd}")
 
         run(update, monkeypatch)
-        assert client.candidate().keys() == Candidate.__annotations__.keys()
+        assert client.candidate()["verdict"] == "pass"
         page.reload()
         expect(gate.locator(".step")).to_contain_text("passes")
         expect(dock.locator(".step")).to_have_text("Nothing is needed.")
@@ -211,8 +210,8 @@ def test_the_client_works_off_a_queue(served, tmp_path, monkeypatch):
     assert sorted(each.name for each in tmp_path.iterdir()) == ["a.zip", "mine.png"]
 
     drift = client.drift("7d")
-    replies = {Drift: drift, SourceDrift: drift["sources"]["other"], StoredImage: mine}
-    for kind, reply in (replies | {Receipt: receipt}).items():
+    assert (drift["window_seconds"], "other" in drift["sources"]) == (7 * 24 * 3600, True)
+    for kind, reply in ((StoredImage, mine), (Receipt, receipt)):
         assert reply.keys() == kind.__annotations__.keys()
 
     for filters in ({}, {"input": None}):
