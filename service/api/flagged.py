@@ -1,6 +1,6 @@
 """The routes under /v1/flagged. They are plain functions, so they run on FastAPI's threads."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -9,7 +9,6 @@ from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response, StreamingResponse
 
-from ...models.base.errors import quoted
 from ...models.images.memory import Budget
 from ...models.results import Prediction
 from ..base.settings import Settings
@@ -23,20 +22,18 @@ from ..monitoring.flagged.records import (
     NONE_OF_THESE,
     Entry,
     KeptFor,
-    Record,
     Selection,
     StoreUnavailableError,
-    UnknownImageError,
 )
-from ..monitoring.flagged.store import FlaggedSummary, Store
+from ..monitoring.flagged.store import FlaggedSummary, Store, unknown_image
 from ..registry.catalog import Models
 
 _ERRORS = {
     404: "There is no such image, or the server keeps none.",
     503: "The store's folder cannot be read or changed.",
 }
-_MIXED = {409: "The images come from several models, or their labels from several versions."}
-_UNSEEN = {409: "More labels would go than `max_labels`."}
+_MIXED = error_replies(own={409: "It would mix several models, or several versions' labels."})
+_UNSEEN = error_replies(own={409: "More labels would go than `max_labels`."})
 # The files come from whoever may call the server: a browser must only ever show them as pictures.
 _FILE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
@@ -67,6 +64,9 @@ class _Deletion(Selection, _LabelsSeen):
 
 class _NextQuery(Selection, _Labeller):
     count: int = Field(1, ge=1, le=100)
+
+
+_Filters = Annotated[Selection, Query()]
 
 
 class FlaggedImage(BaseModel):
@@ -143,43 +143,27 @@ def routes(settings: Settings, models: Models, flagged: FlaggedImages, budget: B
     @router.get("/state", summary="What the store holds, and whether it takes more")
     async def get_flagged_state() -> StoreState:
         """It also answers while the store's disk fails."""
-        await flagged.catch_up(flagged.store.catch_up)
+        await flagged.catch_up()
         return flagged.state()
 
-    unseen = error_replies(own=_UNSEEN)
-
-    @router.delete("", summary="Delete all flagged images that match", responses=unseen)
+    @router.delete("", summary="Delete all flagged images that match", responses=_UNSEEN)
     def delete_all_flagged(
         deletion: Annotated[_Deletion, Query()], store: Store = current
     ) -> FlaggedDeletion:
         return FlaggedDeletion(deleted=store.delete_all(deletion, deletion.max_labels))
 
-    archive = _file_reply(["application/zip"]) | error_replies(own=_MIXED)
-
-    @router.get(
-        ".zip",
-        summary="Download flagged images as DATA",
-        response_class=Response,
-        responses=archive,
-    )
-    def export_flagged(
-        selection: Annotated[Selection, Query()], store: Store = current
-    ) -> Response:
+    @router.get(".zip", summary="Download images as DATA", **_file(["application/zip"], _MIXED))
+    def export_flagged(selection: _Filters, store: Store = current) -> Response:
         name = {"Content-Disposition": f'attachment; filename="{export_name(selection)}"'}
-        headers = _FILE_HEADERS | name
         pieces = export(store, selection, serving_classes)
-        return StreamingResponse(pieces, 200, headers, "application/zip")
+        return StreamingResponse(pieces, 200, _FILE_HEADERS | name, "application/zip")
 
     @router.get("/summary", summary="Count the images that match, and their labels")
-    def summarise_flagged(
-        selection: Annotated[Selection, Query()], store: Store = current
-    ) -> FlaggedSummary:
+    def summarise_flagged(selection: _Filters, store: Store = current) -> FlaggedSummary:
         return store.summary(selection)
 
     @router.get("/new-classes", summary="The classes that only labels have so far")
-    def list_new_classes(
-        selection: Annotated[Selection, Query()], store: Store = current
-    ) -> NewClasses:
+    def list_new_classes(selection: _Filters, store: Store = current) -> NewClasses:
         named = store.new_classes(selection)
         lacking = {name for model, name in named if name not in serving_classes(model)}
         return NewClasses(classes=sorted(lacking))
@@ -187,83 +171,63 @@ def routes(settings: Settings, models: Models, flagged: FlaggedImages, budget: B
     @router.get("/{id}", summary="A flagged image's result and true label")
     def get_flagged(id: str, store: Store = current) -> FlaggedImage:
         if not (replies := _replies(store, filter(None, [store.get(id)]))):
-            raise _unknown(id)
+            raise unknown_image(id)
         return replies[0]
 
     @router.post("/{id}/skip", summary="Pass over an image", status_code=204)
     def skip_flagged(id: str, who: Annotated[_Labeller, Query()], store: Store = current) -> None:
         """In the random sample, it then widens the intervals."""
-        if not store.skip(id, who.labeller):
-            raise _unknown(id)
+        store.skip(id, who.labeller)
 
     @router.delete("/{id}/skip", summary="Undo a skip", status_code=204)
     def unskip_flagged(id: str, who: Annotated[_Labeller, Query()], store: Store = current) -> None:
-        if not store.skip(id, who.labeller, is_skipped=False):
-            raise _unknown(id)
+        store.skip(id, who.labeller, is_skipped=False)
 
-    file = _file_reply(MEDIA_TYPES.values())
-
-    @router.get("/{id}/image", summary="The uploaded file", response_class=Response, responses=file)
+    @router.get("/{id}/image", summary="The uploaded file", **_file(MEDIA_TYPES.values()))
     def get_flagged_image(id: str, store: Store = current) -> Response:
-        record, image = _stored_file(store, id)
+        record, image = store.file(id)
         name = {"Content-Disposition": f'inline; filename="{id}.{record.suffix}"'}
         return Response(image, 200, _FILE_HEADERS | name, MEDIA_TYPES[record.suffix])
 
-    @router.get(
-        "/{id}/preview",
-        summary="The image as any browser can show it",
-        response_class=Response,
-        responses=_file_reply(PREVIEW_TYPES.values()) | error_replies(413),
-    )
+    picture = _file(PREVIEW_TYPES.values(), error_replies(413))
+
+    @router.get("/{id}/preview", summary="The image as any browser can show it", **picture)
     def get_flagged_preview(id: str, store: Store = current) -> Response:
-        content, media_type = preview(_stored_file(store, id)[1], settings.max_pixels, budget)
+        content, media_type = preview(store.file(id)[1], settings.max_pixels, budget)
         return Response(content, 200, _FILE_HEADERS, media_type)
 
-    @router.delete("/{id}", summary="Delete one flagged image", status_code=204, responses=unseen)
+    @router.delete("/{id}", summary="Delete one flagged image", status_code=204, responses=_UNSEEN)
     def delete_flagged(
         id: str, seen: Annotated[_LabelsSeen, Query()], store: Store = current
     ) -> None:
-        if not store.delete(id, seen.max_labels):
-            raise _unknown(id)
+        store.delete(id, seen.max_labels)
 
     return router
 
 
-def _file_reply(media_types: Iterable[str]) -> dict[int | str, dict[str, Any]]:
+def _file(media_types: Iterable[str], errors: Mapping[int | str, Any] = {}) -> dict[str, Any]:
+    """The description of a route that answers with a file."""
     content = {media_type: {"schema": FILE} for media_type in media_types}
-    return {200: {"description": "The file.", "content": content}}
-
-
-def _stored_file(store: Store, id: str) -> tuple[Record, bytes]:
-    if not (file := store.file(id)):
-        raise _unknown(id)
-    return file
+    replies = {200: {"description": "The file.", "content": content}, **errors}
+    return {"response_class": Response, "responses": replies}
 
 
 def _replies(store: Store, entries: Iterable[Entry]) -> list[FlaggedImage]:
-    return [_reply(store, each, found) for each in entries if (found := store.folder.record(each))]
-
-
-def _reply(store: Store, entry: Entry, record: Record) -> FlaggedImage:
-    label = entry.label
-    return FlaggedImage(
-        id=entry.id,
-        time=record.time,
-        source=record.source or None,
-        kept_for=list(entry.kept_for),
-        true_label=label and label.name,
-        true_class_index=label and label.class_index,
-        none_of_these=label == NONE_OF_THESE,
-        labelled_at=label and label.time,
-        labelled_by=label and label.labeller,
-        skipped=entry.marks.is_skipped and not label,
-        counts_as_sample=store.counts_as_sample(entry.id),
-        result=record.result,
-    )
-
-
-def _unknown(id: str) -> UnknownImageError:
-    return UnknownImageError(
-        f"No flagged image has the id {quoted(id)}. It may have expired or been deleted. "
-        "GET /v1/flagged lists what there is."
-    )
+    return [
+        FlaggedImage(
+            id=entry.id,
+            time=record.time,
+            source=entry.source or None,
+            kept_for=list(entry.kept_for),
+            true_label=entry.label and entry.label.name,
+            true_class_index=entry.label and entry.label.class_index,
+            none_of_these=entry.label == NONE_OF_THESE,
+            labelled_at=entry.label and entry.label.time,
+            labelled_by=entry.label and entry.label.labeller,
+            skipped=entry.marks.is_skipped and not entry.label,
+            counts_as_sample=store.counts_as_sample(entry.id),
+            result=record.result,
+        )
+        for entry in entries
+        if (record := store.record(entry.id))
+    ]

@@ -1,7 +1,7 @@
 """True labels for earlier predictions: read, checked against their version, stored and counted."""
 
 import asyncio
-import math
+import itertools
 import re
 import unicodedata
 from collections import OrderedDict, defaultdict
@@ -12,8 +12,8 @@ from datetime import datetime
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
+import numpy as np
 import orjson
-from prometheus_client import Counter
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -21,7 +21,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ...models.base.errors import BundleError, quoted
 from ...models.bundle.bundle import read_manifest
 from ...models.bundle.manifest import Manifest
-from ...models.comparison import ECE_BINS
+from ...models.comparison import ECE_BINS, confidence_bins, ece_terms
 from ...models.predictor import Predictor
 from ...models.results import ID_LENGTH, Predicted, Prediction, Problem, read_id
 from ..base.errors import (
@@ -40,6 +40,7 @@ from .flagged.records import (
     NONE_OF_THESE,
     Change,
     GivenTime,
+    Replaces,
     StoreUnavailableError,
     TrueLabel,
     Written,
@@ -61,10 +62,6 @@ _COUNTERS = {
     "feedback_correct": "Those of them that were right.",
     "feedback_confidence": "The sum of their confidences.",
 }
-_GAUGES = {
-    "feedback_accuracy": f"Accuracy on this replica's last {_WINDOW} labels.",
-    "feedback_ece": f"Expected calibration error on its last {_WINDOW} labels.",
-}
 _FORM = (
     'Send {"id": ID, "label": NAME}, {"id": ID, "class_index": NUMBER} or '
     '{"id": ID, "none_of_these": true}, or a list of them.'
@@ -77,6 +74,7 @@ _NAMES_A_CLASS: Any = [
 Status = Literal["counted", "repeated", "corrected"]
 Labeller = Annotated[str, Field(max_length=100, pattern=r"^[^\x00-\x1f]*$")]
 T = TypeVar("T")
+_Recent = OrderedDict[str, tuple[float, bool]]  # confidence and correctness, by id
 
 
 class Feedback(BaseModel):
@@ -164,21 +162,6 @@ def _entry(content: Any, place: str) -> Feedback:
     return feedback
 
 
-class _Figures:
-    """Of one version."""
-
-    def __init__(self, counters: Sequence[Counter], key: VersionKey) -> None:
-        self.bins = [[each.labels(*key, at) for each in counters] for at in range(ECE_BINS)]
-        self.recent = OrderedDict[str, tuple[float, bool]]()  # confidence and correctness, by id
-
-    def accuracy_and_ece(self) -> tuple[float, float]:
-        gaps, right = [0.0] * ECE_BINS, 0
-        for confidence, correct in self.recent.values():
-            gaps[_bin(confidence)] += confidence - correct
-            right += correct
-        return right / len(self.recent), sum(map(abs, gaps)) / len(self.recent)
-
-
 class FeedbackCounts(Collector):
     """Live accuracy and calibration. For the event loop only."""
 
@@ -186,7 +169,7 @@ class FeedbackCounts(Collector):
         self._loaded = loaded
         self._labels = OrderedDict[str, int | str | None]()  # by id, the oldest first
         self._counters = [new_counter(*each, (*VERSION, "bin")) for each in _COUNTERS.items()]
-        self._figures = SeriesByVersion[_Figures](self._counters, loaded)
+        self._series = SeriesByVersion[_Recent](self._counters, loaded)
 
     def record(
         self,
@@ -206,40 +189,43 @@ class FeedbackCounts(Collector):
         self._labels[id] = label.identity
         if len(self._labels) > REMEMBERED_IDS:
             self._labels.popitem(last=False)
-        figures, correct = self._open(key), label.class_index == predicted.class_index
+        recent, correct = self._open(key), label.class_index == predicted.class_index
         # A counter cannot fall, and taking only the corrections that raise one would flatter.
         if is_new:
-            counters = figures.bins[_bin(predicted.confidence)]
-            for counter, amount in zip(counters, (1, correct, predicted.confidence), strict=True):
-                counter.inc(amount)
-        if is_new or id in figures.recent or earlier == _TAKEN_BACK:
-            figures.recent[id] = predicted.confidence, correct
-            if len(figures.recent) > _WINDOW:
-                figures.recent.popitem(last=False)
+            amounts = 1, correct, predicted.confidence
+            [at] = confidence_bins(np.array([predicted.confidence])).tolist()
+            for counter, amount in zip(self._counters, amounts, strict=True):
+                counter.labels(*key, at).inc(amount)
+        if is_new or id in recent or earlier == _TAKEN_BACK:
+            recent[id] = predicted.confidence, correct
+            if len(recent) > _WINDOW:
+                recent.popitem(last=False)
         return "counted" if is_new else "repeated" if is_repeat else "corrected"
 
     def take_back(self, id: str) -> None:
         if id in self._labels:
             self._labels[id] = _TAKEN_BACK
-        for figures in self._figures.kept.values():
-            figures.recent.pop(id, None)
+        for recent in self._series.kept.values():
+            recent.pop(id, None)
 
     def collect(self) -> Iterator[Metric]:
-        for key in self._loaded():  # From 0, or Prometheus would miss the first feedback.
+        for key in self._loaded():
             self._open(key)
-        yield from self._figures.collect()
-        found = {
-            k: each.accuracy_and_ece() for k, each in self._figures.kept.items() if each.recent
-        }
-        for at, (name, help) in enumerate(_GAUGES.items()):
-            yield gauge(name, help, VERSION, {key: both[at] for key, both in found.items()})
+        yield from self._series.collect()
+        accuracy, ece = {}, {}
+        for key, recent in self._series.kept.items():
+            if recent:
+                confidence, correct = np.array(list(recent.values())).T
+                accuracy[key], ece[key] = correct.mean(), ece_terms(confidence, correct).mean()
+        last = f"this replica's last {_WINDOW} labels."
+        yield gauge("feedback_accuracy", f"Accuracy on {last}", VERSION, accuracy)
+        yield gauge("feedback_ece", f"Expected calibration error on {last}", VERSION, ece)
 
-    def _open(self, key: VersionKey) -> _Figures:
-        return self._figures.open(key, lambda: _Figures(self._counters, key))
-
-
-def _bin(confidence: float) -> int:
-    return max(math.ceil(confidence * ECE_BINS) - 1, 0)
+    def _open(self, key: VersionKey) -> _Recent:
+        if key not in self._series.kept:  # From 0, or Prometheus would miss the first feedback.
+            for counter, at in itertools.product(self._counters, range(ECE_BINS)):
+                counter.labels(*key, at)
+        return self._series.open(key, OrderedDict)
 
 
 class Version:
@@ -330,14 +316,19 @@ class Versions:
     def __init__(self, models: Models) -> None:
         self._models = models
         self._known = OrderedDict[VersionKey, Version]()  # the least recently used first
-        self.follow_models()
+        self.loaded()
 
-    def follow_models(self) -> None:
-        for predictor in (*self._models, *self._models.candidates()):
-            self.note(predictor)
+    def note(self, name: str, manifest: Manifest) -> Version:
+        key = (name, manifest.version)
+        self._known[key] = self._known.pop(key, None) or Version(name, manifest)
+        if len(self._known) > _REMEMBERED_VERSIONS:
+            self._known.popitem(last=False)
+        return self._known[key]
 
-    def note(self, predictor: Predictor) -> Version:
-        return self._keep(predictor.name, predictor.manifest)
+    def loaded(self, model: str | None = None) -> list[Version]:
+        """The serving ones, and then the candidates."""
+        loaded = (*self._models, *self._models.candidates())
+        return [self.note(e.name, e.manifest) for e in loaded if model in (None, e.name)]
 
     async def find(self, predicted: Predicted) -> Version:
         version = predicted.version
@@ -353,27 +344,13 @@ class Versions:
             "repository."
         )
 
-    def current(self, model: str) -> list[Version]:
-        """The serving one, and then any candidate."""
-        loaded = (*self._models, *self._models.candidates())
-        return [self.note(each) for each in loaded if each.name == model]
-
-    def widened(self, version: Version) -> Version:
-        """The serving one in its place, if that has only added classes to it."""
-        for serving in self.current(version.model)[:1]:
-            count = len(version.classes)
-            if len(serving.classes) > count and serving.classes[:count] == version.classes:
-                return serving
-        return version
-
     def substitute(self, result: Prediction) -> Version | None:
         """For a version that is gone: the serving one, if it numbers the result's classes alike."""
-        serving = next((each for each in self._models if each.name == result["model"]), None)
-        if serving is None:
-            return None
-        found = self.note(serving)
-        named = [(each["class_index"], each["label"]) for each in (result, *result["top"])]
-        return found if all(index in found.named(label) for index, label in named) else None
+        for serving in self.loaded(result["model"])[:1]:
+            classes = (result, *result["top"])
+            if all(each["class_index"] in serving.named(each["label"]) for each in classes):
+                return serving
+        return None
 
     async def _read(self, name: str, version: str) -> Version | None:
         for stored in self._models.rollout(name).stored:
@@ -381,17 +358,8 @@ class Versions:
                 with suppress(BundleError):
                     manifest = await asyncio.to_thread(read_manifest, stored.folder)
                     if manifest.version == version:
-                        return self._keep(name, manifest)
+                        return self.note(name, manifest)
         return None
-
-    def _keep(self, name: str, manifest: Manifest) -> Version:
-        key = (name, manifest.version)
-        if key not in self._known:
-            self._known[key] = Version(name, manifest)
-            if len(self._known) > _REMEMBERED_VERSIONS:
-                self._known.popitem(last=False)
-        self._known.move_to_end(key)
-        return self._known[key]
 
 
 def _plain(text: str) -> str:
@@ -409,9 +377,9 @@ def _spelling(text: str) -> str:
 class _Checked(NamedTuple):
     id: str
     predicted: Predicted
-    version: Version
+    model: str
     label: TrueLabel
-    replaces: datetime | Literal["any"] | None
+    replaces: Replaces
 
 
 class FeedbackRecorder:
@@ -422,14 +390,13 @@ class FeedbackRecorder:
     ) -> None:
         self._versions, self.counts = Versions(models), FeedbackCounts(models.loaded)
         self._flagged, self._candidates = flagged, candidates
-        self._unfinished = set[asyncio.Task[Any]]()
 
     def observe(self, predictor: Predictor, _: Sequence[Scored]) -> None:
         """A bundle may be overwritten or deleted before the feedback on its answers arrives."""
-        self._versions.note(predictor)
+        self._versions.note(predictor.name, predictor.manifest)
 
     async def record(self, given: Sequence[Feedback]) -> list[Receipt | ServiceError]:
-        self._versions.follow_models()
+        self._versions.loaded()
         checked = [await self._check(feedback) for feedback in given]
         # The store outlasts a version, such as a withdrawn canary or one refitted in place.
         orphans = {
@@ -443,10 +410,30 @@ class FeedbackRecorder:
             is_named = given[at].label is not None or given[at].none_of_these
             if is_named and id in results and (other := self._versions.substitute(results[id])):
                 checked[at] = await self._check(given[at], other)
-        return await self._with_timeout(self._store_and_count(checked))
+        return await _in_time(self._store_and_count(checked))
 
-    async def take_back(self, given_id: str, replaces: datetime | Literal["any"] | None) -> None:
-        await self._with_timeout(self._take_back(_parse_id(given_id)[0], replaces))
+    async def take_back(self, given_id: str, replaces: Replaces) -> None:
+        async def take_back(id: str) -> None:
+            [outcome] = await self._flagged.set_labels([Change(id, None, replaces)])
+            if isinstance(outcome, ServiceError):
+                raise outcome
+            self.counts.take_back(id)
+            self._candidates.unlabel(id)
+
+        await _in_time(take_back(_parse_id(given_id)[0]))
+
+    async def _check(
+        self, feedback: Feedback, version: Version | None = None
+    ) -> _Checked | ServiceError:
+        try:
+            id, predicted = _parse_id(feedback.id)
+            version = version or await self._versions.find(predicted)
+            label = _true_label(feedback, version, self._versions.loaded(version.model))
+        except ServiceError as error:
+            return error.with_traceback(None)
+        label = replace(label, labeller=feedback.labeller or None)
+        replaces = feedback.replaces if "replaces" in feedback.model_fields_set else "any"
+        return _Checked(id, predicted, version.model, label, replaces)
 
     async def _store_and_count(
         self, checked: Sequence[_Checked | ServiceError]
@@ -454,79 +441,55 @@ class FeedbackRecorder:
         # Stored first, since only the store knows whether a label was counted before a restart.
         changes = [Change(e.id, e.label, e.replaces) for e in checked if isinstance(e, _Checked)]
         written = iter(await self._flagged.set_labels(changes))
-        return [
-            self._count(each, next(written)) if isinstance(each, _Checked) else each
-            for each in checked
-        ]
-
-    async def _take_back(self, id: str, replaces: datetime | Literal["any"] | None) -> None:
-        [outcome] = await self._flagged.set_labels([Change(id, None, replaces)])
-        if isinstance(outcome, ServiceError):
-            raise outcome
-        self.counts.take_back(id)
-        self._candidates.unlabel(id)
-
-    async def _with_timeout(self, work: Coroutine[Any, Any, T]) -> T:
-        """The work outlasts the request, so that what a slow disk stores is also counted."""
-        task = asyncio.create_task(work)
-        self._unfinished.add(task)
-        task.add_done_callback(self._unfinished.discard)
-        if not (await asyncio.wait([task], timeout=_TIMEOUT_SECONDS))[0]:
-            raise StoreUnavailableError(
-                "The flagged store is slow, so the feedback may not be in it yet. Check the "
-                "store's volume, and send it again: it counts only once."
-            )
-        return task.result()
-
-    async def _check(
-        self, feedback: Feedback, version: Version | None = None
-    ) -> _Checked | ServiceError:
-        try:
-            id, predicted = _parse_id(feedback.id)
-            found = version or await self._versions.find(predicted)
-            label = replace(self._true_label(feedback, found), labeller=feedback.labeller or None)
-            replaces = feedback.replaces if "replaces" in feedback.model_fields_set else "any"
-            return _Checked(id, predicted, found, label, replaces)
-        except ServiceError as error:
-            return error.with_traceback(None)
-
-    def _true_label(self, feedback: Feedback, version: Version) -> TrueLabel:
-        if feedback.none_of_these:
-            return NONE_OF_THESE
-        name, version = feedback.label, self._versions.widened(version)
-        if name is not None and feedback.class_index is None:
-            later = self._versions.current(version.model)
-            for each in (version, *later) if feedback.new_class else ():
-                each.check_new_class(name)
-            if not version.named(name):
-                # A candidate may be withdrawn, so its classes have no index yet.
-                taught = [each.classes[at] for each in later for at in each.named(name)]
-                if taught or feedback.new_class:
-                    return TrueLabel.of_new_class(taught[0] if taught else name.strip())
-        return version.label(version.true_class(name, feedback.class_index))
+        return [self._count(e, next(written)) if isinstance(e, _Checked) else e for e in checked]
 
     def _count(self, checked: _Checked, in_store: Written | ServiceError) -> Receipt | ServiceError:
         if isinstance(in_store, ServiceError):
             return in_store
-        id, predicted, found, label, _ = checked
-        old = in_store.replaced
-        replaced = old and ReplacedLabel(
-            label=old.name, labeller=old.labeller, labelled_at=old.time
-        )
+        (id, predicted, model, label, _), old = checked, in_store.replaced
         self._candidates.label(id, label.class_index, label.name)
-        key = (found.model, predicted.version)
         return Receipt(
             id=id,
-            status=self.counts.record(key, id, predicted, label, in_store),
+            status=self.counts.record((model, predicted.version), id, predicted, label, in_store),
             label=label.name,
             class_index=label.class_index,
             correct=label.class_index == predicted.class_index,
-            model=found.model,
+            model=model,
             version=predicted.version,
             stored=in_store.stored is not None,
             labelled_at=in_store.stored and in_store.stored.time,
-            replaced=replaced,
+            replaced=old
+            and ReplacedLabel(label=old.name, labeller=old.labeller, labelled_at=old.time),
         )
+
+
+def _true_label(feedback: Feedback, version: Version, loaded: Sequence[Version]) -> TrueLabel:
+    """`version` answered. Of its model, the first of `loaded` serves."""
+    if feedback.none_of_these:
+        return NONE_OF_THESE
+    name, known = feedback.label, version.classes
+    if loaded and len(loaded[0].classes) > len(known) and loaded[0].classes[: len(known)] == known:
+        version = loaded[0]  # It has only added classes.
+    if name is not None and feedback.class_index is None:
+        for each in (version, *loaded) if feedback.new_class else ():
+            each.check_new_class(name)
+        if not version.named(name):
+            # A candidate may be withdrawn, so its classes have no index yet.
+            taught = [each.classes[at] for each in loaded for at in each.named(name)]
+            if taught or feedback.new_class:
+                return TrueLabel.of_new_class(taught[0] if taught else name.strip())
+    return version.label(version.true_class(name, feedback.class_index))
+
+
+async def _in_time(work: Coroutine[Any, Any, T]) -> T:
+    """The work outlasts the request, so that what a slow disk stores is also counted."""
+    try:
+        return await asyncio.wait_for(asyncio.shield(work), _TIMEOUT_SECONDS)
+    except TimeoutError:
+        raise StoreUnavailableError(
+            "The flagged store is slow, so the feedback may not be in it yet. Check the "
+            "store's volume, and send it again: it counts only once."
+        ) from None
 
 
 def _parse_id(given_id: str) -> tuple[str, Predicted]:

@@ -97,12 +97,13 @@ class Backend:
     async def running(self) -> AsyncIterator[None]:
         if self._scores_here:
             self.scorer.scheduler.start()
+        self.monitor.flagged.start()
         try:
             async with self.models.watching(), self.jobs.running():
                 yield
         finally:
             await self.scorer.scheduler.stop()
-            await self.monitor.flagged.catch_up()
+            await self.monitor.flagged.stop()
 
     def end_drain(self) -> None:
         self.scorer.scheduler.close()

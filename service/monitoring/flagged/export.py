@@ -7,7 +7,7 @@ paths of class names, and could not hold images with no label.
 import csv
 import io
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
@@ -44,8 +44,7 @@ def export(
     store: Store, selection: Selection, serving_classes: Callable[[str], Sequence[str]]
 ) -> Iterator[bytes]:
     """Refuses at once. The zip then comes in pieces, with one image in memory at a time."""
-    labels = {entry: entry.label for entry in reversed(store.select(selection)[0])}
-    entries = list(labels)
+    entries = store.select(selection)[0][::-1]
     if not entries:
         raise UnknownImageError("No stored image matches. GET /v1/flagged lists what there is.")
     if len(models := sorted({entry.model for entry in entries})) > 1:
@@ -53,7 +52,7 @@ def export(
             f"The images come from several models ({', '.join(models[:20])}), whose classes must "
             f"not be mixed. Choose one, as in ?model={models[0]}"
         )
-    classes = {entry: each for entry, each in labels.items() if each and each != NONE_OF_THESE}
+    classes = {each: each.label for each in entries if each.label and each.label != NONE_OF_THESE}
     notes = {}
     if selection.kept_for == "sample" and selection.feedback in (None, "given"):
         if not classes:
@@ -61,15 +60,13 @@ def export(
                 f"None of these {len(entries)} images of the random sample is labelled with a "
                 "class. Label them on the page /review, or add feedback=missing to export them."
             )
-        entries = list(classes)
         if selection.feedback is None and not selection.picks:  # It vouches for a fair sample.
-            labelled = sum(label is not None for label in labels.values())
-            note = {"model": models[0], "sampled": len(labels), "labelled": labelled}
-            note["none_of_these"] = labelled - len(classes)
-            notes["sample.json"] = json.dumps(note)
+            labelled = sum(entry.label is not None for entry in entries)
+            note = {"model": models[0], "sampled": len(entries), "labelled": labelled}
+            notes["sample.json"] = json.dumps(note | {"none_of_these": labelled - len(classes)})
+        entries = list(classes)
     drawn = certifying(store.table, store.state_of, selection)
-    marks = {entry.id: (entry.id in drawn, *_of_label(entry.label)) for entry in entries}
-    return _pieces(store, marks, _label_cells(classes, serving_classes(models[0])), notes)
+    return _pieces(store, entries, _label_cells(classes, serving_classes(models[0])), drawn, notes)
 
 
 def export_name(selection: Selection) -> str:
@@ -96,11 +93,6 @@ def preview(file: bytes, max_pixels: int, budget: Budget) -> tuple[bytes, str]:
     return content.getvalue(), PREVIEW_TYPES[kind]
 
 
-def _of_label(label: TrueLabel | None) -> tuple[bool, str, str]:
-    when = label.time.isoformat(timespec="seconds") if label and label.time else ""
-    return label == NONE_OF_THESE, when, (label and label.labeller) or ""
-
-
 def _label_cells(labels: Mapping[Entry, TrueLabel], serving: Sequence[str]) -> dict[str, str]:
     """Names, which outlast a change of the classes' order. If one would be misread, codes."""
     names = {entry.id: label.name or "" for entry, label in labels.items()}
@@ -119,21 +111,25 @@ def _label_cells(labels: Mapping[Entry, TrueLabel], serving: Sequence[str]) -> d
 
 
 def _pieces(
-    store: Store, marks: Mapping[str, Sequence[Any]], cells: dict[str, str], notes: dict[str, str]
+    store: Store,
+    entries: Iterable[Entry],
+    cells: Mapping[str, str],
+    drawn: Container[str],
+    notes: Mapping[str, str],
 ) -> Iterator[bytes]:
-    """`marks` has the last cells of details.csv for each image, by id."""
     labels: list[Sequence[str]] = [("path", "label")]
     details: list[Sequence[str]] = [_DETAILS]
     sink, now = _Sink(), datetime.now(UTC)
     with ZipFile(sink, "w") as archive:
-        for id, last_cells in marks.items():
-            if not (file := store.file(id)):  # Deleted meanwhile.
+        for entry in entries:
+            try:
+                record, image = store.file(entry.id)
+            except UnknownImageError:  # Deleted meanwhile.
                 continue
-            record, image = file
-            path = f"{id}.{record.suffix}"
+            path = f"{entry.id}.{record.suffix}"
             archive.writestr(_member(path, record.time), image, compresslevel=0)
-            labels.append((path, cells.get(id, "")))
-            details.append([*_details(path, record), *map(csv_cell, last_cells)])
+            labels.append((path, cells.get(entry.id, "")))
+            details.append(_details(path, record, entry.label, is_drawn=entry.id in drawn))
             yield sink.take()
         archive.writestr(_member("labels.csv", now), _table(labels))
         archive.writestr(_member("details.csv", now), _table(details))
@@ -149,12 +145,14 @@ def _member(name: str, time: datetime) -> ZipInfo:
     return member
 
 
-def _details(path: str, record: Record) -> list[str]:
+def _details(path: str, record: Record, label: TrueLabel | None, *, is_drawn: bool) -> list[str]:
     result = record.result
     sent_as = (result["input"] or "")[:1000]  # A spreadsheet's cell has a limit.
     cells = [path, sent_as, record.source, record.time.isoformat(timespec="seconds")]
     cells += [result[name] for name in ("model", "version", "label", "confidence", "ood_p_value")]
     cells += [result["decision"], result["ood_reasons"], result["review_reason"]]
+    when = label and label.time and label.time.isoformat(timespec="seconds")
+    cells += [is_drawn, label == NONE_OF_THESE, when, label and label.labeller]
     return list(map(csv_cell, cells))
 
 

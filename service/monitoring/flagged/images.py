@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Any, Literal, TypeVar, get_args
+from typing import Literal, TypeVar, get_args
 
 import numpy as np
 from prometheus_client import CollectorRegistry
@@ -70,8 +70,6 @@ class StoreState(BaseModel):
     is_full: bool = Field(description="Labelled images fill it, or its disk is full.")
     write_error: str | None = Field(description="Why the last write failed, if it did.")
     label_retention: float | None = Field(description="Seconds. Null: labels stay for ever.")
-    dropped: int = Field(description="Images that this replica did not keep, since its start.")
-    dropped_by_cause: dict[str, int]
     set_aside: int = Field(description="Images that cannot be read.")
     sample_rate: float
 
@@ -79,17 +77,11 @@ class StoreState(BaseModel):
 class Writer:
     """One thread that does disk work in order, behind a queue with a bound."""
 
-    def __init__(self, upkeep: Callable[[], None]) -> None:
-        """`upkeep` runs at the start, and then every few seconds."""
-        self._upkeep = upkeep
-        self._tasks = queue.SimpleQueue[tuple[Callable[[], Any], int, Lane, Future[Any]]]()
+    def __init__(self) -> None:
+        self._tasks = queue.SimpleQueue[Callable[[], None] | None]()
         self._lock = threading.Lock()  # guards the two below, and is never held for disk work
         self._count, self._size = Counter[Lane](), Counter[Lane]()
         self._quiet_until = 0.0
-
-    def start(self) -> None:
-        # A daemon, so that a disk that hangs cannot keep the process from ending.
-        threading.Thread(target=self._work, name="flagged-writer", daemon=True).start()
 
     def submit(
         self, task: Callable[[], T], size: int = 0, lane: Lane = "requests"
@@ -102,23 +94,35 @@ class Writer:
             self._size[lane] += size
         future = Future[T | None]()
         future.set_running_or_notify_cancel()  # It is done even if its caller stops waiting.
-        self._tasks.put((task, size, lane, future))
+
+        def run() -> None:
+            result = self._attempt(task)
+            with self._lock:
+                self._count[lane] -= 1
+                self._size[lane] -= size
+            future.set_result(result)
+
+        self._tasks.put(run)
         return future
 
-    def _work(self) -> None:
-        while True:
-            self._attempt(self._upkeep)
-            until = time.monotonic() + _UPKEEP_SECONDS
-            while (left := until - time.monotonic()) > 0:
-                with suppress(queue.Empty):
-                    self._run(*self._tasks.get(timeout=left))
+    def start(self, upkeep: Callable[[], None]) -> None:
+        """`upkeep` runs at once, and then every few seconds."""
+        # A daemon, so that a disk that hangs cannot keep the process from ending.
+        threading.Thread(None, self._work, "flagged-writer", [upkeep], daemon=True).start()
 
-    def _run(self, task: Callable[[], Any], size: int, lane: Lane, future: Future[Any]) -> None:
-        result = self._attempt(task)
-        with self._lock:
-            self._count[lane] -= 1
-            self._size[lane] -= size
-        future.set_result(result)
+    def stop(self) -> None:
+        """After what is queued."""
+        self._tasks.put(None)
+
+    def _work(self, upkeep: Callable[[], None]) -> None:
+        while True:
+            self._attempt(upkeep)
+            until = time.monotonic() + _UPKEEP_SECONDS
+            with suppress(queue.Empty):
+                while (left := until - time.monotonic()) > 0:
+                    if not (task := self._tasks.get(timeout=left)):
+                        return
+                    task()
 
     def _attempt(self, task: Callable[[], T]) -> T | None:
         try:
@@ -222,9 +226,18 @@ class FlaggedImages(Collector):
         self._store = Store(root, limits, settings.sample_rate, self._state_of)
         self._latest = datetime.now(UTC)
         self._failure: OSError | None = None  # of the last image that was to be written
-        self._writer = Writer(self._refresh)
+        self._writer = Writer()
         registry.register(self)
-        self._writer.start()
+
+    def start(self) -> None:
+        if self._store:
+            self._writer.start(self._refresh)
+
+    async def stop(self) -> None:
+        """Or its limits would go on deleting from a folder that a later application uses."""
+        if self._store:
+            await self.catch_up()
+            self._writer.stop()
 
     @property
     def store(self) -> Store:
@@ -235,22 +248,22 @@ class FlaggedImages(Collector):
         return self._store
 
     def state(self) -> StoreState:
-        store, failure, models = self.store, self._failure, defaultdict[str, list[str]](list)
-        dropped = {cause: store.dropped[cause] for cause in get_args(Cause)}
+        store, table, failure = self.store, self.store.table, self._failure
         disk_is_full = failure is not None and failure.errno in (errno.ENOSPC, errno.EDQUOT)
-        with store.table.lock:
-            for model, source in sorted(store.table.sources):
+        models = defaultdict[str, list[str]](list)
+        with table.lock:
+            rows = np.flatnonzero(~table["deleted"])
+            firsts = table.at(rows[np.unique(table["origin"][rows], return_index=True)[1]])
+            for model, source in sorted((each.model, each.source) for each in firsts):
                 models[model].append(source)
             return StoreState(
                 models=models,
-                images=store.table.sources.total(),
-                labelled=int(np.count_nonzero(store.table["labelled"])),
+                images=len(rows),
+                labelled=int(np.count_nonzero(table["labelled"])),
                 is_full=store.is_full() or disk_is_full,
                 write_error=failure and (failure.strerror or str(failure)),
                 label_retention=store.limits.retention,
-                dropped=sum(dropped.values()),
-                dropped_by_cause=dropped,
-                set_aside=store.set_aside,
+                set_aside=store.folder.set_aside,
                 sample_rate=self._sample_rate,
             )
 
@@ -262,17 +275,16 @@ class FlaggedImages(Collector):
     def fair_sample(self, model: str) -> list[Entry]:
         return sample.fair_sample(self._store.table, model) if self._store else []
 
-    async def catch_up(self, then: Callable[[], None] = lambda: None) -> None:
-        """Wait, briefly, until the images of the answers so far are on disk."""
-        await self._in_turn(then)
+    async def catch_up(self) -> None:
+        """Wait, briefly, for the images of the answers so far, and for other replicas' changes."""
+        await self._in_turn(Store.catch_up)
 
     async def results(self, ids: Sequence[str]) -> dict[str, Prediction]:
         """Of those ids whose images are known to be stored."""
 
-        def read() -> dict[str, Prediction]:
-            self.store.catch_up()
-            records = map(self.store.folder.record, filter(None, map(self.store.get, ids)))
-            return {record.result["id"]: record.result for record in records if record}
+        def read(store: Store) -> dict[str, Prediction]:
+            store.catch_up()
+            return {id: record.result for id in ids if (record := store.record(id))}
 
         return await self._in_turn(read) or {}
 
@@ -280,7 +292,7 @@ class FlaggedImages(Collector):
         """Of those ids whose images are stored, whichever replica labelled them."""
         if self._store is None:
             return {}
-        await self._in_turn(self._store.catch_up)
+        await self.catch_up()
         with self._store.table.lock:
             return {e.id: e.label for e in self._store.table.entries if e.id in ids}
 
@@ -350,7 +362,7 @@ class FlaggedImages(Collector):
             "flagged_store_dropped_total",
             "Images that were not stored, or that made room with no label.",
             ("cause",),
-            {(cause,): count for cause, count in state.dropped_by_cause.items()},
+            {(cause,): self.store.dropped[cause] for cause in get_args(Cause)},
         )
         values = sample.by_version(table)
         for name, help in (
@@ -380,8 +392,8 @@ class FlaggedImages(Collector):
         accepted, wrong = sample.for_audit(self.store.table)
         self._audit.judge(accepted, wrong | news)
 
-    async def _in_turn(self, task: Callable[[], T]) -> T | None:
-        if self._store and (future := self._writer.submit(task)):
+    async def _in_turn(self, task: Callable[[Store], T]) -> T | None:
+        if self._store and (future := self._writer.submit(partial(task, self._store))):
             with suppress(TimeoutError):
                 return await asyncio.wait_for(asyncio.wrap_future(future), _TIMEOUT_SECONDS)
         return None

@@ -3,11 +3,9 @@
 import math
 import re
 import threading
-from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
@@ -20,6 +18,8 @@ from ....models.results import Prediction, read_id
 from ...base.errors import ServiceError
 
 KeptFor = Literal["flagged", "sample", "review"]
+# The time of the label that the sender of another one saw, or None if they saw none.
+Replaces = datetime | Literal["any"] | None
 
 # By the file's content, never by its name. No browser runs a script from any of these.
 _FORMATS = {
@@ -93,10 +93,14 @@ class Record(BaseModel):
     head: str | None = None  # the version of the head that answered; by default the result's
     suffix: str = Field(pattern=f"^({'|'.join(MEDIA_TYPES)})$")
     kept_for: list[KeptFor] = ["flagged"]
-    sample_rate: float = Field(1, gt=0, le=1)  # the chance that it had to be sampled
+    sample_rate: float = Field(1.0, gt=0, le=1)  # the chance that it had to be sampled
     source_had_changed: bool = False
     # The store sets aside a record that does not validate, so an older one must.
     result: Annotated[Prediction, BeforeValidator(with_missing_fields)]
+
+    @property
+    def file_name(self) -> str:
+        return f"image.{self.suffix}"
 
 
 @dataclass(frozen=True)
@@ -137,8 +141,7 @@ class Change(NamedTuple):
 
     id: str
     label: TrueLabel | None
-    # The time of the label that the sender saw, or None if they saw none.
-    replaces: datetime | Literal["any"] | None = "any"
+    replaces: Replaces = "any"
 
 
 class Written(NamedTuple):
@@ -152,13 +155,14 @@ class Marks(BaseModel, frozen=True):
     """marks.json: how an image came before people. sample.py says what follows from it."""
 
     holder: str = ""
-    held_until: float = 0
+    held_until: float = 0.0
     is_skipped: bool = False
     is_picked: bool = False  # handed out by a filter, and not drawn
-    place: float = 0  # in the order of the draws. 0 until it is drawn
+    place: float = 0.0  # in the order of the draws. 0 until it is drawn
     drawn_for: str = ""
     is_shown: bool = False  # A draw also passes images that need no label.
     has_outlived: bool = False  # a later image of the sample
+    was_counted: bool = False  # It had a label, which was taken back.
 
 
 class Entry(NamedTuple):
@@ -179,9 +183,28 @@ class Entry(NamedTuple):
     size: int = 0
     input_hash: int = 0
     guess: str = ""
-    text: bytes | None = None  # of record.json, unless that is long
     label: TrueLabel | None = None
     marks: Marks = Marks()
+
+    @classmethod
+    def of(cls, record: Record, size: int) -> Self:
+        result = record.result
+        return cls(
+            time=record.time.timestamp(),
+            model=result["model"],
+            version=result["version"],
+            source=record.source,
+            head=record.head or result["version"],
+            decision=result["decision"],
+            sample_rate=record.sample_rate,
+            source_had_changed=record.source_had_changed,
+            lot=int(result["id"][:8], 16) / 16**8,
+            id=result["id"],
+            kept_for=tuple(sorted(record.kept_for)),
+            size=size,
+            input_hash=hash(result["input"]),
+            guess=result["label"],
+        )
 
     @property
     def is_deleted(self) -> bool:
@@ -238,71 +261,64 @@ class Selection(BaseModel):
         return Selection.model_validate(kept | {"kept_for": "sample"})
 
 
-# Names are kept as their hashes.
-_COLUMNS: dict[str, tuple[type, Callable[[Entry], Any]]] = {
-    "time": (float, lambda e: e.time),
-    "size": (int, lambda e: e.size),
-    "model": (int, lambda e: hash(e.model)),
-    "version": (int, lambda e: hash(e.version)),
-    "source": (int, lambda e: hash(e.source)),
-    "head": (int, lambda e: hash(e.head)),
-    "input": (int, lambda e: e.input_hash),
-    "decision": (int, lambda e: hash(e.decision)),
-    "flagged": (bool, lambda e: "flagged" in e.kept_for),
-    "sample": (bool, lambda e: "sample" in e.kept_for),
-    "review": (bool, lambda e: "review" in e.kept_for),
-    "rate": (float, lambda e: e.sample_rate),
-    "had_changed": (bool, lambda e: e.source_had_changed),
-    "stratum": (
-        int,
-        lambda e: hash((e.model, e.head, e.source, e.sample_rate, e.source_had_changed)),
-    ),
-    "lot": (float, lambda e: e.lot),
-    "deleted": (bool, lambda e: e.is_deleted),
-    "labelled": (bool, lambda e: e.label is not None),
-    "labelled_at": (
-        float,
-        lambda e: e.label.time.timestamp() if e.label and e.label.time else -math.inf,
-    ),
-    "right": (bool, lambda e: bool(e.is_right)),
-    "none_of_these": (bool, lambda e: e.label == NONE_OF_THESE),
-    "new_class": (bool, lambda e: bool(e.label and e.label.is_new_class)),
-    "answer": (int, lambda e: hash((e.label and e.label.name, e.guess))),
-    "holder": (int, lambda e: hash(e.marks.holder)),
-    "held_until": (float, lambda e: e.marks.held_until),
-    "skipped": (bool, lambda e: e.marks.is_skipped and not e.label),
-    "picked": (bool, lambda e: e.marks.is_picked),
-    "place": (float, lambda e: e.marks.place),
-    "drawn_for": (int, lambda e: hash(e.marks.drawn_for)),
-    "shown": (bool, lambda e: e.marks.is_shown),
-    "outlived": (bool, lambda e: e.marks.has_outlived),
-    "fair": (bool, lambda e: False),  # sample.py fills it in
-}
+def _cells(entry: Entry) -> dict[str, float]:
+    """Its row of the table. Names are kept as their hashes."""
+    label, marks = entry.label, entry.marks
+    return {
+        **{name: hash(getattr(entry, name)) for name in ("model", "version", "source", "head")},
+        **{kind: kind in entry.kept_for for kind in get_args(KeptFor)},
+        "origin": hash((entry.model, entry.source)),
+        "time": entry.time,
+        "size": entry.size,
+        "input": entry.input_hash,
+        "decision": hash(entry.decision),
+        "rate": entry.sample_rate,
+        "had_changed": entry.source_had_changed,
+        "stratum": hash(
+            (entry.model, entry.head, entry.source, entry.sample_rate, entry.source_had_changed)
+        ),
+        "lot": entry.lot,
+        "deleted": entry.is_deleted,
+        "labelled": label is not None,
+        "labelled_at": label.time.timestamp() if label and label.time else -math.inf,
+        "right": bool(entry.is_right),
+        "none_of_these": label == NONE_OF_THESE,
+        "new_class": bool(label and label.is_new_class),
+        "holder": hash(marks.holder),
+        "held_until": marks.held_until,
+        "skipped": marks.is_skipped and not label,
+        "picked": marks.is_picked,
+        "place": marks.place,
+        "drawn_for": hash(marks.drawn_for),
+        "shown": marks.is_shown,
+        "outlived": marks.has_outlived,
+        "fair": False,  # sample.py fills it in
+    }
 
 
 class Table:
     """The entries as NumPy columns, so that no query walks over them in Python.
 
-    Hold `lock` from a mask to its last use. Nobody holds it while they wait for a disk.
+    It changes only under the folder's lock. Who does not hold that holds `lock`, from a mask to its
+    last use. Nobody holds `lock` while they wait for a disk.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.entries: list[Entry] = []  # in no order
-        self.sources = Counter[tuple[str, str]]()  # images, by model and source
         self.is_judged = True  # whether the column `fair` is up to date
         self._rows: dict[str, int] = {}
-        self._columns = {name: np.zeros(64, kind) for name, (kind, _) in _COLUMNS.items()}
+        blank = _cells(Entry(0.0, "", "", "", "", None, 1.0, False, 0.0))
+        self._columns = {name: np.full(64, cell) for name, cell in blank.items()}
 
     def __getitem__(self, column: str) -> np.ndarray:
         return self._columns[column][: len(self.entries)]
 
     def ids(self) -> set[str]:
-        with self.lock:
-            return set(self._rows)
+        return set(self._rows)
 
-    def row(self, id: str) -> int | None:
-        return self._rows.get(id)
+    def row(self, id: str) -> int:
+        return self._rows[id]
 
     def get(self, id: str) -> Entry | None:
         with self.lock:
@@ -314,20 +330,19 @@ class Table:
 
     def put(self, entry: Entry) -> None:
         with self.lock:
-            self.drop(entry.id)
-            row = self._rows[entry.id] = len(self.entries)
+            row = self._rows.setdefault(entry.id, len(self.entries))
             if row == len(self._columns["time"]):
                 self._columns = {name: np.tile(each, 2) for name, each in self._columns.items()}
-            self.entries.append(entry)
-            for name, (_, value) in _COLUMNS.items():
-                self._columns[name][row] = value(entry)
-            self._count(entry, 1)
+            self._note_change(entry, *self.entries[row : row + 1])
+            self.entries[row : row + 1] = [entry]
+            for name, cell in _cells(entry).items():
+                self._columns[name][row] = cell
 
     def drop(self, id: str) -> None:
         with self.lock:
             if (row := self._rows.pop(id, None)) is None:
                 return
-            self._count(self.entries[row], -1)
+            self._note_change(self.entries[row])
             last = self.entries.pop()
             if last.id != id:
                 self.entries[row], self._rows[last.id] = last, row
@@ -367,13 +382,9 @@ class Table:
         values = self[column][rows]
         return np.split(rows, np.flatnonzero(values[1:] != values[:-1]) + 1) if len(rows) else []
 
-    def _count(self, entry: Entry, step: int) -> None:
-        marks = entry.marks
-        if "sample" in entry.kept_for and (
-            entry.label or entry.is_deleted or marks.place or marks.is_skipped
-        ):
-            self.is_judged = False
-        if not entry.is_deleted:
-            self.sources[entry.model, entry.source] += step
-            if not self.sources[entry.model, entry.source]:
-                del self.sources[entry.model, entry.source]
+    def _note_change(self, *entries: Entry) -> None:
+        """An image that nobody has touched does not count, and costs no new judgement."""
+        for each in entries:
+            is_touched = each.label or each.is_deleted or each.marks.place or each.marks.is_skipped
+            if is_touched and "sample" in each.kept_for:
+                self.is_judged = False

@@ -3,11 +3,11 @@
 A sampled image counts if nobody chose it: the server drew it and its labeller has got that far, or
 it lies in a run that was labelled without gaps. One that counts and has no label is unknown.
 
-The queries, which come first, take the table's lock. The callers of the other functions hold it.
+The queries, which come first, take the table's lock. Callers of the rest hold it or the folder's.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -78,14 +78,12 @@ def by_source(
             source = table.entries[rows[0]].source
             state = state_of(model, source)
             sampled = rows[table["sample"][rows]]
-            sampled = sampled[table["time"][sampled] >= last_change(table, sampled, state)]
+            sampled = sampled[table["time"][sampled] >= _last_change(table, sampled, state)]
             present = sampled[table["time"][sampled] >= since]
             if state.head:
                 present = present[table["head"][present] == hash(state.head)]
-            labelled = present[fair(table)[present] & table["labelled"][present]]
-            _, first, counts = np.unique(table["answer"][labelled], True, return_counts=True)
-            pairs = [(e.label and e.label.name, e.guess) for e in table.at(labelled[first])]
-            named = table.at(rows[table["new_class"][rows] & ~table["deleted"][rows]])
+            drawn = table.at(present[fair(table)[present]])
+            named = table.at(rows[table["new_class"][rows]])
             newest = table.at(rows[~table["deleted"][rows]][::-1][:_RECENT_IDS])
             found[source] = SourceSummary(
                 new_classes={entry.label.code for entry in named if entry.label},
@@ -93,7 +91,7 @@ def by_source(
                 unlabelled_sample=int(np.count_nonzero(waiting[sampled])),
                 for_update=_for_update(table, sampled, state)[1],
                 sample=figures(table, present),
-                confusion=dict(zip(pairs, counts.tolist(), strict=True)),
+                confusion=Counter((each.label.name, each.guess) for each in drawn if each.label),
             )
     return found
 
@@ -127,11 +125,10 @@ def certifying(table: Table, state_of: StateOf, selection: Selection) -> set[str
     ids = set[str]()
     with table.lock:
         sampled = table.oldest_first(table.matching(selection.whole_sample()))
-        for of_model in table.grouped(sampled, "model"):
-            for rows in table.grouped(of_model, "source"):
-                first = table.entries[rows[0]]
-                rows, _ = _for_update(table, rows, state_of(first.model, first.source))
-                ids |= {entry.id for entry in table.at(rows)}
+        for rows in table.grouped(sampled, "origin"):
+            first = table.entries[rows[0]]
+            rows, _ = _for_update(table, rows, state_of(first.model, first.source))
+            ids |= {entry.id for entry in table.at(rows)}
     return ids
 
 
@@ -150,9 +147,28 @@ def for_audit(table: Table) -> tuple[list[Entry], dict[str, bool]]:
 
 
 def fair(table: Table) -> Bools:
-    if not table.is_judged:
-        table["fair"][:], table.is_judged = _judge(table), True
-    return table["fair"]
+    with table.lock:
+        if not table.is_judged:
+            table["fair"][:], table.is_judged = _judge(table), True
+        return table["fair"]
+
+
+def draw(table: Table, state_of: StateOf, selection: Selection, free: Bools, count: int) -> Ints:
+    """In the order of their lots, up to `count` images that are free, and those between them.
+
+    Images that were picked and labelled are drawn like any other, or the rest would be easy.
+    """
+    sampled = table.matching(selection.whole_sample())
+    rows = np.flatnonzero(sampled & (table["place"] == 0) & ~table["outlived"])
+    lots = table["lot"][rows]
+    if selection.source is not None and len(rows):  # Only images since its change can repair it.
+        state = state_of(table.entries[rows[0]].model, selection.source)
+        lots += table["time"][rows] < _last_change(table, table.oldest_first(sampled), state)
+    chosen = lots[free[rows]]
+    if len(chosen) > count:
+        is_reached = lots <= np.partition(chosen, count - 1)[count - 1]
+        rows, lots = rows[is_reached], lots[is_reached]
+    return rows[np.argsort(lots)]
 
 
 def _answered(table: Table) -> Bools:
@@ -227,7 +243,7 @@ def figures(table: Table, rows: Ints) -> SampleFigures:
     )
 
 
-def last_change(table: Table, rows: Ints, state: SourceState) -> float:
+def _last_change(table: Table, rows: Ints, state: SourceState) -> float:
     """From when one source's sampled images, oldest first, are like today's. 0 if all are.
 
     A repair ends the guard's doubt, but not the change: the labels that made it still count.
@@ -249,7 +265,7 @@ def _for_update(table: Table, rows: Ints, state: SourceState) -> tuple[Ints, For
     It weighs all alike. So where the source was once sampled faster than of late, only a random
     share of those images counts. And it knows no interval for skipped ones, so they must be few.
     """
-    since = last_change(table, rows, state)
+    since = _last_change(table, rows, state)
     rows = rows[table["time"][rows] >= since]
     rates = table["rate"][rows]
     earlier = table["time"][rows] < (since or state.doubted_since or math.inf)

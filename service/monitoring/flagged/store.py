@@ -1,16 +1,14 @@
 """The kept images, one record each: what comes in, what makes room, and who labels what.
 
-Every change is made under the folder's lock, after the table has caught up with other replicas.
-Queries read the table alone. Methods block unless they say otherwise.
+Every change is made under the folder's lock, and waits for the disk. Queries read the table alone.
 """
 
 import math
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,11 +17,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from pydantic import BaseModel, Field
 
-from ....models.base.backbone import Bools
+from ....models.base.backbone import Bools, Ints
 from ....models.base.errors import SettingsError, quoted
 from ...base.errors import InvalidRequestError, ServiceError
 from . import sample
-from .folder import Folder, entry_of, flush, migrate
+from .folder import Folder
 from .records import (
     Change,
     Entry,
@@ -32,7 +30,6 @@ from .records import (
     Selection,
     SourceState,
     StoreUnavailableError,
-    Table,
     TrueLabel,
     UnknownImageError,
     Written,
@@ -41,7 +38,6 @@ from .sample import SampleFigures, StateOf
 
 _HOLD_SECONDS = 600
 _WEEK = 7 * 24 * 3600
-_FLUSHING_THREADS = 8
 # The marks of an image that is handed out.
 _DRAWN, _PICKED = {"is_shown": True, "is_skipped": False}, {"is_picked": True}
 
@@ -77,60 +73,32 @@ class Store:
                 f"Flagged images cannot be written to {root}: {error.strerror}. "
                 "Give --flagged-dir a writable folder."
             ) from None
-        self.limits, self.state_of, self._sample_rate = limits, state_of, sample_rate
-        self.table, self.folder = Table(), Folder(root)
-        self.dropped, self.set_aside = Counter[Cause](), 0
-
-    def catch_up(self) -> None:
-        """With what other replicas have changed."""
-        with self._locked():
-            pass
-
-    def refresh(self) -> None:
-        """Also with what people have changed by hand, and apply the limits."""
-        with self._locked():
-            self._load(self.folder.names() ^ self.table.ids())
-            self._expire()
-            self._make_room(0, 0)
-            self.set_aside = self.folder.count_set_aside()
-
-    def add(self, record: Record, image: bytes) -> bool:
-        """False, and counted, if there is no room for it."""
-        text = record.model_dump_json().encode()
-        entry = entry_of(record, text, len(image))
-        with self._locked():
-            if not self._make_room(1, entry.size):
-                self.dropped["too_large" if entry.size > self.limits.size else "store_full"] += 1
-                return False
-            self.folder.add(entry.id, record, text, image)
-            self.table.put(entry)
-        return True
+        self.limits, self.state_of, self.folder = limits, state_of, Folder(root, sample_rate)
+        self.table, self.dropped = self.folder.table, Counter[Cause]()
 
     def is_full(self) -> bool:
-        """Of labelled images, so that one more of their mean size has no room. It never waits."""
+        """Of labelled images, so that one more of their mean size has no room."""
         with self.table.lock:
             sizes = self.table["size"][self.table["labelled"]]
         count, size = len(sizes), int(sizes.sum())
         return count > 0 and (count >= self.limits.images or size + size / count > self.limits.size)
 
     def get(self, id: str) -> Entry | None:
-        """It never waits."""
         entry = self.table.get(id)
         return entry if entry and not entry.is_deleted else None
 
     def select(
         self, selection: Selection, offset: int = 0, limit: int | None = None
     ) -> tuple[list[Entry], int]:
-        """The newest first, and how many match. It never waits."""
+        """The newest first, and how many match."""
         with self.table.lock:
             rows = self.table.oldest_first(self.table.images(selection))[::-1]
             return self.table.at(rows[offset:][:limit]), len(rows)
 
     def counts_as_sample(self, id: str) -> bool:
         with self.table.lock:
-            row = self.table.row(id)
-            counts = row is not None and sample.fair(self.table)[row] & self.table["labelled"][row]
-            return bool(counts)
+            entry = self.table.get(id)
+            return bool(entry and entry.label and sample.fair(self.table)[self.table.row(id)])
 
     def summary(self, selection: Selection) -> FlaggedSummary:
         table = self.table
@@ -149,60 +117,86 @@ class Store:
             entries = self.table.at(self.table.images(selection) & self.table["new_class"])
         return {(entry.model, entry.label.code) for entry in entries if entry.label}
 
-    def file(self, id: str) -> tuple[Record, bytes] | None:
-        """The image with its record. None if it is not here, or no longer."""
-        if (entry := self.get(id)) and (record := self.folder.record(entry)):
-            with suppress(FileNotFoundError):
-                return record, (self.folder.images / id / f"image.{record.suffix}").read_bytes()
-        return None
+    def record(self, id: str) -> Record | None:
+        """From the disk, as is the next. None if the image is not here, or no longer."""
+        return self.folder.record(id) if self.get(id) else None
+
+    def file(self, id: str) -> tuple[Record, bytes]:
+        if (record := self.record(id)) and (image := self.folder.image(id, record)):
+            return record, image
+        raise unknown_image(id)
+
+    def catch_up(self) -> None:
+        """With what other replicas have changed."""
+        with self.folder.locked():
+            pass
+
+    def refresh(self) -> None:
+        """Also with what people have changed by hand, and apply the limits."""
+        with self.folder.locked():
+            self.folder.rescan()
+            self._expire()
+            self._make_room(0, 0)
+
+    def add(self, record: Record, image: bytes) -> bool:
+        """False, and counted, if there is no room for it."""
+        size = len(image) + len(record.model_dump_json().encode())
+        with self.folder.locked():
+            if not self._make_room(1, size):
+                self.dropped["too_large" if size > self.limits.size else "store_full"] += 1
+                return False
+            self.folder.add(record, image)
+        return True
 
     def set_labels(self, changes: Sequence[Change]) -> list[Written | ServiceError]:
         """In order. A label that is said to be stored outlasts a power cut."""
-        with self._locked():
+        with self.folder.locked():
             labels: dict[str, TrueLabel | None] = {}
             outcomes = [self._decide(change, labels) for change in changes]
-            failures = self._write_labels(labels)
+            failures = self.folder.write_labels(labels)
             return [
-                failures.get(change.id) or self._note(change, outcome)
+                _not_stored(failures[change.id])
+                if change.id in failures
+                else self._note(change, outcome)
                 for change, outcome in zip(changes, outcomes, strict=True)
             ]
 
     def hand_out(self, selection: Selection, labeller: str, count: int) -> tuple[list[Entry], int]:
         """The next images to label, held for that labeller, and how many lack a label in all."""
-        table = self.table
-        with self._locked():
-            if selection.is_draw:
+        table, is_draw = self.table, selection.is_draw
+        with self.folder.locked():
+            if is_draw:
                 self._settle_runs()
-            with table.lock:
-                waiting = table.images(selection) & ~table["labelled"]
-                if selection.feedback != "skipped":
-                    # To skip an image among picked ones does not skip it in the sample.
-                    waiting &= ~table["skipped"] | (selection.is_draw & (table["place"] == 0))
-                is_held = table["held_until"] > time.time()
-                is_own = is_held & (table["holder"] == hash(labeller))
-                free = waiting & (is_own | ~is_held)
-                rows = np.flatnonzero(free & (table["place"] != 0) if selection.is_draw else free)
-                order = table["place"][rows] if selection.is_draw else -table["time"][rows]
-                handed = table.at(rows[np.lexsort((order, ~is_own[rows]))][:count])
-                drawn = self._draw(selection, free, count - len(handed))
-            handed += self._place(drawn, labeller, is_finished=not waiting.any())
-            how = _DRAWN if selection.is_draw else _PICKED
-            return [self._hold(entry, labeller, **how) for entry in handed], int(waiting.sum())
+            waiting = table.images(selection) & ~table["labelled"]
+            if selection.feedback != "skipped":
+                # To skip an image among picked ones does not skip it in the sample.
+                waiting &= ~table["skipped"] | (is_draw & (table["place"] == 0))
+            is_held = table["held_until"] > time.time()
+            is_own = is_held & (table["holder"] == hash(labeller))
+            free = waiting & (is_own | ~is_held)
+            rows = np.flatnonzero(free & (table["place"] != 0) if is_draw else free)
+            order = table["place"][rows] if is_draw else -table["time"][rows]
+            handed = table.at(rows[np.lexsort((order, ~is_own[rows]))][:count])
+            if is_draw and len(handed) < count:
+                rows = sample.draw(table, self.state_of, selection, free, count - len(handed))
+                if free[rows].any() or not waiting.any():  # Else others hold all that is left.
+                    handed += self._place(rows, free, labeller)
+            for entry in handed:
+                self._hold(entry, labeller, **(_DRAWN if is_draw else _PICKED))
+            return [table.get(entry.id) or entry for entry in handed], int(waiting.sum())
 
-    def skip(self, id: str, labeller: str, *, is_skipped: bool = True) -> bool:
-        """Whether the image is here."""
-        with self._locked():
-            if entry := self.get(id):
-                until = 0 if is_skipped else time.time() + _HOLD_SECONDS
-                self._mark(entry, is_skipped=is_skipped, holder=labeller, held_until=until)
-            return entry is not None
+    def skip(self, id: str, labeller: str, *, is_skipped: bool = True) -> None:
+        with self.folder.locked():
+            if not self.get(id):
+                raise unknown_image(id)
+            until = 0 if is_skipped else time.time() + _HOLD_SECONDS
+            self.folder.mark(id, is_skipped=is_skipped, holder=labeller, held_until=until)
 
-    def delete(self, id: str, most_labels: int | None = None) -> bool:
-        """Whether the image was here."""
-        with self._locked():
-            entry = self.get(id)
-            self._delete([entry] if entry else [], most_labels, leaves_gaps=True)
-            return entry is not None
+    def delete(self, id: str, most_labels: int | None = None) -> None:
+        with self.folder.locked():
+            if not (entry := self.get(id)):
+                raise unknown_image(id)
+            self._delete([entry], most_labels, leaves_gaps=True)
 
     def delete_all(self, selection: Selection, most_labels: int | None = None) -> int:
         if selection.feedback and selection.kept_for in ("sample", "any"):
@@ -210,83 +204,27 @@ class Store:
                 "Deleting from the random sample by its labels would bias it. Leave `feedback` "
                 "out, or choose kept_for=flagged or kept_for=review."
             )
-        with self._locked():
-            with self.table.lock:
-                found = self.table.images if selection.picks else self.table.matching
-                entries = self.table.at(found(selection))
+        with self.folder.locked():
+            found = self.table.images if selection.picks else self.table.matching
+            entries = self.table.at(found(selection))
             self._delete(entries, most_labels, leaves_gaps=selection.picks)
         return sum(not entry.is_deleted for entry in entries)
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with self.folder.locked() as changed:
-            try:
-                if changed is None:
-                    migrate(self.folder, self._sample_rate)
-                    changed = self.folder.names() | self.table.ids()
-                self._load(changed)
-            except BaseException:
-                self.folder.forget()
-                raise
-            yield
-
-    def _load(self, ids: set[str]) -> None:
-        for id in ids:
-            if entry := self.folder.read(id):
-                self.table.put(entry)
-            else:
-                self.table.drop(id)
-        if ids:
-            self.set_aside = self.folder.count_set_aside()
-
-    def _mark(self, entry: Entry, **marks: Any) -> Entry:
-        entry = self.table.get(entry.id) or entry
-        changed = entry._replace(marks=entry.marks.model_copy(update=marks))
-        if changed.marks != entry.marks:
-            self.folder.write_marks(entry.id, changed.marks)
-            self.table.put(changed)
-        return changed
-
-    def _hold(self, entry: Entry, labeller: str, **marks: Any) -> Entry:
+    def _hold(self, entry: Entry, labeller: str, **marks: Any) -> None:
         now, until = time.time(), entry.marks.held_until
         until = until if until > now + _HOLD_SECONDS / 2 else now + _HOLD_SECONDS
-        return self._mark(entry, holder=labeller, held_until=until, **marks)
+        self.folder.mark(entry.id, holder=labeller, held_until=until, **marks)
 
-    def _draw(self, selection: Selection, free: Bools, count: int) -> list[tuple[Entry, bool]]:
-        """By lot, up to `count` that are free, with those between them and whether each is free.
-
-        Images that were picked and labelled are drawn like any other, or the rest would be easy.
-        """
-        table = self.table
-        if not (selection.is_draw and count):
-            return []
-        sampled = table.matching(selection.whole_sample())
-        rows = np.flatnonzero(sampled & (table["place"] == 0) & ~table["outlived"])
-        if not len(rows):
-            return []
-        lots = table["lot"][rows]
-        if selection.source is not None:  # Only images since its change can repair a source.
-            state = self.state_of(table.entries[rows[0]].model, selection.source)
-            since = sample.last_change(table, table.oldest_first(sampled), state)
-            lots = lots + (table["time"][rows] < since)
-        chosen = lots[free[rows]]
-        if len(chosen) > count:
-            is_reached = lots <= np.partition(chosen, count - 1)[count - 1]
-            rows, lots = rows[is_reached], lots[is_reached]
-        rows = rows[np.argsort(lots)]
-        return list(zip(table.at(rows), free[rows].tolist(), strict=True))
-
-    def _place(
-        self, drawn: Sequence[tuple[Entry, bool]], labeller: str, *, is_finished: bool
-    ) -> list[Entry]:
+    def _place(self, drawn: Ints, free: Bools, labeller: str) -> list[Entry]:
         """Gives the free ones. Any other counts with the next free one, or else with the last."""
-        with self.table.lock:
-            last = float(self.table["place"].max(initial=0))
-        free, count = [], sum(is_free for _, is_free in drawn)
-        for entry, is_free in drawn if count or is_finished else ():
-            place = last + min(len(free) + 1, count) if count else sample.SETTLED
-            free += [self._mark(entry, place=place, drawn_for=labeller)] * is_free
-        return free
+        last, count = float(self.table["place"].max(initial=0)), int(free[drawn].sum())
+        handed: list[Entry] = []
+        for entry, is_free in zip(self.table.at(drawn), free[drawn].tolist(), strict=True):
+            place = last + min(len(handed) + 1, count) if count else sample.SETTLED
+            self.folder.mark(entry.id, place=place, drawn_for=labeller)
+            if is_free:
+                handed.append(entry)
+        return handed
 
     def _decide(
         self, change: Change, labels: dict[str, TrueLabel | None]
@@ -305,34 +243,14 @@ class Store:
         if replaces not in ("any", old and old.time) and not is_retry:
             return _conflict(old)
         if old and label and is_repeat:
-            label = replace(label, time=old.time, labeller=old.labeller)
+            labels[id] = replace(label, time=old.time, labeller=old.labeller)
         elif label:
-            label = replace(label, time=datetime.now(UTC))
-        was_counted = bool(old) or id in labels or self.folder.was_counted(id)
-        if old or label:
-            labels[id] = label
-        return Written(was_counted, is_repeat, label, None if is_repeat else old)
-
-    def _write_labels(self, labels: dict[str, TrueLabel | None]) -> dict[str, ServiceError]:
-        if not labels:
-            return {}
-        for id, label in labels.items():
-            if label is None and (entry := self.get(id)) and entry.label:
-                self._hold(entry, entry.label.labeller or "")  # Or it may expire at once.
-            self.folder.announce(id)
-        # A disk flushes several files in the time of one.
-        with ThreadPoolExecutor(_FLUSHING_THREADS) as pool:
-            writes = {id: pool.submit(self.folder.write_label, id, labels[id]) for id in labels}
-        self._load(set(labels))
-        flush(self.folder.images)
-        return {
-            id: StoreUnavailableError(
-                f"The label could not be stored ({getattr(error, 'strerror', error)}), and is not "
-                "counted. Check the store's volume, and send it again."
-            )
-            for id, write in writes.items()
-            if (error := write.exception())
-        }
+            labels[id] = replace(label, time=datetime.now(UTC))
+        elif old:
+            labels[id] = None
+            self._hold(entry, old.labeller or "", was_counted=True)  # Or it may expire at once.
+        was_counted = bool(old) or entry.marks.was_counted
+        return Written(was_counted, is_repeat, labels.get(id), None if is_repeat else old)
 
     def _note(self, change: Change, outcome: Written | ServiceError) -> Written | ServiceError:
         if isinstance(outcome, Written):
@@ -354,23 +272,13 @@ class Store:
         if leaves_gaps and any("sample" in entry.kept_for for entry in entries):
             self._settle_runs()
         for entry in entries:
-            self._remove(entry, leaves_gap=leaves_gaps and "sample" in entry.kept_for)
-        self.folder.remove_set_aside({entry.id for entry in entries})
-        flush(self.folder.images)
-
-    def _remove(self, entry: Entry, *, leaves_gap: bool) -> None:
-        entry = self.table.get(entry.id) or entry
-        self.folder.remove(entry.id)  # First, so that a full disk has room for the gap.
-        self.table.drop(entry.id)
-        if leaves_gap:
-            self.table.put(self.folder.add_gap(entry))
+            self.folder.remove(entry.id, leaves_gap=leaves_gaps and "sample" in entry.kept_for)
+        self.folder.finish_deletion({entry.id for entry in entries})
 
     def _settle_runs(self) -> None:
         """A run is known by its images' neighbours, so note it before any goes or is drawn."""
-        with self.table.lock:
-            in_runs = self.table.at(sample.fair(self.table) & (self.table["place"] == 0))
-        for entry in in_runs:
-            self._mark(entry, place=sample.SETTLED)
+        for entry in self.table.at(sample.fair(self.table) & (self.table["place"] == 0)):
+            self.folder.mark(entry.id, place=sample.SETTLED)
 
     def _evictable(self) -> Bools:
         table = self.table
@@ -378,60 +286,66 @@ class Store:
 
     def _expire(self) -> None:
         table, retention = self.table, self.limits.retention
-        with table.lock:
-            is_old = table["time"] <= time.time() - (retention or _WEEK)
-            if retention is None:
-                is_old &= self._evictable() | (table["deleted"] & ~sample.fair(table))
-            entries = table.at(table.oldest_first(is_old))
-        for entry in entries:
+        is_old = table["time"] <= time.time() - (retention or _WEEK)
+        if retention is None:
+            is_old &= self._evictable() | (table["deleted"] & ~sample.fair(table))
+        for entry in table.at(table.oldest_first(is_old)):
             if retention is None:
                 self._evict(entry)
             else:
-                self._remove(entry, leaves_gap=False)
+                self.folder.remove(entry.id, leaves_gap=False)
             self.dropped["expired"] += not entry.is_deleted
 
     def _make_room(self, images: int, size: int) -> bool:
         """False if the images that must stay leave too little. Then none goes for a new one."""
         table = self.table
         while True:
-            with table.lock:
-                loose = self._evictable()
-                staying = ~(loose | table["deleted"])
-                room = self.limits.images - np.count_nonzero(staying) - images
-                space = self.limits.size - int(table["size"] @ staying) - size
-                fits = bool(room >= 0 and space >= 0)
-                is_crowded = np.count_nonzero(loose) > room
-                amounts = np.ones(len(loose), int) if is_crowded else table["size"]
-                if (images and not fits) or not loose.any():
-                    return fits
-                if not is_crowded and amounts @ loose <= space:
-                    return True
-                # The kind that is furthest over its share gives way: the sample has half.
-                sampled = loose & table["sample"]
-                flagged = loose & ~sampled & table["flagged"]
-                kinds = [(loose & ~sampled & ~flagged, 2), (flagged, 2), (sampled, 1)]
-                kind = max(kinds, key=lambda each: (amounts @ each[0]) * each[1])[0]
-                entry = table.entries[np.where(kind, table["time"], math.inf).argmin()]
-            self._evict(entry)
+            loose = self._evictable()
+            staying = ~(loose | table["deleted"])
+            room = self.limits.images - np.count_nonzero(staying) - images
+            space = self.limits.size - int(table["size"] @ staying) - size
+            fits = bool(room >= 0 and space >= 0)
+            is_crowded = np.count_nonzero(loose) > room
+            amounts = np.ones(len(loose), int) if is_crowded else table["size"]
+            if (images and not fits) or not loose.any():
+                return fits
+            if not is_crowded and amounts @ loose <= space:
+                return True
+            # The kind that is furthest over its share gives way: the sample has half.
+            sampled = loose & table["sample"]
+            flagged = loose & ~sampled & table["flagged"]
+            kinds = [(loose & ~sampled & ~flagged, 2), (flagged, 2), (sampled, 1)]
+            kind = max(kinds, key=lambda each: (amounts @ each[0]) * each[1])[0]
+            self._evict(table.entries[np.where(kind, table["time"], math.inf).argmin()])
             self.dropped["evicted"] += 1
 
     def _evict(self, entry: Entry) -> None:
         """An unlabelled one. The sampled images before it then lack their neighbours."""
-        table = self.table
-        with table.lock:
-            if (row := table.row(entry.id)) is None:
-                return
-            counts = bool(table["sample"][row] and sample.fair(table)[row])
-            before = table["sample"][row] & table["sample"] & ~table["outlived"]
-            earlier = table.at(before & (table["time"] < entry.time))
-        if counts or earlier:
-            self._settle_runs()
-        for each in earlier:
-            if not self._mark(each, has_outlived=True).marks.place and each.is_deleted:
-                self._remove(each, leaves_gap=False)
-        if counts:
-            self._mark(entry, has_outlived=True)
-        self._remove(entry, leaves_gap=counts)
+        table, counts = self.table, False
+        if "sample" in entry.kept_for and table.get(entry.id):
+            counts = bool(sample.fair(table)[table.row(entry.id)])
+            earlier = table.at(table["sample"] & ~table["outlived"] & (table["time"] < entry.time))
+            if counts or earlier:
+                self._settle_runs()
+            for each in earlier + [entry] * counts:
+                self.folder.mark(each.id, has_outlived=True)
+            for each in table.at(table["deleted"] & table["outlived"] & (table["place"] == 0)):
+                self.folder.remove(each.id, leaves_gap=False)
+        self.folder.remove(entry.id, leaves_gap=counts)
+
+
+def unknown_image(id: str) -> UnknownImageError:
+    return UnknownImageError(
+        f"No flagged image has the id {quoted(id)}. It may have expired or been deleted. "
+        "GET /v1/flagged lists what there is."
+    )
+
+
+def _not_stored(error: BaseException) -> StoreUnavailableError:
+    return StoreUnavailableError(
+        f"The label could not be stored ({getattr(error, 'strerror', error)}), and is not counted. "
+        "Check the store's volume, and send it again."
+    )
 
 
 def _conflict(stored: TrueLabel | None) -> LabelConflictError:

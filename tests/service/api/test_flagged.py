@@ -2,14 +2,17 @@ import csv
 import io
 import json
 import os
+import threading
 import zipfile
 
 import numpy as np
 import pytest
+from fastapi.testclient import TestClient
 from playwright.sync_api import expect
 
 from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.models.results import make_id
+from laplace_serve.service import create_app
 from laplace_serve.service.monitoring.flagged.images import MAX_TASKS
 from support import jobs
 from support.browser import browser_page
@@ -210,6 +213,16 @@ def test_a_disk_that_hangs_delays_no_answer_and_no_shutdown(tiny_bundle, tmp_pat
             assert all(result["ood"] for result in results)
         assert server.metric(DROPPED, cause="slow_disk") == 1200 - MAX_TASKS
     assert server.process.returncode == 0
+
+
+def test_an_application_that_has_stopped_leaves_the_store_alone(tiny_bundle, tmp_path, odd_images):
+    others = set(threading.enumerate())
+    app = create_app(tiny_bundle, device="cpu", flagged_dir=tmp_path, max_jobs=0)
+    with TestClient(app) as client:
+        id = client.post("/v1/predict", content=odd_images[0]).json()["id"]
+        [writer] = (e for e in set(threading.enumerate()) - others if e.name == "flagged-writer")
+    assert [path.name for path in tmp_path.glob("images/*")] == [id]
+    wait_until(lambda: not writer.is_alive())
 
 
 def test_a_folder_that_cannot_be_written_stops_the_start(tiny_bundle, tmp_path):

@@ -165,6 +165,21 @@ def test_a_label_is_flushed_with_its_image_or_else_refused(tmp_path, add, flushe
     assert not label(store, [second])[0].was_counted
 
 
+def test_a_deletion_that_fails_half_way_is_not_shown_as_undone(tmp_path, add, monkeypatch):
+    store = open_store(tmp_path)
+    id = add(store)
+
+    def fails(path, ignore_errors=False):
+        if not ignore_errors:
+            raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", fails)
+        with pytest.raises(OSError, match="Input/output"):
+            store.delete(id)
+    assert held(store) == []
+
+
 def test_feedback_counts_once_over_replicas_also_with_no_image(tmp_path, add):
     store, other = open_store(tmp_path), open_store(tmp_path)
     ids = add(store), add(store), make_id("toy", "00000000", 0, 0.5)
@@ -183,7 +198,7 @@ def test_what_cannot_be_read_is_set_aside_and_other_files_are_left(tmp_path, add
     for name in ("holiday", "0" * 64, "images/.work"):
         (tmp_path / name).mkdir()
     store = open_store(tmp_path)
-    assert (held(store), store.set_aside) == (ids[1:], 1)
+    assert (held(store), store.folder.set_aside) == (ids[1:], 1)
     assert len(list(tmp_path.glob(f"set-aside/{ids[0]}*/*"))) == 3
     assert [(tmp_path / name).exists() for name in ("holiday", "0" * 64, "images/.work")] == [
         1,
@@ -251,7 +266,10 @@ def test_leaving_out_the_hard_images_widens_the_interval(tmp_path, sampled, way)
     drawn = take(store, 50)
     label(store, drawn[10:])
     for id in drawn[:10] if way != "pass over" else ():
-        assert store.skip(id, "ann") if way == "skip" else store.delete(id)
+        if way == "skip":
+            store.skip(id, "ann")
+        else:
+            store.delete(id)
     found = figures(open_store(tmp_path))
     assert (found.drawn, found.labelled, found.skipped) == (50, 40, 10)
     assert found.accuracy["low"] < 0.8 < found.accuracy["value"]
@@ -364,7 +382,7 @@ def test_a_release_s_store_moves_in_whole_after_any_kill_and_by_two_at_once(
 
 
 def test_the_queue_is_bounded_in_bytes_for_each_lane():
-    idle = writer.Writer(lambda: None)
+    idle = writer.Writer()
     sizes = [writer.MAX_BYTES - 1, 2, 1]
     assert [bool(idle.submit(lambda: None, size)) for size in sizes] == [True, False, True]
     assert idle.submit(lambda: None, writer.MAX_BYTES, "sample")
