@@ -8,7 +8,6 @@ import asyncio
 import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import partial
 from itertools import product
 from typing import Literal, NamedTuple, get_args
 
@@ -247,102 +246,94 @@ class Judgement(NamedTuple):
     notes: list[str]
 
 
+class _Head:
+    """One that the candidate changes, and the evidence for it: its trial, and then live images."""
+
+    def __init__(
+        self, tally: Tally, key: str, trials: Mapping[str, Trial | None], sources: Sources
+    ) -> None:
+        old, new = tally.changed_heads[key]
+        self.name = f"the head of {key!r}" if key else "the bundle's own head"
+        self.is_shared = not key and any(name and not tally.head_of(name) for name in sources.named)
+        # A stale candidate would answer a repaired source with a head that never saw it.
+        self.is_calibrated = key in trials and has_random_sample(new)
+        self.proof: TrialResult | None = None
+        self.samples, self.images = list[Sample](), 0
+        lost = [each.phrase for each in losses(key or None, old, new)]
+        self.reasons, self.notes = [f"{each[0].upper()}{each[1:]}." for each in lost], list[str]()
+        if (trial := trials.get(key)) is None or new.previous_head != old.version_of_head():
+            return
+        has_changed = key in map(tally.head_of, sources.changed)
+        is_stopped = key in map(tally.head_of, sources.stopped)
+        result = judge_trial(trial, old, new, has_changed=has_changed, is_stopped=is_stopped)
+        labels = f"{len(trial.labels)} labels that made {self.name}"
+        if result.faults and has_random_sample(new):
+            self.reasons += [f"On the {labels}, {fault}." for fault in result.faults]
+        elif result.doubt:
+            self.is_calibrated &= only_recalibrates(trial, new)
+            self.notes.append(f"The {labels} are no evidence, as {result.doubt}.")
+        else:
+            self.proof = result
+            gains = [each for each in result.findings if each.figure == "accuracy" and each.gain]
+            phrases = [each.phrase for each in (*gains, nearly_worse(result.findings)) if each]
+            told = "".join(f"; {each}" for each in dict.fromkeys(phrases))
+            self.notes.append(f"On the {labels}, each held out, nothing is clearly worse{told}.")
+            if result.caution:
+                self.notes.append(f"Look at some of the {labels}, as {result.caution}.")
+
+    def add(self, sample: Sample) -> None:
+        if self.proof and self.proof.old_is_over_budget and not self.is_shared:
+            sample = sample._replace(is_stopped=True)
+        self.samples.append(sample)
+        self.images += len(sample.labels)
+
+
 def judge(tally: Tally, trials: Mapping[str, Trial | None], sources: Sources) -> Judgement:
     """`trials` are those of the candidate's heads, by source."""
-    reasons, notes, proven, doubted = _judge_trials(tally, trials, sources)
-    is_shared = any(source and not tally.head_of(source) for source in sources.named)
-    samples = [
-        (key, each._replace(is_stopped=True))
-        if key in proven and proven[key].old_is_over_budget and (key or not is_shared)
-        else (key, each)
-        for key, each in tally.samples(sources.stopped)
-    ]
-    waiting = list(_missing_traffic(tally, samples, proven, is_shared))
-    if waiting and not reasons:
-        return Judgement("not_enough_traffic", waiting[:_MOST_REASONS], notes)
-    if not waiting:
-        live = [each for _, each in samples]
+    by_key = {key: _Head(tally, key, trials, sources) for key in tally.changed_heads}
+    for key, sample in tally.samples(sources.stopped):
+        by_key[key].add(sample)
+    heads = by_key.values()
+    reasons = [reason for head in heads for reason in head.reasons]
+    notes = [note for head in heads for note in head.notes]
+    live = [sample for head in heads for sample in head.samples]
+    if not (waiting := list(_missing_traffic(heads, tally.images))):
         findings = worse(compare(live, tally.classes))
         reasons += [f"On {each.images} live images, {each.phrase}." for each in findings]
-        for key, (_, new) in tally.changed_heads.items():
-            # A stale candidate would answer a repaired source with a head that never saw it.
-            is_calibrated = key in trials and key not in doubted and has_random_sample(new)
-            own = [each for head, each in samples if head == key]
-            if key in proven:
-                own = [each for each in own if is_shared and not (key or each.is_stopped)]
-            rules = partial(_unproven, tally.classes, key in proven, is_calibrated)
-            found = [reason for each in own for reason in rules(each, live)]
+        for head in heads:
+            own = head.samples
+            if head.proof:  # It vouches for the source that it was of.
+                own = [each for each in own if head.is_shared and not each.is_stopped]
+            found = [reason for each in own for reason in _unproven(tally, head, each, live)]
             if len(own) > 1 and not found:  # Many small sources show together what none does alone.
-                found = rules(whole := pooled(own), [whole])
+                found = _unproven(tally, head, whole := pooled(own), [whole])
             reasons += found
     if len(reasons) > _MOST_REASONS:
         reasons[_MOST_REASONS:] = [f"There are {len(reasons) - _MOST_REASONS} more."]
     if reasons:
         return Judgement("fail", reasons, notes)
-    return Judgement("pass", [], notes + list(_notes(tally, samples, proven)))
+    if waiting:
+        return Judgement("not_enough_traffic", waiting[:_MOST_REASONS], notes)
+    return Judgement("pass", [], [*notes, *_notes(tally, live, all(each.proof for each in heads))])
 
 
-def _judge_trials(
-    tally: Tally, trials: Mapping[str, Trial | None], sources: Sources
-) -> tuple[list[str], list[str], dict[str, TrialResult], set[str]]:
-    """With no live image: reasons, notes, the heads that their trial proves, and the doubtful."""
-    reasons, notes, proven, doubted = [], [], {}, set()
-    for key, (old, new) in tally.changed_heads.items():
-        phrases = [each.phrase for each in losses(key or None, old, new)]
-        reasons += [f"{phrase[0].upper()}{phrase[1:]}." for phrase in phrases]
-        if (trial := trials.get(key)) is None or new.previous_head != old.version_of_head():
-            continue
-        has_changed = key in map(tally.head_of, sources.changed)
-        is_stopped = key in map(tally.head_of, sources.stopped)
-        result = judge_trial(trial, old, new, has_changed=has_changed, is_stopped=is_stopped)
-        labels = f"{len(trial.labels)} labels that made {_head(key)}"
-        if result.faults and has_random_sample(new):
-            reasons += [f"On the {labels}, {fault}." for fault in result.faults]
-        elif result.doubt:
-            if not only_recalibrates(trial, new):
-                doubted.add(key)
-            notes.append(f"The {labels} are no evidence, as {result.doubt}.")
-        else:
-            proven[key] = result
-            gains = [each for each in result.findings if each.figure == "accuracy" and each.gain]
-            phrases = [each.phrase for each in (*gains, nearly_worse(result.findings)) if each]
-            told = "".join(f"; {each}" for each in dict.fromkeys(phrases))
-            notes.append(f"On the {labels}, each held out, nothing is clearly worse{told}.")
-            if result.caution:
-                notes.append(f"Look at some of the {labels}, as {result.caution}.")
-    return reasons, notes, proven, doubted
-
-
-def _missing_traffic(
-    tally: Tally, samples: Sequence[tuple[str, Sample]], proven: Collection[str], is_shared: bool
-) -> Iterator[str]:
-    counts = dict.fromkeys(tally.changed_heads, 0)
-    for key, sample in samples:
-        counts[key] += len(sample.labels)
-    unproven = {key: count for key, count in counts.items() if key not in proven}
-    if unproven and (images := sum(unproven.values())) < _ENOUGH_IMAGES:
-        whose = "" if images == tally.images else " on the heads that need it"
+def _missing_traffic(heads: Collection[_Head], compared: int) -> Iterator[str]:
+    unproven = [head.images for head in heads if not head.proof]
+    if unproven and (images := sum(unproven)) < _ENOUGH_IMAGES:
+        whose = "" if images == compared else " on the heads that need it"
         yield f"{images} images have been compared{whose}, and it takes {_ENOUGH_IMAGES}."
         return
-    wanted = dict.fromkeys(unproven, _IMAGES_OF_A_SOURCE)
-    if is_shared and "" in proven:
-        wanted[""] = _IMAGES_OF_A_SHARED_HEAD
-    for key, least in wanted.items():
-        if counts[key] < least:
-            yield f"{counts[key]} images have been compared on {_head(key)}, and it takes {least}."
+    for head in heads:
+        least = _IMAGES_OF_A_SHARED_HEAD * head.is_shared if head.proof else _IMAGES_OF_A_SOURCE
+        if head.images < least:
+            yield f"{head.images} images have been compared on {head.name}, and it takes {least}."
 
 
-def _unproven(
-    classes: Sequence[str],
-    is_proven: bool,
-    is_calibrated: bool,
-    sample: Sample,
-    live: Sequence[Sample],
-) -> Iterator[str]:
+def _unproven(tally: Tally, head: _Head, sample: Sample, live: Sequence[Sample]) -> Iterator[str]:
     """Changes that may be right, which only labels could show."""
     old, new, images = sample.old, sample.new, len(sample.labels)
     these = f"the images of {sample.source!r}" if sample.source else "the images"
-    if not is_calibrated and _drops_flags(sample, len(live)):
+    if not head.is_calibrated and _drops_flags(sample, len(live)):
         yield (
             f"It flags {new.flagged.mean():.1%} of {these}, and the serving version "
             f"{old.flagged.mean():.1%}. It takes for usual {np.mean(~new.flagged[old.flagged]):.0%}"
@@ -358,7 +349,7 @@ def _unproven(
         wanted = _ENOUGH_LABELS if named < _ENOUGH_LABELS else wanted
         remedy = f"Send feedback for {wanted} of these images to show that it is right."
         # On a source that is as it was, a repair can mend no more than the old head gets wrong.
-        mended = (1 - sample.old_head.validation.after.accuracy) * is_proven
+        mended = (1 - sample.old_head.validation.after.accuracy) * bool(head.proof)
         allowed = min(_MOST_OTHER_LABELS + mended, 1)
         # All of one stream must simply keep to a limit. Each of several gets room for chance.
         risk = 0.5 if len(live) == 1 else _SIGNIFICANCE / len(live)
@@ -366,10 +357,14 @@ def _unproven(
             yield f"It gives another label to {relabelled.mean():.0%} of {these}. {remedy}"
             return
         gain = float(np.mean(new.confidence - old.confidence))
-        if gain > _MOST_CONFIDENCE_GAIN and images >= _IMAGES_OF_A_SOURCE and not is_calibrated:
+        if (
+            gain > _MOST_CONFIDENCE_GAIN
+            and images >= _IMAGES_OF_A_SOURCE
+            and not head.is_calibrated
+        ):
             yield f"Its confidence in {these} is higher by {gain:.2f} on average. {remedy}"
     said, moved, checked = (
-        np.bincount(old.predicted[rows], None, len(classes))
+        np.bincount(old.predicted[rows], None, len(tally.classes))
         for rows in (slice(None), relabelled, relabelled & (sample.labels != UNLABELLED))
     )
     suspects = np.flatnonzero((2 * moved > said) & (checked < _LABELS_OF_A_CLASS)).tolist()
@@ -378,8 +373,8 @@ def _unproven(
         if is_too_many(int(moved[at]), int(said[at]), 0.5, risk):
             yield (
                 f"It gives another label to {moved[at] / said[at]:.0%} of {these} that are now "
-                f"{classes[at]!r}. Send feedback for {_LABELS_OF_A_CLASS} of those to show that it "
-                "is right."
+                f"{tally.classes[at]!r}. Send feedback for {_LABELS_OF_A_CLASS} of those to show "
+                "that it is right."
             )
 
 
@@ -398,10 +393,8 @@ def _drops_flags(sample: Sample, sources: int) -> bool:
     )
 
 
-def _notes(
-    tally: Tally, samples: Sequence[tuple[str, Sample]], proven: Collection[str]
-) -> Iterator[str]:
-    if any(_drops_flags(sample, len(samples)) for _, sample in samples):
+def _notes(tally: Tally, live: Sequence[Sample], is_proven: bool) -> Iterator[str]:
+    if any(_drops_flags(sample, len(live)) for sample in live):
         yield (
             "It takes for usual much of what the serving version flags, as the labelled random "
             "sample that it was calibrated on allows. Drift alerts will end."
@@ -409,13 +402,9 @@ def _notes(
     old, new = (tally.sums["reviews", role] / max(tally.images, 1) for role in _ROLES)
     if new - old > _MORE_REVIEWS:
         yield f"It sends {new:.0%} of the images to review, against {old:.0%} now."
-    labelled = sum(int((each.labels != UNLABELLED).sum()) for _, each in samples)
-    if labelled < _ENOUGH_LABELS and tally.changed_heads.keys() - set(proven):
+    labelled = sum(int((each.labels != UNLABELLED).sum()) for each in live)
+    if labelled < _ENOUGH_LABELS and not is_proven:
         yield f"With {labelled} labels, little is known of its accuracy."
-
-
-def _head(key: str) -> str:
-    return f"the head of {key!r}" if key else "the bundle's own head"
 
 
 class CandidateMonitor(Collector):

@@ -375,10 +375,8 @@ class DriftMonitor(Collector):
     def baseline(self, predictor: Predictor, source: str) -> Baseline:
         known, head = self._baselines.setdefault(predictor, {}), predictor.head_version(source)
         if head not in known:
-            view, classes = (
-                predictor.for_source(source),
-                predictor.manifest.with_all_classes().classes,
-            )
+            view = predictor.for_source(source)
+            classes = predictor.manifest.with_all_classes().classes
             reference, rate = view.head.flag.reference, view.false_flag_rate
             bound = min(rate_bound(reference.group_sizes, rate) + self._settings.drift_margin, 1)
             mix = None if reference.predicted is None else ExpectedMix(reference, classes, rate)
@@ -386,14 +384,11 @@ class DriftMonitor(Collector):
         return known[head]
 
     def collect(self) -> Iterator[Metric]:
-        # A shadow answers nobody, and must not repeat the serving one's alerts.
-        canaries = [
-            r.candidate.predictor
-            for r in self._models.rollouts()
-            if r.candidate and r.candidate.share
-        ]
         states, silent, changed, allowances = {}, {}, {}, {}
-        for predictor in filter(None, (*self._models, *canaries)):
+        on_trial = filter(None, (each.candidate for each in self._models.rollouts()))
+        # A shadow answers nobody, and must not repeat the serving one's alerts.
+        canaries = [each.predictor for each in on_trial if each.predictor and each.share]
+        for predictor in (*self._models, *canaries):
             key, doubts = (predictor.name, predictor.version), self._guards.doubts(predictor)
             sources = self._sources(predictor, WINDOW_SECONDS, doubts, self._labels.labels)
             for label, source in sources.items():
@@ -418,14 +413,14 @@ class DriftMonitor(Collector):
         self, predictor: Predictor, seconds: int, doubts: dict[str, Doubt], more: Collection[str]
     ) -> dict[str, Source]:
         """Each label that is in the window or in doubt, and `more`."""
-        counts, doubts = self._traffic.by_source(predictor, seconds), dict(doubts)
-        labels = set[str]()
-        for name, doubt in list(doubts.items()):  # `other` has the worst of those past the cap.
-            labels.add(label := self._labels.label(name))
-            doubts[label] = min(doubt, doubts.get(label, doubt), key=_urgency)
+        counts, by_label = self._traffic.by_source(predictor, seconds), dict[str, Doubt]()
+        for name, doubt in doubts.items():  # `other` has the worst of those past the cap.
+            label = self._labels.label(name)
+            by_label[label] = min(doubt, by_label.get(label, doubt), key=_urgency)
+        doubts = doubts | by_label
         sources = {
             name: Source(self.baseline(predictor, name), Counts(), doubt=doubts.get(name))
-            for name in (UNNAMED, *counts, *labels, *more)
+            for name in (UNNAMED, *counts, *by_label, *more)
         }
         classes = len(predictor.manifest.with_all_classes().classes)
         for label, own in counts.items():

@@ -5,6 +5,7 @@ import shlex
 import time
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple, get_args
 from urllib.parse import urlencode
@@ -128,28 +129,24 @@ class _Source(NamedTuple):
         return is_silent, _ORDER.index(self.concern), -flagged if self.concern else 0, self.name
 
 
+@dataclass
 class OverviewBuilder:
-    """Used from the event loop only. It reads no file."""
+    """Used from the event loop only."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        models: Models,
-        guards: Guards,
-        traffic: Traffic,
-        drift: DriftMonitor,
-        flagged: FlaggedImages,
-        candidates: CandidateMonitor,
-    ) -> None:
-        self._settings, self._models, self._guards = settings, models, guards
-        self._traffic, self._drift = traffic, drift
-        self._flagged, self._candidates = flagged, candidates
+    settings: Settings
+    models: Models
+    guards: Guards
+    traffic: Traffic
+    drift: DriftMonitor
+    flagged: FlaggedImages
+    candidates: CandidateMonitor
 
     async def build(self, server: str, limit: int, *, tells_folders: bool) -> Overview:
-        store = self._flagged.state() if self._settings.flagged_dir else None
+        await self.candidates.read_stored_labels()  # so that a verdict here is that of `promote`
+        store = self.flagged.state() if self.settings.flagged_dir else None
         models = []
-        for rollout in self._models.rollouts():
-            folder = self._models.folder(rollout.name) if tells_folders else "MODEL_FOLDER"
+        for rollout in self.models.rollouts():
+            folder = self.models.folder(rollout.name) if tells_folders else "MODEL_FOLDER"
             models.append(await self._model(rollout, _Place(folder, server), store, limit))
         return Overview(time=datetime.now(UTC), store=store, models=sorted(models, key=_rank))
 
@@ -158,10 +155,10 @@ class OverviewBuilder:
     ) -> ModelOverview:
         # On a thread, since with many sources it would hold up predictions.
         since = time.time() - WEEK
-        stored = await asyncio.to_thread(self._flagged.source_summaries, rollout.name, since)
+        stored = await asyncio.to_thread(self.flagged.source_summaries, rollout.name, since)
         serving, on_trial = rollout.serving, rollout.candidate
         sources = sorted(self._sources(serving, stored), key=_Source.rank) if serving else []
-        trial = serving and on_trial and _candidate_step(self._candidates.report(rollout), place)
+        trial = serving and on_trial and _candidate_step(self.candidates.report(rollout), place)
         candidate, rows = on_trial and on_trial.predictor, []
         for source in sources[:limit]:
             assert serving
@@ -177,7 +174,7 @@ class OverviewBuilder:
         return ModelOverview(
             model=rollout.name,
             version=serving and serving.version,
-            load_errors=self._models.errors(rollout),
+            load_errors=self.models.errors(rollout),
             max_error=serving and serving.manifest.settings.max_error,
             candidate=None if is_shown else trial,
             total_sources=len(sources),
@@ -187,14 +184,14 @@ class OverviewBuilder:
     def _sources(
         self, predictor: Predictor, summaries: dict[str, SourceSummary]
     ) -> Iterator[_Source]:
-        doubts = self._guards.doubts(predictor)
-        for name in {*self._traffic.histories[predictor.name], *doubts, *summaries}:
+        doubts = self.guards.doubts(predictor)
+        for name in {*self.traffic.histories[predictor.name], *doubts, *summaries}:
             doubt, stored = doubts.get(name), summaries.get(name) or _NOTHING_STORED
-            since, counts, accepted = self._traffic.recent(predictor, name) or (None, Counts(), 0)
+            since, counts, accepted = self.traffic.recent(predictor, name) or (None, Counts(), 0)
             manifest = predictor.for_source(name).manifest
             new_classes = sorted(stored.new_classes - set(manifest.classes))
             accuracy, concern = stored.sample.accuracy, None
-            bound = min(_FLAGS_MULTIPLIED * self._drift.baseline(predictor, name).bound, 1)
+            bound = min(_FLAGS_MULTIPLIED * self.drift.baseline(predictor, name).bound, 1)
             lowest_accuracy = manifest.validation.after.accuracy - _ACCURACY_LOST
             if doubt and doubt.state != "trusted":
                 concern = doubt.state
@@ -204,17 +201,17 @@ class OverviewBuilder:
                 concern = "new_class"
             elif manifest.settings.max_error and counts.images >= _MANY_IMAGES and not accepted:
                 concern = "accepts_nothing"
-            elif counts.flags > flag_limit(counts.images, bound, burst=self._settings.drift_burst):
+            elif counts.flags > flag_limit(counts.images, bound, burst=self.settings.drift_burst):
                 concern = "many_flags"
             yield _Source(name, doubt, concern, since, counts, accepted, stored, new_classes)
 
     def _row(self, predictor: Predictor, source: _Source, step: Step) -> SourceOverview:
         view, counts, doubt = predictor.for_source(source.name), source.counts, source.doubt
         sample, budget = source.stored.sample, view.manifest.settings.max_error
-        baseline = self._drift.baseline(predictor, source.name)
-        guess = estimate([(counts, baseline)], self._settings.drift_burst)
+        baseline = self.drift.baseline(predictor, source.name)
+        guess = estimate([(counts, baseline)], self.settings.drift_burst)
         has_labels = bool(sample.accuracy and (sample.labelled >= FEWEST_IMAGES or not guess))
-        history = self._traffic.histories[predictor.name].get(source.name)
+        history = self.traffic.histories[predictor.name].get(source.name)
         seconds, points = history.plot(time.time()) if history else (None, [])
         pairs = Counter(source.stored.confusion).most_common(_CONFUSIONS)
         return SourceOverview(
@@ -279,7 +276,7 @@ class OverviewBuilder:
         if revisit := tally.to_revisit(wanted):
             text, link = f"Label {revisit} of the skipped", f"review?{query}&feedback=skipped"
             return Step(kind="label", text=text, details=[goal], link=link)
-        if not (waiting or self._settings.sample_rate):
+        if not (waiting or self.settings.sample_rate):
             options = "--sample-rate 0.05" if store else "--flagged-dir FOLDER --sample-rate 0.05"
             text = f"Keep images to label: start the server with {options}."
             return Step(kind="turn_on", text=text, details=[goal])

@@ -7,6 +7,7 @@ import pytest
 
 from laplace_serve.calibration_jobs import update
 from laplace_serve.models.bundle import repository
+from laplace_serve.models.results import read_id
 from laplace_serve.service.monitoring.flagged.records import Change, TrueLabel
 from laplace_serve.service.monitoring.flagged.store import Limits, Store
 from support.server import running_server, wait_until
@@ -72,3 +73,22 @@ def test_labels_that_another_replica_stores_or_takes_back_are_followed(served):
     wait_until(lambda: server.metric("laplace_serve_candidate_labelled_images") == before + 5)
     other.set_labels([Change(ids[0], None)])
     assert labelled(server) == before + 4
+
+
+def test_the_overview_s_verdict_follows_them_too(served):
+    server, folder, _ = served
+    pictures = toy_images(60, 4)[0] // 2
+    other, ids = Store(folder, Limits(2**30, 10_000)), send(server, pictures)
+    wait_until(lambda: other.catch_up() or all(map(other.get, ids)))
+
+    def step():
+        [model] = server.client.get("/v1/overview").json()["models"]
+        return next(row for row in model["sources"] if row["source"] == "gate")["next_step"]["kind"]
+
+    assert step() == "promote"
+    # They side with the serving version, whose stripes still run the old way.
+    guesses = [read_id(id).class_index for id in ids]
+    labels = [TrueLabel(CLASSES[at], at, True, str(at)) for at in guesses]
+    other.set_labels(list(map(Change, ids, labels)))
+    assert step() == "withdraw"
+    other.set_labels([Change(id, None) for id in ids])

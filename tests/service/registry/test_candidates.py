@@ -84,6 +84,8 @@ def test_a_shadow_with_another_network_changes_no_reply_and_is_no_live_traffic(
     before = send(server, images)
     version = bring_in(served, tmp_path / "new", "--shadow")
     assert server.metric("laplace_serve_model_info", version=version, role="candidate") == 1
+    guard = f'guard_state{{model="toy",source="",version="{version}"}}'
+    assert guard not in server.client.get("/metrics").text
 
     during = send(server, images)
     assert [each["version"] for each in during] == [each["version"] for each in before]
@@ -154,6 +156,8 @@ def test_a_canary_answers_its_share_and_feedback_judges_both(served, tiny_bundle
     server, _ = served
     write_version(tiny_bundle, tmp_path / "new", 3)
     version = bring_in(served, tmp_path / "new", "--canary", 0.3)
+    guard = f'guard_state{{model="toy",source="",version="{version}"}}'
+    assert guard in server.client.get("/metrics").text
     results = [send(server, images[:1])[0] for _ in range(100)]
     answered = Counter(each["version"] for each in results)
     assert 10 < answered[version] < 55
