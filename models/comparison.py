@@ -12,6 +12,7 @@ operating characteristic curves. Tarone (1990), A modified Bonferroni method for
 """
 
 import math
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -21,7 +22,6 @@ from scipy.special import bdtrc, ndtri
 
 from .base.backbone import Bools, Floats, Ints
 from .bundle.manifest import Manifest
-from .head.links import logarithms
 from .head.update import Trial
 
 ECE_BINS = 15
@@ -339,15 +339,6 @@ def of_means(old: Bools | Ints | Floats, new: Bools | Ints | Floats) -> Differen
     )
 
 
-def of_nll(old: Floats, new: Floats) -> Difference:
-    """From the probabilities of the true classes."""
-    return of_means(*(-logarithms(each) for each in (old, new)))
-
-
-def of_ece(confidence: tuple[Floats, Floats], correct: tuple[Bools, Bools]) -> Difference:
-    return of_means(*map(ece_terms, confidence, correct))
-
-
 def of_error_rates(wrong: tuple[Bools, Bools], accepted: tuple[Bools, Bools]) -> Difference:
     """Errors among accepted images, old and new. Each version accepts its own, and at least one."""
     pairs = list(zip(wrong, accepted, strict=True))
@@ -371,12 +362,6 @@ def ece_terms(confidence: Floats, correct: Bools) -> Floats:
     """Their mean is the gap between confidence and accuracy, over equally wide bins."""
     bins, gaps = confidence_bins(confidence), confidence - correct
     return gaps * np.sign(np.bincount(bins, gaps))[bins]
-
-
-def _of_counts(old: int, new: int, differing: int, images: int) -> Difference:
-    """`of_means` for shares, from the hits of each and the images on which only one has a hit."""
-    one_image = bool(differing) / images
-    return Difference(old / images, new / images, math.sqrt(differing) / images, one_image, images)
 
 
 def _share_below(scores: Floats, others: Floats) -> Floats:
@@ -416,12 +401,8 @@ def _able_to_fail(family: Sequence[Change], risk: float) -> int:
 
 def _most_by_chance(trials: int, chance: float, risk: float) -> int:
     """The largest binomial count that is not too many."""
-    low, high = 0, trials
-    while low < high:
-        middle = (low + high + 1) // 2
-        is_over = is_too_many(middle, trials, chance, risk)
-        low, high = (low, middle - 1) if is_over else (middle, high)
-    return low
+    counts = range(1, trials + 1)
+    return bisect_left(counts, True, key=lambda count: is_too_many(count, trials, chance, risk))
 
 
 def _joined(samples: Sequence[Sample]) -> tuple[Answers, Answers, Ints, float]:
@@ -456,7 +437,8 @@ def _of_answers(samples: Sequence[Sample], subject: Subject) -> Iterator[Change]
     old, new = (Answers._make(part[known] for part in each) for each in (old, new))
     right = old.predicted == labels[known], new.predicted == labels[known]
     yield Change("accuracy", of_means(*right), refit, subject)
-    yield Change("ece", of_ece((old.confidence, new.confidence), right), refit, subject)
+    gaps = map(ece_terms, (old.confidence, new.confidence), right)
+    yield Change("ece", of_means(*gaps), refit, subject)
     # Elsewhere, a version that is surely wrong would beat one that is probably right.
     if (same := old.predicted == new.predicted).any():
         squares = (np.square(each.confidence - right[0])[same] for each in (old, new))
@@ -474,10 +456,12 @@ def _of_answers(samples: Sequence[Sample], subject: Subject) -> Iterator[Change]
 
 def _of_classes(samples: Sequence[Sample], classes: Sequence[str]) -> Iterator[Change]:
     def shares(groups: Ints, old: Bools, new: Bools) -> Iterator[tuple[int, Difference]]:
+        """`of_means` within each class on which the two differ, for all classes at once."""
         kinds = (old, new, old != new, np.ones(len(groups), bool))
         counts = [np.bincount(groups[each & (groups >= 0)], None, len(classes)) for each in kinds]
         for at in np.flatnonzero(counts[2]).tolist():
-            yield at, _of_counts(*(int(each[at]) for each in counts))
+            was, now, differing, n = (int(each[at]) for each in counts)
+            yield at, Difference(was / n, now / n, math.sqrt(differing) / n, 1 / n, n)
 
     old, new, labels, refit = _joined(samples)
     was, now = (_f1(each.predicted, labels, len(classes)) for each in (old, new))

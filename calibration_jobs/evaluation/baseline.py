@@ -6,6 +6,7 @@ figures, and puts its verdicts into metrics.json and into words.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -15,7 +16,8 @@ from ...models import comparison
 from ...models.base.backbone import Bools, Ints
 from ...models.base.errors import DataError
 from ...models.bundle.manifest import Manifest
-from ...models.comparison import FIGURES, WITHIN_NOISE, Change, Difference, Finding, Subject
+from ...models.comparison import FIGURES, WITHIN_NOISE, Change, Finding, Subject, of_means
+from ...models.head.links import logarithms
 from ..data.dataset import Dataset
 from ..data.labels import class_indices
 from ..data.load import export_details
@@ -25,10 +27,6 @@ from .measures import Section, bundle_section, detection_section
 from .records import Records, Run, in_common
 
 _EXAMPLES = 100
-
-_Pair = tuple[Records, Records]  # the old and the new answers to the same images
-_Differences = Iterator[tuple[str, Difference]]
-
 _NAMED = 6
 
 
@@ -43,12 +41,9 @@ class VerdictCells(NamedTuple):
 
 def baseline_labels(dataset: Dataset, labels: Ints, new: Manifest, old: Manifest) -> Ints:
     """The labels in the old bundle's numbering, with -1 for a class that it does not have."""
-    if old.classes == new.classes or (labels < 0).all():
-        return labels
-    known = {name: index for index, name in enumerate(old.classes)}
-    if known.keys() & set(new.classes):
-        # The last entry is the one that a missing label, -1, looks up.
-        return np.array([*(known.get(name, -1) for name in new.classes), -1])[labels]
+    if set(old.classes) & set(new.classes) or (labels < 0).all():
+        places = comparison.shared_classes(old.classes, new.classes)[1][labels]
+        return np.where((labels >= 0) & (places < len(old.classes)), places, -1)
     try:
         return class_indices(dataset, classes_of(old))
     except DataError:
@@ -78,15 +73,13 @@ def verdict_sentences(baseline: Section) -> list[str]:
     """What got worse comes first."""
     rows = list(map(_as_finding, baseline["verdicts"]))
     old = "{name} {version}".format(**baseline["bundle"])
-    by_verdict = {
-        each: [row for row in rows if row.verdict == each] for each in comparison.VERDICTS
-    }
+    worse, better, rest = ([r for r in rows if r.verdict == each] for each in comparison.VERDICTS)
     sentences = [f"Nothing is clearly worse than in {old}, of {len(rows)} figures compared."]
-    if worse := by_verdict[comparison.WORSE]:
+    if worse:
         sentences = [f"Worse than {old} in {len(worse)} of {len(rows)} figures: {_listed(worse)}."]
-    if better := by_verdict[comparison.BETTER]:
+    if better:
         sentences.append(f"Better in {len(better)}: {_listed(better)}.")
-    if rest := by_verdict[WITHIN_NOISE]:
+    if rest:
         near = comparison.nearly_worse(rest)
         watch = f" Watch this one: {near.phrase}, where noise is {_noise(near)}." if near else ""
         sentences.append(f"{len(rest)} of {len(rows)} are within noise.{watch}")
@@ -121,29 +114,22 @@ def _changed_answers(old: Run, new: Run) -> Section:
     was_right, is_right = before.predicted == before.label, after.predicted == after.label
     old_names = np.array(old.manifest.classes, object)[before.predicted]
     new_names = np.array(new.manifest.classes, object)[after.predicted]
-    relabelled = np.flatnonzero(old_names != new_names)
-    reflagged = np.flatnonzero(before.flagged != after.flagged)
+    relabelled = old_names != new_names
     moves = Counter(zip(old_names[relabelled], new_names[relabelled], strict=True))
-    inputs = new.data.dataset.names
     old_classes, new_classes = set(old.manifest.classes), set(new.manifest.classes)
 
-    def examples(rows: Ints, was: np.ndarray, now: np.ndarray) -> list[Section]:
-        rows = rows[:_EXAMPLES]
-        columns = (after.position[rows].tolist(), was[rows].tolist(), now[rows].tolist())
-        return [
-            {"input": inputs[at], "old": a, "new": b} for at, a, b in zip(*columns, strict=True)
-        ]
+    def examples(was: np.ndarray, now: np.ndarray) -> list[Section]:
+        rows, inputs = np.flatnonzero(was != now)[:_EXAMPLES], new.data.dataset.names
+        found = zip(*(each[rows].tolist() for each in (after.position, was, now)), strict=True)
+        return [{"input": inputs[at], "old": a, "new": b} for at, a, b in found]
 
     decisions = None
     if old.manifest.settings.max_error and new.manifest.settings.max_error:
-        redecided = np.flatnonzero(before.accepted != after.accepted)
-        was, now = (np.where(each.accepted, "accept", "review") for each in (before, after))
         decisions = {
             "now_accepted": int((after.accepted & ~before.accepted).sum()),
             "now_reviewed": int((before.accepted & ~after.accepted).sum()),
-            "examples": examples(redecided, was, now),
+            "examples": examples(*np.where([before.accepted, after.accepted], "accept", "review")),
         }
-
     return {
         "bundle": bundle_section(old.manifest),
         "images": after.size,
@@ -151,16 +137,16 @@ def _changed_answers(old: Run, new: Run) -> Section:
         "old": _figures(old, before, judged, known),
         "new": _figures(new, after, judged, known),
         "labels": {
-            "changed": len(relabelled),
+            "changed": moves.total(),
             "now_right": int((judged & is_right & ~was_right).sum()),
             "now_wrong": int((judged & was_right & ~is_right).sum()),
             "moves": [{"old": a, "new": b, "images": n} for (a, b), n in moves.most_common(10)],
-            "examples": examples(relabelled, old_names, new_names),
+            "examples": examples(old_names, new_names),
         },
         "flags": {
             "raised": int((after.flagged & ~before.flagged).sum()),
             "cleared": int((before.flagged & ~after.flagged).sum()),
-            "examples": examples(reflagged, before.flagged, after.flagged),
+            "examples": examples(before.flagged, after.flagged),
         },
         "decisions": decisions,
         "classes": {
@@ -265,9 +251,10 @@ def _samples(old: Run, new: Run, source: str, of_old: Ints) -> Iterator[comparis
             new.predictor.manifest.for_source(name or source),
             answers(before, of_old[before.predicted]),
             answers(after, after.predicted),
-            np.where(after.label >= 0, after.label, comparison.UNLABELLED),
+            labels[after.position],
         )
 
+    labels = np.where(new.labels >= 0, new.labels, comparison.UNLABELLED)
     dataset = new.data.dataset
     if source or not (table := export_details(dataset)):
         yield sample(None, old.data.records, new.data.records)
@@ -280,15 +267,30 @@ def _samples(old: Run, new: Run, source: str, of_old: Ints) -> Iterator[comparis
 
 
 def _more_changes(old: Run, new: Run) -> Iterator[Change]:
-    decide = all(each.manifest.settings.max_error is not None for each in (old, new))
-    data = in_common(old.data.records, new.data.records)
-    refit = comparison.refit_variance(old.manifest, new.manifest)
-    yield from (Change(*each, refit) for each in _of_probabilities(data))
+    """What a server's answers do not show: probabilities, prediction sets and the unusual sets."""
+    change = partial(Change, refit=comparison.refit_variance(old.manifest, new.manifest))
+    was, now = in_common(old.data.records, new.data.records)
+    inliers = was.ood_score, now.ood_score
+    yield change("mean_set_size", of_means(was.set_size, now.set_size))
+    # A bundle gives no probability to a class that it lacks.
+    if (judged := (was.label >= 0) & (now.label >= 0)).any():
+        both = [each.select(judged).outcomes("bundle") for each in (was, now)]
+        yield change("nll", of_means(*(-logarithms(each.true_probability) for each in both)))
+        yield change("brier", of_means(*(each.brier for each in both)))
+        yield change("coverage", of_means(was.covered[judged], now.covered[judged]))
+
     sets = [(name, False, old.ood[name].records, each.records) for name, each in new.ood.items()]
     sets += [(name, True, old.built_in[name], each) for name, each in new.built_in.items()]
-    for name, built_in, before, after in sets:
-        for each in _on_unusual_set(data, in_common(before, after), decide):
-            yield Change(*each, refit, Subject(set=name, built_in=built_in))
+    for name, built_in, *both in sets:
+        was, now = in_common(*both)
+        if not was.size:
+            continue
+        of_set = partial(change, subject=Subject(set=name, built_in=built_in))
+        yield of_set("flagged", of_means(was.flagged, now.flagged))
+        yield of_set("auroc", comparison.of_auroc(inliers, (was.ood_score, now.ood_score)))
+        yield of_set("mmc", of_means(was.top_probability[:, -1], now.top_probability[:, -1]))
+        if old.manifest.settings.max_error and new.manifest.settings.max_error:
+            yield of_set("unusual_accepted", of_means(was.accepted, now.accepted))
 
 
 def _as_finding(row: Section) -> Finding:
@@ -305,30 +307,6 @@ def _row(finding: Finding) -> Section:
     part = ", ".join(f"{key} {value}" for key, value in parts.items() if value is not None)
     where = {"figure": finding.figure, "set": name or part or None, "built_in": built_in}
     return where | parts | {key: getattr(finding, key) for key in Finding._fields[2:]}
-
-
-def _of_probabilities(data: _Pair) -> _Differences:
-    """What a server's answers do not show. A bundle gives no probability to a class it lacks."""
-    old, new = data
-    yield "mean_set_size", comparison.of_means(old.set_size, new.set_size)
-    if (judged := (old.label >= 0) & (new.label >= 0)).any():
-        old, new = old.select(judged), new.select(judged)
-        before, after = old.outcomes("bundle"), new.outcomes("bundle")
-        yield "nll", comparison.of_nll(before.true_probability, after.true_probability)
-        yield "brier", comparison.of_means(before.brier, after.brier)
-        yield "coverage", comparison.of_means(old.covered, new.covered)
-
-
-def _on_unusual_set(data: _Pair, unusual: _Pair, decide: bool) -> _Differences:
-    old, new = unusual
-    if not old.size:
-        return
-    yield "flagged", comparison.of_means(old.flagged, new.flagged)
-    inlier_scores = data[0].ood_score, data[1].ood_score
-    yield "auroc", comparison.of_auroc(inlier_scores, (old.ood_score, new.ood_score))
-    yield "mmc", comparison.of_means(old.top_probability[:, -1], new.top_probability[:, -1])
-    if decide:
-        yield "unusual_accepted", comparison.of_means(old.accepted, new.accepted)
 
 
 def _noise(found: Finding) -> str:

@@ -171,7 +171,8 @@ class Run:
         if source not in self.predictor.source_heads or not rows.any():
             return self.data.records.select(rows)
         head = self.predictor.for_source(source)
-        return _score_set(head, self.data.dataset, self.labels, positions).guarded(head).records
+        labels = np.where(self.labels < len(head.classes), self.labels, -1)  # It may lack a class.
+        return _score_set(head, self.data.dataset, labels, positions).guarded(head).records
 
 
 def confidence_by_scale(predictor: Predictor, data: ScoredSet) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -82,30 +82,22 @@ class Answers(NamedTuple):
         return concatenate([crossed, rest] if crossed else [rest])._replace(accepted=accepted)
 
     def figures(self) -> Figures:
-        outcomes = Outcomes(self.correct, self.confidence, self.true_probability, self.brier)
-        wrong = ~self.correct[self.accepted]
         shares = {"accuracy": self.correct, "flagged": self.flagged, "coverage": self.covered}
-        shares |= {"accepted": self.accepted, "accepted_error": wrong}
+        shares |= {"accepted": self.accepted, "accepted_error": ~self.correct[self.accepted]}
         # A head gives no probability at all to a class that it lacks.
         possible = self.true_probability[self.true_probability > 0]
-        losses = np.abs(np.log(possible if len(possible) else [1e-300]))
         means = {
             "mean_confidence": self.confidence,
             "ece": ece_terms(self.confidence, self.correct),
-            "nll": losses,
+            "nll": np.abs(np.log(possible if len(possible) else [1e-300])),
             "set_size": self.set_size,
         }
+        values: dict[str, Any] = {
+            name: float(x.mean()) if len(x) else None for name, x in (shares | means).items()
+        }
         intervals = {name: share_interval(int(x.sum()), len(x)) for name, x in shares.items()}
-        return Figures(
-            intervals=intervals | {name: _mean_interval(x) for name, x in means.items()},
-            **outcomes.quality().model_dump() | {"nll": float(losses.mean())},
-            chance_ece=outcomes.chance_ece(),
-            flagged=float(self.flagged.mean()),
-            coverage=float(self.covered.mean()),
-            set_size=float(self.set_size.mean()),
-            accepted=float(self.accepted.mean()),
-            accepted_error=float(wrong.mean()) if len(wrong) else None,
-        )
+        intervals |= {name: _mean_interval(x) for name, x in means.items()}
+        return Figures(**values, chance_ece=Outcomes(*self[:4]).chance_ece(), intervals=intervals)
 
 
 def find_copies(

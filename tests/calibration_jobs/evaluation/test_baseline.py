@@ -1,10 +1,13 @@
 """Verdicts against a baseline, and the gate on them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from laplace_serve.calibration_jobs import evaluate, recalibrate
+from laplace_serve.calibration_jobs import evaluate, recalibrate, update
 from laplace_serve.models import LaplaceServeError, Predictor
+from laplace_serve.models.bundle.bundle import read_bundle, write_bundle
 from support.toy import CLASSES, fit_toy, png, toy_images, toy_logits
 
 IMAGES, LABELS = toy_images(600, seed=5)
@@ -90,17 +93,42 @@ def test_a_bundle_that_lost_a_class_or_its_decisions_fails(tmp_path):
     assert lead in metrics["summary"][0]
 
 
+def test_two_classes_with_one_name_stay_apart(tiny_bundle, tmp_path):
+    bundle = read_bundle(tiny_bundle)
+    for name, third in (("old", "jay"), ("new", "wren")):
+        manifest = bundle.manifest.model_copy(update={"classes": ("crane", "crane", third)})
+        write_bundle(replace(bundle, manifest=manifest), tmp_path / name)
+    data = IMAGES[LABELS < 2][:60], LABELS[LABELS < 2][:60]
+    found = evaluate(tmp_path / "new", data, baseline=tmp_path / "old", out=tmp_path / "out")
+    old, new = (found["baseline"][side] for side in ("old", "new"))
+    assert (old["accuracy"], old["nll"]) == (new["accuracy"], new["nll"])
+
+
+def write_export(folder, images, labels, sources):
+    folder.mkdir()
+    for at, image in enumerate(images):
+        (folder / f"{at}.png").write_bytes(png(image))
+    for table, column, cells in (("labels", "label", labels), ("details", "source", sources)):
+        rows = "".join(f"{at}.png,{cell}\n" for at, cell in enumerate(cells))
+        (folder / f"{table}.csv").write_text(f"path,{column}\n{rows}")
+    return folder
+
+
+def test_a_source_s_head_is_wrong_on_a_class_that_only_the_bundle_s_own_has(tiny_bundle, tmp_path):
+    recalibrate(tiny_bundle, (IMAGES[:60], LABELS[:60]), out=tmp_path / "old", source="dock")
+    images = np.concatenate([IMAGES[:90], ODD[:30]])
+    names = [CLASSES[label] for label in LABELS[:90]] + ["noise"] * 30
+    update(tmp_path / "old", (images, names), out=tmp_path / "new", new_classes=["noise"])
+    export = write_export(tmp_path / "export", ODD[30:60], ["noise"] * 30, ["dock"] * 30)
+    metrics = evaluate(tmp_path / "new", export, baseline=tmp_path / "old", out=tmp_path / "out")
+    accuracy = verdicts(metrics)["accuracy", None]
+    assert (accuracy["images"], accuracy["old"], accuracy["new"]) == (30, 0, 0)
+
+
 def test_each_source_of_an_export_is_answered_by_its_head_and_judged(tiny_bundle, tmp_path):
     recalibrate(tiny_bundle, (IMAGES[:60] // 3, LABELS[:60]), out=tmp_path / "new", source="dock")
-    (export := tmp_path / "export").mkdir()
-    for at, image in enumerate(IMAGES[100:300]):
-        (export / f"{at}.png").write_bytes(png(image))
-    for table, column, cells in (
-        ("labels", "label", [CLASSES[label] for label in LABELS[100:300]]),
-        ("details", "source", ["dock", "gate", "gate", "gate", "belt"] * 40),
-    ):
-        rows = "".join(f"{at}.png,{cell}\n" for at, cell in enumerate(cells))
-        (export / f"{table}.csv").write_text(f"path,{column}\n{rows}")
+    names, sources = [CLASSES[label] for label in LABELS[100:300]], ["dock", *["gate"] * 3, "belt"]
+    export = write_export(tmp_path / "export", IMAGES[100:300], names, sources * 40)
     options = {"baseline": tiny_bundle, "no_worse": True, "out": tmp_path / "out"}
     metrics = evaluate(tmp_path / "new", export, **options)
     assert verdicts(metrics)["false_flag_rate", "source dock"]["verdict"] == "worse"

@@ -53,16 +53,14 @@ def _outcomes(rng):
 
 def _ece(rng):
     both = _outcomes(rng)
-    return comparison.of_ece(
-        *zip(*((each.confidence, each.correct) for each in both), strict=True)
-    ), [each.ece() for each in both]
+    terms = (comparison.ece_terms(each.confidence, each.correct) for each in both)
+    return comparison.of_means(*terms), [each.ece() for each in both]
 
 
 def _nll(rng):
     both = _outcomes(rng)
-    return comparison.of_nll(*(each.true_probability for each in both)), [
-        each.nll() for each in both
-    ]
+    terms = (-np.log(each.true_probability) for each in both)
+    return comparison.of_means(*terms), [each.nll() for each in both]
 
 
 @pytest.mark.parametrize("draw", [_auroc, _error_rates, _ece, _nll])
