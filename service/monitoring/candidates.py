@@ -17,27 +17,10 @@ from prometheus_client.registry import Collector
 from pydantic import BaseModel, Field
 from scipy.special import ndtri
 
+from ...models import comparison
 from ...models.base.backbone import Ints
 from ...models.bundle.manifest import Manifest
-from ...models.comparison import (
-    NO_CLASS,
-    UNLABELLED,
-    Answers,
-    Sample,
-    TrialResult,
-    changed_heads,
-    compare,
-    ece_terms,
-    has_random_sample,
-    is_too_many,
-    judge_trial,
-    losses,
-    nearly_worse,
-    only_recalibrates,
-    pooled,
-    shared_classes,
-    worse,
-)
+from ...models.comparison import NO_CLASS, UNLABELLED, Answers, Sample, TrialResult
 from ...models.head.update import Trial
 from ...models.predictor import Predictor
 from ..base.errors import EngineDownError, NoCandidateError
@@ -126,10 +109,10 @@ class Tally:
     """
 
     def __init__(self, serving: Manifest, candidate: Manifest) -> None:
-        self.changed_heads = changed_heads(serving, candidate)
+        self.changed_heads = comparison.changed_heads(serving, candidate)
         self._with_heads = {*serving.heads, *candidate.heads}
         old, new = (each.with_all_classes().classes for each in (serving, candidate))
-        self.classes, of_old = shared_classes(new, old)
+        self.classes, of_old = comparison.shared_classes(new, old)
         self._of_serving: list[int] = of_old.tolist()
         self._by_name = {name: at for at, name in reversed(list(enumerate(self.classes)))}
         self.images = self.dropped = self.failed = 0
@@ -256,27 +239,27 @@ class _Head:
         self.name = f"the head of {key!r}" if key else "the bundle's own head"
         self.is_shared = not key and any(name and not tally.head_of(name) for name in sources.named)
         # A stale candidate would answer a repaired source with a head that never saw it.
-        self.is_calibrated = key in trials and has_random_sample(new)
+        self.is_calibrated = key in trials and comparison.has_random_sample(new)
         self.proof: TrialResult | None = None
         self.samples, self.images = list[Sample](), 0
-        lost = [each.phrase for each in losses(key or None, old, new)]
+        lost = [each.phrase for each in comparison.losses(key or None, old, new)]
         self.reasons, self.notes = [f"{each[0].upper()}{each[1:]}." for each in lost], list[str]()
         if (trial := trials.get(key)) is None or new.previous_head != old.version_of_head():
             return
-        has_changed = key in map(tally.head_of, sources.changed)
-        is_stopped = key in map(tally.head_of, sources.stopped)
-        result = judge_trial(trial, old, new, has_changed=has_changed, is_stopped=is_stopped)
+        changed = key in map(tally.head_of, sources.changed)
+        stopped = key in map(tally.head_of, sources.stopped)
+        result = comparison.judge_trial(trial, old, new, has_changed=changed, is_stopped=stopped)
         labels = f"{len(trial.labels)} labels that made {self.name}"
-        if result.faults and has_random_sample(new):
+        if result.faults and comparison.has_random_sample(new):
             self.reasons += [f"On the {labels}, {fault}." for fault in result.faults]
         elif result.doubt:
-            self.is_calibrated &= only_recalibrates(trial, new)
+            self.is_calibrated &= comparison.only_recalibrates(trial, new)
             self.notes.append(f"The {labels} are no evidence, as {result.doubt}.")
         else:
             self.proof = result
             gains = [each for each in result.findings if each.figure == "accuracy" and each.gain]
-            phrases = [each.phrase for each in (*gains, nearly_worse(result.findings)) if each]
-            told = "".join(f"; {each}" for each in dict.fromkeys(phrases))
+            shown = filter(None, (*gains, comparison.nearly_worse(result.findings)))
+            told = "".join(f"; {each.phrase}" for each in dict.fromkeys(shown))
             self.notes.append(f"On the {labels}, each held out, nothing is clearly worse{told}.")
             if result.caution:
                 self.notes.append(f"Look at some of the {labels}, as {result.caution}.")
@@ -298,7 +281,7 @@ def judge(tally: Tally, trials: Mapping[str, Trial | None], sources: Sources) ->
     notes = [note for head in heads for note in head.notes]
     live = [sample for head in heads for sample in head.samples]
     if not (waiting := list(_missing_traffic(heads, tally.images))):
-        findings = worse(compare(live, tally.classes))
+        findings = comparison.worse(comparison.compare(live, tally.classes))
         reasons += [f"On {each.images} live images, {each.phrase}." for each in findings]
         for head in heads:
             own = head.samples
@@ -306,7 +289,7 @@ def judge(tally: Tally, trials: Mapping[str, Trial | None], sources: Sources) ->
                 own = [each for each in own if head.is_shared and not each.is_stopped]
             found = [reason for each in own for reason in _unproven(tally, head, each, live)]
             if len(own) > 1 and not found:  # Many small sources show together what none does alone.
-                found = _unproven(tally, head, whole := pooled(own), [whole])
+                found = _unproven(tally, head, whole := comparison.pooled(own), [whole])
             reasons += found
     if len(reasons) > _MOST_REASONS:
         reasons[_MOST_REASONS:] = [f"There are {len(reasons) - _MOST_REASONS} more."]
@@ -353,7 +336,7 @@ def _unproven(tally: Tally, head: _Head, sample: Sample, live: Sequence[Sample])
         allowed = min(_MOST_OTHER_LABELS + mended, 1)
         # All of one stream must simply keep to a limit. Each of several gets room for chance.
         risk = 0.5 if len(live) == 1 else _SIGNIFICANCE / len(live)
-        if is_too_many(int(relabelled.sum()), images, allowed, risk):
+        if comparison.is_too_many(int(relabelled.sum()), images, allowed, risk):
             yield f"It gives another label to {relabelled.mean():.0%} of {these}. {remedy}"
             return
         gain = float(np.mean(new.confidence - old.confidence))
@@ -370,7 +353,7 @@ def _unproven(tally: Tally, head: _Head, sample: Sample, live: Sequence[Sample])
     suspects = np.flatnonzero((2 * moved > said) & (checked < _LABELS_OF_A_CLASS)).tolist()
     for at in suspects:
         risk = _SIGNIFICANCE / len(suspects) / len(live)
-        if is_too_many(int(moved[at]), int(said[at]), 0.5, risk):
+        if comparison.is_too_many(int(moved[at]), int(said[at]), 0.5, risk):
             yield (
                 f"It gives another label to {moved[at] / said[at]:.0%} of {these} that are now "
                 f"{tally.classes[at]!r}. Send feedback for {_LABELS_OF_A_CLASS} of those to show "
@@ -468,7 +451,7 @@ class CandidateMonitor(Collector):
                 review_rate=mean("reviews", role) if decides else None,
                 mean_confidence=mean("confidence", role),
                 accuracy=_share(correct.sum(), len(labels)),
-                ece=_share(ece_terms(answers.confidence, correct).sum(), len(labels)),
+                ece=_share(comparison.ece_terms(answers.confidence, correct).sum(), len(labels)),
             )
 
         return CandidateReport(

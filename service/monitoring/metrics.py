@@ -234,14 +234,16 @@ class ImageMetrics(Collector):
                 version.start_source(source)
         yield from self._versions.collect()
 
-        roles = dict.fromkeys(filter(None, [models.held(*k) for k in models.loaded()]), "pinned")
-        roles |= dict.fromkeys(models.candidates(), "candidate") | dict.fromkeys(models, "serving")
-        info = {
-            (each.name, each.version, each.engine.name, str(each.engine.device), role): 1
-            for each, role in roles.items()
-        }
-        labels = (*VERSION, "engine", "device", "role")
-        yield gauge("model_info", "1 for each version in memory.", labels, dict(info))
+        roles = dict.fromkeys(models.loaded(), "pinned")
+        roles |= {(each.name, each.version): "candidate" for each in models.candidates()}
+        roles |= {(each.name, each.version): "serving" for each in models}
+        engines = {key: held.engine for key in roles if (held := models.held(*key))}
+        yield gauge(
+            "model_info",
+            "1 for each version in memory.",
+            (*VERSION, "engine", "device", "role"),
+            {(*key, each.name, str(each.device), roles[key]): 1 for key, each in engines.items()},
+        )
         loads = {(each.name, "success"): each.loader.successes for each in rollouts}
         loads |= {(each.name, "failure"): each.loader.failures for each in rollouts}
         yield counter("model_loads_total", "Bundles loaded.", ("model", "outcome"), dict(loads))
@@ -253,9 +255,8 @@ class ImageMetrics(Collector):
         )
 
     def _open(self, predictor: Predictor) -> "_VersionSeries":
-        return self._versions.open(
-            (predictor.name, predictor.version), partial(self._start, predictor)
-        )
+        key = predictor.name, predictor.version
+        return self._versions.open(key, lambda: self._start(predictor))
 
     def _start(self, predictor: Predictor) -> "_VersionSeries":
         self._sources.add_heads(predictor.source_heads)

@@ -289,10 +289,8 @@ class Traffic:
 
     def answered(self, predictor: Predictor, source: str) -> Answered:
         """By the head that answers this source."""
-        heads = self._versions.open(
-            (predictor.name, predictor.version), lambda: self._start(predictor)
-        )
-        live, pinned = heads[head := predictor.head_version(source)]
+        key, head = (predictor.name, predictor.version), predictor.head_version(source)
+        live, pinned = self._versions.open(key, lambda: self._start(predictor))[head]
         if predictor in (serving := (*self._models, *self._models.candidates())):
             return live
         # Pinned images must not start the alerts of a version that serves with the same head.
@@ -303,9 +301,8 @@ class Traffic:
         """Less what the bundle's own head answered for a source before that had one."""
         found, now = {}, time.monotonic()
         for head in (UNNAMED, *predictor.source_heads):
-            for label, counts in (
-                self.answered(predictor, head).window.by_source(seconds, now).items()
-            ):
+            window = self.answered(predictor, head).window
+            for label, counts in window.by_source(seconds, now).items():
                 if predictor.head_version(label) == predictor.head_version(head):
                     found[label] = counts
         return found
