@@ -176,7 +176,9 @@ def _without_ema(weights: Weights, expected: Collection[str]) -> tuple[Weights, 
     prefixes = {key: key.partition(".")[0] for key in weights}
     averages = {prefix for prefix in prefixes.values() if _is_ema(prefix)} - own
     raw = {key: tensor for key, tensor in weights.items() if prefixes[key] not in averages}
-    return (raw, sorted(averages)) if raw else (weights, [])
+    # An AveragedModel that is saved alone has only its counter there.
+    named = {prefixes[key] for key in weights.keys() - raw.keys() if weights[key].ndim > 1}
+    return (raw, sorted(named)) if raw else (weights, [])
 
 
 def _ema_notes(places: Collection[str]) -> list[str]:

@@ -232,3 +232,10 @@ def test_a_layer_or_a_figure_named_ema_is_no_average(saved):
     network = nn.ModuleDict({"ema": nn.Linear(3, 3), "head": nn.Linear(3, 2)})
     path = saved({"model": network.state_dict(), "ema_loss": [0.3]})
     assert load(path, network)[1] == ()
+
+
+def test_an_average_that_is_saved_alone_is_not_called_the_raw_weights(saved):
+    average = torch.optim.swa_utils.AveragedModel(nn.Linear(3, 2))
+    network, notes = load(saved(average.state_dict()), nn.Linear(3, 2))
+    assert torch.equal(network.weight, average.module.weight)
+    assert notes == ()
