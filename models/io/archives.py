@@ -13,7 +13,6 @@ import bz2
 import gzip
 import io
 import lzma
-import math
 import stat
 import struct
 import tarfile
@@ -165,7 +164,7 @@ def _damaged(cause: object) -> ArchiveError:
 
 def tar_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
     with _as_archive_errors():
-        stream = _LimitedStream(unpacked := _decompressed(file), limits)
+        stream = _ForwardStream(unpacked := _decompressed(file))
         try:
             source: Any = stream
             tar = tarfile.TarFile(fileobj=source, encoding="utf-8", errors="backslashreplace")
@@ -184,8 +183,9 @@ def tar_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
                 raise _damaged("an entry has a negative size")
             holes += member.size if member.issparse() else 0
             limits.check(unpacked_bytes=tar.offset + holes)
+            stream.reach = tar.offset + _TAR_HEADER_BYTES  # Its content, and the next headers.
             if member.isfile():
-                read = partial(_tar_content, tar.extractfile(member), stream)
+                read = partial(_tar_content, tar.extractfile(member))
                 is_bare = unpacked is file and not member.issparse()
                 size, offset = member.size, member.offset_data
                 place = Place(UNPACKED, 0, size, size, offset) if is_bare else None
@@ -193,25 +193,19 @@ def tar_entries(file: BinaryIO, limits: Limits) -> Iterator[Entry]:
             else:
                 is_link = member.issym() or member.islnk()
                 yield Entry(member.name, 0, is_link, not is_link, bytes)
-            stream.header_bytes_left = _TAR_HEADER_BYTES
-        _check_end(stream)
+        # `tarfile` takes a missing or broken header for the end, and would lose the rest unseen.
+        if stream.last != bytes(tarfile.BLOCKSIZE):
+            raise _damaged("it stops before the mark that ends a tar")
+        while rest := stream.advance(_STEP):  # To the end, where the compression has its checksum.
+            limits.check(unpacked_bytes=stream.tell())
+            if rest.strip(b"\0"):
+                raise _damaged("more data follows its end")
 
 
-def _tar_content(content: Any, stream: "_LimitedStream", count: int) -> bytes:
-    stream.header_bytes_left = math.inf
+def _tar_content(content: Any, count: int) -> bytes:
     with _as_archive_errors():
         # A look at the first bytes leaves them in the buffer, since the stream cannot step back.
         return content.peek(count)[:count] if count <= _SIGNATURE_BYTES else content.read(count)
-
-
-def _check_end(stream: "_LimitedStream") -> None:
-    """`tarfile` takes a missing or broken header for the end, and would lose the rest unseen."""
-    if stream.last != bytes(tarfile.BLOCKSIZE):
-        raise _damaged("it stops before the mark that ends a tar")
-    stream.header_bytes_left = math.inf
-    while rest := stream.read(_STEP):  # To the end, where the compression has its checksum.
-        if rest.strip(b"\0"):
-            raise _damaged("more data follows its end")
 
 
 @contextmanager
@@ -236,14 +230,13 @@ def _decompressed(file: BinaryIO) -> Any:
     return file
 
 
-class _LimitedStream:
+class _ForwardStream:
     """Never goes back, which in a compressed file would mean starting again from the front."""
 
-    def __init__(self, stream: BinaryIO, limits: Limits) -> None:
-        self._stream, self._limits = stream, limits
-        self._position = 0
-        self.header_bytes_left: float = _TAR_HEADER_BYTES
-        self.last = b""
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self._position = stream, 0
+        self.reach = _TAR_HEADER_BYTES  # the position up to which `tarfile` may read
+        self.last = b""  # what it has read last
 
     def tell(self) -> int:
         return self._position
@@ -254,20 +247,18 @@ class _LimitedStream:
     def seek(self, position: int) -> None:
         if position < self._position:
             raise _damaged("its entries overlap")
-        while self._position < position and self._advance(min(position - self._position, _STEP)):
+        while self._position < position and self.advance(min(position - self._position, _STEP)):
             pass
 
     def read(self, count: int) -> bytes:
-        self.header_bytes_left -= count
-        if count < 0 or self.header_bytes_left < 0:
+        if not 0 <= count <= self.reach - self._position:
             raise _damaged("an entry's header is too large")
-        self.last = self._advance(count)
+        self.last = self.advance(count)
         return self.last
 
-    def _advance(self, count: int) -> bytes:
+    def advance(self, count: int) -> bytes:
         data = self._stream.read(count)
         self._position += len(data)
-        self._limits.check(unpacked_bytes=self._position)
         return data
 
 

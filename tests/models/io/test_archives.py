@@ -201,9 +201,15 @@ def test_an_xz_stream_that_asks_for_gigabytes_is_refused(read):
         read(data)
 
 
-def test_a_huge_tar_header_is_not_read(read):
+@pytest.mark.parametrize("before", [[], [("large.png", bytes(2**22))]], ids=["first", "later"])
+def test_a_huge_tar_header_is_not_read(read, before):
     with pytest.raises(ArchiveError, match="header is too large"):
-        read(tar_of([("n" * 2**21, A)], "gz"))
+        read(tar_of([*before, ("n" * 2**21, A)], "gz"))
+
+
+def test_padding_after_a_tars_end_counts_against_the_limit(read):
+    with pytest.raises(ArchiveTooLargeError):
+        read(gzip.compress(tar_of(FILES) + bytes(2**21)), LIMITS._replace(unpacked_bytes=2**20))
 
 
 @pytest.mark.parametrize("kind", ["zip", "bzip2 zip", "tar.gz"])
