@@ -63,7 +63,7 @@ async def main(bundle: Path) -> None:
     print(f"An image, in a batch of 16: {image_cost(backend, 16):.1f} µs")
     guard, network = guard_cost(backend)
     print(f"The guard, an image: {guard:.1f} µs, or {guard / network:.1%} of scoring it")
-    print(f"A request: {request_cost(backend):.1f} µs")
+    print(f"Counting a reply: {request_cost(backend):.1f} µs")
     scrape = microseconds(lambda: generate_latest(backend.monitor.prometheus), 5)
     print(f"A scrape: {scrape / 1000:.1f} ms")
 

@@ -191,9 +191,7 @@ def metadata_routes(settings: Settings, models: Models, drain: Drain) -> list[AP
         return _yes_or_no(all_can_score(models) and not drain.has_begun)
 
     async def server_metadata(request: Request) -> Response:
-        return Response(
-            encode("ServerMetadataResponse", **(await oip.server_metadata()).model_dump())
-        )
+        return Response(encode("ServerMetadataResponse", **oip.describe_server().model_dump()))
 
     async def find(request: Request) -> Predictor:
         asked = await read("ModelRequest", request)

@@ -124,7 +124,10 @@ def inference_routes(settings: Settings, models: ModelFinder, scorer: Scorer) ->
 
 def metadata_routes(models: Models, drain: Drain) -> APIRouter:
     router = APIRouter(tags=[_TAG])
-    router.add_api_route("/v2", server_metadata, operation_id="v2_server_metadata")
+
+    @router.get("/v2", operation_id="v2_server_metadata")
+    async def server_metadata() -> ServerMetadata:
+        return describe_server()
 
     async def model_metadata(request: Request) -> ModelMetadata:
         return describe_model(models, await models.find(**request.path_params))
@@ -173,7 +176,7 @@ async def answer(
     return reply if id is None else reply | {"id": id}
 
 
-async def server_metadata() -> ServerMetadata:
+def describe_server() -> ServerMetadata:
     name, extensions = "laplace-serve", ["binary_tensor_data", "parameters"]
     return ServerMetadata(name=name, version=version(name), extensions=extensions)
 
