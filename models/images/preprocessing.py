@@ -246,7 +246,9 @@ class Preprocessing(BaseModel):
     @field_validator("mean", "std", "pad", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, int | float | str | np.number) else value
+        if isinstance(value, str):  # As pasted from Python or a command line: (0.5, 0.4, 0.3).
+            return value.strip("()[], ").split(",")
+        return (value,) if isinstance(value, int | float | np.number) else value
 
     @model_validator(mode="after")
     def _check(self) -> Self:

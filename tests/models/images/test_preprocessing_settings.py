@@ -19,6 +19,13 @@ def test_files_read_alike_however_they_were_saved(tmp_path, syntax, encoding):
         assert read_preprocessing_file(tmp_path / name) == SETTINGS
 
 
+@pytest.mark.parametrize("text", ["(0.5, 0.4, 0.3)", "0.5,0.4,0.3", "0.5, .4, 0.3,"])
+def test_a_pasted_tuple_is_a_value_for_each_channel(tmp_path, text):
+    (tmp_path / "rule.yml").write_text(f"size: 8\nmean: {text}\nstd: '0.25'\n")
+    rule = build_preprocessing(read_preprocessing_file(tmp_path / "rule.yml"))
+    assert (rule.mean, rule.std) == ((0.5, 0.4, 0.3), (0.25,))
+
+
 def test_letter_case_and_dashes_are_understood(tmp_path):
     (tmp_path / "rule.yml").write_text("Resize: Crop\nresize-to: 256\nmean: [0.5, 0.4, 0.3]\n")
     assert read_preprocessing_file(tmp_path / "rule.yml") == SETTINGS
