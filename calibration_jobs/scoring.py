@@ -1,6 +1,5 @@
 """`score`: from a bundle and images to a result file, on this machine or on a Ray cluster."""
 
-import os
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -20,14 +19,13 @@ from ..models.predictor import TOP_K, Predictor
 from ..models.results import Failure, Prediction, send_to_review
 from .base.options import PathLike, head_name, public_job
 from .base.progress import log, progress
-from .cluster.connection import check_reachable, connect
+from .cluster.connection import Cluster, check_reachable, connect
 from .data.dataset import Dataset, Item
 from .data.load import Data, open_data
-from .data.object_store import check_local, is_in_store
+from .data.object_store import check_local
 from .sources.transforms import check_own_transforms
 
 if TYPE_CHECKING:
-    from .cluster.connection import Cluster
     from .cluster.workers import ProcessShard, Shard
 
 _LISTED = 10
@@ -85,8 +83,7 @@ def score(
     check_results_path(out)
     check_reachable(ray)
     dataset = open_data(data, "data", labels=False, ray=ray is not None)
-    is_file = isinstance(data, str | os.PathLike) and not is_in_store(data)
-    if out.exists() and is_file and out.samefile(dataset.path):
+    if out.is_file() and Path(dataset.path).is_file() and out.samefile(dataset.path):
         raise SettingsError(f"--out would overwrite the input {out}. Give another name.")
     options: dict[str, Any] = {"top_k": top_k, "false_flag_rate": false_flag_rate}
     with connect(ray, device) as cluster:
@@ -157,7 +154,7 @@ def _write(
 
 
 def _score_on_cluster(
-    cluster: "Cluster",
+    cluster: Cluster,
     bundle: Bundle,
     dataset: Dataset,
     engine: str,
@@ -172,9 +169,8 @@ def _score_on_cluster(
         partial(open_engine, bundle.backbone, engine=engine, precision=precision),
         partial(_prepare_worker, bundle, options),
     )
-    for results, _ in map_shards(
-        cluster, setup, dataset, list(make_shards(dataset, cluster.workers))
-    ):
+    shards = list(make_shards(dataset, cluster.workers))
+    for results, _ in map_shards(cluster, setup, dataset, shards):
         yield from results
 
 

@@ -18,8 +18,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 log = logging.getLogger("laplace_serve")
 
-_SECONDS_BETWEEN_UPDATES = 0.2
-_SECONDS_BETWEEN_LINES = 5
+_BAR_SECONDS, _LINE_SECONDS = 0.2, 5  # between updates
 
 
 class Table(NamedTuple):
@@ -33,13 +32,8 @@ Block = str | Table  # of a report
 @contextmanager
 def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each amount of work done. Silent unless INFO is logged."""
-    if _in_notebook() and log.isEnabledFor(logging.INFO):
-        with _notebook_bar(description, total, done) as advance_bar:
-            yield advance_bar
-        return
-
-    console = Console(stderr=True)
-    if console.is_terminal and log.isEnabledFor(logging.INFO):
+    console, in_notebook = Console(stderr=True), _in_notebook() and log.isEnabledFor(logging.INFO)
+    if console.is_terminal and log.isEnabledFor(logging.INFO) and not in_notebook:
         title = TextColumn("{task.description}", markup=False)
         columns = (title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
         with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
@@ -47,13 +41,23 @@ def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[
             yield lambda amount: bar.advance(task, amount)
         return
 
-    last_line = time.monotonic()
+    def notebook_bar() -> dict[str, str]:
+        """Plain HTML, since the bars of rich and tqdm need widgets, which many notebooks lack."""
+        text = f"{description}: {done}/{total}"
+        element = f'<progress value="{done}" max="{total}"></progress>'
+        return {"text/plain": text, "text/html": f"{element} {html.escape(text)}"}
+
+    shown = _display(notebook_bar(), display_id=True) if in_notebook else None
+    updated = time.monotonic()
 
     def advance(amount: int) -> None:
-        nonlocal done, last_line
+        nonlocal done, updated
         done += amount
-        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
+        is_due = time.monotonic() - updated >= (_BAR_SECONDS if shown else _LINE_SECONDS)
+        updated = time.monotonic() if is_due else updated
+        if shown and (is_due or done >= total):
+            shown.update(notebook_bar(), raw=True)
+        elif is_due:
             log.info("%s: %d/%d (%d%%)", description, done, total, 100 * done // max(total, 1))
 
     yield advance
@@ -109,28 +113,3 @@ def _in_notebook() -> bool:
 
 def _display(content: dict[str, str], **options: bool) -> Any:
     return importlib.import_module("IPython.display").display(content, raw=True, **options)
-
-
-@contextmanager
-def _notebook_bar(description: str, total: int, done: int) -> Iterator[Callable[[int], None]]:
-    """Plain HTML, since the bars of rich and tqdm need widgets, which many notebooks lack."""
-
-    def bar() -> dict[str, str]:
-        text = f"{description}: {done}/{total}"
-        element = f'<progress value="{done}" max="{total}"></progress>'
-        return {"text/plain": text, "text/html": f"{element} {html.escape(text)}"}
-
-    shown = _display(bar(), display_id=True)
-    updated = time.monotonic()
-
-    def advance(amount: int) -> None:
-        nonlocal done, updated
-        done += amount
-        if time.monotonic() - updated >= _SECONDS_BETWEEN_UPDATES:
-            updated = time.monotonic()
-            shown.update(bar(), raw=True)
-
-    try:
-        yield advance
-    finally:
-        shown.update(bar(), raw=True)

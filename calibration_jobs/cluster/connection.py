@@ -11,12 +11,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
-from ...models.base.errors import (
-    DeviceError,
-    LaplaceServeError,
-    SettingsError,
-    require,
-)
+from ...models.base.errors import DeviceError, LaplaceServeError, SettingsError, require
 from ...models.base.machine import parse_device
 from ..base.progress import log
 

@@ -7,8 +7,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from itertools import islice
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
@@ -18,11 +17,7 @@ import ray.data
 from ray.exceptions import RayError
 
 from ...models.base.backbone import Activations, Bools
-from ...models.base.errors import (
-    DataError,
-    ImageError,
-    LaplaceServeError,
-)
+from ...models.base.errors import DataError, ImageError, LaplaceServeError
 from ...models.engines import Engine
 from ...models.engines.pipeline import Batching
 from ...models.io.stores import PLACE_VARIABLES
@@ -50,54 +45,34 @@ _Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
-class _NpzFile:
-    path: Path
-    fingerprint: str
-
-
-@dataclass(frozen=True)
 class Shard:
     start: int
     names: list[str]
-    source: FileDataset | _NpzFile  # this shard's files alone, or the file of all shards
+    # This shard's files alone, or the path and fingerprint of the .npz file of all shards.
+    source: FileDataset | tuple[Path, str]
+
+    def items(self) -> Iterator[Item]:
+        if isinstance(self.source, FileDataset):
+            return self.source.items()
+        return map(_npz_reader(*self.source), range(self.start, self.start + len(self.names)))
 
 
 def make_shards(dataset: Dataset, workers: int) -> Iterator[Shard]:
     size = _STEP * min(max(len(dataset) // (_STEP * _SHARDS_A_WORKER * workers), 1), _MOST_STEPS)
     for start in range(0, len(dataset), size):
-        indices = range(start, min(start + size, len(dataset)))
-        names = [dataset.names[index] for index in indices]
+        names = list(dataset.names[start : start + size])
         if isinstance(dataset, FileDataset):
-            source = type(dataset)(dataset.path, names, [dataset.files[i] for i in indices])
+            source = type(dataset)(dataset.path, names, dataset.files[start : start + size])
         else:
-            source = _NpzFile(Path(dataset.path).resolve(), dataset.fingerprint)
+            source = Path(dataset.path).resolve(), dataset.fingerprint
         yield Shard(start, names, source)
 
 
-class ShardReader:
-    """Keeps its place in an .npz file, where to seek is to read all that comes before."""
-
-    def __init__(self) -> None:
-        self._images: Iterator[Item] | None = None
-        self._position = 0
-
-    def items(self, shard: Shard) -> Iterator[Item]:
-        if isinstance(shard.source, FileDataset):
-            yield from shard.source.items()
-            return
-        if self._images is None or shard.start < self._position:
-            self._images, self._position = _open_npz(shard.source).items(shard.start), shard.start
-        for image in islice(self._images, shard.start + len(shard.names) - self._position):
-            self._position += 1
-            if self._position > shard.start:
-                yield image
-
-
-def _open_npz(file: _NpzFile) -> NpzDataset:
-    dataset = NpzDataset(file.path) if file.path.exists() else None
-    if dataset is None or dataset.fingerprint != file.fingerprint:
-        raise DataError(f"{file.path} is missing or is another file. {_SHARE_THE_DATA}")
-    return dataset
+@cache  # A worker keeps its place, since to seek is to read all that comes before.
+def _npz_reader(path: Path, fingerprint: str) -> Callable[[int], Item]:
+    if not path.exists() or (dataset := NpzDataset(path)).fingerprint != fingerprint:
+        raise DataError(f"{path} is missing or is another file. {_SHARE_THE_DATA}")
+    return dataset.reader()
 
 
 # For a shard and its images: a note for the driver, and a product that stays in the cluster.
@@ -201,7 +176,6 @@ class _Worker:
         os.environ.update(store_variables)
         self._setup: WorkerSetup = pickle.loads(ray.get(setup[0]))
         self._cluster = cluster
-        self._reader = ShardReader()
 
     @cached_property
     def _started(self) -> tuple[str, ProcessShard]:
@@ -218,7 +192,7 @@ class _Worker:
         report, product = _Report(ray.util.get_node_ip_address()), None
 
         def items() -> Iterator[Item]:
-            for index, item in enumerate(self._reader.items(shard), shard.start):
+            for index, item in enumerate(shard.items(), shard.start):
                 if isinstance(item, ImageError):
                     report.unopened.append(index)
                 yield item

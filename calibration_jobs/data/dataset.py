@@ -1,7 +1,6 @@
 """The interface of a data set, whatever its format, and what its readers share."""
 
 from abc import ABC, abstractmethod
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +33,9 @@ class Dataset(ABC):
     label_fault: str | None = None
     # The line of each item, where a table lists them.
     lines: Sequence[int] | None = None
+    # Where the labels are stored as numbers: those, and the name of each if the data has them.
+    label_numbers: np.ndarray | None = None
+    class_names: tuple[str, ...] | None = None
 
     def __len__(self) -> int:
         return len(self.names)
@@ -64,9 +66,7 @@ class Dataset(ABC):
 
 
 class NumberedDataset(Dataset):
-    class_names: tuple[str, ...] | None = None
-    # The labels as positions in `class_names`, or among the model's classes without those.
-    label_numbers: np.ndarray | None = None
+    """Its images are rows, and its labels an array."""
 
     def locate(self, index: int) -> str:
         return f"{self.path}, row {index}"
@@ -82,19 +82,16 @@ class NumberedDataset(Dataset):
             self.labels = [text or None for text in as_strings(labels[:, 0])]
             return
         self.label_numbers = numbers = _label_numbers(self.path, labels)
-        texts: dict[int, str | None] = {UNLABELLED: None}
-        for number in np.unique(numbers[numbers != UNLABELLED]).tolist():
-            if self.class_names is None:
-                texts[number] = str(number)
-            elif 0 <= number < len(self.class_names):
-                texts[number] = self.class_names[number]
-            else:
-                raise DataError(
-                    f"{self.locate(int(np.argmax(numbers == number)))}: label {number} is not a "
-                    f"position among the {len(self.class_names)} 'classes'. Count labels from 0."
-                )
-        self.labels = [texts[number] for number in numbers.tolist()] if len(texts) > 1 else None
-        if set(texts) == {UNLABELLED, 1} and UNLABELLED in numbers:
+        names, found = self.class_names, set(numbers.tolist())
+        texts = {each: str(each) for each in found} if names is None else dict(enumerate(names))
+        if unknown := found - {UNLABELLED, *texts}:
+            raise DataError(
+                f"{self.locate(int(np.argmax(numbers == min(unknown))))}: label {min(unknown)} is "
+                f"not a position among the {len(texts)} 'classes'. Count labels from 0."
+            )
+        texts.pop(UNLABELLED, None)
+        self.labels = None if found == {UNLABELLED} else list(map(texts.get, numbers.tolist()))
+        if found == {UNLABELLED, 1}:
             self.label_fault = f"{self.path} {MINUS_ONE_FAULT}"
 
 
@@ -141,23 +138,3 @@ class LazyStrings(Sequence[str]):
     def __getitem__(self, index: Any) -> Any:
         at = range(self.length)[index]
         return list(map(self.string_at, at)) if isinstance(at, range) else self.string_at(at)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, LazyStrings | list) and list(self) == list(other)
-
-
-class PackedStrings:
-    """An append-only list of strings, stored in one byte buffer."""
-
-    def __init__(self) -> None:
-        self._bytes, self._ends = bytearray(), array("Q", [0])
-
-    def append(self, text: str) -> None:
-        self._bytes += text.encode("utf-8", "surrogatepass")
-        self._ends.append(len(self._bytes))
-
-    def strings(self) -> LazyStrings:
-        return LazyStrings(len(self._ends) - 1, self._string_at)
-
-    def _string_at(self, at: int) -> str:
-        return self._bytes[self._ends[at] : self._ends[at + 1]].decode("utf-8", "surrogatepass")

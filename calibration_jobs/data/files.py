@@ -3,13 +3,13 @@
 import hashlib
 import os
 import posixpath
-import re
 import stat
 import struct
 import sys
 import tempfile
 import threading
 import weakref
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,19 +29,15 @@ from ...models.io.archives import (
     read_entries,
     read_image,
 )
-from ...models.io.files import has_image_suffix, is_clutter
-from .dataset import Dataset, Item, LazyStrings, PackedStrings
+from ...models.io.files import REFUSALS, file_kind, has_image_suffix, is_clutter
+from .dataset import Dataset, Item, LazyStrings
 
 # Smaller files go to the decoder whatever they hold, since it explains a refusal best.
 _UNCHECKED_BYTES = 16 << 20
 MAX_FILE_BYTES = 1 << 30
-_SIGNATURE_BYTES = 132
-_IMAGE_SIGNATURE = re.compile(
-    rb"""\xff\xd8\xff | \x89PNG | GIF8[79]a | BM.{4}\0{4} | II[*+]\0 | MM\0[*+] | RIFF.{4}WEBP
-    | .{4}ftyp(?:avi[fs]|hei[cxms]|hev[cx]|m[is]f1) | \0\0\0\x0c(?:jP|JXL) | \xff\x4f\xff\x51
-    | P[1-6]\s+[\#\d] | .{128}DICM""",
-    re.DOTALL | re.VERBOSE,
-)
+_SIGNATURE_BYTES = 1024
+# These count as images, so that the user is told how to convert them.
+_UNREAD_IMAGES = ("DICOM", "JPEG XL", "compact AVIF", "camera RAW")
 # What a server's export of its random sample says about itself.
 SAMPLE_NOTE = "sample.json"
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
@@ -89,15 +85,21 @@ class FileDataset(Dataset):
 def open_folder(path: Path) -> FileDataset:
     root = path.resolve()
     above = frozenset(_identity(folder) for folder in root.parents)
-    packed, ignored, start = PackedStrings(), [], str(root).rstrip(os.sep) + os.sep
+    # The names lie in one buffer, since a list of a million strings is large.
+    packed, ends, ignored = bytearray(), array("Q", [0]), []
+    start = str(root).rstrip(os.sep) + os.sep
     for name in _walk(root, "", above):
         if has_image_suffix(name) or starts_like_image(start + name):
-            packed.append(name)
+            packed += os.fsencode(name)
+            ends.append(len(packed))
         else:
             ignored.append(printable(name))
-    found = packed.strings()
-    names = LazyStrings(len(found), lambda at: printable(found.string_at(at)))
-    files = LazyStrings(len(found), lambda at: start + found.string_at(at))
+
+    def name_at(at: int) -> str:
+        return os.fsdecode(bytes(packed[ends[at] : ends[at + 1]]))
+
+    names = LazyStrings(len(ends) - 1, lambda at: printable(name_at(at)))
+    files = LazyStrings(len(ends) - 1, lambda at: start + name_at(at))
     return folder_dataset(path, names, files, ignored)
 
 
@@ -224,9 +226,10 @@ def starts_like_image(file: str) -> bool:
         return False
     try:
         with Path(file).open("rb") as stream:
-            return _IMAGE_SIGNATURE.match(stream.read(_SIGNATURE_BYTES)) is not None
+            kind = file_kind(stream.read(_SIGNATURE_BYTES))
     except OSError:
         return False
+    return kind not in REFUSALS or kind in _UNREAD_IMAGES
 
 
 def is_system_file(relative_path: str) -> bool:

@@ -3,17 +3,16 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 import numpy as np
 
 from ...models.base.errors import DataError
 from .class_lists import WORDNET_ID, ClassList
-from .dataset import MINUS_ONE_FAULT, UNLABELLED, Dataset, NumberedDataset
+from .dataset import MINUS_ONE_FAULT, UNLABELLED, Dataset
 from .tables import GAP_WORDS, whole_number
 
 _LISTED_LABELS = 5
-# In a table, an unlabelled image, unless a class is called so.
 _MINUS_ONE = "-1"
 # The commands that read a bundle take the classes from it.
 _CLASSES_OPTION = "`fit --classes FILE` (or `train --classes FILE`)"
@@ -66,26 +65,20 @@ def class_indices(dataset: Dataset, classes: ClassList, remedy: str = _LIST_THEM
         raise DataError(dataset.label_fault)
     if dataset.labels is None:
         return np.full(len(dataset), UNLABELLED, np.int64)
-    gaps = dict.fromkeys([None, *gap_labels(dataset, classes)], UNLABELLED)
-    distinct = [x for x in dict.fromkeys(dataset.labels) if x is not None and x not in gaps]
-    if dataset.lines and _MINUS_ONE in distinct and not ClassFinder(classes).find(_MINUS_ONE):
-        distinct.remove(_MINUS_ONE)
-        gaps[_MINUS_ONE] = UNLABELLED
-        if distinct == ["1"] and len(classes.names) == 2:
-            raise DataError(f"{dataset.path} {MINUS_ONE_FAULT}")
-    if isinstance(dataset, NumberedDataset) and dataset.label_numbers is not None:
-        if dataset.class_names is None:
-            mapping = _by_id(distinct, classes) or _by_index(dataset, distinct, classes)
-        elif _shares_numbering(dataset.class_names, classes):
-            return dataset.label_numbers.copy()
-        else:
-            mapping = _by_name(dataset, distinct, classes, remedy)
-    elif None in map(whole_number, distinct):
-        mapping = _by_name(dataset, distinct, classes, remedy)
+    gaps = gap_labels(dataset, classes)
+    labels = [each for each in dict.fromkeys(dataset.labels) if each and each not in gaps]
+    if _MINUS_ONE in gaps and labels == ["1"] and len(classes.names) == 2:
+        raise DataError(f"{dataset.path} {MINUS_ONE_FAULT}")
+    numbers = dataset.label_numbers
+    is_named = numbers is not None and dataset.class_names is not None
+    if numbers is not None and is_named and _shares_numbering(dataset, classes):
+        return numbers.copy()
+    if is_named or not _are_numbers(labels):
+        found = _by_name(dataset, labels, classes, remedy)
     else:
-        mapping = _by_id(distinct, classes) or _by_number(dataset, distinct, classes)
-    indices = (mapping[label] if label in mapping else gaps[label] for label in dataset.labels)
-    return np.fromiter(indices, np.int64, len(dataset))
+        otherwise = _by_either if numbers is None else _by_index
+        found = _by_id(labels, classes) or otherwise(dataset, labels, classes)
+    return np.array([found.get(each or "", UNLABELLED) for each in dataset.labels], np.int64)
 
 
 def classes_from_data(
@@ -95,45 +88,37 @@ def classes_from_data(
     for dataset in datasets:
         if dataset.label_fault:
             raise DataError(dataset.label_fault)
-        if isinstance(dataset, NumberedDataset) and len(dataset.class_names or ()) == class_count:
+        if dataset.class_names and len(dataset.class_names) == class_count:
             assumed = f"Class names are taken from 'classes' in {dataset.path}, in that order."
-            return ClassList(dataset.class_names or ()), assumed
-    labels, table = _class_labels(datasets), _table_with_minus_one(datasets)
-    if table and labels and set(labels) == set(_numbered(class_count - 1)):
-        raise DataError(
-            f"{_locate(table, _MINUS_ONE)}: it is unclear whether -1 is a class or stands for an "
-            "unlabelled image. List the classes with --classes FILE, with -1 if it is one."
-        )
-    numbers = [whole_number(label) for label in labels]
-    if labels and all(number is not None and 0 <= number < class_count for number in numbers):
+            return ClassList(dataset.class_names), assumed
+    labels = _class_labels(datasets)
+    if labels and set(labels) == set(_numbered(class_count - 1)):
+        _refuse_gap_words(datasets, {_MINUS_ONE})
+    if _are_numbers(labels) and all(0 <= _number(label) < class_count for label in labels):
         assumed = f"Labels are read as the model's output indices, 0 to {class_count - 1}."
-        in_folders = any(
-            not each.lines and not isinstance(each, NumberedDataset) for each in datasets
-        )
-        if in_folders and numbers != sorted(number or 0 for number in numbers):
-            assumed += (
-                " If it was trained with ImageFolder, which puts 10 before 2, give --classes."
-            )
+        in_folders = any(not each.lines and each.label_numbers is None for each in datasets)
+        if in_folders and labels != sorted(labels, key=_number):
+            assumed += " If ImageFolder, which puts 10 before 2, numbered them, give --classes."
         return ClassList(_numbered(class_count)), assumed
-    if len(labels) < class_count:
-        _refuse_gap_words(datasets)
+    if len(labels) < class_count and not _are_numbers(labels):
+        _refuse_gap_words(datasets, GAP_WORDS)
     if len(labels) != class_count:
         return None
-    listed = ", ".join(f"{at} = {label}" for at, label in enumerate(labels[:_LISTED_LABELS]))
+    listed = _some([f"{at} = {label}" for at, label in enumerate(labels)])
     assumed = (
         f"The {class_count} labels are taken as the model's classes in sorted order, as "
-        f"torchvision's ImageFolder numbers them ({listed}{_and_more(class_count)}); "
-        "give --classes if its order is another."
+        f"torchvision's ImageFolder numbers them ({listed}); give --classes for another order."
     )
     # As ids, numbers keep standing for these classes in a set that has only some of them.
-    return ClassList(tuple(labels), None if None in numbers else tuple(labels)), assumed
+    return ClassList(tuple(labels), tuple(labels) if _are_numbers(labels) else None), assumed
 
 
 def infer_classes(dataset: Dataset) -> ClassList:
     """Classes for a network that is still to be trained."""
-    _refuse_gap_words([dataset])
-    named = dataset.class_names if isinstance(dataset, NumberedDataset) else None
-    count = len(named or _class_labels([dataset]))
+    labels = _class_labels([dataset])
+    if not _are_numbers(labels):
+        _refuse_gap_words([dataset], GAP_WORDS)
+    count = len(dataset.class_names or labels)
     found = classes_from_data([dataset], count)
     if found is None or not count:
         raise DataError(f"The labels of {dataset.path} do not show its classes. Give --classes.")
@@ -141,13 +126,15 @@ def infer_classes(dataset: Dataset) -> ClassList:
 
 
 def gap_words(dataset: Dataset) -> set[str]:
-    """The labels of a table, such as NA, that may stand for no label."""
-    return set(GAP_WORDS.intersection(dataset.labels or ())) if dataset.lines else set()
+    """The labels of a table, such as NA and -1, that may stand for no label."""
+    return {_MINUS_ONE, *GAP_WORDS}.intersection(dataset.labels or ()) if dataset.lines else set()
 
 
 def gap_labels(dataset: Dataset, classes: ClassList) -> set[str]:
     """Those that do, since no class is called so."""
     gaps = gap_words(dataset) - {*classes.names, *(classes.ids or ())}
+    if _MINUS_ONE in gaps and ClassFinder(classes).find(_MINUS_ONE):  # such as "-1.0"
+        gaps.remove(_MINUS_ONE)
     for word in sorted(gaps):
         if alike := [name for name in classes.names if name.casefold() == word.casefold()]:
             raise DataError(
@@ -157,12 +144,10 @@ def gap_labels(dataset: Dataset, classes: ClassList) -> set[str]:
     return gaps
 
 
-def _refuse_gap_words(datasets: Sequence[Dataset]) -> None:
-    """For where no classes are known. Among indices, such a word is no class."""
-    if None not in map(whole_number, _class_labels(datasets) or [""]):
-        return
+def _refuse_gap_words(datasets: Sequence[Dataset], words: Set[str]) -> None:
+    """For where no classes are known, and one of `words` could well be a class."""
     for dataset in datasets:
-        if word := min(gap_words(dataset), default=None):
+        if word := min(gap_words(dataset) & words, default=None):
             raise DataError(
                 f"{_locate(dataset, word)}: it is unclear whether {word!r} is a class or stands "
                 f"for no label. List the classes with --classes FILE, with {word} if it is one."
@@ -170,25 +155,27 @@ def _refuse_gap_words(datasets: Sequence[Dataset]) -> None:
 
 
 def _class_labels(datasets: Sequence[Dataset]) -> list[str]:
-    """In sorted order. -1 is among them on a scale with signs, such as -1, 1 or -2 to 2."""
+    """In sorted order. A table's -1 is among them on a scale with signs: -1, 1 or -2 to 2."""
     labels = {x for each in datasets for x in set(each.labels or ()) - gap_words(each) if x}
-    has_signs = labels == {_MINUS_ONE, "1"} or min(map(_number, labels), default=0) < -1
-    is_gap = _table_with_minus_one(datasets) is not None and not has_signs
-    return sorted(labels - {_MINUS_ONE} if is_gap else labels)
+    has_signs = labels == {"1"} or min(map(_number, labels), default=0) < -1
+    if has_signs and any(_MINUS_ONE in gap_words(each) for each in datasets):
+        labels.add(_MINUS_ONE)
+    return sorted(labels)
 
 
-def _table_with_minus_one(datasets: Sequence[Dataset]) -> Dataset | None:
-    tables = (each for each in datasets if each.lines and _MINUS_ONE in (each.labels or ()))
-    return next(tables, None)
-
-
-def _shares_numbering(names: Sequence[str], classes: ClassList) -> bool:
-    """Whether positions among an .npz file's `classes` are also the model's indices."""
-    count = len(classes.names)
-    if classes.names == _numbered(count):
-        return len(names) == count or (len(names) < count and None in map(whole_number, names))
-    finder = ClassFinder(classes)
-    return len(names) == count and all(at in finder.find(name) for at, name in enumerate(names))
+def _shares_numbering(dataset: Dataset, classes: ClassList) -> bool:
+    """Whether positions among the data's own `classes` are also the model's indices."""
+    names, count = dataset.class_names or (), len(classes.names)
+    if classes.names != _numbered(count):
+        finder = ClassFinder(classes)
+        return len(names) == count and all(at in finder.find(x) for at, x in enumerate(names))
+    if names != classes.names and set(names) == set(classes.names):
+        raise DataError(
+            f"{dataset.path} has the model's classes, 0 to {count - 1}, in another order: "
+            f"{_some(names)}. If its outputs have that order, list them so with {_CLASSES_OPTION}. "
+            "If not, give the labels as the names, with no `classes`."
+        )
+    return len(names) == count or (len(names) < count and not _are_numbers(names))
 
 
 def _by_name(
@@ -199,12 +186,12 @@ def _by_name(
     if unknown := [label for label, found in matches.items() if not found]:
         # Among indices, the few labels that are not numbers are the ones to mend.
         unknown.sort(key=lambda label: whole_number(label) is not None)
-        listed = ", ".join(_with_suggestion(label, classes) for label in unknown[:_LISTED_LABELS])
+        # One more than is shown, so that the list is seen to go on.
+        listed = [_with_suggestion(label, classes) for label in unknown[: _LISTED_LABELS + 1]]
         raise DataError(
             f"{_locate(dataset, unknown[0])}: {len(unknown)} of {len(labels)} labels name none of "
-            f"the model's classes: {listed}{_and_more(len(unknown))}. Its classes are "
-            f"{', '.join(map(repr, classes.names[:_LISTED_LABELS]))}"
-            f"{_and_more(len(classes.names))}. Mend the labels, or {remedy}."
+            f"the model's classes: {_some(listed)}. Its classes are "
+            f"{_some(list(map(repr, classes.names)))}. Mend the labels, or {remedy}."
         )
     for label, found in matches.items():
         if len(found) > 1:
@@ -223,10 +210,9 @@ def _by_id(labels: Sequence[str], classes: ClassList) -> dict[str, int] | None:
     return {label: each[0] for label, each in found.items()} if is_clear else None
 
 
-def _by_number(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> dict[str, int]:
+def _by_either(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> dict[str, int]:
     """Whole numbers may be names or indices. All labels of a set are read the same way."""
-    finder = ClassFinder(classes)
-    if not all(map(finder.find, labels)):
+    if not all(map(ClassFinder(classes).find, labels)):
         return _by_index(dataset, labels, classes)
     named = _by_name(dataset, labels, classes)
     if all(0 <= _number(label) < len(classes.names) for label in labels):
@@ -242,22 +228,14 @@ def _by_number(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> d
 
 
 def _by_index(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> dict[str, int]:
-    mapping = {label: _number(label) for label in labels}
-    count = len(classes.names)
-    for label, index in mapping.items():
-        if not 0 <= index < count:
-            from_one = min(mapping.values()) >= 1 and max(mapping.values()) == count
-            remedy = (
-                "The labels seem to count from 1: subtract 1 from each"
-                if from_one
-                else "Check that the data belongs to this model"
-            )
+    for label in labels:
+        if not 0 <= _number(label) < len(classes.names):
             raise DataError(
                 f"{_locate(dataset, label)}: the label {label} is not among the model's class "
-                f"indices, 0 to {count - 1}. {remedy}, or list the classes as the data names them "
-                f"with {_CLASSES_OPTION}."
+                f"indices, 0 to {len(classes.names) - 1}. Check that the data belongs to this "
+                f"model. If the labels count from 1, subtract 1 from each, or {_LIST_THEM}."
             )
-    return mapping
+    return {label: _number(label) for label in labels}
 
 
 def _normalise(text: str) -> str:
@@ -299,5 +277,9 @@ def _numbered(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
-def _and_more(count: int) -> str:
-    return ", …" if count > _LISTED_LABELS else ""
+def _are_numbers(labels: Sequence[str]) -> bool:
+    return bool(labels) and None not in map(whole_number, labels)
+
+
+def _some(texts: Sequence[str]) -> str:
+    return ", ".join(texts[:_LISTED_LABELS]) + ", …" * (len(texts) > _LISTED_LABELS)

@@ -15,20 +15,15 @@ from zipfile import ZipFile
 
 from ...models.base.errors import DataError, SettingsError
 from ...models.io.files import has_image_suffix
+from ...models.io.stores import url_of
 from ...models.io.writers import csv_cell
 from ..base.options import PathLike
 from .dataset import Dataset, Item, NumberedDataset
-from .files import (
-    ArchiveDataset,
-    FileDataset,
-    open_folder,
-    printable,
-    starts_like_image,
-)
+from .files import ArchiveDataset, FileDataset, open_folder, printable, starts_like_image
 from .image_tables import ImageTable, listed_dataset
 from .in_memory import MemoryDataset
 from .npz import NpzDataset
-from .object_store import is_in_store, open_object_store, store_url
+from .object_store import open_object_store
 from .tables import parse_rows, read_text, text_of
 
 _FORMS = "a folder of images, an image, a CSV file, an .npz file, or a zip or tar archive"
@@ -68,8 +63,7 @@ def open_data(
 
 def open_dataset(path: str | Path, *, stores: bool = False) -> Dataset:
     """List the images, and decode none yet. `stores` is for work on a Ray cluster."""
-    if is_in_store(path):
-        url = store_url(path)
+    if url := url_of(path):
         if not stores:
             raise DataError(
                 f"{url} is in an object store, which only `fit` and `score` read, with --ray. "

@@ -7,9 +7,9 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import IO
 
@@ -39,7 +39,7 @@ class NpzDataset(NumberedDataset):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with self._archive() as archive:
+        with self._explained(), zipfile.ZipFile(path) as archive:
             if _IMAGES not in archive.namelist():
                 found = ", ".join(name.removesuffix(".npy") for name in archive.namelist()[:8])
                 raise DataError(
@@ -66,43 +66,42 @@ class NpzDataset(NumberedDataset):
     def fingerprint(self) -> str:
         return hashlib.sha256(self._identity.encode()).hexdigest()
 
-    def items(self, start: int = 0) -> Generator[np.ndarray, None, None]:
-        read = self._read_by_columns if self._fortran_order else self._read_by_rows
-        with self._archive() as archive, archive.open(_IMAGES) as stream:
-            for image in read(stream, start):
-                yield (image[..., 0] if self._shape[3:] == (1,) else image).copy()
-
     def item(self, index: int) -> np.ndarray:
-        with closing(self.items(range(len(self))[index])) as images:
-            return next(images)
+        return self.reader()(range(len(self))[index])
 
     def items_at(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
-        """In one pass, since `item` may have to unpack all that comes before an image."""
-        wanted = Counter(indices)
-        for index, image in enumerate(self.items()):
-            yield from [image] * wanted[index]
+        return map(self.reader(), indices)
 
-    def _read_by_rows(self, stream: IO[bytes], start: int) -> Iterator[np.ndarray]:
-        size = math.prod(self._shape[1:])
-        stream.seek(self._offset + start * size)
-        for _ in range(start, len(self)):
-            yield np.frombuffer(stream.read(size), np.uint8).reshape(self._shape[1:])
+    def reader(self) -> Callable[[int], np.ndarray]:
+        """Gives the image at an index. To go back, it must unpack the file from its start again."""
+        with self._explained(), zipfile.ZipFile(self.path) as archive:
+            stream = archive.open(_IMAGES)  # It keeps the file open for as long as it lives.
+            whole = self._unpacked(stream) if self._fortran_order else None
+        shape = self._shape[1:3] if self._shape[3:] == (1,) else self._shape[1:]
+        size = math.prod(shape)
+        step = 1 if whole is None else max(1, _TRANSPOSED_BYTES // size)
 
-    def _read_by_columns(self, stream: IO[bytes], start: int) -> Iterator[np.ndarray]:
-        """In Fortran order each image is spread over the whole array, so unpack that to disk."""
-        step = max(1, _TRANSPOSED_BYTES // math.prod(self._shape[1:]))
-        with tempfile.TemporaryFile() as unpacked:
-            shutil.copyfileobj(stream, unpacked)
-            unpacked.flush()
-            images = np.memmap(unpacked, np.uint8, "r", self._offset, self._shape, "F")
-            for first in range(start, len(self), step):
-                yield from np.array(images[first : first + step], order="C")
+        @lru_cache(1)
+        def images_from(first: int) -> np.ndarray:
+            if whole is not None:
+                return np.array(whole[first : first + step], order="C").reshape(-1, *shape)
+            with self._explained():
+                stream.seek(self._offset + first * size)
+                return np.frombuffer(stream.read(size), np.uint8).reshape(1, *shape)
+
+        return lambda index: images_from(index - index % step)[index % step].copy()
+
+    def _unpacked(self, stream: IO[bytes]) -> np.ndarray:
+        """In Fortran order each image is spread over the whole array, so that goes to disk."""
+        with tempfile.TemporaryFile() as file:
+            shutil.copyfileobj(stream, file)
+            file.flush()
+            return np.memmap(file, np.uint8, "r", self._offset, self._shape, "F")
 
     @contextmanager
-    def _archive(self) -> Iterator[zipfile.ZipFile]:
+    def _explained(self) -> Iterator[None]:
         try:
-            with zipfile.ZipFile(self.path) as archive:
-                yield archive
+            yield
         except OSError as error:
             raise DataError(f"Cannot read {self.path}: {error.strerror or error}.") from error
         except _CORRUPTION_ERRORS as error:
@@ -150,17 +149,10 @@ def _check_images(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> None:
         )
     if 0 in shape:
         raise DataError(f"{path}: 'images' has shape {shape} and is empty. Save it with images.")
-    if len(shape) == 4 and shape[3] in _CHANNEL_COUNTS:
-        return
-    if len(shape) == 3 and shape[2] != 3:
-        return
-    if len(shape) == 4 and shape[1] in _CHANNEL_COUNTS:
-        remedy = "Its channels come first (NCHW): save images.transpose(0, 2, 3, 1)."
-    elif len(shape) == 3:
-        remedy = "If this is one colour image, save images[None]."
-    else:
-        remedy = "Reshape it, with 1, 3 or 4 channels."
-    raise DataError(
-        f"{path}: 'images' has shape {shape}, not (N, height, width) or "
-        f"(N, height, width, channels). {remedy}"
-    )
+    is_grey = len(shape) == 3 and shape[2] != 3
+    if not is_grey and not (len(shape) == 4 and shape[3] in _CHANNEL_COUNTS):
+        raise DataError(
+            f"{path}: 'images' has shape {shape}, not (N, height, width) or (N, height, width, "
+            "channels) with 1, 3 or 4 channels. Reshape it: images.transpose(0, 2, 3, 1) if its "
+            "channels come first, or images[None] if it is one colour image."
+        )

@@ -1,18 +1,18 @@
-"""A folder of images, or a table that lists them, in S3 or Google Cloud Storage."""
+"""A folder of images, or a table that lists them, in an object store."""
 
+import hashlib
 import os
 import posixpath
-import re
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 
 from ...models.base.errors import DataError, ImageError, SettingsError
 from ...models.io.files import has_image_suffix
-from ...models.io.stores import READS_AT_ONCE, Store, StoreError
+from ...models.io.stores import READS_AT_ONCE, Store, StoredObject, StoreError, url_of
 from .dataset import Item
 from .files import (
     MAX_FILE_BYTES,
@@ -26,29 +26,11 @@ from .image_tables import ImageTable, listed_dataset
 from .tables import text_of
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-# pathlib turns s3:// into s3:/.
-_SCHEME = re.compile(r"(s3|gs):/+")
 _OPENING = threading.Lock()  # or each thread would make a client
 
 
-def is_in_store(path: str | os.PathLike[str]) -> bool:
-    return _SCHEME.match(os.fspath(path)) is not None
-
-
-def store_url(path: str | os.PathLike[str]) -> str:
-    url = _SCHEME.sub(r"\1://", os.fspath(path), count=1)
-    bucket = url.split("/")[2]
-    if not re.fullmatch(r"(anonymous@)?[\w.-]+", bucket):
-        # The path is not repeated, since it may hold a password.
-        raise DataError(
-            "Write a path in an object store as s3://BUCKET/FOLDER or gs://BUCKET/FOLDER, and "
-            "give credentials and the endpoint in the environment."
-        )
-    return url.rstrip("/")
-
-
 def check_local(path: str | os.PathLike[str], option: str) -> None:
-    if is_in_store(path):
+    if url_of(path):
         raise SettingsError(
             f"{option} must be a path on this machine: only bundles are written to an object "
             "store. Copy it with the store's own tool."
@@ -57,6 +39,11 @@ def check_local(path: str | os.PathLike[str], option: str) -> None:
 
 class ObjectStoreDataset(FileDataset):
     """Its `files` are URLs."""
+
+    @property
+    def fingerprint(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        objects = zip(self.files, map(_finder(), self.files), strict=True)
+        return hashlib.sha256(ascii(list(objects)).encode()).hexdigest()
 
     def items_at(self, indices: Sequence[int]) -> Iterator[Item]:
         with ThreadPoolExecutor(READS_AT_ONCE, "fetch") as pool:
@@ -107,24 +94,28 @@ def _open_table(url: str) -> FileDataset:
     if not isinstance(content, bytes):
         raise DataError(f"{url} is larger than 1 GB. Split it into several files.")
     scheme, _, bucket, *folders = posixpath.dirname(url).split("/")
-    # A request for each folder, where one for each file would take hours.
-    listing = cache(lambda folder: frozenset(_list_files(folder, depth=1)))
+    find = _finder()
 
     def resolve(written: str) -> tuple[str, bool]:
         key = posixpath.normpath(posixpath.join("/", *folders, written.replace("\\", "/")))
-        file = (
-            store_url(written) if is_in_store(written) else f"{scheme}//{bucket}/{key.lstrip('/')}"
-        )
-        folder, name = posixpath.split(file)
-        return file, "//" in folder and name in listing(folder)
+        folder, name = posixpath.split(written)
+        whole = url_of(folder)
+        file = f"{whole}/{name}" if whole else f"{scheme}//{bucket}/{key.lstrip('/')}"
+        return file, find(file) is not None
 
     return listed_dataset(ImageTable(url, text_of(content, url), resolve))
 
 
-def _list_files(url: str, depth: int | None = None) -> list[str]:
-    """The names of the files below the folder `url`; empty if there is no such folder."""
+def _finder() -> Callable[[str], StoredObject | None]:
+    """It makes a request for each folder, where one for each file would take hours."""
+    listing = cache(lambda folder: _list_files(folder, depth=1))
+    return lambda url: listing(posixpath.dirname(url)).get(posixpath.basename(url))
+
+
+def _list_files(url: str, depth: int | None = None) -> dict[str, StoredObject]:
+    """The files below the folder `url`, by name; empty if there is no such folder."""
     with _opened(url) as (store, key):
-        return list(store.objects(key, depth))
+        return store.objects(key, depth)
 
 
 def _read(url: str) -> bytes | ImageError:

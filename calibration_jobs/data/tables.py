@@ -19,9 +19,10 @@ GAP_WORDS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL",
 # In order of preference: commas also occur inside names and numbers.
 _DELIMITERS = "\t;,|"
 _SAMPLE_LINES = 100
-_DELIMITER_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*', re.IGNORECASE)
-_NUMBER = re.compile(r"[+-]?\d{1,18}([.,]\d+)?([eE][+-]\d\d)?")
-_CODE_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
+# Not "1,000" or "1.000", which may be a thousand.
+_NUMBER = re.compile(r"[+-]?(?![1-9]\d{0,2}[.,]000$)\d{1,18}([.,]\d+)?([eE][+-]\d\d)?")
+# Excel's line that names the delimiter, and the fences around text from a chat.
+_WRAPPING = re.compile(r'\A"?sep=."?[,;\t ]*$|^```\w*$', re.MULTILINE | re.IGNORECASE)
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _LARGEST_TEXT_BYTES = 1 << 30
 _HEAD_BYTES = 4096
@@ -60,21 +61,17 @@ def text_of(content: bytes, path: Path | str) -> str:
             f"{path} is a workbook or an archive, not text. "
             "Save the sheet as CSV, or unpack the archive, and give that."
         )
-    return _CODE_FENCE.sub("", decode_text(content, path, DataError))
+    return _WRAPPING.sub("", decode_text(content, path, DataError))
 
 
 def parse_rows(text: str, path: Path | str, delimiter: str | None = None) -> Iterator[Row]:
     """The rows of a table that are not empty, whichever delimiter it uses."""
-    declared = _DELIMITER_LINE.fullmatch(next(_lines(text), "").rstrip("\n"))
-    delimiter = str(declared[1]) if declared else delimiter or _guess_delimiter(text)
     # csv takes the rest of the file as one cell when a quote is never closed. An extra empty
     # line shows that up, since it then lands in that cell.
     lines = chain(_lines(text), ["\n"])
     last_line = text.count("\n") + (not text.endswith("\n")) + 1
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    if declared:
-        next(reader)
-    line = reader.line_num + 1
+    reader = csv.reader(lines, delimiter=delimiter or _guess_delimiter(text), skipinitialspace=True)
+    line = 1
     try:
         for cells in reader:
             if cells and reader.line_num == last_line:

@@ -61,7 +61,12 @@ def read_examples(
     """The readable images that have a label. Their file in `folder` has no name, and so goes
     with the process. If many images are skipped, the file `listing` names them.
     """
-    _check_room(folder, 2 * len(dataset) * math.prod(preprocessing.shape), dataset)
+    needed, free = 2 * len(dataset) * math.prod(preprocessing.shape), shutil.disk_usage(folder).free
+    if needed > free:
+        raise SettingsError(
+            f"The decoded images of {dataset.path} need {needed / 1e9:.1f} GB while training runs, "
+            f"and {folder} has {free / 1e9:.1f} GB free. Give another --out, or a smaller --size."
+        )
     unnormalised = preprocessing.model_copy(update={"mean": (0.0,), "std": (1.0,)})
     usable, skipped, digest = labels >= 0, {}, hashlib.sha256()
 
@@ -124,12 +129,3 @@ def augmented(pixels: Tensor, augmentation: Augmentation) -> Tensor:
         return crops
     mirrored = (torch.rand(count, 1, 1, 1) < 0.5).to(pixels.device)
     return torch.where(mirrored, crops.flip(3), crops)
-
-
-def _check_room(folder: Path, needed: int, dataset: Dataset) -> None:
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise SettingsError(
-            f"The decoded images of {dataset.path} need {needed / 1e9:.1f} GB while training runs, "
-            f"and {folder} has {free / 1e9:.1f} GB free. Give another --out, or a smaller --size."
-        )

@@ -137,14 +137,13 @@ def train(
         open_initial_network(arch, weights, width, given, datasets[0], model_classes) as initial,
     ):
         chosen = chosen.with_defaults(pretrained=initial.pretrained)
-        run = RunFolder(folder, restart=restart)
+        run = RunFolder(folder, chosen.epochs, restart=restart)
         first_weights = serialise_weights(initial.source.module) if initial.pretrained else b""
         run.record({"--arch": initial.source.title, "--width": width})
         run.record({"--weights": hashlib.sha256(first_weights).hexdigest()})
         run.record({option_name(key): value for key, value in chosen if key != "epochs"})
         run.record({"the classes": model_classes.names})
         run.record({"the preprocessing": initial.preprocessing.model_dump()})
-        run.allow_at_most(chosen.epochs)
         training, validation = (
             read_examples(dataset, indices, initial.preprocessing, folder, f"skipped-{name}.txt")
             for dataset, indices, name in zip(datasets, labels, ("data", "val"), strict=True)
@@ -209,13 +208,9 @@ def _labels(datasets: list[Dataset], given: ClassList | None) -> tuple[ClassList
 
 
 def _check_not_overwritten(folder: Path, arch: PathLike, weights: PathLike | None) -> None:
-    if weights is None and arch in ARCHITECTURES:
-        return
-    initial = Path(weights or arch).expanduser()
-    if initial.exists() and initial.resolve() in (
-        folder.resolve(),
-        folder.resolve() / WEIGHTS_FILE,
-    ):
+    initial, written = Path(weights or arch).expanduser(), folder.resolve()
+    is_read = initial.exists() and (weights is not None or arch not in ARCHITECTURES)
+    if is_read and initial.resolve() in (written, written / WEIGHTS_FILE):
         raise SettingsError(
             f"--out would replace {initial}, which this run starts from. Give another folder."
         )

@@ -226,11 +226,9 @@ def seeded(seed: int, stream: int, device: str = "cpu") -> Iterator[None]:
     gpus = [] if device == "cpu" else [torch.device(device).index]
     with torch.random.fork_rng(gpus):
         start = int(np.random.SeedSequence([seed, stream]).generate_state(1)[0])
-        for generator in (
-            torch.default_generator,
-            *(torch.cuda.default_generators[i] for i in gpus),
-        ):
-            generator.manual_seed(start)
+        torch.default_generator.manual_seed(start)
+        for index in gpus:
+            torch.cuda.default_generators[index].manual_seed(start)
         with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
             yield
 

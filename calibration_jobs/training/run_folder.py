@@ -1,7 +1,6 @@
 """The folder of a training run: its history, and all that the same command needs after a kill."""
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,7 +27,6 @@ _FORMAT_VERSION = 1
 _NETWORK_FILES = (DESCRIPTION_FILE, WEIGHTS_FILE, GRAPH_FILE)
 _REMEDY = "Give another --out, or --restart to replace what is there."
 _PANEL = (420, 260)
-_COLUMNS = 3
 _MAIN, _OTHER = Style("#0072b2"), Style("#d55e00", "6 4")
 
 
@@ -56,13 +54,14 @@ def lock_folder(folder: Path) -> Iterator[None]:
 
 
 class RunFolder:
-    def __init__(self, path: Path, *, restart: bool) -> None:
+    def __init__(self, path: Path, epochs: int, *, restart: bool) -> None:
         self._path, self._restart = path, restart
         self._checkpoint = path / CHECKPOINT_FILE
         self._choices: dict[str, Any] = {}
-        self._refuse_other_contents()
         self._saved = self._read()
         self.history: list[Epoch] = self._saved["history"] if self._saved else []
+        if (done := len(self.history)) > epochs:
+            self._refuse_or_restart(f"{path} holds {done} epochs, which is more than --epochs.")
 
     def record(self, choices: dict[str, Any]) -> None:
         """Add to what makes this run the one it is, by the names that the user knows."""
@@ -72,13 +71,6 @@ class RunFolder:
                 # Hashes and long lists would tell the user nothing.
                 change = f" ({earlier}, not {value})" if len(f"{earlier}{value}") < 60 else ""
                 self._refuse_or_restart(f"{self._path} holds a run that differs in {name}{change}.")
-
-    def allow_at_most(self, epochs: int) -> None:
-        if len(self.history) > epochs:
-            done = len(self.history)
-            self._refuse_or_restart(
-                f"{self._path} holds {done} epochs, which is more than --epochs."
-            )
 
     def restore(self, trainer: Trainer) -> None:
         if self._saved is None:
@@ -116,38 +108,31 @@ class RunFolder:
             raise SettingsError(f"{cause} {_REMEDY}")
         self._saved, self.history = None, []
 
-    def _refuse_other_contents(self) -> None:
-        if self._checkpoint.exists() or (self._path / DESCRIPTION_FILE).exists():
-            return
-        for name in (*_NETWORK_FILES, _HISTORY_FILE, _PLOT_FILE, MANIFEST):
-            if (self._path / name).exists():
-                raise SettingsError(
-                    f"{self._path} holds {name}, and is not a training run. Give another --out."
-                )
-
     def _read(self) -> dict[str, Any] | None:
         is_finished = (self._path / DESCRIPTION_FILE).exists()
         # An unfinished run goes on even with --restart, which may be the command that began it.
         if is_finished and (self._restart or not self._checkpoint.exists()):
-            return self._refuse_or_restart(
-                f"{self._path} holds a network, but no checkpoint to go on from."
-            )
+            cause = f"{self._path} holds a network, but no checkpoint to go on from."
+            return self._refuse_or_restart(cause)
         if not self._checkpoint.exists():
+            for name in (*_NETWORK_FILES, _HISTORY_FILE, _PLOT_FILE, MANIFEST):
+                if (self._path / name).exists():
+                    raise SettingsError(
+                        f"{self._path} holds {name}, and is not a training run. Give another --out."
+                    )
             return None
         try:
             with safe_open(self._checkpoint, "pt") as file:
                 saved = json.loads((file.metadata() or {})["run"])
         except (SafetensorError, KeyError, ValueError):
             saved = {}
-        if saved.get("format_version") != _FORMAT_VERSION:
-            return self._refuse_or_restart(
-                f"{self._checkpoint} is damaged or from a newer release."
-            )
-        return saved
+        if saved.get("format_version") == _FORMAT_VERSION:
+            return saved
+        return self._refuse_or_restart(f"{self._checkpoint} is damaged or from a newer release.")
 
 
 def _as_plot(history: Sequence[Epoch]) -> str:
-    """An SVG file."""
+    """An SVG file, with two rows of three panels."""
     eces = {"val_ece": "validation"}
     if any(epoch["tau"] != 1 for epoch in history):
         eces = {"val_ece": "validation, cooled", "val_ece_before_cooling": "before Cooling"}
@@ -160,20 +145,16 @@ def _as_plot(history: Sequence[Epoch]) -> str:
         # Its long numbers leave no room for a title.
         _panel(history, "", {"learning_rate": "learning rate at the epoch's end"}),
     ]
-    width, height = _PANEL
+    (width, height), gap = _PANEL, 8
     place = Markup('<svg x="{}" y="{}" width="{}" height="{}">{}</svg>')
-    placed = (
-        place.format(at % _COLUMNS * width, 8 + at // _COLUMNS * (height + 8), *_PANEL, panel)
+    placed = Markup().join(
+        place.format(at % 3 * width, gap + at // 3 * (height + gap), width, height, panel)
         for at, panel in enumerate(panels)
     )
     return Markup(
         '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {} {}" font-family="sans-serif" '
         'font-size="12" fill="#39424e"><rect width="100%" height="100%" fill="#fff"/>{}</svg>\n'
-    ).format(
-        _COLUMNS * width,
-        8 + math.ceil(len(panels) / _COLUMNS) * (height + 8),
-        Markup().join(placed),
-    )
+    ).format(3 * width, gap + 2 * (height + gap), placed)
 
 
 def _panel(
@@ -187,7 +168,5 @@ def _panel(
     values = [value for each in series for _, value in each.points]
     y = (log_axis if logarithmic and min(values) > 0 else linear_axis)(title, values)
     last = max(len(history), 2)
-    ticks = [
-        tick for tick in linear_axis("", [1, last]).ticks if tick % 1 == 0 and 1 <= tick <= last
-    ]
+    ticks = [x for x in linear_axis("", [1, last]).ticks if x % 1 == 0 and 1 <= x <= last]
     return chart(title, Axis("epoch", 1, last, ticks), y, series, _PANEL)

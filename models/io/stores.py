@@ -39,7 +39,7 @@ def url_of(path: str | os.PathLike[str]) -> str | None:
         return None
     scheme, place = match.groups()
     bucket, *folders = place.split("/")
-    if not re.fullmatch(r"\w[\w.-]*", bucket) or ".." in folders or "?" in place:
+    if not re.fullmatch(r"(anonymous@)?\w[\w.-]*", bucket) or ".." in folders or "?" in place:
         # The URL is not repeated, since it may hold a password.
         raise SettingsError(
             f"Write a place in an object store as {scheme}://BUCKET/FOLDER, and give credentials "

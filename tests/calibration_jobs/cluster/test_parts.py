@@ -11,7 +11,7 @@ import pytest
 from laplace_serve.calibration_jobs import score
 from laplace_serve.calibration_jobs.base.rows import Rows
 from laplace_serve.calibration_jobs.cluster.connection import Cluster, plan_workers
-from laplace_serve.calibration_jobs.cluster.workers import ShardReader, make_shards
+from laplace_serve.calibration_jobs.cluster.workers import make_shards
 from laplace_serve.calibration_jobs.data.load import open_dataset
 from laplace_serve.calibration_jobs.fitting.statistics import fit_statistics
 from laplace_serve.models.base.choices import Structure
@@ -51,12 +51,17 @@ def test_merged_sums_equal_one_sum(structure):
 def test_a_worker_reads_the_shards_of_an_npz_in_any_order(tmp_path):
     images = np.random.default_rng(0).integers(256, size=(600, 4, 4), dtype=np.uint8)
     np.savez_compressed(tmp_path / "a.npz", images=images)
-    shards, reader = list(make_shards(open_dataset(tmp_path / "a.npz"), workers=2)), ShardReader()
+    shards = list(make_shards(open_dataset(tmp_path / "a.npz"), workers=2))
     for shard in (shards[at] for at in (1, 2, 4, 0, 3, 3)):
-        np.testing.assert_array_equal(list(reader.items(shard)), images[shard.start :][:128])
-    np.savez_compressed(tmp_path / "a.npz", images=images[::-1])
+        np.testing.assert_array_equal(list(shard.items()), images[shard.start :][:128])
+
+
+def test_a_worker_refuses_another_npz_at_the_same_path(tmp_path):
+    np.savez(tmp_path / "a.npz", images=np.zeros((2, 4, 4), np.uint8))
+    (shard,) = make_shards(open_dataset(tmp_path / "a.npz"), workers=2)
+    np.savez(tmp_path / "a.npz", images=np.ones((2, 4, 4), np.uint8))
     with pytest.raises(LaplaceServeError, match="is another file"):
-        list(ShardReader().items(shards[0]))
+        list(shard.items())
 
 
 def test_workers_get_a_gpu_each_when_the_device_allows():
@@ -82,6 +87,7 @@ def test_workers_get_a_gpu_each_when_the_device_allows():
         ({"data": "s3://bucket/images"}, "s3://bucket/images is in an object store.*--ray"),
         ({"data": "s3://name:secret@bucket/images"}, "^(?!.*secret).*in the environment"),
         ({"out": "s3://bucket/out.csv"}, "--out must be a path on this machine"),
+        ({"out": "az://bucket/out.csv"}, "--out must be a path on this machine"),
     ],
 )
 def test_a_wrong_address_is_explained(tiny_bundle, tmp_path, options, message):

@@ -3,18 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from laplace_serve.calibration_jobs.data.dataset import PackedStrings
 from laplace_serve.calibration_jobs.data.load import open_dataset
-
-
-def test_packed_texts_read_like_the_list_that_they_came_from():
-    given, packed = ["a", "", "żółw/猫.png", "caf\udce9.jpg"], PackedStrings()
-    for text in given:
-        packed.append(text)
-    texts = packed.strings()
-    assert (list(texts), texts[-1], texts[1:3]) == (given, given[-1], given[1:3])
-    with pytest.raises(IndexError):
-        texts[4]
 
 
 def test_a_folder_is_listed_in_the_order_of_its_whole_names(tmp_path):
@@ -24,6 +13,7 @@ def test_a_folder_is_listed_in_the_order_of_its_whole_names(tmp_path):
         (tmp_path / name).write_text(name, "utf-8")
     dataset = open_dataset(tmp_path)
     assert list(dataset.names) == sorted(names) == [item.decode() for item in dataset.items()]
+    assert (dataset.names[-1], dataset.names[1:3]) == (names[-1], names[1:3])
 
 
 @pytest.mark.parametrize(("form", "most_bytes"), [("folder", 60), ("images.npz", 10)])

@@ -85,6 +85,7 @@ def test_the_tolerance_covers_the_rounding(read, logits, form):
     ("text", "cause"),
     [
         ("path\na.png", "neither labels nor logits"),
+        ("path,label\na.png,-1", "neither labels nor logits"),
         ("path,logit_0,logit_1\na.png,1,2", "2 column.*3 classes"),
         ("a.png,0.5,2,1,dog", "4 column.*3 classes"),
         ("path,logit_0,logit_1,logit_7\na.png,1,2,3", "unclear whose logit"),

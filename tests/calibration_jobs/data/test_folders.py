@@ -53,6 +53,15 @@ def test_a_folder_and_its_zip_hold_the_same_images(tmp_path):
         assert (list(data.names), list(data.ignored)) == (images, [])
 
 
+def test_a_folder_and_its_zip_tell_an_image_by_the_same_first_bytes(tmp_path):
+    files = {"icon": b"\0\0\1\0\1\0", "floats": b"Pf 1 1", "notes": b"BM, and so on"}
+    (tmp_path / "all.zip").write_bytes(zip_of(files.items()))
+    for name, content in files.items():
+        make(tmp_path / "all", name, content=content)
+    for data in map(open_dataset, (tmp_path / "all", tmp_path / "all.zip")):
+        assert (list(data.names), list(data.ignored)) == (["floats", "icon"], ["notes"])
+
+
 def test_links_are_followed_but_never_back_up(tmp_path):
     make(tmp_path, "store/a.png", "data/dog/b.png", "beside/c.png")
     (tmp_path / "data/cat").symlink_to(tmp_path / "store")

@@ -129,7 +129,7 @@ def test_minus_one_is_a_class_only_on_a_scale_with_signs(listing):
 
     assert (names("0 -1 2", 3), names("0 -1 1", 2), names("b -1 a", 2)) == ("0 1 2", "0 1", "a b")
     assert (names("1 -1", 2), names("-2 -1 0", 3)) == ("-1 1", "-1 -2 0")
-    with pytest.raises(DataError, match="line 2: it is unclear whether -1 is a class"):
+    with pytest.raises(DataError, match="line 2: it is unclear whether '-1' is a class"):
         names("0 -1 1", 3)
     with pytest.raises(DataError, match="Number two classes 0 and 1"):
         class_indices(listing("a.jpg,-1\na.jpg,1\n"), ClassList(("no", "yes")))
@@ -158,6 +158,13 @@ def test_a_word_for_no_value_is_no_class_among_indices_or_in_another_case(listin
     assert class_indices(data, infer_classes(data)).tolist() == [0, -1, 1]
     with pytest.raises(DataError, match="line 2: it is unclear whether 'NA' is the class 'Na'"):
         class_indices(listing("a.jpg,K\na.jpg,NA\n"), ClassList(("K", "Na")))
+
+
+@pytest.mark.parametrize("thousand", ["1,000", "1.000"])
+def test_a_thousand_is_not_read_as_one(listing, thousand):
+    data = listing(f"path;label\na.jpg;{thousand}\na.jpg;1\n")
+    assert class_indices(data, ClassList(("1", thousand))).tolist() == [1, 0]
+    assert infer_classes(data).names == ("1", thousand)
 
 
 def test_absolute_paths_work(listing, folder):

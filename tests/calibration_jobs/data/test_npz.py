@@ -38,6 +38,7 @@ def test_images_come_back_from_any_start_in_any_layout(npz, shape, order, save, 
     expected = images[..., 0] if shape[3:] == (1,) else images
     assert [image.tolist() for image in data.items(start)] == expected[start:].tolist()
     assert data.item(4).tolist() == expected[4].tolist()
+    assert np.array_equal(list(data.items_at([1, 1, 5])), expected[[1, 1, 5]])
 
 
 def test_memory_does_not_hold_the_images(npz):
@@ -75,6 +76,15 @@ def test_numbers_are_indices_without_classes_or_for_a_model_without_names(npz):
     assert class_indices(npz(labels=[1, 2, 1]), ClassList(("1", "2", "3"))).tolist() == [1, 2, 1]
     data = npz(labels=[1, 2, 1], classes=["x", "y", "z"])
     assert class_indices(data, ClassList(("0", "1", "2"))).tolist() == [1, 2, 1]
+
+
+def test_the_models_numbers_in_another_order_are_not_taken_for_its_indices(npz):
+    data = npz(labels=[2, 0, 1], classes=["0", "2", "1"])
+    with pytest.raises(DataError, match="0 to 2, in another order: 0, 2, 1"):
+        class_indices(data, ClassList(("0", "1", "2")))
+    assert class_indices(data, ClassList(("0", "2", "1"))).tolist() == [2, 0, 1]
+    data = npz(labels=["1", "0", "2"])
+    assert class_indices(data, ClassList(("0", "1", "2"))).tolist() == [1, 0, 2]
 
 
 def test_numbers_follow_a_class_list_that_counts_from_one(npz):

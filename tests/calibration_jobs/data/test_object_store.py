@@ -63,6 +63,22 @@ def test_a_missing_image_of_a_table_is_an_error_in_its_place(url):
     assert f"There is no file at {url}/cat/gone.png" in str(missing)
 
 
+def test_a_table_may_give_whole_urls(s3, url):
+    s3.put("whole/why?.png", b"asked")
+    s3.put("whole.csv", f"{url}/cat/1.png,cat\ns3://bucket/whole/why?.png,dog\n".encode())
+    assert list(open_dataset("s3://bucket/whole.csv", stores=True).items()) == [b"one", b"asked"]
+
+
+@pytest.mark.parametrize("place", ["changing", "changing.csv"])
+def test_the_fingerprint_follows_the_content_of_the_objects(s3, place):
+    def fingerprint(content):
+        s3.put("changing/cat/1.png", content)
+        return open_dataset(f"s3://bucket/{place}", stores=True).fingerprint
+
+    s3.put("changing.csv", b"changing/cat/1.png,cat\n")
+    assert fingerprint(b"old") == fingerprint(b"old") != fingerprint(b"new")
+
+
 @pytest.mark.parametrize("size", [0, 3, 4, 5, 9])
 def test_a_file_of_any_size_is_read_whole_and_a_small_one_in_one_request(s3, size, monkeypatch):
     monkeypatch.setattr(stores, "_PART_BYTES", 4)
