@@ -16,15 +16,7 @@ from typing import Any
 import yaml
 
 from ...models.base.errors import DataError
-from .tables import (
-    Row,
-    find_column,
-    header_key,
-    is_numbered_header,
-    parse_rows,
-    read_text,
-    whole_number,
-)
+from .tables import Row, find_column, is_numbered_header, parse_rows, read_text, whole_number
 
 WORDNET_ID = re.compile(r"n\d{8}", re.IGNORECASE)
 _NAME_TITLES = (
@@ -33,7 +25,7 @@ _NAME_TITLES = (
 )
 _INDEX_TITLES = ("index", "idx", "classindex", "classidx", "labelindex", "number", "no", "nr")
 _ID_TITLES = ("wnid", "wordnetid", "synset", "id", "classid", "labelid", "categoryid", "code")
-_TITLES = {*_NAME_TITLES, *_INDEX_TITLES, *_ID_TITLES}
+_TITLES = (*_NAME_TITLES, *_INDEX_TITLES, *_ID_TITLES)
 _HEADER_WITHIN_ROWS = 5
 _NAMES_FIRST, _INDICES_FIRST = ("label2id", "class_to_idx"), ("id2label", "idx_to_class")
 _LIST_KEYS = (*_INDICES_FIRST, *_NAMES_FIRST, "classes", "labels", "names", "class_names")
@@ -88,38 +80,49 @@ def read_class_list(path: str | Path) -> ClassList:
 
 def classes_from_value(origin: Path | str, content: Any, key: str = "") -> ClassList:
     """From a list or a mapping. The `key` that it stood under may say which side is the index."""
+    if isinstance(content, list | tuple):
+        return ClassList(_names(origin, content))
     if isinstance(content, Mapping):
         for inner in _LIST_KEYS:
             if isinstance(content.get(inner), Mapping | list):
                 return classes_from_value(origin, content[inner], inner)
         keys, values = [str(each).strip() for each in content], list(content.values())
-        are_numbers = all(isinstance(value, Real) for value in values)
+        texts, are_numbers = list(map(str, values)), all(isinstance(x, Real) for x in values)
         if key in _INDICES_FIRST or not (are_numbers or key in _NAMES_FIRST):
             if None not in map(whole_number, keys):
-                return _in_index_order(origin, keys, *_entries(origin, values))
+                return _in_index_order(origin, keys, *_names_and_ids(origin, values))
             if all(map(WORDNET_ID.fullmatch, keys)):
-                return ClassList(_entries(origin, values)[0], tuple(keys))
-        if are_numbers or None not in map(whole_number, map(str, values)):
-            return _in_index_order(origin, list(map(str, values)), *_entries(origin, keys))
-    elif isinstance(content, list | tuple):
-        return ClassList(*_entries(origin, content))
+                return ClassList(_names(origin, values), tuple(keys))
+        elif key not in _NAMES_FIRST and _counts_on_both_sides(content):
+            raise DataError(f"{origin}: either side may be the index. List the names in order.")
+        if are_numbers or None not in map(whole_number, texts):
+            return _in_index_order(origin, texts, _names(origin, keys))
     raise DataError(
         f'{origin} holds no class list. Write ["cat", "dog"], {{"0": "cat", "1": "dog"}} '
         'or {"cat": 0, "dog": 1}.'
     )
 
 
-def _entries(
-    origin: Path | str, entries: Sequence[Any]
-) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
-    """Names and ids, from plain names or from Keras' pairs of id and name."""
-    if entries and all(isinstance(entry, list | tuple) and len(entry) == 2 for entry in entries):
-        ids, names = zip(*entries, strict=True)
-        return _entries(origin, names)[0], _entries(origin, ids)[0]
-    for entry in entries:
-        if not isinstance(entry, str | Real) or not str(entry).strip():
-            raise DataError(f"{origin}: {entry!r:.60} is not a class name. Write each as text.")
-    return tuple(str(entry).strip() for entry in entries), None
+def _counts_on_both_sides(numbers: Mapping[Any, Any]) -> bool:
+    """As {0: 1, 1: 2} does. ImageFolder's class_to_idx is clear: text, to indices from 0."""
+    if 0 in numbers.values() and all(isinstance(key, str) for key in numbers):
+        return False
+    keys = list(map(str, numbers))
+    return "0" in keys and _are_indices(keys) and keys != list(map(str, numbers.values()))
+
+
+def _names_and_ids(origin: Path | str, values: list[Any]) -> list[tuple[str, ...]]:
+    """Names alone, or with the ids of Keras' pairs of id and name."""
+    if values and all(isinstance(value, list | tuple) and len(value) == 2 for value in values):
+        return [_names(origin, [pair[at] for pair in values]) for at in (1, 0)]
+    return [_names(origin, values)]
+
+
+def _names(origin: Path | str, values: Sequence[Any]) -> tuple[str, ...]:
+    for value in values:
+        if not isinstance(value, str | Real) or not str(value).strip():
+            raise DataError(f"{origin}: {value!r:.60} is not a class name. Write each as text.")
+    return tuple(str(value).strip() for value in values)
 
 
 def _in_index_order(
@@ -127,29 +130,25 @@ def _in_index_order(
     indices: Sequence[str],
     names: Sequence[str],
     ids: Sequence[str] | None = None,
+    *,
     lines: Sequence[int] | None = None,
 ) -> ClassList:
     """The classes of a file, sorted by their indices, which count from 0 or from 1."""
-    values = [whole_number(index) for index in indices]
-    first = 1 if len(values) in values and 0 not in values else 0
-    seen: set[int] = set()
-    for at, value in enumerate(values):
-        if value is None or value in seen or not 0 <= value - first < len(values):
+    numbers = [whole_number(index) for index in indices]
+    first = 1 if len(numbers) in numbers and 0 not in numbers else 0
+    free = set(range(first, first + len(numbers)))
+    for at, number in enumerate(numbers):
+        if number not in free:
             where = f"{path}, line {lines[at]}" if lines else path
-            remedy = (
-                "If this line is a header, write 'index' and 'name' in it."
-                if lines and at == 0 and value is None
-                else "List every class of the model, with its own index."
-            )
             raise DataError(
-                f"{where}: {names[at]!r} has the index {indices[at]!r}, but {len(values)} classes "
-                f"need each of {first} to {first + len(values) - 1} once. {remedy}"
+                f"{where}: {names[at]!r} has the index {indices[at]!r}, but {len(numbers)} classes "
+                f"need each of {first} to {first + len(numbers) - 1} once. Give every class of the "
+                "model its own index. If this line is a header, write 'index' and 'name' in it."
             )
-        seen.add(value)
-    order = _order_of(indices)
-    is_numbered = ids is None
+        free.remove(number)
+    order, is_numbered = _order_of(indices), ids is None
     if is_numbered and first == 1:  # Labels that go with this list count from 1 too.
-        ids = [str(value) for value in values]
+        ids = list(map(str, numbers))
     ordered_ids = tuple(ids[at] for at in order) if ids else None
     return ClassList(tuple(names[at] for at in order), ordered_ids, is_numbered=is_numbered)
 
@@ -191,6 +190,8 @@ def _parse_yaml(path: Path, text: str) -> Any:
         raise DataError(
             f"{path} is not valid YAML: {detail} Mend it, or write one name a line in a .txt file."
         ) from error
+    if isinstance(content, dict) and re.search(r"""(?m)^['"]\d+['"]: \d""", text):
+        return {"class_to_idx": content}  # Only its quotes show that '10': 2 starts with the name.
     return content if isinstance(content, list | dict) else None
 
 
@@ -200,6 +201,8 @@ def _from_text(path: Path, text: str) -> ClassList:
     wordnet = [match for line in lines if (match := _WORDNET_LINE.fullmatch(line))]
     if len(wordnet) == len(lines):
         return ClassList(tuple(match[2] for match in wordnet), tuple(match[1] for match in wordnet))
+    if path.suffix.lower() not in _TABLE_SUFFIXES and all(re.match(r"\d+,\d", x) for x in lines):
+        raise _unclear(path, f"{lines[0]!r} may be one name, or an index and a name")
     rows = list(parse_rows(text, path))
     if table := _from_table(path, rows):
         return table
@@ -235,17 +238,18 @@ def _from_table(path: Path, rows: list[Row]) -> ClassList | None:
     if index is None:
         return ClassList(tuple(columns[name]), tuple(ids) if ids else None)
     indices = [row.cell(index) for row in rows]
-    return _in_index_order(path, indices, columns[name], ids, [row.line for row in rows])
+    return _in_index_order(path, indices, columns[name], ids, lines=[row.line for row in rows])
 
 
 def _split_off_header(path: Path, rows: list[Row]) -> tuple[list[str], list[Row]]:
     """The header, if there is one, and the rows below it. Titles above it are dropped."""
     # numpy.savetxt writes its header as a comment.
-    rows = [row for row in rows if not row.is_comment or _title_count(row) > 1]
+    rows = [row for row in rows if not row.is_comment or sum(map(_is_title, row.cells)) > 1]
     if len(rows) > 1 and is_numbered_header(rows[0].cells):
         # Above more numbers, "0,1" is a class with its index.
         return [], rows if rows[0].cells[0] and all(map(_is_key, rows[1].cells)) else rows[1:]
-    first = next((at for at, row in enumerate(rows) if _has_key(row)), len(rows))
+    keyed = (at for at, row in enumerate(rows) if row.cells[1:] and any(map(_is_key, row.cells)))
+    first = next(keyed, len(rows))
 
     def is_header(at: int) -> bool:
         # In a plain list, "label" or "name" is a class like any other.
@@ -253,7 +257,7 @@ def _split_off_header(path: Path, rows: list[Row]) -> tuple[list[str], list[Row]
         is_set_apart = is_table and (at == 0 or row.line > rows[at - 1].line + 1)
         is_above_keys = len(row.cells) > 1 and first < len(rows)
         has_name = find_column(row.cells, _NAME_TITLES) is not None
-        return has_name and (is_set_apart or is_above_keys or _title_count(row) > 1)
+        return has_name and (is_set_apart or is_above_keys or sum(map(_is_title, row.cells)) > 1)
 
     if not (headers := list(filter(is_header, range(min(first, _HEADER_WITHIN_ROWS))))):
         return [], rows
@@ -276,33 +280,26 @@ def _choose_columns(
     numbers = [at for at in keys if at not in (name, *wordnet)]
     counting = [at for at in numbers if _are_indices(columns[at])]
     if header:  # Such a table may have other numbers, and ids need not count.
-        numbers = [at for at in counting if at == 0 or header_key(header[at]) in _TITLES]
+        numbers = [at for at in counting if at == 0 or _is_title(header[at])]
     index = _first(*numbers)
     orders = {_order_of(columns[at]) for at in counting}
     if index is None and orders:  # The rows then give the order.
         orders.add(tuple(range(len(columns[counting[0]]))))
     if len(orders) > 1:
-        raise DataError(
-            f"{path}: it is unclear which column, if any, numbers the model's outputs. Head that "
-            "one 'index', and the names 'name', or delete the columns of other numbers."
-        )
+        raise _unclear_columns(path)
     return name, index, None if identifier == index else identifier
 
 
 def _unclear_columns(path: Path) -> DataError:
     return DataError(
-        f"{path} has several columns, and it is unclear which holds the class names. Add a header "
-        "line with 'name' and a title for each other column, and put quotation marks around names "
-        "that hold the delimiter."
+        f"{path}: it is unclear which column holds the class names, and which, if any, numbers the "
+        "model's outputs. Add a header line with 'name', 'index' and a title for each other "
+        "column, and put quotation marks around names that hold the delimiter."
     )
 
 
-def _title_count(row: Row) -> int:
-    return sum(header_key(cell) in _TITLES for cell in row.cells)
-
-
-def _has_key(row: Row) -> bool:
-    return len(row.cells) > 1 and any(map(_is_key, row.cells))
+def _is_title(cell: str) -> bool:
+    return find_column([cell], _TITLES) is not None
 
 
 def _is_key(cell: str) -> bool:
@@ -326,8 +323,7 @@ def _from_lines(path: Path, lines: list[str]) -> ClassList:
             if odd := next((line for line in lines if not pattern.fullmatch(line)), None):
                 raise _unclear(path, f"{odd!r} has no index, though other lines have one")
             if not _is_certainly_numbered(matches):
-                cause = f"the number in {lines[-1]!r} may be an index or part of the name"
-                raise _unclear(path, cause)
+                raise _unclear(path, f"the number in {lines[-1]!r} may be part of the name")
             names = _unquoted([match["name"] for match in matches])
             return _in_index_order(path, [match["index"] for match in matches], names)
     return ClassList(_unquoted(lines))

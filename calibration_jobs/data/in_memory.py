@@ -65,6 +65,13 @@ class _Examples:
     name: Callable[[int], str] = str
     own_code: tuple[OwnCode, ...] = ()
 
+    def image(self, index: int) -> Any:
+        return self.read(index)[0]
+
+    def label(self, index: int) -> Any:
+        with suppress(Exception):  # A damaged file is reported later, with the others.
+            return _plain_label(self.read(index)[1])
+
 
 class MemoryDataset(NumberedDataset):
     """Lives for one job, since what it wraps may change before the next."""
@@ -90,6 +97,7 @@ class MemoryDataset(NumberedDataset):
 
     def read_labels(self) -> None:
         labels = self._scanned[1]
+        labels = [None if isinstance(x, float) and np.isnan(x) else x for x in labels]  # of pandas
         known = next((label for label in labels if label is not None), None)
         if known is None:
             return
@@ -255,12 +263,9 @@ def _huggingface_examples(title: str, dataset: Any) -> _Examples:
         file = row[picture]
         return file and (file["bytes"] or file["path"]), row.get(label)
 
-    names = tuple(getattr(features.get(label), "names", ())) or None
+    plain = _Examples(len(dataset), read, tuple(getattr(features.get(label), "names", ())) or None)
     if not (transform := dataset.format["format_kwargs"].get("transform")):
-        return _Examples(len(dataset), read, names)
-
-    def image(index: int) -> Any:
-        return read(index)[0]
+        return plain
 
     def after(index: int) -> Any:
         row = dataset[index]
@@ -270,13 +275,13 @@ def _huggingface_examples(title: str, dataset: Any) -> _Examples:
         """The transform may renumber the labels too."""
         row = dataset[index]
         own = row[label] if label in row else _pair({**row, "image": ""})[1]
-        return read(index)[1] if own is None else own
+        return plain.label(index) if own is None else own
 
     return _Examples(
         len(dataset),
-        lambda index: (image(index), partial(own_label, index)),
-        names and _renumbered(names, stored[label], own_label),
-        own_code=(OwnCode([transform], len(dataset), image, image, after),),
+        lambda index: (plain.image(index), partial(own_label, index)),
+        plain.classes and _renumbered(plain.classes, stored[label], own_label),
+        own_code=(OwnCode([transform], len(dataset), plain.image, plain.image, after),),
     )
 
 
@@ -292,7 +297,6 @@ def _torch_examples(title: str, dataset: Any) -> _Examples:
     if transforms:
         plain = copy.copy(dataset)  # The user's own keeps its transform.
         vars(plain).update(dict.fromkeys(transforms, _unchanged))
-
     is_folder = _reads_like(dataset, _FOLDERS, "DatasetFolder")
 
     def before(index: int) -> Any:
@@ -304,7 +308,6 @@ def _torch_examples(title: str, dataset: Any) -> _Examples:
         return _pair(dataset[index])[1]
 
     store = _store(dataset, before)
-
     if store is None and _reads_bgr(before):
         raise DataError(
             f"{title} reads its images with OpenCV, which gives BGR, and its files cannot be found "
@@ -313,9 +316,7 @@ def _torch_examples(title: str, dataset: Any) -> _Examples:
         )
 
     def read(index: int) -> tuple[Any, Any]:
-        if store is None:
-            return _pair(plain[index])
-        return store.read(index)[0], partial(own_label, index)
+        return (store.image(index), partial(own_label, index)) if store else _pair(plain[index])
 
     def name(index: int) -> str:
         return printable(str(dataset.samples[index][0] if is_folder else index))
@@ -437,23 +438,23 @@ def _unchanged(*values: Any, **named: Any) -> Any:
 
 def _store(dataset: Any, before: Callable[[int], Any]) -> _Examples | None:
     """The files or raw images that the items are made from. A server gets those, and no loader."""
-    held = list(_columns(dataset))
-    files = _Examples(len(dataset), lambda at: (_named_file(before, at) or before(at), None))
-    has_files = _pixels(partial(_named_file, before), len(dataset) - 1) is not None
-    changed = []
-    for store in held + [files] * has_files:
-        stored = partial(_pixels, lambda at, store=store: store.read(at)[0])
+    stores, file = list(_columns(dataset)), partial(_named_file, before)
+    if has_files := _pixels(file, len(dataset) - 1) is not None:
+        stores.append(_Examples(len(dataset), lambda at: (file(at) or before(at), None)))
+    changed = None  # The first that has images, but not those of the items.
+    for store in stores:
+        stored = partial(_pixels, store.image)
         index = next((at for at in sample_positions(store.count) if stored(at) is not None), None)
-        if index is not None:
-            item: Any = _pixels(before, index)
-            is_item = partial(np.array_equal, item)
-            if is_item(stored(index)):  # pyright: ignore
-                return store
-            entries: Any = map(stored, range(store.count))
-            if not has_files and item is not None and any(map(is_item, entries)):
-                return None  # Its items are these raw images, in another order.
-            changed.append(store)
-    return changed[0] if changed else None
+        if index is None:
+            continue
+        is_item = partial(np.array_equal, item := _pixels(before, index))
+        if is_item(stored(index)):
+            return store
+        others = map(stored, range(store.count))
+        if not has_files and item is not None and any(map(is_item, others)):
+            return None  # Its items are these raw images, in another order.
+        changed = changed or store
+    return changed
 
 
 def _columns(dataset: Any) -> Iterator[_Examples]:
@@ -494,7 +495,8 @@ def _watched(work: Callable[[], Any], watch: Callable[[FrameType, str, Any], Non
         thread.submit(work).result()
 
 
-def _pixels(read: Callable[[int], Any], index: int) -> np.ndarray | None:
+def _pixels(read: Callable[[int], Any], index: int) -> Any:
+    """None where it gives no image."""
     with suppress(Exception):  # the user's code may raise anything
         content: Any = image_content(read(index))
         return np.asarray(decode_image(content).convert("RGB"))
@@ -510,9 +512,7 @@ def _classes(
     if not isinstance(names, list | tuple):
         if store is None or store.classes is None:
             return None
-        return _renumbered(
-            store.classes, map(partial(_label, store), range(store.count)), own_label
-        )
+        return _renumbered(store.classes, map(store.label, range(store.count)), own_label)
     if not names or not all(isinstance(x, str) for x in names) or len(set(names)) < len(names):
         return None
     if isinstance(dataset, getattr(sys.modules.get(_FOLDERS), "DatasetFolder", ())):
@@ -526,8 +526,3 @@ def _classes(
     if hasattr(dataset, "targets"):  # In torchvision, these are what `classes` names.
         return _renumbered(tuple(names), map(_plain_label, dataset.targets), own_label)
     return None if getattr(dataset, "target_transform", None) else tuple(names)
-
-
-def _label(examples: _Examples, index: int) -> Any:
-    with suppress(Exception):  # A damaged file is reported later, with the others.
-        return _plain_label(examples.read(index)[1])

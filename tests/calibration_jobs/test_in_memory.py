@@ -176,6 +176,11 @@ def test_data_that_cannot_be_used_is_explained(data, message, tmp_path):
         fit(nn.Identity(), data(), out=tmp_path / "bundle")
 
 
+def test_a_gap_in_a_column_of_names_is_no_class():
+    data = open_data((IMAGES[:3], pd.Series([np.nan, "cat", None])), "data")
+    assert data.labels == [None, "cat", None]
+
+
 def test_ray_is_refused_for_data_in_memory():
     with pytest.raises(LaplaceServeError, match="leave ray= out"):
         open_data((IMAGES, LABELS), "data", ray=True)

@@ -1,5 +1,8 @@
+import json
+
 import numpy as np
 import pytest
+import yaml
 
 from laplace_serve.calibration_jobs.data.class_lists import ClassList, read_class_list
 from laplace_serve.calibration_jobs.fitting.settings import class_list
@@ -134,8 +137,12 @@ def test_what_is_not_utf_8_is_refused_with_the_remedy(read, text, encoding):
     assert read(text, ".txt").names == tuple(text.split())
 
 
-def test_class_to_idx_is_ordered_by_its_values_even_when_the_names_are_numbers(read):
-    assert read('{"10": 1, "2": 2, "1": 0}', ".json").names == ("1", "10", "2")
+@pytest.mark.parametrize(("suffix", "dump"), [(".json", json.dumps), (".yaml", yaml.dump)])
+@pytest.mark.parametrize("first", [0, 1])
+def test_the_mappings_of_image_folder_keep_its_order_of_numbered_folders(read, suffix, dump, first):
+    names = tuple(sorted(map(str, range(first, 12))))
+    assert read(dump({name: at for at, name in enumerate(names)}), suffix).names == names
+    assert read(dump(dict(enumerate(names))), suffix).names == names
 
 
 def test_a_list_that_counts_from_one_keeps_its_numbers_as_ids(read):
@@ -192,30 +199,34 @@ def test_no_is_a_class_and_not_the_title_of_a_column_of_numbers(read, text):
         (".txt", "0 - cat\n2 - dog\n", "'dog' has the index '2'"),
         (".txt", "cat: 0\ndog: 0\n", "'dog' has the index '0'"),
         (".txt", "0 cat\n1 dog\nfish\n", "'fish' has no index"),
-        (".txt", "Apollo 2\nGemini 1\nMercury 3\n", "an index or part of the name"),
-        (".txt", "Apollo - 2\nGemini - 1\n", "an index or part of the name"),
-        (".txt", "no 1\nant 0\nsea lion 2\n", "an index or part of the name"),
-        (".txt", "2 Fast\n1 Direction\n3 Doors\n", "an index or part of the name"),
-        (".txt", "1 cat\n2 cow\n", "an index or part of the name"),
-        (".txt", "1:1\n2:3\n3:2\n", "an index or part of the name"),
-        (".txt", "0 people\n1 person\n2 people\n", "an index or part of the name"),
-        (".txt", "1 leaf\n2 leaves\n3 or more leaves\n", "an index or part of the name"),
-        (".txt", "0 days\n1 week\n", "an index or part of the name.*'0: 1 star'"),
-        (".txt", "0 ant\n1 no\n2 sea lion\n", "an index or part of the name"),
-        (".txt", "1 mouse\n2 mice\n", "an index or part of the name"),
-        (".txt", "healthy 0\nstage 1\nstage 2\n", "an index or part of the name"),
+        (".txt", "Apollo 2\nGemini 1\nMercury 3\n", "may be part of the name"),
+        (".txt", "Apollo - 2\nGemini - 1\n", "may be part of the name"),
+        (".txt", "no 1\nant 0\nsea lion 2\n", "may be part of the name"),
+        (".txt", "2 Fast\n1 Direction\n3 Doors\n", "may be part of the name"),
+        (".txt", "1 cat\n2 cow\n", "may be part of the name"),
+        (".txt", "1:1\n2:3\n3:2\n", "may be part of the name"),
+        (".txt", "0 people\n1 person\n2 people\n", "may be part of the name"),
+        (".txt", "1 leaf\n2 leaves\n3 or more leaves\n", "may be part of the name"),
+        (".txt", "0 days\n1 week\n", "may be part of the name.*'0: 1 star'"),
+        (".txt", "0 ant\n1 no\n2 sea lion\n", "may be part of the name"),
+        (".txt", "1 mouse\n2 mice\n", "may be part of the name"),
+        (".txt", "healthy 0\nstage 1\nstage 2\n", "may be part of the name"),
         (".txt", "dict_keys(['cat', 'dog'])", "looks like code"),
         (".txt", "names = [cat,\n dog]", "looks like code"),
         (".yaml", "names: [cat, dog\n", "not valid YAML"),
         pytest.param(".json", "[" * 5000, "not valid JSON", id="deep"),
         (".csv", "Nummer;Klasse\n0;cat\n1;dog\n", "line 1.*If this line is a header"),
-        (".csv", "0,cat,Katze\n1,dog,Hund\n", "unclear which holds the class names"),
+        (".csv", "0,cat,Katze\n1,dog,Hund\n", "unclear which column holds the class names"),
         (".csv", "index,name\n0,tench, Tinca tinca\n1,crane\n", "quotation marks"),
-        (".csv", "name,position\ndog,1\ncat,0\n", "unclear which column.*Head that one 'index'"),
+        (".csv", "name,position\ndog,1\ncat,0\n", "numbers the model's outputs.*'index'"),
         (".csv", ",0,1\n0,1,dog\n1,0,cat\n", "unclear which column"),
         (".csv", "0,label\n1,box\n3,name\n", "line 3: 'name' has the index '3'"),
         (".tsv", "cat\tKatze\ndog\tHund\n", "Add a header"),
         (".json", '["cat",\n dog]', "line 2.*not valid JSON"),
+        (".txt", "0,5 l\n1,5 l\n", "'0,5 l' may be one name"),
+        (".json", '[["cat", 0], ["dog", 1]]', r"\['cat', 0] is not a class name"),
+        (".json", '{"0": 1, "1": 2}', "either side may be the index"),
+        (".txt", "{0: 1, 1: 2, 2: 0}", "either side may be the index"),
         (".json", '["cat", null]', "None is not a class name"),
         (".json", '{"size": 224, "mode": "RGB"}', "holds no class list"),
     ],
