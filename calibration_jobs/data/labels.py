@@ -175,7 +175,7 @@ def _shares_numbering(dataset: Dataset, classes: ClassList) -> bool:
             f"{_some(names)}. If its outputs have that order, list them so with {_CLASSES_OPTION}. "
             "If not, give the labels as the names, with no `classes`."
         )
-    return len(names) == count or (len(names) < count and not _are_numbers(names))
+    return len(names) == count  # Of fewer, a missing one may have shifted the rest.
 
 
 def _by_name(

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import boto3
 import httpx
@@ -58,6 +59,11 @@ class SeaweedFS:
             yield
         finally:
             self._process.send_signal(signal.SIGCONT)
+
+    def has_unread_request(self):
+        port = f":{httpx.URL(self.environment['AWS_ENDPOINT_URL']).port:04X}"
+        sockets = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
+        return any(row[1].endswith(port) and int(row[4].split(":")[1], 16) for row in sockets)
 
 
 @contextmanager

@@ -78,6 +78,11 @@ def test_numbers_are_indices_without_classes_or_for_a_model_without_names(npz):
     assert class_indices(data, ClassList(("0", "1", "2"))).tolist() == [1, 2, 1]
 
 
+def test_fewer_names_than_a_model_without_names_has_outputs_are_not_its_first_ones(npz):
+    with pytest.raises(DataError, match="labels name none of the model's classes"):
+        class_indices(npz(labels=[0, 1, 1], classes=["x", "z"]), ClassList(("0", "1", "2")))
+
+
 def test_the_models_numbers_in_another_order_are_not_taken_for_its_indices(npz):
     data = npz(labels=[2, 0, 1], classes=["0", "2", "1"])
     with pytest.raises(DataError, match="0 to 2, in another order: 0, 2, 1"):

@@ -101,7 +101,7 @@ def test_a_server_follows_the_store_and_outlives_it(store, bundles, images, scra
         assert not [key for key in store.keys("live/cats") if "candidate" in key]
 
         with store.frozen():
-            time.sleep(0.3)
+            wait_until(store.has_unread_request)
             began = time.monotonic()
             assert answer() == first
             server.process.terminate()
