@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import logging
 import os
 from contextlib import suppress
 from pathlib import Path
 
 from .settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 def state_folder(settings: Settings) -> Path | None:
@@ -20,6 +23,7 @@ def state_folder(settings: Settings) -> Path | None:
     try:
         root = (base if base.is_absolute() else Path.home() / ".local/state") / "laplace-serve"
     except RuntimeError:
+        logger.warning("With no home folder, nothing outlasts a restart. Set --state-dir.")
         return None
     port, bundle = settings.port, str(settings.bundle.absolute())
     if port:

@@ -171,7 +171,7 @@ class Engines:
             opener = _Connection(process.address)
             copy = opener.call(_Host.open, bundle.backbone, network, engine, device)
             opener.call(_Host.free_memory)  # that of the first call's arguments
-        except PeerGoneError:
+        except (_EngineGoneError, PeerGoneError):
             process.child.kill()  # It waits for the end, so that the next try starts another.
             raise _EngineGoneError from None
         return copy, opener
@@ -259,7 +259,7 @@ class _Connection(Channel["_Host"]):
         try:
             super().__init__(Client(address.name, "AF_UNIX", address.key))
         except (ConnectionError, EOFError):
-            raise PeerGoneError from None
+            raise _EngineGoneError from None
 
 
 class _Pool:
@@ -282,19 +282,18 @@ class _Pool:
     @contextmanager
     def connection(self) -> Iterator[_Connection]:
         try:
-            try:
-                connection = self._idle.pop()
-            except IndexError:
-                connection = _Connection(self._address)
-            self.busy.add(connection)
-            try:
-                yield connection
-            finally:
-                self.busy.discard(connection)
-                if connection.is_idle:
-                    self._idle.append(connection)
+            connection = self._idle.pop()
+        except IndexError:
+            connection = _Connection(self._address)
+        self.busy.add(connection)
+        try:
+            yield connection
         except PeerGoneError:
             raise _EngineGoneError from None
+        finally:
+            self.busy.discard(connection)
+            if connection.is_idle:
+                self._idle.append(connection)
 
 
 _pools = weakref.WeakValueDictionary[_Address, _Pool]()

@@ -7,6 +7,7 @@ With several, `supervisor.py` hands its connection to a front end.
 import asyncio
 import logging
 import math
+import resource
 import signal
 import socket
 import sys
@@ -124,10 +125,6 @@ class _Server(HttpServer):
 
 def _allow_more_open_files() -> None:
     """The usual soft limit, 1024, is below what a full queue's connections take."""
-    if sys.platform == "win32":
-        return
-    import resource
-
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:

@@ -187,10 +187,13 @@ class Supervisor:
             await asyncio.sleep(_PAUSE_SECONDS)
         if self._is_stopping:
             return [ShuttingDownError() for _ in images]
-        calls, step = [], math.ceil(len(images) / self._count)
-        for start in range(0, len(images), step):
-            link, part = ready[next(self._turns) % len(ready)], images[start : start + step]
-            calls.append(
-                link.channel.call(FrontEnd.score, link.lease(route.predictor), part, options)
+
+        async def score_part(part: list[Image]) -> list[Outcome]:
+            link = ready[next(self._turns) % len(ready)]
+            return await link.channel.call(
+                FrontEnd.score, link.lease(route.predictor), part, options
             )
-        return list(itertools.chain(*await asyncio.gather(*calls)))
+
+        step = math.ceil(len(images) / self._count)
+        parts = (images[start : start + step] for start in range(0, len(images), step))
+        return list(itertools.chain(*await asyncio.gather(*map(score_part, parts))))
