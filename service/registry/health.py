@@ -38,6 +38,7 @@ class Health:
     """Only the server's own test inputs can put an engine down, never a client's image."""
 
     def __init__(self) -> None:
+        self.is_hung_elsewhere = False  # a call from another process of this server
         self._lock = threading.Lock()
         self._outages = weakref.WeakKeyDictionary[Predictor, _Outage]()
         # When each thread that is in an engine went in, and how long it may stay.
@@ -68,7 +69,7 @@ class Health:
             is_news, self._was_hung = is_hung and not self._was_hung, is_hung
         if is_news:
             logger.error("An engine hangs: a call has not returned for %.0f s.", waited)
-        return is_hung
+        return is_hung or self.is_hung_elsewhere
 
     @contextmanager
     def engine_call(self, predictor: Predictor, images: int) -> Iterator[None]:

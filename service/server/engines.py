@@ -119,7 +119,7 @@ class Engines:
     def kill(self, *, for_good: bool = False) -> None:
         """Waits for nothing: a process that is stuck in the GPU's driver may take long to die."""
         with self._lock:
-            self._is_closed = for_good
+            self._is_closed |= for_good
             for process in self._processes.values():
                 process.child.process.kill()
 

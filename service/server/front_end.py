@@ -162,12 +162,10 @@ class FrontEnd(HttpServer):
         """Only the parent says when to stop."""
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % 10 == 0:
-            self._parent.notify(FrontEndLink.heartbeat)
+        if (is_hung := self._health.is_hung()) or counter % 10 == 0:
+            self._parent.notify(FrontEndLink.heartbeat, is_hung)
         self._reports.send()
         self._models.forget_outdated()
-        if self._health.is_hung():
-            self._parent.notify(FrontEndLink.restart_engines)
         return await super().on_tick(counter)
 
     # Called by the parent.
@@ -342,7 +340,8 @@ class FrontEndLink:
     def __init__(self, supervisor: "Supervisor", assignment: Assignment, row: int) -> None:
         self._supervisor, self._backend = supervisor, supervisor.backend
         self.channel = AsyncChannel[FrontEnd](self, _map_error)
-        self.row, self.is_ready, self.connections_handed = row, False, 0
+        self.row, self.connections_handed = row, 0
+        self.is_ready = self.is_hung = False  # the latter: in a call to an engine
         self.missed_checks = 0  # not seconds, which pass also while the whole server is paused
         self._numbers = itertools.count()
         self._leases: dict[int, Predictor] = {}
@@ -386,8 +385,10 @@ class FrontEndLink:
 
     # Called by the front end.
 
-    def heartbeat(self) -> None:
-        self.is_ready, self.missed_checks = True, 0
+    def heartbeat(self, is_hung: bool) -> None:
+        self.is_ready, self.is_hung, self.missed_checks = True, is_hung, 0
+        if is_hung:
+            self._supervisor.engines.kill()
 
     async def acknowledge(self) -> None:
         """Its answer shows that all earlier messages have been acted on."""
@@ -407,9 +408,6 @@ class FrontEndLink:
         works = await asyncio.wrap_future(_waiting.submit(health.examine, predictor))
         self._supervisor.generation()
         return remote_engine(predictor).placement if works else None
-
-    def restart_engines(self) -> None:
-        self._supervisor.engines.kill()
 
     async def reserve_memory(self, number: int, size: int) -> None:
         held = ExitStack()

@@ -166,6 +166,8 @@ class Supervisor:
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             self.generation()
+            # It lasts if the kill does not end the engine, as in a GPU's driver.
+            models.health.is_hung_elsewhere = any(link.is_hung for link in self._ready())
             if self.engines.have_died():  # An idle server must learn of it too.
                 asyncio.get_running_loop().run_in_executor(None, models.examine_all)
             for link in self._ready():

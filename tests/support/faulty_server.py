@@ -3,7 +3,7 @@
 WAIT holds the image up while the file $GATE exists, and FATAL kills the process. HOLD waits too,
 but once it has its memory, and says so in that file. No file may grow past $FILE_LIMIT bytes,
 which stands in for a full disk. After HASTY, its process takes any engine call for hung, for as
-long as $GATE exists.
+long as $GATE exists. While that file says `undying`, the server cannot kill its children.
 
 A file in the folder $ENGINE_FAULTS breaks the engines of the bundle folder of its name. It says
 how: `raise`, `nan`, `hang`, or `old` to spare those that are opened after it was written.
@@ -16,6 +16,7 @@ import os
 import resource
 import runpy
 import signal
+import subprocess
 import threading
 import time
 from contextlib import suppress
@@ -27,7 +28,7 @@ from laplace_serve.models.engines import factory
 from laplace_serve.models.images.preprocessing import Preprocessing
 from laplace_serve.models.predictor import Predictor
 
-decode = Preprocessing.decode
+decode, kill = Preprocessing.decode, subprocess.Popen.kill
 
 
 def wait_at_gate(note=""):
@@ -42,6 +43,13 @@ def wait_at_gate(note=""):
 def be_hasty():
     with patch("laplace_serve.service.registry.health.HUNG_SECONDS", 0):
         wait_at_gate()
+
+
+def faulty_kill(self):
+    with suppress(KeyError, FileNotFoundError):
+        if Path(os.environ["GATE"]).read_text() == "undying":
+            return
+    kill(self)
 
 
 def faulty_decode(self, image, **options):
@@ -112,6 +120,6 @@ if engine_faults := os.environ.get("ENGINE_FAULTS"):
     init, Predictor.__init__ = Predictor.__init__, faulty_init
 if limit := os.environ.get("FILE_LIMIT"):
     resource.setrlimit(resource.RLIMIT_FSIZE, (int(limit), int(limit)))
-Preprocessing.decode = faulty_decode
+Preprocessing.decode, subprocess.Popen.kill = faulty_decode, faulty_kill
 if __name__ == "__main__":
     runpy.run_path(str(Path(__file__).with_name("patched.py")))["run_patched"](__file__)

@@ -139,19 +139,6 @@ def test_int8_and_float_shadow_each_other_with_their_own_networks(
     clear_active(model)
 
 
-def test_a_version_that_is_pinned_already_gets_its_traffic_as_a_candidate(
-    served, tiny_bundle, images
-):
-    server, model = served
-    older = write_version(tiny_bundle, model / "older", -1)
-    wait_until(lambda: server.client.get(f"/v1/models/toy?version={older}").is_success)
-    assert command("release", model / "older", model, "--canary", 0.99).exit_code == 0
-    wait_until(lambda: send(server, images[:1])[0]["version"] == older)
-    (model / "candidate.json").unlink()
-    shutil.rmtree(model / "older")
-    take_out(served)
-
-
 def test_a_canary_answers_its_share_and_feedback_judges_both(served, tiny_bundle, tmp_path, images):
     server, _ = served
     write_version(tiny_bundle, tmp_path / "new", 3)

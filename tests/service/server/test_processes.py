@@ -1,5 +1,6 @@
 """A server of several processes is still one server."""
 
+import asyncio
 import http.client
 import json
 import os
@@ -16,12 +17,15 @@ import psutil
 import pytest
 
 from laplace_serve.models.base.errors import DeviceError, SettingsError
-from laplace_serve.models.bundle.repository import write_active
+from laplace_serve.models.bundle.repository import read_model_folder, write_active
 from laplace_serve.models.predictor import Predictor
 from laplace_serve.service.base.settings import load_settings
 from laplace_serve.service.inference import capacity
 from laplace_serve.service.server.engines import Engines, RemoteEngine
+from laplace_serve.service.server.supervisor import Supervisor
+from support.command import run
 from support.jobs import FAULTY_COMMAND, ended, numbered, results, submit
+from support.repository import write_version
 from support.server import PATIENCE, running_server, wait_until
 from support.toy import fit_toy, png
 
@@ -156,19 +160,26 @@ def test_a_killed_engine_gives_503_until_it_is_back(several, images, assert_answ
         assert slow.getresponse().status in (200, 503)
 
 
-def test_a_hung_engine_is_replaced(several, folder, images, assert_answers):
+def test_a_hung_engine_fails_liveness_until_it_dies_and_is_then_replaced(
+    several, folder, images, assert_answers
+):
     hung, mended = children(several, "engine"), several.output().count("works again")
     for engine in hung:
         engine.suspend()
-    (folder / "gate").touch()
-    try:
-        assert post(several, images[0] + b"HASTY").status_code == 503
-    finally:
-        (folder / "gate").unlink()
+    (gate := folder / "gate").write_text("undying")
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            reply = pool.submit(post, several, images[0] + b"HASTY")
+            wait_until(lambda: several.client.get("/healthz").status_code == 503)
+            gate.write_text("")
+            assert reply.result().status_code == 503
+        finally:
+            gate.unlink()
     assert "An engine hangs" in several.output()
     wait_until(lambda: several.output().count("works again") > mended)
     assert_answers(post(several, images[0]).json(), images[0])
     assert not any(engine.is_running() for engine in hung)
+    wait_until(lambda: several.client.get("/healthz").is_success)
 
 
 def test_an_engine_process_unloads_a_network_with_its_predictor(tiny_bundle):
@@ -279,6 +290,23 @@ def test_all_front_ends_switch_together_and_the_old_version_is_freed(several, fo
     assert {post(several, images[0]).json()["version"] for _ in range(6)} == {new}
     wait_until(lambda: shared_memory() == before)
     assert post(several, images[0], f"/v1/predict?version={old}").json()["version"] == old
+
+
+def test_front_ends_hear_when_a_pinned_version_comes_in_as_the_candidate(tiny_bundle, tmp_path):
+    model = tmp_path / "toy"
+    older, _ = (write_version(tiny_bundle, model / f"v{number}", number) for number in (1, 2))
+    parent = Supervisor(load_settings(bundle=tmp_path, device="cpu"), 2, listener=None)
+    models = parent.backend.models
+    try:
+        asyncio.run(models.find(version=older))
+        run("release", model / "v1", model, "--shadow")
+        seen = []
+        for _ in range(3):  # It is found, then loaded, and then nothing changes.
+            models.rollout().update(read_model_folder(model))
+            seen.append((parent.generation(), len(models.candidates())))
+        assert seen == [(1, 0), (2, 1), (2, 1)]
+    finally:
+        parent.engines.kill(for_good=True)
 
 
 def test_kill_9_of_the_parent_leaves_nothing(several):
