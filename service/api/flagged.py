@@ -112,9 +112,9 @@ def routes(settings: Settings, models: Models, flagged: FlaggedImages, budget: B
     )
 
     async def current_store() -> AsyncIterator[Store]:
-        await flagged.catch_up()
         try:
-            await run_in_threadpool(flagged.store.catch_up)
+            if not await flagged.catch_up():  # Then pass the queue, or learn why it failed.
+                await run_in_threadpool(flagged.store.catch_up)
             yield flagged.store
         except OSError as error:
             raise StoreUnavailableError(

@@ -9,6 +9,7 @@
 A folder appears and goes by one rename. Nothing else in ROOT is touched.
 """
 
+import errno
 import fcntl
 import hashlib
 import json
@@ -64,9 +65,11 @@ class Folder:
         self.table, self.set_aside = Table(), 0
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, timeout: float = -1) -> Iterator[None]:
         """It first brings the table up to date with other replicas."""
-        with self._thread_lock:
+        if not self._thread_lock.acquire(timeout=timeout):
+            raise TimeoutError(errno.ETIMEDOUT, f"its disk has been busy for {timeout:g} s")
+        try:
             self._root.mkdir(mode=0o700, exist_ok=True)  # Deleting it is one way to empty it.
             # Opened anew, as only then does a network file system show what others wrote.
             with _open(self._root / "changes") as file:
@@ -76,6 +79,8 @@ class Folder:
                 self._catch_up()
                 yield
                 self._seen = self._header()  # After a failure, our own changes are read again.
+        finally:
+            self._thread_lock.release()
 
     def rescan(self) -> None:
         """For what people have changed by hand."""

@@ -275,9 +275,14 @@ class FlaggedImages(Collector):
     def fair_sample(self, model: str) -> list[Entry]:
         return sample.fair_sample(self._store.table, model) if self._store else []
 
-    async def catch_up(self) -> None:
-        """Wait, briefly, for the images of the answers so far, and for other replicas' changes."""
-        await self._in_turn(Store.catch_up)
+    async def catch_up(self) -> bool:
+        """With the answers so far, and with other replicas. False if that fails, or takes long."""
+
+        def catch_up(store: Store) -> bool:
+            store.catch_up()
+            return True
+
+        return bool(await self._in_turn(catch_up))
 
     async def results(self, ids: Sequence[str]) -> dict[str, Prediction]:
         """Of those ids whose images are known to be stored."""

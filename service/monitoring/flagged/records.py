@@ -93,7 +93,7 @@ class Record(BaseModel):
     head: str | None = None  # the version of the head that answered; by default the result's
     suffix: str = Field(pattern=f"^({'|'.join(MEDIA_TYPES)})$")
     kept_for: list[KeptFor] = ["flagged"]
-    sample_rate: float = Field(1.0, gt=0, le=1)  # the chance that it had to be sampled
+    sample_rate: float = Field(default=1.0, gt=0, le=1)  # the chance that it had to be sampled
     source_had_changed: bool = False
     # The store sets aside a record that does not validate, so an older one must.
     result: Annotated[Prediction, BeforeValidator(with_missing_fields)]

@@ -36,7 +36,7 @@ from .records import (
 )
 from .sample import SampleFigures, StateOf
 
-_HOLD_SECONDS = 600
+_HOLD_SECONDS, _LOCK_SECONDS = 600, 60
 _WEEK = 7 * 24 * 3600
 # The marks of an image that is handed out.
 _DRAWN, _PICKED = {"is_shown": True, "is_skipped": False}, {"is_picked": True}
@@ -127,8 +127,8 @@ class Store:
         raise unknown_image(id)
 
     def catch_up(self) -> None:
-        """With what other replicas have changed."""
-        with self.folder.locked():
+        """With what other replicas have changed. Behind a disk that hangs, it gives up."""
+        with self.folder.locked(_LOCK_SECONDS):
             pass
 
     def refresh(self) -> None:
@@ -269,10 +269,14 @@ class Store:
                 f"Nothing was deleted: the labels that would go are now {labels}, and max_labels "
                 f"is {most_labels}. Look at the images again."
             )
-        if leaves_gaps and any("sample" in entry.kept_for for entry in entries):
+        # These go last, since they need writes, for which the others may make room on a full disk.
+        gaps = {entry.id for entry in entries if leaves_gaps and "sample" in entry.kept_for}
+        for id in {entry.id for entry in entries} - gaps:
+            self.folder.remove(id, leaves_gap=False)
+        if gaps:
             self._settle_runs()
-        for entry in entries:
-            self.folder.remove(entry.id, leaves_gap=leaves_gaps and "sample" in entry.kept_for)
+        for id in gaps:
+            self.folder.remove(id, leaves_gap=True)
         self.folder.finish_deletion({entry.id for entry in entries})
 
     def _settle_runs(self) -> None:
@@ -289,7 +293,8 @@ class Store:
         is_old = table["time"] <= time.time() - (retention or _WEEK)
         if retention is None:
             is_old &= self._evictable() | (table["deleted"] & ~sample.fair(table))
-        for entry in table.at(table.oldest_first(is_old)):
+        sampled = table.oldest_first(is_old & table["sample"])  # Last, as in `_delete`.
+        for entry in table.at(is_old & ~table["sample"]) + table.at(sampled):
             if retention is None:
                 self._evict(entry)
             else:

@@ -27,6 +27,7 @@ from laplace_serve.models.head.guard import is_over_budget
 from laplace_serve.models.results import make_id
 from laplace_serve.service.monitoring.flagged import folder, sample
 from laplace_serve.service.monitoring.flagged import images as writer
+from laplace_serve.service.monitoring.flagged import store as store_module
 from laplace_serve.service.monitoring.flagged.export import export
 from laplace_serve.service.monitoring.flagged.records import (
     Change,
@@ -69,6 +70,10 @@ def take(store, count, selection=SAMPLE, labeller="ann"):
 
 def figures(store):
     return store.summary(SAMPLE).sample
+
+
+def full(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
 
 
 def certifying(store):
@@ -155,9 +160,6 @@ def test_a_label_is_flushed_with_its_image_or_else_refused(tmp_path, add, flushe
     place = tmp_path / "images" / first
     assert {path.stat().st_ino for path in (place.parent, place, *place.iterdir())} <= flushed
 
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     with monkeypatch.context() as patch:
         patch.setattr(folder, "_write", full)
         assert {type(e) for e in label(store, [first, second], WRONG)} == {StoreUnavailableError}
@@ -177,6 +179,26 @@ def test_a_deletion_that_fails_half_way_is_not_shown_as_undone(tmp_path, add, mo
         patch.setattr(shutil, "rmtree", fails)
         with pytest.raises(OSError, match="Input/output"):
             store.delete(id)
+    assert held(store) == []
+
+
+@pytest.mark.parametrize("way", ["expire", "delete"])
+def test_on_a_full_disk_the_sample_holds_up_no_other_image(tmp_path, add, monkeypatch, way):
+    store = open_store(tmp_path)
+    both = [add(store, age=2 * WEEK, kept_for=["flagged", "sample"]) for _ in range(25)]
+    label(store, both[:-1])
+    add(store, age=WEEK + 1)
+    monkeypatch.setattr(folder, "_write", full)
+    with pytest.raises(OSError, match="No space"):
+        store.refresh() if way == "expire" else store.delete_all(Selection())
+    assert held(store) == both
+
+
+def test_a_request_does_not_wait_for_ever_behind_a_disk_that_hangs(tmp_path, monkeypatch):
+    monkeypatch.setattr(store_module, "_LOCK_SECONDS", 0.01)
+    store = open_store(tmp_path)
+    with store.folder.locked(), pytest.raises(OSError, match="has been busy"):
+        store.catch_up()
     assert held(store) == []
 
 
