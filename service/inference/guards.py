@@ -1,7 +1,8 @@
 """The guard of each source, in a table of fixed size that all of a server's processes share.
 
 A source's slot is found by a hash of the model, the head's version and the source's name. A source
-that has changed also has a file in the state folder, from which a restart restores it.
+that has changed also has a file in the state folder, from which a restart restores it. A copy in
+the flagged store does the same for a replica that is new.
 
 No number of names escapes. Only a trusted source gives up its slot, and one that finds no slot is
 in doubt. New names answer to the stream of `NEW_NAMES`.
@@ -129,6 +130,7 @@ class Guards:
     ) -> None:
         self.state_folder, self._burst = state_folder, burst
         self._folder = state_folder and state_folder / "guard"
+        self._published = set[str]()  # the names of files
         self._memory = shared.open() if shared else mmap(-1, TABLE_BYTES)
         self._slots = np.frombuffer(self._memory, _SLOT, _BUCKETS * _WAYS)
         self._names = np.frombuffer(self._memory, _NAME, len(self._slots), self._slots.nbytes)
@@ -144,8 +146,30 @@ class Guards:
         for stored, used in read_source_files(self._folder, SourceFile):
             with self._locked():
                 if (index := self._claim(stored.key)) is not None:
-                    self._write(index, Stream(True, CEILING), stored.since, 0, is_stored=True)
+                    audit = self._read(index)[2]
+                    self._write(index, Stream(True, CEILING), stored.since, audit, is_stored=True)
                     self._slots[index]["used"] = used
+
+    def inherit(self, shared: Path) -> None:
+        """With no past of its own, as in a new pod, take up what other replicas have published."""
+        if self._folder and not self._folder.exists():
+            for stored, used in read_source_files(shared, SourceFile):
+                write_source_file(self._folder, stored.key, stored)
+                with suppress(OSError):
+                    os.utime(self._folder / stored.key.file_name, (used, used))
+            self.restore()
+
+    def publish(self, shared: Path) -> None:
+        """Copy its doubts there, and take back those that have ended. It waits for that disk."""
+        own = {path.name: path for path in self._folder.glob("*.json")} if self._folder else {}
+        for name in own.keys() | self._published:
+            if name not in own:
+                (shared / name).unlink(missing_ok=True)
+            elif not (shared / name).exists():
+                shared.mkdir(mode=0o700, exist_ok=True)
+                with suppress(FileNotFoundError):  # That doubt has just ended.
+                    write_file(shared / name, own[name].read_bytes(), concurrent=True)
+        self._published = set(own)
 
     def judge(
         self, predictor: Predictor, source: str, results: Sequence[Prediction], *, counts: bool

@@ -5,6 +5,7 @@
     ROOT/set-aside/      folders that cannot be read
     ROOT/changes         the lock, and a ring of the latest ids that any replica has changed
     ROOT/counted         hashes of the latest ids with feedback, also of images that are not here
+    ROOT/guard/          the sources that a replica has found changed: see `Guards.publish`
 
 A folder appears and goes by one rename. Nothing else in ROOT is touched.
 """

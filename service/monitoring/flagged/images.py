@@ -224,6 +224,8 @@ class FlaggedImages(Collector):
         root, retention = settings.flagged_dir.expanduser().absolute(), settings.flagged_retention
         limits = Limits(settings.max_flagged_bytes, settings.max_flagged_images, retention)
         self._store = Store(root, limits, settings.sample_rate, self._state_of)
+        self._doubts = root / "guard"
+        guards.inherit(self._doubts)
         self._latest = datetime.now(UTC)
         self._failure: OSError | None = None  # of the last image that was to be written
         self._writer = Writer()
@@ -392,6 +394,7 @@ class FlaggedImages(Collector):
     def _refresh(self) -> None:
         self.store.refresh()
         self._judge({})
+        self._guards.publish(self._doubts)
 
     def _judge(self, news: dict[str, bool]) -> None:
         accepted, wrong = sample.for_audit(self.store.table)

@@ -13,6 +13,7 @@ from fastapi.testclient import TestClient
 from laplace_serve.calibration_jobs import evaluate, score
 from laplace_serve.models import Predictor
 from laplace_serve.service import create_app
+from laplace_serve.service.monitoring.flagged import images as stored_images
 from support import jobs
 from support.command import run
 from support.server import running_server, wait_until
@@ -168,9 +169,7 @@ def test_labels_outside_the_random_sample_never_count(server):
     assert OVER not in reasons(send(server, "picky", USUAL[:1]))
 
 
-def test_a_server_with_no_jobs_keeps_its_default_folder_from_others(
-    deciding_bundle, tmp_path, monkeypatch
-):
+def test_servers_on_two_ports_keep_their_own_doubts(deciding_bundle, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
 
     def app(port, **options):
@@ -185,6 +184,30 @@ def test_a_server_with_no_jobs_keeps_its_default_folder_from_others(
             assert reason(neighbour.enter_context(app(8001)), USUAL[0]) != CHANGED
         with app(8000, max_jobs=0) as restarted:
             assert reason(restarted, USUAL[0]) == CHANGED
+
+
+def test_a_new_replica_starts_with_the_doubts_in_the_store(deciding_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(stored_images, "_UPKEEP_SECONDS", 0.02)
+
+    def replica(name):
+        folders = {"state_dir": tmp_path / name, "flagged_dir": tmp_path / "kept"}
+        return TestClient(create_app(deciding_bundle, device="cpu", **folders))
+
+    def last_reason(client, source, images):
+        form = [("files", image) for image in images]
+        reply = client.post("/v1/predict/batch", params={"source": source}, files=form)
+        return reasons(reply.json()["results"])[-1]
+
+    with replica("first") as first:
+        assert {last_reason(first, source, DARK) for source in ("gate", "mended")} == {CHANGED}
+        wait_until(lambda: len(list(tmp_path.glob("kept/guard/*.json"))) == 2)
+        wait_until(lambda: last_reason(first, "mended", USUAL[:100]) != CHANGED)
+        wait_until(lambda: len(list(tmp_path.glob("kept/guard/*.json"))) == 1)
+    with replica("second") as second:
+        assert last_reason(second, "gate", USUAL[:1]) == CHANGED
+        assert last_reason(second, "mended", USUAL[:1]) != CHANGED
+        wait_until(lambda: last_reason(second, "gate", USUAL[:100]) != CHANGED)
+        wait_until(lambda: not list(tmp_path.glob("kept/guard/*.json")))
 
 
 def test_both_stops_outlast_a_kill_and_the_stored_images(deciding_bundle, tmp_path):
