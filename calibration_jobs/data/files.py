@@ -308,12 +308,10 @@ def _label_fault(
     # One such name among others is a class: CIFAR-100 has "train".
     wraps_class_folders = len(folders) == 1 and any(name.count("/") > 1 for name in names)
     if len(splits) > 1 or (splits and wraps_class_folders):
-        # No path leads into an archive.
-        example = f"its folder {splits[-1]}" if Path(path).is_file() else f"{path}/{splits[-1]}"
         return (
             f"{path} holds the splits of a data set ({', '.join(splits)}), not class folders. "
-            f"Give one split, such as {example}. "
-            "If these really are classes, list the images in a CSV file."
+            f"Give one split, such as its folder {splits[-1]}. If these really are classes, list "
+            "the images in a CSV file."
         )
     loose = [name for name, label in zip(names, labels, strict=True) if label is None]
     if not loose:

@@ -40,7 +40,6 @@ _ROW_KEYS = ("id", "idx", "index")
 _TRANSFORM_NAMES = ("transform", "transforms")
 _TRANSFORM_MODULES = ("torchvision.transforms", "timm.data", "albumentations.")
 _FOLDERS = "torchvision.datasets.folder"
-_FORMS = "a path, a torch Dataset, a Hugging Face dataset, or (images, labels)"
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,10 @@ class _Examples:
     def label(self, index: int) -> Any:
         with suppress(Exception):  # A damaged file is reported later, with the others.
             return _plain_label(self.read(index)[1])
+
+    def subset(self, indices: list[int]) -> "_Examples":
+        read, name = (lambda at: self.read(indices[at])), (lambda at: self.name(indices[at]))
+        return replace(self, count=len(indices), read=read, name=name)
 
 
 class MemoryDataset(NumberedDataset):
@@ -174,22 +177,15 @@ def _are_equal(first: Item, second: Item) -> bool:
 def _examples(title: str, data: Any) -> _Examples:
     if _is_a(data, "datasets", "Dataset"):
         return _huggingface_examples(title, data)
-    if _is_a(data, "torch.utils.data", "DataLoader"):
-        raise DataError(
-            f"{title} shuffles and batches. Give its .dataset; if its sampler picks some of the "
-            "images, give a torch.utils.data.Subset of those."
-        )
-    if _is_a(data, "datasets", "DatasetDict"):
-        raise DataError(f"{title} has the splits {', '.join(data)}. Give one of them.")
-    if any(_is_a(data, module, "IterableDataset") for module in ("datasets", "torch.utils.data")):
-        raise DataError(
-            f"{title} is a stream, and the images are read more than once. Give a data set that "
-            "can be indexed, or a list of its examples."
-        )
     if isinstance(data, tuple) and len(data) == 2:
         return _array_examples(title, *data)
-    if not _is_sequence(data) or isinstance(data, tuple) or hasattr(data, "columns"):
-        raise DataError(f"{title} cannot be read as images. Give {_FORMS}.")
+    is_stream = _is_a(data, "torch.utils.data", "IterableDataset")  # It may have a length.
+    if not _is_sequence(data) or is_stream or isinstance(data, tuple) or hasattr(data, "columns"):
+        raise DataError(
+            f"{title} cannot be read as images by their index. Give a path, a torch Dataset, a "
+            "Hugging Face dataset, or (images, labels). Of a DataLoader give its .dataset (or the "
+            "Subset that its sampler picks), of a DatasetDict one split, and of a stream a list."
+        )
     if hasattr(data, "dtype"):
         return _array_examples(title, data, None)
     return _torch_examples(title, data)
@@ -287,7 +283,7 @@ def _huggingface_examples(title: str, dataset: Any) -> _Examples:
 
 def _torch_examples(title: str, dataset: Any) -> _Examples:
     if _reads_like(dataset, "torch.utils.data", "Subset"):
-        return _subset(_examples(title, dataset.dataset), list(map(int, dataset.indices)))
+        return _examples(title, dataset.dataset).subset(list(map(int, dataset.indices)))
     if _reads_like(dataset, "torch.utils.data", "ConcatDataset"):
         return _joined(title, [_examples(title, part) for part in dataset.datasets])
 
@@ -333,15 +329,6 @@ def _torch_examples(title: str, dataset: Any) -> _Examples:
     return _Examples(len(dataset), read, classes, name, (own,) if store or transforms else ())
 
 
-def _subset(whole: _Examples, indices: list[int]) -> _Examples:
-    return replace(
-        whole,
-        count=len(indices),
-        read=lambda index: whole.read(indices[index]),
-        name=lambda index: whole.name(indices[index]),
-    )
-
-
 def _joined(title: str, parts: list[_Examples]) -> _Examples:
     classes = max((part.classes or () for part in parts), key=len)
     if not all(set(part.classes or ()) <= set(classes) for part in parts):
@@ -352,9 +339,8 @@ def _joined(title: str, parts: list[_Examples]) -> _Examples:
     starts = [0, *accumulate(part.count for part in parts)]
 
     def by_name(label: Any, names: tuple[str, ...]) -> Any:
-        label = _plain_label(label)
-        number = int(np.argmax(label)) if np.size(label) > 1 else label
-        return classes.index(names[int(number)]) if number in range(len(names)) else label
+        number = _label_number(label)
+        return classes.index(names[int(number)]) if number in range(len(names)) else number
 
     def read(index: int) -> tuple[Any, Any]:
         index = range(starts[-1])[index]  # A Subset may count from the end.
@@ -370,6 +356,12 @@ def _joined(title: str, parts: list[_Examples]) -> _Examples:
 def _plain_label(label: Any) -> Any:
     label = label() if callable(label) else label
     return label.tolist() if hasattr(label, "tolist") else label
+
+
+def _label_number(label: Any) -> Any:
+    """Also of a one-hot row, or a row of one."""
+    row = np.ravel(_plain_label(label))
+    return int(row.argmax()) if len(row) > 1 else row.item()
 
 
 def _pair(example: Any, first: str = "image") -> tuple[Any, Any]:
@@ -406,13 +398,12 @@ def _renumbered(
             return classes
         if isinstance(label, int) and label >= 0 and label not in numbers:
             with suppress(Exception):  # A damaged file is reported later, with the others.
-                own = _plain_label(given(index))
-                numbers[label] = int(np.argmax(own)) if np.size(own) > 1 else own
+                numbers[label] = _label_number(given(index))
         if len(numbers) == len(classes):
             break
-    if all(np.ravel(own)[0] == label for label, own in numbers.items()):
+    if all(own == label for label, own in numbers.items()):
         return classes
-    names = {np.ravel(own)[0]: classes[label] for label, own in numbers.items()}
+    names = {own: classes[label] for label, own in numbers.items()}
     is_whole = names.keys() == set(range(len(classes)))
     return tuple(names[at] for at in range(len(classes))) if is_whole else None
 

@@ -189,14 +189,10 @@ class Cooling:
             return
         if self._scales is not None:
             self._scales.discard()
-        cause = "Let the network end in a plain linear layer, with no softmax or norm after it."
-        if self._mode != "last-layer":
-            cause = (
-                "Its weights may be shared, standardised or normalised, or a softmax may follow "
-                "them. Use last-layer Cooling, which needs only the last layer to be plain."
-            )
         raise ModelError(
-            f"{self._mode.capitalize()} Cooling would not scale this network's logits. {cause}"
+            f"{self._mode.capitalize()} Cooling would not scale this network's logits. Let it end "
+            "in a plain linear layer, with no softmax or norm after it. If other weights are "
+            "shared, standardised or normalised, use last-layer Cooling."
         )
 
 

@@ -159,12 +159,18 @@ def train(
             *(initial.source.title, len(training), len(model_classes.names), device),
             *(chosen.optimizer, chosen.learning_rate, chosen.schedule),
         )
-        with _explain_network_errors():
+        try:  # The user's code runs in training mode for the first time.
             if initial.pretrained and classifier.head_is_new and not run.history:
                 initialise_head(classifier, training, chosen.batch_size, device)
             trainer = Trainer(classifier, training, validation, chosen, device)
             run.restore(trainer)
             _run_epochs(trainer, run, chosen.epochs)
+        except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+            _check_memory(error)
+            raise ModelError(
+                f"The network failed in training with {located(error)}. Check that it has weights "
+                "to train, and takes batches of this --batch-size and --size in training mode."
+            ) from error
         trainer.finish()
         initial.save(folder)
     _warn_if_nothing_was_learnt(run.history[-1], validation, chosen)
@@ -247,34 +253,18 @@ def _warn_if_nothing_was_learnt(last: Epoch, validation: Examples, settings: Tra
 
 @contextmanager
 def _explain_errors() -> Iterator[None]:
-    """For the whole job."""
     try:
         yield
     except ModelError as error:
         # The readers of networks word their remedies for `fit`.
         raise ModelError(str(error).replace("--model ", "--arch ")) from error
     except (MemoryError, RuntimeError) as error:
-        if not _is_out_of_memory(error):
-            raise
-        raise DeviceError(
-            "Training ran out of memory. Lower --batch-size, --size or --width."
-        ) from error
+        _check_memory(error)
+        raise
 
 
-@contextmanager
-def _explain_network_errors() -> Iterator[None]:
-    """For the epochs, which run the user's code in training mode for the first time."""
-    try:
-        yield
-    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
-        if _is_out_of_memory(error):
-            raise
-        raise ModelError(
-            f"The network failed in training with {located(error)}. Check that it takes batches "
-            "of this --batch-size and --size in training mode, and has weights to train."
-        ) from error
-
-
-def _is_out_of_memory(error: Exception) -> bool:
+def _check_memory(error: Exception) -> None:
     # On a CPU, torch raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error):
+        message = "Training ran out of memory. Lower --batch-size, --size or --width."
+        raise DeviceError(message) from error

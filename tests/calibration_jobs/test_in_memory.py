@@ -147,6 +147,14 @@ def test_a_transform_that_is_not_the_bundles_is_not_passed_over(job, tiny_bundle
         job(tiny_bundle, Stripes(transform=transforms.ToTensor()), out=tmp_path / "out.csv")
 
 
+class SizedStream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(IMAGES)
+
+    def __len__(self):
+        return len(IMAGES)
+
+
 class Noisy(Stripes):
     def __getitem__(self, index):
         return np.random.default_rng().permutation(self.images[index]), 0
@@ -162,9 +170,10 @@ class Noisy(Stripes):
         (lambda: (IMAGES[0], LABELS), r"images\[None\]"),
         (lambda: ("train", "val"), "a pair of str and str"),
         (lambda: (IMAGES[:0], LABELS[:0]), "is empty"),
-        (lambda: DataLoader(Stripes()), r"Give its \.dataset"),
-        (lambda: datasets.DatasetDict(train=hugging_face()), "splits train"),
-        (lambda: hugging_face().to_iterable_dataset(), "is a stream"),
+        (lambda: DataLoader(Stripes()), r"\(DataLoader\).*give its \.dataset"),
+        (lambda: datasets.DatasetDict(train=hugging_face()), r"\(DatasetDict\).*one split"),
+        (lambda: hugging_face().to_iterable_dataset(), r"\(IterableDataset\).*of a stream a list"),
+        (SizedStream, "of a stream a list"),
         (lambda: hugging_face().remove_columns("img"), "one column of images"),
         (lambda: Stripes(labels=[]), "IndexError"),
         (Noisy, "another image each time"),

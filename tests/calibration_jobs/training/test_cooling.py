@@ -254,8 +254,8 @@ def tied():
     [
         (lambda: nn.Sequential(nn.Linear(3, 2), nn.Softmax(1)), "last-layer", "no softmax"),
         (lambda: nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), "last-layer", "or norm"),
-        (tied, "distributed", "shared.*Use last-layer"),
-        (tied, "periodic", "shared.*Use last-layer"),
+        (tied, "distributed", "shared.*use last-layer"),
+        (tied, "periodic", "shared.*use last-layer"),
         (nn.Identity, "last-layer", "no torch.nn.Linear"),
         (tied, "everywhere", "not one of"),
     ],
