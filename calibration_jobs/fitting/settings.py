@@ -128,6 +128,8 @@ def resolve_classes(
                 "Give --classes a file with one name for each output, in the model's order."
             )
         return _in_place_of(declared, given, "--classes", "Correct the list, or leave it out.")
+    if like is not None and len(like.classes) != count:
+        like = like.with_added_classes(())  # The network may still lack what `update` has taught.
     if like is not None and len(like.classes) == count:
         remedy = "Give --classes in the new model's order."
         return _in_place_of(declared, classes_of(like), "The bundle of --like", remedy)

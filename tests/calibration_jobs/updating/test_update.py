@@ -189,6 +189,14 @@ def test_a_new_class_is_taught_on_purpose_and_to_one_source(old, tmp_path):
     assert read_manifest(tmp_path / "new").with_all_classes().classes == tuple(names)
 
 
+def test_a_fit_like_a_bundle_with_a_new_class_keeps_the_networks_own_names(old, tmp_path):
+    images, labels = toy_images(60, 6)
+    names = np.array([*CLASSES, "plain"])[np.where(np.arange(60) < 15, 3, labels)]
+    update(old, (images, names), out=tmp_path / "new", new_classes=["plain"])
+    unnamed = {"data": toy_images(60, 7), "val": toy_images(60, 8), "shift_aware": False}
+    assert read_manifest(fit_toy(tmp_path, like=tmp_path / "new", **unnamed)).classes == CLASSES
+
+
 def test_an_export_names_its_source_and_only_its_sample_certifies(old, tmp_path):
     (images, labels), drawn = turned(150, 7), np.arange(150) < 100
     marks = np.where(drawn, "true", "false")
