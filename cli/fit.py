@@ -1,12 +1,13 @@
 """The commands that make a model, `fit` and `train`, and `inspect`, which shows what was made."""
 
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from .. import calibration_jobs
 from ..models.base import choices
+from ..models.base.errors import SettingsError
 from ..models.io.stores import shown
-from .options import job_arguments
 from .output import command_line, hide_ray_output, print_blocks, print_table
 
 if TYPE_CHECKING:
@@ -110,7 +111,7 @@ def fit(
             or a small drop in the mean confidence (mmc), or give it as a number. [default: nll]
         ood_score: Flag by all signals fused, or by one alone. [default: fused]
     """
-    arguments = job_arguments(locals())  # Before the slow imports, so that a typo is told at once.
+    arguments = _job_arguments(locals())  # Before the slow imports, so that a typo is told at once.
 
     from ..calibration_jobs.fitting.report import report
     from ..models.bundle.bundle import read_bundle
@@ -267,10 +268,36 @@ def train(
             makes it as convincing as it can, by 10 signed gradient steps of 0.0075 within 0.3 of
             it. They take about two and eight times as long as plain.
     """
-    arguments = job_arguments(locals())
+    arguments = _job_arguments(locals())
     history = calibration_jobs.train(**arguments)
     last, bundle = history[-1], Path("bundles", out.resolve().name)
     print(f"\nValidation accuracy {last['val_accuracy']:.1%}, ECE {last['val_ece']:.3f}.")
     print(f"Wrote {out}; {out / 'history.svg'} shows how training went. Next:")
     command = command_line("fit", "--model", out, "--data", data, "--val", val, "--out", bundle)
     print(f"\n  {command}")
+
+
+def _job_arguments(options: dict[str, Any]) -> dict[str, Any]:
+    """A command's options have the names of its job's arguments. Three are given as text."""
+    parsed = {name: _parse_numbers(f"--{name}", options[name]) for name in ("mean", "std")}
+    return options | parsed | {"size": _parse_size(options["size"])}
+
+
+def _parse_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d+)(?:\s*[x×,]\s*(\d+))?", text.strip().lower())
+    if not match:
+        raise SettingsError(f"--size is {text!r}. Give pixels, as 224 or HEIGHTxWIDTH.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _parse_numbers(flag: str, text: str | None) -> list[float] | None:
+    if text is None:
+        return None
+    try:
+        return [float(part) for part in re.split(r"[,\s]+", text.strip("[]() "))]
+    except ValueError:
+        raise SettingsError(
+            f"{flag} is {text!r}. Give one number, or one a channel, as 0.485,0.456,0.406."
+        ) from None

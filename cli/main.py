@@ -1,18 +1,26 @@
-"""The `laplace-serve` command: its subcommands, its help, and how errors end it."""
+"""The `laplace-serve` command: its subcommands, its help, and how errors end it.
 
+A command's positional parameter is an argument, and a keyword-only one an option. Its
+docstring describes each as `name: text` or `name METAVAR: text`, under the title of its panel in
+`--help`. Each text is a whole sentence, since the manual leaves the options to `--help`.
+"""
+
+import re
 import signal
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
-from typing import Annotated, Any
+from inspect import Parameter, getdoc, signature
+from typing import Annotated, Any, NamedTuple
 
 import typer
 from typer.core import TyperCommand
 
 from ..models.base.errors import LaplaceServeError
+from ..models.networks import ARCHITECTURES
 from .demo import demo
 from .evaluate import evaluate, score
 from .fit import fit, inspect, train
-from .options import describe_command
 from .output import show_logs
 from .release import activate, promote, release, withdraw
 from .serve import serve
@@ -22,6 +30,68 @@ _COMMANDS = (
     *(demo, fit, serve, score, evaluate, inspect),
     *(update, recalibrate, release, promote, withdraw, activate, train),
 )
+
+# For a command whose own docstring leaves one of these out.
+_SHARED = """
+Arguments:
+    bundle: Read this bundle, a folder that `fit` or `update` wrote.
+    model_folder: Work on this model's folder, ROOT/NAME, which may be at s3://.
+Options:
+    source NAME: Name the camera or client that the images come from, so that its own head answers,
+        if the bundle has one.
+Preprocessing:
+    size PIXELS: Resize each image to N or HEIGHTxWIDTH pixels, with no crop.
+    mean R,G,B: Subtract this mean from pixels that are scaled to 0–1. Give one number, or one a
+        channel.
+    std R,G,B: Divide the pixels by this after --mean is subtracted. Give one number, or one a
+        channel.
+    preprocess: Read the crop, the resize filter, the channel order and the rest of the
+        preprocessing from this JSON, TOML or YAML file.
+Where it runs:
+    device DEVICE: Run the network on cpu, cuda or cuda:N. With auto, a GPU is used if there is one.
+    engine: Choose the library that runs the network.
+    ray ADDRESS: Run on the Ray cluster whose head is at HOST:PORT, or give auto on one of its
+        nodes. The images may then be at s3:// or gs://.
+"""
+_PLACEHOLDERS = {
+    "architectures": ", ".join(ARCHITECTURES),
+    "data_forms": "class folders, a flat folder, a zip or tar of those, a CSV of path and label, "
+    "or an .npz",
+}
+_SHORT_NAMES = {"--learning-rate": ["--lr"]}
+
+_PANEL = re.compile(r"^(\S.*):\n((?: {4}.*\n?)+)", re.MULTILINE)
+_ENTRY = re.compile(r"^ {4}(\w+) ?(\S+)?: (.*(?:\n {8}.*)*)", re.MULTILINE)
+
+
+class _Help(NamedTuple):
+    text: str = ""  # `python -OO` drops the docstrings.
+    panel: str | None = None
+    metavar: str | None = None
+
+
+def _describe(command: Callable[..., None]) -> str:
+    """Put the docstring's entries into the annotations, where Typer looks. Gives its other text."""
+    docstring = getdoc(command) or ""
+    entries = {
+        name: _Help(" ".join(text.format_map(_PLACEHOLDERS).split()), title, metavar or None)
+        for title, body in _PANEL.findall(_SHARED + docstring)
+        for name, metavar, text in _ENTRY.findall(body)
+    }
+    for name, parameter in signature(command).parameters.items():
+        about = _for_typer(parameter, entries.get(name, _Help()))
+        command.__annotations__[name] = Annotated[parameter.annotation, about]
+    return _PANEL.sub("", docstring).strip()
+
+
+def _for_typer(parameter: Parameter, entry: _Help) -> Any:
+    if parameter.kind != parameter.KEYWORD_ONLY:
+        return typer.Argument(help=entry.text)
+    name = "--" + parameter.name.replace("_", "-")
+    # A flag that is off unless given needs no opposite.
+    has_opposite = parameter.annotation == bool | None or parameter.default is True
+    names = [f"{name}/--no-{name[2:]}" if has_opposite else name, *_SHORT_NAMES.get(name, ())]
+    return typer.Option(*names, help=entry.text, rich_help_panel=entry.panel, metavar=entry.metavar)
 
 
 class _PanelledCommand(TyperCommand):
@@ -47,7 +117,7 @@ app = typer.Typer(
 )
 for command in _COMMANDS:
     # The options of `serve` are made from its settings.
-    text = (serve.__doc__ or "") if command is serve else describe_command(command)
+    text = (serve.__doc__ or "") if command is serve else _describe(command)
     # Click would cut the summary off at the end of the line.
     app.command(cls=_PanelledCommand, help=text, short_help=text.partition("\n")[0])(command)
 
