@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from ..models.base.errors import SettingsError, require
 from ..models.bundle.bundle import read_manifest
 from ..models.bundle.manifest import Manifest
+from ..models.io.stores import check_local
 from .base.progress import log
 from .fitting.job import fit
 from .updating.job import update
@@ -84,6 +85,7 @@ def _train_and_fit(folder: Path, bundle: Path, device: str) -> None:
 
 
 def _claim(folder: Path) -> None:
+    check_local(folder, "--out")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()) and not (folder / _MARKER).exists():

@@ -14,6 +14,7 @@ from ..models.engines import Engine, open_engine
 from ..models.engines.pipeline import Batching
 from ..models.head.accuracy import AccuracyEstimator, Estimate
 from ..models.head.guard import GuardedRun, Stop
+from ..models.io.stores import check_local
 from ..models.io.writers import check_results_path, write_results
 from ..models.predictor import TOP_K, Predictor
 from ..models.results import Failure, Prediction, send_to_review
@@ -22,7 +23,6 @@ from .base.progress import log, progress
 from .cluster.connection import Cluster, check_reachable, connect
 from .data.dataset import Dataset, Item
 from .data.load import Data, open_data
-from .data.object_store import check_local
 from .sources.transforms import check_own_transforms
 
 if TYPE_CHECKING:

@@ -21,9 +21,9 @@ from .engines.pipeline import Batching, run_in_order
 from .head.flag import is_flagged
 from .head.guard import NEW_NAMES, ChangeTest, Stream, open_stream
 from .head.head import Scores
-from .head.reasons import reason_names
 from .images.batches import Source
 from .images.inputs import AnyImage, check_many, image_content, image_name
+from .images.reasons import reason_names
 from .io.stores import url_of
 from .results import Failure, Prediction, failure, make_id, send_to_review
 

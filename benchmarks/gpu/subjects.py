@@ -18,11 +18,9 @@ from laplace_serve.models.base.backbone import (
     Normalisation,
 )
 from laplace_serve.models.bundle.load_check import ReferenceInputs, expand, new_patterns
-from laplace_serve.models.head.flag import Flag, Fusion, Reference, Tails
+from laplace_serve.models.head.flag import Flag, Fusion, Gaussians, Reference, Signals, Tails
 from laplace_serve.models.head.head import Head
-from laplace_serve.models.head.links import Predictive
-from laplace_serve.models.head.posteriors import KronPosterior
-from laplace_serve.models.head.signals import Gaussians, Signals
+from laplace_serve.models.head.laplace import KronPosterior, Predictive
 from laplace_serve.models.networks.recipe import Architecture, HookPoint, Recipe
 from laplace_serve.models.networks.weights import serialise_weights
 

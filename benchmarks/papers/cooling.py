@@ -14,7 +14,7 @@ from laplace_serve.calibration_jobs.fitting.tuning import Likelihood
 from laplace_serve.calibration_jobs.sources.load import load_network
 from laplace_serve.calibration_jobs.training.loop import Epoch
 from laplace_serve.models.base.choices import Schedule
-from laplace_serve.models.head.links import softmax
+from laplace_serve.models.head.laplace import softmax
 
 from ..markdown import table
 from . import sets

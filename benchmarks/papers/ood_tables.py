@@ -11,7 +11,7 @@ from laplace_serve.calibration_jobs.base.metrics import auroc
 from laplace_serve.calibration_jobs.sources.load import load_network
 from laplace_serve.models import Predictor
 from laplace_serve.models.base.backbone import Floats
-from laplace_serve.models.head.links import softmax
+from laplace_serve.models.head.laplace import softmax
 
 from ..markdown import table
 from ..uncertainty.workloads import RECIPES

@@ -17,7 +17,7 @@ from laplace_serve.models.base.backbone import Activations, Floats, LastLayer
 from laplace_serve.models.bundle.manifest import FitSettings
 from laplace_serve.models.head.flag import is_flagged
 from laplace_serve.models.head.head import Scores
-from laplace_serve.models.head.links import PROBIT_FACTOR, softmax
+from laplace_serve.models.head.laplace import PROBIT_FACTOR, softmax
 from laplace_serve.models.images.preprocessing import build_preprocessing
 from laplace_serve.models.networks import build_network
 

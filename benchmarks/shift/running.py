@@ -14,7 +14,7 @@ from laplace_serve.calibration_jobs.fitting.statistics import fit_statistics
 from laplace_serve.models.base.backbone import Ints, concatenate
 from laplace_serve.models.head.flag import is_flagged
 from laplace_serve.models.head.head import Head
-from laplace_serve.models.head.reasons import reason_names
+from laplace_serve.models.images.reasons import reason_names
 
 from ..uncertainty.measures import Answers
 from ..uncertainty.workloads import SETTINGS, Workload, measure_inputs, score, take

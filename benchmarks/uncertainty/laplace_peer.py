@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from laplace_serve.calibration_jobs.base.progress import progress
 from laplace_serve.models.base.backbone import Floats
-from laplace_serve.models.head.links import Predictive, softmax
-from laplace_serve.models.head.posteriors import curvature_sum
+from laplace_serve.models.head.laplace import Predictive, softmax
+from laplace_serve.models.head.sums import curvature_sum
 
 from .detectors import linear_module
 from .measures import Answers

@@ -14,7 +14,7 @@ from ...models.bundle.manifest import Quality
 from ...models.comparison import ece_terms
 from ...models.head.accuracy import AccuracyEstimator, Estimate
 from ...models.head.flag import flagged_ranks
-from ...models.head.links import logarithms
+from ...models.head.laplace import logarithms
 
 _NOISE_DRAWS = 20
 

@@ -1,7 +1,6 @@
 """A folder of images, or a table that lists them, in an object store."""
 
 import hashlib
-import os
 import posixpath
 import threading
 from collections import deque
@@ -10,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 
-from ...models.base.errors import DataError, ImageError, SettingsError
+from ...models.base.errors import DataError, ImageError
 from ...models.io.files import has_image_suffix
 from ...models.io.stores import READS_AT_ONCE, Store, StoredObject, StoreError, url_of
 from .dataset import Item
@@ -27,14 +26,6 @@ from .tables import text_of
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _OPENING = threading.Lock()  # or each thread would make a client
-
-
-def check_local(path: str | os.PathLike[str], option: str) -> None:
-    if url_of(path):
-        raise SettingsError(
-            f"{option} must be a path on this machine: only bundles are written to an object "
-            "store. Copy it with the store's own tool."
-        )
 
 
 class ObjectStoreDataset(FileDataset):

@@ -17,7 +17,7 @@ from ...models.base.backbone import Bools, Ints
 from ...models.base.errors import DataError
 from ...models.bundle.manifest import Manifest
 from ...models.comparison import FIGURES, WITHIN_NOISE, Change, Finding, Subject, of_means
-from ...models.head.links import logarithms
+from ...models.head.laplace import logarithms
 from ..data.dataset import Dataset
 from ..data.labels import class_indices
 from ..data.load import export_details

@@ -17,6 +17,7 @@ from ...models.base.backbone import Ints
 from ...models.base.errors import DataError, SettingsError
 from ...models.base.machine import available_cpus
 from ...models.io.files import write_file
+from ...models.io.stores import check_local
 from ...models.predictor import Predictor
 from ..base.options import PathLike, head_name, public_job, without_none
 from ..base.progress import log
@@ -165,6 +166,7 @@ def _with_labels(data: Data, dataset: Dataset, classes: ClassList) -> tuple[Data
 
 
 def _check_destination(folder: Path) -> None:
+    check_local(folder, "--out")
     nearest = next(p for p in (folder, *folder.absolute().parents) if os.path.lexists(p))
     if not nearest.is_dir():
         raise SettingsError(f"--out must be a folder, and {nearest} is not. Give another name.")

@@ -17,7 +17,7 @@ from ...models.bundle.manifest import Manifest
 from ...models.comparison import confidence_bins
 from ...models.head.accuracy import Estimate
 from ...models.head.guard import Stop
-from ...models.head.reasons import REASONS, reason_mask
+from ...models.images.reasons import REASONS, reason_mask
 from ..base.metrics import Outcomes, auroc, estimate_accuracy, share_interval
 from ..base.progress import log
 from .records import METHODS, Records, Run, ScoredSet

@@ -18,9 +18,9 @@ from ...models.engines.pipeline import Batching, run_in_order
 from ...models.head.flag import is_flagged
 from ...models.head.guard import GuardedRun, Stop
 from ...models.head.head import Scores
-from ...models.head.links import softmax
-from ...models.head.reasons import reason_names
+from ...models.head.laplace import softmax
 from ...models.images.preprocessing import Preprocessing
+from ...models.images.reasons import reason_names
 from ...models.predictor import Predictor
 from ..base.metrics import Outcomes
 from ..base.progress import progress

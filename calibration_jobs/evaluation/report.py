@@ -18,7 +18,7 @@ from PIL import Image
 from ...models.base.backbone import Floats, Ints
 from ...models.head.accuracy import FEWEST_IMAGES, describe
 from ...models.head.guard import describe_stops
-from ...models.head.reasons import reason_names
+from ...models.images.reasons import reason_names
 from ...models.predictor import Predictor
 from ..base.charts import Axis, Series, Style, chart, share_axis, steps
 from .baseline import verdict_cells, verdict_sentences

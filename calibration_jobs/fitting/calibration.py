@@ -27,9 +27,9 @@ from ...models.head.flag import (
     pool_classes,
 )
 from ...models.head.head import Acceptance, Head, Scores, decide, gather_evidence, set_thresholds
-from ...models.head.links import Predictive, fixed_draws, softmax
-from ...models.head.reasons import PixelRanges
+from ...models.head.laplace import Predictive, fixed_draws, softmax
 from ...models.head.update import Model
+from ...models.images.reasons import PixelRanges
 from ..base.metrics import Outcomes, false_flag_interval
 from ..base.progress import log
 from ..base.rows import Folds, LabelledRows, Rows, sample_mask

@@ -15,7 +15,7 @@ from ...models.base.errors import DataError, ImageError, ModelError
 from ...models.bundle.manifest import FitSettings
 from ...models.engines import Engine
 from ...models.head.head import decide
-from ...models.head.links import class_logits, softmax
+from ...models.head.laplace import class_logits, softmax
 from ..base.metrics import chance_margin
 from ..base.progress import log
 from ..base.rows import LabelledRows, sample_mask

@@ -18,7 +18,7 @@ from ...models.base.errors import DataError, ImageError, SettingsError
 from ...models.base.machine import parse_device
 from ...models.engines import Engine, open_engine
 from ...models.engines.int8 import Int8Network, margins, norms, probe
-from ...models.head.links import class_logits
+from ...models.head.laplace import class_logits
 from ...models.images.batches import decode_one
 from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress

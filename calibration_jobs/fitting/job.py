@@ -19,13 +19,8 @@ from ...models.bundle.bundle import Bundle, check_destination, read_manifest, wr
 from ...models.bundle.load_check import ReferenceInputs
 from ...models.bundle.manifest import INT8_FILE, FitSettings, Manifest
 from ...models.engines import open_engine
-from ..base.options import (
-    PathLike,
-    optional_path,
-    preprocessing_settings,
-    public_job,
-    without_none,
-)
+from ...models.io.stores import check_local
+from ..base.options import PathLike, optional_path, preprocessing_settings, public_job, without_none
 from ..base.progress import log, show_report
 from ..cluster.connection import check_reachable, connect
 from ..data.dataset import Dataset
@@ -180,6 +175,7 @@ def fit(
     expected = None if expect is None else read_expectations(Path(expect), outputs)
 
     cache = optional_path(cache) or default_cache()
+    check_local(cache, "--cache")
     with connect(ray, device) as cluster:
         # 3. Checks on a few images. A cluster's driver runs only those and the spoiled copies.
         local = _extractor(network, cache, *(_ON_CPU if cluster else (engine, device)))

@@ -14,7 +14,7 @@ from ...models.base.choices import Structure
 from ...models.base.errors import DataError, SettingsError
 from ...models.bundle.manifest import NAME_PATTERN, FitSettings, Manifest
 from ...models.head.flag import images_needed
-from ...models.head.posteriors import choose_structure
+from ...models.head.sums import choose_structure
 from ..base.options import PathLike, option_name, parse_settings, without_none
 from ..base.progress import log
 from ..data.class_lists import ClassList, classes_from_value, read_class_list

@@ -19,7 +19,7 @@ from ...models.base.backbone import Bools, Floats, Ints, select
 from ...models.head.accuracy import MOST_CROWDING_CLASSES, AccuracyEstimator, crowding
 from ...models.head.flag import Flag, Reference
 from ...models.head.head import Head, Scores
-from ...models.head.links import Moderation, logarithms, softmax, unusualness
+from ...models.head.laplace import Moderation, logarithms, softmax, unusualness
 from ..base.metrics import auroc
 from ..base.rows import LabelledRows, sample_mask
 from .spoiled_copies import CopyPlan

@@ -14,10 +14,10 @@ from ...models.base.choices import Damping, OodScore, Signal, Structure
 from ...models.base.errors import SettingsError
 from ...models.bundle.bundle import Bundle
 from ...models.bundle.manifest import FitSettings
+from ...models.head.flag import Signals, unit_length
 from ...models.head.head import decide
-from ...models.head.links import class_logits, softmax
-from ...models.head.posteriors import Posterior, curvature_sum
-from ...models.head.signals import GaussianSum, Signals, unit_length
+from ...models.head.laplace import Posterior, class_logits, softmax
+from ...models.head.sums import GaussianSum, curvature_sum
 from ..base.progress import log
 from ..base.rows import Rows
 from .settings import check_settings

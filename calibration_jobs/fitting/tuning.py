@@ -18,8 +18,15 @@ from scipy.special import chdtri, logit
 
 from ...models.base.backbone import Floats, Ints, LastLayer
 from ...models.base.choices import PriorRule
-from ...models.head.links import PROBIT_FACTOR, Predictive, class_logits, logarithms, softmax
-from ...models.head.posteriors import Posterior, margin_of
+from ...models.head.laplace import (
+    PROBIT_FACTOR,
+    Posterior,
+    Predictive,
+    class_logits,
+    logarithms,
+    margin_of,
+    softmax,
+)
 from ..base.progress import log, progress
 from ..base.rows import Folds
 

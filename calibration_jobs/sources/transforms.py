@@ -18,7 +18,7 @@ from PIL import Image
 
 from ...models.base.errors import DataError, ImageError, ModelError, SettingsError
 from ...models.engines import Engine
-from ...models.head.links import class_logits, softmax
+from ...models.head.laplace import class_logits, softmax
 from ...models.images.decoding import decode_image, exif_orientation, read_picture
 from ...models.images.inputs import image_content, is_tensor
 from ...models.images.preprocessing import Preprocessing, build_preprocessing

@@ -11,7 +11,7 @@ import torch
 
 from ...models.base.errors import ModelError, SettingsError
 from ...models.engines import open_engine
-from ...models.head.links import class_logits
+from ...models.head.laplace import class_logits
 from ...models.images.preprocessing import Preprocessing
 from ...models.networks import ARCHITECTURES, build_network
 from ...models.networks.recipe import Architecture, Description, save_trained

@@ -17,6 +17,7 @@ from ...models.base.choices import Augmentation, CoolingMode, Objective, Optimiz
 from ...models.base.errors import DataError, DeviceError, ModelError, SettingsError
 from ...models.base.machine import available_cpus, parse_device
 from ...models.engines.pytorch import check_cuda
+from ...models.io.stores import check_local
 from ...models.networks import ARCHITECTURES
 from ...models.networks.recipe import WEIGHTS_FILE
 from ...models.networks.weights import serialise_weights
@@ -32,7 +33,6 @@ from ..data.class_lists import ClassList
 from ..data.dataset import Dataset
 from ..data.labels import class_indices, infer_classes
 from ..data.load import open_data
-from ..data.object_store import check_local
 from ..fitting.features import check_groups_apart
 from ..fitting.settings import Classes, class_list
 from ..sources.torch_source import located

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ...models.base.choices import Augmentation, CoolingMode, Objective, Optimizer, Schedule
 from ...models.base.errors import DivergenceError, SettingsError
-from ...models.head.links import softmax
+from ...models.head.laplace import softmax
 from ...models.networks.weights import Weights
 from ..base.metrics import Outcomes
 from ..base.progress import progress

@@ -34,15 +34,16 @@ from ...models.base.backbone import (
     select,
 )
 from ...models.bundle.bundle import Bundle
-from ...models.head.links import class_logits, softmax
-from ...models.head.posteriors import (
+from ...models.head.flag import Gaussians, unit_length
+from ...models.head.laplace import (
     DiagPosterior,
     FullPosterior,
     KronPosterior,
     Posterior,
+    class_logits,
     eigendecompose,
+    softmax,
 )
-from ...models.head.signals import Gaussians, unit_length
 from ...models.head.update import Model, Update, UpdatedLayer, same_pictures
 from ..base.progress import progress
 from ..fitting.tuning import Likelihood

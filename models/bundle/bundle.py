@@ -20,13 +20,11 @@ from safetensors import SafetensorError
 
 from ..base.backbone import Backbone, LastLayer, array_fields
 from ..base.errors import BundleError, SettingsError
-from ..head.flag import Flag, Fusion, Reference, Tails
+from ..head.flag import Flag, Fusion, Gaussians, Reference, Signals, Tails
 from ..head.head import Acceptance, Budgets, Head
-from ..head.links import Moderation, Predictive
-from ..head.posteriors import posterior_type
-from ..head.reasons import REASONS, PixelRanges
-from ..head.signals import Gaussians, Signals
+from ..head.laplace import Moderation, Predictive, posterior_type
 from ..head.update import Model, Trial, Update
+from ..images.reasons import REASONS, PixelRanges
 from ..io.files import check_replaceable, file_kind, write_folder
 from ..io.stores import Store, shown, url_of
 from .load_check import ReferenceInputs

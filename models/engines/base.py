@@ -1,11 +1,12 @@
-"""What every engine offers."""
+"""What every engine offers, and the engines that only choose how to call another."""
 
+import threading
 from abc import ABC, abstractmethod
 from typing import Protocol, cast
 
 import numpy as np
 
-from ..base.backbone import Activations, Floats, Normalisation
+from ..base.backbone import Activations, Floats, Normalisation, concatenate
 
 
 class Engine(Protocol):
@@ -28,6 +29,48 @@ class DeviceEngine(ABC):
     @abstractmethod
     def batch_sizes(self, height: int, width: int) -> list[int]:
         """The only ones that reach the device; none if it takes them as they come."""
+
+
+class AdaptiveEngine:
+    """All cores for a call that has the machine to itself, and one each for calls that overlap.
+
+    The first halves a lone image's latency. The second gives a sixth more throughput.
+    """
+
+    # Of all models, since they share the cores.
+    _lock, _running, _has_overlapped = threading.Lock(), 0, False
+
+    def __init__(self, one_core: Engine, all_cores: Engine) -> None:
+        self.name, self.device, self.precision = one_core.name, one_core.device, one_core.precision
+        self.one_core, self.all_cores = one_core, all_cores
+
+    def run(self, pixels: Floats) -> Activations:
+        shared = AdaptiveEngine
+        with shared._lock:
+            # Under load, a call often starts while the other threads decode. So the call before
+            # it must have started alone too.
+            is_alone = not (shared._running or shared._has_overlapped)
+            shared._has_overlapped = shared._running > 0
+            shared._running += 1
+        try:
+            return (self.all_cores if is_alone else self.one_core).run(pixels)
+        finally:
+            with shared._lock:
+                shared._running -= 1
+
+
+class OneByOneEngine:
+    """For a graph in which the images of a batch would change each other's answers.
+
+    `fit` ties such a graph to a batch of one, but the earliest stored bundles have no such tie.
+    """
+
+    def __init__(self, batched: Engine) -> None:
+        self.name, self.device, self.precision = batched.name, batched.device, batched.precision
+        self.batched = batched
+
+    def run(self, pixels: Floats) -> Activations:
+        return concatenate([self.batched.run(image[None]) for image in pixels])
 
 
 def run_engine(engine: Engine, batch: np.ndarray, normalisation: Normalisation) -> Activations:

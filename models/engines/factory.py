@@ -4,16 +4,15 @@ Each engine is imported as it is opened, so that a process which opens none stay
 """
 
 import logging
-import threading
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..base.backbone import Activations, Backbone, Floats, concatenate
+from ..base.backbone import Backbone
 from ..base.choices import Precision
 from ..base.errors import DeviceError, MissingExtraError, SettingsError, require
 from ..base.machine import available_cpus, has_nvidia_device, is_fatal_to_cuda, parse_device
-from .base import Engine, quantises_dynamically
+from .base import AdaptiveEngine, Engine, OneByOneEngine, quantises_dynamically
 from .batcher import PaddedEngine
 from .int8 import Int8Engine, Int8Network, with_int8
 
@@ -52,7 +51,7 @@ def open_engine(
         logger.info("Running the bundle's float graph: int8 is for ONNX Runtime on a CPU.")
     if opened.device == "cpu" and precision == "float16":
         logger.warning("float16 is meant for a GPU. On most CPUs, --precision float32 is faster.")
-    return _OneByOneEngine(opened) if quantises_dynamically(backbone.onnx) else opened
+    return OneByOneEngine(opened) if quantises_dynamically(backbone.onnx) else opened
 
 
 def open_for_gpu(
@@ -79,55 +78,13 @@ def open_for_gpu(
 
 def inner_engines(engine: Engine) -> list[Engine]:
     """Each engine that may answer for this one."""
-    if isinstance(engine, _OneByOneEngine):
+    if isinstance(engine, OneByOneEngine):
         engine = engine.batched  # The reference inputs were recorded in whole batches.
     engines = (
         [engine.one_core, engine.all_cores] if isinstance(engine, AdaptiveEngine) else [engine]
     )
     # An int8 graph has a check of its own, when it is opened.
     return [each.exact if isinstance(each, Int8Engine) else each for each in engines]
-
-
-class AdaptiveEngine:
-    """All cores for a call that has the machine to itself, and one each for calls that overlap.
-
-    The first halves a lone image's latency. The second gives a sixth more throughput.
-    """
-
-    # Of all models, since they share the cores.
-    _lock, _running, _has_overlapped = threading.Lock(), 0, False
-
-    def __init__(self, one_core: Engine, all_cores: Engine) -> None:
-        self.name, self.device, self.precision = one_core.name, one_core.device, one_core.precision
-        self.one_core, self.all_cores = one_core, all_cores
-
-    def run(self, pixels: Floats) -> Activations:
-        shared = AdaptiveEngine
-        with shared._lock:
-            # Under load, a call often starts while the other threads decode. So the call before
-            # it must have started alone too.
-            is_alone = not (shared._running or shared._has_overlapped)
-            shared._has_overlapped = shared._running > 0
-            shared._running += 1
-        try:
-            return (self.all_cores if is_alone else self.one_core).run(pixels)
-        finally:
-            with shared._lock:
-                shared._running -= 1
-
-
-class _OneByOneEngine:
-    """For a graph in which the images of a batch would change each other's answers.
-
-    `fit` ties such a graph to a batch of one, but the earliest stored bundles have no such tie.
-    """
-
-    def __init__(self, batched: Engine) -> None:
-        self.name, self.device, self.precision = batched.name, batched.device, batched.precision
-        self.batched = batched
-
-    def run(self, pixels: Floats) -> Activations:
-        return concatenate([self.batched.run(image[None]) for image in pixels])
 
 
 class _Request(NamedTuple):

@@ -1,29 +1,190 @@
 """The out-of-distribution flag: a split-conformal test on the sum of several signals.
 
-1. `Tails` puts each signal on one scale, its surprise: −log of the share of held-out images that
-   are at least as unusual.
-2. `Fusion` sums the surprises into a score.
-3. `Reference` ranks that among the held-out scores. The rank is a p-value, and the flag fires
+1. `Signals` measures them. Each grows as an image gets more unusual. The Mahalanobis distances use
+   a covariance of low rank plus a constant, so that their cost stays small beside the network's.
+2. `Tails` puts each on one scale, its surprise: −log of the share of held-out images that are at
+   least as unusual.
+3. `Fusion` sums the surprises into a score.
+4. `Reference` ranks that among the held-out scores. The rank is a p-value, and the flag fires
    where it is at most the false-flag rate.
 
-Bates, Candès, Lei, Romano and Sesia (2023), Testing for outliers with conformal p-values.
+Bates, Candès, Lei, Romano and Sesia (2023), Testing for outliers with conformal p-values. Lee, Lee,
+Lee and Shin (2018), A simple unified framework for detecting out-of-distribution samples and
+adversarial attacks. Ren et al. (2021), A simple fix to Mahalanobis distance for improving near-OOD
+detection. Liu and Qin (2024), Fast decision boundary based out-of-distribution detector.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self, overload
 
 import numpy as np
 
-from ..base.backbone import Bools, Floats, Ints
+from ..base.backbone import Activations, Bools, Floats, Ints, LastLayer
 from ..base.choices import Signal
-from .signals import Evidence, Signals
+from .laplace import class_logits
 
 _TAIL_SHARE = 0.05
 # Few knots, so that the scale learns little about the very images that are then ranked on it.
 _UPPER_SHARES = np.array([0.99, 0.9, 0.75, 0.5, 0.3, 0.2, 0.1, _TAIL_SHARE])
 _SURPRISES = -np.log(_UPPER_SHARES)
+
+_TINY = 1e-20
+
+
+class Projections(NamedTuple):
+    """`Gaussians.project` of n images, for each of those of `Signals`."""
+
+    features: Floats | None = None
+    stages: Floats | None = None
+    background: Floats | None = None
+
+    def select(self, rows: Ints) -> "Projections":
+        return Projections(*(None if each is None else each[rows] for each in self))
+
+
+class Evidence(NamedTuple):
+    """What is known about n images before the flag is computed."""
+
+    activations: Activations
+    logits: Floats
+    variance: Floats
+    probabilities: Floats  # before moderation, which reads the signals
+    reason_strengths: Floats | None = None
+    projections: Projections = Projections()  # where they are known already
+
+
+@dataclass(frozen=True)
+class Gaussians:
+    """With z = (x − mean) · scales, the squared distance is ‖z‖² − ‖z · directions‖²."""
+
+    means: Floats  # (groups, d)
+    scales: Floats  # (d,)
+    directions: Floats  # (d, r)
+
+    def project(self, points: Floats) -> Floats:
+        """The one large product. It is the same whatever the `means`, so heads can share it."""
+        return (points * self.scales) @ self.directions
+
+    @cached_property
+    def _projected_means(self) -> Floats:
+        return self.project(self.means)
+
+    def distances(
+        self, points: Floats, groups: Ints | int = 0, projected: Floats | None = None
+    ) -> Floats:
+        scaled = (points - self.means[groups]) * self.scales
+        if projected is None:
+            turned = scaled @ self.directions
+        else:
+            turned = projected - self._projected_means[groups]
+        along = np.square(turned).sum(axis=1, dtype=np.float64)
+        return np.sqrt(np.maximum(np.square(scaled).sum(axis=1, dtype=np.float64) - along, 0))
+
+    def expected_shapes(self, groups: int, width: int) -> dict[str, tuple[int, ...]]:
+        directions = (width, self.directions.shape[-1])
+        return {"means": (groups, width), "scales": (width,), "directions": directions}
+
+
+@dataclass(frozen=True)
+class Signals:
+    layer: LastLayer
+    mean_features: Floats
+    features: Gaussians | None  # of unit-length features, one a class
+    stages: Gaussians | None
+    background: Gaussians | None = None  # of unit-length features, whatever their class
+
+    def measure(self, names: Sequence[Signal], evidence: Evidence) -> Floats:
+        """(n, len(names)), in float64."""
+        batch = _BatchSignals(self, evidence)
+        return np.column_stack([getattr(batch, name)() for name in names]).astype(np.float64)
+
+    def project(self, activations: Activations) -> Projections:
+        points = unit_length(activations.features)
+        return Projections(
+            self.features and self.features.project(points),
+            self.stages and self.stages.project(activations.stages[:, :-1]),
+            self.background and self.background.project(points),
+        )
+
+    @cached_property
+    def inverse_weight_gaps(self) -> Floats:
+        """1 / ‖wᵢ − wⱼ‖, and 0 where two rows are the same."""
+        weight = class_logits(self.layer.weight.T.astype(np.float64)).T
+        norms = np.square(weight).sum(axis=1)
+        squared = norms[:, None] + norms - 2 * weight @ weight.T
+        squared[squared <= 1e-12 * norms.max()] = np.inf
+        return (1 / np.sqrt(squared)).astype(np.float32)
+
+
+class _BatchSignals:
+    """One batch, with a method for each signal."""
+
+    def __init__(self, fitted: Signals, evidence: Evidence) -> None:
+        self._fitted, self._evidence = fitted, evidence
+        self._features, self._stages = evidence.activations
+        self._logits, self._projected = class_logits(evidence.logits), evidence.projections
+        # No cached_property: in Python 3.11 its lock would make all threads take turns.
+        self._class_distances: Floats | None = None
+        self._unit_features = unit_length(self._features)
+        self._lead = self._logits.max(axis=1) - self._logits.mean(axis=1)
+
+    def confidence(self) -> Floats:
+        """The paper's score, as log-odds so that confidences near 1 do not tie."""
+        ranked = np.partition(self._evidence.probabilities, -1, axis=1)
+        return np.log(ranked[:, :-1].sum(axis=1) + 1e-300) - np.log(ranked[:, -1])
+
+    def logit(self) -> Floats:
+        """The top logit's lead over the mean of all."""
+        return -self._lead
+
+    def snr(self) -> Floats:
+        """That lead in posterior standard deviations, which no scaling of the input can raise."""
+        return self.logit() / np.sqrt(self._evidence.variance + _TINY)
+
+    def boundary(self) -> Floats:
+        """fDBD: the mean distance to the decision boundaries, over that to the mean feature."""
+        logits = self._logits
+        gaps = logits.max(axis=1, keepdims=True) - logits
+        distances = (gaps * self._fitted.inverse_weight_gaps[logits.argmax(axis=1)]).sum(axis=1)
+        radius = np.linalg.norm(self._features - self._fitted.mean_features, axis=1)
+        return -distances / (logits.shape[1] - 1) / (radius + _TINY)
+
+    def mahalanobis(self) -> Floats:
+        assert self._fitted.features is not None
+        if self._class_distances is None:
+            points, nearest = self._unit_features, self._logits.argmax(axis=1)
+            self._class_distances = self._fitted.features.distances(
+                points, nearest, self._projected.features
+            )
+        return self._class_distances
+
+    def relative_mahalanobis(self) -> Floats:
+        """That distance over the one to all features: what no class explains in particular."""
+        assert self._fitted.background is not None
+        overall = self._fitted.background.distances(
+            self._unit_features, 0, self._projected.background
+        )
+        return self.mahalanobis() / (overall + _TINY)
+
+    def pixels(self) -> Floats:
+        """How far exposure, contrast, sharpness, noise or colour are from their usual range."""
+        assert self._evidence.reason_strengths is not None
+        return self._evidence.reason_strengths.max(axis=1)
+
+    def stages(self) -> Floats:
+        assert self._fitted.stages is not None
+        return self._fitted.stages.distances(self._stages[:, :-1], 0, self._projected.stages)
+
+    def peak(self) -> Floats:
+        """A known object excites some spot of the last feature maps; other pictures do less."""
+        return -self._stages[:, -1]
+
+
+def unit_length(points: Floats) -> Floats:
+    return points / (np.linalg.norm(points, axis=1, keepdims=True) + _TINY)
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ..base.backbone import Activations, Bools, Floats, Ints, LastLayer
-from .flag import Flag, is_flagged
+from ..images.reasons import REASONS, PixelRanges
+from .flag import Evidence, Flag, Projections, is_flagged
 from .guard import ChangeTest
-from .links import Moderation, Predictive, class_logits, softmax, unusualness
-from .reasons import REASONS, PixelRanges
-from .signals import Evidence, Projections
+from .laplace import Moderation, Predictive, class_logits, softmax, unusualness
 from .update import Model, Trial, Update
 
 # The threshold where no promise can be made. No confidence reaches it.

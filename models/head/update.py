@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base.backbone import Activations, Bools, Floats, Ints, LastLayer
-from .posteriors import Posterior
-from .signals import Gaussians, Signals
+from .flag import Gaussians, Signals
+from .laplace import Posterior
 
 # Decoding the same picture again moves its pixel statistics by less.
 _SAME_PICTURE = 1e-4

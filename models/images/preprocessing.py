@@ -23,7 +23,7 @@ from ..base.errors import SettingsError
 from ..io.text import check_keys, read_settings_file
 from .decoding import HighDepthImage, ImageInput, is_rgb_png, read_picture, small_plain_png
 from .memory import Claim
-from .pixel_statistics import measure_levels, measure_pixels
+from .reasons import measure_levels, measure_pixels
 from .resizing import Filter, Span, resize_window, resizing_bytes
 
 _Side = Annotated[int, Field(ge=1, le=16384)]

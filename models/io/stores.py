@@ -158,3 +158,12 @@ def _file_system(scheme: str, anonymous: bool, long_job: bool) -> Any:
 
 def _tag(info: dict[str, Any]) -> str:
     return str(info.get("ETag") or info.get("etag") or info.get("LastModified"))
+
+
+def check_local(path: str | os.PathLike[str], option: str) -> None:
+    """Or a URL would become a folder named `s3:`, here."""
+    if url_of(path):
+        raise SettingsError(
+            f"{option} must be a path on this machine: only bundles are written to an object "
+            "store. Give a local path, and copy it with the store's own tool."
+        )

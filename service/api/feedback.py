@@ -12,7 +12,7 @@ from ..base.errors import BodyTooLargeError, ServiceError
 from ..base.settings import Settings
 from ..http.responses import UPLOAD_ERRORS, add_upload_route, error_replies, json_response
 from ..http.uploads import each_parameter_once, read_body
-from ..inference.capacity import Admission
+from ..inference.scorer import Admission
 from ..monitoring.feedback import (
     MAX_BODY_BYTES,
     MAX_ENTRIES,

@@ -21,9 +21,8 @@ from ..http import responses
 from ..http.middleware import Drain
 from ..http.responses import EXAMPLE_IMAGE, FILE, UPLOAD_ERRORS, PlainError, error_replies
 from ..http.uploads import read_body, read_query, run_parser, until_client_leaves
-from ..inference.capacity import Ticket
 from ..inference.items import Options, Outcome, read_options
-from ..inference.scorer import Image, Scorer
+from ..inference.scorer import Image, Scorer, Ticket
 from ..registry.catalog import TRIAL_HEADER, ModelFinder, Models, Route
 from . import oip_tensors as tensors
 from .oip_tensors import HEADER_LENGTH, InferenceRequest, TensorMetadata

@@ -27,9 +27,8 @@ from ..base.errors import InvalidRequestError, ServiceError, TooManyImagesError,
 from ..base.settings import Settings
 from ..http import responses, uploads
 from ..http.responses import EXAMPLE_IMAGE, FILE, NDJSON, add_upload_route, form_of, json_response
-from ..inference.capacity import Ticket
 from ..inference.items import Item, Options, Outcome, read_options
-from ..inference.scorer import Image, Scorer
+from ..inference.scorer import Image, Scorer, Ticket
 from ..registry.catalog import TRIAL_HEADER, ModelFinder, Route
 
 _FILE_FIELDS = ("file", "files", "files[]")

@@ -26,6 +26,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from ...models.base.arguments import source_name
 from ...models.base.choices import MAX_PIXELS, EngineName, Precision
 from ...models.base.errors import SettingsError
+from ...models.io.stores import check_local
 from ...models.io.text import decode_text
 
 PREFIX = "LAPLACE_SERVE_"
@@ -250,7 +251,7 @@ class Settings(BaseModel):
         "auto", "Run the network in onnxruntime, torch, or auto: torch only if a GPU needs it."
     )
     precision: Precision = _tuning("float32", "Run the network in float32, or float16 on a GPU.")
-    # None follows the processors, the device and the model: see inference/capacity.py.
+    # None follows the processors, the device and the model: see `Capacity` and `front_end_count`.
     processes: int | None = _tuning(
         None,
         "Parse, decode and reply in this many processes. Outside Linux there is only one.",
@@ -329,6 +330,8 @@ def load_settings(**options: object) -> Settings:
         settings = _WithEnvironment(**given)
     except ValidationError as error:
         raise SettingsError(" ".join(_explain(fault, given) for fault in error.errors())) from None
+    for name in ("flagged_dir", "state_dir"):
+        check_local(getattr(settings, name) or "", _source(name, given))
     if settings.sample_rate and settings.flagged_dir is None:
         raise SettingsError(
             f"{_source('sample_rate', given)} is set, but there is no folder to keep the sample "

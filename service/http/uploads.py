@@ -30,8 +30,8 @@ from ..base.errors import (
     UnsupportedEncodingError,
     closest,
 )
-from ..inference.capacity import Ticket
 from ..inference.items import Options
+from ..inference.scorer import Ticket
 
 CUT_OFF = "laplace_serve.cut_off"  # in a disconnect message, where the drain ended the wait
 GATEWAY_NAMES = {"resource", "mode"}  # close to ours, yet no typos

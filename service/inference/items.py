@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -155,45 +155,8 @@ class Scored(NamedTuple):
         )
 
 
-class Answer(NamedTuple):
-    class_index: int
-    confidence: float
-    is_flagged: bool
-    decision: Decision | None
-
-
-class Pair(NamedTuple):
-    """Two versions' answers to one image."""
-
-    id: str  # of the one that the caller got
-    serving: Answer
-    candidate: Answer
-    source: str
-    has_taught: bool = False  # The candidate has learnt from this picture.
-
-
-# "dropped" spares the server, and "failed" is the candidate's fault.
-Comparison = Pair | Literal["dropped", "failed"]
-
-
-class Compared(NamedTuple):
-    model: str
-    serving: str  # a version, as is the next
-    candidate: str
-
-
 # Told of each batch on the event loop, just before its items are finished.
 Observer = Callable[[Predictor, Sequence[Scored]], None]
-
-
-class Recorder(Protocol):
-    observers: Sequence[Observer]
-
-    def count_image_errors(
-        self, predictor: Predictor, source: str, codes: Sequence[str], /
-    ) -> None: ...
-
-    def compare(self, compared: Compared, pair: Comparison, /) -> None: ...
 
 
 def notify(observers: Sequence[Observer], predictor: Predictor, batch: Sequence[Scored]) -> None:

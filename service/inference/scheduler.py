@@ -15,24 +15,27 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from ...models.base.backbone import Activations
 from ...models.base.errors import ImageError, ImageTooLargeError, LaplaceServeError
+from ...models.base.machine import available_cpus
+from ...models.engines import warmed_sizes
 from ...models.engines.batcher import Batcher
 from ...models.head.flag import is_flagged
 from ...models.head.head import Scores
-from ...models.head.reasons import reason_names
 from ...models.head.update import same_pictures
-from ...models.images.memory import Budget, Claim
+from ...models.images.memory import DEFAULT_BUDGET, Budget, Claim
+from ...models.images.reasons import reason_names
 from ...models.predictor import Predictor
 from ...models.results import Prediction
 from ..base.errors import EngineDownError, ShuttingDownError, internal_error
+from ..base.settings import Settings
 from ..registry.health import Health
-from .capacity import Capacity
 from .guards import Guards
 from .items import Item, Observer, Outcome, Scored, notify
 
@@ -43,6 +46,47 @@ _FILL_SECONDS = 0.01
 _GPU_FILL_SECONDS = 0.04
 
 _Step = Callable[[], None]
+_CPU_BATCH_SIZE = 32
+# On a CPU, batching pays only while images are small. Past that it costs latency and memory.
+_CPU_BATCH_PIXELS = 2**18
+
+
+@dataclass(frozen=True)
+class Capacity:
+    workers: int  # threads, each of which decodes or scores
+    engine_workers: int  # how many of them may be in the engine at once
+    fixed_batch_size: int | None = None
+    on_gpu: bool = False
+
+    @classmethod
+    def plan(cls, settings: Settings, *, on_gpu: bool, front_ends: int = 1) -> Self:
+        """The threads of one front end. On a CPU, the engine's process bounds all their calls."""
+        cpus = math.ceil(available_cpus() / front_ends) if on_gpu else available_cpus()
+        # On a GPU, one batch runs while others are copied or in the head. For a thousand classes,
+        # the head costs about a tenth of decoding a photo, so it gets a share of the CPUs.
+        engine_workers = (
+            max(cpus // 4, 2) if on_gpu else max(cpus // (settings.engine_threads or 1), 1)
+        )
+        # A thread that waits for a GPU leaves its CPU free, so there decoding has all of them.
+        # Otherwise at least two, so that one slow image does not stop all the others.
+        workers = settings.workers or (cpus + engine_workers if on_gpu else max(cpus, 2))
+        return cls(workers, min(engine_workers, workers), settings.batch_size, on_gpu)
+
+    def batch_size(self, predictor: Predictor) -> int:
+        if self.fixed_batch_size:
+            return self.fixed_batch_size
+        _, height, width = predictor.preprocessing.shape
+        if sizes := warmed_sizes(predictor.engine, height, width):
+            return sizes[-1]
+        return min(max(_CPU_BATCH_PIXELS // (height * width), 1), _CPU_BATCH_SIZE)
+
+
+def decode_bytes(settings: Settings) -> int:
+    return settings.max_decode_bytes or DEFAULT_BUDGET.total
+
+
+def uses_gpu(predictor: Predictor) -> bool:
+    return str(predictor.engine.device).startswith("cuda")
 
 
 class _Decoded(NamedTuple):

@@ -1,32 +1,32 @@
 """The one way in which the server scores images. /v1, /v2 and jobs all call it.
 
-It submits a request's images to the scheduler, with their shadows, and ends them at the deadline.
+A request first takes a `Ticket` for room in the queue. `Scorer` then submits its images to the
+scheduler, with their shadows, and ends them at the deadline.
 """
 
 import asyncio
 import random
 import time
+from array import array
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, cast
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from ...models.base.errors import ImageError, LaplaceServeError
-from ...models.bundle.manifest import INT8_FILE
 from ...models.images.memory import Budget
 from ...models.predictor import Predictor
-from ...models.results import Prediction
-from ..base.errors import ClientLeftError, DeadlineError, ServiceError
+from ..base.errors import ClientLeftError, DeadlineError, OverloadedError
 from ..base.settings import Settings
 from ..registry.catalog import Route
 from ..registry.health import Health
 from ..tracing import current_trace
-from .capacity import Admission, Capacity
 from .guards import Guards, SourceKey
-from .items import Answer, Compared, Comparison, Item, Options, Outcome, Pair, Recorder
-from .scheduler import Scheduler
+from .items import Item, Observer, Options, Outcome
+from .scheduler import Capacity, Scheduler
+from .shadows import Compared, Comparison, Shadows
 
 if TYPE_CHECKING:
     from ..tracing import Attributes, Trace
@@ -35,8 +35,6 @@ if TYPE_CHECKING:
 _UNWATCHED_SECONDS = 0.1
 # So many of a source's first images in doubt are all sampled: an update's 200, and some to spare.
 _SAMPLED_IN_DOUBT = 300
-# For a shadow with a network of its own, which waits until the engine is idle.
-_MOST_WAITING, _MOST_WAITING_BYTES = 256, 64 * 2**20
 _MOST_TRACED_IMAGES = 8  # of one request, with up to four spans each
 
 Disconnect = Callable[[], Awaitable[object]]  # returns once the caller has left
@@ -46,6 +44,86 @@ class Image(NamedTuple):
     input: str | None  # the caller's name for it
     # A file, preprocessed float32 pixels (CHW), or an error that spoils this image only.
     content: bytes | np.ndarray | LaplaceServeError
+
+
+class Recorder(Protocol):
+    observers: Sequence[Observer]
+
+    def count_image_errors(
+        self, predictor: Predictor, source: str, codes: Sequence[str], /
+    ) -> None: ...
+
+    def compare(self, compared: Compared, pair: Comparison, /) -> None: ...
+
+
+class Admission:
+    """The bound on what live requests may hold at once. Used from the event loop only."""
+
+    def __init__(self, settings: Settings, table: memoryview | None = None, row: int = 0) -> None:
+        """Processes share a `table` of images and bytes, in which each writes only its own row."""
+        self.max_images, self.max_bytes = settings.max_queue_images, settings.max_queue_bytes
+        table = table or memoryview(array("q", [0, 0]))
+        self._images, self._sizes, self._row = table[0::2], table[1::2], row
+
+    @property
+    def images(self) -> int:
+        return sum(self._images)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(self._sizes)
+
+    def ticket(self) -> "Ticket":
+        """A request's empty share. Refused at once when not one more image fits."""
+        self.check(images=1)
+        return Ticket(self)
+
+    def check(self, *, images: int = 0, size: int = 0) -> None:
+        if self.images + images > self.max_images or self.size + size > self.max_bytes:
+            raise self.refusal()
+
+    def refusal(self) -> OverloadedError:
+        return OverloadedError(
+            f"The server is at capacity, with {self.images} images and {self.size} bytes "
+            "in its queue. Retry in a moment, or send fewer requests at a time."
+        )
+
+    def add(self, images: int, size: int) -> None:
+        self._images[self._row] += images
+        self._sizes[self._row] += size
+
+    def clear(self) -> None:
+        """For the row of a process that has died."""
+        self._images[self._row] = self._sizes[self._row] = 0
+
+
+@dataclass(slots=True)
+class Ticket:
+    """What one request holds, all of which is given back when its `with` block ends."""
+
+    admission: Admission
+    images: int = 0
+    size: int = 0
+
+    def take(self, *, images: int = 0, size: int = 0) -> None:
+        # Added before the check, so that two processes cannot both take the last place.
+        admission = self.admission
+        admission.add(images, size)
+        if (images and admission.images > admission.max_images) or (
+            size and admission.size > admission.max_bytes
+        ):
+            admission.add(-images, -size)
+            raise admission.refusal()
+        self.images += images
+        self.size += size
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.admission.add(-self.images, -self.size)
+        self.images = self.size = 0
 
 
 class Scorer:
@@ -66,7 +144,7 @@ class Scorer:
         self.scheduler = Scheduler(
             capacity, settings.max_pixels, recorder.observers, budget, health, guards
         )
-        self._shadows = _Shadows(self.scheduler, admission, recorder.compare)
+        self._shadows = Shadows(self.scheduler, recorder.compare)
 
     async def score(
         self,
@@ -95,7 +173,8 @@ class Scorer:
         items = [self._item(image, route, options) for image in images]
         images.clear()
         if route.shadow:
-            self._shadows.follow(items, route)
+            others = self.admission.images - len(items)
+            self._shadows.follow(items, route, is_busy=others >= self.admission.max_images / 2)
         loop, seconds = asyncio.get_running_loop(), self._settings.request_timeout
         deadline = loop.time() + seconds
         watch: asyncio.TimerHandle | asyncio.Task[None] | None = None
@@ -169,85 +248,6 @@ class Scorer:
 def _abandon(items: Sequence[Item], error: LaplaceServeError) -> None:
     for item in items:
         item.finish(error)
-
-
-class _Shadows:
-    """Scores live images with a second version too, once their replies are known."""
-
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        admission: Admission,
-        record: Callable[[Compared, Comparison], None],
-    ) -> None:
-        self._scheduler, self._admission, self._record = scheduler, admission, record
-        self._waiting = self._waiting_bytes = 0
-
-    def follow(self, items: list[Item], route: Route) -> None:
-        """For items that are about to be submitted."""
-        assert route.shadow is not None
-        versions = route.predictor.version, route.shadow.version
-        compared = Compared(route.predictor.name, *versions[:: -1 if route.is_canary else 1])
-        is_busy = self._admission.images - len(items) >= self._admission.max_images / 2
-        is_shared = shares_network(route.predictor, route.shadow)
-        source = items[0].options.source
-        has_own_guard = route.shadow.head_version(source) != route.predictor.head_version(source)
-        for item in items:
-            if item.image is None:
-                continue
-            size = len(item.image) if isinstance(item.image, bytes) else item.image.nbytes
-            is_full = (
-                self._waiting >= _MOST_WAITING or self._waiting_bytes + size > _MOST_WAITING_BYTES
-            )
-            if is_busy or (is_full and not is_shared):
-                self._record(compared, "dropped")
-                continue
-            shadow = Item(route.shadow, None, None, item.options._replace(top_k=0), "shadow")
-            shadow.moves_guard = has_own_guard
-            (item if route.is_canary else shadow).is_on_trial = has_own_guard
-            if is_shared:
-                item.shadow = shadow
-            else:
-                shadow.image = item.image
-            self._waiting, self._waiting_bytes = self._waiting + 1, self._waiting_bytes + size
-            item.outcome.add_done_callback(partial(self._start, item, shadow))
-            shadow.outcome.add_done_callback(partial(self._compare, compared, item, shadow, size))
-
-    def _start(self, item: Item, shadow: Item, _: object) -> None:
-        if _answer(item) is None:
-            shadow.finish(ClientLeftError())
-        elif item.shadow is None:
-            self._scheduler.submit([shadow])
-
-    def _compare(self, compared: Compared, item: Item, shadow: Item, size: int, _: object) -> None:
-        self._waiting, self._waiting_bytes = self._waiting - 1, self._waiting_bytes - size
-        is_canary = item.predictor.version == compared.candidate
-        first, second = _answer(item), _answer(shadow)
-        if first and second:
-            pair = (second, first) if is_canary else (first, second)
-            id = cast(Prediction, item.outcome.result())["id"]
-            has_taught = item.has_taught or shadow.has_taught
-            self._record(compared, Pair(id, *pair, item.options.source, has_taught))
-        elif first or is_canary:
-            error = (item if is_canary else shadow).error()
-            faults = [ServiceError.code] if is_canary else [ServiceError.code, ImageError.code]
-            if error and error.code in faults:
-                self._record(compared, "failed")
-            elif first:
-                self._record(compared, "dropped")
-
-
-def shares_network(first: Predictor, second: Predictor) -> bool:
-    return first.preprocessing == second.preprocessing and all(
-        first.manifest.files.get(name) == second.manifest.files.get(name)
-        for name in ("backbone.onnx", INT8_FILE)
-    )
-
-
-def _answer(item: Item) -> Answer | None:
-    if item.outcome.cancelled() or isinstance(result := item.outcome.result(), LaplaceServeError):
-        return None
-    return Answer(result["class_index"], result["confidence"], item.is_flagged, result["decision"])
 
 
 def _add_spans(trace: "Trace", items: Sequence[Item]) -> None:

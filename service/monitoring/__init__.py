@@ -14,9 +14,9 @@ from prometheus_client.registry import Collector
 
 from ...models.predictor import Predictor
 from ..base.settings import Settings
-from ..inference.capacity import Admission
 from ..inference.guards import Guards
 from ..inference.items import Observer, Scored
+from ..inference.scorer import Admission
 from ..registry.catalog import Models
 from .candidates import CandidateMonitor
 from .drift import DriftMonitor

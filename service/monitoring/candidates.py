@@ -25,7 +25,7 @@ from ...models.head.update import Trial
 from ...models.predictor import Predictor
 from ..base.errors import EngineDownError, NoCandidateError
 from ..inference.guards import Guards, SourceKey
-from ..inference.items import Compared, Comparison, Pair
+from ..inference.shadows import Compared, Comparison, Pair
 from ..registry.catalog import Models
 from ..registry.watcher import LoadedCandidate, Rollout
 from .flagged.images import FlaggedImages

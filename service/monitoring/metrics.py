@@ -17,7 +17,7 @@ from prometheus_client.registry import Collector
 from ...models.base.arguments import UNNAMED
 from ...models.base.choices import Decision, ReviewReason
 from ...models.base.errors import ImageError, ImageTooLargeError
-from ...models.head.reasons import REASONS
+from ...models.images.reasons import REASONS
 from ...models.io.archives import ArchiveError, ArchiveTooLargeError
 from ...models.predictor import Predictor
 from ..base.errors import ClientLeftError, DeadlineError, ServiceError, ShuttingDownError

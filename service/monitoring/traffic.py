@@ -25,7 +25,7 @@ from ...models.base.backbone import Ints
 from ...models.base.choices import Reason
 from ...models.base.errors import quoted
 from ...models.head.accuracy import MOST_CROWDING_CLASSES
-from ...models.head.reasons import REASONS
+from ...models.images.reasons import REASONS
 from ...models.predictor import Predictor
 from ..base.errors import InvalidRequestError
 from ..inference.guards import Guards, SourceKey

@@ -35,9 +35,9 @@ from ..http.access import (
 )
 from ..http.middleware import Count, Drain, RequestMiddleware, Shortcut
 from ..http.responses import complete_openapi, handle_errors
-from ..inference.capacity import Admission, Capacity, decode_bytes, uses_gpu
 from ..inference.guards import Guards
-from ..inference.scorer import Scorer
+from ..inference.scheduler import Capacity, decode_bytes, uses_gpu
+from ..inference.scorer import Admission, Scorer
 from ..jobs.manager import Jobs
 from ..jobs.runner import JobScorer
 from ..monitoring import Monitor

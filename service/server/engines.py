@@ -45,7 +45,7 @@ from ...models.head.head import Scores
 from ...models.predictor import Predictor
 from ..base.logs import set_up_logging
 from ..base.settings import Settings
-from ..inference.capacity import Capacity
+from ..inference.scheduler import Capacity
 
 logger = logging.getLogger(__name__)
 

@@ -43,10 +43,11 @@ from ..base.logs import set_up_logging
 from ..base.settings import Settings
 from ..http.access import HEALTH_PATHS
 from ..http.middleware import Drain, Shortcut, find_route
-from ..inference.capacity import Admission, Capacity, decode_bytes
 from ..inference.guards import Guards
-from ..inference.items import Compared, Comparison, Observer, Options, Outcome, Scored, notify
-from ..inference.scorer import Image, Scorer
+from ..inference.items import Observer, Options, Outcome, Scored, notify
+from ..inference.scheduler import Capacity, decode_bytes
+from ..inference.scorer import Admission, Image, Scorer
+from ..inference.shadows import Compared, Comparison
 from ..registry.catalog import Route, Selection
 from ..registry.health import Health
 from ..tracing import start_tracing, stop_tracing

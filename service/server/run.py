@@ -18,10 +18,12 @@ from types import FrameType
 
 from threadpoolctl import threadpool_limits
 
+from ...models.base import processes
+from ...models.base.errors import SettingsError
+from ...models.base.machine import available_cpus, gpu_count, has_nvidia_device, memory_limit
 from ..base.logs import set_up_logging
 from ..base.settings import Settings
 from ..http.access import warn_of_exposure
-from ..inference.capacity import front_end_count
 from ..registry.catalog import Models
 from ..tracing import start_tracing, stop_tracing
 from .app import Backend, build_app
@@ -32,6 +34,12 @@ logger = logging.getLogger(__name__)
 _OPEN_FILES = 2**16
 
 Announce = Callable[[str, str | None, Models], None]
+
+# Enough to feed the fastest GPU with photos.
+_FRONT_ENDS_A_GPU = 16
+# On a CPU the network takes most of the time, even a small one.
+_CPUS_A_FRONT_END = 4
+_MEMORY_A_FRONT_END = 512 * 2**20  # They then take a fifth of the memory at most.
 
 
 def run(settings: Settings, announce: Announce) -> None:
@@ -52,6 +60,27 @@ def run(settings: Settings, announce: Announce) -> None:
         with threadpool_limits(1, user_api="blas"):
             server.run([listener] if count == 1 else [])
     stop_tracing()
+
+
+def front_end_count(settings: Settings) -> int:
+    """1 means that there are no other processes at all."""
+    devices = settings.device.split(",")
+    count = settings.processes or max(_best_count(devices), min(len(devices), 2))
+    if count > 1 and not processes.ARE_SUPPORTED:
+        raise SettingsError("Several processes need Linux. Give --processes 1, and one --device.")
+    if count == 1 and len(devices) > 1:
+        raise SettingsError("Several devices need several processes. Leave --processes out.")
+    return count
+
+
+def _best_count(devices: list[str]) -> int:
+    if not processes.ARE_SUPPORTED:
+        return 1
+    cpus, most = available_cpus(), memory_limit() // _MEMORY_A_FRONT_END
+    if devices[0] == "cpu" or (devices == ["auto"] and not has_nvidia_device()):
+        return min(math.ceil(cpus / _CPUS_A_FRONT_END), most)
+    gpus = max(gpu_count(), 1) if devices == ["auto"] else len(devices)
+    return min(cpus, _FRONT_ENDS_A_GPU * gpus, most)
 
 
 class _Server(HttpServer):

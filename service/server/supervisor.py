@@ -18,10 +18,10 @@ from ...models.base.processes import SharedMemory
 from ...models.predictor import Predictor
 from ..base.errors import ShuttingDownError
 from ..base.settings import Settings
-from ..inference.capacity import Admission, Capacity, uses_gpu
 from ..inference.guards import TABLE_BYTES
 from ..inference.items import Options, Outcome
-from ..inference.scorer import Image
+from ..inference.scheduler import Capacity, uses_gpu
+from ..inference.scorer import Admission, Image
 from ..registry.catalog import Route
 from .app import Backend, build_app
 from .engines import Engines, remote_engine

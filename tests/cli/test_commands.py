@@ -19,6 +19,24 @@ def test_fit_ends_with_figures_and_the_next_command(tmp_path):
     assert manifest["fitted"]["prior_precision"] == 2.5
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "evaluate {bundle} --data {inputs}/val.npz --out",
+        "fit --model {inputs}/toy.onnx --data {inputs}/val.npz --like {bundle} --out new --cache",
+        "serve {bundle} --port 0 --flagged-dir",
+        "serve {bundle} --port 0 --state-dir",
+        "demo --no-serve --out",
+    ],
+)
+def test_a_url_is_not_taken_for_a_local_folder(tiny_bundle, tmp_path, command):
+    places = {"bundle": tiny_bundle, "inputs": tiny_bundle.parent / "inputs"}
+    words = [word.format(**places) for word in command.split()]
+    refusal = run(*words, "s3://bucket/folder", succeeds=False, cwd=tmp_path).stderr
+    assert f"{words[-1]} must be a path on this machine" in refusal
+    assert not list(tmp_path.iterdir())
+
+
 def test_inspect_shows_what_a_bundle_holds(tiny_bundle):
     shown = run("inspect", tiny_bundle).stdout
     assert "3: across, down, slanted" in shown

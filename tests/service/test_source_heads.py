@@ -20,7 +20,7 @@ from laplace_serve.cli.main import app
 from laplace_serve.client import Client
 from laplace_serve.models import LaplaceServeError, Predictor
 from laplace_serve.service.api.grpc_routes import decode, encode
-from laplace_serve.service.inference.scorer import shares_network
+from laplace_serve.service.inference.shadows import shares_network
 from laplace_serve.service.monitoring.drift import rate_bound
 from support.jobs import FAULTY_COMMAND, ended, numbered, results, submit, wait_for_progress
 from support.release import without

@@ -7,8 +7,8 @@ from laplace_serve.calibration_jobs.fitting.calibration import calibrate
 from laplace_serve.calibration_jobs.fitting.statistics import fit_statistics
 from laplace_serve.models.base.backbone import Activations, LastLayer
 from laplace_serve.models.bundle.manifest import FitSettings
-from laplace_serve.models.head.links import softmax
-from laplace_serve.models.head.posteriors import curvature_sum
+from laplace_serve.models.head.laplace import softmax
+from laplace_serve.models.head.sums import curvature_sum
 
 
 def random_layer(logits, width=5, bias=True, seed=0):

@@ -5,7 +5,7 @@ import numpy as np
 from laplace_serve.calibration_jobs.data.load import open_data
 from laplace_serve.calibration_jobs.sources.load import load_network
 from laplace_serve.models.engines import open_engine
-from laplace_serve.models.head.links import softmax
+from laplace_serve.models.head.laplace import softmax
 
 
 def self_labelled(folder, val):

@@ -11,8 +11,7 @@ from scipy.special import expit, logit
 from laplace_serve.calibration_jobs.fitting.tuning import Tuner
 from laplace_serve.models import Predictor
 from laplace_serve.models.base.errors import SettingsError
-from laplace_serve.models.head.links import Predictive, softmax
-from laplace_serve.models.head.posteriors import margin_of
+from laplace_serve.models.head.laplace import Predictive, margin_of, softmax
 from support.layers import World, posterior_of
 from support.toy import fit_toy, toy_images, toy_logits
 

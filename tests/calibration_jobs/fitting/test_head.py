@@ -10,7 +10,7 @@ from laplace_serve.calibration_jobs.fitting.statistics import fit_statistics
 from laplace_serve.models.base.backbone import Activations
 from laplace_serve.models.base.errors import DataError
 from laplace_serve.models.bundle.manifest import FitSettings
-from laplace_serve.models.head.links import softmax
+from laplace_serve.models.head.laplace import softmax
 from support.layers import World
 
 

@@ -12,7 +12,7 @@ from laplace_serve.calibration_jobs.fitting.report import (
     validation_warnings,
 )
 from laplace_serve.models import Predictor
-from laplace_serve.models.head.links import softmax
+from laplace_serve.models.head.laplace import softmax
 from support.layers import World
 
 SKEWED = {

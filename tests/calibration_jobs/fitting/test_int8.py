@@ -16,7 +16,7 @@ from laplace_serve.models.base.backbone import Backbone
 from laplace_serve.models.bundle.bundle import read_bundle, write_bundle
 from laplace_serve.models.engines import open_engine
 from laplace_serve.models.engines.int8 import Int8Network
-from laplace_serve.service.inference.scorer import shares_network
+from laplace_serve.service.inference.shadows import shares_network
 from support.command import flags, run
 from support.jobs import ended, numbered, results, submit
 from support.server import running_server

@@ -13,7 +13,7 @@ from laplace_serve.calibration_jobs.fitting.shift import (
     fit_moderation,
 )
 from laplace_serve.calibration_jobs.fitting.spoiled_copies import CopyPlan
-from laplace_serve.models.head.links import Moderation
+from laplace_serve.models.head.laplace import Moderation
 
 
 def answers(seed, surprise, true_weights, count=4000):

@@ -10,7 +10,7 @@ from laplace_serve.calibration_jobs.fitting.tuning import Tuner
 from laplace_serve.models import Predictor
 from laplace_serve.models.base.backbone import LastLayer
 from laplace_serve.models.base.errors import SettingsError
-from laplace_serve.models.head.links import Predictive
+from laplace_serve.models.head.laplace import Predictive
 from support.layers import World, posterior_of, random_features
 from support.toy import fit_toy, toy_images, toy_logits
 

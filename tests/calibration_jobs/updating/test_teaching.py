@@ -11,9 +11,9 @@ from scipy.special import softmax
 
 from laplace_serve.calibration_jobs.updating.teaching import Examples, Strength, Teacher, solve
 from laplace_serve.models.base.backbone import Activations, LastLayer
-from laplace_serve.models.head.links import class_logits
-from laplace_serve.models.head.posteriors import curvature_sum
-from laplace_serve.models.head.signals import Signals
+from laplace_serve.models.head.flag import Signals
+from laplace_serve.models.head.laplace import class_logits
+from laplace_serve.models.head.sums import curvature_sum
 from laplace_serve.models.head.update import Model
 
 

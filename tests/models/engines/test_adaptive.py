@@ -1,7 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from laplace_serve.models.engines.factory import AdaptiveEngine
+from laplace_serve.models.engines.base import AdaptiveEngine
 
 
 class Named:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from laplace_serve.calibration_jobs.fitting.tuning import Tuner, log_marginal_likelihood
 from laplace_serve.models.base.backbone import LastLayer
-from laplace_serve.models.head.links import Predictive, softmax
+from laplace_serve.models.head.laplace import Predictive, softmax
 from support.layers import posterior_of
 
 # Its dependencies use deprecated parts of torch.

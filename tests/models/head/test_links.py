@@ -7,7 +7,7 @@ import pytest
 from scipy.special import expit
 
 from laplace_serve.models.base.backbone import in_float32
-from laplace_serve.models.head.links import Predictive, fixed_draws, softmax
+from laplace_serve.models.head.laplace import Predictive, fixed_draws, softmax
 from support.layers import posterior_of, random_features, random_layer
 
 PRIOR = 0.5

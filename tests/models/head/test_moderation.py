@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from laplace_serve.models.head.head import members, widened
-from laplace_serve.models.head.links import Moderation
+from laplace_serve.models.head.laplace import Moderation
 
 SEEDS = st.integers(0, 10_000)
 

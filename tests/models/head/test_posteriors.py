@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from laplace_serve.models.base.backbone import LastLayer, in_float32
 from laplace_serve.models.base.errors import SettingsError
-from laplace_serve.models.head.posteriors import choose_structure
+from laplace_serve.models.head.sums import choose_structure
 from support.layers import posterior_of, random_features, random_layer
 
 PRIOR = 0.37

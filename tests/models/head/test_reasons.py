@@ -4,9 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter, uniform_filter
 
-from laplace_serve.models.head.reasons import PixelRanges, reason_names
-from laplace_serve.models.images.pixel_statistics import PixelStatistics, measure_pixels
 from laplace_serve.models.images.preprocessing import Preprocessing
+from laplace_serve.models.images.reasons import (
+    PixelRanges,
+    PixelStatistics,
+    measure_pixels,
+    reason_names,
+)
 
 
 def scenes(count, seed, side=48, channels=3):

@@ -5,8 +5,9 @@ from scipy.spatial.distance import cdist
 from laplace_serve.models.base.backbone import Activations
 from laplace_serve.models.base.choices import Signal
 from laplace_serve.models.base.errors import SettingsError
+from laplace_serve.models.head.flag import Gaussians
 from laplace_serve.models.head.head import gather_evidence
-from laplace_serve.models.head.signals import Gaussians, GaussianSum
+from laplace_serve.models.head.sums import GaussianSum
 from support.layers import World
 
 

@@ -10,8 +10,14 @@ from scipy.special import expit
 
 from laplace_serve.calibration_jobs.fitting.tuning import Tuner
 from laplace_serve.models.base.backbone import LastLayer
-from laplace_serve.models.head.links import Predictive, fixed_draws, softmax
-from laplace_serve.models.head.posteriors import Posterior, margin_of, with_constant
+from laplace_serve.models.head.laplace import (
+    Posterior,
+    Predictive,
+    fixed_draws,
+    margin_of,
+    softmax,
+    with_constant,
+)
 from support.layers import posterior_of, random_layer
 
 INPUTS, WIDTH = 3, 5

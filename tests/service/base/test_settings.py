@@ -7,7 +7,7 @@ from laplace_serve.cli.serve import serve
 from laplace_serve.models.base.errors import SettingsError
 from laplace_serve.service import create_app
 from laplace_serve.service.base.settings import Settings, load_settings
-from laplace_serve.service.inference import capacity
+from laplace_serve.service.inference import scheduler
 
 
 def test_an_option_beats_the_environment_which_beats_the_default(monkeypatch):
@@ -77,6 +77,6 @@ def test_every_setting_is_an_option_and_a_keyword():
     ],
 )
 def test_threads_follow_the_cpu_limit(monkeypatch, cpus, options, on_gpu, workers, engine_workers):
-    monkeypatch.setattr(capacity, "available_cpus", lambda: cpus)
-    plan = capacity.Capacity.plan(load_settings(bundle="b", **options), on_gpu=on_gpu)
+    monkeypatch.setattr(scheduler, "available_cpus", lambda: cpus)
+    plan = scheduler.Capacity.plan(load_settings(bundle="b", **options), on_gpu=on_gpu)
     assert (plan.workers, plan.engine_workers) == (workers, engine_workers)

@@ -15,7 +15,7 @@ from laplace_serve.models.head.head import Head
 from laplace_serve.models.images.memory import DEFAULT_BUDGET
 from laplace_serve.models.images.preprocessing import Preprocessing
 from laplace_serve.service.base.settings import load_settings
-from laplace_serve.service.inference import capacity
+from laplace_serve.service.inference import scheduler as scheduler_module
 from laplace_serve.service.inference.guards import Guards
 from laplace_serve.service.inference.items import Item
 from laplace_serve.service.inference.scheduler import Scheduler
@@ -75,8 +75,8 @@ def overlap(device, monkeypatch, owner, method, *, after=0):
 
 
 def serve(predictor, count, monkeypatch):
-    monkeypatch.setattr(capacity, "available_cpus", lambda: 2)
-    plan = capacity.Capacity.plan(load_settings(bundle="b"), on_gpu=True)
+    monkeypatch.setattr(scheduler_module, "available_cpus", lambda: 2)
+    plan = scheduler_module.Capacity.plan(load_settings(bundle="b"), on_gpu=True)
 
     async def main():
         scheduler = Scheduler(plan, 10**6, [], DEFAULT_BUDGET, Health(), Guards(None))

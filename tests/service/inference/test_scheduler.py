@@ -13,10 +13,9 @@ from laplace_serve.models.base.errors import ImageError
 from laplace_serve.models.images.memory import DEFAULT_BUDGET
 from laplace_serve.models.images.preprocessing import Preprocessing
 from laplace_serve.service.base.errors import ServiceError
-from laplace_serve.service.inference.capacity import Capacity
 from laplace_serve.service.inference.guards import Guards
 from laplace_serve.service.inference.items import Item
-from laplace_serve.service.inference.scheduler import Scheduler
+from laplace_serve.service.inference.scheduler import Capacity, Scheduler
 from laplace_serve.service.registry.health import Health
 
 

@@ -6,7 +6,7 @@ import pytest
 from laplace_serve.models.bundle.bundle import read_manifest
 from laplace_serve.models.bundle.manifest import SourceHead
 from laplace_serve.models.head.update import Trial
-from laplace_serve.service.inference.items import Answer, Pair
+from laplace_serve.service.inference.shadows import Answer, Pair
 from laplace_serve.service.monitoring import candidates as tallies
 from laplace_serve.service.monitoring.candidates import Sources, Tally, judge
 

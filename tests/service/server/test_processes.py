@@ -20,7 +20,7 @@ from laplace_serve.models.base.errors import DeviceError, SettingsError
 from laplace_serve.models.bundle.repository import read_model_folder, write_active
 from laplace_serve.models.predictor import Predictor
 from laplace_serve.service.base.settings import load_settings
-from laplace_serve.service.inference import capacity
+from laplace_serve.service.server import run as run_module
 from laplace_serve.service.server.engines import Engines, RemoteEngine
 from laplace_serve.service.server.supervisor import Supervisor
 from support.command import run
@@ -360,13 +360,13 @@ def test_one_drain_answers_what_it_can_and_turns_the_rest_away(start_gated, imag
     ],
 )
 def test_the_default_follows_the_machine(monkeypatch, cpus, gibibytes, gpus, device, count):
-    monkeypatch.setattr(capacity, "available_cpus", lambda: cpus)
-    monkeypatch.setattr(capacity, "memory_limit", lambda: gibibytes * 2**30)
-    monkeypatch.setattr(capacity, "gpu_count", lambda: gpus)
-    monkeypatch.setattr(capacity, "has_nvidia_device", lambda: gpus > 0)
-    assert capacity.front_end_count(load_settings(bundle="b", device=device)) == count
+    monkeypatch.setattr(run_module, "available_cpus", lambda: cpus)
+    monkeypatch.setattr(run_module, "memory_limit", lambda: gibibytes * 2**30)
+    monkeypatch.setattr(run_module, "gpu_count", lambda: gpus)
+    monkeypatch.setattr(run_module, "has_nvidia_device", lambda: gpus > 0)
+    assert run_module.front_end_count(load_settings(bundle="b", device=device)) == count
 
 
 def test_several_devices_in_one_process_are_refused():
     with pytest.raises(SettingsError, match="Leave --processes out"):
-        capacity.front_end_count(load_settings(bundle="b", device="cuda:0,cuda:1", processes=1))
+        run_module.front_end_count(load_settings(bundle="b", device="cuda:0,cuda:1", processes=1))

@@ -1,32 +1,41 @@
-"""The Laplace approximation of the last layer: N(θ_MAP, (H + τI)⁻¹), in three forms of H.
+"""The Laplace approximation of the last layer, N(θ_MAP, (H + τI)⁻¹), and its class probabilities.
+
+A `Posterior` has one of three forms of H, which sums.py builds from batches of features:
 
 - Full: the exact Hessian, Σₙ (diag pₙ − pₙpₙᵀ) ⊗ φ̃ₙφ̃ₙᵀ.
 - Kronecker factors: B ⊗ A for the weights, and B for the bias.
 - Diagonal: the exact diagonal of the Hessian, or none at all, which leaves the prior alone.
 
-Each form has a posterior, and a sum that builds it from batches of features.
+`Predictive` adds a link. The default, `shared`, is softmax(f / √(T² + πv/8)), where v is the
+variance of a difference of two logits. One divisor serves all classes, so the label cannot change.
+`probit` gives each logit its own divisor, and `mc` averages over draws. `Moderation` then raises
+the divisor of unusual images.
 
 Kristiadi, Hein and Hennig (2020), Being Bayesian, even just a bit, fixes overconfidence in ReLU
 networks. Ritter, Botev and Barber (2018), A scalable Laplace approximation for neural networks.
+MacKay (1992), The evidence framework applied to classification networks. Guo, Pleiss, Sun and
+Weinberger (2017), On calibration of modern neural networks.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol, Self
+from typing import Self
 
 import numpy as np
 
-from ..base.backbone import Floats, LastLayer
-from ..base.choices import Damping, Structure
-from ..base.errors import SettingsError
+from ..base.backbone import Floats
+from ..base.choices import Damping, Link, Structure
+from ..images.reasons import SURPRISE_A_STRENGTH
 
 _ELEMENTS_AT_ONCE = 4_000_000
 
-# `full` stores and reads parameters² numbers for each batch: 18 MB here, and 400 MB at the limit.
-_AUTO_FULL_PARAMETERS = 2_100
-_MAX_FULL_PARAMETERS = 10_000
+PROBIT_FACTOR = np.pi / 8
+_DRAWS = 256
+
+# Nothing that the weights are fitted on says how much a still greater surprise should count.
+_MAX_EXCESS = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,51 +93,6 @@ class Posterior(ABC):
         return self.variance_weights()
 
 
-class CurvatureSum(Protocol):
-    """Adds up curvature over batches in float64, in memory that does not grow with the data."""
-
-    def add(self, features: Floats, probabilities: Floats) -> None:
-        """`probabilities` has a column a logit: softmax, or the sigmoid of a single logit."""
-
-    def merge(self, other: Self) -> None:
-        """Add what `other` has summed."""
-
-    def posterior(self) -> Posterior: ...
-
-
-def choose_structure(wanted: Structure | None, damping: Damping, layer: LastLayer) -> Structure:
-    """Check `wanted` against the layer's size, or for None take the best one that is cheap."""
-    parameters = layer.weight.size + (0 if layer.bias is None else layer.bias.size)
-    if damping == "factored" and wanted not in (None, "kron"):
-        raise SettingsError(
-            f"Factored damping applies to Kronecker factors, not to --structure {wanted}. "
-            "Use --structure kron, or leave out `damping` and the --like bundle that has it."
-        )
-    if wanted == "full" and parameters > _MAX_FULL_PARAMETERS:
-        raise SettingsError(
-            f"--structure full on {parameters:,} weights needs a {8 * parameters**2 / 1e9:,.1f} GB "
-            f"matrix; its limit is {_MAX_FULL_PARAMETERS:,} weights. Use --structure kron."
-        )
-    if wanted is not None:
-        return wanted
-    # With more classes, Kronecker factors allow a far wider prior at the same validation NLL.
-    is_small = layer.class_count == 2 and parameters <= _AUTO_FULL_PARAMETERS
-    return "full" if is_small and damping == "exact" else "kron"
-
-
-def curvature_sum(structure: Structure, damping: Damping, layer: LastLayer) -> CurvatureSum:
-    logits, features = layer.weight.shape
-    has_bias = layer.bias is not None
-    if structure == "kron":
-        return _KronSum(logits, features, has_bias, factored=damping == "factored")
-    return {
-        "full": _FullSum,
-        "diag": _DiagSum,
-        "isotropic": _IsotropicSum,
-        "feature-covariance": _FeatureCovarianceSum,
-    }[structure](logits, features, has_bias)
-
-
 def posterior_type(structure: Structure, damping: Damping) -> type[Posterior]:
     if structure == "full":
         return FullPosterior
@@ -183,33 +147,6 @@ class FullPosterior(Posterior):
         step = max(1, _ELEMENTS_AT_ONCE // flat.shape[1])
         for start in range(0, len(inputs), step):
             yield (inputs[start : start + step] @ flat).reshape(-1, logits, parameters)
-
-
-class _FullSum:
-    def __init__(self, logits: int, features: int, has_bias: bool) -> None:
-        self._has_bias = has_bias
-        width = features + has_bias
-        self._hessian = np.zeros((logits, width, logits, width))
-
-    def add(self, features: Floats, probabilities: Floats) -> None:
-        inputs = with_constant(features.astype(np.float64), self._has_bias)
-        weighted = probabilities[:, :, None] * inputs[:, None, :]
-        flat = weighted.reshape(len(inputs), -1)
-        self._hessian -= (flat.T @ flat).reshape(self._hessian.shape)
-        for logit in range(len(self._hessian)):
-            self._hessian[logit, :, logit, :] += weighted[:, logit].T @ inputs
-
-    def merge(self, other: Self) -> None:
-        self._hessian += other._hessian
-
-    def posterior(self) -> FullPosterior:
-        logits, width = self._hessian.shape[:2]
-        values, vectors = eigendecompose(self._hessian.reshape(logits * width, -1))
-        return FullPosterior(
-            has_bias=self._has_bias,
-            eigenvalues=values,
-            eigenvectors=np.ascontiguousarray(vectors.reshape(logits, width, -1).swapaxes(0, 1)),
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -284,50 +221,6 @@ class FactoredKronPosterior(KronPosterior):
         )
 
 
-class _KronSum:
-    def __init__(self, logits: int, features: int, has_bias: bool, factored: bool = False) -> None:
-        self._has_bias = has_bias
-        self._factored = factored
-        self._count = 0
-        self._classes = np.zeros((logits, logits))
-        self._features = np.zeros((features, features))
-
-    def add(self, features: Floats, probabilities: Floats) -> None:
-        features = features.astype(np.float64)
-        self._count += len(features)
-        self._features += features.T @ features
-        self._classes += self._class_curvature(probabilities)
-
-    def merge(self, other: Self) -> None:
-        self._count += other._count
-        self._features += other._features
-        self._classes += other._classes
-
-    def posterior(self) -> KronPosterior:
-        class_values, class_vectors = eigendecompose(self._classes)
-        feature_values, feature_vectors = eigendecompose(self._features / self._count)
-        posterior = KronPosterior(
-            has_bias=self._has_bias,
-            class_values=class_values,
-            class_vectors=class_vectors,
-            feature_values=feature_values,
-            feature_vectors=feature_vectors,
-        )
-        if not self._factored:
-            return posterior
-        return FactoredKronPosterior(**vars(posterior), image_count=np.array([self._count], float))
-
-    def _class_curvature(self, probabilities: Floats) -> Floats:
-        return np.diag(probabilities.sum(axis=0)) - probabilities.T @ probabilities
-
-
-class _FeatureCovarianceSum(_KronSum):
-    """Precision Σₙ φₙφₙᵀ + τI for each class alike, which is the case B = N·I."""
-
-    def _class_curvature(self, probabilities: Floats) -> Floats:
-        return len(probabilities) * np.eye(probabilities.shape[1])
-
-
 @dataclass(frozen=True, kw_only=True)
 class DiagPosterior(Posterior):
     curvature: Floats  # (logits, d + has_bias)
@@ -359,27 +252,6 @@ class DiagPosterior(Posterior):
         return 1 / (self.curvature + self.prior)
 
 
-class _DiagSum:
-    def __init__(self, logits: int, features: int, has_bias: bool) -> None:
-        self._has_bias = has_bias
-        self._curvature = np.zeros((logits, features + has_bias))
-
-    def add(self, features: Floats, probabilities: Floats) -> None:
-        inputs = with_constant(features.astype(np.float64), self._has_bias)
-        self._curvature += (probabilities * (1 - probabilities)).T @ np.square(inputs)
-
-    def merge(self, other: Self) -> None:
-        self._curvature += other._curvature
-
-    def posterior(self) -> DiagPosterior:
-        return DiagPosterior(has_bias=self._has_bias, curvature=self._curvature)
-
-
-class _IsotropicSum(_DiagSum):
-    def add(self, features: Floats, probabilities: Floats) -> None:
-        """The precision is τI whatever the data."""
-
-
 def margin_of(per_logit: Floats) -> Floats:
     """The log-odds of a binary model, from an array whose first axis is its one or two logits."""
     return per_logit[0] if len(per_logit) == 1 else per_logit[1] - per_logit[0]
@@ -403,3 +275,108 @@ def _mean_squared_difference(shifts: Floats, axis: int) -> Floats:
     if shifts.shape[axis] == 1:
         return np.square(shifts).squeeze(axis)
     return 2 * np.var(shifts, axis=axis, ddof=1)
+
+
+@dataclass(frozen=True)
+class Predictive:
+    """A posterior with the link and the tuned settings that turn it into probabilities."""
+
+    posterior: Posterior
+    link: Link = "shared"
+    temperature: float = 1.0  # of the `shared` link only
+    covariance_scale: float = 1.0
+    offsets: Floats | None = None  # (logits,), added to the logits before the link
+    draws: Floats | None = None  # (draws, logits); stored, as generators change between releases
+
+    def on(self, posterior: Posterior) -> Self:
+        """The same tuning for another posterior."""
+        if posterior is self.posterior:
+            return self
+        return replace(self, posterior=replace(posterior, prior=self.posterior.prior))
+
+    def variance(self, features: Floats, terms: Floats | None = None) -> Floats:
+        """v: the posterior variance of the difference between two logits."""
+        return self.covariance_scale * self.posterior.shared_variance(features, terms)
+
+    def probabilities(self, features: Floats, logits: Floats, variance: Floats) -> Floats:
+        if self.offsets is not None:
+            logits = logits + self.offsets
+        if self.link == "shared":
+            scale = np.sqrt(self.temperature**2 + PROBIT_FACTOR * variance)
+            return softmax(logits / scale[:, None])
+        if self.link == "probit":
+            variances = self.covariance_scale * self.posterior.logit_variances(features)
+            return softmax(logits / np.sqrt(1 + PROBIT_FACTOR * variances))
+        step = max(1, _ELEMENTS_AT_ONCE // self._noise.size)
+        pieces = (slice(start, start + step) for start in range(0, len(logits), step))
+        return np.concatenate([self._sampled(features[rows], logits[rows]) for rows in pieces])
+
+    def _sampled(self, features: Floats, logits: Floats) -> Floats:
+        shifts = self.posterior.logit_draws(features, self._noise)
+        return softmax(logits[:, None, :] + shifts).mean(axis=1)
+
+    @cached_property
+    def _noise(self) -> Floats:
+        assert self.draws is not None
+        return self.draws * self.covariance_scale**0.5
+
+
+@dataclass(frozen=True)
+class Moderation:
+    """The link's divisor is multiplied by exp(Σ weight · log(1 + excess surprise)), so by ≥ 1."""
+
+    weights: Floats  # (measures × allowances,), none below 0
+    allowances: Floats  # each measure counts once for each of these, by how far it passes it
+
+    def excess(self, surprises: Floats) -> Floats:
+        passed = (surprises[:, :, None] - self.allowances).reshape(-1, len(self.weights))
+        return np.log1p(passed.clip(0, _MAX_EXCESS))
+
+    def apply(self, probabilities: Floats, surprises: Floats) -> Floats:
+        factors = np.exp(self.excess(surprises) @ self.weights)
+        rows = (factors > 1).nonzero()[0]
+        if not len(rows):
+            return probabilities
+        moderated = probabilities.copy()
+        moderated[rows] = softmax(logarithms(probabilities[rows]) / factors[rows, None])
+        return moderated
+
+
+def class_logits(logits: Floats) -> Floats:
+    """One column a class: a single logit f becomes [0, f]. Never for curvature or variance."""
+    if logits.shape[-1] > 1:
+        return logits
+    return np.concatenate([np.zeros_like(logits), logits], axis=-1)
+
+
+def softmax(logits: Floats) -> Floats:
+    """Class probabilities in float64, where small ones do not round to zero."""
+    scores = class_logits(logits).astype(np.float64)
+    scores -= scores.max(axis=-1, keepdims=True)
+    np.exp(scores, out=scores)
+    scores /= scores.sum(axis=-1, keepdims=True)
+    return scores
+
+
+def fixed_draws(logits: int) -> Floats:
+    """Noise for the `mc` link. All images share it, so its sampling error never averages out.
+
+    Hence the draws are evenly spread, whitened, and each comes with its mirror image.
+    """
+    from scipy.special import ndtri  # Serving has no need of its 10 MB.
+
+    rng, count = np.random.default_rng(0), _DRAWS // 2
+    sizes = ndtri(0.5 + (np.arange(count) + 0.5) / _DRAWS)
+    half = rng.permuted(np.tile(sizes[:, None], logits), axis=0)
+    left, _, right = np.linalg.svd(half * rng.choice([-1, 1], half.shape), full_matrices=False)
+    half = left @ right * max(count, logits) ** 0.5
+    return np.concatenate([half, -half])
+
+
+def unusualness(surprises: Floats, reason_strengths: Floats) -> Floats:
+    """(n, measures): the flag's signals, then the reasons that pixels show, all as surprises."""
+    return np.hstack([surprises, SURPRISE_A_STRENGTH * reason_strengths[:, :-1]])
+
+
+def logarithms(probabilities: Floats) -> Floats:
+    return np.log(np.maximum(probabilities, 1e-300))
