@@ -61,7 +61,7 @@ def test_the_files_that_a_service_mounts_exist(name):
 @pytest.mark.parametrize("name", SERVERS)
 def test_a_server_takes_the_demos_bundle_and_has_time_to_drain(name):
     settings, demo = server_settings(name), parsed(SERVICES["demo"]["command"])
-    assert not demo["keep_serving"]
+    assert not demo["serve"]
     assert behind(name, settings.bundle) == behind("demo", demo["out"]) / "bundle"
     assert mounts(name)[settings.state_dir][1]
     assert settings.host == "0.0.0.0"
