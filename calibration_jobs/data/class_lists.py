@@ -16,7 +16,15 @@ from typing import Any
 import yaml
 
 from ...models.base.errors import DataError
-from .tables import Row, find_column, is_numbered_header, parse_rows, read_text, whole_number
+from .tables import (
+    DELIMITER_LINE,
+    Row,
+    find_column,
+    is_numbered_header,
+    parse_rows,
+    read_text,
+    whole_number,
+)
 
 WORDNET_ID = re.compile(r"n\d{8}", re.IGNORECASE)
 _NAME_TITLES = (
@@ -196,25 +204,33 @@ def _parse_yaml(path: Path, text: str) -> Any:
 
 
 def _from_text(path: Path, text: str) -> ClassList:
-    lines = [line.strip() for line in text.split("\n")]
+    lines = [line.strip() for line in DELIMITER_LINE.sub("", text).split("\n")]
     lines = [line for line in lines if line and not line.startswith("# ")]
     wordnet = [match for line in lines if (match := _WORDNET_LINE.fullmatch(line))]
     if len(wordnet) == len(lines):
         return ClassList(tuple(match[2] for match in wordnet), tuple(match[1] for match in wordnet))
-    if path.suffix.lower() not in _TABLE_SUFFIXES and all(re.match(r"\d+,\d", x) for x in lines):
+    is_table = path.suffix.lower() in _TABLE_SUFFIXES or DELIMITER_LINE.match(text)
+    if not is_table and _may_be_decimals(lines):
         raise _unclear(path, f"{lines[0]!r} may be one name, or an index and a name")
     rows = list(parse_rows(text, path))
-    if table := _from_table(path, rows):
-        return table
     filled = [list(filter(None, row.cells)) for row in rows if not row.is_comment]
+    is_line_of_numbers = len(filled) == 1 and None not in map(whole_number, filled[0][:2])
+    if not is_line_of_numbers and (table := _from_table(path, rows)):
+        return table
     if len(filled) == 1:  # "cat,dog,bird"
         lines = filled[0]
     elif all(len(cells) == 1 for cells in filled):
-        if path.suffix.lower() in _TABLE_SUFFIXES or all(x[-1] in ",;" for x in lines[:-1]):
+        if is_table or all(x[-1] in ",;" for x in lines[:-1]):
             lines = [cells[0] for cells in filled]  # Without a spreadsheet's quotes and gaps.
     elif any("\t" in line for line in lines):
         raise _unclear_columns(path)
     return _from_lines(path, lines) if lines else ClassList(())
+
+
+def _may_be_decimals(lines: list[str]) -> bool:
+    """As "0,5 l" and "1,5 l" may. "0,0" to "9,9" are digits, each beside its index."""
+    digits = [f"{at},{at}" for at in range(len(lines))]
+    return len(lines) > 1 and lines != digits and all(re.match(r"\d+,\d", x) for x in lines)
 
 
 def _from_table(path: Path, rows: list[Row]) -> ClassList | None:

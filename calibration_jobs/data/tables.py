@@ -21,8 +21,9 @@ _DELIMITERS = "\t;,|"
 _SAMPLE_LINES = 100
 # Not "1,000" or "1.000", which may be a thousand.
 _NUMBER = re.compile(r"[+-]?(?![1-9]\d{0,2}[.,]000$)\d{1,18}([.,]\d+)?([eE][+-]\d\d)?")
-# Excel's line that names the delimiter, and the fences around text from a chat.
-_WRAPPING = re.compile(r'\A"?sep=."?[,;\t ]*$|^```\w*$', re.MULTILINE | re.IGNORECASE)
+# Excel's first line, which names the delimiter.
+DELIMITER_LINE = re.compile(r'\A"?sep=(.)"?[,;\t ]*$', re.MULTILINE | re.IGNORECASE)
+_CODE_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _LARGEST_TEXT_BYTES = 1 << 30
 _HEAD_BYTES = 4096
@@ -61,11 +62,13 @@ def text_of(content: bytes, path: Path | str) -> str:
             f"{path} is a workbook or an archive, not text. "
             "Save the sheet as CSV, or unpack the archive, and give that."
         )
-    return _WRAPPING.sub("", decode_text(content, path, DataError))
+    return _CODE_FENCE.sub("", decode_text(content, path, DataError))
 
 
 def parse_rows(text: str, path: Path | str, delimiter: str | None = None) -> Iterator[Row]:
     """The rows of a table that are not empty, whichever delimiter it uses."""
+    if declared := DELIMITER_LINE.match(text):
+        text, delimiter = text[declared.end() :], delimiter or declared[1].strip('"')
     # csv takes the rest of the file as one cell when a quote is never closed. An extra empty
     # line shows that up, since it then lands in that cell.
     lines = chain(_lines(text), ["\n"])

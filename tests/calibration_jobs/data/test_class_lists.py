@@ -145,6 +145,28 @@ def test_the_mappings_of_image_folder_keep_its_order_of_numbered_folders(read, s
     assert read(dump(dict(enumerate(names))), suffix).names == names
 
 
+@pytest.mark.parametrize("suffix", [".txt", ".csv"])
+@pytest.mark.parametrize("count", [2, 10, 12])
+def test_classes_that_are_named_by_their_index(read, suffix, count):
+    names = tuple(map(str, range(count)))
+    pairs = "\n".join(f"{name},{name}" for name in names)
+    for text in (pairs, *(between.join(names) for between in (",", ", ", ";", "\t", "\n"))):
+        assert read(text, suffix) == ClassList(names)
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("sep=,\n0,cat;kitten\n1,dog;puppy\n", ("cat;kitten", "dog;puppy")),
+        ("sep=|\n0|tench, Tinca\n1|carp, Cyprinus\n", ("tench, Tinca", "carp, Cyprinus")),
+        ("sep=,\n0,20\n1,30\n", ("20", "30")),
+        ('"sep=;"\r\n0,5 l\r\n1,5 l\r\n', ("0,5 l", "1,5 l")),
+    ],
+)
+def test_a_declared_delimiter_settles_which_it_is(read, text, names):
+    assert read(text, ".txt") == ClassList(names)
+
+
 def test_a_list_that_counts_from_one_keeps_its_numbers_as_ids(read):
     assert read("2,dog\n1,cat\n") == ClassList(("cat", "dog"), ("1", "2"))
 

@@ -41,6 +41,7 @@ SAVED_FORMS = {
     "semicolons": CLEAN.replace(",", ";"),
     "tabs": CLEAN.replace(",", "\t"),
     "declared delimiter": "sep=;\n" + CLEAN.replace(",", ";"),
+    "declared delimiter, and no usual one": "sep=:\n" + CLEAN.replace(",", ":"),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
