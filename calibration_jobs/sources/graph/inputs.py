@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, inliner
+from onnx import TensorProto, helper, inliner, version_converter
 
 from ....models.base.backbone import FEATURES, INPUT, STAGES
 from ....models.base.errors import ModelError
@@ -14,6 +14,7 @@ from .dataflow import OWN_PREFIX, Dataflow, NodeBuilder, attribute, opset_of, wa
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _PIXEL_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.UINT8)
+_OLDEST_OPSET = 7  # that ONNX Runtime runs
 _OLDEST_IR_VERSION = 4  # before it, every initializer had to be an input
 _MOVED = "source/"
 
@@ -81,7 +82,7 @@ def pixels_input(batch: int | None, shape: tuple[int | None, ...]) -> onnx.Value
 def source_graph(source: onnx.ModelProto) -> Dataflow:
     """A copy with one input, no local functions, and none of the backbone's tensor names."""
     model = onnx.ModelProto()
-    model.CopyFrom(source)
+    model.CopyFrom(_upgraded(source))
     if model.functions:
         model = inliner.inline_local_functions(model, convert_version=True)
     model.ir_version = max(model.ir_version, _OLDEST_IR_VERSION)
@@ -113,6 +114,18 @@ def _image_input(model: onnx.ModelProto) -> onnx.ValueInfoProto:
             "and only an image can be given to it. Export it with the image as its only input."
         )
     return inputs[0]
+
+
+def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+    if opset_of(model) >= _OLDEST_OPSET:
+        return model
+    try:
+        return version_converter.convert_version(model, _OLDEST_OPSET)
+    except (RuntimeError, version_converter.ConvertError) as error:
+        raise ModelError(
+            f"The model uses opset {opset_of(model)}, and converting it failed: {error}. "
+            f"Export it again with opset {_OLDEST_OPSET} or later."
+        ) from error
 
 
 def _unreserved(name: str) -> str:

@@ -65,8 +65,9 @@ def test_a_float16_model_takes_and_gives_float32(build, pixels, run_source, run_
     assert_allclose(logits, run_source(model, pixels.astype(np.float16)), atol=0.02)
 
 
-def test_an_old_model_that_lists_its_weights_as_inputs(build, pixels, run_source, run_split):
-    model = build(opset=7, inputs="float[1,3,8,8] x")
+@pytest.mark.parametrize("opset", [6, 7])
+def test_an_old_model_that_lists_its_weights_as_inputs(opset, build, pixels, run_source, run_split):
+    model = build(opset=opset, inputs="float[1,3,8,8] x")
     model.ir_version = 3
     model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", 1, [1, 5]))
     for tensor in model.graph.initializer:
@@ -109,6 +110,6 @@ def test_a_freed_batch_that_runs_but_mixes_images_is_not_taken(build, fixed_batc
     assert fixed_batch(split_model(build(head, inputs="float[1,3,8,8] x"), SHAPE)) == 1
 
 
-def test_an_opset_that_onnx_runtime_lacks_is_refused(build):
-    with pytest.raises(ModelError, match="export the model again"):
-        split_model(build(opset=6), SHAPE)
+def test_an_opset_that_cannot_be_converted_is_named(build):
+    with pytest.raises(ModelError, match=r"(?s)uses opset 3.*with opset 7 or later"):
+        split_model(build(opset=3), SHAPE)
