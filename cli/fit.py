@@ -55,8 +55,8 @@ def fit(
     Options:
         model: Fit this network: model.onnx, timm:NAME, torchvision:NAME, hf:REPOSITORY, a built-in
             architecture, file.py:factory, or a folder that `train` wrote.
-        data: Sum the curvature on these training images, or others like them: {data_forms}. They
-            need no labels. Some thousands are best, and one a class works.
+        data: Learn what is familiar from these training images, or others like them: {data_forms}.
+            With --val they need no labels. Some thousands are best, and one for each class works.
         out: Write the bundle to this folder, which may be at s3://.
         val: Calibrate on these labelled images, which are like production's and which the network
             was not trained on. Give some hundreds or more. Without them, 30% of --data is held out,
@@ -231,10 +231,10 @@ def train(
             file.py:factory or a folder that `train` wrote.
         data: Train on these labelled images: class folders or an archive of them, a CSV of path and
             label, an .npz, or a server's export.
-        val: Validate and cool on these labelled images after each epoch.
+        val: Measure the accuracy and calibration on these labelled images after each epoch.
         epochs: Pass over the training images this often. A larger number extends a run.
         out: Write the network to this folder. The same command resumes a stopped run.
-        restart: Replace a run in --out that has finished or that differs.
+        restart: Replace a run in --out that has finished, or that had other options or data.
 
     The network to start from:
         weights: Start from the weights in this checkpoint.

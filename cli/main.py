@@ -49,7 +49,7 @@ Preprocessing:
         preprocessing from this JSON, TOML or YAML file.
 Where it runs:
     device DEVICE: Run the network on cpu, cuda or cuda:N. With auto, a GPU is used if there is one.
-    engine: Choose the library that runs the network.
+    engine: Run the network in this library. With auto, torch is used only if a GPU needs it.
     ray ADDRESS: Run on the Ray cluster whose head is at HOST:PORT, or give auto on one of its
         nodes. The images may then be at s3:// or gs://.
 """

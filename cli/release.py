@@ -61,7 +61,7 @@ def release(
 def promote(model_folder: Path, *, server: str | None = None, force: bool = False) -> None:
     """Give all traffic to a model's candidate, if its verdict is `pass`.
 
-    It returns once that server has switched. With another verdict nothing changes, and the exit
+    It returns once the --server has switched. With any other verdict nothing changes, and the exit
     status is 3. An API key is read from LAPLACE_SERVE_API_KEYS or LAPLACE_SERVE_API_KEY_FILE.
 
     Options:
@@ -161,7 +161,7 @@ def activate(
 
     if (choices := (bundle is not None) + previous + newest) > 1:
         raise SettingsError("Give only one of a bundle, --previous and --newest.")
-    with open_model(model_folder) as (model, fetch):
+    with open_model(model_folder, only_lists=not choices) as (model, fetch):
         found, place = repository.read_model_folder(model), model.absolute()
         if [each.folder for each in found.bundles] == [model]:
             command = command_line("activate", place.parent, place.name)
@@ -240,19 +240,19 @@ def _role(share: float) -> str:
 
 
 @contextmanager
-def open_model(model: Path) -> Iterator[tuple[Path, Fetch]]:
+def open_model(model: Path, *, only_lists: bool = False) -> Iterator[tuple[Path, Fetch]]:
     """A model's folder, or a copy of one in an object store, uploaded if the block succeeds."""
     from ..models.bundle.mirror import Mirror
 
     if not (url := url_of(model)):
-        _check_is_model(model)
+        _check_is_model(model, only_lists)
         yield model, lambda _: None
         return
     with tempfile.TemporaryDirectory(prefix="laplace-serve-") as scratch:
         mirror, printed = Mirror(url, Path(scratch)), io.StringIO()
         mirror.refresh()
         try:
-            _check_is_model(mirror.root)
+            _check_is_model(mirror.root, only_lists)
             with redirect_stdout(printed):  # Nothing is called done before it is in the store.
                 yield mirror.root, mirror.fill
         except BaseException as error:
@@ -264,7 +264,7 @@ def open_model(model: Path) -> Iterator[tuple[Path, Fetch]]:
         print(mirror.named(printed.getvalue()), end="")
 
 
-def _check_is_model(folder: Path) -> None:
+def _check_is_model(folder: Path, only_lists: bool) -> None:
     """ROOT/NAME and NAME/VERSION are laid out alike, so only the bundles can tell them apart."""
     from ..models.bundle import repository
     from ..models.bundle.bundle import read_manifest
@@ -278,6 +278,8 @@ def _check_is_model(folder: Path) -> None:
             f"{folder} holds no bundle. Give a model's folder, such as "
             f"{models[0] if models else 'ROOT/NAME'}. A model's first bundle is copied there."
         )
+    if only_lists:  # The rest is a guess, which is worth a refusal only before a change.
+        return
     manifests = {each.folder: read_manifest(each.folder) for each in bundles if each.version}
     place, names = folder.absolute(), {each.name for each in manifests.values()}
     if folder in manifests and manifests[folder].name == place.parent.name != place.name:

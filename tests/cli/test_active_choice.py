@@ -18,7 +18,7 @@ def test_previous_leaves_a_bundle_that_was_damaged_while_it_served(tiny_bundle, 
     assert (tmp_path / "active").read_text() == "v1\n"
 
 
-def test_a_repository_gets_no_active_file(tiny_bundle, tmp_path):
+def test_a_repository_gets_no_active_file(tiny_bundle, tmp_path, capsys):
     write_version(tiny_bundle, tmp_path / "named/toy", 1)
     for root in ("nested", "unlike"):
         write_version(tiny_bundle, tmp_path / root / "cats", 1)
@@ -29,4 +29,6 @@ def test_a_repository_gets_no_active_file(tiny_bundle, tmp_path):
     for root, name in [("named", "toy"), ("nested", "cats"), ("unlike", "cats")]:
         with pytest.raises(LaplaceServeError, match="looks like a repository"):
             activate(tmp_path / root, name)
+        activate(tmp_path / root)  # The guess may be wrong, and a list does no harm.
+        assert name in capsys.readouterr().out
     assert not list(tmp_path.rglob("active"))
