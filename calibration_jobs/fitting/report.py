@@ -102,7 +102,9 @@ def training_image_warnings(
 def near_chance(result: FittedHead) -> str | None:
     count, accuracy = len(result.labels), float(result.after.correct.mean())
     chance = 1 / result.head.layer.class_count
-    if accuracy < chance + max(chance_margin(chance), 2 * (chance / count) ** 0.5):
+    # Capped, or with a handful of images even a faultless network would be near chance.
+    noise = min(2 * (chance / count) ** 0.5, (1 - chance) / 2)
+    if accuracy < chance + max(chance_margin(chance), noise):
         return f"Validation accuracy is {accuracy:.1%}, near chance ({chance:.1%}) or below it."
     return None
 

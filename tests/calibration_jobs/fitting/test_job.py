@@ -98,6 +98,15 @@ def test_unreadable_files_are_skipped_and_listed_without_shifting_labels(
     assert "across/00 cut.png" in caplog.text
 
 
+def test_a_handful_of_right_answers_is_not_near_chance(tmp_path, caplog):
+    images = toy_images(8, seed=3, class_count=2)[0]
+    val = images, (toy_logits(images, 1)[:, 0] > 0).astype(int)
+    options = {"val": val, "out": tmp_path / "bundle", "false_flag_rate": 0.25, "coverage": 0.7}
+    val[1][0] ^= 1
+    assert fit(**write_toy(tmp_path, 1) | options).validation.before.accuracy == 7 / 8
+    assert "near chance" not in caplog.text
+
+
 def test_a_wrong_class_order_stops_the_fit(arguments):
     with pytest.raises(LaplaceServeError, match=r"near chance.*renumbered: 'down' is output 1"):
         fit(**arguments, classes=CLASSES[1:] + CLASSES[:1])

@@ -48,6 +48,7 @@ def test_a_folder_goes_by_the_port_or_with_none_by_the_bundle():
     assert folder_of("a", 8000) == folder_of("b", 8000)
     servers = [("a", 8000), ("a", 8001), ("a", 0), ("b", 0)]
     assert len({folder_of(*server) for server in servers}) == 4
+    assert folder_of("/models", 0).name == "bundle-8452a47cea3c"  # Users' jobs are under this name.
 
 
 def test_two_embedded_applications_keep_their_own_jobs(tiny_bundle, tmp_path, images):
