@@ -46,7 +46,9 @@ _ALIGNMENT = 64
 # From malloc.h, with the values to which glibc raises them itself once large blocks are freed.
 _TRIM_THRESHOLD, _DEFAULT_TRIM = -1, 64 * 2**20
 _MMAP_THRESHOLD, _DEFAULT_MMAP = -3, 32 * 2**20
-_glibc = ctypes.CDLL(None) if ARE_SUPPORTED and hasattr(ctypes.CDLL(None), "malloc_trim") else None
+_libc: Any = ctypes.CDLL(None, use_errno=True) if ARE_SUPPORTED else None
+_glibc = _libc if hasattr(_libc, "malloc_trim") else None
+_MFD_CLOEXEC = 1
 _heap_lock = threading.Lock()
 
 Peer = TypeVar("Peer")  # the object that the other process serves
@@ -294,7 +296,9 @@ class SharedMemory:
     """Zeroed, and with no name: the kernel frees it with the last process that holds it."""
 
     def __init__(self, size: int) -> None:
-        file = os.memfd_create("laplace-serve")
+        # Not os.memfd_create, which a Python built for older systems lacks, as conda's is.
+        if (file := _libc.memfd_create(b"laplace-serve", _MFD_CLOEXEC)) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         weakref.finalize(self, os.close, file)
         os.ftruncate(file, size)
         self.buffer = mmap.mmap(file, size)

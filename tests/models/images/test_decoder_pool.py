@@ -55,7 +55,8 @@ def assert_same(found, expected):
         assert_array_equal(ours, theirs, strict=True)
 
 
-def test_processes_give_what_threads_give_and_then_end(caplog):
+def test_processes_give_what_threads_give_and_then_end(caplog, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)  # as in conda's Python
     grey, deep = np.full((9, 9), 7, np.uint8), np.full((9, 9), 700, np.uint16)
     sources = [*FILES[:3], grey, b"text", deep, *FILES[3:5], *[ImageTooLargeError("big")] * 4]
     before = set(psutil.Process().children())
