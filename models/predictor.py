@@ -273,7 +273,7 @@ class Predictor:
                 "The network's activations overflowed on this input. "
                 "Send pixel values in the range that the model was trained on."
             )
-        rate = self.false_flag_rate if false_flag_rate is None else false_flag_rate
+        rate = self.false_flag_rate if false_flag_rate is None else float(false_flag_rate)
         classes, probabilities = self.classes, scores.probabilities[row]
         index = scores.class_index.item(row)
         confidence, p_value = probabilities.item(index), scores.ood_p_value.item(row)

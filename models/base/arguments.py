@@ -60,8 +60,10 @@ def check_types(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
 
 def source_name(value: object) -> str:
     """Raises ValueError. A long name is not cut short, which could merge two sources."""
-    name = str(value).strip()
-    if type(value) not in (str, int) or len(name) > MAX_SOURCE_LENGTH or _NOT_TEXT.search(name):
+    text = str(value) if type(value) is int else value
+    # Also for NumPy's text and an enum's, of which str() would give the member's name.
+    name = str.strip(text) if isinstance(text, str) else None
+    if name is None or len(name) > MAX_SOURCE_LENGTH or _NOT_TEXT.search(name):
         raise ValueError(
             f"source is {quoted(value)}, but must be a name of at most {MAX_SOURCE_LENGTH} "
             "characters, with no control characters"

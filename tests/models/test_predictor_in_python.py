@@ -1,6 +1,8 @@
 """A Predictor among open files, tensors and other processes."""
 
+import enum
 import io
+import json
 import multiprocessing
 import pickle
 import shutil
@@ -12,6 +14,7 @@ import torch
 from PIL import ExifTags, Image, ImageSequence
 
 from laplace_serve.models import LaplaceServeError, Predictor
+from laplace_serve.models.base.arguments import checked_source
 from support.toy import fit_toy, png, toy_images
 
 IMAGES = toy_images(5)[0]
@@ -82,6 +85,14 @@ def test_open_files_and_tensors_get_the_answer_of_the_array(predictor, tmp_path)
     assert stacked == confidences(predictor.predict_batch(IMAGES))
     with pytest.raises(LaplaceServeError, match="which is one image"):
         predictor.predict_batch(TENSORS[0])
+
+
+def test_options_may_come_from_numpy_or_an_enum(predictor):
+    options = {"top_k": np.int64(1), "false_flag_rate": np.float64(0.5), "source": np.str_("a")}
+    result = predictor.predict(IMAGES[0], **options)
+    assert json.loads(json.dumps(result)) == result
+    name = checked_source(enum.Enum("Camera", {"GATE": "gate"}, type=str).GATE)
+    assert (type(name), name) == (str, "gate")
 
 
 def closed():
