@@ -90,7 +90,9 @@ def load_session(graph: bytes, providers: list[Any], threads: int) -> onnxruntim
     options.add_session_config_entry("session.inter_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(graph, options, providers, enable_fallback=False)
     session.disable_fallback()  # releases that ignore the keyword
-    vars(session).pop("_model_bytes", None)  # the whole graph, kept only for that fallback
+    # The session keeps the whole graph for that fallback, and has no public way to drop it. From a
+    # path it keeps none, but a graph made in memory would then need a disk with room for it.
+    vars(session).pop("_model_bytes", None)
     return session
 
 

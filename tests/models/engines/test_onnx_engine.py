@@ -89,6 +89,14 @@ def test_sessions_keep_to_the_cpu_limit_and_do_not_spin(monkeypatch):
         assert options.get_session_config_entry("session.intra_op.allow_spinning") == "0"
 
 
+def test_an_engine_keeps_no_second_copy_of_the_weights():
+    graph = backbone().onnx
+    holders = sys.getrefcount(graph)
+    engine = open_engine(Backbone(graph), device="cpu")
+    assert sys.getrefcount(graph) == holders
+    assert_allclose(engine.run(PIXELS).features, PIXELS.reshape(7, -1))
+
+
 @pytest.mark.parametrize("broken", [Backbone(b"no graph"), backbone(op="Unheard")])
 def test_a_graph_that_does_not_load_is_one_quiet_error(broken, capfd):
     with pytest.raises(ModelError, match="cannot load"):
