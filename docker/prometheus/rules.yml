@@ -47,7 +47,7 @@ groups:
       - record: scope:laplace_serve_ood_flags:ratio5m
         expr: scope:laplace_serve_ood_flags:count5m / scope:laplace_serve_predictions:count5m
 
-      # The terms of flag_limit in service/monitoring/drift_window.py, each with the labels of what is judged.
+      # The terms of flag_limit in service/monitoring/drift.py, each with the labels of what is judged.
       # A source has the bound of its head, and a model the mean over its images.
       - record: source:laplace_serve_drift:head_bound
         expr: |

@@ -31,6 +31,19 @@ class DeviceEngine(ABC):
         """The only ones that reach the device; none if it takes them as they come."""
 
 
+def run_engine(engine: Engine, batch: np.ndarray, normalisation: Normalisation) -> Activations:
+    """For what `Preprocessing.gather` gave."""
+    if batch.dtype != np.uint8:
+        return engine.run(batch)
+    if isinstance(engine, DeviceEngine):
+        return cast(DeviceEngine, engine).run(batch, normalisation)
+    return engine.run(normalisation.apply(batch))
+
+
+def warmed_sizes(engine: Engine, height: int, width: int) -> list[int]:
+    return engine.batch_sizes(height, width) if isinstance(engine, DeviceEngine) else []
+
+
 class AdaptiveEngine:
     """All cores for a call that has the machine to itself, and one each for calls that overlap.
 
@@ -71,19 +84,6 @@ class OneByOneEngine:
 
     def run(self, pixels: Floats) -> Activations:
         return concatenate([self.batched.run(image[None]) for image in pixels])
-
-
-def run_engine(engine: Engine, batch: np.ndarray, normalisation: Normalisation) -> Activations:
-    """For what `Preprocessing.gather` gave."""
-    if batch.dtype != np.uint8:
-        return engine.run(batch)
-    if isinstance(engine, DeviceEngine):
-        return cast(DeviceEngine, engine).run(batch, normalisation)
-    return engine.run(normalisation.apply(batch))
-
-
-def warmed_sizes(engine: Engine, height: int, width: int) -> list[int]:
-    return engine.batch_sizes(height, width) if isinstance(engine, DeviceEngine) else []
 
 
 def quantises_dynamically(graph: bytes) -> bool:

@@ -8,6 +8,8 @@
 4. `Reference` ranks that among the held-out scores. The rank is a p-value, and the flag fires
    where it is at most the false-flag rate.
 
+`Flag`, after those four, takes a batch through them.
+
 Bates, Candès, Lei, Romano and Sesia (2023), Testing for outliers with conformal p-values. Lee, Lee,
 Lee and Shin (2018), A simple unified framework for detecting out-of-distribution samples and
 adversarial attacks. Ren et al. (2021), A simple fix to Mahalanobis distance for improving near-OOD
@@ -32,28 +34,6 @@ _UPPER_SHARES = np.array([0.99, 0.9, 0.75, 0.5, 0.3, 0.2, 0.1, _TAIL_SHARE])
 _SURPRISES = -np.log(_UPPER_SHARES)
 
 _TINY = 1e-20
-
-
-class Projections(NamedTuple):
-    """`Gaussians.project` of n images, for each of those of `Signals`."""
-
-    features: Floats | None = None
-    stages: Floats | None = None
-    background: Floats | None = None
-
-    def select(self, rows: Ints) -> "Projections":
-        return Projections(*(None if each is None else each[rows] for each in self))
-
-
-class Evidence(NamedTuple):
-    """What is known about n images before the flag is computed."""
-
-    activations: Activations
-    logits: Floats
-    variance: Floats
-    probabilities: Floats  # before moderation, which reads the signals
-    reason_strengths: Floats | None = None
-    projections: Projections = Projections()  # where they are known already
 
 
 @dataclass(frozen=True)
@@ -88,8 +68,32 @@ class Gaussians:
         return {"means": (groups, width), "scales": (width,), "directions": directions}
 
 
+class Projections(NamedTuple):
+    """`Gaussians.project` of n images, for each of those of `Signals`."""
+
+    features: Floats | None = None
+    stages: Floats | None = None
+    background: Floats | None = None
+
+    def select(self, rows: Ints) -> "Projections":
+        return Projections(*(None if each is None else each[rows] for each in self))
+
+
+class Evidence(NamedTuple):
+    """What is known about n images before the flag is computed."""
+
+    activations: Activations
+    logits: Floats
+    variance: Floats
+    probabilities: Floats  # before moderation, which reads the signals
+    reason_strengths: Floats | None = None
+    projections: Projections = Projections()  # where they are known already
+
+
 @dataclass(frozen=True)
 class Signals:
+    """What the signals need from the fit. Their formulas are in `_BatchSignals`."""
+
     layer: LastLayer
     mean_features: Floats
     features: Gaussians | None  # of unit-length features, one a class
@@ -189,6 +193,8 @@ def unit_length(points: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class Tails:
+    """From each signal's value to its surprise."""
+
     knots: Floats  # (signals, 8): the held-out quantiles at _UPPER_SHARES
     tail_scales: Floats  # (signals,): of the exponential tail past the last knot
 
@@ -212,6 +218,8 @@ class Tails:
 
 @dataclass(frozen=True)
 class Fusion:
+    """From the surprises to one score."""
+
     weights: Floats  # (signals,)
     allowances: Floats  # (signals,): the surprise that does not count
 

@@ -29,12 +29,10 @@ from ..base.backbone import Floats
 from ..base.choices import Damping, Link, Structure
 from ..images.reasons import SURPRISE_A_STRENGTH
 
-_ELEMENTS_AT_ONCE = 4_000_000
-
 PROBIT_FACTOR = np.pi / 8
-_DRAWS = 256
-
-# Nothing that the weights are fitted on says how much a still greater surprise should count.
+_DRAWS = 256  # of the `mc` link
+_ELEMENTS_AT_ONCE = 4_000_000  # Bounds the memory that a large batch takes.
+# Nothing that moderation is fitted on says how much a still greater surprise should count.
 _MAX_EXCESS = 50
 
 
@@ -91,14 +89,6 @@ class Posterior(ABC):
     @cached_property
     def _variance_weights(self) -> Floats:
         return self.variance_weights()
-
-
-def posterior_type(structure: Structure, damping: Damping) -> type[Posterior]:
-    if structure == "full":
-        return FullPosterior
-    if structure in ("diag", "isotropic"):
-        return DiagPosterior
-    return FactoredKronPosterior if damping == "factored" else KronPosterior
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -252,29 +242,12 @@ class DiagPosterior(Posterior):
         return 1 / (self.curvature + self.prior)
 
 
-def margin_of(per_logit: Floats) -> Floats:
-    """The log-odds of a binary model, from an array whose first axis is its one or two logits."""
-    return per_logit[0] if len(per_logit) == 1 else per_logit[1] - per_logit[0]
-
-
-def eigendecompose(matrix: Floats) -> tuple[Floats, Floats]:
-    """Eigenvalues and eigenvectors of a matrix that only rounding can make indefinite."""
-    values, vectors = np.linalg.eigh(matrix)
-    return np.maximum(values, 0), vectors
-
-
-def with_constant(features: Floats, has_bias: bool) -> Floats:
-    """φ̃ = [φ, 1], which makes the bias one more weight."""
-    if not has_bias:
-        return features
-    return np.concatenate([features, np.ones((len(features), 1), features.dtype)], axis=1)
-
-
-def _mean_squared_difference(shifts: Floats, axis: int) -> Floats:
-    """The mean over class pairs of (shiftᵢ − shiftⱼ)², or the square of a single logit's shift."""
-    if shifts.shape[axis] == 1:
-        return np.square(shifts).squeeze(axis)
-    return 2 * np.var(shifts, axis=axis, ddof=1)
+def posterior_type(structure: Structure, damping: Damping) -> type[Posterior]:
+    if structure == "full":
+        return FullPosterior
+    if structure in ("diag", "isotropic"):
+        return DiagPosterior
+    return FactoredKronPosterior if damping == "factored" else KronPosterior
 
 
 @dataclass(frozen=True)
@@ -321,6 +294,21 @@ class Predictive:
         return self.draws * self.covariance_scale**0.5
 
 
+def fixed_draws(logits: int) -> Floats:
+    """Noise for the `mc` link. All images share it, so its sampling error never averages out.
+
+    Hence the draws are evenly spread, whitened, and each comes with its mirror image.
+    """
+    from scipy.special import ndtri  # Serving has no need of its 10 MB.
+
+    rng, count = np.random.default_rng(0), _DRAWS // 2
+    sizes = ndtri(0.5 + (np.arange(count) + 0.5) / _DRAWS)
+    half = rng.permuted(np.tile(sizes[:, None], logits), axis=0)
+    left, _, right = np.linalg.svd(half * rng.choice([-1, 1], half.shape), full_matrices=False)
+    half = left @ right * max(count, logits) ** 0.5
+    return np.concatenate([half, -half])
+
+
 @dataclass(frozen=True)
 class Moderation:
     """The link's divisor is multiplied by exp(Σ weight · log(1 + excess surprise)), so by ≥ 1."""
@@ -342,6 +330,11 @@ class Moderation:
         return moderated
 
 
+def unusualness(surprises: Floats, reason_strengths: Floats) -> Floats:
+    """(n, measures): the flag's signals, then the reasons that pixels show, all as surprises."""
+    return np.hstack([surprises, SURPRISE_A_STRENGTH * reason_strengths[:, :-1]])
+
+
 def class_logits(logits: Floats) -> Floats:
     """One column a class: a single logit f becomes [0, f]. Never for curvature or variance."""
     if logits.shape[-1] > 1:
@@ -358,25 +351,30 @@ def softmax(logits: Floats) -> Floats:
     return scores
 
 
-def fixed_draws(logits: int) -> Floats:
-    """Noise for the `mc` link. All images share it, so its sampling error never averages out.
-
-    Hence the draws are evenly spread, whitened, and each comes with its mirror image.
-    """
-    from scipy.special import ndtri  # Serving has no need of its 10 MB.
-
-    rng, count = np.random.default_rng(0), _DRAWS // 2
-    sizes = ndtri(0.5 + (np.arange(count) + 0.5) / _DRAWS)
-    half = rng.permuted(np.tile(sizes[:, None], logits), axis=0)
-    left, _, right = np.linalg.svd(half * rng.choice([-1, 1], half.shape), full_matrices=False)
-    half = left @ right * max(count, logits) ** 0.5
-    return np.concatenate([half, -half])
-
-
-def unusualness(surprises: Floats, reason_strengths: Floats) -> Floats:
-    """(n, measures): the flag's signals, then the reasons that pixels show, all as surprises."""
-    return np.hstack([surprises, SURPRISE_A_STRENGTH * reason_strengths[:, :-1]])
-
-
 def logarithms(probabilities: Floats) -> Floats:
     return np.log(np.maximum(probabilities, 1e-300))
+
+
+def margin_of(per_logit: Floats) -> Floats:
+    """The log-odds of a binary model, from an array whose first axis is its one or two logits."""
+    return per_logit[0] if len(per_logit) == 1 else per_logit[1] - per_logit[0]
+
+
+def eigendecompose(matrix: Floats) -> tuple[Floats, Floats]:
+    """Eigenvalues and eigenvectors of a matrix that only rounding can make indefinite."""
+    values, vectors = np.linalg.eigh(matrix)
+    return np.maximum(values, 0), vectors
+
+
+def with_constant(features: Floats, has_bias: bool) -> Floats:
+    """φ̃ = [φ, 1], which makes the bias one more weight."""
+    if not has_bias:
+        return features
+    return np.concatenate([features, np.ones((len(features), 1), features.dtype)], axis=1)
+
+
+def _mean_squared_difference(shifts: Floats, axis: int) -> Floats:
+    """The mean over class pairs of (shiftᵢ − shiftⱼ)², or the square of a single logit's shift."""
+    if shifts.shape[axis] == 1:
+        return np.square(shifts).squeeze(axis)
+    return 2 * np.var(shifts, axis=axis, ddof=1)

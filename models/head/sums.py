@@ -25,15 +25,15 @@ from .laplace import (
 _AUTO_FULL_PARAMETERS = 2_100
 _MAX_FULL_PARAMETERS = 10_000
 
-# The directions past these share one variance. A full matrix would be read from memory for
-# every batch, and its small eigenvalues are mostly noise.
+# A Gaussian's further directions share one variance. A full matrix would be read from memory
+# for every batch, and its small eigenvalues are mostly noise.
 _MAX_DIRECTIONS = 128
 # A class's mean starts from a guess that counts as this many images.
 _GUESS_IMAGES = 5
 
 
 class CurvatureSum(Protocol):
-    """Adds up curvature over batches in float64, in memory that does not grow with the data."""
+    """The H of one structure, over the batches so far."""
 
     def add(self, features: Floats, probabilities: Floats) -> None:
         """`probabilities` has a column a logit: softmax, or the sigmoid of a single logit."""
@@ -170,7 +170,7 @@ class _IsotropicSum(_DiagSum):
 
 
 class GaussianSum:
-    """Weighted moments in float64, in memory that does not grow with the data."""
+    """The weighted moments of points in groups, from which the flag's Gaussians are made."""
 
     def __init__(self, groups: int, width: int) -> None:
         self._counts = np.zeros(groups)

@@ -1,9 +1,11 @@
 """How an image looks unlike the validation images, in words that an operator can act on.
 
-`PixelStatistics` are a few numbers on its exposure, contrast, sharpness, noise and colour. Each is
-measured from its median on the validation set, in units of the distance to its 5% or 95% quantile.
-A reason combines a few of them. Bundles store those ranges, so a change to a statistic needs a new
-bundle format.
+1. `measure_pixels` gives a few numbers on its exposure, contrast, sharpness, noise and colour.
+2. `PixelRanges` measures each from its median on the validation set, in units of the distance to
+   its 5% or 95% quantile. A reason's strength combines a few of them.
+3. `reason_names` lists the reasons that are strong enough.
+
+Bundles store those ranges, so a change to a statistic needs a new bundle format.
 """
 
 from collections.abc import Sequence
@@ -15,6 +17,12 @@ import numpy as np
 
 from ..base.backbone import Bools, Floats, Ints, Normalisation
 from ..base.choices import Reason
+
+_PATCH = 4
+# A grid of so many patches a side stands for a larger image, which bounds the cost.
+_MOST_PATCHES = 16
+# The variance that rounding to 8 bits adds. Less than that says nothing about the scene.
+_ROUNDING = 1 / 255**2 / 12
 
 REASONS: tuple[Reason, ...] = get_args(Reason)
 # A strength above this is a reason: the image is past all but 5% of the validation images.
@@ -29,12 +37,6 @@ _BLANK_CONTRAST = np.log(2 / 255)
 _FLAT_GRAIN = np.log(0.4 / 255)  # hardly more than rounding to 8 bits leaves
 _SLIGHT, _GRAIN_OF_NO_SURFACE = _EDGE / 2, 4 * _EDGE
 _BRIGHTER, _NOISIER, _UNFAMILIAR = map(REASONS.index, ("brighter", "noisier", "unfamiliar_content"))
-
-_PATCH = 4
-# A grid of so many patches a side stands for a larger image, which bounds the cost.
-_MOST_PATCHES = 16
-# The variance that rounding to 8 bits adds. Less than that says nothing about the scene.
-_ROUNDING = 1 / 255**2 / 12
 
 
 class PixelStatistics(NamedTuple):

@@ -45,14 +45,17 @@ logger = logging.getLogger(__name__)
 _FILL_SECONDS = 0.01
 _GPU_FILL_SECONDS = 0.04
 
-_Step = Callable[[], None]
 _CPU_BATCH_SIZE = 32
 # On a CPU, batching pays only while images are small. Past that it costs latency and memory.
 _CPU_BATCH_PIXELS = 2**18
 
+_Step = Callable[[], None]
+
 
 @dataclass(frozen=True)
 class Capacity:
+    """How many threads a scheduler has, and how large its batches are."""
+
     workers: int  # threads, each of which decodes or scores
     engine_workers: int  # how many of them may be in the engine at once
     fixed_batch_size: int | None = None
@@ -114,7 +117,11 @@ class _Lane:
 
 
 class Scheduler:
-    """Knows no transport. Callers bound what they submit: live requests do so by `Admission`."""
+    """An image goes through `submit`, `_decode`, `_score` and `_deliver`.
+
+    The `_next` methods choose each thread's next step. The queue has no bound of its own: see
+    `Admission` in scorer.py.
+    """
 
     def __init__(
         self,

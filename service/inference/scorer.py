@@ -47,6 +47,8 @@ class Image(NamedTuple):
 
 
 class Recorder(Protocol):
+    """What scoring tells monitoring."""
+
     observers: Sequence[Observer]
 
     def count_image_errors(

@@ -49,6 +49,12 @@ class Compared(NamedTuple):
 
 
 class Shadows:
+    """Used from the event loop only.
+
+    With the same network, a shadow needs only its head, and is scored right after the caller's
+    batch. With another, it is submitted once the caller's image has its answer.
+    """
+
     def __init__(
         self, scheduler: Scheduler, record: Callable[[Compared, Comparison], None]
     ) -> None:

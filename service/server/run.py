@@ -33,13 +33,13 @@ logger = logging.getLogger(__name__)
 
 _OPEN_FILES = 2**16
 
-Announce = Callable[[str, str | None, Models], None]
-
 # Enough to feed the fastest GPU with photos.
 _FRONT_ENDS_A_GPU = 16
 # On a CPU the network takes most of the time, even a small one.
 _CPUS_A_FRONT_END = 4
 _MEMORY_A_FRONT_END = 512 * 2**20  # They then take a fifth of the memory at most.
+
+Announce = Callable[[str, str | None, Models], None]
 
 
 def run(settings: Settings, announce: Announce) -> None:
