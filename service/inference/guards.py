@@ -131,6 +131,7 @@ class Guards:
         self.state_folder, self._burst = state_folder, burst
         self._folder = state_folder and state_folder / "guard"
         self._published = set[str]()  # the names of files
+        self._inherited: dict[SourceKey, float] = {}  # with the time of the source's last image
         self._memory = shared.open() if shared else mmap(-1, TABLE_BYTES)
         self._slots = np.frombuffer(self._memory, _SLOT, _BUCKETS * _WAYS)
         self._names = np.frombuffer(self._memory, _NAME, len(self._slots), self._slots.nbytes)
@@ -145,22 +146,19 @@ class Guards:
         """Take up the doubts of the server's last run."""
         for stored, used in read_source_files(self._folder, SourceFile):
             with self._locked():
-                if (index := self._claim(stored.key)) is not None:
-                    audit = self._read(index)[2]
-                    self._write(index, Stream(True, CEILING), stored.since, audit, is_stored=True)
-                    self._slots[index]["used"] = used
+                self._set_changed(stored.key, stored.since, used)
 
     def inherit(self, shared: Path) -> None:
         """With no past of its own, as in a new pod, take up what other replicas have published."""
-        if self._folder and not self._folder.exists():
+        if not (self._folder and self._folder.exists()):
             for stored, used in read_source_files(shared, SourceFile):
-                write_source_file(self._folder, stored.key, stored)
-                with suppress(OSError):
-                    os.utime(self._folder / stored.key.file_name, (used, used))
-            self.restore()
+                with self._locked():
+                    self._set_changed(stored.key, stored.since, used)
+                self._inherited[stored.key] = used
 
     def publish(self, shared: Path) -> None:
         """Copy its doubts there, and take back those that have ended. It waits for that disk."""
+        self._follow_inherited(shared)
         own = {path.name: path for path in self._folder.glob("*.json")} if self._folder else {}
         for name in own.keys() | self._published:
             if name not in own:
@@ -232,6 +230,28 @@ class Guards:
             if source != NEW_NAMES and self._keys[index] == _hash(*SourceKey.of(predictor, source)):
                 found[source] = self._doubt_at(index)
         return dict(sorted(found.items(), key=lambda entry: entry[1].since))
+
+    def _follow_inherited(self, shared: Path) -> None:
+        """A doubt becomes its own with the source's first image. Until then, the others end it."""
+        for key, used in list(self._inherited.items()):
+            is_published = (shared / key.file_name).exists()
+            with self._locked():
+                if (index := self._find(key)) is None or self._read(index)[0] == used:
+                    if is_published:
+                        continue
+                    self._set_changed(key, 0, used)
+                elif since := self.changed_since(key):
+                    write_source_file(self._folder, key, SourceFile(key=key, since=since))
+                else:
+                    self._published.add(key.file_name)  # so that it is taken back
+            del self._inherited[key]
+
+    def _set_changed(self, key: SourceKey, since: float, used: float) -> None:
+        """A `since` of 0 ends the doubt."""
+        if (index := self._claim(key)) is not None:
+            stream = Stream(True, CEILING) if since else Stream()
+            self._write(index, stream, since, self._read(index)[2], is_stored=since > 0)
+            self._slots[index]["used"] = used
 
     def _add(
         self, predictor: Predictor, key: SourceKey, results: Sequence[Prediction]

@@ -198,16 +198,24 @@ def test_a_new_replica_starts_with_the_doubts_in_the_store(deciding_bundle, tmp_
         reply = client.post("/v1/predict/batch", params={"source": source}, files=form)
         return reasons(reply.json()["results"])[-1]
 
+    def in_doubt(client):
+        [model] = client.get("/v1/models").json()["models"]
+        return client.get(f"/v1/models/{model['name']}/drift").json()["sources_in_doubt"]
+
     with replica("first") as first:
         assert {last_reason(first, source, DARK) for source in ("gate", "mended")} == {CHANGED}
         wait_until(lambda: len(list(tmp_path.glob("kept/guard/*.json"))) == 2)
         wait_until(lambda: last_reason(first, "mended", USUAL[:100]) != CHANGED)
         wait_until(lambda: len(list(tmp_path.glob("kept/guard/*.json"))) == 1)
-    with replica("second") as second:
+    # The source sends to one of the two, as when it is routed, or the other only takes jobs.
+    with replica("second") as second, replica("idle") as idle:
+        assert in_doubt(idle) == 1
         assert last_reason(second, "gate", USUAL[:1]) == CHANGED
         assert last_reason(second, "mended", USUAL[:1]) != CHANGED
+        wait_until(lambda: list(tmp_path.glob("second/guard/*.json")))  # for its own restart
         wait_until(lambda: last_reason(second, "gate", USUAL[:100]) != CHANGED)
-        wait_until(lambda: not list(tmp_path.glob("kept/guard/*.json")))
+        wait_until(lambda: not in_doubt(idle))
+        assert not list(tmp_path.glob("kept/guard/*.json"))
 
 
 def test_both_stops_outlast_a_kill_and_the_stored_images(deciding_bundle, tmp_path):
