@@ -71,8 +71,9 @@ _Name = Annotated[str, Field(min_length=1)] | SkipJsonSchema[None]
 
 
 def route_path(scope: Scope) -> str:
-    """Without the prefix at which a user's app has mounted ours."""
-    return scope["path"].removeprefix(scope.get("root_path", ""))
+    """Without the prefix at which a user's app has mounted ours, as the router sees it."""
+    path, prefix = scope["path"], scope.get("root_path", "")
+    return path.removeprefix(prefix) if f"{path}/".startswith(f"{prefix}/") else path
 
 
 def public_prefix(scope: Scope) -> str:

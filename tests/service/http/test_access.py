@@ -158,6 +158,13 @@ def test_with_no_key_other_machines_get_answers_and_no_stored_image(
     assert ("--open-store" in deleted.text) == is_kept
 
 
+def test_a_root_path_of_a_slash_does_not_open_the_store(tiny_bundle, tmp_path):
+    folders = {"flagged_dir": tmp_path / "store", "state_dir": tmp_path / "state"}
+    with TestClient(create_app(tiny_bundle, device="cpu", **folders), root_path="/") as client:
+        assert client.get("http://127.0.0.1/v1/flagged").status_code == 200
+        assert client.get("http://192.0.2.7/v1/flagged").status_code == 403
+
+
 @pytest.mark.parametrize(
     ("address", "is_far"),
     [("::1", False), ("::ffff:127.0.0.1", False), ("::ffff:192.0.2.7", True), ("fe80::1%e", True)],
