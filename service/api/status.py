@@ -12,7 +12,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from ...models.predictor import Predictor
 from ..base.settings import Settings
-from ..http.access import may_see_paths
+from ..http.access import may_see_paths, may_see_store
 from ..http.middleware import Drain
 from ..http.responses import error_replies, public_prefix
 from ..monitoring import Monitor
@@ -147,7 +147,11 @@ def model_routes(settings: Settings, models: Models, monitor: Monitor) -> APIRou
         """How each source of each model is doing on this replica, and what to do next."""
         own = f"{request.url.scheme}://{request.url.netloc}{public_prefix(request.scope)}"
         tells_folders = may_see_paths(request.scope, settings)
-        return await monitor.overview.build(server or own, limit, tells_folders=tells_folders)
+        overview = await monitor.overview.build(server or own, limit, tells_folders=tells_folders)
+        if not may_see_store(request.scope, settings):  # An id is all it takes to change a label.
+            for row in (row for model in overview.models for row in model.sources):
+                row.recent_ids = []
+        return overview
 
     return router
 

@@ -205,10 +205,14 @@ class Settings(BaseModel):
 
     max_jobs: int = _jobs(100, "Take at most this many unfinished jobs. 0 turns jobs off.", ge=0)
     job_retention: float = _jobs(604_800, "Keep a job for this many seconds after it ends.", gt=0)
-    max_archive_bytes: ByteSize = _jobs("8GiB", "Refuse a larger archive.", gt=0)
-    max_unpacked_bytes: ByteSize = _jobs("32GiB", "Refuse an archive that unpacks to more.", gt=0)
+    max_archive_bytes: ByteSize = _jobs(
+        "8GiB", "Refuse a job whose archive is larger than this.", gt=0
+    )
+    max_unpacked_bytes: ByteSize = _jobs(
+        "32GiB", "Refuse a job whose archive unpacks to more than this.", gt=0
+    )
     max_archive_entries: int = _jobs(
-        1_000_000, "Refuse an archive with more files and folders.", gt=0
+        1_000_000, "Refuse a job whose archive holds more files and folders than this.", gt=0
     )
     archive_timeout: float = _jobs(
         3600,
@@ -216,9 +220,11 @@ class Settings(BaseModel):
         gt=0,
     )
 
-    max_body_bytes: ByteSize = _limit("64MiB", "Answer 413 to a larger body, as sent or unpacked.")
-    max_pixels: int = _limit(MAX_PIXELS, "Answer 413 to an image with more pixels.")
-    max_batch_images: int = _limit(256, "Answer 413 to a request with more images.")
+    max_body_bytes: ByteSize = _limit(
+        "64MiB", "Answer 413 to a body larger than this, as sent or unpacked."
+    )
+    max_pixels: int = _limit(MAX_PIXELS, "Answer 413 to an image with more pixels than this.")
+    max_batch_images: int = _limit(256, "Answer 413 to a request with more images than this.")
     max_queue_images: int = _limit(1024, "Answer 429 while this many images are in progress.")
     max_queue_bytes: ByteSize = _limit(
         "512MiB", "Answer 429 while the bodies in progress have this size."
@@ -229,9 +235,11 @@ class Settings(BaseModel):
         "half of the container's or machine's",
     )
 
-    upload_timeout: float = _timeout(60, "Answer 408 if a body takes more seconds to arrive.", gt=0)
+    upload_timeout: float = _timeout(
+        60, "Answer 408 if a body takes over this many seconds to arrive.", gt=0
+    )
     request_timeout: float = _timeout(
-        60, "Answer 504 if scoring takes more seconds, from the end of the upload.", gt=0
+        60, "Answer 504 if scoring takes over this many seconds, from the end of the upload.", gt=0
     )
     # Above the 60 s of most load balancers, which must be the first to close a connection.
     idle_timeout: float = _timeout(

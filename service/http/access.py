@@ -71,6 +71,11 @@ def may_see_paths(scope: Scope, settings: Settings) -> bool:
     return _is_loopback(address) and not _is_proxied(scope, dict(scope["headers"]))
 
 
+def may_see_store(scope: Scope, settings: Settings) -> bool:
+    """With no key, only this machine may, unless the store was opened."""
+    return bool(settings.accepted_keys) or settings.open_store or not _came_over_network(scope)
+
+
 def possible_owners(settings: Settings) -> Iterator[str | None]:
     """All that `key_owner` can give on this server."""
     yield from (_Key(key).owner for key in settings.accepted_keys)
@@ -169,7 +174,7 @@ class RefuseOtherSites:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._is_local = app, _is_loopback(settings.host)
         self._hosts, self._origins = settings.allowed_hosts, settings.allowed_origins
-        self._has_private_store = settings.flagged_dir and not settings.open_store
+        self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and (error := self._fault(scope)):
@@ -185,8 +190,8 @@ class RefuseOtherSites:
                 "which another site could point at it. Call it as localhost or by its address. "
                 "If the name is yours, add it to --allowed-hosts, or set an API key."
             )
-        is_private = self._has_private_store and route_path(scope).startswith(_STORE_PATH)
-        if is_private and _came_over_network(scope):
+        is_for_store = self._settings.flagged_dir and route_path(scope).startswith(_STORE_PATH)
+        if is_for_store and not may_see_store(scope, self._settings):
             return PrivateStoreError(
                 "This server has no API key, so only its own machine may reach the stored images. "
                 "Start it with --api-key-file, or with --open-store if something else guards it."

@@ -152,6 +152,7 @@ def test_with_no_key_other_machines_get_answers_and_no_stored_image(
         for path in ("?kept_for=any", ".zip?kept_for=any", f"/{id}/image", f"/{id}/preview"):
             reply = client.get(f"{afar}/v1/flagged{path}", headers={"Host": "localhost"})
             assert reply.status_code == from_afar, path
+        assert (id in client.get(f"{afar}/v1/overview").text) == (from_afar == 200)
         deleted = client.delete(f"{afar}/v1/flagged?kept_for=any")
         is_kept = client.get(f"{here}/v1/flagged/{id}/image").status_code == 200
     assert (deleted.status_code, is_kept) == (from_afar, from_afar == 403)
