@@ -7,7 +7,7 @@ import sys
 import time
 from contextlib import suppress
 from contextvars import ContextVar
-from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
@@ -90,9 +90,17 @@ class AccessLog:
 
 
 def _line(seconds: float, level: str, message: str) -> dict[str, Any]:
-    when = datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
-    line = {"time": when.replace("+00:00", "Z"), "level": level, "message": message}
-    return line | {each.name: value for each in (request_id, trace_id) if (value := each.get())}
+    whole, milliseconds = divmod(int(seconds * 1000), 1000)
+    line = {"time": f"{_utc(whole)}.{milliseconds:03}Z", "level": level, "message": message}
+    for each in (request_id, trace_id):
+        if value := each.get():
+            line[each.name] = value
+    return line
+
+
+@lru_cache(1)  # A busy server logs a thousand lines a second.
+def _utc(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
 
 
 def _as_text(line: dict[str, Any]) -> str:
