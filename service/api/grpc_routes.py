@@ -35,7 +35,6 @@ from ..inference.scorer import Scorer
 from ..registry.catalog import ModelFinder, Models
 from . import oip
 from .oip_tensors import ONE_INPUT, binary_tensor, check_request
-from .status import all_can_score, any_can_score
 
 _SERVICE = "inference.GRPCInferenceService"
 _HEALTH_SERVICE = "grpc.health.v1.Health"
@@ -188,7 +187,7 @@ def metadata_routes(settings: Settings, models: Models, drain: Drain) -> list[AP
         return _yes_or_no(not models.is_beyond_repair())
 
     async def server_ready(request: Request) -> Response:
-        return _yes_or_no(all_can_score(models) and not drain.has_begun)
+        return _yes_or_no(models.all_can_score() and not drain.has_begun)
 
     async def server_metadata(request: Request) -> Response:
         return Response(encode("ServerMetadataResponse", **oip.describe_server().model_dump()))
@@ -213,7 +212,7 @@ def metadata_routes(settings: Settings, models: Models, drain: Drain) -> list[AP
         """For grpc.health.v1, which says what /readyz says."""
         if service not in ("", _SERVICE):
             return _SERVICE_UNKNOWN
-        return _SERVING if any_can_score(models) and not drain.has_begun else _NOT_SERVING
+        return _SERVING if models.any_can_score() and not drain.has_begun else _NOT_SERVING
 
     async def changes(service: str) -> AsyncIterator[bytes]:
         told = None

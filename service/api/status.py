@@ -94,14 +94,6 @@ class Readiness(BaseModel):
     ready: bool
 
 
-def any_can_score(models: Models) -> bool:
-    return any(map(models.can_score, models))
-
-
-def all_can_score(models: Models) -> bool:
-    return all(models.can_score(rollout.serving) for rollout in models.rollouts())
-
-
 def model_routes(settings: Settings, models: Models, monitor: Monitor) -> APIRouter:
     router = APIRouter(tags=["models"], generate_unique_id_function=lambda route: route.name)
     of_a_model = error_replies(404, 422, 503)
@@ -179,12 +171,12 @@ def health_routes(models: Models, drain: Drain, registry: CollectorRegistry) -> 
     @router.get("/readyz", operation_id="readiness", responses=not_ready)
     async def ready(response: Response) -> Readiness:
         """Whether to send traffic here. One working model is enough, even with a full queue."""
-        return readiness(response, any_can_score(models))
+        return readiness(response, models.any_can_score())
 
     @router.get("/v2/health/ready", operation_id="v2_server_ready", responses=not_ready)
     async def all_ready(response: Response) -> Readiness:
         """Whether all models are ready, as the Open Inference Protocol has it."""
-        return readiness(response, all_can_score(models))
+        return readiness(response, models.all_can_score())
 
     @router.get("/metrics", operation_id="metrics", response_class=PlainTextResponse)
     async def metrics(request: Request) -> Response:

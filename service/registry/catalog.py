@@ -124,6 +124,12 @@ class Models:
     def can_score(self, predictor: Predictor | None) -> bool:
         return not (predictor is None or self.health.is_down(predictor) or self.health.is_hung())
 
+    def any_can_score(self) -> bool:
+        return any(map(self.can_score, self))
+
+    def all_can_score(self) -> bool:
+        return all(self.can_score(rollout.serving) for rollout in self.rollouts())
+
     def examine_all(self) -> None:
         """Test the engine of each loaded version. Blocks."""
         for predictor in self.predictors():

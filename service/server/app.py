@@ -18,22 +18,15 @@ from functools import partial
 from importlib.metadata import version
 
 from fastapi import FastAPI
-from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...models.base.processes import MemoryHandle, trim_own_heap
 from ...models.images.memory import Budget
-from ..api import feedback, flagged, jobs, oip, pages, predict, status
+from ..api import feedback, flagged, jobs, oip, pages, status
 from ..base.settings import Settings
 from ..base.state import state_folder
-from ..http.access import (
-    RefuseOtherSites,
-    RequireKey,
-    open_paths,
-    possible_owners,
-    warn_of_exposure,
-)
-from ..http.middleware import Count, Drain, RequestMiddleware, Shortcut
+from ..http.access import open_paths, possible_owners, warn_of_exposure
+from ..http.middleware import Drain, Shortcut
 from ..http.responses import complete_openapi, handle_errors
 from ..inference.guards import Guards
 from ..inference.scheduler import Capacity, decode_bytes, uses_gpu
@@ -41,9 +34,10 @@ from ..inference.scorer import Admission, Scorer
 from ..jobs.manager import Jobs
 from ..jobs.runner import JobScorer
 from ..monitoring import Monitor
-from ..registry.catalog import ModelFinder, Models
+from ..registry.catalog import Models
 from ..registry.loader import Opener, opener
 from ..tracing import is_tracing, start_tracing, stop_tracing
+from .scoring import scoring_routes, with_middleware
 
 
 def embedded_app(settings: Settings) -> FastAPI:
@@ -145,28 +139,6 @@ def build_app(backend: Backend) -> FastAPI:
     routed = Shortcut(app.build_middleware_stack(), direct)
     app.middleware_stack = with_middleware(routed, settings, backend.drain, monitor.requests.count)
     return app
-
-
-def scoring_routes(settings: Settings, models: ModelFinder, scorer: Scorer) -> list[APIRoute]:
-    routers = (
-        predict.routes(settings, models, scorer),
-        oip.inference_routes(settings, models, scorer),
-    )
-    routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
-    if settings.grpc_port is not None:
-        from ..api import grpc_routes  # It needs a newer protobuf than onnx does.
-
-        routes.append(grpc_routes.inference_route(settings, models, scorer))
-    return routes
-
-
-def with_middleware(app: ASGIApp, settings: Settings, drain: Drain, count: Count) -> ASGIApp:
-    """Pure ASGI only: Starlette's BaseHTTPMiddleware hides that a client has left."""
-    if settings.accepted_keys:
-        app = RequireKey(app, settings, pages.site())
-    else:
-        app = RefuseOtherSites(app, settings)
-    return RequestMiddleware(app, settings, drain, count)
 
 
 class _StartOnFirstRequest:

@@ -51,9 +51,9 @@ from ..inference.shadows import Compared, Comparison
 from ..registry.catalog import Route, Selection
 from ..registry.health import Health
 from ..tracing import start_tracing, stop_tracing
-from .app import scoring_routes, with_middleware
 from .connections import HttpServer, tune_garbage_collector
 from .engines import Placement, RemoteEngine, SharedPredictor, remote_engine
+from .scoring import scoring_routes, with_middleware
 
 if TYPE_CHECKING:
     from .supervisor import Supervisor

@@ -168,7 +168,7 @@ function fillFigures(view, row) {
     estimate: images ? { value: (accepted ?? flags) / images } : null,
     goal: usual,
     lines: [
-      ...(images ? [`of ${count(images, "image")}`, `since ${when(row.since)}`] : ["No images yet"]),
+      ...(images ? [`of ${count(images, "image")}`, `since ${when(row.since)}`] : ["No recent images"]),
       ...(usual === null ? [] : [`Baseline: ${rounded(usual)}`]),
     ],
   });
