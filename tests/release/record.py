@@ -20,12 +20,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from laplace_serve.calibration_jobs import fit, recalibrate
+from laplace_serve.calibration_jobs import fit, recalibrate, update
+from laplace_serve.client import Client
 from laplace_serve.models import Predictor
 from support import release, surface
 from support.command import run
 from support.jobs import FAULTY_COMMAND, ended, numbered, results, submit, wait_for_progress
 from support.release import IMAGES, KEY, RUNS, reply, white, without
+from support.self_labelled import self_labelled
+from support.server import wait_until
 from support.toy import CLASSES, png, toy_images, toy_model, write_toy
 
 FACTORY = """from torch import nn
@@ -99,7 +102,7 @@ def make_runs(stored):
     return whole
 
 
-def make_bundles(stored, scratch):
+def make_bundles(stored, scratch, own):
     toy, binary = (write_toy(scratch / str(count), count, 400) for count in (3, 1))
     crop = scratch / "crop.json"
     crop.write_text(json.dumps({"resize": "crop", "resize_to": 20, "filter": "bicubic"}))
@@ -108,13 +111,52 @@ def make_bundles(stored, scratch):
         "binary": binary | BUDGET | {"decision_threshold": 0.6},
         "per-class": toy | BUDGET | {"per_class": True},
         "cropped": toy | {"preprocess": crop, "reduced_jpeg": True, "shift_aware": False},
-        "torch": {"model": "trained/built-in", "data": "train.npz", "val": "val.npz"},
+        "torch": {"model": "trained/built-in", "data": "train.npz", "val": own["built-in"]},
     }
     with chdir(stored):
         for name, arguments in bundles.items():
             fit(**arguments, out=f"bundles/{name}", device="cpu")
         later = toy_images(400, seed=5)
         recalibrate("bundles/kron-shared", later, out="bundles/recalibrated", device="cpu")
+        update("bundles/kron-shared", turned(200, 6), out="bundles/updated", device="cpu")
+        fit(**toy | BUDGET, int8=True, out="int8", device="cpu")
+
+
+def turned(count, seed, new_class=None):
+    """From a camera on its side. The images of a new class are smooth."""
+    images, labels = toy_images(count, seed)
+    images, names = images.swapaxes(1, 2).copy(), [CLASSES[label] for label in labels]
+    for at in range(0, count, 4) if new_class else ():
+        images[at], names[at] = images[at, 0, 0], new_class
+    return images, names
+
+
+def make_repair(stored):
+    """A head for one source, and a server that has stopped two others and has a labeller."""
+    folder, first = stored / "repair", stored / "bundles/kron-shared"
+    options = {"source": "gate", "new_classes": ["plain"], "device": "cpu"}
+    update(first, turned(200, 7, "plain"), out=folder / "repository/toy", **options)
+    pictures = toy_images(30, seed=8)[0]
+    with release.serve(folder, "--sample-rate", 1) as server:
+        moved, belt, client = (
+            Client(server.url, api_key=KEY, source=name) for name in ("moved", "belt", "gate")
+        )
+        moved.predict_batch(pictures // 4)
+        for result in belt.predict_batch(pictures):
+            belt.feedback(result["id"], CLASSES[result["class_index"] - 1])
+        for source in ("moved", "belt"):  # So that no image shows why they were stopped.
+            client.delete_images(source=source, kept_for="any", max_labels=None)
+
+        images, names = turned(48, 9, "wood")
+        ids = [result["id"] for result in client.predict_batch(images)]
+        skipped, *drawn = client.next_images("ana", len(ids), source="gate", kept_for="sample")
+        client.skip_image(skipped["id"], labeller="ana")
+        for image in drawn:
+            name = names[ids.index(image["id"])]
+            client.feedback(image["id"], name, labeller="ana", new_class=name == "wood")
+        client.export_images(folder / "gate.zip", kept_for="any", source="gate", feedback="given")
+        client.delete_image(drawn[0]["id"], max_labels=None)  # It leaves a gap in the sample.
+        wait_until(lambda: list(folder.glob("flagged/guard/*.json")))
 
 
 def make_repository(stored):
@@ -230,11 +272,13 @@ def main(name, scratch):
     (made := scratch / "made").mkdir()
     make_inputs(made)
     answers = {"runs": make_runs(made)}
-    make_bundles(made, scratch)
+    own = {name: self_labelled(made / "trained" / name, made / "val.npz")[0] for name in RUNS}
+    make_bundles(made, scratch, own)
     make_repository(made)
     make_probes(made)
     release.evaluation(made)
     make_image_store(made)
+    make_repair(made)
     jobs, ids = make_job_store(made, scratch / "gate")
     pack(made, out / "stored.tar.xz")
 
@@ -242,7 +286,15 @@ def main(name, scratch):
     bundles = sorted((stored / "bundles").iterdir())
     answers["bundles"] = {bundle.name: release.predictions(stored, bundle) for bundle in bundles}
     answers["refitted"] = {"manifests": release.refitted(stored, scratch / "bundle")}
-    answers["networks"] = {n: release.network_answers(stored, n, scratch / "bundle") for n in RUNS}
+    answers["networks"] = {
+        n: release.network_answers(stored, n, scratch / "bundle", own[n]) for n in RUNS
+    }
+    answers["heads"] = {"gate": release.predictions(stored, "repair/repository/toy", "gate")}
+    answers["int8"] = release.predictions(stored, "int8")
+    answers["updated again"] = release.updated_again(stored, scratch / "again")
+    with release.serve(stored / "repair") as server:
+        server.client.headers["X-API-Key"] = KEY
+        answers["repair"] = release.repair_answers(server)
     scored = {
         s: release.score_file(stored, scratch / f"a.{s}") for s in ("jsonl", "csv", "parquet")
     }
@@ -262,7 +314,11 @@ def main(name, scratch):
     with release.serve(stored) as server:
         server.client.headers["X-API-Key"] = KEY
         answers["jobs"] = {n: lasting(release.job_answers(server, jobs[n]), ids[n]) for n in jobs}
-        answers |= {kind: release.kept_images(server, kept_for=kind) for kind in KEPT_FOR}
+        for kind in KEPT_FOR:  # With the test's own `until`, which the sample's figures follow.
+            until = reply(server, f"/v1/flagged?model=toy&kept_for={kind}").json()["images"][0][
+                "time"
+            ]
+            answers[kind] = release.kept_images(server, kept_for=kind, until=until)
         answers["candidates"] = {m: release.candidate_answers(server, m) for m in ("toy", "parts")}
         answers["oip"] = release.oip_answers(server)
         facts["routes"] = set(surface.route_facts(server))

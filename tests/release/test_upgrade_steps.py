@@ -8,7 +8,7 @@ from support.surface import REQUIRED, assert_kept
 RELEASED = {fact for facts in recorded("surface", LATEST).values() for fact in facts}
 CHANGELOG = """# Changelog
 
-## 0.2.0
+## Unreleased
 
 ### What users gain
 
@@ -22,7 +22,7 @@ CHANGELOG = """# Changelog
 
 - {step}
 
-## 0.1.0
+## {latest}
 
 ### Upgrade steps
 
@@ -34,7 +34,7 @@ CHANGELOG = """# Changelog
 def changelog(tmp_path):
     def write(gain="", step="", earlier=""):
         file = tmp_path / "CHANGELOG.md"
-        file.write_text(CHANGELOG.format(gain=gain, step=step, earlier=earlier))
+        file.write_text(CHANGELOG.format(gain=gain, step=step, earlier=earlier, latest=LATEST))
         return file
 
     return write

@@ -24,7 +24,7 @@ from .jobs import ended, results
 from .server import running_server
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-RELEASES = ("0.1.0", "dcccef7")  # The oldest first.
+RELEASES = ("0.1.0", "dcccef7", "0.2.0")  # The oldest first.
 FIRST, LATEST = RELEASES[0], RELEASES[-1]
 KEY = "the-key-that-owns-the-stored-jobs"
 CENTURY = 100 * 365 * 24 * 3600
@@ -113,11 +113,11 @@ def table(content):
     return [{column: parsed(column, cell) for column, cell in row.items()} for row in rows]
 
 
-def predictions(stored, bundle, **options):
+def predictions(stored, bundle, source=None, **options):
     """Too few images for a stream to show a change, so that each answer stands by itself."""
     images = [*IMAGES, *(file.read_bytes() for file in sorted(stored.glob("probes/*")))]
     predictor = Predictor.load(stored / bundle, device="cpu", threads=1, **options)
-    return [without(predictor.predict(image), "id") for image in images]
+    return [without(predictor.predict(image, source=source), "id") for image in images]
 
 
 def refitted(stored, out):
@@ -176,7 +176,7 @@ def train(stored, name, out):
     return {"history": history, "weights": weights}
 
 
-def network_answers(stored, name, out, val="val.npz"):
+def network_answers(stored, name, out, val):
     """What a trained folder's network says by itself, whatever a later `fit` adds to it."""
     with chdir(stored):
         calibration_jobs.fit(f"trained/{name}", "train.npz", val, out=out, device="cpu")
@@ -226,6 +226,28 @@ def candidate_answers(server, model):
     report = reply(server, f"/v1/models/{model}/candidate").json()
     versions = {role: report[role]["version"] for role in ("serving", "candidate")}
     return versions | {"share": report["share"]}
+
+
+def repair_answers(server):
+    """Of the server on `repair/`. A trial leaves each guard as it is."""
+    trial = {"content": IMAGES[0], "headers": {"X-Laplace-Serve-Trial": "1"}}
+    reasons = {
+        source: reply(server, f"/v1/predict?source={source}", **trial).json()["review_reason"]
+        for source in ("moved", "belt", "gate")
+    }
+    new_classes = reply(server, "/v1/flagged/new-classes?kept_for=any").json()
+    kept = without(kept_images(server, kept_for="any"), "result", "details.csv")
+    return {"reasons": reasons, "new classes": new_classes} | kept
+
+
+def updated_again(stored, out):
+    """From a stored export, a head that must remember the labels which have taught it."""
+    folder = stored / "repair"
+    new = calibration_jobs.update(
+        folder / "repository/toy", folder / "gate.zip", out=out, new_classes=["wood"], device="cpu"
+    )
+    head = json.loads((out / "manifest.json").read_text())["heads"]["gate"]
+    return {"learnt": new.learnt, "labels": head["updated"]["labels"], "new": head["added_classes"]}
 
 
 def oip_answers(server):

@@ -14,11 +14,12 @@ from typing import get_type_hints
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+import laplace_serve
 from laplace_serve import calibration_jobs, client, models, service
 
 from .command import COMMAND, run
 from .jobs import ended, numbered, submit
-from .release import IMAGES, reply
+from .release import IMAGES, LATEST, reply
 from .server import wait_until
 
 RULES = Path(__file__).parents[2] / "docker" / "prometheus" / "rules.yml"
@@ -30,10 +31,12 @@ _METHODS = {
     "Client": (
         *("__init__", "__enter__", "close", "predict", "predict_batch", "feedback", "submit_job"),
         *("job", "jobs", "wait_for_job", "job_results", "cancel_job", "delete_job"),
+        *("stored_images", "next_images", "skip_image", "image_file", "export_images"),
+        *("delete_image", "delete_images", "drift", "candidate"),
     ),
 }
 _UNDESCRIBED_ROUTES = ("GET /", "GET /docs", "GET /flagged", "GET /openapi.json", "GET /metrics")
-_UNDESCRIBED_ROUTES += ("GET /review", "HEAD /healthz", "HEAD /readyz")
+_UNDESCRIBED_ROUTES += ("GET /review", "GET /overview", "HEAD /healthz", "HEAD /readyz")
 # Queries select by the values of these.
 _ENUMERATED_LABELS = {"code", "decision", "field", "outcome", "reason", "role", "stage", "state"}
 _ENUMERATED_LABELS |= {"traffic", "verdict"}
@@ -54,7 +57,7 @@ _KINDS = {bool: "flag", int: "number", float: "number", str: "text", list: "list
 
 
 def python_facts():
-    for package in (models, calibration_jobs, client, service):
+    for package in (laplace_serve, models, calibration_jobs, client, service):
         for name in package.__all__:
             value, title = getattr(package, name), f"{package.__name__}.{name}"
             yield title
@@ -180,7 +183,7 @@ def traffic_facts(server):
     }
     paths = ["/healthz", "/readyz", "/v1/models", "/v1/models/toy", "/v1/models/toy/drift"]
     wait_until(lambda: reply(server, "/v1/models/toy/candidate").json()["images"])
-    paths += ["/v1/models/toy/candidate", "/v1/flagged/summary"]
+    paths += ["/v1/models/toy/candidate", "/v1/flagged/summary", "/v1/overview"]
     paths += ["/v2", "/v2/health/live", "/v2/health/ready", "/v2/models/toy/ready"]
     for name, answer in (replies | {path: reply(server, path).json() for path in paths}).items():
         yield from key_facts(answer, f"reply {name} $")
@@ -213,8 +216,8 @@ def rule_facts():
 
 
 def upgrade_steps(changelog=CHANGELOG):
-    """For each step of the newest section, the words that it has in backticks."""
-    newest = changelog.read_text("utf-8").split("\n## ")[1]
+    """For each step since the latest release, the words that it has in backticks."""
+    newest = changelog.read_text("utf-8").partition(f"\n## {LATEST}\n")[0]
     steps = newest.partition("\n### Upgrade steps\n")[2].split("\n### ")[0]
     return [
         set(_words(" ".join(re.findall(r"`([^`]+)`", step))))
