@@ -356,7 +356,7 @@ def test_eviction_makes_no_sample_and_no_stop_of_picked_labels(tmp_path, sampled
     assert not any(wrong.get(entry.id) for entry in accepted)
 
 
-@pytest.mark.parametrize("name", release.RELEASES)
+@pytest.mark.parametrize("name", ["0.1.0", "dcccef7"])  # Later ones have today's layout.
 def test_a_release_s_store_moves_in_whole_after_any_kill_and_by_two_at_once(
     tmp_path, name, monkeypatch
 ):
