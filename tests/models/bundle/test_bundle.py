@@ -65,7 +65,7 @@ DAMAGE = {
         b / "head.safetensors", lambda data: data[:-1] + bytes([data[-1] ^ 1])
     ),
     "Git LFS pointer": lambda b: (b / "backbone.onnx").write_text("version https://git-lfs.x/v1"),
-    "manifest describes .*header": not_safetensors,
+    "manifest describes .*[Hh]eader": not_safetensors,
     "layer.bias holds NaN": lambda b: edit_arrays(b, "layer.bias", lambda a: a * np.nan),
     "layer.bias has shape": lambda b: edit_arrays(b, "layer.bias", lambda a: a[:1]),
     "class_values has shape": lambda b: edit_arrays(b, "posterior.class_values", lambda a: a[1:]),
