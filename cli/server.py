@@ -12,7 +12,8 @@ from ..client.connection import Connection, ServerError
 from ..models.base.errors import DataError, LaplaceServeError, SettingsError
 from ..models.bundle.bundle import read_manifest
 from ..models.bundle.repository import is_bundle
-from ..service.base.settings import keys_in_file, keys_in_list, variable
+from ..service.base.keys import keys_in_file, keys_in_list
+from ..service.base.settings import variable
 
 _TIMEOUT_SECONDS = 15
 _LOAD_SECONDS = 20

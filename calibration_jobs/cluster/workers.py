@@ -16,7 +16,7 @@ import ray
 import ray.data
 from ray.exceptions import RayError
 
-from ...models.base.backbone import Activations, Bools
+from ...models.base.backbone import Activations, Bools, select
 from ...models.base.errors import DataError, ImageError, LaplaceServeError
 from ...models.engines import Engine
 from ...models.engines.pipeline import Batching
@@ -310,7 +310,7 @@ def _check_exists(block: Any) -> None:
 
 @ray.remote
 def _select(block: Any, mask: Bools) -> Activations:
-    return Activations(*(part[mask] for part in _unpickle_block(block)))
+    return select(_unpickle_block(block), mask)
 
 
 @ray.remote
