@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -113,23 +114,27 @@ def _from_tensor(tensor: Any) -> ImageInput | ImageError:
     return _copy_array(pixels.transpose(1, 2, 0) if len(shape) == 3 and shape[0] <= 4 else pixels)
 
 
-def check_many(images: object) -> None:
+def check_many(images: Any) -> None:
     """A path, a file and a single image can be iterated too, over what are no images."""
     if isinstance(images, str | os.PathLike):
         raise SettingsError(
             f"predict_batch() takes many images, and got the one path {os.fspath(images)!r}. Use "
             "predict() for a file, and sorted(Path(folder).iterdir()) or score() for a folder."
         )
-    shape = getattr(images, "shape", ())
+    axes, dtype = getattr(images, "ndim", None), str(getattr(images, "dtype", ""))
+    # One value, or a row of numbers as np.fromfile gives. A row of paths is fine, or an empty one.
+    is_flat = axes == 0 or (axes == 1 and re.search("int|float|bool", dtype) and len(images))
+    # iter() would start a DataLoader's workers, so only what has no __iter__ is tried.
+    many = (isinstance(images, Iterable) or np.iterable(images)) and not is_flat
+    if not many or isinstance(images, bytes | bytearray | memoryview) or hasattr(images, "read"):
+        raise SettingsError(
+            f"predict_batch() got images={type(images).__name__}(…). Give a list of images, or "
+            "use predict() for one."
+        )
+    shape = getattr(images, "shape", None) or ()
     channel_axes = (0, 2) if is_tensor(images) else (2,)
     if len(shape) == 2 or (len(shape) == 3 and any(shape[at] in (1, 3, 4) for at in channel_axes)):
         raise SettingsError(
             f"predict_batch() got an array of shape {tuple(shape)}, which is one image. Use "
             "predict(), or give a list of images."
-        )
-    many = isinstance(images, Iterable) or hasattr(images, "__getitem__")
-    if not many or isinstance(images, bytes | bytearray | memoryview) or hasattr(images, "read"):
-        raise SettingsError(
-            f"predict_batch() got images={type(images).__name__}(…). Give a list of images, or "
-            "use predict() for one."
         )

@@ -78,6 +78,20 @@ def test_one_thing_is_not_taken_for_a_batch_of_its_parts(predictor, images):
         predictor.predict_batch(images)
 
 
+@pytest.mark.parametrize(
+    "images",
+    [np.array(3), np.array("a.png"), np.float32(3), np.ones(9, np.uint8), memoryview(b"ab"), list],
+)
+def test_what_holds_no_images_is_refused_with_the_remedy(predictor, images):
+    with pytest.raises(LaplaceServeError, match="Give a list of images"):
+        predictor.predict_batch(images)
+
+
+def test_an_array_of_paths_is_a_batch_even_if_empty(predictor):
+    assert predictor.predict_batch(np.array(["no.png"]))[0]["input"] == "no.png"
+    assert predictor.predict_batch(np.array([])) == []
+
+
 def test_one_array_is_no_batch_of_its_rows_but_a_stack_of_grey_images_is_one(predictor):
     for image in (ONE, ONE[..., 0], ONE[..., :1]):
         with pytest.raises(LaplaceServeError, match="which is one image"):

@@ -85,6 +85,9 @@ def test_open_files_and_tensors_get_the_answer_of_the_array(predictor, tmp_path)
     assert stacked == confidences(predictor.predict_batch(IMAGES))
     with pytest.raises(LaplaceServeError, match="which is one image"):
         predictor.predict_batch(TENSORS[0])
+    for flat in (torch.tensor(3), TENSORS[0].flatten()):
+        with pytest.raises(LaplaceServeError, match="Give a list of images"):
+            predictor.predict_batch(flat)
 
 
 def test_options_may_come_from_numpy_or_an_enum(predictor):
