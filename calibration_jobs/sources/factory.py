@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...models.base.errors import ModelError
 from .checkpoint import read_checkpoint
-from .network import EXPORTED_PROGRAM, FORMS, did_you_mean
+from .network import EXPORTED_PROGRAM, did_you_mean, probably_meant
 from .torch_source import TorchSource, located, summary
 
 # Stands in as the package of a file that is in none, so that its relative imports work.
@@ -113,7 +113,8 @@ def _find(module_name: str, attribute: str) -> Any:
         if isinstance(error, SystemExit):
             remedy = ' Put its script part under if __name__ == "__main__".'
         elif isinstance(error, ImportError) and f"{module_name}.".startswith(f"{error.name}."):
-            remedy = f" Run from the folder that holds it, or correct the name. {FORMS}"
+            hint = probably_meant(f"{shown}:{attribute}")
+            remedy = f" Run from the folder that holds it, or correct the name. {hint}"
         raise ModelError(f"Importing {shown} failed with {located(error)}.{remedy}") from error
     for part in attribute.split("."):
         if not hasattr(found, part):

@@ -12,14 +12,21 @@ from typing import TYPE_CHECKING, Any
 from ...models.base.errors import ModelError, SettingsError, require
 from ...models.networks import ARCHITECTURES, CHECKPOINT_FILE, DESCRIPTION_FILE
 from .class_names import configured_classes
-from .network import EXPORTED_PROGRAM, FORMS, Network, model_name, resolve_preprocessing
+from .network import (
+    EXPORTED_PROGRAM,
+    FORMS,
+    LIBRARIES,
+    Network,
+    model_name,
+    probably_meant,
+    resolve_preprocessing,
+)
 
 if TYPE_CHECKING:
     from torch import nn
 
     from .torch_source import TorchSource
 
-_LIBRARIES = ("timm", "torchvision", "hf")
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".tar", ".pkl")
 _FACTORY = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 
@@ -108,7 +115,7 @@ def _classify(source: "str | nn.Module", weights: Path | None) -> tuple[str, str
 def _kind_of(source: str) -> tuple[str, str]:
     prefix, _, name = source.partition(":")
     path = Path(source).expanduser()
-    if prefix in _LIBRARIES and name:
+    if prefix in LIBRARIES and name:
         return prefix, name
     if (path / DESCRIPTION_FILE).is_file():
         return "folder", str(path)
@@ -122,7 +129,7 @@ def _kind_of(source: str) -> tuple[str, str]:
         return "checkpoint" if path.suffix.lower() in _CHECKPOINT_SUFFIXES else "onnx", str(path)
     if _FACTORY.fullmatch(source):
         return "factory", source
-    raise ModelError(f"There is no model or file {source!r}. {FORMS}")
+    raise ModelError(f"There is no model or file {source!r}. {probably_meant(source)}")
 
 
 def _folder_hint(folder: Path) -> str:

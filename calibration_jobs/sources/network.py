@@ -15,6 +15,7 @@ from ...models.io.files import file_kind
 from ...models.networks import ARCHITECTURES
 from ..data.class_lists import ClassList
 
+LIBRARIES = ("timm", "torchvision", "hf")
 FORMS = (
     "A model is one of: timm:NAME, torchvision:NAME, hf:REPOSITORY, file.py:factory, a trained "
     f"network's folder, {', '.join(ARCHITECTURES)} or, to fit, model.onnx."
@@ -131,6 +132,17 @@ def first_bytes(path: Path) -> bytes:
     if file_kind(start) == "Git LFS":
         raise ModelError(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")
     return start
+
+
+def probably_meant(source: str) -> str:
+    """For a model that is not there: the like names with a prefix or built in, and all forms."""
+    prefix, _, name = source.rpartition(":")
+    if not re.fullmatch(r"([\w-]+/)?[\w-]+(\.\w+_\w+)?", name):  # A file is no library's name.
+        return FORMS
+    near = difflib.get_close_matches(prefix.lower(), LIBRARIES) if prefix else LIBRARIES[:2]
+    names = [f"{library}:{name}" for library in (["hf"] if "/" in name else near)]
+    names += difflib.get_close_matches(source.lower(), ARCHITECTURES, 1, 0.8)
+    return f"Did you mean {' or '.join(names)}? {FORMS}" if names else FORMS
 
 
 def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str:

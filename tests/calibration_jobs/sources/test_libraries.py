@@ -81,11 +81,25 @@ def test_a_failed_download_says_where_to_put_the_file(monkeypatch):
         ("timm:resnt50", "timm:resnet50"),
         ("torchvision:densenet-121", "torchvision:densenet121"),
         ("torchvision:resnet50.V3", "IMAGENET1K_V2"),
+        ("resnet50", "timm:resnet50 or torchvision:resnet50"),
+        ("resnet18.a1_in1k", "timm:resnet18.a1_in1k"),
+        ("torchvison:resnet50", "torchvision:resnet50"),
+        ("TIMM:resnet50", "timm:resnet50"),
+        ("microsoft/resnet-50", "hf:microsoft/resnet-50"),
+        ("huggingface:microsoft/resnet-50", "hf:microsoft/resnet-50"),
+        ("ResNet-20", "or resnet20"),
     ],
 )
 def test_a_misspelt_source_gets_a_suggestion(source, suggestion):
     with pytest.raises(ModelError, match=rf"(Did you mean|Choose one of) [^?]*{suggestion}"):
         load_network(source)
+
+
+@pytest.mark.parametrize("source", ["gone.onnx", "runs/best.pt", "gone.networks:build"])
+def test_a_missing_file_or_module_is_not_taken_for_a_name_in_a_library(source):
+    with pytest.raises(ModelError) as raised:
+        load_network(source)
+    assert "Did you mean" not in str(raised.value)
 
 
 @pytest.mark.parametrize("source", ["torchvison:resnet50", "microsoft/resnet-50", "resnet21"])
