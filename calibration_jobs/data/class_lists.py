@@ -39,7 +39,8 @@ _NAMES_FIRST, _INDICES_FIRST = ("label2id", "class_to_idx"), ("id2label", "idx_t
 _LIST_KEYS = (*_INDICES_FIRST, *_NAMES_FIRST, "classes", "labels", "names", "class_names")
 # Comments and `classes =` may stand before it. "[0] cat" and "(none)" are lines.
 _VALUE_START = re.compile(
-    r"""(?:\s*+#.*+)*+\s*(?:\w+ *= *)?(?=\{\s*\S|\[\s*[]"'[{]|\[\s*\d++(?!] +\S)|\(\s*["'])"""
+    r"""(?:\s*+#.*+)*+\s*(?:\w+ *= *)?"""
+    r"""(?=\{\s*\S|\[\s*[]"'“‘[{(]|\[\s*\d++(?!] +\S)|\(+\s*(?:\d+, *)?["'])"""
 )
 _YAML_SIGN = re.compile(
     rf"""\A (?:\s*+\#.*+)*+ \s*+ ---[ ]*$
@@ -50,13 +51,14 @@ _YAML_SIGN = re.compile(
 )
 # NumPy prints no commas, and Python would join such names into one.
 _NO_COMMA = re.compile(r"""(?<=[^\s,:[({]['"])\s+(?=['"])""")
-_MARK = r"(?P<mark> *(?:[-=]>|[:=→]) *| +[-–—] +{}| +)"
-_INDEX_FIRST = re.compile(rf"\[?(?P<index>\d+){_MARK.format('| *[].)] +')}(?P<name>.+)")
+_MARK = r"(?P<mark>\s*(?:[-=]>|[:=→])\s*|\s+[-–—]\s+{}|\s+)"
+_INDEX_FIRST = re.compile(r"\[?(?P<index>\d+)" + _MARK.format(r"|\s*[].)]\s+") + "(?P<name>.+)")
 _INDEX_LAST = re.compile(rf"(?!\d+:\d+$)(?P<name>.*?\S){_MARK.format('')}(?P<index>\d+),?")
-_WORDNET_LINE = re.compile(r"(n\d{8})[ :]+(?:- )?([^\t]+)", re.IGNORECASE)
+_WORDNET_LINE = re.compile(r"(n\d{8})[ \xa0:]+(?:-\s)?([^\t]+)", re.IGNORECASE)
 _BULLET = re.compile(r"[-*•]\s+")
 _QUOTED = re.compile(r"""(?:'([^']+)'|"([^"]+)"|[“‘](.+)[”’]),?""")
 _TABLE_SUFFIXES = (".csv", ".tsv")
+_FORMS = 'Write ["cat", "dog"], {"0": "cat", "1": "dog"} or {"cat": 0, "dog": 1}.'
 
 
 @dataclass(frozen=True)
@@ -105,10 +107,7 @@ def classes_from_value(origin: Path | str, content: Any, key: str = "") -> Class
             raise DataError(f"{origin}: either side may be the index. List the names in order.")
         if are_numbers or None not in map(whole_number, texts):
             return _in_index_order(origin, texts, _names(origin, keys))
-    raise DataError(
-        f'{origin} holds no class list. Write ["cat", "dog"], {{"0": "cat", "1": "dog"}} '
-        'or {"cat": 0, "dog": 1}.'
-    )
+    raise DataError(f"{origin} holds no class list. {_FORMS}")
 
 
 def _counts_on_both_sides(numbers: Mapping[Any, Any]) -> bool:
@@ -120,8 +119,8 @@ def _counts_on_both_sides(numbers: Mapping[Any, Any]) -> bool:
 
 
 def _names_and_ids(origin: Path | str, values: list[Any]) -> list[tuple[str, ...]]:
-    """Names alone, or with the ids of Keras' pairs of id and name."""
-    if values and all(isinstance(value, list | tuple) and len(value) == 2 for value in values):
+    """Names alone, or with the ids of Keras' pairs. In ["cat", "pet"], either may be the name."""
+    if all(isinstance(x, list | tuple) and len(x) == 2 and _is_key(str(x[0])) for x in values):
         return [_names(origin, [pair[at] for pair in values]) for at in (1, 0)]
     return [_names(origin, values)]
 
@@ -129,7 +128,8 @@ def _names_and_ids(origin: Path | str, values: list[Any]) -> list[tuple[str, ...
 def _names(origin: Path | str, values: Sequence[Any]) -> tuple[str, ...]:
     for value in values:
         if not isinstance(value, str | Real) or not str(value).strip():
-            raise DataError(f"{origin}: {value!r:.60} is not a class name. Write each as text.")
+            kind = ", but a pair or a record" * isinstance(value, list | tuple | Mapping)
+            raise DataError(f"{origin}: {value!r:.60} is not a class name{kind}. {_FORMS}")
     return tuple(str(value).strip() for value in values)
 
 
@@ -219,10 +219,12 @@ def _from_text(path: Path, text: str) -> ClassList:
         return table
     if len(filled) == 1:  # "cat,dog,bird"
         lines = filled[0]
+        if re.search("[:=]", lines[0]) and not all(re.search("[:=]", x) for x in lines):
+            raise _unclear(path, f"{lines[0]!r:.60} may be a title and a name")
     elif all(len(cells) == 1 for cells in filled):
         if is_table or all(x[-1] in ",;" for x in lines[:-1]):
             lines = [cells[0] for cells in filled]  # Without a spreadsheet's quotes and gaps.
-    elif any("\t" in line for line in lines):
+    elif any("\t" in line for line in lines) or (is_table and min(map(len, filled)) > 1):
         raise _unclear_columns(path)
     return _from_lines(path, lines) if lines else ClassList(())
 
@@ -249,7 +251,8 @@ def _from_table(path: Path, rows: list[Row]) -> ClassList | None:
     name, index, identifier = _choose_columns(path, header, columns, keys)
     for row in rows:
         if not row.cell(name):
-            raise DataError(f"{path}, line {row.line}: the class has no name. Fill it in.")
+            where = f"{path}, line {row.line}"
+            raise DataError(f"{where}: the class has no name. Fill it in, or delete a title.")
     ids = None if identifier is None else columns.get(identifier)
     if index is None:
         return ClassList(tuple(columns[name]), tuple(ids) if ids else None)
@@ -329,6 +332,8 @@ def _first(*columns: int | None) -> int | None:
 def _from_lines(path: Path, lines: list[str]) -> ClassList:
     if re.search(r".[\[{][^]}]*$|^[\[{][^]}]+$", lines[0]):  # "dict_keys(['cat'"
         raise _unclear(path, f"{lines[0]!r:.60} looks like code, not like a name")
+    if remarked := next((line for line in lines if " # " in line), None):
+        raise DataError(f"{path}: {remarked!r:.60} may end in a comment. Delete it, or use JSON.")
     if lines[0].endswith(":") and not any(line.endswith(":") for line in lines[1:]):
         lines = lines[1:] if len(lines[0]) > 1 else lines  # "Classes:"
     if all(map(_BULLET.match, lines)):
@@ -363,7 +368,7 @@ def _looks_numbered(matches: list[re.Match[str]], count: int) -> bool:
 def _is_certainly_numbered(matches: list[re.Match[str]]) -> bool:
     marks, names = {match["mark"] for match in matches}, [match["name"] for match in matches]
     if matches[0].re is _INDEX_LAST:  # Not "Apollo 2" or "Apollo - 2".
-        return all(mark.strip(" -–—") for mark in marks)
+        return all(mark.strip().strip("-–—") for mark in marks)
     if marks != {": "} and all(name[0].isdigit() for name in names):
         return False  # "1:1", "2:3" and "1 - 5", "2 - 9"
     return not any(map(str.isspace, marks))  # Nothing tells "0 cat" from "0 days".
