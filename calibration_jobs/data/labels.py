@@ -28,25 +28,25 @@ class ClassFinder:
     def __init__(self, classes: ClassList) -> None:
         aliases = classes.aliases or [()] * len(classes.names)
         self._names = _lookup([name] for name in classes.names)
-        self._ids = _lookup([_normalise(identifier)] for identifier in classes.ids or ())
-        self._plain_names = _lookup([_normalise(name)] for name in classes.names)
+        self._ids = _lookup([plain_name(identifier)] for identifier in classes.ids or ())
+        self._plain_names = _lookup([plain_name(name)] for name in classes.names)
         self._first_synonyms = _lookup(_synonyms(name)[:1] for name in classes.names)
         self._synonyms = _lookup(
-            [*map(_normalise, others), *_synonyms(name)]
+            [*map(plain_name, others), *_synonyms(name)]
             for name, others in zip(classes.names, aliases, strict=True)
         )
 
     def by_id(self, label: str) -> list[int]:
         wordnet = WORDNET_ID.match(label)  # Also the start of "n02085620-Chihuahua".
-        found = self._ids.get(_normalise(label), [])
-        return found or (self._ids.get(_normalise(wordnet[0]), []) if wordnet else [])
+        found = self._ids.get(plain_name(label), [])
+        return found or (self._ids.get(plain_name(wordnet[0]), []) if wordnet else [])
 
     def has_name(self, label: str) -> bool:
-        return _normalise(label) in self._plain_names
+        return plain_name(label) in self._plain_names
 
     def find(self, label: str) -> list[int]:
         """Every class that fits equally well."""
-        plain = _normalise(label)
+        plain = plain_name(label)
         return (
             self._names.get(label)
             or self._plain_names.get(plain)
@@ -238,7 +238,7 @@ def _by_index(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> di
     return {label: _number(label) for label in labels}
 
 
-def _normalise(text: str) -> str:
+def plain_name(text: str) -> str:
     """Text without the differences of case, spacing, Unicode form and number format."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'").strip()
     number = whole_number(text)
@@ -248,7 +248,7 @@ def _normalise(text: str) -> str:
 
 
 def _synonyms(name: str) -> list[str]:
-    return [_normalise(part) for part in re.split(r",(?!\d)", name)]
+    return [plain_name(part) for part in re.split(r",(?!\d)", name)]
 
 
 def _lookup(spellings: Iterable[Iterable[str]]) -> dict[str, list[int]]:
@@ -261,7 +261,7 @@ def _lookup(spellings: Iterable[Iterable[str]]) -> dict[str, list[int]]:
 
 def _with_suggestion(label: str, classes: ClassList) -> str:
     names = {_synonyms(name)[0]: name for name in classes.names}
-    close = difflib.get_close_matches(_normalise(label), names, n=1)
+    close = difflib.get_close_matches(plain_name(label), names, n=1)
     return f"{label!r} (did you mean {names[close[0]]!r}?)" if close else repr(label)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...models.base.errors import DataError, ModelError, require
 from ..data.class_lists import ClassList, classes_from_value
+from ..data.labels import plain_name
 from ..data.tables import whole_number
 
 # Those that state each index come first: a list may be in any order.
@@ -110,7 +111,7 @@ def check_same_order(given: ClassList, recorded: ClassList, origin: str, remedy:
     ours, theirs = _spellings(given), _spellings(recorded)
     aliases = recorded.aliases or [()] * len(theirs)
     agrees = [
-        bool(own & (other | set(map(_normalise, more))))
+        bool(own & (other | set(map(plain_name, more))))
         for own, other, more in zip(ours, theirs, aliases, strict=True)
     ]
     # A name that is also in its right place is a duplicate, and has not moved.
@@ -164,8 +165,4 @@ def _names_class(label: str, name: str, wordnet_id: str, aliases: Sequence[str])
 def _spellings(classes: ClassList) -> list[set[str]]:
     line_numbers = tuple(str(at + 1) for at in range(len(classes.names)))
     ids = classes.ids if classes.ids and classes.ids != line_numbers else classes.names
-    return [set(map(_normalise, pair)) for pair in zip(classes.names, ids, strict=True)]
-
-
-def _normalise(name: str) -> str:
-    return re.sub(r"[\s_]+", " ", name).strip().casefold()
+    return [set(map(plain_name, pair)) for pair in zip(classes.names, ids, strict=True)]

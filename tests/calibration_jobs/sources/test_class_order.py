@@ -56,6 +56,7 @@ def test_fit_takes_a_checkpoints_names_and_holds_other_lists_to_them(tmp_path, s
     ("given", "own"),
     [
         (("Sea lion", "cat"), ("cat", "sea_lion")),
+        (("sea-lion", "cafe\u0301"), ("café", "sea lion")),
         (("kitten", "cat", "fox"), ("cat", "dog", "fox")),
         (("1", "2", "10"), ("1", "10", "2")),
         (ClassList(("a", "b"), ("7", "5")), ("5", "9")),
