@@ -85,16 +85,17 @@ class ImageTable:
         return column
 
     def rows(self) -> Iterator[Row]:
+        width = max([self.path_column, *self.other_columns]) + 1
         for row in chain(self.sample, self._rest):
             is_remark = row.is_comment or row.cells[0].lower() in ("total", "total:", "sum")
             # Joined files repeat the header.
             if row.cells == self.header or (is_remark and not any(map(self._is_image, row.cells))):
                 continue
-            if self.header and len(row.cells) > len(self.header):
+            if len(row.cells) > width:
                 raise DataError(
-                    f"{self.path}, line {row.line}: {row.cells[-1]!r} lies beyond the header's "
-                    f"{len(self.header)} column(s). Give every column a title, and put quotation "
-                    "marks around values that hold the delimiter."
+                    f"{self.path}, line {row.line}: {row.cells[-1]!r} lies beyond the {width} "
+                    "column(s) at the top. Give every column a title, and put quotation marks "
+                    "around values that hold the delimiter."
                 )
             if not row.cell(self.path_column):
                 raise DataError(
@@ -157,7 +158,8 @@ class ImageTable:
         return sum(any(cell and self._resolve(cell)[1] for cell in row.cells) for row in rows)
 
     def _is_image(self, cell: str) -> bool:
-        return has_image_suffix(cell) or (bool(cell) and self._resolve(cell)[1])
+        is_named_so = has_image_suffix(cell) and not cell.startswith("# ")
+        return is_named_so or (bool(cell) and self._resolve(cell)[1])
 
 
 def listed_dataset(table: ImageTable) -> FileDataset:
@@ -170,10 +172,10 @@ def listed_dataset(table: ImageTable) -> FileDataset:
                 "%s is read as unlabelled. If a column (%s) holds labels, head it 'label'.",
                 *(table.path, ", ".join(unknown[:8])),
             )
-    elif len(others) > 2 or (len(others) == 2 and others[0] < table.path_column):
+    elif [at - table.path_column for at in others] not in ([], [-1], [1], [1, 2]):
         raise DataError(
-            f"{table.path} has {len(others) + 1} columns and no header, so it is unclear which "
-            "holds the labels. Add a header line with 'path', 'label' and, if wanted, 'group'."
+            f"{table.path} has no header, and it is unclear which of its columns holds the "
+            "labels. Add a header line with 'path', 'label' and, if wanted, 'group'."
         )
     else:
         label, group, *_ = *others, None, None
