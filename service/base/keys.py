@@ -28,6 +28,7 @@ _WORD = r"""(?: [A-Z]{1,15}+ | (?:(?:API)?[A-Z]?[a-z]{2,15}+ | [a-z])
     (?:[A-Z][a-z]{2,15}+ | API | [A-Z]{2,3}(?![A-Za-z])){0,3} ) (?:20\d\d | \d\d?)?"""
 _WORDS = re.compile(
     rf"""(?!(?i:.*[b-df-hj-np-tv-xz]{{6}})) \W* {_WORD} ([_./-] ({_WORD} | \d{{1,4}})){{0,5}} \W*
+    | \W* \d{{1,4}} ([_./-] \d{{1,4}}){{0,2}} \W*  # a date, a year or an item's number
     | [\w.+-]+@[\w-]+\.[a-z.]+  # an email address""",
     re.VERBOSE,
 )

@@ -56,6 +56,7 @@ def test_what_is_plainly_no_key_stops_the_start(tmp_path, monkeypatch, line):
     [
         *("Production", "staging", "API_KEYS", "mobile-clients", "TeamBlue", "Team2", "//qa"),
         *("a@b.org", "prod-eu-west", "eu-west-1", "PROD_API_KEYS", "team1", "iOS"),
+        *("2026-03-01", "01.03.2026", "2026", "1."),
     ],
 )
 def test_a_word_above_a_real_key_is_a_heading_unless_it_is_quoted(tmp_path, word):
