@@ -91,7 +91,7 @@ class _Loader(yaml.SafeLoader):
     def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
         """YAML would read 032 as 26, 0x10 as 16 and 24:32 as 1472."""
         try:
-            return int(node.value)
+            return int(self.construct_scalar(node))
         except ValueError:
             return node.value
 
