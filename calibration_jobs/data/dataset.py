@@ -1,5 +1,6 @@
 """The interface of a data set, whatever its format, and what its readers share."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -36,14 +37,16 @@ class Dataset(ABC):
     # Where the labels are stored as numbers: those, and the name of each if the data has them.
     label_numbers: np.ndarray | None = None
     class_names: tuple[str, ...] | None = None
+    # What `fingerprint` hashes, where one text tells these images from any others.
+    _identity: str
 
     def __len__(self) -> int:
         return len(self.names)
 
     @property
-    @abstractmethod
     def fingerprint(self) -> str:
         """A hash that changes with the images and their order, but not with the labels."""
+        return hashlib.sha256(self._identity.encode()).hexdigest()
 
     @abstractmethod
     def item(self, index: int) -> Item:

@@ -139,7 +139,7 @@ class ArchiveDataset(Dataset):
                 f"Cannot read {path}: {error.strerror}. A compressed tar needs room for its images "
                 f"in {tempfile.gettempdir()}, or in the folder that TMPDIR names."
             ) from None
-        self._identity = f"{path.resolve()} {status.st_size} {status.st_mtime_ns}"
+        self._identity = ascii(f"{path.resolve()} {status.st_size} {status.st_mtime_ns}")
         self.names = sorted(records)
         self._records = [records[name] for name in self.names]
         # `zip -r train.zip train` puts one folder around them all.
@@ -149,10 +149,6 @@ class ArchiveDataset(Dataset):
         self.labels, self.ignored = folder.labels, ignored
         if folder.label_fault:
             self.label_fault = f"{folder.label_fault} Unpack the archive to do so."
-
-    @property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(ascii(self._identity).encode()).hexdigest()
 
     def item(self, index: int) -> Item:
         record = self._records[index]

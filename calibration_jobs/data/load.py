@@ -3,7 +3,6 @@
 A server's export is a flat folder or archive of images, with its tables and notes at the top.
 """
 
-import hashlib
 import os
 import posixpath
 import re
@@ -140,12 +139,8 @@ class DownloadedExport(ArchiveDataset):
     def __init__(self, file: IO[bytes], origin: str) -> None:
         self._zip, self.path, self.top = ZipFile(file), origin, ""
         self.names = sorted(set(self._zip.namelist()) - {_LABELS, _DETAILS})
+        self._identity = ascii(self.names)  # They are ids, and a stored image never changes.
         with_export_labels(self)
-
-    @property
-    def fingerprint(self) -> str:
-        """The names are ids, and a stored image never changes."""
-        return hashlib.sha256(ascii(self.names).encode()).hexdigest()
 
     def item(self, index: int) -> Item:
         return self._zip.read(self.names[index])

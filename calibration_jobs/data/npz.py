@@ -1,6 +1,5 @@
 """An .npz file, whose images are streamed out of the archive."""
 
-import hashlib
 import lzma
 import math
 import shutil
@@ -61,10 +60,6 @@ class NpzDataset(NumberedDataset):
         self.class_names = None if classes is None else tuple(as_strings(classes.ravel()))
         if labels is not None:
             self._take_labels(labels)
-
-    @property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(self._identity.encode()).hexdigest()
 
     def item(self, index: int) -> np.ndarray:
         return self.reader()(range(len(self))[index])
