@@ -172,9 +172,7 @@ class RefuseOtherSites:
     """For a server with no key. With one, no site can make a browser send it."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._is_local = app, _is_loopback(settings.host)
-        self._hosts, self._origins = settings.allowed_hosts, settings.allowed_origins
-        self._settings = settings
+        self._app, self._settings, self._is_local = app, settings, _is_loopback(settings.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and (error := self._fault(scope)):
@@ -182,23 +180,24 @@ class RefuseOtherSites:
         return await self._app(scope, receive, send)
 
     def _fault(self, scope: Scope) -> ServiceError | None:
-        headers = dict(scope["headers"])
+        settings, headers = self._settings, dict(scope["headers"])
         name = _public_name(headers.get(b"host", b""))
-        if name and name not in self._hosts and self._may_be_rebound(scope, headers):
+        if name and name not in settings.allowed_hosts and self._may_be_rebound(scope, headers):
             return UnknownHostError(
                 f"This server has no API key, and does not answer to the name {quoted(name)}, "
                 "which another site could point at it. Call it as localhost or by its address. "
                 "If the name is yours, add it to --allowed-hosts, or set an API key."
             )
-        is_for_store = self._settings.flagged_dir and route_path(scope).startswith(_STORE_PATH)
-        if is_for_store and not may_see_store(scope, self._settings):
+        is_for_store = settings.flagged_dir and route_path(scope).startswith(_STORE_PATH)
+        if is_for_store and not may_see_store(scope, settings):
             return PrivateStoreError(
                 "This server has no API key, so only its own machine may reach the stored images. "
                 "Start it with --api-key-file, or with --open-store if something else guards it."
             )
         if scope["method"] in _READING or not _is_cross_site(headers):
             return None
-        if (origin := headers.get(b"origin", b"null").decode("latin-1")) in self._origins:
+        origin = headers.get(b"origin", b"null").decode("latin-1")
+        if origin in settings.allowed_origins:
             return None
         return CrossSiteError(
             f"A page of another site, {quoted(origin)}, sent this request to a server with no API "
@@ -208,7 +207,7 @@ class RefuseOtherSites:
     def _may_be_rebound(self, scope: Scope, headers: dict[bytes, bytes]) -> bool:
         if route_path(scope) in HEALTH_PATHS:
             return False
-        if self._hosts:
+        if self._settings.allowed_hosts:
             return True
         # A mounted application listens wherever its host does, whatever the settings say.
         return (
