@@ -14,6 +14,7 @@ from urllib.parse import quote
 
 from ..models.base.arguments import check_types
 from ..models.base.errors import DataError, ImageError, SettingsError
+from ..models.io.files import REFUSALS, file_kind
 from ..models.results import Failure, Prediction, failure
 from .connection import CallError, Connection, ServerError
 from .replies import Filters, Job, Receipt, StoredImage
@@ -108,8 +109,10 @@ class Client:
         if isinstance(content, ImageError):
             raise content
         query = self._options(top_k, false_flag_rate) | {"input": _header_safe(name)}
-        result = self._connection.call("POST", "/v1/predict", query, content=content)
-        return result | {"input": name}
+        # As the whole body, an empty file would pass for no image, and a JSON file for a request.
+        is_refused = file_kind(content) in REFUSALS
+        body: Any = {"files": {"file": content}} if is_refused else {"content": content}
+        return self._connection.call("POST", "/v1/predict", query, **body) | {"input": name}
 
     def predict_batch(
         self,
@@ -433,10 +436,10 @@ class Client:
             ServerError: There is no such job (`job_not_found`).
         """
         deadline, pause = time.monotonic() + (float("inf") if timeout is None else timeout), 0.05
-        away_since = None
+        path, away_since = _path("jobs", id), None
         while True:
             try:
-                job, away_since = self.job(id), None
+                job, away_since = self._connection.call("GET", path, retries=False), None
             except CallError as error:
                 away_since = away_since or time.monotonic()
                 is_final = (
@@ -455,7 +458,7 @@ class Client:
             pause = min(1.5 * pause, _SLOWEST_POLL_SECONDS)
 
     def job_results(self, id: str, *, partial: bool = False) -> Iterator[Prediction | Failure]:
-        """Download a job's results.
+        """Download a job's results, all before it returns.
 
         Args:
             id: The job's `id`.
@@ -467,12 +470,9 @@ class Client:
         Raises:
             ServerError: There is no such job, or it has not succeeded and `partial` is off.
         """
-        path = _path("jobs", id, "/results")
-        # Through a file, since the server hangs up on a reader that pauses for long.
-        with tempfile.TemporaryFile() as file:
-            self._connection.download(path, {"partial": partial}, "application/x-ndjson", file)
-            file.seek(0)
-            yield from map(json.loads, file)
+        results = self._results(_path("jobs", id, "/results"), partial)
+        first = list(itertools.islice(results, 1))  # Now, since the job may be deleted next.
+        return itertools.chain(first, results)
 
     def cancel_job(self, id: str) -> Job:
         """Stop a job, and keep its results so far.
@@ -498,6 +498,13 @@ class Client:
             ServerError: There is no such job (`job_not_found`).
         """
         self._connection.call("DELETE", _path("jobs", id))
+
+    def _results(self, path: str, partial: bool) -> Iterator[Prediction | Failure]:
+        """Through a file, since the server hangs up on a reader that pauses for long."""
+        with tempfile.TemporaryFile() as file:
+            self._connection.download(path, {"partial": partial}, "application/x-ndjson", file)
+            file.seek(0)
+            yield from map(json.loads, file)
 
     def _fitting(self, uploads: list[_Upload]) -> int:
         """How many of the first go in one request. One always does."""

@@ -17,6 +17,7 @@ from ..models.results import Failure, Prediction
 
 _CONNECT_SECONDS = 5
 _SHORTEST_RETRY_SECONDS = 0.1
+_Query = Mapping[str, Any] | None  # A value of None is left out.
 
 
 class CallError(LaplaceServeError):
@@ -79,10 +80,10 @@ class Connection:
         _close_own(self._pools)
 
     def call(
-        self, method: str, path: str, query: Mapping[str, Any] | None = None, **body: Any
+        self, method: str, path: str, query: _Query = None, *, retries: bool = True, **body: Any
     ) -> Any:
         """The reply's JSON object, or None if it has no content. `body` is as httpx takes it."""
-        with self._reply(method, path, query or {}, body) as reply:
+        with self._reply(method, path, query, body, retries) as reply:
             if reply.status_code == 204:
                 return None
             with suppress(ValueError):
@@ -91,7 +92,7 @@ class Connection:
             raise self._unexpected(reply)
 
     def download(
-        self, path: str, query: Mapping[str, Any], media_type: str | tuple[str, ...], to: IO[bytes]
+        self, path: str, query: _Query, media_type: str | tuple[str, ...], to: IO[bytes]
     ) -> None:
         with self._reply("GET", path, query, {}) as reply:
             if not reply.headers.get("content-type", "").startswith(media_type):
@@ -101,16 +102,16 @@ class Connection:
 
     @contextmanager
     def _reply(
-        self, method: str, path: str, query: Mapping[str, Any], body: dict[str, Any]
+        self, method: str, path: str, query: _Query, body: dict[str, Any], retries: bool = True
     ) -> Iterator[httpx.Response]:
-        given = {name: value for name, value in query.items() if value is not None}
+        given = {name: value for name, value in (query or {}).items() if value is not None}
         try:
-            with closing(self._send(method, path, body | {"params": given})) as reply:
+            with closing(self._send(method, path, body | {"params": given}, retries)) as reply:
                 yield reply
         except httpx.RequestError as error:
             raise UnreachableError(self._explain(error)) from None
 
-    def _send(self, method: str, path: str, parts: dict[str, Any]) -> httpx.Response:
+    def _send(self, method: str, path: str, parts: dict[str, Any], retries: bool) -> httpx.Response:
         """Sends again only what the server has refused, so that nothing is done twice."""
         deadline = wait = None
         while True:
@@ -128,7 +129,7 @@ class Connection:
                     refusal, wait = self._refusal(reply), _retry_after(reply)
             now = time.monotonic()
             deadline = deadline or now + self.retry_for
-            if wait is None or now + wait > deadline:
+            if wait is None or not retries or now + wait > deadline:
                 raise refusal
             # Spread, so that clients which were refused together do not return together.
             time.sleep(min(wait * random.uniform(1, 1.25), deadline - now))

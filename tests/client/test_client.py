@@ -188,6 +188,13 @@ def test_the_wait_for_a_job_outlasts_an_outage_within_bounds(client, served):
         Client(served.url, retry_for=0.1).wait_for_job("a")
 
 
+def test_a_server_that_asks_for_a_retry_cannot_stretch_the_wait_for_a_job(client, served):
+    served.planned += [PlainTextResponse("", 503, {"Retry-After": "0"})] * 2
+    with pytest.raises(TimeoutError, match="out of reach"):
+        client.wait_for_job("a", timeout=0)
+    assert served.statuses == [503]
+
+
 def test_retry_after_is_honoured_within_a_bound(client, served):
     def busy(wait):
         error = {"code": "overloaded", "message": "Full."}
@@ -210,8 +217,9 @@ def test_errors_carry_the_servers_code(client, served):
         Client(served.url).predict(FILES[0])
     with refused("model_not_found", 404):
         list(Client(served.url, KEY, model="other").predict_batch(FILES[:2]))
-    with refused("invalid_image", 422):
-        client.predict(FILES[0][:60])
+    for no_image in (FILES[0][:60], b"", b'{"labels": []}'):
+        with refused("invalid_image", 422):
+            client.predict(no_image)
     for status in (200, 307, 502):
         served.planned.append(
             PlainTextResponse("<html>", status, {"Location": "/vision/v1/predict"})
@@ -273,9 +281,11 @@ def test_jobs(client, served, expected, tmp_path):
     served.planned.append(JSONResponse(job | {"state": "running"}))
     with pytest.raises(TimeoutError, match="still running"):
         client.wait_for_job(id, timeout=0)
+    unread = client.job_results(id)
     client.delete_job(id)
+    assert list(unread) == results
     with refused("job_not_found", 404):
-        list(client.job_results(id))
+        client.job_results(id)
 
 
 def test_the_import_leaves_the_heavy_packages_out():
