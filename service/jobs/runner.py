@@ -139,11 +139,13 @@ class Runner:
             raise
         except StoreBusyError:
             raise  # The job goes on from its last stored result once this has passed.
-        except LaplaceServeError as error:
-            logger.warning("Job %s failed: %s", job.id, error)
-            store.finish(job.id, "failed", error)
-        except Exception:
-            if store.is_running(job.id):  # Otherwise it was ended, and its files went with it.
+        except Exception as error:
+            if not store.is_running(job.id):  # It was ended, and its files went with it.
+                return
+            if isinstance(error, LaplaceServeError):
+                logger.warning("Job %s failed: %s", job.id, error)
+                store.finish(job.id, "failed", error)
+            else:
                 logger.exception("Job %s failed", job.id)
                 store.finish(job.id, "failed", internal_error())
         else:

@@ -6,10 +6,14 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from starlette.testclient import TestClient
 
 from laplace_serve.models.predictor import Predictor
+from laplace_serve.service import create_app
 from laplace_serve.service.base.errors import StoreLostError
+from laplace_serve.service.jobs.runner import Runner
 from laplace_serve.service.jobs.store import Store, take_snapshot
+from laplace_serve.service.registry.catalog import Models
 from support.archives import tar_of
 from support.jobs import (
     FAULTY_COMMAND,
@@ -205,3 +209,21 @@ def test_only_files_that_cannot_be_overwritten_are_linked(tiny_bundle, tmp_path)
     take_snapshot(Predictor.load(bundle, device="cpu"), tmp_path / "kept.bundle")
     links = {file.name: file.stat().st_nlink for file in (tmp_path / "kept.bundle").iterdir()}
     assert links == {"backbone.onnx": 2, "head.safetensors": 1, "manifest.json": 1}
+
+
+def test_a_job_that_is_cancelled_while_its_model_loads_has_not_failed(
+    tiny_bundle, tmp_path, images, caplog, monkeypatch
+):
+    def cancel_and_load(self, name, folder):
+        (running,) = client.get("/v1/jobs").json()["jobs"]
+        client.post(f"/v1/jobs/{running['id']}/cancel")  # which deletes the folder
+        cancelled.append(running)
+        return load_copy(self, name, folder)
+
+    load_copy, cancelled = Models.load_copy, []
+    monkeypatch.setattr(Models, "load_copy", cancel_and_load)
+    monkeypatch.setattr(Runner, "_working_predictor", lambda *_: None)
+    with TestClient(create_app(tiny_bundle, device="cpu", state_dir=tmp_path)) as client:
+        client.post("/v1/jobs", content=numbered(images))
+        wait_until(lambda: cancelled)
+    assert "failed" not in caplog.text
