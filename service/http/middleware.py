@@ -1,4 +1,4 @@
-"""The two layers that every request passes: `RequestMiddleware`, and then `Shortcut`."""
+"""Every request passes `RequestMiddleware`, then a check of access.py, and then `Shortcut`."""
 
 import asyncio
 import random

@@ -197,8 +197,9 @@ class Scorer:
                 watch.cancel()
                 if trace and trace.is_sampled:
                     _add_spans(trace, items)
-                if route.traffic == "live":
-                    self._count_errors(route.predictor, items)
+                counted = items if route.traffic == "live" else ()
+                if codes := [error.code for item in counted if (error := item.error())]:
+                    self._recorder.count_image_errors(route.predictor, options.source, codes)
 
     def chunk_size(self, predictor: Predictor) -> int:
         """How many images a job should send at once to keep every worker busy."""
@@ -241,10 +242,6 @@ class Scorer:
                 "Retry later, or send fewer images at a time."
             )
         _abandon(items, error)
-
-    def _count_errors(self, predictor: Predictor, items: Sequence[Item]) -> None:
-        if codes := [error.code for item in items if (error := item.error())]:
-            self._recorder.count_image_errors(predictor, items[0].options.source, codes)
 
 
 def _abandon(items: Sequence[Item], error: LaplaceServeError) -> None:

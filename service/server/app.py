@@ -1,13 +1,7 @@
 """The ASGI application, and the wiring of all that a server has once.
 
-A request to score images passes, from the outside in:
-
-1. `with_middleware`: its trace, id and log line, the count of replies, the drain, the API key.
-2. `Shortcut`, which takes it past FastAPI to one of the `scoring_routes`.
-3. The route, which asks `Backend.models` for a version and gives the images to `Backend.scorer`.
-4. The scorer, which decodes and batches them, and tells `Backend.monitor` the results.
-
-All other requests go on from the shortcut to FastAPI, and to the routers of `build_app`.
+`Shortcut` takes a request to score images past FastAPI, to the routes of scoring.py. All others go
+on to the routers of `build_app`. docs/architecture.md follows a request.
 """
 
 import asyncio

@@ -177,8 +177,10 @@ class Engines:
         return copy, opener
 
     def _forget_dead(self) -> None:
-        for place in [place for place, each in self._processes.items() if not each.is_alive()]:
-            code = self._processes.pop(place).child.process.returncode
+        for place, process in list(self._processes.items()):
+            if (code := process.child.process.poll()) is None:
+                continue
+            del self._processes[place]
             self._has_died = True
             if not self._is_closed:
                 logger.error("An engine's process ended with status %s. Starting another.", code)
@@ -192,9 +194,6 @@ class _Process:
             listener.listen(1024)
             main = partial(_serve, settings, self.address, device, listener.fileno())
             self.child = Child("engine", main, [listener.fileno()])
-
-    def is_alive(self) -> bool:
-        return self.child.process.poll() is None
 
 
 class RemoteEngine(DeviceEngine):
