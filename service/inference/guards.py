@@ -58,7 +58,8 @@ _STREAM, _STREAM_OFFSET = Struct("=dddddii"), 16
 _NAME = np.dtype(f"U{MAX_SOURCE_LENGTH}")
 TABLE_BYTES = _BUCKETS * _WAYS * (_SLOT.itemsize + _NAME.itemsize)
 
-# After so long, a slot may be reused whatever its state: its version or its camera is gone.
+# After so long with no image, its version, its camera or its replica is gone. A slot may then be
+# reused whatever its state, and the store's copy is deleted.
 _ABANDONED_SECONDS = 90 * 24 * 3600
 _SILENT_SECONDS = 24 * 3600
 # So often, the time of a source's last image goes on its files, for a restart to read.
@@ -157,16 +158,19 @@ class Guards:
                 self._inherited[stored.key] = used
 
     def publish(self, shared: Path) -> None:
-        """Copy its doubts there, and take back those that have ended. It waits for that disk."""
+        """Copy its doubts there, and remove ended and abandoned ones. It waits for that disk."""
         self._follow_inherited(shared)
-        own = {path.name: path for path in self._folder.glob("*.json")} if self._folder else {}
-        for name in own.keys() | self._published:
-            if name not in own:
+        own, copies = _last_images(self._folder), _last_images(shared)
+        ended, abandoned = self._published - own.keys(), time.time() - _ABANDONED_SECONDS
+        for name, used in copies.items():
+            if name in ended or used < abandoned:
                 (shared / name).unlink(missing_ok=True)
-            elif not (shared / name).exists():
+        for name, used in own.items():
+            if self._folder and used > copies.get(name, abandoned):
                 shared.mkdir(mode=0o700, exist_ok=True)
                 with suppress(FileNotFoundError):  # That doubt has just ended.
-                    write_file(shared / name, own[name].read_bytes(), concurrent=True)
+                    write_file(shared / name, (self._folder / name).read_bytes(), concurrent=True)
+                    os.utime(shared / name, (used, used))
         self._published = set(own)
 
     def judge(
@@ -352,6 +356,15 @@ class Guards:
             finally:
                 if self._process_lock:
                     fcntl.flock(self._process_lock, fcntl.LOCK_UN)
+
+
+def _last_images(folder: Path | None) -> dict[str, int]:
+    """By the name of each source's file. In whole seconds, since some disks keep no more."""
+    times = {}
+    for path in folder.glob("*.json") if folder else ():
+        with suppress(FileNotFoundError):
+            times[path.name] = int(path.stat().st_mtime)
+    return times
 
 
 def _state(changed_since: float, over_budget_since: float) -> GuardState:

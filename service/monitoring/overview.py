@@ -5,7 +5,8 @@ import shlex
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple, get_args
 from urllib.parse import urlencode
@@ -13,6 +14,9 @@ from urllib.parse import urlencode
 from pydantic import BaseModel, Field
 
 from ...models.base.choices import GuardState, Reason
+from ...models.base.errors import BundleError
+from ...models.bundle.bundle import read_manifest
+from ...models.bundle.manifest import Manifest
 from ...models.head.accuracy import FEWEST_IMAGES, Estimate
 from ...models.head.update import labels_wanted
 from ...models.predictor import Predictor
@@ -25,7 +29,7 @@ from .drift import DriftMonitor, estimate, flag_limit
 from .flagged.images import FlaggedImages, StoreState
 from .flagged.sample import ForUpdate, SampleFigures, SourceSummary
 from .metrics import OTHER
-from .traffic import WEEK, Counts, PlotStep, Traffic
+from .traffic import Counts, PlotStep, Traffic
 
 # From the worst. The first two are the guard's, and only they stop anything.
 Concern = Literal[
@@ -43,7 +47,7 @@ _ACCURACY_LOST = 0.05
 _FLAGS_MULTIPLIED = 2
 _MANY_IMAGES = 100
 _CONFUSIONS = 160  # all of the page's largest matrix
-_NOTHING_STORED = SourceSummary([], set(), 0, ForUpdate(), SampleFigures(), {})
+_NOTHING_STORED = SourceSummary([], set(), 0, 0, ForUpdate(), SampleFigures(), {})
 
 
 class Step(BaseModel):
@@ -140,6 +144,7 @@ class OverviewBuilder:
     drift: DriftMonitor
     flagged: FlaggedImages
     candidates: CandidateMonitor
+    _failed: dict[str, Manifest] = field(default_factory=dict)  # each model's last such candidate
 
     async def build(self, server: str, limit: int, *, tells_folders: bool) -> Overview:
         await self.candidates.read_stored_labels()  # so that a verdict here is that of `promote`
@@ -154,18 +159,24 @@ class OverviewBuilder:
         self, rollout: Rollout, place: _Place, store: StoreState | None, limit: int
     ) -> ModelOverview:
         # On a thread, since with many sources it would hold up predictions.
-        since = time.time() - WEEK
-        stored = await asyncio.to_thread(self.flagged.source_summaries, rollout.name, since)
+        stored = await asyncio.to_thread(self.flagged.source_summaries, rollout.name)
+        taken_back = await asyncio.to_thread(_rolled_back, rollout)
         serving, on_trial = rollout.serving, rollout.candidate
         sources = sorted(self._sources(serving, stored), key=_Source.rank) if serving else []
         trial = serving and on_trial and _candidate_step(self.candidates.report(rollout), place)
         candidate, rows = on_trial and on_trial.predictor, []
+        if candidate and trial and trial.kind == "withdraw":
+            self._failed[rollout.name] = candidate.manifest
+        if not trial and (failed := self._failed.get(rollout.name)):
+            taken_back.append(failed)
         for source in sources[:limit]:
             assert serving
             is_changed = candidate and (
                 candidate.head_version(source.name) != serving.head_version(source.name)
             )
             step = trial if trial and is_changed else self._step(serving, source, place, store)
+            if step.kind == "update":
+                step = _instead_of_a_repeat(serving, source, taken_back) or step
             if trial and step.kind == "update":  # That command would be refused.
                 first = "It has enough labels, but another candidate must first be settled."
                 step = trial.model_copy(update={"text": f"{first} {trial.text}"})
@@ -272,9 +283,9 @@ class OverviewBuilder:
                 "Its labels count once at most 1 in 20 of the drawn images has none. "
                 f"Skipped or deleted: {tally.unknown} of {tally.labels + tally.unknown}."
             )
-        query = urlencode({"model": predictor.name, "source": source.name, "kept_for": "sample"})
+        review = _review_link(predictor, source)
         if revisit := tally.to_revisit(wanted):
-            text, link = f"Label {revisit} of the skipped", f"review?{query}&feedback=skipped"
+            text, link = f"Label {revisit} of the skipped", f"{review}&feedback=skipped"
             return Step(kind="label", text=text, details=[goal], link=link)
         if not (waiting or self.settings.sample_rate):
             options = "--sample-rate 0.05" if store else "--flagged-dir FOLDER --sample-rate 0.05"
@@ -287,9 +298,40 @@ class OverviewBuilder:
             text = f"Wait for its next images, and then label {more}."
             return Step(kind="wait", text=text, details=[goal])
         notes = [f"The store has {waiting} so far."] if waiting < lacking else []
-        return Step(
-            kind="label", text=f"Label {more}", details=[goal, *notes], link=f"review?{query}"
-        )
+        return Step(kind="label", text=f"Label {more}", details=[goal, *notes], link=review)
+
+
+def _rolled_back(rollout: Rollout) -> list[Manifest]:
+    """The stored versions that are newer than the serving one. It reads the disk."""
+    found, serving = [], rollout.serving
+    for stored in rollout.stored:
+        if serving and stored.created > serving.manifest.created.timestamp():
+            with suppress(BundleError):
+                found.append(read_manifest(stored.folder))
+    return found
+
+
+def _instead_of_a_repeat(
+    serving: Predictor, source: _Source, taken_back: list[Manifest]
+) -> Step | None:
+    """With no newer label, `update` would only make a head again that somebody has refused."""
+    for each in taken_back:
+        head = each.heads.get(source.name) if source.name else each
+        is_other = each.version_of_head(source.name) != serving.head_version(source.name)
+        is_later = head and head.created.timestamp() > source.stored.last_label
+        if head and head.previous_head and is_other and is_later:
+            why = (
+                f"Version {each.version} learnt from them, and was taken back. "
+                "Until you correct or add some, `update` would only make it again."
+            )
+            link = f"{_review_link(serving, source)}&feedback=given"
+            return Step(kind="label", text="Check its labels", details=[why], link=link)
+    return None
+
+
+def _review_link(predictor: Predictor, source: _Source) -> str:
+    filters = {"model": predictor.name, "source": source.name, "kept_for": "sample"}
+    return f"review?{urlencode(filters)}"
 
 
 def _baseline_accepted(view: Predictor) -> float | None:

@@ -30,6 +30,8 @@ def test_stops_and_labels_outlast_the_upgrade(stored, release):
 def test_a_new_replica_finds_the_doubt_in_the_store(release, tmp_path):
     folder = pinned.unpack(tmp_path, release) / "repair"
     shutil.rmtree(folder / "state")
+    [doubt] = folder.glob("flagged/guard/*.json")
+    doubt.touch()  # After 90 days with no image, it would be taken for abandoned.
     with pinned.serve(folder) as server:
         server.client.headers["X-API-Key"] = pinned.KEY
         assert pinned.repair_answers(server)["reasons"]["moved"] == "source_changed"

@@ -269,10 +269,8 @@ class FlaggedImages(Collector):
                 sample_rate=self._sample_rate,
             )
 
-    def source_summaries(self, model: str, since: float) -> dict[str, SourceSummary]:
-        if self._store is None:
-            return {}
-        return sample.by_source(self._store.table, self._state_of, model, since)
+    def source_summaries(self, model: str) -> dict[str, SourceSummary]:
+        return sample.by_source(self._store.table, self._state_of, model) if self._store else {}
 
     def fair_sample(self, model: str) -> list[Entry]:
         return sample.fair_sample(self._store.table, model) if self._store else []

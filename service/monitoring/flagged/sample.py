@@ -7,8 +7,9 @@ The queries, which come first, take the table's lock. Callers of the rest hold i
 """
 
 import math
+import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from scipy.special import bdtr
 
 from ....models.base.backbone import Bools, Ints
 from ....models.head.accuracy import Estimate
+from ..traffic import WEEK
 from .records import Entry, Selection, SourceState, Table
 
 SETTLED = -1.0  # as a place: it counts, whatever becomes of the images around it
@@ -58,42 +60,48 @@ class ForUpdate(NamedTuple):
 
 
 class SourceSummary(NamedTuple):
-    """The last two are of the serving head's answers, since the source last changed."""
+    """The last two are of its present images."""
 
     recent_ids: list[str]  # the newest first
     new_classes: set[str]  # that labels name, and the model then lacked
     unlabelled_sample: int
+    last_label: float  # when one was last given or corrected
     for_update: ForUpdate
     sample: SampleFigures
     confusion: dict[tuple[str | None, str], int]  # by true and predicted label. None: of no class
 
 
-def by_source(
-    table: Table, state_of: StateOf, model: str, since: float
-) -> dict[str, SourceSummary]:
+def by_source(table: Table, state_of: StateOf, model: str) -> dict[str, SourceSummary]:
     found = {}
     with table.lock:
         waiting = ~(_answered(table) | table["outlived"])
-        for rows in table.grouped(table.oldest_first(table["model"] == hash(model)), "source"):
-            source = table.entries[rows[0]].source
-            state = state_of(model, source)
+        for rows, state in _each_source(table, state_of, table["model"] == hash(model)):
             sampled = rows[table["sample"][rows]]
+            present = _present(table, sampled, state)
             sampled = sampled[table["time"][sampled] >= _last_change(table, sampled, state)]
-            present = sampled[table["time"][sampled] >= since]
-            if state.head:
-                present = present[table["head"][present] == hash(state.head)]
             drawn = table.at(present[fair(table)[present]])
             named = table.at(rows[table["new_class"][rows]])
             newest = table.at(rows[~table["deleted"][rows]][::-1][:_RECENT_IDS])
-            found[source] = SourceSummary(
+            found[table.entries[rows[0]].source] = SourceSummary(
                 new_classes={entry.label.code for entry in named if entry.label},
                 recent_ids=[entry.id for entry in newest],
                 unlabelled_sample=int(np.count_nonzero(waiting[sampled])),
+                last_label=float(table["labelled_at"][rows].max()),
                 for_update=_for_update(table, sampled, state)[1],
                 sample=figures(table, present),
                 confusion=Counter((each.label.name, each.guess) for each in drawn if each.label),
             )
     return found
+
+
+def of_selection(table: Table, state_of: StateOf, selection: Selection) -> SampleFigures:
+    """Of each source's present images, as in `by_source`, unless it names a version or a time."""
+    with table.lock:
+        chosen = table.matching(selection.whole_sample())
+        if not (selection.version or selection.since or selection.until):
+            for rows, state in _each_source(table, state_of, chosen):
+                chosen[np.setdiff1d(rows, _present(table, rows, state))] = False
+        return figures(table, np.flatnonzero(chosen))
 
 
 def by_version(table: Table) -> dict[str, dict[tuple[str, ...], float]]:
@@ -124,11 +132,8 @@ def certifying(table: Table, state_of: StateOf, selection: Selection) -> set[str
         return set()
     ids = set[str]()
     with table.lock:
-        sampled = table.oldest_first(table.matching(selection.whole_sample()))
-        for rows in table.grouped(sampled, "origin"):
-            first = table.entries[rows[0]]
-            rows, _ = _for_update(table, rows, state_of(first.model, first.source))
-            ids |= {entry.id for entry in table.at(rows)}
+        for rows, state in _each_source(table, state_of, table.matching(selection.whole_sample())):
+            ids |= {entry.id for entry in table.at(_for_update(table, rows, state)[0])}
     return ids
 
 
@@ -169,6 +174,20 @@ def draw(table: Table, state_of: StateOf, selection: Selection, free: Bools, cou
         is_reached = lots <= np.partition(chosen, count - 1)[count - 1]
         rows, lots = rows[is_reached], lots[is_reached]
     return rows[np.argsort(lots)]
+
+
+def _each_source(
+    table: Table, state_of: StateOf, chosen: Bools
+) -> Iterator[tuple[Ints, SourceState]]:
+    for rows in table.grouped(table.oldest_first(chosen), "origin"):
+        first = table.entries[rows[0]]
+        yield rows, state_of(first.model, first.source)
+
+
+def _present(table: Table, rows: Ints, state: SourceState) -> Ints:
+    """Of one source's sample, the serving head's answers since it changed, for a week at most."""
+    rows = rows[table["time"][rows] >= max(_last_change(table, rows, state), time.time() - WEEK)]
+    return rows[table["head"][rows] == hash(state.head)] if state.head else rows
 
 
 def _answered(table: Table) -> Bools:

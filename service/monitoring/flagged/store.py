@@ -20,6 +20,7 @@ from pydantic import BaseModel, Field
 from ....models.base.backbone import Bools, Ints
 from ....models.base.errors import SettingsError, quoted
 from ...base.errors import InvalidRequestError, ServiceError
+from ..traffic import WEEK
 from . import sample
 from .folder import Folder
 from .records import (
@@ -37,7 +38,6 @@ from .records import (
 from .sample import SampleFigures, StateOf
 
 _HOLD_SECONDS, _LOCK_SECONDS = 600, 60
-_WEEK = 7 * 24 * 3600
 # The marks of an image that is handed out.
 _DRAWN, _PICKED = {"is_shown": True, "is_skipped": False}, {"is_picked": True}
 
@@ -54,7 +54,9 @@ class FlaggedSummary(BaseModel):
     total: int = Field(description="How many images match.")
     labelled: int = Field(description='Those of them with a label, "none of these" included.')
     correct: int = Field(description="Those whose label is the network's guess.")
-    sample: SampleFigures = Field(description="Of that model, version, source and time.")
+    sample: SampleFigures = Field(
+        description="As on the overview, or of the version or time given."
+    )
 
 
 class Store:
@@ -103,12 +105,12 @@ class Store:
     def summary(self, selection: Selection) -> FlaggedSummary:
         table = self.table
         with table.lock:
-            found, sampled = table.images(selection), table.matching(selection.whole_sample())
+            found = table.images(selection)
             return FlaggedSummary(
                 total=int(np.count_nonzero(found)),
                 labelled=int(np.count_nonzero(found & table["labelled"])),
                 correct=int(np.count_nonzero(found & table["right"])),
-                sample=sample.figures(table, np.flatnonzero(sampled)),
+                sample=sample.of_selection(table, self.state_of, selection),
             )
 
     def new_classes(self, selection: Selection) -> set[tuple[str, str]]:
@@ -290,7 +292,7 @@ class Store:
 
     def _expire(self) -> None:
         table, retention = self.table, self.limits.retention
-        is_old = table["time"] <= time.time() - (retention or _WEEK)
+        is_old = table["time"] <= time.time() - (retention or WEEK)
         if retention is None:
             is_old &= self._evictable() | (table["deleted"] & ~sample.fair(table))
         sampled = table.oldest_first(is_old & table["sample"])  # Last, as in `_delete`.

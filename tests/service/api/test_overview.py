@@ -1,5 +1,6 @@
 """The overview and the client, through a source's whole story: stop, labels, update, promotion."""
 
+import re
 import shlex
 import shutil
 import subprocess
@@ -102,8 +103,12 @@ def test_each_step_leads_to_the_next(served, visit, monkeypatch):
             client.skip_image(image["id"], labeller="ana")
         label(client, truth, 120)
         page.goto(f"{served.url}/overview")
+        expect(gate).to_contain_text("by 180 labels")
+        shown = re.search(r"Accuracy(.*?%)(.*%), by", gate.locator(".accuracy").text_content())
+        accuracy = f"{shown[1]} ({shown[2]})"
         gate.get_by_role("link", name="Label 10 of the skipped").click()
         expect(page.locator("#selected[aria-busy=false] #caption")).to_be_visible()
+        expect(page.locator("#sample-accuracy")).to_have_text(accuracy)
         for image in client.stored_images(kept_for="sample", feedback="skipped", limit=20):
             client.feedback(image["id"], truth[image["id"]])
         page.goto(f"{served.url}/overview")
@@ -134,6 +139,16 @@ def test_each_step_leads_to_the_next(served, visit, monkeypatch):
         expect(page.locator("#headline")).to_have_text("No source needs attention.")
         client.feedback(odd, NEW_CLASS, new_class=True)
         assert rows(served.client)[GATE]["next_step"]["kind"] == "label", "The 200 are used."
+        figures = served.client.get("/v1/flagged/summary", params={"source": GATE}).json()
+        assert figures["sample"]["accuracy"] is None, "Those labels judged another head."
+        served.client.delete(f"/v1/feedback/{odd}")
+
+        repository.write_active(served.folder, "1")
+        wait_until(lambda: rows(served.client)[GATE]["guard"] == "source_changed")
+        step = rows(served.client)[GATE]["next_step"]
+        assert (step["text"], step["command"]) == ("Check its labels", None)
+        client.feedback(odd, truth[odd])
+        assert rows(served.client)[GATE]["next_step"]["command"] == update
 
         page.route("**/v1/overview?*", lambda route: route.abort())
         page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")

@@ -94,11 +94,13 @@ def test_errors_are_in_words_and_spare_the_other_images(visit, server, images):
         files = {"notes": b"Not a picture", "huge": bytes(2**21), "good": images[0]}
         page.set_input_files("#files", [upload(*file) for file in files.items()])
         expect(page.get_by_role("article", name="good").locator(".label")).to_be_visible()
-        for name in ("notes", "huge"):
-            reply = server.client.post("/v1/predict", files={"file": files[name]})
+        reply = server.client.post("/v1/predict", files={"file": files["huge"]})
+        text = "This is text, not an image. Pick image files."
+        for name, words in (("notes", text), ("huge", reply.json()["error"]["message"])):
             card = page.get_by_role("article", name=name)
-            expect(card).to_contain_text(reply.json()["error"]["message"])
+            expect(card).to_contain_text(words)
             expect(card).to_contain_text("No preview")
+            expect(card).not_to_contain_text("curl")
 
         page.context.set_offline(True)
         page.set_input_files("#files", upload("late", images[0]))

@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 import re
 import zipfile
 from contextlib import contextmanager
@@ -191,7 +190,7 @@ def test_a_reviewer_labels_by_keyboard_among_a_thousand_classes(sign_in, site):
         expect(page.locator("#progress-text")).to_have_text("6 of 7 labelled")
         sample = site.client.get("/v1/flagged/summary?kept_for=sample").json()["sample"]
         low, high = (100 * sample["accuracy"][end] for end in ("low", "high"))
-        figure = f"17% ({math.floor(low)}% to {math.ceil(high)}%)"
+        figure = f"17% ({round(low, 1):g}% to {high:.0f}%)"
         expect(page.locator("#sample-accuracy")).to_have_text(figure)
         expect(page.locator("img")).to_have_count(1)
         note = json.loads(downloaded(page, "Export the labelled sample").read("sample.json"))

@@ -1,5 +1,8 @@
 """The table of sources, under more names than it has slots."""
 
+import os
+import time
+
 import pytest
 
 from laplace_serve.service.inference import guards as module
@@ -55,6 +58,31 @@ def test_with_every_slot_held_no_doubt_is_lost_and_others_are_not_trusted(monkey
     for number in range(20):
         assert send(guards, str(number), ODD, 30)[-1] == "source_changed"
     assert {send(guards, str(number), USUAL)[0] for number in range(20)} == {"source_changed"}
+
+
+def test_the_stores_copy_of_a_doubt_lasts_only_while_its_source_sends(tmp_path, send, predictor):
+    def age(days, *folders):
+        for file in (file for folder in folders for file in folder.glob("*.json")):
+            os.utime(file, (time.time() - days * 86400,) * 2)
+
+    shared, live, gone = tmp_path / "shared", Guards(tmp_path / "live"), Guards(tmp_path / "gone")
+    for guards, source in ((live, "gate"), (gone, "dock")):
+        send(guards, source, ODD, 30)
+        guards.publish(shared)
+    age(89, shared)
+    live.publish(shared)
+    (new := Guards(None)).inherit(shared)
+    silent = {source: doubt.is_silent for source, doubt in new.doubts(predictor).items()}
+    assert silent == {"gate": False, "dock": True}
+
+    age(91, shared)
+    for guards in (live, new):
+        guards.publish(shared)
+    assert list(new.doubts(predictor)) == ["gate"]
+    age(91, shared, tmp_path / "live/guard")  # as when its version has been replaced
+    for _ in range(2):
+        live.publish(shared)
+        assert not list(shared.iterdir())
 
 
 def test_a_state_folder_that_cannot_be_written_costs_no_answer(tmp_path, send, caplog):

@@ -81,7 +81,7 @@ def certifying(store):
 
 
 def for_update(store):
-    return sample.by_source(store.table, store.state_of, "toy", 0)[""].for_update
+    return sample.by_source(store.table, store.state_of, "toy")[""].for_update
 
 
 @pytest.fixture(autouse=True)

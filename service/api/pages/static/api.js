@@ -50,7 +50,12 @@ export async function predict(model, file, signal) {
   const body = new FormData();
   body.append("file", file);
   const address = `v1/models/${encodeURIComponent(model)}/predict`;
-  return call(address, { method: "POST", body, headers: TRIAL, signal, seconds: PREDICTION_SECONDS });
+  const request = { method: "POST", body, headers: TRIAL, signal, seconds: PREDICTION_SECONDS };
+  return call(address, request).catch((refusal) => {
+    // The server takes text for a file's name, sent by mistake in place of the file.
+    refusal.message = refusal.message.replace(/[^.]*\bcurl\b.*/, " Pick image files.");
+    throw refusal;
+  });
 }
 
 export const listImages = (filters) => call(`v1/flagged?${query(filters)}`);

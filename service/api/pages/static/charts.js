@@ -1,17 +1,11 @@
 // The overview's figures, plot and confusion table.
 
 import { textElement } from "./elements.js";
+import { rounded } from "./words.js";
 
 const MOST_IN_A_MATRIX = 12;
 const FEWEST_STEPS = 12;
 const TOO_WIDE = 0.5; // an interval whose middle would mislead
-
-// Rounding must not claim all or none.
-export function rounded(share) {
-  if (share > 0 && share < 0.001) return "<0.1%";
-  if (share > 0.999 && share < 1) return ">99.9%";
-  return `${+(100 * share).toFixed(share < 0.1 || share > 0.99 ? 1 : 0)}%`;
-}
 
 export function when(time, withSeconds = false) {
   const date = new Date(time);

@@ -1,10 +1,10 @@
 // The overview: each source's state, its figures and the next step.
 
 import { call, preview } from "./api.js";
-import { confusionTable, figure, plot, rounded, when } from "./charts.js";
+import { confusionTable, figure, plot, when } from "./charts.js";
 import { byId, copyOf, textElement, write } from "./elements.js";
 import { hideProblem, isAskingForKey, onNewKey, showProblem } from "./problem.js";
-import { reasonsInWords } from "./words.js";
+import { counted, durationInWords, range, reasonsInWords, rounded } from "./words.js";
 
 const REFRESH_SECONDS = 10;
 const MOST_SOURCES = 1000;
@@ -17,7 +17,6 @@ let latest = 0; // so that a slow reply cannot replace a later one
 let pictures = new Map(); // by id, so that a refresh fetches only new ones
 const opened = new Set(); // the rows whose confusion table is open
 
-const count = (number, noun) => `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;
 const notice = (text, tone = "muted") => textElement("p", text, `notice ${tone}`);
 
 async function refresh() {
@@ -59,7 +58,7 @@ function headline(models) {
   if (!total) return "No live image has come yet.";
   if (!needy) return "No source needs attention.";
   const [least, verb] = [models.some(isCut) ? "At least " : "", needy === 1 ? "needs" : "need"];
-  return `${least}${needy} of ${count(total, "source")} ${verb} attention.`;
+  return `${least}${needy} of ${counted(total, "source")} ${verb} attention.`;
 }
 
 function storeNotices(store) {
@@ -70,12 +69,11 @@ function storeNotices(store) {
   }
   const full =
     "The store or its disk is full, so it keeps no new images. Make room, or raise its limits.";
-  const days = +(store.label_retention / 86400).toPrecision(2);
   return [
     store.is_full && notice(full, "bad"),
     store.write_error && notice(`The store cannot be written: ${store.write_error}.`, "bad"),
     store.label_retention &&
-      notice(`Labelled images are deleted after ${count(days, "day")}.`, "warning"),
+      notice(`Labelled images are deleted after ${durationInWords(store.label_retention)}.`, "warning"),
     !store.sample_rate &&
       notice(`No random sample is kept. To measure the accuracy, serve with ${sampling}.`),
   ].filter(Boolean);
@@ -98,7 +96,7 @@ function modelView(model, now) {
   const more = view.querySelector(".more");
   more.hidden = model.total_sources === model.sources.length;
   more.disabled = limit === MOST_SOURCES;
-  more.textContent = `${count(model.total_sources - model.sources.length, "more source")}`;
+  more.textContent = counted(model.total_sources - model.sources.length, "more source");
   more.onclick = () => {
     limit = Math.min(4 * limit, MOST_SOURCES);
     refresh();
@@ -160,7 +158,6 @@ function why(row) {
 function fillFigures(view, row) {
   const { images, accepted, flags, accuracy, accepted_errors: errors, max_error: budget } = row;
   const fill = (selector, parts) => view.querySelector(selector).append(...figure(parts));
-  const range = ({ low, high }) => `${rounded(low)} to ${rounded(high)}`;
   const isMeasured = row.accuracy_from === "labels";
   const usual = budget ? row.baseline_accepted : row.false_flag_rate;
   fill(".share-accepted", {
@@ -168,7 +165,7 @@ function fillFigures(view, row) {
     estimate: images ? { value: (accepted ?? flags) / images } : null,
     goal: usual,
     lines: [
-      ...(images ? [`of ${count(images, "image")}`, `since ${when(row.since)}`] : ["No recent images"]),
+      ...(images ? [`of ${counted(images, "image")}`, `since ${when(row.since)}`] : ["No recent images"]),
       ...(usual === null ? [] : [`Baseline: ${rounded(usual)}`]),
     ],
   });
@@ -178,7 +175,7 @@ function fillFigures(view, row) {
     goal: row.baseline_accuracy,
     lines: [
       accuracy
-        ? `${range(accuracy)}, by ${isMeasured ? count(row.labels, "label") : "confidence"}`
+        ? `${range(accuracy)}, by ${isMeasured ? counted(row.labels, "label") : "confidence"}`
         : "Needs more images, or labels",
       `Baseline: ${rounded(row.baseline_accuracy)}`,
     ],

@@ -35,11 +35,17 @@ export const labelInWords = (entry) => (entry.none_of_these ? "none of these" : 
 
 export const labellerInWords = ({ labelled_by }) => labelled_by || "someone";
 
-export function rangeInWords(figure) {
-  if (!figure) return "not known yet";
-  const [value, low, high] = [figure.value, figure.low, figure.high].map((share) => 100 * share);
-  return `${Math.round(value)}% (${Math.floor(low)}% to ${Math.ceil(high)}%)`;
+// Rounding must not claim all or none.
+export function rounded(share) {
+  if (share > 0 && share < 0.001) return "<0.1%";
+  if (share > 0.999 && share < 1) return ">99.9%";
+  return `${+(100 * share).toFixed(share < 0.1 || share > 0.99 ? 1 : 0)}%`;
 }
+
+export const range = ({ low, high }) => `${rounded(low)} to ${rounded(high)}`;
+
+export const rangeInWords = (figure) =>
+  figure ? `${rounded(figure.value)} (${range(figure)})` : "not known yet";
 
 const UNITS = Object.entries({ day: 86400, hour: 3600, minute: 60, second: 1 });
 
