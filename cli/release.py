@@ -68,12 +68,12 @@ def promote(model_folder: Path, *, server: str | None = None, force: bool = Fals
         server URL: Ask this server, which has seen the traffic, for the verdict.
         force: Promote without asking for the verdict.
     """
-    from .server import serves_soon
+    from .server import loads_soon
 
     with open_model(model_folder) as (folder, fetch):
-        version = _promote(folder, server, force, fetch)
+        new = _promote(folder, server, force, fetch)
     # Only now has a change reached an object store.
-    if server and version and not force and not serves_soon(server, model_folder, version):
+    if server and new and not force and not loads_soon(server, model_folder, new, to_serve=True):
         print("\nThe server has not switched yet. It does when it next reads the folder.")
 
 

@@ -74,18 +74,9 @@ def fetch_labels(server: str, model: Path, version: str, source: str | None, to:
     return address
 
 
-def loads_soon(server: str, model: Path, version: str) -> bool:
-    """Waits until the server has this version, in any role."""
-    return _describes_soon(server, model, version, {"version": version})
-
-
-def serves_soon(server: str, model: Path, version: str) -> bool:
-    """Waits until this version is the one that answers."""
-    return _describes_soon(server, model, version, {})
-
-
-def _describes_soon(server: str, model: Path, version: str, query: dict[str, str]) -> bool:
-    deadline = time.monotonic() + _LOAD_SECONDS
+def loads_soon(server: str, model: Path, version: str, *, to_serve: bool = False) -> bool:
+    """Waits until the server has this version: in any role, or as the one that answers."""
+    query, deadline = {} if to_serve else {"version": version}, time.monotonic() + _LOAD_SECONDS
     with _connected(server, _TIMEOUT_SECONDS) as connection:
         while time.monotonic() < deadline:
             with suppress(LaplaceServeError):

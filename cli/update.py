@@ -84,7 +84,7 @@ def _update_served(
     with tempfile.TemporaryDirectory(prefix="laplace-serve-") as scratch:
         with open_model(model) as (folder, fetch), tempfile.TemporaryFile() as file:
             repository.finish_promotion(folder)
-            old = read_manifest(bundle := _serving_bundle(folder))
+            old = read_manifest(bundle := repository.read_model_folder(folder).choices()[0].folder)
             address = fetch_labels(server, folder, old.version, source, file)
             labels = DownloadedExport(file, f"the store of {address}")
             sources = sources_to_update(labels, old, new_classes)
@@ -94,8 +94,14 @@ def _update_served(
             bundle, results = _update_each(bundle, labels, sources, drafts, device)
         # Read again, since somebody may have changed the folder meanwhile.
         with open_model(model) as (folder, _):
-            if read_manifest(_serving_bundle(folder)).version != old.version:
+            found, new = repository.read_model_folder(folder), read_manifest(bundle).version
+            if found.choices()[0].version != old.version:
                 raise BundleError(f"Another version now serves in {folder}. Run the command again.")
+            if any(each.version == new for each in found.bundles):
+                raise DataError(
+                    f"These labels make version {new} again, which is rolled back. Correct or add "
+                    f"some. To serve it after all, run: {command_line('activate', model, new)}"
+                )
             earlier = repository.replaceable_candidate(folder, old, sources)
             candidate = repository.release(bundle, folder, 0, replacing=earlier)
     for result in results:
@@ -107,12 +113,6 @@ def _update_served(
     place = f", in place of {earlier}" if earlier else ""
     print(f"\nVersion {candidate.version} is now a shadow{place}. To let it answer:\n")
     print(f"  {command_line('promote', model, '--server', address)}")
-
-
-def _serving_bundle(model: Path) -> Path:
-    from ..models.bundle.repository import read_model_folder
-
-    return read_model_folder(model).choices()[0].folder
 
 
 def _update_each(

@@ -4,18 +4,16 @@ Each result is counted by metrics.py and traffic.py, and offered to the store if
 drift.py and overview.py only read those counts. candidates.py compares two versions' results.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
-from weakref import WeakSet
 
 from prometheus_client import CollectorRegistry, disable_created_metrics
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from ...models.predictor import Predictor
 from ..base.settings import Settings
 from ..inference.guards import Guards
-from ..inference.items import Observer, Scored
+from ..inference.items import Observer
 from ..inference.scorer import Admission
 from ..registry.catalog import Models
 from .candidates import CandidateMonitor
@@ -61,15 +59,9 @@ class Monitor(Collector):
 
         # What the scorer tells it.
         self.count_image_errors, self.compare = images.count_errors, candidates.compare
-        self.observers: Sequence[Observer] = [images.observe, traffic.observe, self._note_version]
+        self.observers: list[Observer] = [images.observe, traffic.observe, self.feedback.observe]
         if settings.flagged_dir:
             self.observers.append(flagged.observe)
-        self._noted = WeakSet[Predictor]()
-
-    def _note_version(self, predictor: Predictor, batch: Sequence[Scored]) -> None:
-        if predictor not in self._noted:
-            self._noted.add(predictor)
-            self.feedback.observe(predictor, batch)
 
     def collect(self) -> Iterator[Metric]:
         queue = self._admission

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple, get_args
 from urllib.parse import urlencode
@@ -144,7 +144,6 @@ class OverviewBuilder:
     drift: DriftMonitor
     flagged: FlaggedImages
     candidates: CandidateMonitor
-    _failed: dict[str, Manifest] = field(default_factory=dict)  # each model's last such candidate
 
     async def build(self, server: str, limit: int, *, tells_folders: bool) -> Overview:
         await self.candidates.read_stored_labels()  # so that a verdict here is that of `promote`
@@ -160,15 +159,11 @@ class OverviewBuilder:
     ) -> ModelOverview:
         # On a thread, since with many sources it would hold up predictions.
         stored = await asyncio.to_thread(self.flagged.source_summaries, rollout.name)
-        taken_back = await asyncio.to_thread(_rolled_back, rollout)
+        newer = await asyncio.to_thread(_rolled_back, rollout)
         serving, on_trial = rollout.serving, rollout.candidate
         sources = sorted(self._sources(serving, stored), key=_Source.rank) if serving else []
         trial = serving and on_trial and _candidate_step(self.candidates.report(rollout), place)
         candidate, rows = on_trial and on_trial.predictor, []
-        if candidate and trial and trial.kind == "withdraw":
-            self._failed[rollout.name] = candidate.manifest
-        if not trial and (failed := self._failed.get(rollout.name)):
-            taken_back.append(failed)
         for source in sources[:limit]:
             assert serving
             is_changed = candidate and (
@@ -176,9 +171,9 @@ class OverviewBuilder:
             )
             step = trial if trial and is_changed else self._step(serving, source, place, store)
             if step.kind == "update":
-                step = _instead_of_a_repeat(serving, source, taken_back) or step
+                step = _instead_of_a_repeat(serving, source, newer) or step
             if trial and step.kind == "update":  # That command would be refused.
-                first = "It has enough labels, but another candidate must first be settled."
+                first = "It has enough labels, but a candidate must first be settled."
                 step = trial.model_copy(update={"text": f"{first} {trial.text}"})
             rows.append(self._row(serving, source, step))
         is_shown = trial and any(row.next_step.command == trial.command for row in rows)
@@ -311,17 +306,15 @@ def _rolled_back(rollout: Rollout) -> list[Manifest]:
     return found
 
 
-def _instead_of_a_repeat(
-    serving: Predictor, source: _Source, taken_back: list[Manifest]
-) -> Step | None:
-    """With no newer label, `update` would only make a head again that somebody has refused."""
-    for each in taken_back:
+def _instead_of_a_repeat(serving: Predictor, source: _Source, newer: list[Manifest]) -> Step | None:
+    """With no newer label, `update` would only make a head again that was rolled back."""
+    for each in newer:
         head = each.heads.get(source.name) if source.name else each
         is_other = each.version_of_head(source.name) != serving.head_version(source.name)
         is_later = head and head.created.timestamp() > source.stored.last_label
         if head and head.previous_head and is_other and is_later:
             why = (
-                f"Version {each.version} learnt from them, and was taken back. "
+                f"Version {each.version} learnt from them, and is rolled back. "
                 "Until you correct or add some, `update` would only make it again."
             )
             link = f"{_review_link(serving, source)}&feedback=given"

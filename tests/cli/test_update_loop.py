@@ -201,6 +201,11 @@ def test_a_changed_source_is_stopped_labelled_and_repaired_and_the_other_never_n
     assert read_manifest(read_candidate(model).folder(model)).heads["gate"].updated.labels == 200
     assert command("withdraw", model).exit_code == 0
 
+    assert command("activate", model, "--previous").exit_code == 0
+    wait_for(server, model)
+    refuses(f"make version {new.version} again.* activate .* {new.version}$", *update)
+    assert read_candidate(model) is None
+
 
 def test_a_new_class_is_named_on_purpose_and_each_source_learns_from_its_own_labels(served):
     server, model = served[0], served[1] / "belt"

@@ -4,7 +4,8 @@ import { call, preview } from "./api.js";
 import { confusionTable, figure, plot, when } from "./charts.js";
 import { byId, copyOf, textElement, write } from "./elements.js";
 import { hideProblem, isAskingForKey, onNewKey, showProblem } from "./problem.js";
-import { counted, durationInWords, range, reasonsInWords, rounded } from "./words.js";
+import { storeNotices } from "./store.js";
+import { counted, range, reasonsInWords, rounded } from "./words.js";
 
 const REFRESH_SECONDS = 10;
 const MOST_SOURCES = 1000;
@@ -41,7 +42,7 @@ function show({ time, store, models }) {
   for (const [id, image] of earlier) if (!pictures.has(id)) whenSeen.unobserve(image);
   const summary = headline(models);
   if (byId("headline").textContent !== summary) byId("headline").textContent = summary;
-  byId("notices").replaceChildren(...storeNotices(store));
+  byId("notices").replaceChildren(...notices(store));
   byId("models").replaceChildren(...models.map((model) => modelView(model, Date.parse(time))));
   byId("models").classList.remove("is-stale");
   byId("updated").textContent = `As this server saw it at ${when(time, true)}.`;
@@ -61,22 +62,12 @@ function headline(models) {
   return `${least}${needy} of ${counted(total, "source")} ${verb} attention.`;
 }
 
-function storeNotices(store) {
+function notices(store) {
   const sampling = "--sample-rate 0.05";
-  if (!store) {
-    const options = `--flagged-dir FOLDER ${sampling}`;
-    return [notice(`No images are kept. For pictures and labels, serve with ${options}.`)];
-  }
-  const full =
-    "The store or its disk is full, so it keeps no new images. Make room, or raise its limits.";
-  return [
-    store.is_full && notice(full, "bad"),
-    store.write_error && notice(`The store cannot be written: ${store.write_error}.`, "bad"),
-    store.label_retention &&
-      notice(`Labelled images are deleted after ${durationInWords(store.label_retention)}.`, "warning"),
-    !store.sample_rate &&
-      notice(`No random sample is kept. To measure the accuracy, serve with ${sampling}.`),
-  ].filter(Boolean);
+  const noStore = `No images are kept. For pictures and labels, serve with --flagged-dir FOLDER ${sampling}.`;
+  const noSample = `No random sample is kept. To measure the accuracy, serve with ${sampling}.`;
+  if (!store) return [notice(noStore)];
+  return [...storeNotices(store), ...(store.sample_rate ? [] : [notice(noSample)])];
 }
 
 function modelView(model, now) {
@@ -121,7 +112,6 @@ function rowView(model, row, now) {
   confusion.open = opened.has(key);
   confusion.ontoggle = () => (confusion.open ? opened.add(key) : opened.delete(key));
   confusion.querySelector("summary").dataset.key = `table ${key}`;
-  write(confusion, "summary", "Which classes it confuses");
   confusion.querySelector("div").append(confusionTable(row.confusion));
   fillStep(view.querySelector(".step"), row.next_step, key);
   return view;

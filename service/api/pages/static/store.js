@@ -1,4 +1,4 @@
-// What the gallery and the review page share: the store's notices, and deleting one image.
+// What the pages share: the store's notices, and deleting one image.
 
 import { deleteImage, getImage, storeState } from "./api.js";
 import { byId, textElement } from "./elements.js";
@@ -8,7 +8,11 @@ const FOLLOW_SECONDS = 10;
 
 export async function showStore() {
   const state = await storeState();
-  const { is_full, write_error, label_retention, set_aside } = state;
+  byId("store").replaceChildren(...storeNotices(state));
+  return state;
+}
+
+export function storeNotices({ is_full, write_error, label_retention, set_aside }) {
   const notices = [
     write_error && `The server cannot write to its disk (${write_error}). Tell whoever runs it.`,
     is_full &&
@@ -22,9 +26,7 @@ export async function showStore() {
       `${counted(set_aside, "stored image")} could not be read, and ` +
         `${set_aside === 1 ? "is" : "are"} set aside on the server's disk.`,
   ].filter(Boolean);
-  const paragraphs = notices.map((text) => textElement("p", text, "notice warning"));
-  byId("store").replaceChildren(...paragraphs);
-  return state;
+  return notices.map((text) => textElement("p", text, "notice warning"));
 }
 
 // Other people and new traffic change the store. A failure is left for the next round.
