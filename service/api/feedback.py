@@ -32,12 +32,8 @@ _ERRORS = {
     422: "The id is mistyped, the class is not the model's, or a field is wrong.",
     503: "The flagged store did not confirm it.",
 }
-_UNDO_ERRORS = {
-    404: "The path has no id.",
-    409: _ERRORS[409],
-    422: "The id is mistyped.",
-    503: "The flagged store did not confirm it.",
-}
+_UNDO_ERRORS = {404: "The path has no id.", 422: "The id is mistyped."}
+_UNDO_ERRORS |= {status: _ERRORS[status] for status in (409, 503)}
 _Several = Annotated[list[Feedback], Field(max_length=MAX_ENTRIES)]
 _BODY = Body(examples=[{"id": "the id of a result", "label": "cat"}])
 

@@ -146,6 +146,7 @@ class OverviewBuilder:
     candidates: CandidateMonitor
 
     async def build(self, server: str, limit: int, *, tells_folders: bool) -> Overview:
+        await self.flagged.wait_until_read()
         await self.candidates.read_stored_labels()  # so that a verdict here is that of `promote`
         store = self.flagged.state() if self.settings.flagged_dir else None
         models = []
@@ -315,7 +316,7 @@ def _instead_of_a_repeat(serving: Predictor, source: _Source, newer: list[Manife
         if head and head.previous_head and is_other and is_later:
             why = (
                 f"Version {each.version} learnt from them, and is rolled back. "
-                "Until you correct or add some, `update` would only make it again."
+                "Until you correct or add some, an update would only make it again."
             )
             link = f"{_review_link(serving, source)}&feedback=given"
             return Step(kind="label", text="Check its labels", details=[why], link=link)

@@ -22,6 +22,13 @@ _PAGES = {
     "/flagged": "flagged.html",
     "/docs": "docs.html",
 }
+# These files are only what goes into layout.html, under this heading.
+_HEADINGS = {
+    "try-it.html": "laplace-serve",
+    "overview.html": "Overview",
+    "review.html": "Review",
+    "flagged.html": "Gallery",
+}
 _OWN_ASSETS = [
     each.name
     for each in (files(__name__) / "static").iterdir()
@@ -71,9 +78,12 @@ def _page(path: str, name: str) -> str:
             return f"<script>{_text(comment[1])}</script>" if path == "/" else ""
         return _text(comment[1])
 
+    page = _text(name)
+    if heading := _HEADINGS.get(name):
+        title = heading if path == "/" else f"laplace-serve: {heading.lower()}"
+        page = _text("layout.html").format(title=title, heading=heading, content=page)
     own_link = f'<a href="{path.removeprefix("/") or "./"}"'
-    page = _INCLUDE.sub(included, _text(name))
-    return page.replace(own_link, f'{own_link} aria-current="page"')
+    return _INCLUDE.sub(included, page).replace(own_link, f'{own_link} aria-current="page"')
 
 
 @cache

@@ -219,6 +219,7 @@ class FlaggedImages(Collector):
     ) -> None:
         self._store, self._audit = None, _Audit(models, guards)
         self._models, self._guards, self._sample_rate = models, guards, settings.sample_rate
+        self._first_read: Future[None] | None = None
         if settings.flagged_dir is None:
             return
         root, retention = settings.flagged_dir.expanduser().absolute(), settings.flagged_retention
@@ -234,6 +235,12 @@ class FlaggedImages(Collector):
     def start(self) -> None:
         if self._store:
             self._writer.start(self._refresh)
+            self._first_read = self._writer.submit(lambda: None)
+
+    async def wait_until_read(self) -> None:
+        """Just after a start, the table has only some of the images and labels."""
+        if self._first_read:
+            await asyncio.wrap_future(self._first_read)
 
     async def stop(self) -> None:
         """Or its limits would go on deleting from a folder that a later application uses."""
@@ -277,21 +284,12 @@ class FlaggedImages(Collector):
 
     async def catch_up(self) -> bool:
         """With the answers so far, and with other replicas. False if that fails, or takes long."""
-
-        def catch_up(store: Store) -> bool:
-            store.catch_up()
-            return True
-
-        return bool(await self._in_turn(catch_up))
+        return bool(await self._once_caught_up(lambda: True))
 
     async def results(self, ids: Sequence[str]) -> dict[str, Prediction]:
         """Of those ids whose images are known to be stored."""
-
-        def read(store: Store) -> dict[str, Prediction]:
-            store.catch_up()
-            return {id: record.result for id in ids if (record := store.record(id))}
-
-        return await self._in_turn(read) or {}
+        records = await self._once_caught_up(lambda: {id: self.store.record(id) for id in ids})
+        return {id: record.result for id, record in (records or {}).items() if record}
 
     async def stored_labels(self, ids: Container[str]) -> dict[str, TrueLabel | None]:
         """Of those ids whose images are stored, whichever replica labelled them."""
@@ -398,8 +396,12 @@ class FlaggedImages(Collector):
         accepted, wrong = sample.for_audit(self.store.table)
         self._audit.judge(accepted, wrong | news)
 
-    async def _in_turn(self, task: Callable[[Store], T]) -> T | None:
-        if self._store and (future := self._writer.submit(partial(task, self._store))):
+    async def _once_caught_up(self, task: Callable[[], T]) -> T | None:
+        def run() -> T:
+            self.store.catch_up()
+            return task()
+
+        if self._store and (future := self._writer.submit(run)):
             with suppress(TimeoutError):
                 return await asyncio.wait_for(asyncio.wrap_future(future), _TIMEOUT_SECONDS)
         return None

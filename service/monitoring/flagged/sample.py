@@ -130,11 +130,9 @@ def certifying(table: Table, state_of: StateOf, selection: Selection) -> set[str
     """The ids that an export of one model marks as `random_sample`."""
     if selection.picks or selection.feedback not in (None, "given"):
         return set()
-    ids = set[str]()
     with table.lock:
-        for rows, state in _each_source(table, state_of, table.matching(selection.whole_sample())):
-            ids |= {entry.id for entry in table.at(_for_update(table, rows, state)[0])}
-    return ids
+        sources = _each_source(table, state_of, table.matching(selection.whole_sample()))
+        return {entry.id for each in sources for entry in table.at(_for_update(table, *each)[0])}
 
 
 def for_audit(table: Table) -> tuple[list[Entry], dict[str, bool]]:

@@ -1,9 +1,11 @@
 """The overview and the client, through a source's whole story: stop, labels, update, promotion."""
 
+import asyncio
 import re
 import shlex
 import shutil
 import subprocess
+import threading
 import zipfile
 from datetime import UTC, datetime
 from functools import partial
@@ -19,6 +21,8 @@ from laplace_serve.models.base.errors import SettingsError
 from laplace_serve.models.bundle import repository
 from laplace_serve.models.bundle.bundle import read_bundle
 from laplace_serve.service import create_app
+from laplace_serve.service.monitoring.flagged.store import Store
+from laplace_serve.service.monitoring.overview import OverviewBuilder
 from support.proxied import PROXIED, under_prefixes
 from support.server import COMMAND, running_server, wait_until
 from support.toy import CLASSES, fit_toy, png, toy_images
@@ -179,6 +183,23 @@ def test_a_stranger_is_not_told_the_folder(deciding_bundle, tiny_bundle, tmp_pat
         reply = TestClient(app, client=(address, 1)).get("/v1/overview").json()
         step = reply["models"][0]["candidate"]
         assert shlex.split(step["command"])[1:] == ["withdraw", str(folder)]
+
+
+def test_after_a_restart_it_waits_for_the_store_to_be_read(tiny_bundle, tmp_path, monkeypatch):
+    options = {"device": "cpu", "max_jobs": 0, "flagged_dir": tmp_path, "sample_rate": 1}
+    app = partial(create_app, tiny_bundle, open_store=True, **options)
+    with TestClient(app()) as client:
+        id = client.post("/v1/predict", content=png(toy_images(1)[0][0])).json()["id"]
+    disk, refresh, build = threading.Event(), Store.refresh, OverviewBuilder.build
+
+    async def build_first(*arguments, **keywords):
+        asyncio.get_running_loop().call_later(0.1, disk.set)
+        return await build(*arguments, **keywords)
+
+    monkeypatch.setattr(Store, "refresh", lambda store: disk.wait(30) and refresh(store))
+    monkeypatch.setattr(OverviewBuilder, "build", build_first)
+    with TestClient(app()) as client:
+        assert rows(client)[""]["recent_ids"] == [id]
 
 
 def test_a_trusted_source_that_accepts_nothing_is_a_concern(tmp_path):

@@ -328,6 +328,17 @@ def test_an_update_certifies_on_the_present_at_one_rate(tmp_path, sampled):
     assert len(found & set(since)) < 15
 
 
+def test_the_summary_has_the_overviews_figures_unless_it_names_a_time(tmp_path, sampled):
+    state = SourceState(changed_since=time.time() - 50)
+    store = open_store(tmp_path, state_of=lambda *_: state)
+    sampled(store, 40, age=100)
+    sampled(store, 60, source_had_changed=True)
+    label(store, take(store, 40, Selection(kept_for="sample", source="")))
+    assert figures(store) == sample.by_source(store.table, store.state_of, "toy")[""].sample
+    assert figures(store).accuracy["low"] > 0.9
+    assert store.summary(Selection(until=datetime.now(UTC))).sample.accuracy["low"] < 0.6
+
+
 def test_the_labels_of_a_repair_count_for_the_next_update_unless_the_change_ended(
     tmp_path, sampled
 ):

@@ -3,7 +3,7 @@
 import { call, preview } from "./api.js";
 import { confusionTable, figure, plot, when } from "./charts.js";
 import { byId, copyOf, textElement, write } from "./elements.js";
-import { hideProblem, isAskingForKey, onNewKey, showProblem } from "./problem.js";
+import { hideProblem, onNewKey, repeat, showProblem } from "./problem.js";
 import { storeNotices } from "./store.js";
 import { counted, range, reasonsInWords, rounded } from "./words.js";
 
@@ -228,12 +228,7 @@ function picture(id) {
   return image;
 }
 
-async function keepRefreshing() {
-  // A refresh would take away what the reader is selecting.
-  if (!document.hidden && !isAskingForKey() && getSelection().isCollapsed) await refresh();
-  setTimeout(keepRefreshing, 1000 * REFRESH_SECONDS);
-}
-
 onNewKey(refresh);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
-refresh().then(() => setTimeout(keepRefreshing, 1000 * REFRESH_SECONDS));
+// A refresh would take away what the reader is selecting.
+refresh().then(() => repeat(REFRESH_SECONDS, () => getSelection().isCollapsed && refresh()));

@@ -3,7 +3,12 @@
 import { storeKey, storedKey } from "./api.js";
 import { byId } from "./elements.js";
 
-export const isAskingForKey = () => !byId("key-form").hidden;
+// It rests while the page is hidden, or asks for a key.
+export async function repeat(seconds, action) {
+  await new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
+  if (!document.hidden && byId("key-form").hidden) await action();
+  repeat(seconds, action);
+}
 
 // `outcome` says what became of the reader's action.
 export function showProblem(error, outcome = "") {

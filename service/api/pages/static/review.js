@@ -231,7 +231,7 @@ async function showCounts() {
   byId("sample-errors").textContent = words.rangeInWords(sample.accepted_errors);
   byId("sample-note").textContent = [
     `From ${words.counted(sample.labelled, "label")} on images that the server drew, with 95% intervals.`,
-    !(version || picks.since || picks.until) && "They start when a source's images or head last changed, a week ago at most.",
+    !(version || picks.since || picks.until) && "Only the last week counts, and nothing from before a source changed or was updated.",
     sample.skipped && `${words.counted(sample.skipped, "skipped or deleted image")} could be anything, which widens them.`,
     !isSample && feedback === "missing" && "Labels that you give under these filters teach the model, but do not count here.",
   ].filter(Boolean).join(" ");

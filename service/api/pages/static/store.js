@@ -2,6 +2,7 @@
 
 import { deleteImage, getImage, storeState } from "./api.js";
 import { byId, textElement } from "./elements.js";
+import { repeat } from "./problem.js";
 import { counted, durationInWords, labelInWords, labellerInWords } from "./words.js";
 
 const FOLLOW_SECONDS = 10;
@@ -30,12 +31,8 @@ export function storeNotices({ is_full, write_error, label_retention, set_aside 
 }
 
 // Other people and new traffic change the store. A failure is left for the next round.
-export function follow(refresh) {
-  setTimeout(async () => {
-    if (!document.hidden) await Promise.all([showStore(), refresh()]).catch(() => {});
-    follow(refresh);
-  }, 1000 * FOLLOW_SECONDS);
-}
+export const follow = (refresh) =>
+  repeat(FOLLOW_SECONDS, () => Promise.all([showStore(), refresh()]).catch(() => {}));
 
 // Asks again if someone labels the image while the question is open. True if the image is gone.
 export async function deleteAfterAsking(id) {

@@ -3,7 +3,7 @@
 import { listModels, predict } from "./api.js";
 import { Card } from "./card.js";
 import { byId } from "./elements.js";
-import { hideProblem, isAskingForKey, onNewKey, showProblem } from "./problem.js";
+import { hideProblem, onNewKey, repeat, showProblem } from "./problem.js";
 import { counted, versionInWords } from "./words.js";
 
 const AT_ONCE = 4; // So one that hangs holds no other up. A browser opens six connections.
@@ -32,10 +32,7 @@ async function loadModels() {
   if (!models.length) throw new Error("The server has no model to answer with.");
 }
 
-async function followModels() {
-  if (!document.hidden && !isAskingForKey()) await loadModels().then(sendOutdated, showProblem);
-  setTimeout(followModels, 1000 * FOLLOW_SECONDS);
-}
+const followModels = () => loadModels().then(sendOutdated, showProblem);
 
 function sendOutdated() {
   const current = versionInWords(chosenModel().name, chosenModel().version);
@@ -151,4 +148,4 @@ document.ondrop = (event) => {
   add(event.dataTransfer.files);
 };
 
-followModels();
+followModels().then(() => repeat(FOLLOW_SECONDS, followModels));
