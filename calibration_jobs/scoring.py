@@ -14,6 +14,7 @@ from ..models.engines import Engine, open_engine
 from ..models.engines.pipeline import Batching
 from ..models.head.accuracy import AccuracyEstimator, Estimate
 from ..models.head.guard import GuardedRun, Stop
+from ..models.io.files import expanded
 from ..models.io.stores import check_local
 from ..models.io.writers import check_results_path, write_results
 from ..models.predictor import TOP_K, Predictor
@@ -78,7 +79,7 @@ def score(
         LaplaceServeError: An option, the bundle or the data cannot be used, or no image can be
             read. No file is written.
     """
-    out = Path(out)
+    out = expanded(out)
     check_local(out, "--out")
     check_results_path(out)
     check_reachable(ray)

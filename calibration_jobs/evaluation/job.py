@@ -16,7 +16,7 @@ from typing import cast
 from ...models.base.backbone import Ints
 from ...models.base.errors import DataError, SettingsError
 from ...models.base.machine import available_cpus
-from ...models.io.files import write_file
+from ...models.io.files import check_writable, expanded, write_file
 from ...models.io.stores import check_local
 from ...models.predictor import Predictor
 from ..base.options import PathLike, head_name, public_job, without_none
@@ -96,7 +96,7 @@ def evaluate(
     """
     arguments = dict(locals())
     limits = without_none({name: arguments[name] for name in GATES})
-    out = Path(out)
+    out = expanded(out)
     _check_destination(out)
     if no_worse and baseline is None:
         raise SettingsError(
@@ -142,7 +142,9 @@ def evaluate(
     report = render_report(metrics, galleries(head, run))
     text = json.dumps(metrics, indent=1, allow_nan=False) + "\n"
     _write_files(out, {_REPORT: report, _METRICS: text})
-    for warning in (*metrics["bundle"]["warnings"], *metrics["warnings"]):
+    for warning in metrics["bundle"]["warnings"]:  # Their "these images" are not this data.
+        log.warning("From the fit: %s", warning)
+    for warning in metrics["warnings"]:
         log.warning("%s", warning)
     return cast(Evaluation, metrics)
 
@@ -167,23 +169,19 @@ def _with_labels(data: Data, dataset: Dataset, classes: ClassList) -> tuple[Data
 
 def _check_destination(folder: Path) -> None:
     check_local(folder, "--out")
-    nearest = next(p for p in (folder, *folder.absolute().parents) if os.path.lexists(p))
-    if not nearest.is_dir():
-        raise SettingsError(f"--out must be a folder, and {nearest} is not. Give another name.")
-    if not os.access(nearest, os.W_OK | os.X_OK):
-        raise SettingsError(f"Cannot write {folder}: {nearest} is read-only. Give another --out.")
     for path in (folder / _METRICS, folder / _REPORT):
         if os.path.lexists(path) and not _is_ours(path):
             raise SettingsError(
                 f"{path} was not written by evaluate, and would be lost. "
                 "Move it, or give another --out."
             )
+        check_writable(path)
 
 
 def _write_files(folder: Path, texts: Mapping[str, str]) -> None:
     """A full disk leaves the old pair. A kill may leave a report alone, but never a mixed pair."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.resolve().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
             for name, text in texts.items():
                 write_file(Path(staging, name), text.encode("utf-8", "backslashreplace"))

@@ -17,6 +17,7 @@ from ...models.base.choices import Augmentation, CoolingMode, Objective, Optimiz
 from ...models.base.errors import DataError, DeviceError, ModelError, SettingsError
 from ...models.base.machine import available_cpus, parse_device
 from ...models.engines.pytorch import check_cuda
+from ...models.io.files import expanded
 from ...models.io.stores import check_local
 from ...models.networks import ARCHITECTURES
 from ...models.networks.recipe import WEIGHTS_FILE
@@ -124,7 +125,7 @@ def train(
     given = preprocessing_settings({"size": size, "mean": mean, "std": std}, preprocess, None)
     device = _choose_device(device)
     check_local(out, "--out")
-    folder = Path(out).expanduser()
+    folder = expanded(out)
     datasets = [open_data(data, "data", export=True), open_data(val, "val", export=True)]
     _check_not_overwritten(folder, arch, weights)
     model_classes, labels = _labels(datasets, class_list(classes))
@@ -214,7 +215,7 @@ def _labels(datasets: list[Dataset], given: ClassList | None) -> tuple[ClassList
 
 
 def _check_not_overwritten(folder: Path, arch: PathLike, weights: PathLike | None) -> None:
-    initial, written = Path(weights or arch).expanduser(), folder.resolve()
+    initial, written = expanded(weights or arch), folder.resolve()
     is_read = initial.exists() and (weights is not None or arch not in ARCHITECTURES)
     if is_read and initial.resolve() in (written, written / WEIGHTS_FILE):
         raise SettingsError(

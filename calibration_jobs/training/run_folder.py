@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from ...models.base.errors import SettingsError
 from ...models.bundle.bundle import MANIFEST
-from ...models.io.files import write_file
+from ...models.io.files import check_writable, write_file
 from ...models.networks import CHECKPOINT_FILE, DESCRIPTION_FILE
 from ...models.networks.recipe import GRAPH_FILE, WEIGHTS_FILE
 from ...models.networks.weights import serialise_tensors
@@ -32,10 +32,9 @@ _MAIN, _OTHER = Style("#0072b2"), Style("#d55e00", "6 4")
 
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
-    """Hold `folder` for this run. One that a refused run made is removed again."""
+    """Hold `folder` for this run. A refused run leaves it as it was."""
+    check_writable(folder / CHECKPOINT_FILE)
     is_new = not folder.exists()
-    if not is_new and not folder.is_dir():
-        raise SettingsError(f"{folder} is a file, and train writes a folder. Give another --out.")
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / _LOCK_FILE)
     try:
@@ -48,8 +47,9 @@ def lock_folder(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-        if is_new and {entry.name for entry in folder.iterdir()} <= {_LOCK_FILE}:
+        if not (folder / CHECKPOINT_FILE).exists():
             (folder / _LOCK_FILE).unlink(missing_ok=True)
+        if is_new and not any(folder.iterdir()):
             folder.rmdir()
 
 

@@ -24,6 +24,7 @@ from ...models.bundle.manifest import FitSettings, Manifest, Updated
 from ...models.engines import open_engine
 from ...models.head.head import Head
 from ...models.head.update import Model, same_pictures
+from ...models.io.files import expanded
 from ..base.options import PathLike, public_job
 from ..base.progress import log
 from ..base.rows import Folds, LabelledRows
@@ -113,7 +114,7 @@ def update(
         LaplaceServeError: An option, the bundle or the labels cannot be used, or there are too few.
     """
     names = [new_classes] if isinstance(new_classes, str) else list(map(str, new_classes))
-    whole, dataset = _open(Path(bundle), Path(out)), open_data(labels, "labels", export=True)
+    whole, dataset = _open(bundle, out), open_data(labels, "labels", export=True)
     labelled = read_labels(dataset, whole.manifest, Path(bundle), source, names, teaches=True)
     return run(whole, labelled, open_extractor(whole, device), Path(out), teaches=True)
 
@@ -138,7 +139,7 @@ def recalibrate(
     Raises:
         LaplaceServeError: An option, the bundle or the labels cannot be used, or there are too few.
     """
-    whole, dataset = _open(Path(bundle), Path(out)), open_data(val, "val", export=True)
+    whole, dataset = _open(bundle, out), open_data(val, "val", export=True)
     labelled = read_labels(dataset, whole.manifest, Path(bundle), source, [], teaches=False)
     return run(whole, labelled, open_extractor(whole, device), Path(out), teaches=False)
 
@@ -217,7 +218,8 @@ def open_extractor(bundle: Bundle, device: str) -> FeatureExtractor:
     return FeatureExtractor.for_backbone(bundle.backbone, preprocessing, engine, default_cache())
 
 
-def _open(bundle: Path, out: Path) -> Bundle:
+def _open(bundle: PathLike, out: PathLike) -> Bundle:
+    bundle, out = expanded(bundle), expanded(out)
     opened = read_bundle(bundle)
     if bundle.exists() and out.resolve().exists() and out.resolve().samefile(bundle):
         raise SettingsError(

@@ -25,7 +25,7 @@ from ..head.head import Acceptance, Budgets, Head
 from ..head.laplace import Moderation, Predictive, posterior_type
 from ..head.update import Model, Trial, Update
 from ..images.reasons import REASONS, PixelRanges
-from ..io.files import check_replaceable, file_kind, write_folder
+from ..io.files import check_replaceable, expanded, file_kind, write_folder
 from ..io.stores import Store, shown, url_of
 from .load_check import ReferenceInputs
 from .manifest import FORMAT_VERSION, INT8_FILE, Manifest, SourceHead
@@ -81,7 +81,7 @@ class Bundle:
 def check_destination(path: Path) -> None:
     """Fail before any long work if a bundle could not be written to `path`."""
     if not (url := url_of(path)):
-        return check_replaceable(path, FILES, MANIFEST, "bundle")
+        return check_replaceable(expanded(path), FILES, MANIFEST, "bundle")
     # Large files alone are what an upload that was cut off has left.
     if there := Store(url).objects().keys() - (FILES - {MANIFEST}):
         raise SettingsError(
@@ -117,7 +117,7 @@ def write_bundle(bundle: Bundle, path: Path) -> Manifest:
         for name, data in files.items():  # The manifest is last: until then no server looks.
             store.write(name, data)
     else:
-        write_folder(path, files)
+        write_folder(expanded(path), files)
     return Manifest.model_validate(record)
 
 
@@ -145,7 +145,7 @@ def read_manifest(path: Path) -> Manifest:
 def file_reader(path: Path) -> _Reader:
     """Reads the files of a folder by their names, on this machine or in an object store."""
     if not (url := url_of(path)):
-        return lambda name: (path / name).read_bytes()
+        return lambda name: (expanded(path) / name).read_bytes()
     store = Store(url)
     objects = store.objects()
 
@@ -169,7 +169,7 @@ def _parse_manifest(path: Path, read: _Reader) -> Manifest:
     try:
         record = json.loads(read(MANIFEST))
     except (FileNotFoundError, NotADirectoryError):
-        may_exist = url_of(path) or path.is_dir()
+        may_exist = url_of(path) or expanded(path).is_dir()
         cause = f"it has no {MANIFEST}" if may_exist else "there is no such folder"
         raise BundleError(
             f"{shown(path)} is not a bundle: {cause}. "

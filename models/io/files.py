@@ -108,6 +108,11 @@ def is_clutter(relative_path: str) -> bool:
     return name.lower() in _SYSTEM_FILES
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With the home folder for a ~ that no shell has seen, as in Python or in --out=~/x."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111  pathlib's fails on a name like ~old
+
+
 def check_replaceable(path: Path, own_names: Set[str], marker: str, kind: str) -> None:
     """Refuse a place that cannot be written, or where the user's other files would be lost."""
     if path.is_dir():
@@ -129,6 +134,8 @@ def check_writable(path: Path) -> None:
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         cause = "is read-only" if folder.is_dir() else "is a file"
         raise SettingsError(f"Cannot write {path}: {folder} {cause}. Choose another place.")
+    if path.exists() and not os.access(path, os.W_OK):  # A rename would replace it all the same.
+        raise SettingsError(f"{path} is read-only, so it is not replaced. Choose another place.")
 
 
 @contextmanager

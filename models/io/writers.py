@@ -3,7 +3,7 @@
 import csv
 import io
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, count, islice
+from itertools import chain, islice
 from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
@@ -41,15 +41,13 @@ def check_results_path(path: Path) -> None:
     check_writable(path)
 
 
-def write_results(rows: Iterable[Row], path: Path) -> int:
-    """Write `rows` in the format of the suffix, whole or not at all. Returns how many."""
+def write_results(rows: Iterable[Row], path: Path) -> None:
+    """Write `rows` in the format of the suffix, whole or not at all."""
     check_results_path(path)
     target = path.resolve()  # Write through a link, and leave the link in place.
     target.parent.mkdir(parents=True, exist_ok=True)
-    numbers = count()
     with replacing(target, concurrent=True) as file:
-        _WRITERS[path.suffix.lower()]((row for row, _ in zip(rows, numbers, strict=False)), file)
-    return next(numbers)
+        _WRITERS[path.suffix.lower()](iter(rows), file)
 
 
 def jsonl_lines(rows: Iterable[Row]) -> Iterator[bytes]:

@@ -124,7 +124,7 @@ def test_other_files_are_never_lost(tiny_bundle, data, tmp_path):
     (tmp_path / "metrics.json").write_text('{"loss": 1}')
     with pytest.raises(LaplaceServeError, match="would be lost"):
         evaluate("no bundle is read yet", data, out=tmp_path)
-    with pytest.raises(LaplaceServeError, match="must be a folder"):
+    with pytest.raises(LaplaceServeError, match=r"test\.npz is a file"):
         evaluate("no bundle is read yet", data, out=data / "out")
     (tmp_path / "metrics.json").rename(tmp_path / "mine.json")
     evaluate(tiny_bundle, data, out=tmp_path)

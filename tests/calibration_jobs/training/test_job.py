@@ -153,7 +153,14 @@ def test_other_peoples_files_are_never_replaced(name, stripes, tmp_path):
     (tmp_path / name).write_text("mine")
     with pytest.raises(LaplaceServeError, match="is not a training run"):
         train(**stripes, **SMALL, out=tmp_path, restart=True)
-    assert (tmp_path / name).read_text() == "mine"
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {name: "mine"}
+
+
+def test_a_file_is_no_folder_to_train_into(stripes, tmp_path):
+    (tmp_path / "file").touch()
+    for out in (tmp_path / "file", tmp_path / "file/run"):
+        with pytest.raises(LaplaceServeError, match="file is a file"):
+            train(**stripes, **SMALL, out=out)
 
 
 def test_two_runs_cannot_share_a_folder(stripes, tmp_path):

@@ -45,7 +45,7 @@ def parse_csv(content):
 
 @pytest.mark.parametrize("name", ["out.jsonl", "new/folder/out.NDJSON"])
 def test_json_lines_hold_the_rows_unchanged(tmp_path, name):
-    assert write_results(iter([FAILURE, RESULT]), tmp_path / name) == 2
+    write_results(iter([FAILURE, RESULT]), tmp_path / name)
     lines = (tmp_path / name).read_bytes().splitlines()
     assert list(map(json.loads, lines)) == [FAILURE, RESULT]
 
