@@ -141,7 +141,7 @@ def _methods_section(labelled: Records) -> Section | None:
 def _decision_section(records: Records, manifest: Manifest) -> Section | None:
     if manifest.settings.max_error is None:
         return None
-    wrong = records.accepted_errors()
+    wrong = (records.predicted != records.label)[records.accepted & (records.label >= 0)]
     return {
         "promised": manifest.settings.max_error,
         "threshold": manifest.fitted.accept_threshold,

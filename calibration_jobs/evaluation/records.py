@@ -108,10 +108,6 @@ class Records(NamedTuple):
     def labelled(self) -> Self:
         return self.select(self.label >= 0)
 
-    def accepted_errors(self) -> Bools:
-        """For each accepted image that has a label, whether it is wrong."""
-        return (self.predicted != self.label)[self.accepted & (self.label >= 0)]
-
     def outcomes(self, method: str) -> Outcomes:
         column = METHODS.index(method)
         parts = (self.confidence, self.true_probability, self.brier)

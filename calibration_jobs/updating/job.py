@@ -2,9 +2,10 @@
 
 Both list the images and settle whose they are (labels.py). `run` then has the steps:
 
-1. Run the bundle's network on them, and deal them into folds.
+1. Run the bundle's network on them, and deal them into folds (comparison.py).
 2. Teach the last layer (teaching.py). `recalibrate` leaves this step out.
-3. Calibrate as `fit` does, with each image judged by a layer that it has not taught.
+3. Calibrate as `fit` does, with each image judged by a layer that it has not taught. Do that again
+   without each fold, for answers that have not seen their own label (`cross_fit`).
 4. Compare the two heads (comparison.py), and warn (report.py).
 5. Write the bundle.
 """
@@ -153,7 +154,7 @@ def run(
     # 1. The activations, and the folds.
     images = _extract(extractor, labelled, old)
 
-    # 2. The last layer. There is no lesson if it stays as it is.
+    # 2. The last layer. There is no lesson if it stays as it is, but `whole` remembers the labels.
     whole, lesson, taught = _teach(whole, labelled, images) if teaches else (whole, None, None)
 
     # 3. The calibration. Only a random sample proves a threshold, so it is used if large enough.

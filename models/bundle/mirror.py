@@ -4,13 +4,13 @@ It has every manifest, `active` file and candidate.json, but a bundle's large fi
 are asked for. So all that reads folders reads a store too.
 """
 
-import posixpath
 import re
 import tempfile
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PurePath, PurePosixPath
+from posixpath import basename, dirname
 
 from ..io.stores import Store, StoredObject, StoreError
 from .bundle import FILES, MANIFEST
@@ -42,13 +42,13 @@ class Mirror:
     def refresh(self) -> None:
         """All or nothing: a new bundle must not show before the `active` that holds it back."""
         listed = {key: each for key, each in self._store.objects().items() if _belongs(key)}
-        if not any(_name(key) == MANIFEST for key in listed):
+        if not any(basename(key) == MANIFEST for key in listed):
             raise StoreError(
                 f"{self.url} holds no bundle. Check the bucket and the folder's name, or write "
                 "one there with `laplace-serve fit --out`."
             )
         stale = {key for key, each in self._listed.items() if listed.get(key) != each}
-        small = [key for key in listed if _name(key) not in _LARGE]
+        small = [key for key in listed if basename(key) not in _LARGE]
         new = [key for key in small if key in stale or not (self.root / key).exists()]
         with tempfile.TemporaryDirectory(dir=self._scratch) as staging:
             files = {key: self._download(key, listed[key], staging) for key in new}
@@ -58,7 +58,7 @@ class Mirror:
                 self._remove(stale - files.keys())
                 self._listed = listed
         for key in listed:  # Also what a killed `release` has left, for `withdraw` to find.
-            if _name(folder := posixpath.dirname(key)).startswith(FOLDER_PREFIX):
+            if basename(folder := dirname(key)).startswith(FOLDER_PREFIX):
                 (self.root / folder).mkdir(parents=True, exist_ok=True)
                 self._placed[folder] = _identity(self.root / folder)
 
@@ -92,11 +92,11 @@ class Mirror:
                 self._store.write(key, file.read_bytes())
         gone = self._placed.keys() - here
         for key in self._listed:  # Half a copy of a candidate, from a killed `promote`.
-            above, version = posixpath.split(folder := posixpath.dirname(key))
-            if posixpath.join(above, FOLDER_PREFIX + version) in gone and folder not in here:
+            above, slash, version = (folder := dirname(key)).rpartition("/")
+            if f"{above}{slash}{FOLDER_PREFIX}{version}" in gone and folder not in here:
                 self._store.delete(key)
         # With a folder go its large files, which may never have been here.
-        keys = [key for key in self._listed if key in gone or posixpath.dirname(key) in gone]
+        keys = [key for key in self._listed if key in gone or dirname(key) in gone]
         for key in sorted(keys, key=_writing_order, reverse=True):
             self._store.delete(key)
 
@@ -143,12 +143,8 @@ def _is_folder_name(name: str) -> bool:
 
 def _writing_order(key: str) -> tuple[bool, bool, int]:
     """Large files, their manifest, then what points to it. `active` overrules `active.txt`."""
-    name = _name(key)
+    name = basename(key)
     return name.lower() in _CHOICES, name == MANIFEST, len(name)
-
-
-def _name(key: str) -> str:
-    return posixpath.basename(key)
 
 
 def _identity(path: Path) -> tuple[int, int]:
