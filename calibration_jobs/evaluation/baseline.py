@@ -50,11 +50,6 @@ def baseline_labels(dataset: Dataset, labels: Ints, new: Manifest, old: Manifest
         return np.full(len(labels), -1)
 
 
-def baseline_section(old: Run, new: Run, source: str) -> Section:
-    """For metrics.json. `source` is the one that was asked for."""
-    return _changed_answers(old, new) | _judge_changes(old, new, source)
-
-
 def verdict_cells(row: Section) -> VerdictCells:
     found, form = _as_finding(row), FIGURES[row["figure"]].format
     if not found.images:
@@ -102,7 +97,8 @@ def verdict_sentences(baseline: Section) -> list[str]:
     return sentences
 
 
-def _changed_answers(old: Run, new: Run) -> Section:
+def baseline_section(old: Run, new: Run, source: str) -> Section:
+    """For metrics.json. `source` is the one that was asked for."""
     before, after = in_common(old.data.records, new.data.records)
     if not before.size:
         raise DataError(
@@ -154,7 +150,7 @@ def _changed_answers(old: Run, new: Run) -> Section:
             "removed": [name for name in old.manifest.classes if name not in new_classes],
         },
         "settings": _changed_settings(old.manifest, new.manifest),
-    }
+    } | _judge_changes(old, new, source)
 
 
 def _figures(run: Run, records: Records, judged: Bools, known: Bools) -> Section:
@@ -203,7 +199,6 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
 
 
 def _judge_changes(old: Run, new: Run, source: str) -> Section:
-    """What is worse."""
     manifests = old.predictor.manifest, new.predictor.manifest
     classes, of_old = _classes(old, new)
     samples = list(_samples(old, new, source, of_old))

@@ -24,7 +24,7 @@ from ..base.progress import log
 from ..data.class_lists import ClassList
 from ..data.dataset import Dataset
 from ..data.labels import class_indices
-from ..data.load import Data, has_export_table, open_data
+from ..data.load import Data, export_details, has_export_table, open_data
 from ..fitting.settings import classes_of
 from ..sources.transforms import check_own_transforms
 from .baseline import baseline_labels, baseline_section
@@ -112,7 +112,10 @@ def evaluate(
     source = head_name(predictor.manifest, source)
     head = predictor.for_source(source)
     check_own_transforms(head.preprocessing, [dataset, *ood_sets.values()])
-    dataset, labels = _with_labels(data, dataset, classes_of(head.manifest))
+    # A comparison gives each source of an export to its own head, which may have more classes.
+    by_source = baseline and not source and export_details(dataset)
+    known = predictor.manifest.with_all_classes() if by_source else head.manifest
+    dataset, labels = _with_labels(data, dataset, classes_of(known))
     check_limits(
         limits,
         has_labels=bool((labels >= 0).any()),
@@ -124,8 +127,7 @@ def evaluate(
     run = Run.of(predictor, source, dataset, labels, ood_sets)
     metrics = sections(run) | {"scale": confidence_by_scale(head, run.data), "baseline": None}
     if old is not None:
-        old_manifest = old.manifest.for_source(source)
-        old_labels = baseline_labels(dataset, labels, head.manifest, old_manifest)
+        old_labels = baseline_labels(dataset, labels, known, old.manifest.for_source(source))
         old_run = Run.of(old, source, dataset, old_labels, ood_sets)
         metrics["baseline"] = baseline_section(old_run, run, source)
     judged = apply_gates(limits, no_worse, metrics)

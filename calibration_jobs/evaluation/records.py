@@ -139,7 +139,7 @@ class Run:
 
     predictor: Predictor  # with all its heads
     manifest: Manifest  # of the head that was asked for
-    labels: Ints  # in that head's numbering
+    labels: Ints  # which may be of a class that only another head has
     data: ScoredSet
     ood: Mapping[str, ScoredSet]
     built_in: Mapping[str, Records]
@@ -167,8 +167,7 @@ class Run:
         if source not in self.predictor.source_heads or not rows.any():
             return self.data.records.select(rows)
         head = self.predictor.for_source(source)
-        labels = np.where(self.labels < len(head.classes), self.labels, -1)  # It may lack a class.
-        return _score_set(head, self.data.dataset, labels, positions).guarded(head).records
+        return _score_set(head, self.data.dataset, self.labels, positions).guarded(head).records
 
 
 def confidence_by_scale(predictor: Predictor, data: ScoredSet) -> list[dict[str, Any]]:
@@ -223,6 +222,7 @@ def _score_set(
     wanted = range(len(dataset)) if only is None else set(only.tolist())
     if labels is None:
         labels = np.full(len(dataset), -1)
+    labels = np.where(labels < len(predictor.classes), labels, -1)  # Another head may have more.
     pieces: list[Records] = []
     skipped: list[dict[str, str]] = []
     engine, preprocessing = predictor.engine, predictor.preprocessing

@@ -81,8 +81,13 @@ class Answers(NamedTuple):
         rest = select(self, slice(len(crossed.labels) if crossed else 0, None))
         return concatenate([crossed, rest] if crossed else [rest])._replace(accepted=accepted)
 
+    def usual(self) -> "Answers":
+        """Less the images of no class, of which the flag and the sets promise nothing."""
+        return select(self, self.labels >= 0)
+
     def figures(self) -> Figures:
-        shares = {"accuracy": self.correct, "flagged": self.flagged, "coverage": self.covered}
+        usual = self.usual()
+        shares = {"accuracy": self.correct, "flagged": usual.flagged, "coverage": usual.covered}
         shares |= {"accepted": self.accepted, "accepted_error": ~self.correct[self.accepted]}
         # A head gives no probability at all to a class that it lacks.
         possible = self.true_probability[self.true_probability > 0]

@@ -177,7 +177,7 @@ def run(
     figures, trial = after.figures() if is_held_out else None, trial_of(before, after)
     warnings = (
         *report.label_warnings(labelled, before, images.examples.labels, is_random, is_fair),
-        *report.lost_flag_warnings(old.manifest, before.flagged, after.flagged),
+        *report.lost_flag_warnings(old.manifest, before.usual().flagged, after.usual().flagged),
         *report.poor_calibration_warnings(figures),
         *report.head_warnings(new, old.manifest.settings, is_random),
     )

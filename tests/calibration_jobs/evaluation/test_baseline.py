@@ -125,6 +125,17 @@ def test_a_source_s_head_is_wrong_on_a_class_that_only_the_bundle_s_own_has(tiny
     assert (accuracy["images"], accuracy["old"], accuracy["new"]) == (30, 0, 0)
 
 
+def test_a_class_that_only_a_source_s_head_has_costs_no_labels(tiny_bundle, tmp_path):
+    images = np.concatenate([IMAGES[:30], ODD[:30]])
+    names = [CLASSES[label] for label in LABELS[:30]] + ["noise"] * 30
+    export = write_export(tmp_path / "export", images, names, ["dock"] * 60)
+    update(tiny_bundle, (images, names), out=tmp_path / "new", source="dock", new_classes=["noise"])
+    metrics = evaluate(tmp_path / "new", export, baseline=tiny_bundle, out=tmp_path / "out")
+    accuracy = verdicts(metrics)["accuracy", None]
+    assert (accuracy["images"], accuracy["verdict"]) == (60, "better")
+    assert metrics["data"]["labelled"] == 30  # for the figures of the bundle's own head
+
+
 def test_each_source_of_an_export_is_answered_by_its_head_and_judged(tiny_bundle, tmp_path):
     recalibrate(tiny_bundle, (IMAGES[:60] // 3, LABELS[:60]), out=tmp_path / "new", source="dock")
     names, sources = [CLASSES[label] for label in LABELS[100:300]], ["dock", *["gate"] * 3, "belt"]

@@ -9,7 +9,9 @@ from scipy.stats import binomtest
 
 from laplace_serve.calibration_jobs import evaluate
 from laplace_serve.calibration_jobs.evaluation import job
+from laplace_serve.calibration_jobs.evaluation.report import render_report
 from laplace_serve.models import LaplaceServeError, Predictor
+from laplace_serve.models.head.head import NEVER
 from support.toy import fit_toy, toy_images
 
 IMAGES, LABELS = toy_images(240, seed=5)
@@ -126,6 +128,9 @@ def test_a_few_dark_images_get_no_estimate_and_none_is_accepted(deciding_bundle,
     assert "takes 30 images" in metrics["summary"][1]
     assert "because the images changed (source_changed, mostly: darker)" in metrics["warnings"][0]
     assert "No image is accepted" in metrics["warnings"][1]
+    assert "<small>threshold 0" in render_report(metrics, [])
+    metrics["decision"]["threshold"] = NEVER
+    assert "<small>no threshold is proven" in render_report(metrics, [])
 
 
 def test_the_gate_is_refused_before_scoring(deciding_bundle, tiny_bundle, evaluated, monkeypatch):

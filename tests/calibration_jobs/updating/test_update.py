@@ -229,6 +229,14 @@ def test_sampled_images_of_no_class_count_against_the_budget(old, tmp_path):
     columns = {"source": "", "random_sample": "true", "none_of_these": marks}
     result = update(old, export(tmp_path / "a.zip", images, labels, **columns), out=tmp_path / "a")
     assert (result.source, result.after.accepted) == (None, 0)
+    assert result.after.coverage > 0.8  # No set can hold the class of an image that has none.
+
+    # To flag such an image is no false flag.
+    images, labels = toy_images(200, seed=7)
+    images[::2], labels[::2] = images[::2] // 10, -1
+    result = update(old, export(tmp_path / "b.zip", images, labels, **columns), out=tmp_path / "b")
+    assert max(result.before.flagged, result.after.flagged) < 0.15
+    assert "The old version flags" not in " ".join(result.manifest.validation.warnings)
 
 
 @pytest.fixture(scope="module")
