@@ -21,7 +21,8 @@ MIXED = np.concatenate([DARK[:10], IMAGES[:30]])
 
 @pytest.fixture(scope="module")
 def deciding_bundle(tmp_path_factory):
-    return fit_toy(tmp_path_factory.mktemp("deciding"), max_error=0.25)
+    # With 200 validation images, one test image decides whether the sets keep their promise.
+    return fit_toy(tmp_path_factory.mktemp("deciding"), val_count=500, max_error=0.25)
 
 
 @pytest.fixture
