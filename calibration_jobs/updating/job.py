@@ -85,6 +85,12 @@ class _Images(NamedTuple):
         sets = filter(None, (self.examples, self.of_no_class))
         return concatenate([answers_of(head, each, false_flag_rate) for each in sets])
 
+    def new_among(self, answers: Answers) -> Answers:
+        """With as large a share of the images of no class, which would else outweigh the rest."""
+        others = len(answers.labels) - len(self.is_new)
+        is_kept = np.arange(others) < round(others * self.is_new.mean())
+        return select(answers, np.append(self.is_new, is_kept))
+
 
 @public_job
 def update(
@@ -171,9 +177,8 @@ def run(
 
     # 4. Before and after. The old head has a lead on images that taught it, so those are left out.
     before = images.with_folds(None).answers(old.head, new.settings.false_flag_rate)
-    is_new = np.append(images.is_new, np.ones(len(before.labels) - len(images.is_new), bool))
-    if is_fair := bool(is_new.sum() >= labelled.min_images):
-        before, after = select(before, is_new), select(after, is_new)
+    if is_fair := bool(images.is_new.sum() >= labelled.min_images):
+        before, after = images.new_among(before), images.new_among(after)
     figures, trial = after.figures() if is_held_out else None, trial_of(before, after)
     warnings = (
         *report.label_warnings(labelled, before, images.examples.labels, is_random, is_fair),

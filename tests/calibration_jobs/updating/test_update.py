@@ -239,6 +239,16 @@ def test_sampled_images_of_no_class_count_against_the_budget(old, tmp_path):
     assert "The old version flags" not in " ".join(result.manifest.validation.warnings)
 
 
+@pytest.mark.parametrize(("new", "compared"), [(0, (200, 24)), (100, (100, 8))])
+def test_images_of_no_class_keep_their_share_of_the_comparison(gate, new, compared, tmp_path):
+    images, labels = map(np.concatenate, zip(turned(200, 1), turned(new + 24, 2), strict=True))
+    labels[-24:] = -1
+    columns = {"source": "gate", "random_sample": "true", "none_of_these": labels < 0}
+    data = export(tmp_path / "a.zip", images, labels, **columns)
+    found = update(gate[0], data, out=tmp_path / "a").trial.labels
+    assert (np.sum(found >= 0), np.sum(found < 0)) == compared
+
+
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     return unpack(tmp_path_factory.mktemp("release"))
