@@ -153,10 +153,9 @@ def evaluate(
 
 def _with_labels(data: Data, dataset: Dataset, classes: ClassList) -> tuple[Dataset, Ints]:
     """`dataset` is `data`, opened. An export whose labels are of no use is evaluated without."""
-    if not isinstance(data, str | os.PathLike) or dataset.labels or dataset.label_fault:
-        return dataset, class_indices(dataset, classes)
+    is_bare = isinstance(data, str | os.PathLike) and not (dataset.labels or dataset.label_fault)
     try:
-        if has_export_table(dataset):
+        if is_bare and has_export_table(dataset):
             labelled = open_data(data, "data", export=True)
             if len(labelled) != len(dataset):
                 raise DataError(

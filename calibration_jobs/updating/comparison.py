@@ -16,9 +16,8 @@ from PIL import Image
 
 from ...models.base.backbone import Activations, Bools, Floats, Ints, concatenate, select
 from ...models.base.errors import ImageError
-from ...models.bundle.bundle import Bundle
-from ...models.bundle.manifest import FitSettings, Manifest
-from ...models.comparison import TrialResult, ece_terms, judge_trial
+from ...models.bundle.manifest import FitSettings
+from ...models.comparison import ece_terms
 from ...models.head.flag import is_flagged
 from ...models.head.head import NEVER, Head, Scores
 from ...models.head.update import Trial
@@ -198,12 +197,6 @@ def have_changed(head: Head, seen: Answers) -> bool:
     """Whether the head's guard would stop a stream of images like these."""
     excess = map(head.change_test.excess, seen.predicted.tolist(), seen.ood_score.tolist())
     return sum(excess) > _CHANGED * len(seen.labels)
-
-
-def judged(trial: Trial, before: Answers, old: Bundle, new: Manifest) -> TrialResult:
-    """As a server would judge it whose traffic is like these images."""
-    is_held = have_changed(old.head, before)
-    return judge_trial(trial, old.manifest, new, has_changed=is_held, is_stopped=is_held)
 
 
 def _mean_interval(terms: Floats | Ints) -> tuple[float, float]:

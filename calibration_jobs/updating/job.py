@@ -22,6 +22,7 @@ from ...models.base.errors import SettingsError
 from ...models.bundle.bundle import Bundle, check_destination, read_bundle, write_bundle
 from ...models.bundle.load_check import check_engine
 from ...models.bundle.manifest import FitSettings, Manifest, Updated
+from ...models.comparison import judge_trial
 from ...models.engines import open_engine
 from ...models.head.head import Head
 from ...models.head.update import Model, same_pictures
@@ -46,7 +47,6 @@ from .comparison import (
     draw_folds,
     find_copies,
     have_changed,
-    judged,
     thumbnails,
     trial_of,
 )
@@ -204,13 +204,15 @@ def run(
     bundle = whole.with_head(labelled.source, labelled.manifest.model_copy(update=fields), head)
     manifest = write_bundle(bundle, out)
     of_source = manifest.for_source(labelled.source)
+    is_held = have_changed(old.head, before)  # as on a server whose traffic is like these images
+    verdict = judge_trial(trial, old.manifest, of_source, has_changed=is_held, is_stopped=is_held)
     return Update(
         manifest=of_source if labelled.source else manifest,
         before=before.figures(),
         after=figures,
         source=labelled.source or None,
         trial=trial,
-        verdict=figures and judged(trial, before, old, of_source),
+        verdict=figures and verdict,
         forecast=report.forecast(new.ranking, new.settings.max_error),
         learnt=bool(lesson),
     )

@@ -97,8 +97,7 @@ def write_bundle(bundle: Bundle, path: Path) -> Manifest:
     arrays = _fit_arrays(bundle.head.fit) | _head_arrays(bundle.head)
     for number, (_, head) in enumerate(sorted(bundle.source_heads.items())):
         arrays |= {f"heads/{number}/{name}": array for name, array in _head_arrays(head).items()}
-    if bundle.reference_inputs is not None:
-        arrays |= bundle.reference_inputs.to_arrays()
+    arrays |= _flat(probes=bundle.reference_inputs)
     contents = {
         _BACKBONE: bundle.backbone.onnx,
         _HEAD: safetensors.numpy.save(arrays),

@@ -54,9 +54,6 @@ class ReferenceInputs:
             raise ValueError("the probes are incomplete or have the wrong shape")
         return cls(patterns, features, stages)
 
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        return {f"probes.{name}": np.ascontiguousarray(each) for name, each in vars(self).items()}
-
     def error(self, activations: Activations) -> float:
         """The worst relative distance from the fitted activations. Row i is of input i mod n."""
         rows = np.arange(len(activations.features)) % len(self.patterns)
