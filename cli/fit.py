@@ -59,8 +59,8 @@ def fit(
             With --val they need no labels. Some thousands are best, and one for each class works.
         out: Write the bundle to this folder, which may be at s3://.
         val: Calibrate on these labelled images, which are like production's and which the network
-            was not trained on. Give some hundreds or more. Without them, 30% of --data is held out,
-            which is sound only if the network was not trained on that.
+            was not trained on. Give some hundreds or more. If it was not trained on --data, give
+            that here too, and 30% is held out.
         weights: Load this checkpoint into a torch model.
         classes: Read the class names from this file, in the order of the network's outputs. They
             may rename the model's own names, but not reorder them. [default: the model's, else the

@@ -1,4 +1,5 @@
-"""Stop a fit whose network does not answer as production does (--expect), or as the labels say."""
+"""Stop a fit whose network does not answer as production does (--expect), or as the labels say,
+or that may calibrate on the network's own training images."""
 
 import math
 import re
@@ -10,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from ...models.base.backbone import Floats, Ints, LastLayer
-from ...models.base.errors import DataError, ImageError, ModelError
+from ...models.base.backbone import Bools, Floats, Ints, LastLayer
+from ...models.base.errors import DataError, ImageError, ModelError, SettingsError
 from ...models.bundle.manifest import FitSettings
 from ...models.engines import Engine
 from ...models.head.head import decide
@@ -35,6 +36,13 @@ _PREDICTION_TITLES = (
 _LOGIT_TITLE = re.compile(r"logits?[\W_]*(.*?)[\])]?|(.*?)[\W_]+logits?", re.IGNORECASE)
 _SUMMARY_TITLE = re.compile(r"^(max|min|mean|top1?)logit$|^logit(max|min|mean|std)$")
 _OUTPUT_TITLE = re.compile(r"(?:output|out|score|class|l|z|f)?(\d+)")
+
+# Up to this share of errors, images may well be those that the network was trained on.
+MEMORISED = 0.02
+_GIVE_VAL = (
+    "Give --val labelled images that the network has never seen. If it has never seen --data, give "
+    "that as --val too, and a part is held out."
+)
 
 # Engines differ by about 1e-5 of the largest logit, and TF32 on a GPU by about 1e-3.
 _RELATIVE_TOLERANCE = 5e-3
@@ -255,6 +263,32 @@ def check_accuracy(
     )
 
 
+def check_budget_has_val(settings: FitSettings) -> None:
+    """For a fit with no --val."""
+    if settings.max_error is not None:
+        raise SettingsError(
+            "--max-error needs --val. A budget that is proven on the network's training images "
+            f"does not hold for new ones. {_GIVE_VAL}"
+        )
+
+
+def check_not_memorised(layer: LastLayer, held_out: LabelledRows, threshold: float | None) -> None:
+    """For a fit with no --val."""
+    correct = _predicted(layer, held_out, threshold) == held_out.labels
+    if error_share(correct, held_out.labels) <= MEMORISED:
+        raise DataError(
+            f"There is no --val, and the network is right for {correct.mean():.1%} of the images "
+            "held out of --data, as if it was trained on them. The confidence would then be too "
+            f"high and the flag fire too often, so no bundle is written. {_GIVE_VAL}"
+        )
+
+
+def error_share(correct: Bools, labels: Ints) -> float:
+    """Few errors prove little where one class is most of the set: at 98:2, guessing makes 2%."""
+    at_stake = min(len(labels), 2 * int(len(labels) - np.bincount(labels).max()))
+    return int((~correct).sum()) / max(at_stake, 1)
+
+
 def _check_logits(expected: Expectations, wanted: Floats, ours: Floats) -> None:
     if np.all((wanted >= 0) & (wanted <= 1)):
         # A deployed graph that ends in Softmax or Sigmoid writes probabilities.
@@ -274,9 +308,9 @@ def _check_logits(expected: Expectations, wanted: Floats, ours: Floats) -> None:
         )
 
 
-def _predicted(layer: LastLayer, validation: LabelledRows) -> Ints:
+def _predicted(layer: LastLayer, validation: LabelledRows, threshold: float | None = None) -> Ints:
     batches = validation.rows.batches()
-    return np.concatenate([decide(layer.logits(each.features), None) for each in batches])
+    return np.concatenate([decide(layer.logits(each.features), threshold) for each in batches])
 
 
 def _is_clear_gain(before: float, after: float, count: int) -> bool:

@@ -1,7 +1,7 @@
 """Run the backbone over data sets once, and give the activations as a fit set and a validation set.
 
 They are kept on disk in chunks, so that a second fit, or one that was interrupted, runs no image
-twice. With no --val, the validation set is held out of --data.
+twice. With no --val of its own, the validation set is held out of --data.
 """
 
 import hashlib
@@ -42,9 +42,9 @@ _HELD_OUT_SHARE = 0.3
 _MAX_HELD_OUT = 10_000
 
 _SPLIT_WARNING = (
-    "There was no --val, so {count} images of --data were held out. If the network was trained on "
-    "them, the confidence is too high and the flag fires too often on new images. Give --val "
-    "images that it has never seen."
+    "{count} images of --data were held out for validation. If the network was trained on them, "
+    "the confidence is too high and the flag fires too often on new images: then give --val images "
+    "that it has never seen."
 )
 
 
@@ -210,8 +210,8 @@ def extract_split(
     last = extract(datasets[-1])
     last_labels = labels[-1][last.indices]
     known = last_labels >= 0
-    if len(datasets) == 1:
-        groups = datasets[0].groups and [datasets[0].groups[int(i)] for i in last.indices]
+    if is_one_set(datasets):
+        groups = datasets[-1].groups and [datasets[-1].groups[int(i)] for i in last.indices]
         held = hold_out(known, groups, greatest_need(settings)[1])
         warning = _SPLIT_WARNING.format(count=held.sum())
         fit_rows, kept = last.rows.select(~held), held & known
@@ -223,6 +223,12 @@ def extract_split(
     first = extract(datasets[0])
     validation = last.examples(last_labels, known)
     return Split(first.rows, labels[0][first.indices], validation, last.indices[known], ())
+
+
+def is_one_set(datasets: list[Dataset]) -> bool:
+    """Whether there is no --val, or it has the very images of --data."""
+    data, val = datasets[0], datasets[-1]
+    return data is val or (len(data) == len(val) and data.fingerprint == val.fingerprint)
 
 
 def hold_out(labelled: Bools, groups: Sequence[str] | None, least: int) -> Bools:
@@ -242,8 +248,8 @@ def hold_out(labelled: Bools, groups: Sequence[str] | None, least: int) -> Bools
         in_groups = "" if groups is None else f" in {len(sizes)} group(s), which are never split"
         raise DataError(
             f"--data has {labelled.sum()} labelled images{in_groups}: too few to hold out the "
-            f"{least} that validation needs and still fit. Give --val, or at least {2 * least} "
-            "labelled images" + ("." if groups is None else " in more groups.")
+            f"{least} that validation needs and still fit. Give other images as --val, or at least "
+            f"{2 * least} labelled images" + ("." if groups is None else " in more groups.")
         )
     return held
 

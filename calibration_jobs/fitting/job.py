@@ -31,8 +31,15 @@ from ..sources.load import as_source, load_network
 from ..sources.network import Network
 from ..sources.transforms import Transforms, read_transforms
 from .calibration import calibrate
-from .checks import check_accuracy, check_expectations, check_guessed_output, read_expectations
-from .features import FeatureExtractor, check_groups_apart, default_cache, extract_split
+from .checks import (
+    check_accuracy,
+    check_budget_has_val,
+    check_expectations,
+    check_guessed_output,
+    check_not_memorised,
+    read_expectations,
+)
+from .features import FeatureExtractor, check_groups_apart, default_cache, extract_split, is_one_set
 from .int8 import device_for_int8, with_int8
 from .report import fit_warnings, report
 from .settings import (
@@ -100,7 +107,9 @@ def fit(
             architecture, "file.py:factory", a trained network's folder, or a torch module, which
             is left as it is.
         data: The training images: a path, a torch or Hugging Face data set, or `(images, labels)`.
-        val: Labelled images that the network was not trained on (a part of `data`).
+        val: Labelled images that the network was not trained on. If they are `data` itself, or
+            None, a part of `data` is held out. None is refused with `max_error`, and where the
+            network seems to have been trained on `data`.
         out: The bundle's folder, which may be in an object store.
         weights: A checkpoint for a torch model.
         classes: The class names in the model's order, as a file, a list or a dict.
@@ -149,6 +158,8 @@ def fit(
     if int8:
         device = device_for_int8(device, engine)
     source, given_classes = as_source(model), class_list(classes)
+    if val is None:
+        check_budget_has_val(settings)
     check_name(name)
     check_destination(Path(out))
     check_reachable(ray)
@@ -199,6 +210,8 @@ def fit(
         if network.output_is_guessed and not (given_classes or previous or network.classes):
             check_guessed_output(layer, split.validation)
         check_accuracy(network, local.engine, datasets[-1], split, outputs, settings)
+        if val is None:
+            check_not_memorised(layer, split.validation, threshold)
 
         # 5 and 6. The head.
         statistics = fit_statistics(layer, split.fit, settings)
@@ -237,7 +250,8 @@ def _open_datasets(
     datasets = [open_data(data, "data", export=val is None, ray=on_cluster)]
     if val is not None:
         datasets.append(open_data(val, "val", export=True, ray=on_cluster))
-        check_groups_apart(*datasets)
+        if not is_one_set(datasets):
+            check_groups_apart(*datasets)
         check_validation_size(len(datasets[1]), settings)
     return datasets
 

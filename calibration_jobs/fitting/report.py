@@ -16,6 +16,7 @@ from ..base.metrics import chance_margin
 from ..base.progress import Block, Table
 from ..base.rows import Rows, sample_mask, squared_distances
 from .calibration import FittedHead
+from .checks import MEMORISED, error_share
 from .features import Split
 
 _FEW_ERRORS = 10
@@ -226,10 +227,9 @@ def _worse_calibration(result: FittedHead) -> Iterator[str]:
 def _as_easy_as_training(result: FittedHead, fit: Rows, fit_labels: Ints) -> bool:
     count, errors = len(result.labels), int((~result.after.correct).sum())
     known = fit_labels >= 0
-    # Few errors prove little where one class is most of the set: at 98:2, guessing makes 2%.
-    at_stake = min(count, 2 * int(count - np.bincount(result.labels).max()))
-    if errors > 0.02 * at_stake or not known.any():
-        return errors <= 0.005 * at_stake
+    share = error_share(result.after.correct, result.labels)
+    if share > MEMORISED or not known.any():
+        return share <= 0.005
     layer, threshold = result.head.layer, result.settings.decision_threshold
     guess = partial(_EachBatch, lambda batch: decide(layer.logits(batch.features), threshold))
     guesses = np.concatenate(fit.accumulate("Counting the errors on --data", guess).found)

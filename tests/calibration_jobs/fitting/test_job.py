@@ -145,6 +145,23 @@ def test_without_val_the_data_are_split_and_the_risk_is_named(arguments):
     assert "If the network was trained on them" in validation.warnings[0]
 
 
+def test_without_val_a_budget_is_refused_before_the_network_is_loaded(arguments):
+    with pytest.raises(LaplaceServeError, match="--max-error needs --val"):
+        fit(**arguments | {"val": None, "model": "missing.onnx"}, max_error=0.2)
+
+
+def test_data_that_the_network_knows_by_heart_are_split_only_when_given_as_val(arguments):
+    arrays = dict(np.load(data := arguments["data"]))
+    np.savez(data, **arrays | {"labels": toy_logits(arrays["images"]).argmax(axis=1)})
+    with pytest.raises(LaplaceServeError, match=r"no --val.*100\.0% .*as if it was trained"):
+        fit(**arguments | {"val": None})
+    assert not arguments["out"].exists()
+
+    same = data.parent / ".." / data.parent.name / data.name
+    validation = fit(**arguments | {"val": same}, max_error=0.2).validation
+    assert (validation.fit_images, validation.images) == (210, 90)
+
+
 def test_a_group_is_never_split():
     groups = [f"patient {index % 17}" for index in range(300)]
     held = hold_out(np.ones(300, bool), groups, least=19)

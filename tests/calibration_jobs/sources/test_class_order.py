@@ -41,7 +41,9 @@ def test_fit_takes_a_checkpoints_names_and_holds_other_lists_to_them(tmp_path, s
     images = np.random.default_rng(0).integers(256, size=(200, 16, 16, 3), dtype=np.uint8)
     np.savez(tmp_path / "data.npz", images=images, labels=images.mean((1, 2)).argmax(1))
     arguments = write_toy(tmp_path) | {"model": f"{tmp_path}/net.py:Net", "shift_aware": False}
-    arguments |= {"out": tmp_path / "bundle", "data": tmp_path / "data.npz", "val": None}
+    arguments |= {"out": tmp_path / "bundle"} | dict.fromkeys(
+        ["data", "val"], tmp_path / "data.npz"
+    )
 
     order = {name: at for at, name in enumerate(CLASSES[::-1])}
     arguments["weights"] = saved(weights | {"class_to_idx": order})
@@ -117,6 +119,7 @@ def test_the_first_of_two_heads_is_held_to_the_labels(tmp_path, saved, width, ro
     np.savez(tmp_path / "data.npz", images=images, labels=images.mean((1, 2)).argmax(1))
     arguments = {"model": f"{tmp_path}/net.py:Net", "data": tmp_path / "data.npz", "size": 4}
     arguments |= {"mean": 0, "std": 1, "shift_aware": False, "out": tmp_path / "bundle"}
+    arguments["val"] = arguments["data"]
     if fault is None:
         assert fit(**arguments, weights=saved(weights)).classes == ("0", "1", "2")
     else:
