@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import onnxruntime
 
+from ..base import processes
 from ..base.backbone import FEATURES, INPUT, STAGES, Activations, Backbone, Floats
 from ..base.choices import Precision
 from ..base.errors import ModelError
@@ -88,11 +89,14 @@ def load_session(graph: bytes, providers: list[Any], threads: int) -> onnxruntim
     # Spinning threads starve image decoding.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.inter_op.allow_spinning", "0")
-    session = onnxruntime.InferenceSession(graph, options, providers, enable_fallback=False)
+    source: bytes | str = graph
+    if (
+        processes.ARE_SUPPORTED
+    ):  # A session keeps bytes for good, but not what it reads from a file.
+        file = processes.SharedMemory(len(graph))
+        file.buffer[:], source = graph, file.handle.path
+    session = onnxruntime.InferenceSession(source, options, providers, enable_fallback=False)
     session.disable_fallback()  # releases that ignore the keyword
-    # The session keeps the whole graph for that fallback, and has no public way to drop it. From a
-    # path it keeps none, but a graph made in memory would then need a disk with room for it.
-    vars(session).pop("_model_bytes", None)
     return session
 
 
