@@ -206,7 +206,8 @@ def check_expectations(
             )
     if expected.logits is not None:
         _check_logits(expected, expected.logits, logits)
-    log.info("Reproduced all %d answers in %s", len(dataset), dataset.path)
+    checked = "labels; no column was read as logits" if expected.logits is None else "logits"
+    log.info("Reproduced all %d answers in %s, by their %s", len(dataset), dataset.path, checked)
 
 
 def check_guessed_output(layer: LastLayer, validation: LabelledRows) -> None:

@@ -24,6 +24,7 @@ from ...models.images.preprocessing import Preprocessing
 from ..base.progress import log, progress
 from ..data.dataset import Dataset
 from ..sources.network import Network
+from .features import is_one_set
 from .spoiled_copies import CopyPlan, SpoiledCopies, preprocessing_of_copies
 
 _OBSERVED_IMAGES, _OBSERVED_COPIES = 96, 60
@@ -87,7 +88,7 @@ def with_int8(network: Network, data: Dataset, val: Dataset, threshold: float | 
     ]
     weight, bias = _deciding_layer(network.last_layer, threshold)
     compare = partial(_compare, engines, LastLayer(weight, bias), largest_norms)
-    skipped = min(_OBSERVED_IMAGES, len(val) // 2) if val is data else 0
+    skipped = min(_OBSERVED_IMAGES, len(val) // 2) if is_one_set([data, val]) else 0
     clean = compare(_images(val, _drawn(val, skipped, _COMPARED_IMAGES), preprocessing))
     spoiled = compare(_copies(val, clean.positions, _COMPARED_COPIES, preprocessing))
     cut = choose_cut([clean.margins_and_errors(), spoiled.margins_and_errors()])
