@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Annotated, Literal
 
 import orjson
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Depends, Query
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -36,7 +36,14 @@ from ..base.settings import Settings
 from ..http import responses
 from ..http.access import key_owner
 from ..http.responses import FILE, NDJSON, error_replies, json_response, public_prefix
-from ..http.uploads import FormReader, Part, read_query, stream_body, wait_for_disconnect
+from ..http.uploads import (
+    FormReader,
+    Part,
+    each_parameter_once,
+    read_query,
+    stream_body,
+    wait_for_disconnect,
+)
 from ..inference.items import read_options
 from ..jobs.manager import Jobs
 from ..jobs.store import Job, State, check_room, faults_explained
@@ -127,6 +134,7 @@ def routes(settings: Settings, models: Models, jobs: Jobs) -> APIRouter:
     router = APIRouter(
         prefix="/v1/jobs",
         tags=["jobs"],
+        dependencies=[Depends(each_parameter_once)],
         responses=error_replies(422, 500, 507, own=_UNAVAILABLE),
         generate_unique_id_function=lambda route: route.name,
     )

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Any, Self
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Depends, Query
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 from pydantic import BaseModel, Field
@@ -15,6 +15,7 @@ from ..base.settings import Settings
 from ..http.access import may_see_paths, may_see_store
 from ..http.middleware import Drain
 from ..http.responses import error_replies, public_prefix
+from ..http.uploads import each_parameter_once
 from ..monitoring import Monitor
 from ..monitoring.candidates import CandidateReport
 from ..monitoring.drift import DriftReport
@@ -95,7 +96,11 @@ class Readiness(BaseModel):
 
 
 def model_routes(settings: Settings, models: Models, monitor: Monitor) -> APIRouter:
-    router = APIRouter(tags=["models"], generate_unique_id_function=lambda route: route.name)
+    router = APIRouter(
+        tags=["models"],
+        dependencies=[Depends(each_parameter_once)],
+        generate_unique_id_function=lambda route: route.name,
+    )
     of_a_model = error_replies(404, 422, 503)
     of_a_candidate = error_replies(
         422, own={404: "There is no such model, or it has no candidate."}

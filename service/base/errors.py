@@ -214,6 +214,10 @@ class JobsUnavailableError(ServiceError):
     headers: ClassVar = {"Retry-After": "2"}
 
 
+class JobsOffError(JobsUnavailableError):
+    headers: ClassVar = {}  # Waiting would not help.
+
+
 class StoreBusyError(JobsUnavailableError):
     """Says nothing about any one job."""
 

@@ -17,6 +17,7 @@ from ...models.io.archives import ArchiveError, ArchiveTooLargeError, Limits, is
 from ...models.predictor import Predictor
 from ..base.errors import (
     InvalidArchiveError,
+    JobsOffError,
     JobsUnavailableError,
     OversizedArchiveError,
     ServiceError,
@@ -46,11 +47,13 @@ class Jobs:
         self._settings, self._state_folder = settings, state_folder
         self._models, self._scorer, self._owners = models, scorer, owners
         self._store: Store | None = None
-        self._why_unavailable = "Jobs are turned off. Start the server with --max-jobs above 0."
+        self._why_unavailable = "The job store is not open yet. Retry in a moment."
         self._check_slots = asyncio.Semaphore(2)
 
     @property
     def store(self) -> Store:
+        if not self._settings.max_jobs:
+            raise JobsOffError("Jobs are turned off. Start the server with --max-jobs above 0.")
         if (store := self._store) is None:
             raise JobsUnavailableError(self._why_unavailable)
         if not store.is_in_place():

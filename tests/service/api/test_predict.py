@@ -149,6 +149,8 @@ def test_a_model_is_described_and_reached_by_name(server, images, predictor):
         ("POST /v1/predict", {"files": {"photo": b"1"}}, 422, "invalid_request", '"file"'),
         ("POST /v1/predict", {"files": [("file", b"1")] * 2}, 422, "invalid_request", "batch"),
         ("POST /v1/predict", {"files": [("source", b"a")] * 2}, 422, "invalid_request", "2 times"),
+        ("GET /v1/jobs?limit=1&limit=2", {}, 422, "invalid_request", "2 times"),
+        ("GET /v1/models/toy/drift?window=1h&window=1d", {}, 422, "invalid_request", "2 times"),
         ("POST /v1/predict", {"params": [("a", "1")] * 101}, 422, "invalid_request", "over 100"),
         ("POST /v1/predict/batch", {"content": b"1"}, 422, "invalid_request", '"files"'),
         ("POST /v1/predict/batch", {"json": {"images": []}}, 422, "invalid_request", "no image"),

@@ -83,4 +83,5 @@ def test_predictions_are_served_without_a_writable_home(
         response = server.client.post("/v1/jobs", content=numbered(images))
         assert refusal(response) == (503, "jobs_unavailable")
         assert remedy in response.text
+        assert ("Retry-After" in response.headers) == bool(max_jobs)
         assert "Traceback" not in server.output()
