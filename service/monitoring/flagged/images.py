@@ -239,8 +239,8 @@ class FlaggedImages(Collector):
 
     async def wait_until_read(self) -> None:
         """Just after a start, the table has only some of the images and labels."""
-        if self._first_read:
-            await asyncio.wrap_future(self._first_read)
+        if self._first_read:  # Not for ever: the overview must also show a disk that hangs.
+            await asyncio.wait([asyncio.wrap_future(self._first_read)], timeout=_TIMEOUT_SECONDS)
 
     async def stop(self) -> None:
         """Or its limits would go on deleting from a folder that a later application uses."""
