@@ -77,7 +77,7 @@ def class_indices(dataset: Dataset, classes: ClassList, remedy: str = _LIST_THEM
         found = _by_name(dataset, labels, classes, remedy)
     else:
         otherwise = _by_either if numbers is None else _by_index
-        found = _by_id(labels, classes) or otherwise(dataset, labels, classes)
+        found = _by_id(labels, classes) or otherwise(dataset, labels, classes, remedy)
     return np.array([found.get(each or "", UNLABELLED) for each in dataset.labels], np.int64)
 
 
@@ -210,10 +210,12 @@ def _by_id(labels: Sequence[str], classes: ClassList) -> dict[str, int] | None:
     return {label: each[0] for label, each in found.items()} if is_clear else None
 
 
-def _by_either(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> dict[str, int]:
+def _by_either(
+    dataset: Dataset, labels: Sequence[str], classes: ClassList, remedy: str
+) -> dict[str, int]:
     """Whole numbers may be names or indices. All labels of a set are read the same way."""
     if not all(map(ClassFinder(classes).find, labels)):
-        return _by_index(dataset, labels, classes)
+        return _by_index(dataset, labels, classes, remedy)
     named = _by_name(dataset, labels, classes)
     if all(0 <= _number(label) < len(classes.names) for label in labels):
         for label, index in named.items():
@@ -227,13 +229,15 @@ def _by_either(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> d
     return named
 
 
-def _by_index(dataset: Dataset, labels: Sequence[str], classes: ClassList) -> dict[str, int]:
+def _by_index(
+    dataset: Dataset, labels: Sequence[str], classes: ClassList, remedy: str
+) -> dict[str, int]:
     for label in labels:
         if not 0 <= _number(label) < len(classes.names):
             raise DataError(
                 f"{_locate(dataset, label)}: the label {label} is not among the model's class "
                 f"indices, 0 to {len(classes.names) - 1}. Check that the data belongs to this "
-                f"model. If the labels count from 1, subtract 1 from each, or {_LIST_THEM}."
+                f"model. If the labels count from 1, subtract 1 from each, or {remedy}."
             )
     return {label: _number(label) for label in labels}
 

@@ -8,12 +8,15 @@ import posixpath
 import re
 from collections.abc import Sequence
 from itertools import zip_longest
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO, Any, Protocol
 from zipfile import ZipFile
 
+import numpy as np
+
+from ...models.base.backbone import Bools
 from ...models.base.errors import DataError, SettingsError
-from ...models.io.files import has_image_suffix
+from ...models.io.files import expanded, has_image_suffix
 from ...models.io.stores import url_of
 from ...models.io.writers import csv_cell
 from ..base.options import PathLike
@@ -69,7 +72,7 @@ def open_dataset(path: str | Path, *, stores: bool = False) -> Dataset:
                 "Give that option, or copy the data to this machine."
             )
         return open_object_store(url)
-    path = Path(path).expanduser()
+    path = expanded(path)
     try:
         path.stat()
     except OSError as error:
@@ -106,8 +109,25 @@ def has_export_table(dataset: Dataset) -> bool:
     return text_at_top(dataset, _LABELS) is not None
 
 
-def export_details(dataset: Dataset) -> dict[str, dict[str, str]]:
-    """The rows of an export's details.csv, by the name of the image. Other data has none."""
+class ExportDetails:
+    """The columns of an export's details.csv, with a row for each image. Other data has none."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        table, self._size = _details_by_name(dataset), len(dataset)
+        self._rows = [table.get(PurePath(name).name, {}) for name in dataset.names] if table else []
+        first = next(iter(table.values()), {})
+        self.is_export, self.model = bool(table), first.get("model")
+        self.marks_sample = "random_sample" in first  # Earlier releases had only sample.json.
+        self.sources = self._column("source")
+
+    def marked(self, column: str) -> Bools:
+        return np.strings.lower(self._column(column)) == "true"
+
+    def _column(self, title: str) -> np.ndarray:
+        return np.array([row.get(title, "") for row in self._rows] or [""] * self._size, str)
+
+
+def _details_by_name(dataset: Dataset) -> dict[str, dict[str, str]]:
     rows = parse_rows(text_at_top(dataset, _DETAILS) or "", f"{dataset.path}, {_DETAILS}")
     header, *body = [row.cells for row in rows] or [[]]
     if not {"path", "source"} <= set(header):

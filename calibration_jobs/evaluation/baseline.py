@@ -4,10 +4,9 @@ models/comparison.py marks each change as worse, better or within noise. This mo
 figures, and puts its verdicts into metrics.json and into words.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,16 +17,17 @@ from ...models.base.errors import DataError
 from ...models.bundle.manifest import Manifest
 from ...models.comparison import FIGURES, WITHIN_NOISE, Change, Finding, Subject, of_means
 from ...models.head.laplace import logarithms
-from ..data.dataset import Dataset
+from ..data.dataset import UNLABELLED, Dataset
 from ..data.labels import class_indices
-from ..data.load import export_details
+from ..data.load import ExportDetails
 from ..fitting.settings import classes_of
 from . import measures
 from .measures import Section, bundle_section, detection_section
-from .records import Records, Run, in_common
+from .records import OF_NO_CLASS, Records, Run, in_common
 
 _EXAMPLES = 100
 _NAMED = 6
+_UNCOVERED_BY_CHANCE = 0.001
 
 
 class VerdictCells(NamedTuple):
@@ -43,11 +43,13 @@ def baseline_labels(dataset: Dataset, labels: Ints, new: Manifest, old: Manifest
     """The labels in the old bundle's numbering, with -1 for a class that it does not have."""
     if set(old.classes) & set(new.classes) or (labels < 0).all():
         places = comparison.shared_classes(old.classes, new.classes)[1][labels]
-        return np.where((labels >= 0) & (places < len(old.classes)), places, -1)
-    try:
-        return class_indices(dataset, classes_of(old))
-    except DataError:
-        return np.full(len(labels), -1)
+        places[places >= len(old.classes)] = UNLABELLED
+    else:
+        try:
+            places = class_indices(dataset, classes_of(old))
+        except DataError:
+            places = np.full(len(labels), UNLABELLED)
+    return np.where(labels >= 0, places, labels)
 
 
 def verdict_cells(row: Section) -> VerdictCells:
@@ -106,7 +108,7 @@ def baseline_section(old: Run, new: Run, source: str) -> Section:
             "Give other data, or leave --baseline out."
         )
     # An old bundle that lacks an image's class is wrong on it, but has no probability to judge.
-    judged, known = after.label >= 0, (before.label >= 0) & (after.label >= 0)
+    judged, known = after.label != UNLABELLED, (before.label >= 0) & (after.label >= 0)
     was_right, is_right = before.predicted == before.label, after.predicted == after.label
     old_names = np.array(old.manifest.classes, object)[before.predicted]
     new_names = np.array(new.manifest.classes, object)[after.predicted]
@@ -154,8 +156,9 @@ def baseline_section(old: Run, new: Run, source: str) -> Section:
 
 
 def _figures(run: Run, records: Records, judged: Bools, known: Bools) -> Section:
+    ordinary = records.ordinary()
     figures: Section = {
-        "false_flag_rate": float(records.flagged.mean()),
+        "false_flag_rate": float(ordinary.flagged.sum() / max(ordinary.size, 1)),
         "mean_set_size": float(records.set_size.mean()),
     }
     if known.any():
@@ -170,7 +173,7 @@ def _figures(run: Run, records: Records, judged: Bools, known: Bools) -> Section
         figures["accepted_errors"] = float(wrong.mean())
 
     def detection(unusual: Records) -> Section | None:
-        section = detection_section(records, unusual)
+        section = detection_section(ordinary, unusual)
         if not unusual.size:
             return None
         return section["methods"]["bundle"] | {"flagged": section["flagged"]["value"]}
@@ -250,25 +253,27 @@ def _samples(old: Run, new: Run, source: str, of_old: Ints) -> Iterator[comparis
         )
 
     labels = np.where(new.labels >= 0, new.labels, comparison.UNLABELLED)
-    dataset = new.data.dataset
-    if source or not (table := export_details(dataset)):
+    labels[new.labels == OF_NO_CLASS] = comparison.NO_CLASS
+    if source or not (details := ExportDetails(new.data.dataset)).is_export:
         yield sample(None, old.data.records, new.data.records)
         return
-    positions = defaultdict[str, list[int]](list)
-    for at, name in enumerate(dataset.names):
-        positions[table.get(PurePath(name).name, {}).get("source", "")].append(at)
-    for name, rows in positions.items():
-        yield sample(name, *(each.of_source(name, np.array(rows)) for each in (old, new)))
+    for name in dict.fromkeys(details.sources.tolist()):
+        rows = np.flatnonzero(details.sources == name)
+        yield sample(name, *(each.of_source(name, rows) for each in (old, new)))
 
 
 def _more_changes(old: Run, new: Run) -> Iterator[Change]:
     """What a server's answers do not show: probabilities, prediction sets and the unusual sets."""
     change = partial(Change, refit=comparison.refit_variance(old.manifest, new.manifest))
     was, now = in_common(old.data.records, new.data.records)
-    inliers = was.ood_score, now.ood_score
-    yield change("mean_set_size", of_means(was.set_size, now.set_size))
+    inliers = was.ordinary().ood_score, now.ordinary().ood_score
     # A bundle gives no probability to a class that it lacks.
-    if (judged := (was.label >= 0) & (now.label >= 0)).any():
+    judged = (was.label >= 0) & (now.label >= 0)
+    # Sets that miss the true class too often have no right to their size.
+    misses, allowed = ~was.covered[judged], 1 - old.manifest.settings.coverage
+    if not comparison.is_too_many(int(misses.sum()), len(misses), allowed, _UNCOVERED_BY_CHANCE):
+        yield change("mean_set_size", of_means(was.set_size, now.set_size))
+    if judged.any():
         both = [each.select(judged).outcomes("bundle") for each in (was, now)]
         yield change("nll", of_means(*(-logarithms(each.true_probability) for each in both)))
         yield change("brier", of_means(*(each.brier for each in both)))

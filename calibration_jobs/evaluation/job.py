@@ -24,13 +24,13 @@ from ..base.progress import log
 from ..data.class_lists import ClassList
 from ..data.dataset import Dataset
 from ..data.labels import class_indices
-from ..data.load import Data, export_details, has_export_table, open_data
+from ..data.load import Data, ExportDetails, has_export_table, open_data
 from ..fitting.settings import classes_of
 from ..sources.transforms import check_own_transforms
 from .baseline import baseline_labels, baseline_section
 from .gates import GATES, apply_gates, check_limits
 from .measures import Evaluation, sections
-from .records import Run, confidence_by_scale
+from .records import OF_NO_CLASS, Run, confidence_by_scale
 from .report import data_warnings, galleries, render_report, summarise
 
 _METRICS = "metrics.json"
@@ -113,9 +113,11 @@ def evaluate(
     head = predictor.for_source(source)
     check_own_transforms(head.preprocessing, [dataset, *ood_sets.values()])
     # A comparison gives each source of an export to its own head, which may have more classes.
-    by_source = baseline and not source and export_details(dataset)
+    by_source = baseline and not source and ExportDetails(dataset).is_export
     known = predictor.manifest.with_all_classes() if by_source else head.manifest
     dataset, labels = _with_labels(data, dataset, classes_of(known))
+    if dataset.labels and (has_none := labels < 0).any():
+        labels[has_none & ExportDetails(dataset).marked("none_of_these")] = OF_NO_CLASS
     check_limits(
         limits,
         has_labels=bool((labels >= 0).any()),

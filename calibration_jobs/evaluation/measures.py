@@ -13,6 +13,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from ...models.base.backbone import Bools, Floats, Ints, select
+from ...models.base.errors import DataError
 from ...models.bundle.manifest import Manifest
 from ...models.comparison import confidence_bins
 from ...models.head.accuracy import Estimate
@@ -20,6 +21,7 @@ from ...models.head.guard import Stop
 from ...models.images.reasons import REASONS, reason_mask
 from ..base.metrics import Outcomes, auroc, estimate_accuracy, share_interval
 from ..base.progress import log
+from ..data.dataset import UNLABELLED
 from .records import METHODS, Records, Run, ScoredSet
 
 _RESAMPLES = 400
@@ -59,7 +61,9 @@ def sections(run: Run) -> Section:
     records, manifest = run.data.records, run.manifest
     labelled, confidence = records.labelled(), records.outcomes("bundle").confidence
     estimator = manifest.accuracy_estimator
-    unusual_set = partial(_unusual_set_section, records, manifest=manifest)
+    if not (ordinary := records.ordinary()).size:
+        raise DataError(f'All of {run.data.dataset.path} is "none of these". Give it as --ood.')
+    unusual_set = partial(_unusual_set_section, ordinary, manifest=manifest)
     log.info("Computing figures and intervals on %d images", records.size)
     return {
         "bundle": bundle_section(manifest),
@@ -68,7 +72,7 @@ def sections(run: Run) -> Section:
         "estimated_accuracy": estimate_accuracy(estimator, confidence, records.predicted),
         "decision": _decision_section(records, manifest),
         "stops": run.data.stops,
-        "flag": _flag_section(records, manifest),
+        "flag": _flag_section(ordinary, manifest),
         "sets": _sets_section(records, manifest),
         "classes": _classes_section(records, manifest.classes, manifest.settings.false_flag_rate),
         "ood": {name: _source_section(s) | unusual_set(s.records) for name, s in run.ood.items()},
@@ -141,7 +145,7 @@ def _methods_section(labelled: Records) -> Section | None:
 def _decision_section(records: Records, manifest: Manifest) -> Section | None:
     if manifest.settings.max_error is None:
         return None
-    wrong = (records.predicted != records.label)[records.accepted & (records.label >= 0)]
+    wrong = (records.predicted != records.label)[records.accepted & (records.label != UNLABELLED)]
     return {
         "promised": manifest.settings.max_error,
         "threshold": manifest.fitted.accept_threshold,

@@ -27,6 +27,7 @@ from ..base.progress import progress
 from ..base.rows import sample_mask
 from ..data.dataset import Dataset
 
+OF_NO_CLASS = -2  # as a label, "none of these": wrong if it is accepted, and never a false flag
 METHODS = ("map", "temperature", "bundle")
 _OVERFLOW = "The network's activations overflowed on this input."
 
@@ -53,7 +54,7 @@ class Records(NamedTuple):
     """A row an image. Unless noted, two dimensions mean a column for each of METHODS."""
 
     position: Ints  # in the data set
-    label: Ints  # -1 for none, which leaves `true_probability`, `brier` and `covered` meaningless
+    label: Ints  # below 0, it leaves `true_probability`, `brier` and `covered` meaningless
     predicted: Ints
     confidence: Floats  # of the predicted label
     top_probability: Floats  # differs from `confidence` under a decision threshold or offsets
@@ -107,6 +108,9 @@ class Records(NamedTuple):
 
     def labelled(self) -> Self:
         return self.select(self.label >= 0)
+
+    def ordinary(self) -> Self:
+        return self.select(self.label != OF_NO_CLASS)
 
     def outcomes(self, method: str) -> Outcomes:
         column = METHODS.index(method)

@@ -17,6 +17,7 @@ from PIL import Image
 
 from ...models.base.errors import ModelError, SettingsError, require
 from ...models.images.preprocessing import build_preprocessing
+from ...models.io.files import expanded
 from ...models.networks import DESCRIPTION_FILE, RESNETS
 from ...models.networks.recipe import WEIGHTS_FILE, Architecture, Description, read_description
 from ..data.class_lists import ClassList
@@ -189,7 +190,7 @@ def _torchvision_preprocessing(transform: Any) -> dict[str, Any]:
 
 def _open_huggingface(place: str, weights: Path | None) -> TorchSource:
     transformers = require("transformers", extra="hf", purpose=f"The model hf:{place}")
-    folder = Path(place).expanduser()
+    folder = expanded(place)
     if folder.is_dir():
         place, name = str(folder), folder.resolve().name
         title = f"hf:{name}"

@@ -20,6 +20,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from ...models.base.errors import ModelError
+from ...models.io.files import expanded
 from .checkpoint import read_checkpoint
 from .network import EXPORTED_PROGRAM, did_you_mean, probably_meant
 from .torch_source import TorchSource, located, summary
@@ -34,7 +35,7 @@ def open_factory(source: str, weights: Path | None) -> Iterator[TorchSource]:
     """The user's code can be imported until the block ends, since forward() may import too."""
     place, _, attribute = source.rpartition(":")
     if place.endswith(".py"):
-        file = Path(place).expanduser().absolute()
+        file = expanded(place).absolute()
         if not file.is_file():
             raise ModelError(f"There is no file {place}. Pass --model path/to/file.py:factory.")
         module_name, folders = _locate(file)

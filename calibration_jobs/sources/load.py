@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...models.base.errors import ModelError, SettingsError, require
+from ...models.io.files import expanded
 from ...models.networks import ARCHITECTURES, CHECKPOINT_FILE, DESCRIPTION_FILE
 from .class_names import configured_classes
 from .network import (
@@ -89,7 +90,7 @@ def open_torch_source(source: str, weights: Path | None) -> Iterator["TorchSourc
     from . import architectures, factory
 
     kind, name = _classify(source, weights)
-    weights = weights and Path(weights).expanduser()
+    weights = weights and expanded(weights)
     if kind == "onnx":
         raise ModelError(f"{source} is an ONNX file, and cannot be trained. Name a torch network.")
     if kind == "factory":
@@ -105,7 +106,7 @@ def _classify(source: "str | nn.Module", weights: Path | None) -> tuple[str, str
     if weights is not None:
         if kind in ("onnx", "checkpoint", "folder", "module"):
             raise SettingsError(f"{name or 'A module'} holds its own weights. Leave out --weights.")
-        if not (weights := Path(weights).expanduser()).is_file():
+        if not (weights := expanded(weights)).is_file():
             raise ModelError(f"There is no file {weights}. Pass a checkpoint file to --weights.")
     if (file := weights or Path(name)).suffix.lower() == ".pt2":
         raise ModelError(f"{file.name} is {EXPORTED_PROGRAM}")
@@ -114,7 +115,7 @@ def _classify(source: "str | nn.Module", weights: Path | None) -> tuple[str, str
 
 def _kind_of(source: str) -> tuple[str, str]:
     prefix, _, name = source.partition(":")
-    path = Path(source).expanduser()
+    path = expanded(source)
     if prefix in LIBRARIES and name:
         return prefix, name
     if (path / DESCRIPTION_FILE).is_file():

@@ -7,7 +7,7 @@ calibrate and certify.
 import copy
 import shlex
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from ..data.class_lists import ClassList
 from ..data.dataset import Dataset
 from ..data.files import SAMPLE_NOTE
 from ..data.labels import ClassFinder, class_indices, gap_labels
-from ..data.load import export_details, text_at_top
+from ..data.load import ExportDetails, text_at_top
 from ..data.tables import whole_number
 from ..fitting.settings import classes_of, greatest_need
 
@@ -57,21 +57,6 @@ class Sampling(NamedTuple):
 
     model: str | None  # whose traffic was sampled
     doubt: str | None  # why the images may not be a random sample
-
-
-class _Details:
-    """The columns of an export's details.csv, with a row for each image of the data set."""
-
-    def __init__(self, dataset: Dataset) -> None:
-        table = export_details(dataset)
-        self._rows = [table.get(PurePath(name).name, {}) for name in dataset.names]
-        first = next(iter(table.values()), {})
-        self.is_export, self.model = bool(table), first.get("model")
-        self.marks_sample = "random_sample" in first  # Earlier releases had only sample.json.
-        self.sources = np.array([row.get("source", "") for row in self._rows])
-
-    def marked(self, column: str) -> Bools:
-        return np.array([row.get(column, "").lower() == "true" for row in self._rows])
 
 
 class Labelled(NamedTuple):
@@ -110,7 +95,7 @@ def read_labels(
     teaches: bool,
 ) -> Labelled:
     """Refuses all that it can before the long work. With no `source`, an export may name one."""
-    details, all_classes = _Details(dataset), _with_new_classes(manifest, new_classes)
+    details, all_classes = ExportDetails(dataset), _with_new_classes(manifest, new_classes)
     has_label = _has_label(dataset, all_classes)
     if not has_label.any():
         raise DataError(
@@ -166,7 +151,7 @@ def sources_to_update(
     export: Dataset, manifest: Manifest, new_classes: Sequence[str]
 ) -> dict[str, list[str]]:
     """Each source that is to learn from its own labels, with those of `new_classes` among them."""
-    details, all_classes = _Details(export), _with_new_classes(manifest, new_classes)
+    details, all_classes = ExportDetails(export), _with_new_classes(manifest, new_classes)
     has_label = _has_label(export, all_classes)
     labels = _class_indices(export, all_classes, details, has_label, teaches=True)
     _check_all_are_labelled(new_classes, export, all_classes, labels)
@@ -219,7 +204,7 @@ def judge_sampling(dataset: Dataset, labelled: int) -> Sampling | None:
 
 
 def _choose_source(
-    dataset: Dataset, details: _Details, has_label: Bools, source: str | None
+    dataset: Dataset, details: ExportDetails, has_label: Bools, source: str | None
 ) -> str:
     name, present = checked_source(source), sorted(set(details.sources[has_label].tolist()))
     is_pooled = present == [_MANY_SOURCES] and not details.marks_sample
@@ -268,7 +253,12 @@ def _has_label(dataset: Dataset, all_classes: Manifest) -> Bools:
 
 
 def _class_indices(
-    dataset: Dataset, all_classes: Manifest, details: _Details, is_wanted: Bools, *, teaches: bool
+    dataset: Dataset,
+    all_classes: Manifest,
+    details: ExportDetails,
+    is_wanted: Bools,
+    *,
+    teaches: bool,
 ) -> Ints:
     classes = classes_of(all_classes)
     pairs = zip(dataset.labels or [None] * len(dataset), is_wanted, strict=True)

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from ..base.errors import LaplaceServeError, SettingsError
+from .files import expanded
 
 _SYNTAX_OF_SUFFIX = {".json": "JSON", ".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}
 
@@ -32,7 +33,7 @@ def decode_text(content: bytes, where: object, error: type[LaplaceServeError]) -
 
 def read_settings_file(path: str | Path, *, keys: list[str]) -> dict[str, Any]:
     """The file's settings, under the spelling that `keys` gives their names."""
-    path = Path(path).expanduser()
+    path = expanded(path)
     try:
         text = decode_text(path.read_bytes(), path, SettingsError)
     except OSError as error:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from ...models.base.errors import SettingsError
+from ...models.io.files import expanded
 from ...models.io.text import decode_text
 
 # A heading or a placeholder that passed for an API key would be one that anybody can guess, so what
@@ -75,7 +76,7 @@ def keys_in_file(path: Path) -> list[str]:
 
 def _read_key_file(path: Path) -> str:
     try:
-        with path.expanduser().open("rb") as file:
+        with expanded(path).open("rb") as file:
             data = file.read(_MAX_KEY_FILE_BYTES + 1)
     except OSError as error:
         raise SettingsError(

@@ -7,6 +7,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from ...models.io.files import expanded
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ def state_folder(settings: Settings) -> Path | None:
     A server with no fixed port goes by the path of its bundle. The folder may not exist yet.
     """
     if settings.state_dir:
-        return settings.state_dir.expanduser().absolute()
+        return expanded(settings.state_dir).absolute()
     base = Path(os.environ.get("XDG_STATE_HOME", ""))
     try:
         root = (base if base.is_absolute() else Path.home() / ".local/state") / "laplace-serve"

@@ -31,6 +31,8 @@ def test_a_tilde_is_the_home_folder(tiny_bundle, data, tmp_path, monkeypatch, ca
     assert f"From the fit: {warning}" in caplog.messages
 
     score("~/v2", data, out="~no such user.csv")
+    with pytest.raises(LaplaceServeError, match=r"Cannot open ~no such user\.png"):
+        score("~/v2", "~no such user.png", out="rows.csv")
     assert {each.name for each in tmp_path.iterdir()} == {"data.npz", "home", "~no such user.csv"}
 
 

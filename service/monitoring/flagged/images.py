@@ -24,6 +24,7 @@ from prometheus_client.registry import Collector
 from pydantic import BaseModel, Field
 
 from ....models.head.guard import is_over_budget
+from ....models.io.files import expanded
 from ....models.predictor import Predictor
 from ....models.results import Prediction
 from ...base.errors import ServiceError
@@ -222,7 +223,7 @@ class FlaggedImages(Collector):
         self._first_read: Future[None] | None = None
         if settings.flagged_dir is None:
             return
-        root, retention = settings.flagged_dir.expanduser().absolute(), settings.flagged_retention
+        root, retention = expanded(settings.flagged_dir).absolute(), settings.flagged_retention
         limits = Limits(settings.max_flagged_bytes, settings.max_flagged_images, retention)
         self._store = Store(root, limits, settings.sample_rate, self._state_of)
         self._doubts = root / "guard"

@@ -136,6 +136,38 @@ def test_a_class_that_only_a_source_s_head_has_costs_no_labels(tiny_bundle, tmp_
     assert metrics["data"]["labelled"] == 30  # for the figures of the bundle's own head
 
 
+def test_none_of_these_is_an_error_if_accepted_and_never_a_false_flag(tmp_path):
+    bundle, images = fit_toy(tmp_path, max_error=0.25), np.concatenate([IMAGES[:80], ODD[:5]])
+    names = [CLASSES[label] for label in LABELS[:60]] + [""] * 25
+    export = write_export(tmp_path / "export", images, names, [""] * 85)
+    rows = "".join(f"{at}.png,,{not name}\n" for at, name in enumerate(names))
+    (export / "details.csv").write_text(f"path,source,none_of_these\n{rows}")
+    metrics = evaluate(bundle, export, baseline=bundle, out=tmp_path / "out")
+
+    results = [Predictor.load(bundle).predict(image) for image in images]
+    wrong = [
+        x["label"] != y for x, y in zip(results, names, strict=True) if x["decision"] == "accept"
+    ]
+    assert len(wrong) > 60
+    assert metrics["decision"]["errors"]["count"] == sum(wrong)
+    assert verdicts(metrics)["accepted_errors", None]["new"] == pytest.approx(np.mean(wrong))
+    false_flags = pytest.approx(np.mean([each["ood"] for each in results[:60]]))
+    assert metrics["flag"]["rate"]["value"] == false_flags
+    assert metrics["baseline"]["old"]["false_flag_rate"] == false_flags
+    assert verdicts(metrics)["false_flag_rate", None]["new"] == false_flags
+
+
+def test_larger_sets_are_not_worse_where_the_old_ones_missed_their_coverage(tiny_bundle, tmp_path):
+    labels = np.where(np.arange(len(LABELS)) % 3, LABELS, (LABELS + 1) % len(CLASSES))
+    recalibrate(tiny_bundle, (IMAGES[:150], labels[:150]), out=tmp_path / "new")
+    data = IMAGES[150:], labels[150:]
+    metrics = evaluate(tmp_path / "new", data, baseline=tiny_bundle, out=tmp_path / "out")
+    old, new = (metrics["baseline"][side] for side in ("old", "new"))
+    assert old["coverage"] < 0.8 < new["coverage"]
+    assert new["mean_set_size"] > old["mean_set_size"] + 0.5
+    assert ("mean_set_size", None) not in verdicts(metrics)
+
+
 def test_each_source_of_an_export_is_answered_by_its_head_and_judged(tiny_bundle, tmp_path):
     recalibrate(tiny_bundle, (IMAGES[:60] // 3, LABELS[:60]), out=tmp_path / "new", source="dock")
     names, sources = [CLASSES[label] for label in LABELS[100:300]], ["dock", *["gate"] * 3, "belt"]
