@@ -19,6 +19,7 @@ from ...models.bundle.bundle import Bundle, check_destination, read_manifest, wr
 from ...models.bundle.load_check import ReferenceInputs
 from ...models.bundle.manifest import INT8_FILE, FitSettings, Manifest
 from ...models.engines import open_engine
+from ...models.io.files import expanded
 from ...models.io.stores import check_local
 from ..base.options import PathLike, optional_path, preprocessing_settings, public_job, without_none
 from ..base.progress import log, show_report
@@ -246,6 +247,9 @@ def _open_datasets(
     data: Data, val: Data | None, settings: FitSettings, *, on_cluster: bool
 ) -> list[Dataset]:
     """`data`, and `val` if there is one. So the validation images are always in the last."""
+    paths = [expanded(x).resolve() for x in (data, val) if isinstance(x, str | os.PathLike)]
+    if len(paths) == 2 and paths[0] == paths[1]:
+        val = None  # An export's folder and its table list the images in different orders.
     # Only the validation set needs labels, so only there are those of an export looked for.
     datasets = [open_data(data, "data", export=val is None, ray=on_cluster)]
     if val is not None:

@@ -162,6 +162,18 @@ def test_data_that_the_network_knows_by_heart_are_split_only_when_given_as_val(a
     assert (validation.fit_images, validation.images) == (210, 90)
 
 
+def test_an_export_that_is_given_as_data_and_as_val_is_split(arguments, tmp_path):
+    images, labels = toy_images(100, seed=3)
+    (export := tmp_path / "export").mkdir()
+    for at, image in enumerate(images):
+        (export / f"{at}.png").write_bytes(png(image))
+    # Its table has another order than its folder.
+    rows = "".join(f"{at}.png,{label}\n" for at, label in enumerate(labels))
+    (export / "labels.csv").write_text(f"path,label\n{rows}")
+    validation = fit(**arguments | {"data": export, "val": f"{export}/"}).validation
+    assert (validation.fit_images, validation.images) == (70, 30)
+
+
 def test_a_group_is_never_split():
     groups = [f"patient {index % 17}" for index in range(300)]
     held = hold_out(np.ones(300, bool), groups, least=19)
