@@ -303,6 +303,7 @@ class SharedMemory:
         os.ftruncate(file, size)
         self.buffer = mmap.mmap(file, size)
         self.handle = MemoryHandle(f"/proc/{os.getpid()}/fd/{file}", size)
+        self.own_path = f"/proc/self/fd/{file}"  # In a sandbox, /proc may have other process ids.
 
 
 class ObjectHandle(NamedTuple):

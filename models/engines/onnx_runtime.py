@@ -90,11 +90,9 @@ def load_session(graph: bytes, providers: list[Any], threads: int) -> onnxruntim
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.inter_op.allow_spinning", "0")
     source: bytes | str = graph
-    if (
-        processes.ARE_SUPPORTED
-    ):  # A session keeps bytes for good, but not what it reads from a file.
+    if processes.ARE_SUPPORTED:  # A session keeps bytes for good, but not a file's.
         file = processes.SharedMemory(len(graph))
-        file.buffer[:], source = graph, file.handle.path
+        file.buffer[:], source = graph, file.own_path
     session = onnxruntime.InferenceSession(source, options, providers, enable_fallback=False)
     session.disable_fallback()  # releases that ignore the keyword
     return session

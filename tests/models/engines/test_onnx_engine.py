@@ -1,4 +1,5 @@
 import logging
+import os
 import subprocess
 import sys
 import threading
@@ -42,6 +43,12 @@ def test_any_number_of_images_is_answered_in_order(batch):
     features, stages = open_engine(backbone(batch), device="cpu").run(PIXELS)
     assert_allclose(features, PIXELS.reshape(7, -1))
     assert_allclose(stages, PIXELS.mean(axis=(2, 3)), rtol=1e-5)
+
+
+def test_a_graph_loads_where_proc_has_the_process_ids_of_another_namespace(monkeypatch):
+    monkeypatch.setattr(os, "getpid", lambda: 0)
+    features, _ = open_engine(backbone(), device="cpu").run(PIXELS)
+    assert_allclose(features, PIXELS.reshape(7, -1))
 
 
 @pytest.mark.parametrize("batch", ["n", 3])
