@@ -130,7 +130,8 @@ def check_replaceable(path: Path, own_names: Set[str], marker: str, kind: str) -
 
 def check_writable(path: Path) -> None:
     """The folders that lead to it need not exist yet."""
-    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    # pathlib's own tests raise in a folder that is shut, and at a loop of links.
+    folder = next(filter(os.path.lexists, Path(os.path.realpath(path)).parents))
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         cause = "is read-only" if folder.is_dir() else "is a file"
         raise SettingsError(f"Cannot write {path}: {folder} {cause}. Choose another place.")

@@ -36,6 +36,12 @@ def test_a_tilde_is_the_home_folder(tiny_bundle, data, tmp_path, monkeypatch, ca
     assert {each.name for each in tmp_path.iterdir()} == {"data.npz", "home", "~no such user.csv"}
 
 
+def test_a_place_that_cannot_be_looked_into_is_refused_in_words(data, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(LaplaceServeError, match="Choose another place"):
+        evaluate("no bundle is read yet", data, out=tmp_path / "loop/review")
+
+
 @pytest.mark.parametrize(
     ("job", "out", "protected"),
     [
