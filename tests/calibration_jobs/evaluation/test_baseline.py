@@ -155,6 +155,8 @@ def test_none_of_these_is_an_error_if_accepted_and_never_a_false_flag(tmp_path):
     assert metrics["flag"]["rate"]["value"] == false_flags
     assert metrics["baseline"]["old"]["false_flag_rate"] == false_flags
     assert verdicts(metrics)["false_flag_rate", None]["new"] == false_flags
+    assert (metrics["data"]["labelled"], metrics["baseline"]["labelled"]) == (60, 85)
+    assert "“none of these” counts as wrong" in (tmp_path / "out/report.html").read_text()
 
 
 def test_larger_sets_are_not_worse_where_the_old_ones_missed_their_coverage(tiny_bundle, tmp_path):
