@@ -247,7 +247,7 @@ def _open_datasets(
     data: Data, val: Data | None, settings: FitSettings, *, on_cluster: bool
 ) -> list[Dataset]:
     """`data`, and `val` if there is one. So the validation images are always in the last."""
-    paths = [expanded(x).resolve() for x in (data, val) if isinstance(x, str | os.PathLike)]
+    paths = [os.path.realpath(expanded(x)) for x in (data, val) if isinstance(x, str | os.PathLike)]
     if len(paths) == 2 and paths[0] == paths[1]:
         val = None  # An export's folder and its table list the images in different orders.
     # Only the validation set needs labels, so only there are those of an export looked for.

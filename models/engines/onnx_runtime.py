@@ -1,6 +1,7 @@
 """The engine that runs a backbone's ONNX graph on the CPU."""
 
 import warnings
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -91,8 +92,9 @@ def load_session(graph: bytes, providers: list[Any], threads: int) -> onnxruntim
     options.add_session_config_entry("session.inter_op.allow_spinning", "0")
     source: bytes | str = graph
     if processes.ARE_SUPPORTED:  # A session keeps bytes for good, but not a file's.
-        file = processes.SharedMemory(len(graph))
-        file.buffer[:], source = graph, file.own_path
+        with suppress(OSError):  # `ulimit -f` holds for a file in memory too.
+            file = processes.SharedMemory(len(graph))
+            file.buffer[:], source = graph, file.own_path
     session = onnxruntime.InferenceSession(source, options, providers, enable_fallback=False)
     session.disable_fallback()  # releases that ignore the keyword
     return session

@@ -1,5 +1,6 @@
 import logging
 import os
+import resource
 import subprocess
 import sys
 import threading
@@ -43,6 +44,16 @@ def test_any_number_of_images_is_answered_in_order(batch):
     features, stages = open_engine(backbone(batch), device="cpu").run(PIXELS)
     assert_allclose(features, PIXELS.reshape(7, -1))
     assert_allclose(stages, PIXELS.mean(axis=(2, 3)), rtol=1e-5)
+
+
+def test_a_graph_loads_under_a_limit_on_the_size_of_files():
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10, usual[1]))
+    try:
+        engine = open_engine(backbone(), device="cpu")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert_allclose(engine.run(PIXELS).features, PIXELS.reshape(7, -1))
 
 
 def test_a_graph_loads_where_proc_has_the_process_ids_of_another_namespace(monkeypatch):
