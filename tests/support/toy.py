@@ -58,9 +58,9 @@ def toy_model(logit_count=3):
         helper.make_node("Flatten", ["e"], ["features"]),
     ]
     images, labels = toy_images(600, seed=99, class_count=max(logit_count, 2))
-    head = LogisticRegression(C=30, max_iter=2000).fit(
-        _run(_model(nodes, weights, 24), images), labels
-    )
+    # To the optimum, and in float64, or each kind of CPU would get a model of its own.
+    features = _run(_model(nodes, weights, 24), images).astype(np.float64)
+    head = LogisticRegression(C=30, solver="newton-cg", tol=1e-9).fit(features, labels)
     weight, bias = head.coef_, head.intercept_
     if logit_count == 2:
         weight, bias = np.vstack([-weight, weight]) / 2, np.hstack([-bias, bias]) / 2
