@@ -24,6 +24,7 @@ from .head.head import Scores
 from .images.batches import Source
 from .images.inputs import AnyImage, check_many, image_content, image_name
 from .images.reasons import reason_names
+from .io.files import expanded
 from .io.stores import url_of
 from .results import Failure, Prediction, failure, make_id, send_to_review
 
@@ -94,7 +95,8 @@ class Predictor:
             SettingsError: An argument is wrong.
         """
         options = {"engine": engine, "device": device, "threads": threads, "precision": precision}
-        return cls._start(read_bundle(Path(bundle)), Path(bundle), options)
+        folder = expanded(bundle)
+        return cls._start(read_bundle(folder), folder, options)
 
     @check_types
     def predict(

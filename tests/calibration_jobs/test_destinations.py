@@ -1,13 +1,14 @@
 """What all jobs do with the place that they are to write to."""
 
 import os
+import pickle
 import shutil
 
 import numpy as np
 import pytest
 
 from laplace_serve.calibration_jobs import evaluate, recalibrate, score
-from laplace_serve.models import LaplaceServeError
+from laplace_serve.models import LaplaceServeError, Predictor
 from support.toy import toy_images
 
 
@@ -29,6 +30,8 @@ def test_a_tilde_is_the_home_folder(tiny_bundle, data, tmp_path, monkeypatch, ca
     evaluate("~/v2", data, out="~/review")
     assert {each.name for each in tmp_path.glob("home/*")} == {"review", "rows.csv", "v1", "v2"}
     assert f"From the fit: {warning}" in caplog.messages
+    predictor = Predictor.load("~/v2")
+    assert pickle.loads(pickle.dumps(predictor)).version == predictor.version
 
     score("~/v2", data, out="~no such user.csv")
     with pytest.raises(LaplaceServeError, match=r"Cannot open ~no such user\.png"):
