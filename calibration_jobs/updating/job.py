@@ -204,15 +204,17 @@ def run(
     bundle = whole.with_head(labelled.source, labelled.manifest.model_copy(update=fields), head)
     manifest = write_bundle(bundle, out)
     of_source = manifest.for_source(labelled.source)
-    is_held = have_changed(old.head, before)  # as on a server whose traffic is like these images
-    verdict = judge_trial(trial, old.manifest, of_source, has_changed=is_held, is_stopped=is_held)
+    verdict = None
+    if figures:
+        held = have_changed(old.head, before)  # as on a server whose traffic is like these images
+        verdict = judge_trial(trial, old.manifest, of_source, has_changed=held, is_stopped=held)
     return Update(
         manifest=of_source if labelled.source else manifest,
         before=before.figures(),
         after=figures,
         source=labelled.source or None,
         trial=trial,
-        verdict=figures and verdict,
+        verdict=verdict,
         forecast=report.forecast(new.ranking, new.settings.max_error),
         learnt=bool(lesson),
     )

@@ -197,9 +197,8 @@ class Scorer:
                 watch.cancel()
                 if trace and trace.is_sampled:
                     _add_spans(trace, items)
-                counted = items if route.traffic == "live" else ()
-                if codes := [error.code for item in counted if (error := item.error())]:
-                    self._recorder.count_image_errors(route.predictor, options.source, codes)
+                if route.traffic == "live":
+                    self._count_errors(route.predictor, items)
 
     def chunk_size(self, predictor: Predictor) -> int:
         """How many images a job should send at once to keep every worker busy."""
@@ -242,6 +241,10 @@ class Scorer:
                 "Retry later, or send fewer images at a time."
             )
         _abandon(items, error)
+
+    def _count_errors(self, predictor: Predictor, items: Sequence[Item]) -> None:
+        if codes := [error.code for item in items if (error := item.error())]:
+            self._recorder.count_image_errors(predictor, items[0].options.source, codes)
 
 
 def _abandon(items: Sequence[Item], error: LaplaceServeError) -> None:

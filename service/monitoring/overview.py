@@ -146,7 +146,7 @@ class OverviewBuilder:
     candidates: CandidateMonitor
 
     async def build(self, server: str, limit: int, *, tells_folders: bool) -> Overview:
-        await self.flagged.wait_until_read()
+        await self.flagged.catch_up()  # Just after a start, only some of the store is read.
         await self.candidates.read_stored_labels()  # so that a verdict here is that of `promote`
         store = self.flagged.state() if self.settings.flagged_dir else None
         models = []

@@ -220,7 +220,6 @@ class FlaggedImages(Collector):
     ) -> None:
         self._store, self._audit = None, _Audit(models, guards)
         self._models, self._guards, self._sample_rate = models, guards, settings.sample_rate
-        self._first_read: Future[None] | None = None
         if settings.flagged_dir is None:
             return
         root, retention = expanded(settings.flagged_dir).absolute(), settings.flagged_retention
@@ -236,12 +235,6 @@ class FlaggedImages(Collector):
     def start(self) -> None:
         if self._store:
             self._writer.start(self._refresh)
-            self._first_read = self._writer.submit(lambda: None)
-
-    async def wait_until_read(self) -> None:
-        """Just after a start, the table has only some of the images and labels."""
-        if self._first_read:  # Not for ever: the overview must also show a disk that hangs.
-            await asyncio.wait([asyncio.wrap_future(self._first_read)], timeout=_TIMEOUT_SECONDS)
 
     async def stop(self) -> None:
         """Or its limits would go on deleting from a folder that a later application uses."""
